@@ -1,0 +1,40 @@
+"""What unpacking each format costs in machine code, from the compilers alone. Needs what `pytest -m compile` needs.
+
+python -m experiments.instruction_counts [TYPE ...]
+"""
+
+import re
+
+import cyclopts
+
+from tests.support.absent_devices import compile_for, count_bundles
+from tests.support.weights import DISTINCT
+
+_THREADS, _WEIGHTS_IN_A_PRODUCT = 128, 64 * 16
+
+
+def sass_per_weight(listing: str) -> float:
+    """The instructions that a thread runs in the longest loop, over the weights that it unpacks in one turn."""
+    jumps = re.findall(r"/\*([0-9a-f]+)\*/.* BRA .*`\((\S+)\)", listing)
+    labels = dict(re.findall(r"^(\S+):\n\s+/\*([0-9a-f]+)\*/", listing, re.MULTILINE))
+    loops = [range(int(labels[label], 16), int(at, 16) + 16, 16) for at, label in jumps]
+    products = [int(at, 16) for at in re.findall(r"/\*([0-9a-f]+)\*/.* HGMMA", listing)]
+    loop = min((loop for loop in loops if all(at in loop for at in products)), key=len)
+    return len(loop) * _THREADS / (len(products) * _WEIGHTS_IN_A_PRODUCT)
+
+
+def main(*types: str) -> None:
+    names = list(types or [*DISTINCT, "BF16"])
+    bundles = count_bundles("v5e", names)
+    packed = [f"product:{name}:4" for name in names if name != "BF16"]
+    sass = {
+        case.split(":")[1]: f"{sass_per_weight(log):.1f}"
+        for case, (log, *_) in compile_for("h100", "30b", packed, MOSAIC_GPU_DUMP_SASS="1").items()
+    }
+    print("| Format | v5e bundles | H100 instructions per weight |\n|---|---|---|")
+    for name in names:
+        print(f"| {name} | {bundles[name]} | {sass.get(name, '')} |")
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)

@@ -1,0 +1,83 @@
+"""Quantized Qwen3-MoE as an ordinary Flax model. What this module exports is the public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from moejax.errors import BackendError, CheckpointError, MoejaxError
+
+if TYPE_CHECKING:
+    from moejax.analysis.comparison import Comparison
+    from moejax.analysis.stats import ExpertStats
+    from moejax.analysis.trace import Trace
+    from moejax.api.analysing import compare, expert_stats
+    from moejax.api.compressing import imatrix, quantize
+    from moejax.api.language_model import LanguageModel
+    from moejax.api.loading import init, load
+    from moejax.api.training import finetune
+    from moejax.checkpoints.imatrix_file import Imatrix
+    from moejax.compress.report import QuantizeReport
+    from moejax.inference.reply import Completion
+    from moejax.model import ModelConfig, RouterConfig, Routing, Yarn
+    from moejax.parallel.placement import balance_experts
+    from moejax.runs.running import run
+
+__version__ = "0.1.0"
+__all__ = [
+    "BackendError",
+    "CheckpointError",
+    "Comparison",
+    "Completion",
+    "ExpertStats",
+    "Imatrix",
+    "LanguageModel",
+    "ModelConfig",
+    "MoejaxError",
+    "QuantizeReport",
+    "RouterConfig",
+    "Routing",
+    "Trace",
+    "Yarn",
+    "balance_experts",
+    "compare",
+    "expert_stats",
+    "finetune",
+    "imatrix",
+    "init",
+    "load",
+    "quantize",
+    "run",
+]
+
+# Imported on first use, so that `moejax --help` does not wait for JAX.
+_HOMES = {
+    "Comparison": "analysis.comparison",
+    "Completion": "inference.reply",
+    "ExpertStats": "analysis.stats",
+    "Imatrix": "checkpoints.imatrix_file",
+    "LanguageModel": "api.language_model",
+    "ModelConfig": "model",
+    "QuantizeReport": "compress.report",
+    "RouterConfig": "model",
+    "Routing": "model",
+    "Trace": "analysis.trace",
+    "Yarn": "model",
+    "balance_experts": "parallel.placement",
+    "compare": "api.analysing",
+    "expert_stats": "api.analysing",
+    "finetune": "api.training",
+    "imatrix": "api.compressing",
+    "init": "api.loading",
+    "load": "api.loading",
+    "quantize": "api.compressing",
+    "run": "runs.running",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'moejax' has no attribute {name!r}")
+    return getattr(import_module(f"moejax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

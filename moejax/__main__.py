@@ -1,0 +1,3 @@
+from moejax.cli import main
+
+main()

@@ -1,0 +1,107 @@
+"""Measuring a model on a text."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import ArrayLike, Int
+
+from moejax.analysis.comparison import Comparison, Reference, compare_on
+from moejax.analysis.reference_cache import ReferenceCache
+from moejax.analysis.scoring import predict
+from moejax.analysis.stats import ExpertStats, measure_experts
+from moejax.api.language_model import LanguageModel, require_model
+from moejax.errors import MoejaxError
+from moejax.inference.runner import as_id_array
+from moejax.kernels import NO_EXPERT
+from moejax.text.corpus import read_corpus, split_into_chunks
+
+Text = str | os.PathLike[str] | Sequence[int] | Int[ArrayLike, " tokens"]
+_CONTEXT = 512
+
+
+def chunks_of(
+    lm: LanguageModel, text: Text, context: int | None, chunks: int | None, keep_rest: bool = False
+) -> list[Int[np.ndarray, " tokens"]]:
+    """Unless a context is given, a short text is one chunk."""
+    beginning, ids = [], text
+    if isinstance(text, str | os.PathLike):
+        corpus = text if isinstance(text, str) else read_corpus(Path(text))
+        beginning, ids = lm.tokenizer.encode(""), lm.tokenizer.encode(corpus.removesuffix("\n"), parse_special=False)
+    ids = as_id_array(ids, "the text")
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu") or (ids >= 2**31).any():
+        raise MoejaxError(f"a text is a str, a Path to a UTF-8 file, or a list of token ids, not {text!r:.60}")
+    if context is None:
+        context = min(_CONTEXT, lm.context or lm.config.max_positions, max(4, len(ids)))
+    return split_into_chunks(ids, context, chunks, beginning, keep_rest)
+
+
+def expert_stats(
+    lm: LanguageModel, text: Text, *, context: int | None = None, chunks: int | None = None
+) -> ExpertStats:
+    """What each expert does over a text, which is cut into separate chunks.
+
+    Args:
+        text: a str is the text itself, a Path a UTF-8 file, and ints are token ids.
+        context: tokens in a chunk; 512 unless given.
+        chunks: use only the first so many.
+    """
+    require_model("expert_stats", lm)
+    if not lm.config.sparse_layers:
+        raise MoejaxError("there is nothing to measure: this model has no experts")
+    return measure_experts(lm._runner(), chunks_of(lm, text, context, chunks, keep_rest=True))
+
+
+def _same_experts(lm: LanguageModel, experts: Sequence[int]) -> list[np.ndarray] | None:
+    """`experts` are the reference's counts, by layer. It may be what the model was pruned from."""
+    own = [np.ones(count, bool) for count in lm.config.experts_by_layer]
+    for kept in (own, *lm._prunings):
+        if list(map(len, kept)) == list(experts):
+            return [np.where(row, row.cumsum() - 1, NO_EXPERT) for row in kept if len(row)] or None
+    return None
+
+
+def _as_reference(
+    lm: LanguageModel, reference: LanguageModel | None, cache: str | os.PathLike[str] | None
+) -> Reference | None:
+    if cache is not None:
+        held = ReferenceCache(Path(cache).expanduser(), reference._runner() if reference else None)
+        _require_vocabulary(lm, held.vocabulary_size)
+        return Reference(held.predictions, _same_experts(lm, held.experts))
+    if reference is None:
+        return None
+    _require_vocabulary(lm, reference.config.vocabulary_size)
+    same = _same_experts(lm, reference.config.experts_by_layer)
+    return Reference(partial(predict, reference._runner(), with_routing=bool(same)), same)
+
+
+def _require_vocabulary(lm: LanguageModel, size: int) -> None:
+    if size != (own := lm.config.vocabulary_size):
+        raise MoejaxError(f"the model has a vocabulary of {own:,}, and the reference one of {size:,}")
+
+
+def compare(
+    lm: LanguageModel,
+    reference: LanguageModel | None,
+    text: Text,
+    *,
+    context: int | None = None,
+    chunks: int | None = None,
+    replay: bool = False,
+    cache: str | os.PathLike[str] | None = None,
+) -> Comparison:
+    """Perplexity by llama.cpp's method, and against a reference, KL, top-1 agreement and changes in routing.
+
+    Args:
+        reference: None gives only the perplexity, unless `cache` holds a reference's predictions.
+        text, context, chunks: as for `expert_stats`.
+        replay: `lm` uses the experts that the reference chose, with its own weights for them.
+        cache: a folder that keeps the reference's predictions, so that it runs only once for each chunk.
+    """
+    require_model("compare", lm, *([] if reference is None else [reference]))
+    rows, other = chunks_of(lm, text, context, chunks), _as_reference(lm, reference, cache)
+    if replay and not (other and other.same_experts):
+        raise MoejaxError("replay needs a reference with the same experts as the model")
+    return compare_on(lm._runner(), rows, other, replay)

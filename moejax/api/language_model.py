@@ -1,0 +1,271 @@
+"""A model together with its tokenizer and the way it is to be run."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+from jaxtyping import ArrayLike, Float, Float32, Int
+
+from moejax.analysis.stats import lowest_in_each_layer
+from moejax.analysis.trace import Trace, record_trace, stack_layers
+from moejax.api.assembly import Site
+from moejax.api.prompts import Prompt, make_request
+from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.adapter_file import write_adapter
+from moejax.checkpoints.live import live_adapter, live_tensors, with_adapter
+from moejax.checkpoints.saving import save_model
+from moejax.compress.on_load import outline_after_merging, read_weight
+from moejax.compress.pruning import descent, kept_experts, pruned_model, pruned_routing
+from moejax.compress.recipe import make_recipe
+from moejax.compress.to_gguf import write_gguf
+from moejax.errors import CheckpointError, MoejaxError, require_integer
+from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session
+from moejax.inference.reply import Completion, Request
+from moejax.inference.runner import Runner, as_id_array
+from moejax.kernels.memory import require_memory
+from moejax.model import Decoder, ModelConfig, Routing
+from moejax.model.routing import expert_table
+from moejax.parallel.job import wait_for_all
+from moejax.quant import AdaptedWeight
+from moejax.quant.packed import aligned_empty
+from moejax.text import Tokenizer
+from moejax.training.history import History
+from moejax.training.parameters import new_adapter
+from moejax.training.settings import MAX_RANK, Training
+
+Pairs = Iterable[tuple[int, int]]  # (layer, expert)
+_GGUF_LACKS_IT = "save to a folder, which loses nothing, or pass allow_requantize=True"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LanguageModel:
+    """Made by `moejax.load` or `moejax.init`."""
+
+    model: Decoder
+    routing: Routing = field(default_factory=Routing)
+    context: int | None = None
+    _load_tokenizer: Callable[[], Tokenizer] | None = None
+    _end_ids: Set[int] = frozenset()
+    _metadata: Mapping[str, Any] = field(default_factory=dict)
+    _files: frozenset[Path] = frozenset()
+    _prunings: tuple[list[np.ndarray], ...] = ()  # for each model that this was pruned from, which experts are left
+    history: History | None = None  # of the fine-tuning that made it
+
+    def __repr__(self) -> str:
+        config = self.config
+        used, held = (
+            " to ".join(map(str, sorted({min(counts, default=0), max(counts, default=0)})))
+            for counts in (self.routing.counts(config), config.expert_counts or [config.expert_count])
+        )
+        experts = f", {used} of {held} experts" * bool(config.sparse_layers)
+        experts += ", steered" * (self.routing.steering is not None or self.routing.replay is not None)
+        experts += ", with an adapter" * any(isinstance(w, AdaptedWeight) for w in self.model.weights().values())
+        return f"<moejax {config.family}: {config.layer_count} layers{experts}, on {self.model.setup.kernels.backend}>"
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.model.config
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """None if the model is on one device."""
+        return Site.of(self.model).mesh
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._load_tokenizer is None:
+            raise MoejaxError("this checkpoint has no tokenizer, so it takes and gives only token ids")
+        return self._load_tokenizer()
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """What has run each operation so far."""
+        return self.model.setup.kernels.used
+
+    @property
+    def expert_paths(self) -> list[str]:
+        """For each layer's feed-forward part: "fused", or "unfused" and why."""
+        return [layer.feed_forward.path for layer in self.model.layers]
+
+    def _runner(self) -> Runner:
+        return Runner(self.model, self.routing, self.context)
+
+    def _session(self, keep: bool = False) -> Session:
+        try:
+            tokenizer = self._load_tokenizer() if self._load_tokenizer else None
+        except CheckpointError as error:
+            tokenizer = None
+            warnings.warn(f"the reply will have ids but no text: {error}", stacklevel=3)
+        return Session(self._runner(), tokenizer, self._end_ids | (tokenizer.end_ids if tokenizer else set()), keep)
+
+    def _request(self, session: Session, prompt: Prompt, **settings: Any) -> Request:
+        return make_request(session.runner, lambda: self.tokenizer, prompt, **settings)
+
+    def route(
+        self,
+        experts_per_token: int | Mapping[int, int] | Sequence[int] | None = None,
+        *,
+        top_p: float | None = None,
+        bias: Mapping[tuple[int, int], float] | Float[ArrayLike, "*layers experts"] | None = None,
+        mask: Pairs | None = None,
+        zero: Pairs | None = None,
+        replay: Trace | Int[ArrayLike, "layers *batch tokens k"] | None = None,
+    ) -> "LanguageModel":
+        """A view on the same weights that routes differently. Calls compose.
+
+        Args:
+            experts_per_token: for all layers, for some as {layer: count}, or for each sparse layer in turn.
+            top_p: of a token's experts, keep the fewest that carry this share of their weight.
+            bias: added to the router's logits.
+            mask: (layer, expert) pairs that are never chosen.
+            zero: pairs that are chosen as before, but add nothing.
+            replay: the token at each position takes the recorded experts, with weights from the live router.
+        """
+        steering = {"top_p": top_p, "bias": bias, "mask": mask, "zero": zero}
+        return replace(self, routing=self.routing.changed(self.config, experts_per_token, replay, **steering))
+
+    def prune(self, experts: Pairs | float, *, seed: int = 0) -> "LanguageModel":
+        """A model without these (layer, expert) pairs, or without this fraction of each layer's, drawn at random.
+
+        The other experts keep their order and their packed bytes, and are numbered from 0 again.
+        """
+        config = self._config_in_use()
+        if not config.sparse_layers:
+            raise MoejaxError("there is nothing to prune: this model has no experts")
+        if isinstance(experts, Real):
+            require_integer("seed", seed, 0, 2**32 - 1)
+            draw = np.random.RandomState(seed).random
+            lots = stack_layers([draw(count) for count in config.experts_by_layer if count], np.nan)
+            experts = lowest_in_each_layer(lots, config.sparse_layers, float(experts))
+        kept = kept_experts(config, expert_table(config, "prune", experts))
+        routing, model = pruned_routing(self.routing, kept), pruned_model(self.model, config, kept)
+        routing.require_enough_experts(model.config)
+        return replace(self, model=model, routing=routing, _prunings=descent(config, self._prunings, kept))
+
+    def with_lora(
+        self, rank: int = 8, alpha: float | None = None, targets: Sequence[str] | None = None, seed: int = 0
+    ) -> "LanguageModel":
+        """A model with a new adapter that changes nothing yet, for a training loop of your own."""
+        require_integer("the rank", rank, 1, MAX_RANK)
+        settings = Training(lora_rank=rank, lora_alpha=alpha, targets=targets, seed=seed)  # type: ignore[arg-type]
+        return replace(self, model=with_adapter(self.model, new_adapter(self.model, settings)))
+
+    def merge_adapter(self, quantize: str | None = None) -> "LanguageModel":
+        """A model with the adapter added into its weights, which become float32 or are packed with a preset."""
+        now = self._checkpoint(whole_routing=True)
+        if not now.adapter:
+            raise MoejaxError("this model has no adapter to merge")
+        outline = outline_after_merging(now, quantize)
+        read = partial(read_weight, now.merged(), outline)
+        return replace(self, model=Site.of(self.model).assemble(outline, read, "the merged model"))
+
+    def save_adapter(self, path: str | os.PathLike[str]) -> None:
+        """As llama.cpp's GGUF LoRA. In a job, every process calls this."""
+        if not (adapter := live_adapter(self.model)):
+            raise MoejaxError("this model has no adapter; a fully trained one is kept with `save`")
+        write_adapter(Path(path).expanduser(), self.config, adapter, self._files)
+        wait_for_all()
+
+    def logits(
+        self, ids: Int[ArrayLike, "*batch tokens"] | Sequence[Any]
+    ) -> Float32[Array, "*batch tokens vocabulary"]:
+        runner = self._runner()
+        ids = as_id_array(ids, "the input")
+        rows = [runner.check_ids(row, "the input") for row in (ids if ids.ndim == 2 and ids.size else [ids])]
+        shape = (ids.size, self.config.vocabulary_size)
+        require_memory(
+            runner.device, 4 * math.prod(shape), f"the array of logits for {ids.size:,} tokens", "pass fewer"
+        )
+        logits, filled = aligned_empty(shape, np.float32), 0
+        for block in (block for row in rows for block in runner.logits(runner.record(row)[0])):
+            logits[filled : filled + len(block)] = block
+            filled += len(block)
+        return jax.device_put(logits.reshape(*ids.shape, -1), runner.device)
+
+    def trace(self, ids: Int[ArrayLike, " tokens"] | Sequence[int] | str, *, hidden_states: bool = False) -> Trace:
+        """What each sparse layer's router made of each token, as NumPy arrays. A str is raw text."""
+        if not self.config.sparse_layers:
+            raise MoejaxError("there is nothing to trace: this model has no experts")
+        runner = self._runner()
+        tokens = self.tokenizer.encode(ids) if isinstance(ids, str) else ids
+        return record_trace(runner, runner.check_ids(tokens, "the input"), hidden_states)
+
+    def _config_in_use(self) -> ModelConfig:
+        count = self.routing.experts_per_token
+        return replace(self.config, experts_per_token=count) if isinstance(count, int) else self.config
+
+    def _checkpoint(self, whole_routing: bool = False) -> Checkpoint:
+        """The model as it is now. With `whole_routing`, the caller keeps what a checkpoint cannot."""
+        routing = self.routing
+        if not whole_routing and (jax.tree.leaves(routing) or isinstance(routing.experts_per_token, tuple)):
+            warnings.warn("of a changed routing, a file keeps only one number of experts per token", stacklevel=3)
+        config = self.config if whole_routing else self._config_in_use()
+        described = frozenset(self._end_ids), self._load_tokenizer, self._metadata, self._files
+        return Checkpoint(Path("the model"), config, live_tensors(self.model), *described, live_adapter(self.model))
+
+    def save(self, path: str | os.PathLike[str], *, allow_requantize: bool = False) -> None:
+        """To a .gguf file, or else to a new folder. Weights keep their types. In a job, every process calls this.
+
+        GGUF lacks most of the types of MLX, FP8 and GPTQ. With `allow_requantize`, such weights become Q8_0.
+        A folder keeps an adapter apart. In a GGUF file it is merged, which for packed weights also takes that flag.
+        """
+        now, path = self._checkpoint(), Path(path).expanduser()
+        if path.suffix.lower() == ".gguf":
+            recipe = make_recipe(now, None, refusal=None if allow_requantize else _GGUF_LACKS_IT)
+            label = now.metadata.get("general.file_type")
+            write_gguf(now, recipe, path, labels={"general.file_type": label and label.value})
+            wait_for_all()
+        else:
+            save_model(path, self.model, now)
+
+    def generate(self, prompt: Prompt, **settings: Any) -> Completion:
+        """A str is raw text, ints are token ids, and dicts are chat messages.
+
+        Settings: max_tokens, stop, enable_thinking, tools, experts_per_token, temperature, top_k, top_p, min_p,
+        repetition_penalty, presence_penalty, frequency_penalty and seed.
+        """
+        session = self._session()
+        return session.stream(self._request(session, prompt, **settings)).finish()
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Generation:
+        """Like `generate`, but an iterator over pieces of text; its `finish()` gives the whole result."""
+        _, session = self.tokenizer, self._session()  # without a tokenizer there would be nothing to yield
+        return session.stream(self._request(session, prompt, **settings))
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        each: Sequence[Mapping[str, Any]] | None = None,
+        batch_size: int = DEFAULT_SLOTS,
+        **settings: Any,
+    ) -> list[Completion]:
+        """The prompts are all checked first, and then answered `batch_size` at a time.
+
+        Args:
+            each: for every prompt, settings of its own that override the shared ones, such as {"seed": 3}.
+        """
+        if isinstance(prompts, str):
+            raise MoejaxError("generate_batch takes a list of prompts, not one string")
+        prompts, session = list(prompts), self._session()
+        each = [{}] * len(prompts) if each is None else list(each)
+        if len(each) != len(prompts) or not all(isinstance(own, Mapping) for own in each):
+            raise MoejaxError(f"each must be a list of {len(prompts)} dicts of settings, one for every prompt")
+        requests = [self._request(session, p, **settings | dict(own)) for p, own in zip(prompts, each, strict=True)]
+        return [reply.completion() for reply in session.answer(requests, batch_size, "Generating")]
+
+
+def require_model(function: str, *given: Any) -> None:
+    for lm in given:
+        if not isinstance(lm, LanguageModel):
+            raise MoejaxError(f"{function} takes a model from `moejax.load` or `moejax.init`, not {lm!r:.60}")

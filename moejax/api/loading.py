@@ -1,0 +1,112 @@
+"""Making a `LanguageModel`."""
+
+import os
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+
+from jax.typing import DTypeLike
+from jaxtyping import ArrayLike, Int
+
+from moejax.api.assembly import Site
+from moejax.api.language_model import LanguageModel
+from moejax.checkpoints import open_checkpoint
+from moejax.checkpoints.adapter_file import read_adapter
+from moejax.checkpoints.live import with_adapter
+from moejax.checkpoints.vocabulary import byte_tokenizer
+from moejax.compress.on_load import outline_after_packing, read_weight
+from moejax.errors import MoejaxError, require_integer
+from moejax.kernels.dispatch import FUSED_MAX_WIDTH
+from moejax.model import ModelConfig
+from moejax.model.outline import Outline
+from moejax.model.weights import random_weight, weight_shapes
+from moejax.text import Tokenizer
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str = "auto",
+    mesh: Mapping[str, int] | None = None,
+    placement: Int[ArrayLike, "*layers experts"] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    context: int | None = None,
+    experts_per_token: int | None = None,
+    fused: bool = True,
+    fused_max_width: int = FUSED_MAX_WIDTH,
+) -> LanguageModel:
+    """Loads a GGUF file, a Hugging Face or saved folder, a hub id, "repo:Q4_K_M", or "30b", "235b" or "granite".
+
+    Args:
+        quantize: a preset that needs no imatrix, such as "Q8_0" or "Q4_K_M", packs a float checkpoint as it loads.
+        dtype: of activations; float32 on a CPU and bfloat16 on an accelerator unless given.
+        backend: "auto", "reference", "cpu", "gpu" or "tpu". One asked for by name never falls back.
+        mesh: the sizes of its axes, such as {"data": 1, "expert": 4}. Unless given, the model is on one device.
+        placement: each expert's device on the `expert` axis, as from `balance_experts`; for all sparse layers or each.
+        adapter: a LoRA file in llama.cpp's GGUF form.
+        experts_per_token: as `route` sets it, but checked before the weights are read.
+        context: the cache's size, and the limit on prompt plus reply. Unless given, each
+            call sizes its own cache, and the limit is the model's.
+        fused: run each feed-forward layer as one operation, where it is no wider than `fused_max_width`.
+    """
+    site = Site.choose(backend, mesh, dtype, fused=fused, fused_max_width=fused_max_width)
+    checkpoint = open_checkpoint(source) if quantize else open_checkpoint(source, site.require_room_for_download)
+    if context is not None:
+        require_integer("for this model, the context", context, 1, checkpoint.config.max_positions)
+    if experts_per_token is not None:
+        checkpoint.config.check_experts_per_token(experts_per_token)
+    updates = checkpoint.adapter
+    if adapter is not None:
+        if updates:
+            raise MoejaxError(f"{checkpoint.path} has an adapter already; `merge_adapter` and save it, to add another")
+        updates = read_adapter(Path(adapter).expanduser(), checkpoint.config)
+    outline = outline_after_packing(checkpoint, quantize)
+    model = site.assemble(outline, partial(read_weight, checkpoint, outline), str(checkpoint.path), placement, context)
+    load_tokenizer = cache(checkpoint.load_tokenizer) if checkpoint.load_tokenizer else None
+    lm = LanguageModel(
+        with_adapter(model, updates),
+        context=context,
+        _load_tokenizer=load_tokenizer,
+        _end_ids=checkpoint.end_ids,
+        _metadata=checkpoint.metadata,
+        _files=frozenset(checkpoint.files),
+    )
+    return lm.route(experts_per_token)
+
+
+def _tokenizer(source: Tokenizer | str | os.PathLike[str]) -> Tokenizer:
+    if isinstance(source, Tokenizer):
+        return source
+    if source == "bytes":
+        return byte_tokenizer()
+    if not (load_tokenizer := open_checkpoint(source).load_tokenizer):
+        raise MoejaxError(f"{source} has no tokenizer")
+    return load_tokenizer()
+
+
+def init(
+    config: ModelConfig,
+    seed: int = 0,
+    *,
+    tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str = "auto",
+    mesh: Mapping[str, int] | None = None,
+) -> LanguageModel:
+    """A model with random float32 weights, the same on any mesh.
+
+    Args:
+        tokenizer: another model's; a checkpoint to take it from; or "bytes", with 259 tokens.
+    """
+    chosen = None if tokenizer is None else _tokenizer(tokenizer)
+    if chosen and chosen.size > config.vocabulary_size:
+        raise MoejaxError(
+            f"the tokenizer has {chosen.size:,} tokens, and the vocabulary only {config.vocabulary_size:,}"
+        )
+    require_integer("seed", seed, 0, 2**64 - 1)
+    shapes = weight_shapes(config)
+    outline, site = Outline(config, dict.fromkeys(shapes, "F32")), Site.choose(backend, mesh, dtype)
+    model = site.assemble(outline, partial(random_weight, seed, shapes), "a float32 model of this config")
+    return LanguageModel(model, _load_tokenizer=(lambda: chosen) if chosen else None)

@@ -1,0 +1,76 @@
+"""LoRA adapters, in llama.cpp's GGUF form."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moejax.checkpoints.gguf_export import family_in_gguf
+from moejax.checkpoints.gguf_file import read_gguf
+from moejax.checkpoints.gguf_model import interleaved_order, tensor_name
+from moejax.checkpoints.gguf_writer import typed, write_arrays
+from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.stored import StoredTensor
+from moejax.errors import CheckpointError
+from moejax.model import ModelConfig, weight_shapes
+from moejax.model.weights import WeightName
+from moejax.quant import LowRank, dequantize
+
+Adapter = Mapping[WeightName, LowRank]  # in host memory
+
+
+def _row_order(config: ModelConfig, role: str, rows: int) -> np.ndarray:
+    interleaved = family_in_gguf(config).gguf_interleaves_rope and role in ("query", "key")
+    return interleaved_order(rows, config.head_size) if interleaved else np.arange(rows)
+
+
+def _values(tensor: StoredTensor, shape: tuple[int, ...]) -> Any:
+    if tensor.shape != shape:
+        raise tensor.error(f"has shape {tensor.shape}, where this model needs {shape}")
+    tensor.require_whole()
+    if not np.isfinite(values := np.asarray(dequantize(tensor.read()))).all():
+        raise tensor.error("has NaN or infinite values")
+    return values
+
+
+def read_adapter(path: Path, config: ModelConfig) -> Adapter:
+    settings, tensors = read_gguf(path)
+    if settings.get("general.type", str, "model") != "adapter":
+        raise CheckpointError(f"{path} is not a LoRA adapter: its general.type is not 'adapter'")
+    settings.one_of("adapter.type", {"lora": None})
+    if (found := settings.get("general.architecture", str)) != (own := family_in_gguf(config).gguf_name):
+        raise settings.error("general.architecture", f"is {found!r:.60}, and the model's is {own}")
+    if not np.isfinite(alpha := settings.get("adapter.lora.alpha", float, 0)):
+        raise settings.error("adapter.lora.alpha", f"is {alpha}")
+    if norms := [tensor for tensor in tensors if tensor.name.endswith("_norm.weight")]:
+        warnings.warn(f"{path} also holds {len(norms)} norms, which are ignored, as in llama.cpp", stacklevel=2)
+    pool, adapter = TensorPool(path, [tensor for tensor in tensors if tensor not in norms]), {}
+    for (layer, role), (*experts, rows, columns) in ((n, s) for n, s in weight_shapes(config).items() if len(s) > 1):
+        name = tensor_name(layer, role, stacked=bool(experts))
+        if f"{name}.lora_a" in pool or f"{name}.lora_b" in pool:
+            first, second = (pool.take(f"{name}.lora_{factor}") for factor in "ab")
+            rank = max((1, *second.shape[-1:]))
+            if role == "embedding":
+                b, a = _values(first, (rows, rank)), _values(second, (columns, rank)).T
+            else:
+                a, b = _values(first, (*experts, rank, columns)), _values(second, (*experts, rows, rank))
+            adapter[layer, role] = LowRank(a, b[..., _row_order(config, role, rows), :], alpha / rank or 1.0)
+    pool.require_all_taken()
+    if not adapter:
+        raise CheckpointError(f"{path} adapts no weight")
+    return adapter
+
+
+def write_adapter(path: Path, config: ModelConfig, adapter: Adapter, sources: Iterable[Path] = ()) -> None:
+    """A file has one alpha, so any weight with another has the difference folded into its `b`."""
+    usual = min(adapter.values(), key=lambda update: update.rank)
+    alpha, arrays = float(usual.scale * usual.rank), {}
+    for (layer, role), update in adapter.items():
+        b = update.b[..., np.argsort(_row_order(config, role, update.b.shape[-2])), :]
+        b = b * np.float32(update.scale * update.rank / alpha)
+        name = tensor_name(layer, role, stacked=b.ndim == 3)
+        arrays[f"{name}.lora_a"], arrays[f"{name}.lora_b"] = (b, update.a.T) if role == "embedding" else (update.a, b)
+    kind = {"general.architecture": family_in_gguf(config).gguf_name, "general.type": "adapter"}
+    write_arrays(path, typed(kind | {"adapter.type": "lora", "adapter.lora.alpha": alpha}), arrays, sources)

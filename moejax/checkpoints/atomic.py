@@ -1,0 +1,50 @@
+"""Small files that appear whole or not at all. In a job, only process 0 writes them."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax
+
+from moejax.errors import CheckpointError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    if jax.process_index():
+        with open(os.devnull, "wb") as nowhere:
+            yield nowhere
+        return
+    partial = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise CheckpointError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def require_unused(folder: Path) -> None:
+    """What a killed process left half written does not count."""
+    if folder.exists() and (not folder.is_dir() or any(".partial-" not in path.name for path in folder.iterdir())):
+        raise CheckpointError(f"{folder} exists already, and nothing is overwritten; remove it or choose another name")
+
+
+def claim_folder(manifest: Path, version: int, facts: dict[str, Any]) -> None:
+    """Says what an unused folder is for. A manifest that is there already is left for the caller to compare."""
+    if jax.process_index() == 0 and not manifest.exists():
+        require_unused(manifest.parent)
+        write_text(manifest, json.dumps({"format_version": version} | facts, indent=1))

@@ -1,0 +1,70 @@
+"""What every file format is read into."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFValue
+
+from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.views import Updated
+from moejax.model import ModelConfig
+from moejax.model.outline import Outline
+from moejax.model.weights import WeightName
+from moejax.quant import FORMATS, LowRank
+from moejax.text import Tokenizer
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Checked against its own settings, with no weights read yet."""
+
+    path: Path
+    config: ModelConfig
+    tensors: Mapping[WeightName, StoredTensor]
+    end_ids: frozenset[int]
+    load_tokenizer: Callable[[], Tokenizer] | None
+    metadata: Mapping[str, GGUFValue] = field(default_factory=dict)  # of a GGUF file, to be carried into the next
+    read_from: frozenset[Path] = frozenset()  # for a model in memory, the files that it was loaded from
+    adapter: Mapping[WeightName, LowRank] = field(default_factory=dict)
+
+    def merged(self) -> "Checkpoint":
+        """With its adapter in its weights."""
+        updated = {name: Updated.of(self.tensors[name], update) for name, update in self.adapter.items()}
+        return replace(self, tensors={**self.tensors, **updated}, adapter={})
+
+    @property
+    def outline(self) -> Outline:
+        """A packed router is decoded as it loads: it is small, and kernels for packed weights round their inputs."""
+        types = {name: tensor.type_name for name, tensor in self.tensors.items()}
+        routers = [name for name, kind in types.items() if name[1] == "router" and kind in FORMATS]
+        return Outline(self.config, types | dict.fromkeys(routers, "F32"))
+
+    @property
+    def files(self) -> set[Path]:
+        return {path for tensor in self.tensors.values() for path in tensor.files} | self.read_from
+
+    def summary(self) -> dict[str, Any]:
+        tensors, config = list(self.tensors.values()), self.config
+        parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+        in_experts = sum(math.prod(tensor.shape) for tensor in tensors if len(tensor.shape) == 3)
+        idle = in_experts - in_experts * config.experts_per_token // max(1, config.expert_count)
+        size = sum(tensor.size for tensor in tensors)
+        counts = Counter(tensor.type_name for tensor in tensors)
+        return {
+            "path": str(self.path),
+            "files": len(self.files),
+            "parameters": parameters,
+            "active_parameters": parameters - idle,
+            "bytes": size,
+            "bits_per_weight": 8 * size / parameters,
+            "has_tokenizer": self.load_tokenizer is not None,
+            "config": asdict(config),
+            "types": {
+                name: {"tensors": count, "bytes": sum(tensor.size for tensor in tensors if tensor.type_name == name)}
+                for name, count in counts.most_common()
+            },
+        }

@@ -1,0 +1,108 @@
+"""A checkpoint as GGUF wants it: the inverse of `gguf_model`."""
+
+import json
+import warnings
+from dataclasses import asdict, replace
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGUFValue
+
+from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.gguf_model import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, interleaved_order
+from moejax.checkpoints.gguf_writer import typed
+from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.views import Reordered
+from moejax.checkpoints.vocabulary import tokenizer_as_gguf
+from moejax.errors import CheckpointError
+from moejax.model import FAMILIES, ModelConfig, RouterConfig, Yarn
+from moejax.model.config import Family
+from moejax.model.weights import WeightName
+
+_OF_THE_OLD_FILE = ("split.", "quantize.", "moejax.", "general.alignment", "general.file_type")
+
+
+def family_in_gguf(config: ModelConfig) -> Family:
+    """A model without experts is dense Qwen3 to llama.cpp, and one with them is not."""
+    own = next(family for family in FAMILIES if family.gguf_name == config.family)
+    return next(family for family in (own, *FAMILIES) if family.has_experts == bool(config.expert_count))
+
+
+def _standard_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
+    keys: dict[str, Any] = {
+        "block_count": config.layer_count,
+        "context_length": config.max_positions,
+        "embedding_length": config.hidden_size,
+        "vocab_size": config.vocabulary_size,
+        "feed_forward_length": config.expert_width if family.dense_key_is_expert_width else config.dense_width,
+        "attention.head_count": config.head_count,
+        "attention.head_count_kv": config.key_head_count,
+        "attention.key_length": config.head_size,
+        "attention.value_length": config.head_size,
+        "attention.layer_norm_rms_epsilon": float(config.norm_epsilon),
+        "rope.freq_base": float(config.rope_theta),
+    }
+    if family.has_experts:
+        keys["expert_count"], keys["expert_used_count"] = config.expert_count, config.experts_per_token
+        keys["expert_feed_forward_length"] = config.expert_width
+    if family.has_multipliers:
+        keys["logit_scale"], keys["embedding_scale"] = float(config.logit_divisor), float(config.embedding_scale)
+        keys["residual_scale"] = float(config.residual_scale)
+        keys["attention.scale"] = config.attention_scale and float(config.attention_scale)
+    if family.multimodal:
+        keys["rope.dimension_sections"] = [*(config.rope_sections or (config.head_size // 2, 0, 0)), 0]
+    if yarn := config.yarn:
+        keys["rope.scaling.type"], keys["rope.scaling.factor"] = "yarn", float(yarn.factor)
+        keys["rope.scaling.original_context_length"] = yarn.original_positions
+        keys["rope.scaling.attn_factor"] = yarn.amplitude / replace(yarn, attention_factor=None).amplitude
+    return {f"{family.gguf_name}.{key}": value for key, value in keys.items()}
+
+
+def _beyond_llama_cpp(config: ModelConfig, family: Family) -> dict[str, Any]:
+    assumed: dict[str, Any] = {"qk_norm": family.qk_norm}
+    if family.has_experts:
+        assumed |= {"router": RouterConfig(), "dense_layers": ()}
+    if not family.has_multipliers:
+        assumed |= {"attention_scale": None, "embedding_scale": 1, "residual_scale": 1, "logit_divisor": 1}
+    if not family.multimodal:
+        assumed["rope_sections"] = ()
+    if config.yarn:
+        assumed["yarn"] = replace(config.yarn, beta_fast=Yarn.beta_fast, beta_slow=Yarn.beta_slow)
+    return {name: asdict(config)[name] for name, value in assumed.items() if getattr(config, name) != value}
+
+
+def _tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    keys: dict[str, Any] = {"tokenizer.ggml.model": "none"}
+    if checkpoint.load_tokenizer:
+        keys = tokenizer_as_gguf(checkpoint.load_tokenizer(), checkpoint.config)
+    named = keys.get("tokenizer.ggml.eos_token_id")
+    ends = list(dict.fromkeys([named] * (named is not None) + sorted(checkpoint.end_ids)))
+    ends = [id_ for id_ in ends if id_ in range(checkpoint.config.vocabulary_size)]
+    return keys | {f"tokenizer.ggml.{key}": id_ for key, id_ in zip(END_KEYS, ends, strict=False)}
+
+
+def gguf_metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
+    config, family = checkpoint.config, family_in_gguf(checkpoint.config)
+    if config.expert_counts:
+        raise CheckpointError(
+            f"GGUF needs as many experts in every layer, and this model has {min(config.expert_counts)} to "
+            f"{config.expert_count}; save it to a folder"
+        )
+    carried = {key: entry for key, entry in checkpoint.metadata.items() if not key.startswith(_OF_THE_OLD_FILE)}
+    keys = _standard_keys(config, family) | ({} if carried else _tokenizer_keys(checkpoint))
+    keys["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+    if len(checkpoint.end_ids) >= len(END_KEYS):
+        keys |= {OWN_VERSION: 1, OWN_END_IDS: sorted(id_ for id_ in checkpoint.end_ids if id_ in range(2**31))}
+    if own := _beyond_llama_cpp(config, family):
+        message = f"llama.cpp cannot express this model's {' and '.join(own)}: only moejax will run the file correctly"
+        warnings.warn(message, stacklevel=2)
+        own["dense_width"] = config.dense_width
+        keys |= {OWN_VERSION: 1, OWN_SETTINGS: json.dumps(own, default=lambda number: number.item())}
+    return typed({"general.architecture": family.gguf_name, "general.type": "model"}) | carried | typed(keys)
+
+
+def in_gguf_order(config: ModelConfig, name: WeightName, tensor: StoredTensor) -> StoredTensor:
+    if family_in_gguf(config).gguf_interleaves_rope and name[1] in ("query", "key"):
+        return Reordered.of(tensor, np.argsort(interleaved_order(tensor.shape[0], config.head_size)))
+    return tensor

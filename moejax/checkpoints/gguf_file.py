@@ -1,0 +1,135 @@
+"""The GGUF container: metadata and a table of tensors, in one file or several.
+
+gguf-py's reader takes seconds over a real vocabulary and trusts every count, so this is our own.
+"""
+
+import re
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
+
+from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.settings import MAX_HEADER_BYTES, Settings
+from moejax.checkpoints.stored import open_file, printable, refuse_placeholder
+from moejax.errors import CheckpointError
+from moejax.quant import GGUF_FORMATS
+from moejax.quant.packed import FLOAT_TYPES
+
+PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_MAX_ENTRIES = 1 << 16  # keys, or tensors
+_MAX_ELEMENTS = 1 << 23  # in all of a header's arrays together
+_MAX_AXES = 4
+# By value type, its `struct` code. 8 is a string and 9 an array.
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+
+
+class Metadata(Settings):
+    def __init__(self, path: Path, typed: dict[str, GGUFValue]) -> None:
+        super().__init__(path, {key: entry.value for key, entry in typed.items()})
+        self.typed = typed
+
+
+class _Reader:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self.file, self.position = path, file, 0
+        self.size = path.stat().st_size
+        self._elements = 0
+
+    def damaged(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} is damaged: {problem}")
+
+    def take(self, count: int) -> bytes:
+        self.position += count
+        if self.position > MAX_HEADER_BYTES:
+            raise self.damaged(f"its header would pass the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        if self.position > self.size:
+            raise CheckpointError(f"{self.path} is cut short: it ends inside its header, at byte {self.size:,}")
+        return self.file.read(count)
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(f"<{code}")))
+
+    def count(self, what: str, limit: int, code: str = "Q") -> int:
+        (count,) = self.numbers(code)
+        if count > limit:
+            raise self.damaged(f"it claims {count:,} {what}, and the limit is {limit:,}")
+        return count
+
+    def string(self) -> str:
+        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+
+    def values(self, key: str, kind: Any, count: int) -> list[Any]:
+        if kind == GGUFValueType.STRING:
+            return [self.string() for _ in range(count)]
+        if kind not in _SCALARS:
+            raise self.damaged(f"key {key!r:.80} holds values of the unsupported type {kind}")
+        return list(self.numbers(_SCALARS[kind], count))
+
+    def entry(self) -> tuple[str, GGUFValue]:
+        key, (kind,) = self.string(), self.numbers("I")
+        if kind != GGUFValueType.ARRAY:
+            return key, GGUFValue(self.values(key, kind, 1)[0], GGUFValueType(kind))
+        (kind,), count = self.numbers("I"), self.count(f"entries in {key!r:.80}", _MAX_ELEMENTS - self._elements)
+        self._elements += count
+        return key, GGUFValue(self.values(key, kind, count), GGUFValueType.ARRAY, GGUFValueType(kind))
+
+    def tensor(self) -> tuple[str, str, tuple[int, ...], int]:
+        name = printable(self.string())
+        shape = self.numbers("Q", self.count(f"axes for tensor {name}", _MAX_AXES, "I"))[::-1]
+        (kind,), (offset,) = self.numbers("I"), self.numbers("Q")
+        return name, _TYPE_NAMES.get(kind, f"{kind}, unknown to ggml (ik_llama.cpp has its own)"), shape, offset
+
+
+def _require_readable(tensor: RawTensor) -> None:
+    if tensor.type_name not in (known := [*FLOAT_TYPES, *GGUF_FORMATS]):
+        raise tensor.error(f"has type {tensor.type_name}; moejax reads {', '.join(known)}")
+    if (block := GGUF_FORMATS.get(tensor.type_name)) and (not tensor.shape or tensor.shape[-1] % block.block_size):
+        raise tensor.error(f"has shape {tensor.shape}, which {tensor.type_name} blocks do not fill")
+
+
+def _read_part(path: Path) -> tuple[Metadata, list[RawTensor]]:
+    with open_file(path) as file:
+        start = file.read(64)
+        refuse_placeholder(path, start)
+        if not b"GGUF".startswith(start[:4]):
+            raise CheckpointError(f"{path} is not a GGUF file: it starts with {start[:16]!r}")
+        file.seek(0)
+        reader = _Reader(path, file)
+        _, version = reader.numbers("I", 2)
+        if version not in (2, 3):
+            raise CheckpointError(f"{path} has GGUF version {version}; moejax reads 2 and 3, little-endian")
+        tensor_count, key_count = reader.count("tensors", _MAX_ENTRIES), reader.count("keys", _MAX_ENTRIES)
+        settings = Metadata(path, dict(reader.entry() for _ in range(key_count)))
+        table = [reader.tensor() for _ in range(tensor_count)]
+    alignment = settings.get("general.alignment", int, 32)
+    if alignment < 1 or alignment & (alignment - 1):
+        raise settings.error("general.alignment", f"must be a power of two, not {alignment}")
+    data_start = reader.position + -reader.position % alignment
+    tensors = [RawTensor(name, kind, shape, path, data_start + offset) for name, kind, shape, offset in table]
+    for tensor in tensors:
+        _require_readable(tensor)
+    return settings, tensors
+
+
+def read_gguf(path: Path) -> tuple[Metadata, list[RawTensor]]:
+    """Any part of a split file stands for the whole."""
+    given = _read_part(path)
+    count = given[0].get("split.count", int, 1)
+    if count <= 1:
+        return given
+    if not PART_SUFFIX.search(path.name):
+        raise CheckpointError(
+            f"{path} is one of {count} parts, which must be named NAME-00001-of-{count:05}.gguf and so on"
+        )
+    parts = []
+    for index in range(count):
+        part = path.with_name(PART_SUFFIX.sub(f"-{index + 1:05}-of-{count:05}.gguf", path.name))
+        if not part.exists():
+            raise CheckpointError(f"{part} is missing: it is part {index + 1} of {count}")
+        parts.append(given if part == path else _read_part(part))
+        if (number := parts[-1][0].get("split.no", int)) != index:
+            raise CheckpointError(f"{part} is named as part {index + 1}, but holds part {number + 1}")
+    return parts[0][0], [tensor for _, tensors in parts for tensor in tensors]

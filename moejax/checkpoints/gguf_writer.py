@@ -1,0 +1,111 @@
+"""Writing GGUF files: all at once or not at all, and in any order."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gguf
+import jax
+import numpy as np
+from gguf import GGUFValue, GGUFValueType
+
+from moejax.errors import CheckpointError
+from moejax.quant.packed import stored_bytes
+
+Table = Mapping[str, tuple[str, tuple[int, ...]]]  # by a tensor's name, its type and shape
+Write = Callable[[str, int, np.ndarray], None]  # to this tensor, from this byte on; safe in any thread
+_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
+
+
+def typed(values: Mapping[str, Any]) -> dict[str, GGUFValue]:
+    """With the types that llama.cpp expects. None and empty lists are left out."""
+    plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in values.items()}
+    return {
+        key: GGUFValue(value, _TYPES.get(type(value), GGUFValueType.ARRAY))
+        for key, value in plain.items()
+        if value is not None and value != []
+    }
+
+
+def require_writable(path: Path, sources: Iterable[Path]) -> None:
+    """Only an older GGUF file is ever replaced, and never one that the new one is made from."""
+    try:
+        if not path.parent.is_dir():
+            raise CheckpointError(f"cannot write {path}: there is no folder {path.parent}")
+        if not path.exists():
+            return
+        if any(source.exists() and path.samefile(source) for source in sources):
+            raise CheckpointError(f"{path} is the source, which is never overwritten; choose another name")
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(4) in (b"GGUF", b""):
+                    return
+    except OSError as error:
+        raise CheckpointError(f"cannot write {path}: {error.strerror}") from error
+    raise CheckpointError(f"{path} exists and is not a GGUF file, so it is not replaced; choose another name")
+
+
+class GGUFOutput:
+    def __init__(self, path: Path, metadata: Mapping[str, GGUFValue], table: Table, split_bytes: int = 0) -> None:
+        self._path, self._writer = path, gguf.GGUFWriter(None, "")
+        self._writer.kv_data = [{key: entry for key, entry in metadata.items() if entry.value != []}]
+        self._writer.split_max_size = split_bytes
+        for name, (type_name, shape) in table.items():
+            kind = gguf.GGMLQuantizationType[type_name]
+            self._writer.add_tensor_info(name, shape, np.dtype(np.float32), stored_bytes(type_name, shape), kind)
+        self._writer.split_max_size = 0  # or it complains of a model that fits in one part
+        self.paths = self._writer.format_shard_names(path)
+        self.size = sum(stored_bytes(*entry) for entry in table.values())
+
+    def _lay_out(self, folder: Path) -> dict[str, tuple[Path, int]]:
+        """Writes the headers. Returns where each tensor starts."""
+        writer, places = self._writer, {}
+        try:
+            writer.write_header_to_file(folder / self._path.name)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        finally:
+            writer.close()
+        for final, tensors in zip(self.paths, writer.tensors, strict=True):
+            end = writer.ggml_pad((part := folder / final.name).stat().st_size, writer.data_alignment)
+            for name, tensor in tensors.items():
+                places[name], end = (part, end), end + writer.ggml_pad(tensor.nbytes, writer.data_alignment)
+            os.truncate(part, end)
+        return places
+
+    @contextmanager
+    def opened(self) -> Iterator[Write]:
+        def write(name: str, start: int, data: np.ndarray) -> None:
+            with places[name][0].open("r+b") as file:
+                file.seek(places[name][1] + start)
+                file.write(np.ascontiguousarray(data).view(np.uint8).data)
+
+        try:
+            if self.size > (free := shutil.disk_usage(self._path.parent).free):
+                raise CheckpointError(f"{self._path} needs {self.size / 1e9:.2f} GB, and {free / 1e9:.2f} GB are free")
+            with TemporaryDirectory(prefix=".moejax-partial-", dir=self._path.parent) as folder:
+                places = self._lay_out(Path(folder))
+                yield write
+                for final in self.paths:  # a network's disk may say only now that it is full
+                    with Path(folder, final.name).open("r+b") as file:
+                        os.fsync(file)
+                for final in reversed(self.paths):
+                    Path(folder, final.name).replace(final)
+        except OSError as error:
+            raise CheckpointError(f"cannot write {self._path}: {error.strerror}") from error
+
+
+def write_arrays(
+    path: Path, metadata: Mapping[str, GGUFValue], arrays: Mapping[str, Any], sources: Iterable[Path] = ()
+) -> None:
+    """As float32. In a job, only process 0 writes."""
+    require_writable(path, sources)
+    if jax.process_index():
+        return
+    with GGUFOutput(path, metadata, {name: ("F32", array.shape) for name, array in arrays.items()}).opened() as write:
+        for name, array in arrays.items():
+            write(name, 0, np.asarray(array, np.float32))

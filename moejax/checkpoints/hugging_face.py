@@ -1,0 +1,157 @@
+"""A model from a Hugging Face folder, as transformers 4 or 5 or MLX writes it."""
+
+import re
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.hugging_face_weights import WeightFinder
+from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.safetensors_file import read_safetensors
+from moejax.checkpoints.schemes import choose_scheme
+from moejax.checkpoints.settings import Settings, read_json
+from moejax.checkpoints.validation import validated_weights
+from moejax.checkpoints.vocabulary import has_vocabulary, tokenizer_from_folder
+from moejax.model import FAMILIES, ModelConfig, RouterConfig, Yarn
+from moejax.model.config import MAX_LAYERS, Family
+
+_NOT_TEXT = re.compile(r"(?:thinker\.)?(?:model\.)?(visual|vision_tower|audio_tower|talker|code2wav)\.")
+
+
+def _rope(settings: Settings, family: Family) -> dict[str, Any]:
+    rope = Settings(settings.path, settings.get("rope_parameters", dict, {}) | settings.get("rope_scaling", dict, {}))
+    theta = rope.get("rope_theta", float, None) or settings.get("rope_theta", float, 10000.0)
+    max_positions = settings.get("max_position_embeddings", int)
+    found = {"rope_theta": theta, "max_positions": max_positions}
+    if family.multimodal:
+        found["rope_sections"] = tuple(rope.get_list("mrope_section", int, [24, 20, 20]))
+    if not rope.one_of("rope_type", {"default": False, "mrope": False, "yarn": True}, rope.get("type", str, "default")):
+        return found
+    rope.one_of("truncate", {True: None}, True)
+    if rope.get("mscale", float, 0) and rope.get("mscale_all_dim", float, 0):
+        raise rope.error("mscale", "is not supported; give attention_factor instead")
+    yarn = Yarn(
+        rope.get("factor", float),
+        rope.get("original_max_position_embeddings", int, max_positions),
+        rope.get("beta_fast", float, Yarn.beta_fast),
+        rope.get("beta_slow", float, Yarn.beta_slow),
+        rope.get("attention_factor", float, None),
+    )
+    # Qwen's cards say to turn YaRN on without touching max_position_embeddings.
+    reach = max(max_positions, int(yarn.factor * yarn.original_positions))
+    return found | {"max_positions": reach, "yarn": yarn}
+
+
+def _router(settings: Settings, family: Family, finder: WeightFinder) -> RouterConfig:
+    """By the keys that DeepSeek's configs use."""
+    scorings = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
+    return RouterConfig(
+        scoring=settings.one_of("scoring_func", scorings, "softmax"),
+        renormalise=family.always_renormalises or settings.get("norm_topk_prob", bool, family.multimodal),
+        biased=any(finder.has(layer, "router_bias") for layer in range(MAX_LAYERS)),
+        scale=settings.get("routed_scaling_factor", float, 1.0),
+        groups=settings.get("n_group", int, 1),
+        groups_per_token=settings.get("topk_group", int, 1),
+        group_ranked_by=1 if settings.get("topk_method", str, "") == "group_limited_greedy" else 2,
+    )
+
+
+def _experts(settings: Settings, family: Family, finder: WeightFinder) -> dict[str, Any]:
+    listed, step = settings.get_list("mlp_only_layers", int, []), settings.get("decoder_sparse_step", int, 1)
+    if step < 1:
+        raise settings.error("decoder_sparse_step", f"must be at least 1, not {step}")
+    layers = range(min(settings.get("num_hidden_layers", int), MAX_LAYERS))
+    return {
+        "expert_count": settings.get("num_experts" if "num_experts" in settings.values else "num_local_experts", int),
+        "experts_per_token": settings.get("num_experts_per_tok", int),
+        "expert_width": settings.get(
+            "intermediate_size" if family.dense_key_is_expert_width else "moe_intermediate_size", int
+        ),
+        "router": _router(settings, family, finder),
+        "dense_layers": tuple(layer for layer in layers if layer in listed or (layer + 1) % step),
+    }
+
+
+def _multipliers(settings: Settings) -> dict[str, Any]:
+    return {
+        "logit_divisor": settings.get("logits_scaling", float, 1.0),
+        "embedding_scale": settings.get("embedding_multiplier", float, 1.0),
+        "residual_scale": settings.get("residual_multiplier", float, 1.0),
+        "attention_scale": settings.get("attention_multiplier", float, 1.0),
+    }
+
+
+def _config(settings: Settings, family: Family, finder: WeightFinder, tied: bool) -> ModelConfig:
+    hidden, heads = settings.get("hidden_size", int), settings.get("num_attention_heads", int)
+    return ModelConfig(
+        family=family.gguf_name,
+        vocabulary_size=settings.get("vocab_size", int),
+        hidden_size=hidden,
+        layer_count=settings.get("num_hidden_layers", int),
+        head_count=heads,
+        key_head_count=settings.get("num_key_value_heads", int, heads),
+        head_size=settings.get("head_dim", int, hidden // max(1, heads)),
+        dense_width=settings.get("intermediate_size", int, 0),
+        qk_norm=family.qk_norm,
+        tied_embeddings=tied,
+        norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
+        **_rope(settings, family),
+        **(_experts(settings, family, finder) if family.has_experts else {}),
+        **(_multipliers(settings) if family.has_multipliers else {}),
+    )
+
+
+def _refuse_unsupported(settings: Settings) -> None:
+    settings.one_of("hidden_act", {"silu": None}, "silu")
+    settings.one_of("use_sliding_window", {False: None}, False)
+    if settings.get("dual_chunk_attention_config", dict, {}):
+        raise settings.error("dual_chunk_attention_config", "is not supported")
+
+
+def _nested_configs(folder: Path) -> list[Settings]:
+    """From the whole model's to the text decoder's."""
+    configs = [read_json(folder / "config.json")]
+    for key in ("thinker_config", "text_config"):
+        if configs[-1].get(key, dict, {}):
+            configs.append(configs[-1].table(key))
+    return configs
+
+
+def _text_tensors(folder: Path, family: Family) -> tuple[list[RawTensor], str]:
+    """And what to say of the others, if there are any."""
+    kept, parts, size = [], set(), 0
+    for tensor in read_safetensors(folder):
+        if family.multimodal and (match := _NOT_TEXT.match(tensor.name)):
+            parts.add(match[1])
+            size += tensor.size
+        else:
+            kept.append(tensor)
+    notice = f"{folder}: only the text decoder is loaded; skipping {', '.join(sorted(parts))} ({size / 1e6:,.0f} MB)"
+    return kept, notice if parts else ""
+
+
+def open_hugging_face(folder: Path) -> Checkpoint:
+    configs = _nested_configs(folder)
+    family = configs[0].one_of(
+        "model_type", {name: family for family in FAMILIES for name in family.hugging_face_names}
+    )
+    _refuse_unsupported(configs[-1])
+    tensors, notice = _text_tensors(folder, family)
+    pool = TensorPool(folder, tensors)
+    finder = WeightFinder(choose_scheme(pool, *configs))
+    # transformers 5 writes a wrong value into Qwen3-VL's inner config.
+    ties = (tied for level in configs if (tied := level.get("tie_word_embeddings", bool, None)) is not None)
+    with configs[-1].blamed():
+        config = _config(configs[-1], family, finder, tied=not finder.has(None, "head") and next(ties, True))
+    weights = validated_weights(config, finder.find)
+    pool.require_all_taken()
+    finder.scheme.report()
+    if notice:
+        warnings.warn(notice, stacklevel=2)
+    generation = read_json(folder / "generation_config.json", optional=True)
+    end_ids = frozenset(id_ for source in (*configs, generation) for id_ in source.get_list("eos_token_id", int, []))
+    load_tokenizer = partial(tokenizer_from_folder, folder) if has_vocabulary(folder) else None
+    return Checkpoint(folder, config, weights, end_ids, load_tokenizer)

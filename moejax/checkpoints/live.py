@@ -1,0 +1,92 @@
+"""A loaded model's weights, as they are now, in the shape of a checkpoint's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from moejax.checkpoints.stored import StoredTensor
+from moejax.model import Decoder, weight_shapes
+from moejax.model.weights import SLOTS, WeightName
+from moejax.parallel import WeightSpec
+from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
+from moejax.quant.adapted import base_of
+from moejax.quant.packed import type_name
+
+
+@dataclass(frozen=True)
+class _LiveTensor(StoredTensor):
+    fetch: Callable[[], np.ndarray]
+
+    @property
+    def files(self) -> set[Path]:
+        return set()
+
+    def require_whole(self) -> None:
+        """It is in memory."""
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        data = np.ascontiguousarray(self.fetch()).view(np.uint8)
+        out[:] = data.reshape(-1, *(1, *data.shape)[-2:])[matrix, row : row + len(out), byte : byte + out.shape[1]]
+
+
+def _holding(weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> tuple[WeightSpec, Any]:
+    slots = weights.get((name[0], SLOTS)) if len(shape) == 3 else None
+    return WeightSpec(name[1], type_name(base_of(weights[name])), shape), slots
+
+
+def unplaced(model: Decoder, weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> Weight:
+    """Without any adapter, in the file's bytes, shape and order of experts. `weights` are the model's."""
+    spec, slots = _holding(weights, name, shape)
+    return model.setup.partition.unplace(spec, base_of(weights[name]), slots)
+
+
+def live_adapter(model: Decoder) -> dict[WeightName, LowRank]:
+    weights, adapter = model.weights(), {}
+    for name, shape in weight_shapes(model.config).items():
+        if isinstance(weight := weights[name], AdaptedWeight):
+            spec, slots = _holding(weights, name, shape)
+            adapter[name] = model.setup.partition.unplace_update(spec, weight.update, slots)
+    return adapter
+
+
+def with_adapter(model: Decoder, adapter: Mapping[WeightName, LowRank]) -> Decoder:
+    """The inverse of `live_adapter`."""
+    weights, shapes, partition, adapted = model.weights(), weight_shapes(model.config), model.setup.partition, {}
+    size = sum(factor.nbytes for factor in jax.tree.leaves(list(adapter.values())))
+    partition.require_memory(size // partition.splits.devices, "the adapter", "lower its rank")
+    for name, update in adapter.items():
+        spec, slots = _holding(weights, name, shapes[name])
+        adapted[name] = AdaptedWeight(base_of(weights[name]), partition.place_update(spec, update, slots))
+    return model.with_weights(adapted)
+
+
+def live_tensors(model: Decoder) -> dict[WeightName, StoredTensor]:
+    """One at a time is copied to the host. In a job, every process must read them in the same order."""
+    weights, shapes, partition = model.weights(), weight_shapes(model.config), model.setup.partition
+
+    @lru_cache(maxsize=1)
+    def on_host(name: WeightName) -> list[np.ndarray]:
+        """Its values or bytes, and its multipliers if it has any."""
+        arrays = jax.tree.leaves(unplaced(model, weights, name, shapes[name]))
+        return [partition.to_host(array) for array in arrays]
+
+    def part(name: WeightName, index: int) -> np.ndarray:
+        return np.atleast_1d(on_host(name)[index])
+
+    def tensor(name: WeightName) -> StoredTensor:
+        label = name[1] + f" of layer {name[0]}" * (name[0] is not None)
+        weight, shape = base_of(weights[name]), shapes[name]
+        scaled = isinstance(weight, PackedWeight) and weight.multipliers is not None
+        multipliers = (_LiveTensor(label, "F32", shape[:-2] or (1,), partial(part, name, 1)),) * scaled
+        return _LiveTensor(label, type_name(weight), shape, partial(part, name, 0), multipliers=multipliers)
+
+    return {name: tensor(name) for name in shapes}
+
+
+def in_memory(name: str, floats: Any) -> StoredTensor:
+    return _LiveTensor(name, type_name(floats), floats.shape, lambda: floats)

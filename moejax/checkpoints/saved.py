@@ -1,0 +1,110 @@
+"""Reading the folder that `LanguageModel.save` writes: a manifest, a tokenizer and an Orbax checkpoint a layer.
+
+The arrays are read with TensorStore, as Orbax does, but by index: a device's experts need not be a run.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moejax.checkpoints.adapter_file import read_adapter
+from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.config_table import config_from_table
+from moejax.checkpoints.settings import Settings, read_json
+from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.validation import Shape, validated_weights
+from moejax.checkpoints.vocabulary import tokenizer_from_saved
+from moejax.errors import CheckpointError
+from moejax.quant import FORMATS
+from moejax.quant.packed import FLOAT_TYPES, aligned_empty, stored_bytes
+
+MANIFEST, TOKENIZER, ADAPTER = "moejax.json", "tokenizer.json", "adapter.gguf"
+FORMAT_VERSION = 1
+MULTIPLIERS = "{}_multipliers"
+
+
+def group_name(layer: int | None) -> str:
+    return "model" if layer is None else f"layer_{layer}"
+
+
+@dataclass(frozen=True)
+class _SavedTensor(StoredTensor):
+    folder: Path
+
+    @property
+    def files(self) -> set[Path]:
+        return {self.folder / self.name}
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        import tensorstore
+
+        spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{self.folder.resolve() / self.name}/"}}
+        try:
+            # A lost chunk would otherwise read as zeros.
+            yield tensorstore.open(spec | {"fill_missing_data_reads": False}, read=True).result()
+        except ValueError as error:
+            reason = str(error).partition(" [")[0]
+            raise CheckpointError(f"{self.folder}: tensor {self.name} is missing or damaged: {reason}") from error
+
+    def require_whole(self) -> None:
+        dtype = FLOAT_TYPES.get(self.type_name, np.dtype(np.uint8))
+        shape = (*self.shape[:-1], stored_bytes(self.type_name, self.shape[-1:]) // dtype.itemsize)
+        with self.opened() as store:
+            found = store.dtype.numpy_dtype, store.shape
+        if found != (dtype, shape):
+            raise CheckpointError(
+                f"{self.folder}: tensor {self.name} is {found[0]} of shape {found[1]}, "
+                f"where the manifest gives {dtype} of {shape}"
+            )
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        with self.opened() as store:
+            width = store.dtype.numpy_dtype.itemsize
+            rows = store[(None, ..., matrix)[len(self.shape) - 1]][row : row + len(out)]
+            out[:] = rows[:, byte // width : (byte + out.shape[1]) // width].read().result().view(np.uint8)
+
+    def _read_bytes(self, leading: np.ndarray, columns: slice) -> np.ndarray:
+        """In one request, since a chunk on disk may span several experts."""
+        data = aligned_empty((len(leading), *self.shape[1:-1], columns.stop - columns.start), np.uint8)
+        data[leading < 0] = 0
+        if (real := leading >= 0).any():
+            with self.opened() as store:
+                width = store.dtype.numpy_dtype.itemsize
+                rows = store[leading[real]] if len(self.shape) > 1 else store[None]
+                data[real] = rows[..., columns.start // width : columns.stop // width].read().result().view(np.uint8)
+        return data
+
+
+def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Shape) -> StoredTensor:
+    name = f"{group_name(layer)}/{role}"
+    tensor = _SavedTensor(name, types.one_of(name, {kind: kind for kind in [*FLOAT_TYPES, *FORMATS]}), shape, folder)
+    with tensor.opened() as store:
+        tensor = replace(tensor, shape=(*store.shape[:-1], shape[-1]))  # `require_whole` checks the rows' length
+    if MULTIPLIERS.format(name) in types.values:
+        return replace(tensor, multipliers=(_SavedTensor(MULTIPLIERS.format(name), "F32", shape[:-2] or (1,), folder),))
+    return tensor
+
+
+def open_saved(folder: Path) -> Checkpoint:
+    manifest = read_json(folder / MANIFEST)
+    if (version := manifest.get("format_version", int)) != FORMAT_VERSION:
+        raise manifest.error("format_version", f"is {version}, and this moejax reads {FORMAT_VERSION}; upgrade it")
+    with manifest.blamed():
+        config = config_from_table(manifest.table("config"))
+    types = manifest.table("types")
+    tensors = validated_weights(config, partial(_find, folder, types))
+    names = {name for tensor in tensors.values() for name in (tensor.name, MULTIPLIERS.format(tensor.name))}
+    if spare := sorted(types.values.keys() - names):
+        raise types.error(spare[0], "is an array that the config has no place for")
+    load_tokenizer = None
+    if manifest.get("tokenizer", dict, None):
+        load_tokenizer = partial(tokenizer_from_saved, folder / TOKENIZER, manifest.table("tokenizer"))
+    adapter = read_adapter(folder / ADAPTER, config) if manifest.get("adapter", bool, False) else {}
+    end_ids = frozenset(manifest.get_list("end_ids", int))
+    return Checkpoint(folder, config, tensors, end_ids, load_tokenizer, adapter=adapter)

@@ -1,0 +1,90 @@
+"""Writing a model with Orbax, from any mesh, in the form that `saved` reads."""
+
+import json
+import logging
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from moejax.checkpoints.adapter_file import write_adapter
+from moejax.checkpoints.atomic import require_unused, write_text
+from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.live import unplaced
+from moejax.checkpoints.saved import ADAPTER, FORMAT_VERSION, MANIFEST, MULTIPLIERS, TOKENIZER, group_name
+from moejax.errors import CheckpointError
+from moejax.model import Decoder, weight_shapes
+from moejax.parallel.job import from_first_process, wait_for_all
+from moejax.quant import PackedWeight
+from moejax.quant.packed import type_name
+
+_CHUNK_BYTES = 1 << 22  # the least that is read to get any of it
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns, for each layer, that it has nothing to merge of a format that we turned off."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
+
+
+def write_with_orbax(folder: Path, arrays: dict[str, Any]) -> None:
+    import orbax.checkpoint as orbax
+
+    logging.getLogger("absl").addFilter(_is_news)
+    handler = orbax.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)
+    settings = dict.fromkeys(arrays, orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+    with orbax.Checkpointer(handler) as checkpointer:
+        checkpointer.save(folder, orbax.args.PyTreeSave(arrays, save_args=settings))
+
+
+def _write_weights(folder: Path, model: Decoder) -> dict[str, str]:
+    """A layer at a time, since undoing a layout makes a copy. Returns each array's type."""
+    weights, types = model.weights(), {}
+    for layer, entries in groupby(weight_shapes(model.config).items(), key=lambda entry: entry[0][0]):
+        arrays: dict[str, Any] = {}
+        for (_, role), shape in entries:
+            weight = unplaced(model, weights, (layer, role), shape)
+            arrays[role] = weight.planes[0] if isinstance(weight, PackedWeight) else weight
+            types[f"{group_name(layer)}/{role}"] = type_name(weight)
+            if isinstance(weight, PackedWeight) and weight.multipliers is not None:
+                arrays[MULTIPLIERS.format(role)] = weight.multipliers.reshape(-1)
+                types[f"{group_name(layer)}/{MULTIPLIERS.format(role)}"] = "F32"
+        write_with_orbax(folder / group_name(layer), arrays)
+    return types
+
+
+@contextmanager
+def writing_folder(path: Path) -> Iterator[Path]:
+    """Gives a temporary name, renamed at the end. Every process of a job must enter, and see the same folder."""
+    folder, leads = path.expanduser().resolve(), jax.process_index() == 0
+    partial = folder.with_name(f"{folder.name}.partial-{from_first_process(secrets.token_bytes(4)).hex()}")
+    try:
+        require_unused(folder)
+        yield partial
+        if leads:
+            partial.rename(folder)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        raise CheckpointError(f"cannot write {path}: {str(error).partition(' [')[0]}") from error
+    finally:
+        if leads:
+            shutil.rmtree(partial, ignore_errors=True)
+    wait_for_all()
+
+
+def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
+    """`now` describes the model."""
+    tokenizer = now.load_tokenizer() if now.load_tokenizer else None
+    manifest = {"format_version": FORMAT_VERSION, "config": asdict(now.config), "end_ids": sorted(now.end_ids)}
+    with writing_folder(path) as partial:
+        manifest |= {"adapter": bool(now.adapter), "types": _write_weights(partial, model)}
+        if now.adapter:
+            write_adapter(partial / ADAPTER, now.config, now.adapter)
+        if tokenizer:
+            vocabulary, manifest["tokenizer"] = tokenizer.serialise()
+            write_text(partial / TOKENIZER, vocabulary)
+        write_text(partial / MANIFEST, json.dumps(manifest, indent=1, default=lambda number: number.item()))

@@ -1,0 +1,135 @@
+"""MLX: each row is a little-endian stream of codes, beside planes of scales and, in affine mode, of biases."""
+
+import re
+import warnings
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.schemes.scheme import Joined, Scheme, require_plane, scaled
+from moejax.checkpoints.settings import Settings
+from moejax.checkpoints.stored import StoredTensor
+from moejax.quant import FORMATS
+from moejax.quant.blocks import Coding, Number
+from moejax.quant.formats import AFFINE_BITS, AFFINE_GROUPS, affine_name
+from moejax.quant.packed import FLOAT_TYPES
+
+_GLOBAL_SCALE_UNIT = 1 / (448 * 6)  # the largest E4M3 times the largest E2M1
+
+
+class _Packing(NamedTuple):
+    mode: str
+    bits: int
+    group_size: int
+
+    def __str__(self) -> str:
+        return f"{self.bits} bits in groups of {self.group_size} ({self.mode})"
+
+
+# What each mode defaults to. Only affine has any choice.
+_MODES = {
+    mode: _Packing(mode, bits, group)
+    for mode, bits, group in [("affine", 4, 64), ("mxfp4", 4, 32), ("nvfp4", 4, 16), ("mxfp8", 8, 32)]
+}
+_POSSIBLE = (
+    f"MLX has {', '.join(map(str, AFFINE_BITS))} bits in groups of {', '.join(map(str, AFFINE_GROUPS))} with float "
+    f"scales, and with U8 scales {', '.join(map(str, [*_MODES.values()][1:]))}"
+)
+
+
+@dataclass(frozen=True)
+class _Blocks(Joined):
+    def _fields(self, matrix: int, rows: range, blocks: range) -> list[np.ndarray]:
+        (codes, *others), block = self.sources, FORMATS[self.type_name]
+        stream = codes.window(matrix, rows, scaled(blocks, block.block_size * block.code_bits // 32))
+        floats = [plane.window(matrix, rows, scaled(blocks, block.scales.count)) for plane in others]
+        if block.coding != Coding.TABLE:
+            return [stream, *floats]
+        # GGUF has the 4-bit floats too, with a group's first half in the low nibbles and its second in the high.
+        halves = stream.view(np.uint8).reshape(len(rows), -1, 2, block.group_size // 4)
+        low, high = halves[:, :, 0], halves[:, :, 1]
+        nibbles = np.stack([low & 15 | high << 4, low >> 4 | high & 240], axis=-1)
+        if block.scales.number == Number.UE4M3:  # GGUF's scale has no sign, so the codes take it
+            nibbles ^= (floats[0] >> 7)[..., None, None] * np.uint8(0x88)
+            floats[0] &= 0x7F
+        return [*floats, nibbles]
+
+
+def _solve(weight: StoredTensor, scales: StoredTensor, columns: int) -> _Packing:
+    bits, group = 32 * weight.shape[-1] / columns, columns / max(1, scales.shape[-1])
+    if scales.type_name == "U8":
+        packings = [*_MODES.values()][1:]
+    else:
+        packings = [_Packing("affine", width, size) for width in AFFINE_BITS for size in AFFINE_GROUPS]
+    for packing in packings:
+        if packing[1:] == (bits, group):
+            return packing
+    raise weight.error(
+        f"has shape {weight.shape} and its scales {scales.shape}, which for the {columns} columns that the settings "
+        f"give means {bits:g} bits in groups of {group:g}; {_POSSIBLE}"
+    )
+
+
+def _stated(settings: Settings) -> _Packing:
+    usual = settings.one_of("mode", _MODES, "affine")
+    return _Packing(
+        usual.mode, settings.get("bits", int, usual.bits), settings.get("group_size", int, usual.group_size)
+    )
+
+
+class MLX(Scheme):
+    def __init__(self, pool: TensorPool, settings: Settings) -> None:
+        super().__init__(pool, settings)
+        self._default = _stated(settings)
+        self._unlisted: dict[str, _Packing] = {}
+
+    def _check_against_config(self, weight: StoredTensor, packing: _Packing) -> None:
+        """Like mlx-lm, we follow the shapes of a module that the config does not list, unless they are ambiguous."""
+        module = weight.name.removesuffix(".weight")
+        key = module if module in self.settings.values else re.sub(r"experts\.\d+", "switch_mlp", module)
+        if (listed := self.settings.values.get(key)) is False:
+            raise weight.error(f"holds {packing}, where {self.settings.path.name} says that it is not quantized")
+        stated = self._default if listed is None or listed is True else _stated(self.settings.table(key))
+        if packing == stated:
+            return
+        # Then these are also the shapes of a matrix that is packed as stated, but has the wrong width.
+        ambiguous = packing.mode == stated.mode and packing.bits * packing.group_size == stated.bits * stated.group_size
+        if listed or ambiguous:
+            raise weight.error(
+                f"has shape {weight.shape}, which with its scales means {packing}, where {self.settings.path.name} "
+                f"gives {stated}" + "; or else it has the wrong number of columns" * ambiguous
+            )
+        self._unlisted[module] = packing
+
+    def matrices(self, name: str, columns: int, transposed: bool = False) -> StoredTensor:
+        weight, stem = self.pool.take(name), name.removesuffix("weight")
+        if weight.type_name in FLOAT_TYPES and f"{stem}scales" not in self.pool:
+            return super().matrices(name, columns, transposed)
+        require_plane(weight, ["U32"], weight.shape or (1,), weight)
+        scales = self.pool.take(f"{stem}scales", f"{name} is {weight.type_name}, and needs its scales")
+        require_plane(scales, [*FLOAT_TYPES, "U8"], (*weight.shape[:-1], *(scales.shape[-1:] or [1])), weight)
+        packing, planes = _solve(weight, scales, columns), [weight, scales]
+        self._check_against_config(weight, packing)
+        type_name = packing.mode.upper()
+        if packing.mode == "affine":
+            planes.append(self.pool.take(f"{stem}biases", f"{name} holds {packing}, and needs its biases"))
+            require_plane(planes[2], [scales.type_name], scales.shape, scales)
+            type_name = affine_name(packing.bits, packing.group_size, Number[scales.type_name])
+        blocks = _Blocks(name, type_name, (*weight.shape[:-1], columns), tuple(planes))
+        if columns % (size := FORMATS[type_name].block_size):
+            raise weight.error(f"has {columns} columns, where moejax needs a multiple of {size} for {packing.mode}")
+        if packing.mode == "nvfp4" and f"{stem}global_scale" in self.pool:
+            multipliers = self.pool.take_multipliers(f"{stem}global_scale", blocks.shape)
+            return replace(blocks, multipliers=multipliers, multiplier_unit=_GLOBAL_SCALE_UNIT)
+        return blocks
+
+    def report(self) -> None:
+        if self._unlisted:
+            module, packing = next(iter(self._unlisted.items()))
+            warnings.warn(
+                f"{self.settings.path} gives {self._default}, but {len(self._unlisted)} modules that it does not list "
+                f"differ, and are read by their shapes: {module} holds {packing}",
+                stacklevel=2,
+            )

@@ -1,0 +1,95 @@
+"""Typed access to GGUF metadata and JSON configs, with errors that name the file and key."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from moejax.checkpoints.stored import open_file, refuse_placeholder
+from moejax.errors import CheckpointError, MoejaxError
+
+MAX_HEADER_BYTES = 1 << 27  # of any header, config or vocabulary; Qwen3's largest is 11 MB
+_NEEDED: Any = object()
+_KINDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", list: "a list", dict: "a table"}
+
+
+def _is_kind(value: object, kind: type) -> bool:
+    return type(value) is kind or (kind is float and type(value) is int)
+
+
+class Settings:
+    def __init__(self, path: Path, values: Mapping[str, Any], prefix: str = "", parents: str = "") -> None:
+        """`prefix` is part of each key. `parents` only tells the reader of an error where to look."""
+        self.path, self.values, self._prefix, self._parents = path, values, prefix, parents
+
+    def under(self, prefix: str) -> "Settings":
+        return Settings(self.path, self.values, prefix)
+
+    def error(self, key: str, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.path}: {self._parents}{self._prefix}{key} {problem}")
+
+    def get(self, key: str, kind: type, default: Any = _NEEDED) -> Any:
+        """A null counts as absent."""
+        value = self.values.get(self._prefix + key)
+        if value is None:
+            if default is _NEEDED:
+                raise self.error(key, "is missing")
+            return default
+        if not _is_kind(value, kind):
+            raise self.error(key, f"must be {_KINDS[kind]}, not {value!r:.60}")
+        return value
+
+    def table(self, key: str) -> "Settings":
+        return Settings(self.path, self.get(key, dict), parents=f"{self._parents}{key}.")
+
+    def get_list(self, key: str, kind: type, default: Any = _NEEDED) -> Any:
+        """A single value counts as a list of one."""
+        if _is_kind(value := self.values.get(self._prefix + key), kind):
+            return [value]
+        values = self.get(key, list, default)
+        if not all(_is_kind(value, kind) for value in values):
+            raise self.error(key, f"must be a list in which each entry is {_KINDS[kind]}")
+        return values
+
+    def one_of(self, key: str, choices: Mapping[Any, Any], default: Any = _NEEDED) -> Any:
+        value = self.get(key, type(next(iter(choices))), default)
+        if value not in choices:
+            raise self.error(key, f"is {value!r:.60}; moejax supports {', '.join(map(str, choices))}")
+        return choices[value]
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Adds the file's name to complaints about values that came from it."""
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except MoejaxError as error:
+            raise CheckpointError(f"{self.path}: {error}") from error
+
+
+def read_text(path: Path) -> str:
+    with open_file(path) as file:
+        content = file.read(MAX_HEADER_BYTES + 1)
+    refuse_placeholder(path, content)
+    if len(content) > MAX_HEADER_BYTES:
+        raise CheckpointError(f"{path} is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start})") from None
+
+
+def parse_json(path: Path, text: str | bytes) -> Settings:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} does not hold valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object")
+    return Settings(path, values)
+
+
+def read_json(path: Path, *, optional: bool = False) -> Settings:
+    return Settings(path, {}) if optional and not path.exists() else parse_json(path, read_text(path))

@@ -1,0 +1,71 @@
+"""From whatever names a model to its checkpoint."""
+
+import os
+import re
+from pathlib import Path
+
+from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.gguf_model import open_gguf
+from moejax.checkpoints.hugging_face import open_hugging_face
+from moejax.checkpoints.presets import PRESETS, q4_k_m
+from moejax.checkpoints.saved import MANIFEST, open_saved
+from moejax.checkpoints.selection import Approval, select_files
+from moejax.checkpoints.validation import require_whole
+from moejax.errors import CheckpointError
+from moejax.model.outline import Outline
+
+ALIASES = {
+    "30b": "Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M",
+    "235b": "Qwen/Qwen3-235B-A22B-GGUF:Q4_K_M",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)")
+
+
+def _open_folder(folder: Path, tag: str | None) -> Checkpoint:
+    if (folder / MANIFEST).exists():
+        return open_saved(folder)
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    first = select_files(str(folder), [path.relative_to(folder).as_posix() for path in paths], tag)[0]
+    return open_gguf(folder / first) if first.endswith(".gguf") else open_hugging_face(folder)
+
+
+def _open_headers(source: str | os.PathLike[str], approve: Approval) -> Checkpoint:
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path) and source != "":
+        return _open_folder(path, None)
+    if os.path.isfile(path):
+        return open_hugging_face(path.parent) if path.suffix in (".safetensors", ".json") else open_gguf(path)
+    if isinstance(source, str):
+        name, _, tag = source.partition(":")
+        if os.path.isdir(folder := os.path.expanduser(name)):
+            return _open_folder(Path(folder), tag)
+        name, _, usual_tag = ALIASES.get(name.lower(), name).partition(":")
+        if _HUB_ID.fullmatch(name):
+            from moejax.checkpoints.hub import fetch  # the hub's client is slow to import
+
+            return _open_folder(fetch(name, tag or usual_tag, approve), tag or usual_tag)
+    raise CheckpointError(
+        f"{os.fspath(source)!r} is not a file or folder, nor a hub id (owner/name), nor one of {', '.join(ALIASES)}"
+    )
+
+
+def open_checkpoint(source: str | os.PathLike[str], approve: Approval = lambda *_: None) -> Checkpoint:
+    """A file, a folder, a hub id or an alias; `:Q4_K_M` picks among the GGUF files of the last three."""
+    checkpoint = _open_headers(source, approve)
+    require_whole(checkpoint.tensors.values())
+    return checkpoint
+
+
+def _never(repository: str, size: int) -> None:
+    raise CheckpointError(
+        f"{repository} ({size / 1e9:.1f} GB) is not in the cache, and planning downloads nothing; "
+        f"give {' or '.join(PRESETS)}, or a file, of which the header is enough"
+    )
+
+
+def open_outline(source: str) -> Outline:
+    """Files may end after their headers."""
+    if source.lower() in PRESETS and not os.path.exists(source):
+        return q4_k_m(PRESETS[source.lower()])
+    return _open_headers(source, _never).outline

@@ -1,0 +1,137 @@
+"""A tensor that is still on disk."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int, Shaped, UInt8
+
+from moejax.errors import CheckpointError
+from moejax.parallel import Part
+from moejax.quant import FORMATS, PackedWeight, Weight
+from moejax.quant.packed import FLOAT_TYPES, aligned_empty, stored_bytes
+
+# By safetensors' names. Only the floats are weights by themselves.
+ELEMENT_TYPES = FLOAT_TYPES | {
+    name: np.dtype(kind)
+    for name, kind in {
+        "BOOL": "?", "U8": "u1", "I8": "i1", "U16": "u2", "I16": "i2", "U32": "u4", "I32": "i4", "U64": "u8",
+        "I64": "i8", "F64": "f8", "F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2,
+        "F8_E8M0": jnp.float8_e8m0fnu,
+    }.items()
+}  # fmt: skip
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise CheckpointError(f"{path}: {error.strerror}") from error
+
+
+def refuse_placeholder(path: Path, start: bytes) -> None:
+    """What failed downloads leave behind."""
+    if not start:
+        raise CheckpointError(f"{path} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def printable(name: str) -> str:
+    """A name from a file may end up in a message on a terminal."""
+    return repr(name)[1:-1][:200]
+
+
+@dataclass(frozen=True)
+class StoredTensor(ABC):
+    """A stack of matrices, a matrix or one row, of which any rectangle can be read alone."""
+
+    name: str
+    type_name: str
+    shape: tuple[int, ...]
+    _: KW_ONLY
+    multipliers: "tuple[StoredTensor, ...]" = ()  # between them, one number for each matrix
+    multiplier_unit: float = 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+    @property
+    @abstractmethod
+    def files(self) -> set[Path]: ...
+
+    def error(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{min(self.files, default='the model')}: tensor {self.name} {problem}")
+
+    @abstractmethod
+    def require_whole(self) -> None:
+        """Fails if some of the bytes are not there."""
+
+    @property
+    def row_bytes(self) -> int:
+        if self.type_name in ELEMENT_TYPES:
+            return math.prod(self.shape[-1:]) * ELEMENT_TYPES[self.type_name].itemsize
+        return stored_bytes(self.type_name, self.shape[-1:])
+
+    @abstractmethod
+    def fill(self, out: UInt8[np.ndarray, "rows bytes"], matrix: int, row: int, byte: int) -> None:
+        """With the rectangle that starts at this row, and this byte of it."""
+
+    def window(self, matrix: int, rows: range, columns: range) -> Shaped[np.ndarray, "rows columns"]:
+        """For a tensor of plain elements."""
+        out = np.empty((len(rows), len(columns)), ELEMENT_TYPES[self.type_name])
+        self.fill(out.view(np.uint8), matrix, rows.start, columns.start * out.itemsize)
+        return out
+
+    def _read_bytes(self, leading: Int[np.ndarray, " count"], columns: slice) -> UInt8[np.ndarray, "count *rest"]:
+        """Of these indices on the first axis, where -1 gives zeros, and these bytes of each row."""
+        data = aligned_empty((len(leading), *self.shape[1:-1], columns.stop - columns.start), np.uint8)
+        data[leading < 0] = 0
+        places = np.flatnonzero(leading >= 0)
+        if len(self.shape) == 3:
+            for place in places:
+                self.fill(data[place], int(leading[place]), 0, columns.start)
+        elif len(places):
+            apart = np.flatnonzero((np.diff(leading[places]) != 1) | (np.diff(places) != 1)) + 1
+            for first, end in pairwise([0, *apart, len(places)]):
+                self.fill(data[places[first] : places[end - 1] + 1], 0, int(leading[places[first]]), columns.start)
+        return data
+
+    def _as_weight(self, data: np.ndarray, columns: int, matrices: np.ndarray | int) -> Any:
+        if self.type_name in FLOAT_TYPES:
+            return data.view(FLOAT_TYPES[self.type_name])
+        planes: Any = (data,)
+        weight = PackedWeight(planes, FORMATS[self.type_name], math.prod(data.shape[-2:-1]), columns)
+        return replace(weight, multipliers=self.read_multipliers()[matrices]) if self.multipliers else weight
+
+    def read_multipliers(self) -> Any:
+        """One for each matrix."""
+        found = np.concatenate([np.asarray(tensor.read(), np.float32) for tensor in self.multipliers])
+        return found * np.float32(self.multiplier_unit)
+
+    def read_rows(self, matrix: int, rows: range) -> Weight:
+        data = aligned_empty((len(rows), self.row_bytes), np.uint8)
+        self.fill(data, matrix, rows.start, 0)
+        return self._as_weight(data, self.shape[-1], matrix)
+
+    def read(self, part: Part | None = None) -> Weight:
+        """Into host memory. A mapped file would count the weights twice while they are repacked."""
+        leading, columns = np.arange(self.shape[0] if len(self.shape) > 1 else 1), range(self.shape[-1])
+        if part and part.axis == 0:
+            leading = part.indices
+        elif part:
+            columns = range(part.indices[0], part.indices[-1] + 1)
+        edges = (stored_bytes(self.type_name, [edge]) for edge in (columns.start, columns.stop))
+        data = self._read_bytes(leading, slice(*edges))
+        matrices = leading if len(self.shape) == 3 else 0
+        return self._as_weight(data if len(self.shape) > 1 else data[0], len(columns), matrices)

@@ -1,0 +1,60 @@
+"""The `moejax` command. Results go to standard output; progress, timings and errors to standard error."""
+
+import gc
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from cyclopts import App, CycloptsError, Parameter
+
+from moejax import MoejaxError, __version__
+from moejax.cli import check, compress, generate, measure, plan, run, serve
+from moejax.cli.job import Hosts
+
+app = App(
+    name="moejax",
+    help="Run quantized Qwen3-MoE models in JAX.",
+    version=__version__,
+    default_parameter=Parameter(negative=()),
+)
+for command in (
+    generate.generate,
+    generate.chat,
+    measure.inspect,
+    measure.perplexity,
+    measure.bench,
+    check.check,
+    plan.plan,
+    compress.imatrix,
+    compress.quantize,
+    run.run,
+    serve.serve,
+):
+    app.command(command)
+
+
+def _run(arguments: Sequence[str] | None) -> None:
+    """Every command declares `hosts`, and it is acted on here."""
+    command, given, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+    takes_hosts = "hosts" in given.signature.parameters  # --help and --version do not
+    with given.arguments.get("hosts", Hosts()).joined() if takes_hosts else nullcontext():
+        command(*given.args, **given.kwargs)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(100_000)  # importing and tracing make millions of objects, and little garbage
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"moejax: warning: {message}", file=sys.stderr)
+            _run(arguments)
+        sys.stdout.flush()
+    except (MoejaxError, CycloptsError) as error:
+        print(f"moejax: error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, MoejaxError) else 2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as in `moejax generate | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,133 @@
+"""The commands that make a model smaller."""
+
+import json
+import operator
+import re
+import signal
+import sys
+from collections import Counter
+from dataclasses import asdict
+from functools import reduce
+from pathlib import Path
+
+from moejax.cli.job import Hosts
+from moejax.cli.options import Json, Loading, Model, keep_compiled_programs
+from moejax.errors import MoejaxError
+
+_FEW_TOKENS = 32
+
+
+def _parse_size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([KMG])B?", text.strip().upper())):
+        raise MoejaxError(f"--split is a size such as 500M or 40G, not {text!r:.60}")
+    return int(float(match[1]) * 1000 ** (1 + "KMG".index(match[2])))
+
+
+def _parse_overrides(given: list[str]) -> dict[str, str]:
+    overrides: dict[str, str] = {}
+    for text in given:
+        pattern, _, type_name = text.rpartition("=")
+        if not pattern:
+            raise MoejaxError(f"--tensor-type is NAME=TYPE, as in ffn_down=Q6_K, not {text!r:.60}")
+        overrides.setdefault(pattern, type_name.strip())
+    return overrides
+
+
+def quantize(
+    source: Model,
+    output: Path,
+    preset: str,
+    *,
+    imatrix: Path | None = None,
+    tensor_type: list[str] | None = None,
+    allow_requantize: bool = False,
+    split: str | None = None,
+    threads: int | None = None,
+    dry_run: bool = False,
+    as_json: Json = False,
+    hosts: Hosts = Hosts(),
+) -> None:
+    """Write a GGUF file in one of llama-quantize's presets.
+
+    Args:
+        output: The GGUF file to write.
+        preset: Such as Q4_K_M or IQ3_XXS; or BF16, F16 or F32.
+        imatrix: From `moejax imatrix` or llama-imatrix.
+        tensor_type: NAME=TYPE, where NAME is a regular expression for GGUF's names. May be repeated; the first wins.
+        allow_requantize: Convert weights that are quantized already.
+        split: The largest part, such as 40G.
+        threads: Default: two for each core. The file does not depend on it.
+        dry_run: Only print the types and sizes.
+    """
+    import moejax
+
+    keep_compiled_programs()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the partial file is removed
+    try:
+        report = moejax.quantize(
+            source,
+            output,
+            preset,
+            imatrix=imatrix,
+            tensor_types=_parse_overrides(tensor_type or []),
+            allow_requantize=allow_requantize,
+            split_bytes=None if split is None else _parse_size(split),
+            threads=threads,
+            dry_run=dry_run,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if as_json:
+        print(json.dumps(asdict(report) | {"bytes": report.bytes}, default=str))
+        return
+    for tensor in report.tensors if dry_run else ():
+        print(f"{tensor.name:<32}{tensor.type:<9}{tensor.bytes / 1e6:>12,.2f} MB")
+    parts = f", the first of {len(report.files)} parts" * (len(report.files) > 1)
+    print(f"{report}\n{'Would write' if dry_run else 'Wrote'} {report.files[0]}{parts}: {report.bytes / 1e9:.2f} GB")
+
+
+def imatrix(
+    model: Model | None = None,
+    *,
+    output: Path,
+    text: Path | None = None,
+    chunks: int | None = None,
+    merge: list[Path] | None = None,
+    as_json: Json = False,
+    loading: Loading = Loading(),
+    hosts: Hosts = Hosts(),
+) -> None:
+    """Measure how much each weight matters on a text, for `moejax quantize` or llama-quantize.
+
+    Args:
+        output: The file to write, in llama.cpp's GGUF form.
+        text: A UTF-8 file.
+        chunks: Use only the first so many.
+        merge: An imatrix file to add. May be repeated. Without a model and text, files are only merged.
+    """
+    import moejax
+    from moejax.checkpoints.gguf_writer import require_writable
+    from moejax.text.corpus import read_corpus
+
+    if (model is None) != (text is None) or not (model or merge):
+        raise MoejaxError("give a model with --text, or files to --merge, or both")
+    require_writable(output, [Path(model or "")])
+    parts = [moejax.Imatrix.load(path) for path in merge or []]
+    if model and text:
+        read_corpus(text)  # before the model, which takes longer
+        lm = loading.load(model)
+        require_writable(output, lm._files)
+        parts.append(moejax.imatrix(lm, text, context=loading.context, chunks=chunks))
+    result = reduce(operator.add, parts)
+    result.save(output)
+    rare = result.rare_experts(_FEW_TOKENS)
+    if as_json:
+        experts = [{"layer": layer, "expert": expert, "tokens": count} for (layer, expert), count in rare.items()]
+        print(json.dumps({"entries": len(result.entries), "chunks": result.chunks, "rare_experts": experts}))
+        return
+    print(f"Wrote {output}: {len(result.entries)} weights, from {result.chunks} chunks of {result.chunk_size} tokens")
+    if rare:
+        unseen, rarest = Counter(rare.values())[0], sorted(rare, key=rare.__getitem__)[:10]
+        print(f"{len(rare)} experts saw fewer than {_FEW_TOKENS} tokens, and {unseen} of them none. The rarest:")
+        print("\n".join(f"  layer {layer}, expert {expert}: {rare[layer, expert]}" for layer, expert in rarest))
+        print("A longer or more varied text would reach more of them.", file=sys.stderr)

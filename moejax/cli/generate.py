@@ -1,0 +1,116 @@
+"""The commands that write text."""
+
+import sys
+from typing import TYPE_CHECKING, Literal
+
+from moejax.cli.job import Hosts
+from moejax.cli.options import Json, Loading, Model, Reply, Text, print_json
+from moejax.errors import MoejaxError
+
+if TYPE_CHECKING:
+    from moejax import Completion
+    from moejax.inference.generation import Generation
+
+Which = Literal["30b", "235b"]
+
+
+def _source(model: str | None, which: Which | None) -> str:
+    if model is not None and which is None:
+        return model
+    if model is not None or which is None:
+        raise MoejaxError("give either a MODEL or --which 30b|235b; `granite` is a small model to start with")
+    from moejax.checkpoints.sources import ALIASES
+
+    return ALIASES[which]
+
+
+def _system_turn(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _print_reply(generation: "Generation") -> "Completion":
+    for piece in generation:
+        print(piece, end="", flush=True)
+    print(flush=True)
+    done = generation.finish()
+    print(
+        f"[prefill: {done.prompt_tokens} tokens, {done.prefill_tokens_per_second:.1f} tokens/s; "
+        f"decode: {len(done.token_ids)} tokens, {done.decode_tokens_per_second:.1f} tokens/s"
+        f"{'; cut off by --max-tokens or the context' if done.finish_reason == 'length' else ''}]",
+        file=sys.stderr,
+    )
+    return done
+
+
+def generate(
+    model: Model | None = None,
+    *,
+    prompt: Text,
+    which: Which | None = None,
+    raw: bool = False,
+    system: Text | None = None,
+    as_json: Json = False,
+    reply: Reply = Reply(),
+    loading: Loading = Loading(),
+    hosts: Hosts = Hosts(),
+) -> None:
+    """Answer one prompt.
+
+    Args:
+        prompt: A user's turn in a chat, unless --raw.
+        which: Instead of MODEL, Qwen3-30B-A3B (19 GB) or 235B-A22B (142 GB) at Q4_K_M, from the hub.
+        raw: Continue the prompt as it is, without the chat template.
+        system: A system message.
+    """
+    if raw and system is not None:
+        raise MoejaxError("--system needs the chat template, which --raw turns off")
+    lm = loading.load(_source(model, which))
+    request = prompt if raw else [*_system_turn(system), {"role": "user", "content": prompt}]
+    if as_json:
+        print_json(lm.generate(request, **reply.settings()), lm)
+    else:
+        _print_reply(lm.stream(request, **reply.settings()))
+
+
+def chat(
+    model: Model | None = None,
+    *,
+    which: Which | None = None,
+    system: Text | None = None,
+    reply: Reply = Reply(),
+    loading: Loading = Loading(),
+    hosts: Hosts = Hosts(),
+) -> None:
+    """Hold a conversation, a line for each turn. /clear forgets it; /exit or Ctrl-D ends it.
+
+    Args:
+        which: Instead of MODEL, Qwen3-30B-A3B (19 GB) or 235B-A22B (142 GB) at Q4_K_M, from the hub.
+        system: A system message.
+    """
+    import jax
+
+    from moejax.parallel.job import from_first_process
+
+    def shared(text: str) -> str:
+        return from_first_process(text.encode(errors="surrogateescape")).decode(errors="surrogateescape")
+
+    lm = loading.load(_source(model, which))
+    session = lm._session(keep=True)
+    messages, interactive = _system_turn(system), bool(shared("yes" * sys.stdin.isatty()))
+    while True:
+        print("> " if interactive else "", end="", file=sys.stderr, flush=True)
+        line = shared(sys.stdin.readline() if jax.process_index() == 0 else "")
+        if not line or (line := line.removeprefix("\ufeff").strip()) == "/exit":
+            return
+        if line == "/clear":
+            messages = _system_turn(system)
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                answer = _print_reply(session.stream(lm._request(session, asked, **reply.settings())))
+                messages = [*asked, {"role": "assistant", "content": answer.text or ""}]
+            except (MoejaxError, KeyboardInterrupt) as error:
+                # An interruption reaches one process only, which would leave it out of step.
+                if not interactive or (isinstance(error, KeyboardInterrupt) and jax.process_count() > 1):
+                    raise
+                print(f"\nmoejax: that turn was dropped: {str(error) or 'interrupted'}", file=sys.stderr)

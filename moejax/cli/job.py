@@ -1,0 +1,59 @@
+"""Running a command as one of several processes."""
+
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+
+from cyclopts import Parameter
+
+from moejax.errors import MoejaxError
+
+
+@Parameter(name="*", group="Several hosts")
+@dataclass(frozen=True, kw_only=True)
+class Hosts:
+    coordinator: str | None = None
+    "HOST:PORT of process 0. This and the next two default to what Slurm, Open MPI or a TPU slice announces."
+    processes: int | None = None
+    "How many there are. 1 runs alone, whatever the scheduler says."
+    process_id: int | None = None
+    "This one's, from 0."
+    timeout: int = 300
+    "Seconds to wait for a process that has not started, or has gone silent."
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Inside, only process 0 is heard. Any process that fails says why, and ends at once."""
+        import jax
+
+        from moejax.parallel.job import Job, find_job, start_job, wait_for_all
+
+        if not (job := find_job(Job(self.coordinator, self.processes, self.process_id), os.environ)):
+            yield
+            return
+        with open(os.dup(1), "w", encoding=sys.stdout.encoding) as results, open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)  # the collectives' libraries greet on standard output
+            start_job(job, self.timeout)
+            streams = (results, sys.stderr) if jax.process_index() == 0 else (nowhere, nowhere)
+            try:
+                with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
+                    yield
+                results.flush()
+                wait_for_all()
+            except BaseException as error:
+                _end(f"process {job.process_id} of {job.processes}", error)
+
+
+def _end(process: str, error: BaseException) -> None:
+    """An orderly exit would wait for the others, which may be gone or be waiting for this one."""
+    reason = str(error).partition("\n")[0] or type(error).__name__
+    if re.search("gloo|nccl|connection|coordinat", reason, re.IGNORECASE) and not isinstance(error, MoejaxError):
+        reason = f"another process has stopped or cannot be reached ({reason})"
+    elif not isinstance(error, MoejaxError | KeyboardInterrupt):
+        traceback.print_exception(error)
+    print(f"moejax: error: in {process}: {reason}", file=sys.stderr, flush=True)
+    os._exit(1)

@@ -1,0 +1,104 @@
+"""Flags that several commands share."""
+
+import json
+import os
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from moejax.errors import MoejaxError
+
+if TYPE_CHECKING:
+    from moejax import LanguageModel
+
+Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
+Model = Annotated[
+    str, Parameter(help="A GGUF file, a Hugging Face or saved folder, a hub id, REPO:Q4_K_M, or 30b, 235b or granite.")
+]
+Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
+
+
+def parse_mesh(text: str) -> dict[str, int]:
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d{1,9})\s*", item) for item in text.split(",")]
+    sizes = {pair[1]: int(pair[2]) for pair in pairs if pair}
+    if len(sizes) < len(pairs):
+        raise MoejaxError(f"--mesh names each axis once, as in expert=4 or data=2,expert=4, not {text!r:.60}")
+    return sizes
+
+
+def keep_compiled_programs() -> None:
+    import jax
+
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(home / "moejax" / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@Parameter(name="*", group="Model")
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    quantize: str | None = None
+    "Pack a float checkpoint as it loads, with a preset that needs no imatrix, such as Q8_0 or Q4_K_M."
+    backend: Literal["auto", "reference", "cpu", "gpu", "tpu"] = "auto"
+    "The kernels to use. One asked for by name never falls back."
+    dtype: Literal["float32", "bfloat16"] | None = None
+    "Of activations. Default: float32 on a CPU, bfloat16 on an accelerator."
+    mesh: str | None = None
+    "Such as expert=4 or data=2,expert=4. Default: one device; with several hosts, all of theirs on expert."
+    adapter: Path | None = None
+    "A LoRA adapter, in llama.cpp's GGUF form."
+    context: int | None = None
+    "The most tokens in a sequence. For perplexity and imatrix, the size of a chunk (default 512)."
+    experts_per_token: int | None = None
+    "Override the model's own number."
+    fused: Annotated[bool, Parameter(negative="--no-fused")] = True
+    "Run each feed-forward layer as one operation."
+    fused_max_width: int | None = None
+    "Wider layers run unfused. Default: 8192."
+
+    def load(self, model: str) -> "LanguageModel":
+        from moejax import load
+        from moejax.parallel.job import default_mesh
+
+        keep_compiled_programs()
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        given["mesh"] = default_mesh() if self.mesh is None else parse_mesh(self.mesh)
+        return load(model, **given)
+
+
+@Parameter(name="*", group="Reply")
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    max_tokens: int | None = None
+    "The longest reply. Default: 1024."
+    temperature: float | None = None
+    "0 is greedy. Default: 0.7."
+    top_k: int | None = None
+    "0 is off. Default: 20."
+    top_p: float | None = None
+    "1 is off. Default: 0.8."
+    min_p: float | None = None
+    "Drop tokens less likely than this share of the best. Default: 0."
+    repetition_penalty: float | None = None
+    "Divides the logits of tokens in the prompt or reply. Default: 1."
+    presence_penalty: float | None = None
+    "Subtracted for tokens in the reply. Default: 0."
+    frequency_penalty: float | None = None
+    "Subtracted for each time a token is in the reply. Default: 0."
+    seed: int | None = None
+    "Makes sampling repeatable."
+    stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
+    "End the reply before this text. May be repeated."
+    enable_thinking: Annotated[bool, Parameter(name="--thinking", negative="--no-thinking")] = True
+    "Let a model that has the switch think before it answers."
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def print_json(result: Any, lm: "LanguageModel") -> None:
+    print(json.dumps(asdict(result) | {"kernels": lm.kernels, "expert_paths": lm.expert_paths}))

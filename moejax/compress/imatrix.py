@@ -1,0 +1,56 @@
+"""Measuring importance: the mean square of each weight's inputs over a text, and for an expert over its own tokens."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Int
+from tqdm.auto import tqdm
+
+from moejax.checkpoints.gguf_model import tensor_name
+from moejax.checkpoints.imatrix_file import Entry, Imatrix
+from moejax.errors import MoejaxError
+from moejax.inference.runner import Runner
+from moejax.model.observation import Activations, Observer
+
+
+def _squared_inputs(seen: Activations) -> dict[str, tuple[Array, Array]]:
+    """Sums and counts, by the roles that share an input."""
+
+    def squares(x: Array) -> Array:
+        return jnp.where(seen.real.reshape(*seen.real.shape, *[1] * (x.ndim - 2)), jnp.square(x.astype(jnp.float32)), 0)
+
+    def dense(x: Array) -> tuple[Array, Array]:
+        return squares(x).sum(axis=(0, 1))[None], seen.real.sum()[None]
+
+    assert seen.inside
+    x, inner = seen.feed_forward_input, seen.inside.inner
+    found = {"query key value": dense(seen.attention_input), "output": dense(seen.heads)}
+    if seen.routed is None:
+        return found | {"gate up": dense(x), "down": dense(inner)}
+    chosen = jax.nn.one_hot(seen.routed.expert_ids, seen.routed.logits.shape[-1]) * seen.real[..., None, None]
+    counts = chosen.sum(axis=(0, 1, 2))
+    return found | {
+        "router": dense(x),
+        "gate up": (jnp.einsum("bte,btc->ec", chosen.sum(axis=2), squares(x), precision="highest"), counts),
+        "down": (jnp.einsum("btke,btkc->ec", chosen, squares(inner), precision="highest"), counts),
+    }
+
+
+def measure_importance(runner: Runner, chunks: list[Int[np.ndarray, " tokens"]], dataset: str) -> Imatrix:
+    totals: Any = None
+    for chunk in tqdm(chunks, desc="Measuring", unit="chunk", leave=False, disable=None):
+        for step in runner.observe(runner.check_ids(chunk, "a chunk"), Observer(_squared_inputs, looks_inside=True)):
+            fresh = jax.tree.map(lambda array: np.asarray(array, float), step.findings)
+            totals = fresh if totals is None else jax.tree.map(np.add, totals, fresh)
+    entries = {}
+    for layer, found in enumerate(totals):
+        for roles, (sums, counts) in found.items():
+            for role in roles.split():
+                name = tensor_name(layer, role, stacked="router" in found and role in ("gate", "up", "down"))
+                if not np.isfinite(sums).all():
+                    raise MoejaxError(f"the inputs of {name} are not finite; the model's weights may be damaged")
+                entries[name] = Entry(sums, counts)
+    return Imatrix(entries, len(chunks), len(chunks[0]), (dataset,))

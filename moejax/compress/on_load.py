@@ -1,0 +1,50 @@
+"""Reading a checkpoint's weights into host memory, packing them if asked."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.live import in_memory
+from moejax.compress.queue import Job, run_queue
+from moejax.compress.recipe import make_recipe
+from moejax.model.outline import Outline
+from moejax.model.weights import WeightName
+from moejax.parallel import Part
+from moejax.quant import FORMATS, PackedWeight, Weight, dequantize
+from moejax.quant.packed import FLOAT_TYPES, aligned_empty, stored_bytes
+
+
+def outline_after_packing(checkpoint: Checkpoint, quantize: str | None) -> Outline:
+    if quantize is None:
+        return checkpoint.outline
+    refusal = "only float checkpoints are packed as they load"
+    return Outline(checkpoint.config, make_recipe(checkpoint, quantize, refusal=refusal).types)
+
+
+def outline_after_merging(checkpoint: Checkpoint, quantize: str | None) -> Outline:
+    """Only the weights that the adapter changes get new types."""
+    types = make_recipe(checkpoint, quantize or "F32").types
+    return Outline(
+        checkpoint.config, {**checkpoint.outline.types, **{name: types[name] for name in checkpoint.adapter}}
+    )
+
+
+def read_weight(checkpoint: Checkpoint, outline: Outline, name: WeightName, part: Part | None) -> Weight:
+    tensor, type_name = checkpoint.tensors[name], outline.types[name]
+    if len(tensor.shape) == 1 or (type_name == "F32" != tensor.type_name):
+        weight = tensor.read(part)
+        return np.asarray(dequantize(weight) if isinstance(weight, PackedWeight) else weight, np.float32)  # type: ignore[return-value]
+    if type_name == tensor.type_name:
+        return tensor.read(part)
+    source = in_memory(tensor.name, tensor.read(part)) if part else tensor
+    data: Any = aligned_empty((*source.shape[:-1], stored_bytes(type_name, source.shape[-1:])), np.uint8)
+
+    def write(start: int, packed: np.ndarray) -> None:
+        data.reshape(-1)[start : start + packed.size] = packed.reshape(-1)
+
+    deque(run_queue([Job(source, type_name, None, write)]), maxlen=0)
+    if type_name in FLOAT_TYPES:
+        return data.view(FLOAT_TYPES[type_name])
+    return PackedWeight.from_bytes(data, FORMATS[type_name])

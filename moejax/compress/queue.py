@@ -1,0 +1,92 @@
+"""The queue of chunks. One thread reads ahead, a little, while the others search and write.
+
+A chunk is a run of rows of one matrix, so it has one row of importance. Rows are searched independently and at one
+compiled shape, so neither the chunks' size nor the number of threads can change a byte.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from moejax.checkpoints.stored import StoredTensor
+from moejax.kernels.native.library import thread_count
+from moejax.quant import FORMATS, PackedWeight, Weight, dequantize
+from moejax.quant.encode import Encoded, encode
+from moejax.quant.packed import FLOAT_TYPES, stored_bytes
+
+CHUNK_WEIGHTS = 1 << 21
+
+
+class Job(NamedTuple):
+    tensor: StoredTensor
+    type_name: str
+    importance: Float[np.ndarray, "matrices columns"] | None
+    write: Callable[[int, np.ndarray], None]  # bytes, from an offset into the packed tensor
+
+
+class Done(NamedTuple):
+    """Of one chunk. Both sums are weighted by importance."""
+
+    job: int
+    weights: int
+    squared_error: float
+    squared_weights: float
+
+
+def convert(weight: Weight, type_name: str, importance: Float[np.ndarray, " columns"] | None = None) -> Encoded:
+    if isinstance(weight, PackedWeight) and weight.format.name == type_name:
+        return Encoded(np.asarray(weight.planes[0]), 0, 0)
+    values = np.asarray(dequantize(weight) if isinstance(weight, PackedWeight) else weight)
+    if type_name in FORMATS:
+        return encode(values, FORMATS[type_name], importance)
+    with np.errstate(all="ignore"):
+        rounded, exact = values.astype(FLOAT_TYPES[type_name], copy=False), np.asarray(values, np.float32).ravel()
+        misses = exact[:0] if rounded is values else rounded.ravel() - exact
+        return Encoded(rounded.view(np.uint8), *(float(np.einsum("i,i", each, each)) for each in (misses, exact)))
+
+
+def _work(index: int, job: Job, matrix: int, rows: range, weight: Weight) -> Done:
+    shape = job.tensor.shape
+    data, *sums = convert(weight, job.type_name, None if job.importance is None else job.importance[matrix])
+    if not np.isfinite(sums).all():
+        where = f"expert {matrix}, " * (len(shape) == 3) + f"rows {rows.start} to {rows.stop - 1}"
+        raise job.tensor.error(f"has NaN or infinite weights, or ones too large for {job.type_name} ({where})")
+    job.write((matrix * math.prod(shape[-2:-1]) + rows.start) * stored_bytes(job.type_name, shape[-1:]), data)
+    return Done(index, len(rows) * shape[-1], *sums)
+
+
+def _chunks(jobs: Iterable[Job], chunk_weights: int) -> Iterator[tuple[Any, ...]]:
+    for index, job in enumerate(jobs):
+        matrices, rows, columns = (1, 1, *job.tensor.shape)[-3:]
+        step = max(1, chunk_weights // columns)
+        for matrix in range(matrices):
+            for first in range(0, rows, step):
+                run = range(first, min(first + step, rows))
+                yield index, job, matrix, run, job.tensor.read_rows(matrix, run)
+
+
+def run_queue(
+    jobs: Iterable[Job], threads: int | None = None, chunk_weights: int = CHUNK_WEIGHTS, searched: Iterable[str] = ()
+) -> Iterator[Done]:
+    """In order, and a job is taken only when it is reached. Closing the iterator stops the work.
+
+    The searches for the types in `searched` are compiled side by side at the start, and not each at its first job.
+    """
+    threads = threads or 2 * thread_count()  # a spare for each core, while one waits for the GIL
+    pool, waiting = ThreadPoolExecutor(threads, "moejax-quantize"), deque[Future[Done]]()
+    try:
+        for name in dict.fromkeys(searched):
+            pool.submit(convert, np.zeros((1, 256), np.float32), name)  # type: ignore[arg-type]
+        for chunk in _chunks(jobs, chunk_weights):
+            waiting.append(pool.submit(_work, *chunk))
+            if len(waiting) > 4 * threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

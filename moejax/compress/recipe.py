@@ -1,0 +1,163 @@
+"""Which type each weight is to get, and with what importance. All that can be refused is refused here."""
+
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.gguf_model import tensor_name
+from moejax.checkpoints.imatrix_file import Entry, Imatrix
+from moejax.checkpoints.presets import preset_types
+from moejax.checkpoints.validation import MERGED
+from moejax.errors import MoejaxError, require_one_of
+from moejax.model.weights import WeightName
+from moejax.quant import FORMATS, GGUF_FORMATS
+from moejax.quant.encode import ENCODED_TYPES
+from moejax.quant.mixes import ALIASES, MIXES, NEED_IMPORTANCE, SHORTER_BLOCKS
+from moejax.quant.packed import FLOAT_TYPES
+
+_VOCABULARY = ("embedding", "head")  # llama.cpp measures no importance for these
+REQUANTIZING = "start from float weights, or pass --allow-requantize (allow_requantize=True)"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    preset: str | None
+    types: Mapping[WeightName, str]
+    importance: Mapping[WeightName, Entry] = field(default_factory=dict)
+
+
+def preset_named(name: str) -> str:
+    preset = ALIASES.get(str(name).upper(), str(name).upper())
+    require_one_of("the preset", preset, MIXES)
+    return preset
+
+
+def gguf_names(checkpoint: Checkpoint) -> dict[WeightName, str]:
+    return {name: tensor_name(*name, stacked=len(tensor.shape) == 3) for name, tensor in checkpoint.tensors.items()}
+
+
+def _fits(type_name: str, columns: int) -> bool:
+    return type_name in FLOAT_TYPES or columns % FORMATS[type_name].block_size == 0
+
+
+def _overridden(
+    checkpoint: Checkpoint, types: Mapping[WeightName, str], overrides: Mapping[str, str]
+) -> dict[WeightName, str]:
+    """The first pattern that matches wins."""
+    names, chosen = gguf_names(checkpoint), dict(types)
+    matrices = [name for name, tensor in checkpoint.tensors.items() if len(tensor.shape) > 1 and name[1] != "router"]
+    for pattern, type_name in reversed(list(overrides.items())):
+        require_one_of("the type", str(type_name).upper(), [*ENCODED_TYPES, *FLOAT_TYPES])
+        try:
+            matching = [name for name in matrices if re.search(pattern, names[name])]
+        except (re.error, TypeError) as error:
+            raise MoejaxError(f"the pattern {pattern!r:.80} is not a regular expression: {error}") from None
+        if not matching:
+            raise MoejaxError(
+                f"the pattern {pattern!r:.80} matches no matrix that is quantized; "
+                f"they have names like {names[matrices[-1]]}"
+            )
+        chosen |= dict.fromkeys(matching, type_name.upper())
+    return chosen
+
+
+def _fitted(checkpoint: Checkpoint, types: Mapping[WeightName, str]) -> dict[WeightName, str]:
+    changed = {}
+    for name, type_name in types.items():
+        if not _fits(type_name, columns := checkpoint.tensors[name].shape[-1]):
+            is_head = name[1] == ("embedding" if checkpoint.config.tied_embeddings else "head")
+            shorter = "Q8_0" if is_head else SHORTER_BLOCKS.get(type_name, "IQ4_NL")
+            changed[name] = shorter if _fits(shorter, columns) else "F16"
+    if changed:
+        name, tensor = next((name, checkpoint.tensors[name]) for name in changed)
+        warnings.warn(
+            f"{len(changed)} tensors get another type, since their rows are not whole blocks: "
+            f"{tensor.name}, with rows of {tensor.shape[-1]}, is {changed[name]} in place of {types[name]}",
+            stacklevel=2,
+        )
+    return {**types, **changed}
+
+
+def _matched_entries(checkpoint: Checkpoint, imatrix: Imatrix) -> dict[WeightName, Entry]:
+    entries, spare = {}, dict.fromkeys(imatrix.entries)
+    for (layer, role), tensor in checkpoint.tensors.items():
+        roles = [role, *(merged for merged, parts in MERGED.items() if role in parts)]
+        names = [tensor_name(layer, each, stacked=len(tensor.shape) == 3) for each in roles]
+        if name := next((name for name in names if name in imatrix.entries), None):
+            (sums, counts), shape = imatrix.entries[name], (math.prod(tensor.shape[:-2]), tensor.shape[-1])
+            if sums.shape not in (shape, (1, math.prod(shape))):  # an old file may not tell the experts apart
+                raise MoejaxError(f"the imatrix is for another model: {name} has shape {sums.shape}, not {shape}")
+            entries[layer, role] = Entry(sums.reshape(shape), np.resize(counts, shape[0]))
+            spare.pop(name, None)
+    if spare:
+        raise MoejaxError(f"the imatrix is for another model: this one has no {next(iter(spare))}")
+    return entries
+
+
+def _require_importance(checkpoint: Checkpoint, recipe: Recipe, given: bool) -> None:
+    needy, names = NEED_IMPORTANCE | ({"Q2_K"} if recipe.preset == "Q2_K_S" else set()), gguf_names(checkpoint)
+    lacking = [
+        name
+        for name, kind in recipe.types.items()
+        if kind in FORMATS and (kind != checkpoint.tensors[name].type_name or name in checkpoint.adapter)
+        if name not in recipe.importance and name[1] not in _VOCABULARY
+    ]
+    if name := next((name for name in lacking if recipe.types[name] in needy), None):
+        need = f"{names[name]} is to be {recipe.types[name]}"
+        raise MoejaxError(
+            f"the imatrix has no entry for {names[name]}, which needs one to be {recipe.types[name]}"
+            if given
+            else f"{recipe.preset} needs an imatrix, since {need}; `moejax imatrix` makes one for `moejax quantize`"
+        )
+    if given and lacking:
+        warnings.warn(f"the imatrix has no entry for {len(lacking)} tensors, such as {names[lacking[0]]}", stacklevel=2)
+
+
+def _require_floats(checkpoint: Checkpoint, types: Mapping[WeightName, str], remedy: str) -> None:
+    """Decoding to float32 loses nothing, but for a matrix it is hardly ever meant."""
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.type_name in FLOAT_TYPES or len(tensor.shape) == 1 or name[1] == "router":
+            continue
+        if name in checkpoint.adapter:
+            raise MoejaxError(
+                f"the adapter would be merged into {tensor.name}, which is {tensor.type_name}, and rounding the sum "
+                f"adds its own error; {remedy}"
+            )
+        if tensor.type_name != types[name]:
+            raise MoejaxError(
+                f"{checkpoint.path} is quantized already: {tensor.name} is {tensor.type_name}, and would be "
+                f"{types[name]}, which adds its own error; {remedy}"
+            )
+
+
+def make_recipe(
+    checkpoint: Checkpoint,
+    preset: str | None,
+    imatrix: Imatrix | None = None,
+    overrides: Mapping[str, str] | None = None,
+    refusal: str | None = None,
+) -> Recipe:
+    """With no preset, matrices keep their types if GGUF has them. A `refusal` forbids requantizing, with advice."""
+    if preset is None:
+        plain = preset_types("Q8_0", checkpoint.config, with_imatrix=False)
+        kept = {name: tensor.type_name for name, tensor in checkpoint.tensors.items() if plain[name] != "F32"}
+        merged = {*ENCODED_TYPES, *FLOAT_TYPES} - NEED_IMPORTANCE
+        types = plain | {
+            name: kind
+            for name, kind in kept.items()
+            if kind in (merged if name in checkpoint.adapter else (*GGUF_FORMATS, *FLOAT_TYPES))
+        }
+    else:
+        preset = preset_named(preset)
+        types = preset_types(preset, checkpoint.config, with_imatrix=imatrix is not None)
+    types = _fitted(checkpoint, _overridden(checkpoint, types, overrides or {}))
+    recipe = Recipe(preset, types, _matched_entries(checkpoint, imatrix) if imatrix else {})
+    if refusal:
+        _require_floats(checkpoint, types, refusal)
+    _require_importance(checkpoint, recipe, given=imatrix is not None)
+    return recipe

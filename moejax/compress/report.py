@@ -1,0 +1,42 @@
+"""What quantizing did, or would do."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    name: str
+    type: str
+    weights: int
+    bytes: int
+    squared_error: float = 0  # both are weighted by importance
+    squared_weights: float = 0
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizeReport:
+    """Printing it gives a table by kind of tensor. An error is the root mean square, relative to the weights'."""
+
+    files: list[Path]
+    tensors: list[TensorReport]
+    written: bool
+
+    @property
+    def bytes(self) -> int:
+        """Without the headers."""
+        return sum(tensor.bytes for tensor in self.tensors)
+
+    def __repr__(self) -> str:
+        kinds = defaultdict(list)
+        for tensor in self.tensors:
+            kinds[tensor.name.split(".")[-2], tensor.type].append(tensor)
+        lines = [f"{'tensor':<16}{'type':<9}{'count':>6}{'MB':>12}{'bits':>7}" + f"{'error':>9}" * self.written]
+        for (kind, type_name), tensors in [*sorted(kinds.items()), (("all", ""), self.tensors)]:
+            size, weights = sum(t.bytes for t in tensors), sum(t.weights for t in tensors)
+            errors = [t.weights * t.squared_error / t.squared_weights for t in tensors if t.squared_weights]
+            line = f"{kind:<16}{type_name:<9}{len(tensors):>6}{size / 1e6:>12,.1f}{8 * size / weights:>7.2f}"
+            lines.append(line + f"{math.sqrt(sum(errors) / weights):>9.4f}" * self.written)
+        return "\n".join(lines)

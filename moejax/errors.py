@@ -1,0 +1,52 @@
+"""The exceptions that users see. Each message stands alone: the command line prints nothing else."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib.util import find_spec
+from numbers import Integral, Real
+
+
+class MoejaxError(Exception):
+    """A mistake in what was asked for, as opposed to a bug."""
+
+
+class CheckpointError(MoejaxError):
+    """A checkpoint cannot be found, fetched or understood."""
+
+
+class BackendError(MoejaxError):
+    """A backend that was asked for by name cannot do the work."""
+
+
+class ContextError(MoejaxError):
+    """A sequence is longer than the model may take."""
+
+
+def require_one_of(what: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise MoejaxError(f"{what} {value!r} is not supported; the choices are {', '.join(choices)}")
+
+
+def require_known(what: str, name: object, names: Iterable[str]) -> None:
+    """For names that are easily mistyped."""
+    if name not in (names := list(names)):
+        nearest = get_close_matches(str(name).lower()[:100], names, n=1, cutoff=0.5)
+        advice = f"did you mean {nearest[0]!r}?" if nearest else f"the choices are {', '.join(names) or 'none'}"
+        raise MoejaxError(f"{what} {name!r:.80} is unknown; {advice}")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if not find_spec(module):
+            raise MoejaxError(f'this needs {module}: pip install "moejax[{extra}]"')
+
+
+def require_integer(what: str, value: object, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise MoejaxError(f"{what} must be a whole number from {low:,} to {high:,}, not {value!r}")
+
+
+def require_number(what: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+        raise MoejaxError(f"{what} must be a number from {low:g} to {high:g}, not {value!r}")

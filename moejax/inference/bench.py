@@ -1,0 +1,65 @@
+"""Speed by llama-bench's method: random tokens, one warm-up, no sampling, and a wait for every token."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int32
+
+from moejax.errors import MoejaxError, require_integer
+from moejax.inference.engine import MOST_SLOTS
+from moejax.inference.runner import Runner
+from moejax.inference.slots import ROW_TOKENS, Row, Slots, rows_of
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Medians, and every run's own figure."""
+
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    prefill_runs: list[float]
+    decode_runs: list[float]
+
+
+def prefill(slots: Slots, slot: int, start: int, ids: Int32[np.ndarray, " tokens"]) -> None:
+    rows, most = rows_of(slot, start, ids), slots.heights[ROW_TOKENS][-1]
+    for first in range(0, len(rows), most):
+        step = slots.advance(rows[first : first + most], ROW_TOKENS)
+    step.findings.block_until_ready()
+
+
+def measure_speed(runner: Runner, prompt_tokens: int, new_tokens: int, depth: int, runs: int, batch: int = 1) -> Speed:
+    """Decoding is of `batch` sequences together, and its rate is their total."""
+    for name, value in [("prompt tokens", prompt_tokens), ("new tokens", new_tokens), ("runs", runs)]:
+        require_integer(name, value, 1, 1 << 24)
+    require_integer("the batch", batch, 1, MOST_SLOTS)
+    require_integer("depth", depth, 0, 1 << 24)
+    if (needed := depth + max(prompt_tokens, new_tokens)) > runner.limit:
+        raise MoejaxError(f"the benchmark needs {needed:,} tokens, too many for the context of {runner.limit:,}")
+    rng = np.random.default_rng(0)
+
+    def random_ids(count: int) -> np.ndarray:
+        return rng.integers(0, runner.model.config.vocabulary_size, count, np.int32)
+
+    slots = Slots(runner, batch, needed)
+    for slot in range(batch if depth else 0):
+        prefill(slots, slot, 0, random_ids(depth))
+
+    def prefill_rate() -> float:
+        ids, start = random_ids(prompt_tokens), time.perf_counter()
+        prefill(slots, 0, depth, ids)
+        return prompt_tokens / (time.perf_counter() - start)
+
+    def decode_rate(steps: int) -> float:
+        ids, start = random_ids(steps * batch).reshape(steps, batch).tolist(), time.perf_counter()
+        for place, tokens in enumerate(ids, depth):
+            rows = [Row(slot, place, [token]) for slot, token in enumerate(tokens)]
+            slots.advance(rows, 1).findings.block_until_ready()
+        return steps * batch / (time.perf_counter() - start)
+
+    decode_rate(1)
+    prefills = [prefill_rate() for _ in range(runs + 1)][1:]
+    decodes = [decode_rate(new_tokens) for _ in range(runs)]
+    return Speed(statistics.median(prefills), statistics.median(decodes), prefills, decodes)

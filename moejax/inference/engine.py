@@ -1,0 +1,206 @@
+"""Continuous batching: requests join and leave between steps, and prefill takes turns with decoding.
+
+Nothing here depends on the clock, so processes that are given the same requests between the same steps stay in step.
+"""
+
+import time
+from collections import deque
+from collections.abc import Set
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+from tqdm.auto import tqdm
+
+from moejax.errors import MoejaxError
+from moejax.inference.reply import Reply, Request, score
+from moejax.inference.runner import Runner
+from moejax.inference.sampling import NOT_FINITE, Sampler, Sampling
+from moejax.inference.seating import Seat, find_place
+from moejax.inference.slots import ROW_TOKENS, SAMPLED, Row, Slots, rows_of
+from moejax.text import Tokenizer
+
+MOST_SLOTS = 1024
+_DAMAGED = "the model's logits are not finite; its weights may be damaged"
+
+
+class _Launched(NamedTuple):
+    rows: list[Row]
+    replies: list[Reply]  # by row
+    sampled: list[int | None]
+    hidden: Array
+    logits: Array
+    tokens: Array
+
+
+class Engine:
+    """`interactive` shortens prefill steps while others are decoding, at some cost in throughput."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer | None,
+        end_ids: Set[int],
+        slots: int,
+        tokens: int,
+        interactive: bool = False,
+    ) -> None:
+        self.runner, self._tokenizer, self._end_ids, self._interactive = runner, tokenizer, end_ids, interactive
+        self.waiting: deque[Reply] = deque()
+        self.slot_count, self._tokens, self._steps, self._decoded_last = slots, tokens, 0, True
+        # An accelerator is given its next step before this one's tokens are read, or it would idle in between.
+        self.look_ahead = runner.device.platform != "cpu"
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._launched: deque[_Launched] = deque()
+        self._seats = [Seat(slot) for slot in range(self.slot_count)]
+        self.slots = Slots(self.runner, self.slot_count, self._tokens)
+        self._sampler = Sampler(self.slots.count, self.runner.model.config.vocabulary_size, self.runner.partition)
+        self._prepared: set[tuple[int, int]] = set()
+        self._preparing_seconds = 0.0
+
+    @property
+    def running(self) -> list[Reply]:
+        return [seat.reply for seat in self._seats if seat.reply and seat.busy]
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and not self.running
+
+    def reply_to(self, request: Request) -> Reply:
+        return Reply(request, self._tokenizer, self._end_ids)
+
+    def add(self, reply: Reply) -> None:
+        self.waiting += [] if reply.done else [reply]
+
+    def cancel(self, reply: Reply) -> None:
+        reply.done = True
+        if reply in self.waiting:
+            self.waiting.remove(reply)
+
+    def recover(self, error: Exception) -> None:
+        """After a step has raised, and may have taken the cache with it. Waiting requests are not affected."""
+        for reply in self.running:
+            reply.fail(error)
+        del self.slots
+        self._start_afresh()
+
+    def prepare(self, rows: int, tokens: int) -> None:
+        """Compiles a step, outside the times that replies report."""
+        if (shape := (self.slots.height(rows, tokens), tokens)) not in self._prepared:
+            start = time.perf_counter()
+            self.slots.program(*shape)
+            self._sampler.prepare(shape[0])
+            self._prepared.add(shape)
+            self._preparing_seconds += time.perf_counter() - start
+
+    def warm_up(self) -> None:
+        """Compiles all that requests may need, short of more experts than usual. Call it before any are added."""
+        shapes = [(rows, tokens) for tokens, heights in self.slots.heights.items() for rows in heights]
+        for shape in tqdm(shapes, desc="Compiling", unit="shape", leave=False, disable=None):
+            self.prepare(*shape)
+        self.slots.copy(0, 0)
+        self._sampler.begin(0, Sampling(), np.zeros(0, np.int32))
+        next(self.runner.logits(np.zeros((1, self.runner.model.config.hidden_size), np.float32)))
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._preparing_seconds
+
+    def step(self) -> None:
+        self._steps += 1
+        decoding = [seat for seat in self._seats if self._wants_token(seat)]
+        rows = self._prefill_rows(bool(decoding)) if self._decoded_last or not decoding else []
+        self._decoded_last = not rows
+        if rows:
+            self._launch(rows, ROW_TOKENS)
+        elif decoding:
+            self._launch([self._decode_row(seat) for seat in decoding], 1)
+        while len(self._launched) > (self.look_ahead and bool(rows or decoding)):
+            self._collect(self._launched.popleft())
+
+    def _wants_token(self, seat: Seat) -> bool:
+        return bool(seat.reply and seat.busy and 0 <= seat.fed - len(seat.prompt) < seat.reply.request.max_tokens - 1)
+
+    def _decode_row(self, seat: Seat) -> Row:
+        assert seat.reply
+        seat.fed += 1
+        return Row(seat.slot, seat.fed - 1, [SAMPLED], seat.reply.request.experts_per_token)
+
+    def _prefill_rows(self, others_wait: bool) -> list[Row]:
+        """First come, first served. A request gets its slot only when there is room to feed it."""
+        room = self.slots.heights[ROW_TOKENS][-1]
+        room = max(1, room // 4) if others_wait and self._interactive else room
+        begun = deque(sorted(filter(self._wants_prompt, self._seats), key=lambda seat: seat.last_used))
+        rows, filling = list[Row](), list[Seat]()
+        while len(rows) < room and (seat := begun.popleft() if begun else self._admit(filling)):
+            assert seat.reply
+            request, start = seat.reply.request, seat.fed
+            seat.fed = min(request.tokens_to_feed, start + (room - len(rows)) * ROW_TOKENS)
+            rows += rows_of(seat.slot, start, seat.prompt[start : seat.fed], request.experts_per_token)
+            filling.append(seat)
+        return rows
+
+    def _wants_prompt(self, seat: Seat) -> bool:
+        return bool(seat.reply and seat.busy and seat.fed < seat.reply.request.tokens_to_feed)
+
+    def _admit(self, filling: list[Seat]) -> Seat | None:
+        if not self.waiting or all(seat.busy for seat in self._seats):
+            return None
+        request = self.waiting[0].request
+        if not (place := find_place(self._seats, request, prompt := np.array(request.prompt, np.int32), filling)):
+            return None
+        seat, reply = place.seat, self.waiting.popleft()
+        seat.reply, seat.prompt, seat.fed, seat.last_used = reply, prompt, place.shared, self._steps
+        reply.cached_tokens = place.shared
+        if place.source is not seat:
+            self.slots.copy(place.source.slot, seat.slot)
+        if request.max_tokens:
+            self._sampler.begin(seat.slot, request.sampling, prompt)
+        reply.times.append(self._now())
+        return seat
+
+    def _launch(self, rows: list[Row], tokens: int) -> None:
+        self.prepare(len(rows), tokens)
+        seats = [self._seats[row.slot] for row in rows]
+        step = self.slots.advance(rows, tokens, self._sampler.latest)
+        ends = (row.start + len(row.ids) >= len(seat.prompt) for row, seat in zip(rows, seats, strict=True))
+        sampled = [row.slot if end else None for row, end in zip(rows, ends, strict=True)]
+        replies = [seat.reply for seat in seats if seat.reply]
+        chosen = self._sampler(step.findings, sampled)
+        self._launched.append(_Launched(rows, replies, sampled, step.hidden, step.findings, chosen))
+
+    def _collect(self, launched: _Launched) -> None:
+        tokens = np.asarray(launched.tokens).tolist()
+        self._score_prompts(launched)
+        for index, (reply, token) in enumerate(zip(launched.replies, tokens, strict=False)):
+            if reply.done or launched.sampled[index] is None:
+                continue
+            reply.times.append(self._now())
+            if token == NOT_FINITE:
+                reply.fail(MoejaxError(_DAMAGED))
+            elif (alternatives := reply.request.alternatives) is None:
+                reply.add(token)
+            else:
+                reply.add(token, score(np.asarray(launched.logits)[index], token, alternatives))
+
+    def _score_prompts(self, launched: _Launched) -> None:
+        wanted = [
+            (index, at - row.start, reply, reply.request.prompt[at + 1])
+            for index, (row, reply) in enumerate(zip(launched.rows, launched.replies, strict=True))
+            if reply.request.score_from is not None and not reply.done
+            for at in range(row.start, row.start + len(row.ids))
+            if reply.request.score_from <= at + 1 < len(reply.request.prompt)
+        ]
+        if not wanted:
+            return
+        rows, places, replies, tokens = zip(*wanted, strict=True)
+        blocks = self.runner.logits(np.asarray(launched.hidden)[list(rows), list(places)])
+        for reply, token, logits in zip(replies, tokens, (row for block in blocks for row in block), strict=True):
+            request = reply.request
+            if not np.isfinite(logits).all():
+                reply.fail(MoejaxError(_DAMAGED))
+            elif not reply.done:
+                reply.prompt_scores.append(score(logits, token, request.alternatives or 0))
+                whole = request.score_from + len(reply.prompt_scores) == len(request.prompt)
+                reply.done = whole and not request.max_tokens

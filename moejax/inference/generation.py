@@ -1,0 +1,87 @@
+"""Driving the engine from one thread: for a reply as it is made, or for many at once."""
+
+from collections.abc import Iterator, Sequence, Set
+
+from tqdm.auto import tqdm
+
+from moejax.errors import MoejaxError, require_integer
+from moejax.inference.engine import MOST_SLOTS, Engine
+from moejax.inference.reply import Completion, Reply, Request
+from moejax.inference.runner import Runner, bucket
+from moejax.text import Tokenizer
+
+DEFAULT_SLOTS = 16
+
+
+def _room(request: Request) -> int:
+    return request.tokens_to_feed + request.max_tokens
+
+
+class Generation(Iterator[str]):
+    """Yields a reply's text as it is made."""
+
+    def __init__(self, reply: Reply, steps: Iterator[None]) -> None:
+        self._reply, self._steps, self._given = reply, steps, 0
+
+    def __next__(self) -> str:
+        while self._given == len(self._reply.pieces):
+            next(self._steps)
+        self._given += 1
+        return self._reply.pieces[self._given - 1]
+
+    def finish(self) -> Completion:
+        """Generates whatever is left, and returns the whole."""
+        for _ in self:
+            pass
+        if not self._reply.done:
+            raise MoejaxError("this generation was interrupted, and cannot go on")
+        return self._reply.completion()
+
+
+class Session:
+    """With `keep`, the engine lasts from one stream to the next, and a chat's turn feeds only what is new."""
+
+    def __init__(self, runner: Runner, tokenizer: Tokenizer | None, end_ids: Set[int], keep: bool = False) -> None:
+        self.runner, self._text, self._keep = runner, (tokenizer, end_ids), keep
+        self._spare: Engine | None = None
+
+    def engine(self, slots: int, tokens: int, interactive: bool = False) -> Engine:
+        require_integer("the number of sequences at a time", slots, 1, MOST_SLOTS)
+        return Engine(self.runner, *self._text, slots, tokens, interactive)
+
+    def stream(self, request: Request) -> Generation:
+        reply = Reply(request, *self._text)
+        return Generation(reply, self._steps(reply))
+
+    def _steps(self, reply: Reply) -> Iterator[None]:
+        if reply.done:
+            return
+        if self._spare and self._spare.slots.capacity < _room(reply.request):
+            self._spare = None
+        engine, self._spare = self._spare or self.engine(1, _room(reply.request)), None
+        engine.prepare(1, 1)  # so that nothing compiles between tokens
+        engine.add(reply)
+        while not reply.done:
+            engine.step()
+            if reply.error:
+                raise reply.error
+            yield
+        self._spare = engine if self._keep else None
+
+    def answer(self, requests: Sequence[Request], slots: int, label: str) -> list[Reply]:
+        """They are taken in the order of their prompts, which brings those that begin alike together."""
+        require_integer("batch_size", slots, 1, MOST_SLOTS)
+        replies = [Reply(request, *self._text) for request in requests]
+        if not (open_ := [reply for reply in replies if not reply.done]):
+            return replies
+        engine = self.engine(min(slots, bucket(len(open_), 1)), max(map(_room, requests)))
+        for reply in sorted(open_, key=lambda reply: reply.request.prompt):
+            engine.add(reply)
+        with tqdm(total=len(open_), desc=label, unit="prompt", leave=False, disable=None) as bar:
+            while not engine.idle:
+                engine.step()
+                bar.update(len(open_) - len(engine.waiting) - len(engine.running) - bar.n)
+        for reply in replies:
+            if reply.error:
+                raise reply.error
+        return replies

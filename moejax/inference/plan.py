@@ -1,0 +1,114 @@
+"""What a model needs of devices that need not be present."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from moejax.errors import MoejaxError, require_integer, require_one_of
+from moejax.inference.runner import LARGEST_CHUNK
+from moejax.model import ModelConfig
+from moejax.model.outline import Outline
+from moejax.parallel.mesh import MAX_DEVICES, axis_sizes
+from moejax.parallel.rules import sequences_per_device
+
+_GPU_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+
+
+class Hardware(NamedTuple):
+    backend: str
+    gibibytes: float
+    gigabytes_per_second: float
+
+
+# The makers' figures, less the memory that the runtime keeps.
+HARDWARE = {
+    "v5e": Hardware("tpu", 15.75, 819),
+    "v5p": Hardware("tpu", 95, 2765),
+    "v6e": Hardware("tpu", 31.25, 1640),
+    "a100": Hardware("gpu", 79.2, 2039),
+    "a100-40": Hardware("gpu", 39.4, 1555),
+    "h100": Hardware("gpu", 79.2, 3350),
+    "h200": Hardware("gpu", 139.8, 4800),
+    "rtx4090": Hardware("gpu", 23.6, 1008),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Bytes are those of one device."""
+
+    mesh: dict[str, int]
+    split: list[str]
+    weight_bytes: int
+    cache_bytes: int
+    temporary_bytes: int
+    bytes_per_device: int
+    available_bytes: int
+    fits: bool
+    decode_bound_tokens_per_second: float  # for all the batch together, with an empty cache
+    decode_bound_at_full_context: float
+
+
+def _parse_devices(text: str) -> tuple[Hardware, int]:
+    if not (match := re.fullmatch(r"([\w-]+)(?::(\d{1,6}(?:x\d{1,6}){0,2}))?", text.strip().lower())):
+        raise MoejaxError(f"devices are given as in h100:4 or v5e:4x4, not {text!r:.60}")
+    require_one_of("the device", match[1], HARDWARE)
+    count = math.prod(map(int, (match[2] or "1").split("x")))
+    require_integer("the number of devices", count, 1, MAX_DEVICES)
+    return HARDWARE[match[1]], count
+
+
+def _available_bytes(hardware: Hardware) -> int:
+    """JAX takes three quarters of a GPU's memory unless it is told otherwise."""
+    share = os.environ.get(_GPU_SHARE, "0.75") if hardware.backend == "gpu" else "1"
+    if not re.fullmatch(r"0?\.\d+|1(\.0*)?", share):
+        raise MoejaxError(f"{_GPU_SHARE} must be a number from 0 to 1, not {share!r:.60}")
+    return int(float(share) * hardware.gibibytes * 2**30)
+
+
+def _temporary_bytes(config: ModelConfig, tokens: int, devices: int) -> int:
+    """At its peak a step holds every assignment's input and output in bfloat16, in tiles that experts half fill."""
+    rows = tokens * max(1, config.experts_per_token) + 128 * -(-config.expert_count // devices)
+    return 2 * rows * (2 * config.hidden_size + config.expert_width) + 4 * tokens * 4 * config.hidden_size
+
+
+def make_plan(outline: Outline, devices: str, mesh: dict[str, int] | None, context: int | None, batch: int) -> Plan:
+    """By default all the devices are on the `expert` axis, and the context is 8,192 or the model's if that is less."""
+    config, (hardware, count) = outline.config, _parse_devices(devices)
+    data, expert = axis_sizes({"expert": count} if mesh is None else mesh)
+    if data * expert > count:
+        raise MoejaxError(f"the mesh data={data}, expert={expert} needs {data * expert} devices, and there are {count}")
+    context = min(8192, config.max_positions) if context is None else context
+    require_integer("for this model, the context", context, 1, config.max_positions)
+    require_integer("the batch", batch, 1, 1 << 24)
+    splits, sequences = outline.splits(hardware.backend, expert), sequences_per_device(batch, data)
+    weights = outline.weight_bytes(hardware.backend, splits)
+    cache = outline.cache_bytes(hardware.backend, splits, sequences * context, jnp.bfloat16)
+    temporaries = _temporary_bytes(config, max(sequences, min(context, LARGEST_CHUNK[hardware.backend])), expert)
+
+    # The busiest device reads at least an even share of the distinct experts that a batch is expected to choose.
+    experts = max(1, config.expert_count)
+    distinct = experts * (1 - (1 - config.experts_per_token / experts) ** sequences)
+    read_share = math.ceil(round(distinct / expert, 6)) / math.ceil(experts / expert)
+    read = sum(
+        size * (read_share if len(outline.specs[name].shape) == 3 else 1)
+        for name, size in weights.items()
+        if name[1] != "embedding" or config.tied_embeddings
+    )
+    total, available = sum(weights.values()) + cache + temporaries, _available_bytes(hardware)
+    split = {spec.role for spec in outline.specs.values() if len(spec.shape) == 2} & splits.roles
+    return Plan(
+        {"data": data, "expert": expert},
+        ["experts"] * bool(config.sparse_layers) + sorted(split) if expert > 1 else [],
+        sum(weights.values()),
+        cache,
+        temporaries,
+        total,
+        available,
+        total <= available,
+        *(batch * hardware.gigabytes_per_second * 1e9 / size for size in (read, read + cache)),
+    )

@@ -1,0 +1,23 @@
+"""The heavy operations. Each has a folder: an entry point, a plain reference and a file per backend."""
+
+from moejax.kernels.attention import KeysAndValues, attention
+from moejax.kernels.dispatch import BACKENDS, Kernels
+from moejax.kernels.experts import expert_path, experts
+from moejax.kernels.matmul import matmul
+from moejax.kernels.router import ExpertChoice, RouterConfig, Steering, choose_experts
+from moejax.kernels.tiles import NO_EXPERT
+
+__all__ = [
+    "BACKENDS",
+    "NO_EXPERT",
+    "ExpertChoice",
+    "Kernels",
+    "KeysAndValues",
+    "RouterConfig",
+    "Steering",
+    "attention",
+    "choose_experts",
+    "expert_path",
+    "experts",
+    "matmul",
+]

@@ -1,0 +1,36 @@
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from moejax.kernels import native
+from moejax.kernels.attention import KeysAndValues
+from moejax.kernels.dispatch import Target
+
+_WIDEST_HEAD = 256  # kWidestHead in native/loops.h
+
+
+def decline(target: Target, queries: Array, keys: Array, values: Array, cache: KeysAndValues, *_: object) -> str | None:
+    head = queries.shape[-1]
+    if head % 8 or head > _WIDEST_HEAD:
+        return f"the head size is {head}, not a multiple of 8 up to {_WIDEST_HEAD}"
+    if cache.keys.dtype not in (jnp.float32, jnp.bfloat16):
+        return f"the cache is {cache.keys.dtype}, not float32 or bfloat16"
+    return None
+
+
+def run(
+    target: Target,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    cache: KeysAndValues,
+    starts: Array,
+    stops: Array,
+    slots: Array | None,
+    scale: float,
+) -> tuple[Array, KeysAndValues]:
+    queries, *fresh = (array.astype(jnp.float32) for array in (queries, keys, values))
+    kernel = native.kernel("moejax_attention", [queries, *cache], input_output_aliases={3: 1, 4: 2})
+    slots = jnp.arange(len(starts), dtype=jnp.int32) if slots is None else slots
+    result, keys, values = kernel(queries, *fresh, *cache, starts, stops, slots, scale=np.float32(scale))
+    return result, KeysAndValues(keys, values)

@@ -1,0 +1,85 @@
+"""A running softmax over blocks of keys, skipping those past the live length."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from moejax.kernels.attention import KeysAndValues
+from moejax.kernels.chunks import in_chunks, pad_to
+
+_BLOCK_KEYS = 256
+_BLOCK_QUERIES = 512
+
+
+def append(
+    keys: Array, values: Array, cache: KeysAndValues, starts: Array, stops: Array, slots: Array | None, clear: int = 0
+) -> KeysAndValues:
+    """At least `clear` places after the last token are set to zero."""
+    sequences, key_heads, capacity = cache.keys.shape[:3]
+    places = positions = starts[:, None] + jnp.arange(keys.shape[1] + clear)
+    if slots is None:
+        slots = jnp.arange(sequences)
+    else:  # zeros must not land on what another row writes, or an idle row's on anything
+        live = stops > starts
+        continued = ((slots[:, None] == slots) & (stops[:, None] == starts) & live).any(axis=1)
+        places += capacity * ((positions >= stops[:, None]) & (continued | ~live)[:, None])
+    where = slots[:, None, None], jnp.arange(key_heads)[:, None], places[:, None]
+
+    def write(old: Array, new: Array) -> Array:
+        new = pad_to(new.swapaxes(1, 2), positions.shape[1], 1).astype(old.dtype)
+        new = jnp.where((positions < stops[:, None])[:, None, :, None], new, 0)
+        return old.at[where].set(new, mode="drop", unique_indices=True)
+
+    return KeysAndValues(write(cache.keys, keys), write(cache.values, values))
+
+
+def _attend(cache: KeysAndValues, stops: Array, slots: Array | None, queries: Array, positions: Array) -> Array:
+    """Tokens lead, then sequences."""
+    capacity = cache.keys.shape[2]
+    block, needed = min(_BLOCK_KEYS, capacity), jnp.minimum(stops.max(), positions.max() + 1)
+
+    @jax.checkpoint
+    def absorb(state: tuple[Array, Array, Array], first: Array) -> tuple[Array, Array, Array]:
+        peak, total, result = state
+        start = jnp.minimum(first, capacity - block)  # the last block overlaps the one before
+        key_positions = start + jnp.arange(block)
+        live = (key_positions >= first) & (key_positions < stops[:, None])
+        blocks = (lax.dynamic_slice_in_dim(part, start, block, axis=2) for part in cache)
+        keys, values = (jnp.where(live[:, None, :, None], part if slots is None else part[slots], 0) for part in blocks)
+        visible = live & (key_positions <= positions[..., None])
+        scores = jnp.einsum("tbgqd,bgsd->tbgqs", queries, keys, precision=lax.Precision.HIGHEST)
+        scores = jnp.where(visible[:, :, None, None], scores, -jnp.inf)
+        new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(axis=-1, keepdims=True)))
+        shares, keep = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        mixed = jnp.einsum("tbgqs,bgsd->tbgqd", shares, values, precision=lax.Precision.HIGHEST)
+        return new_peak, total * keep + shares.sum(axis=-1, keepdims=True), result * keep + mixed
+
+    @jax.checkpoint  # or a gradient would keep a copy of the cache for every block
+    def step(state: tuple[Array, Array, Array], first: Array) -> tuple[tuple[Array, Array, Array], None]:
+        return lax.cond(first < needed, absorb, lambda state, _: state, state, first), None
+
+    total = jnp.zeros_like(queries[..., :1])
+    state = total + jnp.finfo(jnp.float32).min, total, jnp.zeros_like(queries)
+    (_, total, result), _ = lax.scan(step, state, jnp.arange(0, capacity, block))
+    return result / jnp.where(total == 0, 1, total)
+
+
+def run(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    cache: KeysAndValues,
+    starts: Array,
+    stops: Array,
+    slots: Array | None,
+    scale: float,
+) -> tuple[Array, KeysAndValues]:
+    cache = append(keys, values, cache, starts, stops, slots)
+    positions = starts[:, None] + jnp.arange(queries.shape[1])
+    real = (positions < stops[:, None])[..., None, None]
+    grouped = (jnp.where(real, queries, 0).astype(jnp.float32) * scale).reshape(*keys.shape[:3], -1, keys.shape[3])
+    attend = jax.checkpoint(partial(_attend, cache, stops, slots))
+    result = in_chunks(attend, (grouped.swapaxes(0, 1), positions.T), _BLOCK_QUERIES)
+    return jnp.where(real, result.swapaxes(0, 1).reshape(queries.shape), 0), cache

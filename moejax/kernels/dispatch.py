@@ -1,0 +1,123 @@
+"""The one place where a kernel is chosen.
+
+A backend is a support package, with `unavailable`, `place` and `label`, and a module in each
+operation's folder, with `decline` and `run`. Refusals return their reason.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from moejax.errors import BackendError, require_integer, require_one_of
+from moejax.quant import CPU_TILES, GPU_TILES, TPU_TILES, Weight
+
+# The support package, and the module in each operation's folder.
+_HOMES = {"cpu": ("native", "cpu"), "gpu": ("mosaic_gpu", "pallas"), "tpu": ("mosaic_tpu", "pallas")}
+LAYOUTS = {"reference": None, "cpu": CPU_TILES, "gpu": GPU_TILES, "tpu": TPU_TILES}
+BACKENDS = ("auto", "reference", *_HOMES)
+FUSED_MAX_WIDTH = 8192
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a kernel is to run. With `interpret`, a Pallas kernel is emulated there."""
+
+    device: Any
+    interpret: bool = False
+    backend: str = ""  # set by `Kernels`
+    peers: int = 1  # the devices that share the experts, so that only one assignment in so many is this one's
+
+    @property
+    def pallas(self) -> ModuleType:
+        """The GPU's and the TPU's kernels have the same signatures."""
+        return import_module(f"moejax.kernels.{_HOMES[self.backend][0]}.kernels")
+
+
+def devices_for(backend: str) -> list[Any]:
+    """Those of every process."""
+    try:
+        return jax.devices(backend if backend in _HOMES else None)
+    except RuntimeError as error:
+        raise BackendError(f"backend {backend!r} cannot run: JAX finds no such device") from error
+
+
+def first_local(devices: Iterable[Any]) -> Any:
+    return next(device for device in devices if device.process_index == jax.process_index())
+
+
+class Kernels:
+    """A model's choice of backend, and the record of what each of its operations really used."""
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        target: Target | None = None,
+        *,
+        fused: bool = True,
+        fused_max_width: int = FUSED_MAX_WIDTH,
+    ) -> None:
+        require_one_of("backend", backend, BACKENDS)
+        require_integer("fused_max_width", fused_max_width, 0, 2**31 - 1)
+        self.fused, self.fused_max_width = fused, fused_max_width
+        self._by_name = backend != "auto"
+        target = target or Target(first_local(devices_for(backend)))
+        self.backend = backend if self._by_name else target.device.platform
+        self.target = replace(target, backend=self.backend)
+        self._used: dict[str, set[str]] = defaultdict(set)
+        self._warned = False
+        unavailable = None if self.backend == "reference" else "moejax has no kernels for this device"
+        if self.support:
+            unavailable = self.support.unavailable(self.target)
+        if unavailable:
+            self._refuse("run", unavailable)
+            self.backend = "reference"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Kernels":
+        return self  # copies of a model run on the same device
+
+    @property
+    def support(self) -> ModuleType | None:
+        return import_module(f"moejax.kernels.{_HOMES[self.backend][0]}") if self.backend in _HOMES else None
+
+    @property
+    def used(self) -> dict[str, str]:
+        """For each operation traced so far, what ran it."""
+        return {operation: " and ".join(sorted(labels)) for operation, labels in sorted(self._used.items())}
+
+    def record(self, operation: str, label: str) -> None:
+        self._used[operation].add(label)
+
+    def _refuse(self, work: str, reason: str) -> None:
+        message = f"backend {self.backend!r} cannot {work}: {reason}"
+        if self._by_name:
+            raise BackendError(message)
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"{message}. Using the much slower reference instead.", stacklevel=2)
+
+    def place(self, weight: Weight, device: Any = None) -> Weight:
+        """Moves a weight from host memory to the device, in the layout that the backend multiplies."""
+        target = replace(self.target, device=device or self.target.device)
+        return self.support.place(target, weight) if self.support else jax.device_put(weight, target.device)
+
+    def _kernel(self, operation: str) -> ModuleType:
+        return import_module(f"moejax.kernels.{operation}.{_HOMES[self.backend][1]}")
+
+    def reason_to_decline(self, operation: str, *operands: Any) -> str | None:
+        return self._kernel(operation).decline(self.target, *operands)
+
+    def run(self, operation: str, *operands: Any) -> Any:
+        with jax.named_scope(operation):
+            if self.support:
+                if not (reason := self.reason_to_decline(operation, *operands)):
+                    self.record(operation, self.support.label(self.target))
+                    return self._kernel(operation).run(self.target, *operands)
+                self._refuse(f"run {operation}", reason)
+            self.record(operation, "reference")
+            return import_module(f"moejax.kernels.{operation}.reference").run(*operands)

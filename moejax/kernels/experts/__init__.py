@@ -1,0 +1,76 @@
+"""A whole SwiGLU layer: gate and up, then down, then the weighted sum over each token's experts."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+from jax import Array, lax
+from jaxtyping import Float, Float32
+
+from moejax.kernels.chunks import chunk_tokens, in_chunks
+from moejax.kernels.dispatch import Kernels
+from moejax.kernels.experts.reference import stages
+from moejax.kernels.matmul import matmul
+from moejax.kernels.router import ExpertChoice
+from moejax.kernels.shapes import require_product, require_shape
+from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight
+
+FUSED = "fused"
+
+
+def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
+    """The path that `experts` takes for this gate, up and down: "fused", or "unfused" and why.
+
+    `experts` decides by this very function. Under a gradient, every layer is unfused.
+    """
+    width = weights[0].shape[-2]
+    if not kernels.fused:
+        return "unfused: turned off"
+    if width > kernels.fused_max_width:
+        return f"unfused: the width, {width:,}, is past fused_max_width, {kernels.fused_max_width:,}"
+    if kernels.backend == "reference":
+        return "unfused: the reference has no fused kernel"
+    for weight in weights:
+        if isinstance(weight, AdaptedWeight):
+            return "unfused: it has an adapter"
+        if isinstance(weight, PackedWeight) and weight.multipliers is not None:
+            return f"unfused: the fused kernels lack {weight.format.name} with a scale for each matrix"
+    reason = kernels.reason_to_decline("experts", None, weights, None)
+    return f"unfused: {reason}" if reason else FUSED
+
+
+def _unfused(kernels: Kernels, x: Array, weights: tuple[AnyWeight, ...], choice: ExpertChoice | None) -> Array:
+    return stages(partial(matmul, kernels), x, weights, choice)[-1]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fused(kernels: Kernels, x: Array, weights: tuple[AnyWeight, ...], choice: ExpertChoice | None) -> Array:
+    return kernels.run("experts", x, weights, choice)
+
+
+# A gradient needs the values that fusing never stores.
+_fused.defvjp(
+    lambda kernels, *operands: jax.vjp(partial(_unfused, kernels), *operands),
+    lambda kernels, backward, gradient: backward(gradient),
+)
+
+
+def experts(
+    kernels: Kernels,
+    x: Float[Array, "*tokens hidden"],
+    gate: AnyWeight,
+    up: AnyWeight,
+    down: AnyWeight,
+    choice: ExpertChoice | None,
+) -> Float32[Array, "*tokens hidden"]:
+    """With no choice, the weights are single matrices: a dense layer."""
+    rows, choice = jax.tree.map(lambda array: lax.collapse(array, 0, -1), (x, choice))
+    require_product(rows, [gate], choice.ids if choice else None)
+    require_shape("the up weight", up, gate.shape)
+    require_shape("the down weight", down, (*gate.shape[:-2], gate.shape[-1], gate.shape[-2]))
+    if choice:
+        require_shape("the array of routing weights", choice.weights, choice.ids.shape)
+    layer = _fused if expert_path(kernels, (gate, up, down)) == FUSED else _unfused
+    most = chunk_tokens(choice.ids if choice else None, gate.shape[-2:])
+    result = in_chunks(lambda rows, choice: layer(kernels, rows, (gate, up, down), choice), (rows, choice), most)
+    return result.reshape(x.shape)

@@ -1,0 +1,19 @@
+import jax.numpy as jnp
+from jax import Array
+
+from moejax.kernels import native
+from moejax.kernels.dispatch import Target
+from moejax.kernels.router import ExpertChoice
+from moejax.quant import Weight
+
+
+def decline(target: Target, x: Array, weights: tuple[Weight, ...], choice: ExpertChoice | None) -> str | None:
+    return native.unsupported(weights)
+
+
+def run(target: Target, x: Array, weights: tuple[Weight, ...], choice: ExpertChoice | None) -> Array:
+    if choice is None:
+        choice = ExpertChoice(jnp.zeros((len(x), 1), jnp.int32), jnp.ones((len(x), 1), jnp.float32))
+    x = x.astype(jnp.float32)
+    scratch = [jnp.zeros((choice.ids.size, width), jnp.float32) for width in weights[0].shape[-2:]]
+    return native.call_with_weights("moejax_experts", [x, *scratch], x, *choice, weights=weights)[0]

@@ -1,0 +1,67 @@
+"""Activations times packed or float weights, dense or by expert."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jaxtyping import Float, Float32, Int32
+
+from moejax.kernels.chunks import chunk_tokens, in_chunks
+from moejax.kernels.dispatch import Kernels
+from moejax.kernels.input_gradient import input_gradient
+from moejax.kernels.shapes import require_product
+from moejax.kernels.weight_gradient import weight_gradient
+from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight, Weight
+from moejax.quant.adapted import base_of
+
+
+def _product(kernels: Kernels, x: Array, weights: tuple[Weight, ...], ids: Array | None) -> list[Array]:
+    most = chunk_tokens(ids, [size for weight in weights for size in weight.shape[-2:]])
+    return in_chunks(lambda x, ids: kernels.run("matmul", x, weights, ids), (x, ids), most)
+
+
+def _backward(kernels: Kernels, operands: Any, gradients: list[Array]) -> Any:
+    x, weights, ids = operands
+    to_x: Any = sum(input_gradient(kernels, dy, weight, ids) for dy, weight in zip(gradients, weights, strict=True))
+    to_weights = tuple(
+        None if isinstance(w, PackedWeight) else weight_gradient(kernels, x, dy, ids, w.shape[0]).astype(w.dtype)
+        for dy, w in zip(gradients, weights, strict=True)
+    )
+    return (to_x.sum(axis=1) if to_x.ndim > x.ndim else to_x).astype(x.dtype), to_weights, None
+
+
+_product_by_kernels = partial(jax.custom_vjp, nondiff_argnums=(0,))(_product)
+_product_by_kernels.defvjp(lambda kernels, *operands: (_product(kernels, *operands), operands), _backward)
+
+
+def matmul(
+    kernels: Kernels,
+    x: Float[Array, "*tokens columns"],
+    weights: Sequence[AnyWeight],
+    ids: Int32[Array, "tokens k"] | None = None,
+) -> list[Float32[Array, "*assignments rows"]]:
+    """`x @ weight.T` for each of several weights, which may differ in type and in rows.
+
+    With `ids`, weights are [experts, rows, columns], x is [tokens, columns] or [tokens, k, columns],
+    and each result is [tokens, k, rows]. The id `NO_EXPERT` gives zeros.
+    """
+    results = _without_updates(kernels, x, [base_of(weight) for weight in weights], ids)
+    if updates := {index: weight.update for index, weight in enumerate(weights) if isinstance(weight, AdaptedWeight)}:
+        narrow = _without_updates(kernels, x, [update.a for update in updates.values()], ids)
+        for (index, update), inner in zip(updates.items(), narrow, strict=True):
+            results[index] += _without_updates(kernels, (update.scale * inner).astype(x.dtype), [update.b], ids)[0]
+    return results
+
+
+def _without_updates(kernels: Kernels, x: Array, weights: Sequence[Weight], ids: Array | None) -> list[Array]:
+    require_product(x, weights, ids)
+    plain = tuple(replace(w, multipliers=None) if isinstance(w, PackedWeight) else w for w in weights)
+    product = _product if kernels.backend == "reference" else _product_by_kernels  # which leaves it forward mode
+    results = product(kernels, lax.collapse(x, 0, -1) if ids is None else x, plain, ids)
+    for index, weight in enumerate(weights):
+        if isinstance(weight, PackedWeight) and weight.multipliers is not None:
+            results[index] *= weight.multipliers if ids is None else weight.multipliers[ids][..., None]
+    return [result.reshape(*x.shape[:-1], result.shape[1]) for result in results] if ids is None else results

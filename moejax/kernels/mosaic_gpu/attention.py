@@ -1,0 +1,100 @@
+"""Flash attention on a GPU. cuDNN's, as JAX offers it, needs a T x T mask once queries start past position 0."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import BFloat16, Float, Int32
+
+from moejax.kernels.attention import CACHE_BLOCK, KeysAndValues
+from moejax.kernels.chunks import pad_to
+from moejax.kernels.dispatch import Target
+from moejax.kernels.mosaic_gpu import generation
+from moejax.kernels.mosaic_gpu.primitives import (
+    RESULT,
+    ROWS,
+    SWIZZLE_WIDTH,
+    SWIZZLED,
+    across,
+    add_product,
+    launch,
+    load,
+    zeros,
+)
+
+_BLOCKS_TO_FILL_A_CARD = 128
+_LOWEST = -1e30  # finite, so that a row with nothing to see gives 0 and not NaN
+
+
+def attend(
+    target: Target,
+    queries: BFloat16[Array, "batch key_heads rows head"],
+    cache: KeysAndValues,
+    starts: Int32[Array, " batch"],
+    stops: Int32[Array, " batch"],
+    slots: Int32[Array, " batch"],
+    group: int,
+) -> Float[Array, "batch key_heads rows head"]:
+    """Row r belongs to token r // group. Scores are exponents of 2. With few rows, blocks share out the keys."""
+    batch, key_heads, rows, head = queries.shape
+    queries = pad_to(queries, ROWS, SWIZZLE_WIDTH)
+    keys, values = (pad_to(part, CACHE_BLOCK, SWIZZLE_WIDTH) for part in cache)
+    row_blocks, width = queries.shape[2] // ROWS, queries.shape[3]
+    length = CACHE_BLOCK if generation(target) == "hopper" else CACHE_BLOCK // 2  # mma needs the keys in registers
+    splits = max(1, min(_BLOCKS_TO_FILL_A_CARD // (batch * key_heads * row_blocks), keys.shape[2] // CACHE_BLOCK))
+
+    def kernel(place: list[Array], *refs: Any) -> None:
+        starts_ref, stops_ref, slots_ref, queries_ref, keys_ref, values_ref, result_ref, log_total_ref = refs
+        countdown, sequence, key_head, split = place
+        first_row = (row_blocks - 1 - countdown) * ROWS  # late rows see the most keys, so they go first
+        start, slot, own_rows = starts_ref[sequence], slots_ref[sequence], pl.ds(first_row, ROWS)
+        visible = jnp.minimum(stops_ref[sequence], start + lax.div(first_row + ROWS - 1, group) + 1)
+        blocks = lax.div(visible + length - 1, length)
+        first, end = lax.div(blocks * split, splits), lax.div(blocks * (split + 1), splits)
+        own_queries = load(queries_ref.at[sequence, key_head, own_rows])
+        row, key = (plgpu.broadcasted_iota(jnp.int32, (ROWS, length), axis, layout=RESULT) for axis in (0, 1))
+
+        def absorb(step: Any, key_block: Any, value_block: Any, state: Any) -> Any:
+            peak, total, result = state
+            scores = add_product(target, zeros(length), own_queries, key_block.transpose((1, 0)))
+            ahead = ((first + step[0]) * length - start) * group - first_row
+            scores = jnp.where(row - key * group >= ahead, scores, -jnp.inf)
+            new_peak = jnp.maximum(peak, scores.max(axis=1))
+            shares, keep = jnp.exp2(scores - across(new_peak, length)), jnp.exp2(peak - new_peak)
+            mixed = add_product(target, result * across(keep, width), shares.astype(jnp.bfloat16), value_block)
+            return new_peak, total * keep + shares.sum(axis=1), mixed
+
+        spec = plgpu.BlockSpec(
+            (length, width),
+            lambda step: (first + step, 0),
+            transforms=SWIZZLED,
+            oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+        )
+        nothing = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), RESULT.reduce(1))
+        peak, total, result = plgpu.emit_pipeline(
+            absorb,
+            grid=(end - first,),
+            in_specs=[spec, spec],
+            max_concurrent_steps=2,
+            init_carry=(nothing + _LOWEST, nothing, zeros(width)),
+        )(keys_ref.at[slot, key_head], values_ref.at[slot, key_head])
+        total = jnp.maximum(total, 1.0)  # as it already is, unless the row saw nothing
+        result_ref[split, sequence, key_head, own_rows] = (result * across(1 / total, width)).astype(jnp.bfloat16)
+        log_total_ref[split, sequence, key_head, own_rows] = peak + jnp.log2(total)
+
+    shape = (splits, *queries.shape)
+    results, log_totals = launch(
+        target,
+        "flash_attention",
+        kernel,
+        (row_blocks, batch, key_heads, splits),
+        [jax.ShapeDtypeStruct(shape, jnp.bfloat16), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)],
+    )(starts, stops, slots, queries, keys, values)
+    results, log_totals = results[..., :rows, :head], log_totals[..., :rows, None]
+    if splits == 1:
+        return results[0]
+    totals = jnp.exp2(log_totals - log_totals.max(axis=0))
+    return (results * totals).sum(axis=0) / totals.sum(axis=0)

@@ -1,0 +1,8 @@
+"""What the operations call."""
+
+from moejax.kernels.mosaic_gpu import generation
+from moejax.kernels.mosaic_gpu.attention import attend
+from moejax.kernels.mosaic_gpu.gradients import multiply_transposed, sum_outer_products
+from moejax.kernels.mosaic_gpu.product import multiply_tiles, unsupported
+
+__all__ = ["attend", "generation", "multiply_tiles", "multiply_transposed", "sum_outer_products", "unsupported"]

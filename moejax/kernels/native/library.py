@@ -1,0 +1,66 @@
+"""Loading the C++ library, and choosing its instruction set and thread count."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import psutil
+from jax import Array
+
+from moejax.errors import require_integer, require_one_of
+from moejax.kernels.dispatch import Target
+
+_MODULE = "moejax.kernels.native._library"
+_HANDLERS = ("matmul", "input_gradient", "weight_gradient", "experts", "attention")
+
+
+def thread_count() -> int:
+    """One for each physical core that this process may use: a core's second thread only contends."""
+    if setting := os.environ.get("MOEJAX_THREADS"):
+        require_integer("MOEJAX_THREADS", int(setting) if setting.isdecimal() else setting, 1, 1024)
+        return int(setting)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, max(2, psutil.cpu_count(logical=False) or allowed))
+
+
+@cache
+def library() -> ctypes.CDLL:
+    spec = find_spec(_MODULE)
+    assert spec
+    loaded = ctypes.CDLL(spec.origin)
+    loaded.moejax_instruction_set_name.restype = loaded.moejax_chosen_instruction_set.restype = ctypes.c_char_p
+    loaded.moejax_spin_dot_products.restype = ctypes.c_int64
+    if name := os.environ.get("MOEJAX_INSTRUCTION_SET"):
+        choose_instruction_set(loaded, name)
+    loaded.moejax_start_threads(thread_count())
+    for handler in (f"moejax_{name}" for name in _HANDLERS):
+        jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(getattr(loaded, handler)), platform="cpu")
+    return loaded
+
+
+def instruction_sets(loaded: ctypes.CDLL) -> list[str]:
+    """Those that this processor runs, slowest first."""
+    return [loaded.moejax_instruction_set_name(i).decode() for i in range(loaded.moejax_instruction_set_count())]
+
+
+def choose_instruction_set(loaded: ctypes.CDLL, name: str) -> None:
+    require_one_of("on this processor, the instruction set", name, instruction_sets(loaded))
+    loaded.moejax_choose_instruction_set(instruction_sets(loaded).index(name))
+
+
+def unavailable(target: Target) -> str | None:
+    return None if find_spec(_MODULE) else "its C++ library is not built (in a checkout, run `pip install -e .`)"
+
+
+def label(target: Target) -> str:
+    return f"cpu ({library().moejax_chosen_instruction_set().decode()})"
+
+
+def kernel(handler: str, results_like: Sequence[Array], **options: Any) -> Callable[..., Any]:
+    library()
+    results = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results_like]
+    return jax.ffi.ffi_call(handler, results, vmap_method="sequential", **options)

@@ -1,0 +1,94 @@
+// What the single-threaded inner loops take, and the table through which they are called.
+// Plain data only: a function defined here would be compiled once per instruction set, and the
+// linker could pick a copy that this processor cannot run.
+#pragma once
+
+#include <cstdint>
+
+namespace moejax {
+
+constexpr int kTileRows = 32;
+constexpr int kSpan = 256;
+constexpr int kBlock = 32;         // activations that share a scale
+constexpr int kBatchTokens = 64;   // multiplied by a tile at once
+constexpr int kBlockQueries = 64;  // attended together
+constexpr int kBlockKeys = 64;
+constexpr int kWidestHead = 256;
+
+enum class Storage : int32_t { kPacked, kFloat32, kBfloat16, kFloat16 };
+
+// These mirror quant/blocks.py.
+enum class Number : int32_t { kInteger, kFloat16, kBfloat16, kFloat32, kE8M0, kE4M3, kUnsignedE4M3 };
+enum class Coding : int32_t { kLinear, kTable, kFloat8, kCodebook, kTrits };
+
+// Value i lies at bit `first + i * stride` of a span's field words.
+struct Field {
+  int32_t first, stride, values, zero_point;
+  Number number;
+  float step;
+};
+
+// Mirrors `describe` in native/weights.py.
+struct Description {
+  Storage storage;
+  int32_t experts, rows, columns;
+  Coding coding;
+  int32_t code_bits, group_size, span_words, codebook_words;
+  int32_t byte_bits, zero_point;  // every weight unpacks to a byte: its value plus the zero point
+  uint8_t table[16];
+  Field scales, sub_scales, offsets, sub_offsets, indices, high_indices, nudges;
+};
+
+struct Matrices {
+  Description is;
+  const void* values;  // floats, or words
+  const uint32_t* codebook;
+};
+
+// Activations rounded to 8 bits. The sums, already scaled, carry the weights' offsets.
+struct ActivationBlock {
+  int8_t codes[kBlock];
+  float scale, sum, half_sums[2];
+};
+
+// Tokens that go to one expert.
+struct TokenBatch {
+  int count;
+  const float* rows[kBatchTokens];
+  ActivationBlock* blocks;  // [block of a row][token]
+};
+
+// Query j of a key head is head j % group of token j / group.
+struct QueryBlock {
+  const float* queries;  // [token][query head][head size], at the key head's first query head
+  float* results;        // likewise
+  const void* keys;      // [position][head size]
+  const void* values;
+  Storage storage;
+  int64_t query_stride;
+  int head_size, group, first, count;
+  int start;  // the position of token 0
+  float scale;
+  int first_key, key_limit;  // of those attended to
+  float* log_totals;         // if given: for each query, the log of its softmax's divisor
+};
+
+struct Loops {
+  const char* name;
+  void (*round_activations)(const TokenBatch&, int columns);
+  // Writes sums[token][row of the tile].
+  void (*multiply_tile)(const Matrices&, int expert, int tile, const TokenBatch&, float* sums);
+  // Writes one span's columns of each token's result.
+  void (*multiply_transposed)(const Matrices&, int expert, int span, const TokenBatch&, float* const* results);
+  // Adds to sums[row][kTileRows], for the first `width` columns of the inputs.
+  void (*add_outer_products)(const TokenBatch& gradients, int rows, const TokenBatch& inputs, int width, float* sums);
+  void (*swiglu)(float* gate, const float* up, int count);
+  void (*weighted_sum)(const float* rows, const float* weights, int count, int columns, float* result);
+  void (*attend)(const QueryBlock&);
+  int64_t (*spin_dot_products)(int rounds);  // returns the operations done
+};
+
+// Those of the chosen instruction set.
+const Loops& loops();
+
+}  // namespace moejax

@@ -1,0 +1,69 @@
+// The table of inner loops for the instruction set that this file is being compiled for.
+#include "../loops.h"
+
+#include "attend.h"
+#include "decoded_product.h"
+#include "float_product.h"
+#include "packed_product.h"
+
+namespace moejax {
+namespace {
+
+using TileLoop = decltype(Loops::multiply_tile);
+
+template <int Bits, Unpack Inlined = nullptr>
+TileLoop packed_loop(const Description& is) {
+  return is.group_size == 16 ? multiply_packed<Bits, 16, Inlined> : multiply_packed<Bits, 32, Inlined>;
+}
+
+TileLoop tile_loop(const Description& is) {
+  // Rows as short as an adapter's rank would spend all their time on sums across lanes.
+  if (is.storage != Storage::kPacked && is.columns <= 32) return multiply_decoded;
+  switch (is.storage) {
+    case Storage::kFloat32: return multiply_floats<Storage::kFloat32>;
+    case Storage::kBfloat16: return multiply_floats<Storage::kBfloat16>;
+    case Storage::kFloat16: return multiply_floats<Storage::kFloat16>;
+    case Storage::kPacked: break;
+  }
+  switch (is.coding) {
+    case Coding::kLinear:
+      return with_constant<1, 2, 3, 4, 5, 6, 8>(is.code_bits, [&](auto bits) {
+        return packed_loop<bits.value, unpack_linear<bits.value>>(is);
+      });
+    case Coding::kTable: return is.byte_bits <= 5 ? packed_loop<5, unpack_table>(is) : packed_loop<8, unpack_table>(is);
+    case Coding::kCodebook: return is.byte_bits <= 5 ? packed_loop<5>(is) : packed_loop<7>(is);
+    case Coding::kTrits: return multiply_packed<2, 32, unpack_trits>;
+    case Coding::kFloat8: return multiply_decoded;
+  }
+  __builtin_trap();
+}
+
+void multiply_tile(const Matrices& matrices, int expert, int tile, const TokenBatch& batch, float* sums) {
+  tile_loop(matrices.is)(matrices, expert, tile, batch, sums);
+}
+
+void swiglu(float* gate, const float* up, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats g = load<Floats>(gate + i);
+    store(gate + i, g / (1 + exponential(-g)) * load<Floats>(up + i));
+  }
+}
+
+void weighted_sum(const float* __restrict rows, const float* weights, int count, int columns, float* __restrict result) {
+  __builtin_memset(result, 0, sizeof(float) * columns);
+  for (int r = 0; r < count; ++r, rows += columns) {
+    for (int c = 0; c < columns; ++c) result[c] += weights[r] * rows[c];
+  }
+}
+
+}  // namespace
+
+#define QUOTE(name) #name
+#define NAME_OF(name) QUOTE(name)
+
+namespace MOEJAX_INSTRUCTION_SET {
+extern const Loops kLoops = {NAME_OF(MOEJAX_INSTRUCTION_SET), round_activations, multiply_tile, multiply_transposed,
+                             add_outer_products, swiglu, weighted_sum, attend, spin_dot_products};
+}
+
+}  // namespace moejax

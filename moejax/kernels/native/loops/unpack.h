@@ -1,0 +1,197 @@
+// From a tile's words to a byte for each weight and a float for each scale. Each vector lane is one row.
+#pragma once
+
+#include "../loops.h"
+#include "vector.h"
+
+namespace moejax {
+namespace {
+
+constexpr int kRowVectors = kRegisters / 16;  // a block's codes take 8 registers for each
+constexpr int kSpanBlocks = kSpan / kBlock;
+constexpr int kBlockSteps = kBlock / 4;
+constexpr uint32_t kEveryByte = 0x01010101;
+
+// Some rows of one span of one tile.
+struct SpanWords {
+  const uint32_t *codes, *fields;
+
+  SpanWords from_row(int row) const { return {codes + row, fields + row}; }
+};
+
+SpanWords span_words(const Matrices& matrices, int expert, int tile, int span) {
+  const Description& is = matrices.is;
+  const int64_t tiles = (is.rows + kTileRows - 1) / kTileRows, spans = (is.columns + kSpan - 1) / kSpan;
+  const int64_t before = ((expert * tiles + tile) * spans + span) * kTileRows;
+  const uint32_t* codes = static_cast<const uint32_t*>(matrices.values) + before * is.span_words;
+  return {codes, codes + is.code_bits * kSpanBlocks * kTileRows};
+}
+
+ALWAYS_INLINE Words field_bits(const uint32_t* words, const Field& field, unsigned index) {
+  const unsigned bit = field.first + index * field.stride;
+  return load<Words>(words + bit / 32 * kTileRows) >> bit % 32;
+}
+
+// Seven bits of E4M3. Subnormals go through an integer: XLA's threads flush them as floats.
+ALWAYS_INLINE Floats from_unsigned_float8(Words bits) {
+  const Words magnitude = bits & 0x7F;
+  return Ints(magnitude) < 8 ? to_floats(Ints(magnitude)) * 0x1p-9f : Floats((magnitude << 20) + (120u << 23));
+}
+
+// Calls `use` with a number from the list as a compile-time constant.
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+template <int First, int... Rest, typename Use>
+auto with_constant(int value, Use use) {
+  if (value == First) return use(Constant<First>{});
+  if constexpr (sizeof...(Rest) > 0) return with_constant<Rest...>(value, use);
+  __builtin_trap();
+}
+
+// A field of floats, for every group of a span. If it has integer multipliers, it is one float for them all.
+template <int Groups, typename Read>
+ALWAYS_INLINE void spread_factors(const uint32_t* words, const Field floats, const Field multipliers, Floats* factors,
+                                  Read read) {
+  if (multipliers.values == 0) {
+    const unsigned sharing = Groups >> __builtin_ctz(floats.values);
+    for (unsigned f = 0, group = 0; group < Groups; ++f) {
+      const Floats value = read(field_bits(words, floats, f)) * floats.step;
+      for (const unsigned end = group + sharing; group < end; ++group) factors[group] = value;
+    }
+    return;
+  }
+  const Floats value = read(field_bits(words, floats, 0)) * floats.step;
+  const Floats unit = value * multipliers.step, zero = value * float(-multipliers.zero_point);
+  const uint32_t* const first = words + multipliers.first / 32 * kTileRows;
+  with_constant<4, 8>(multipliers.stride, [&](auto stride) {
+    UNROLL for (int group = 0, bit = 0; group < Groups; ++group, bit += stride.value) {
+      const Words raw = load<Words>(first + bit / 32 * kTileRows) >> bit % 32 & ((1u << stride.value) - 1);
+      factors[group] = to_floats(Ints(raw)) * unit + zero;
+    }
+  });
+}
+
+template <int Groups>
+void decode_factors(const uint32_t* words, const Field& floats, const Field& multipliers, Floats* factors) {
+  const auto with = [&](auto read) { spread_factors<Groups>(words, floats, multipliers, factors, read); };
+  switch (floats.number) {
+    case Number::kFloat16: return with([](Words bits) { return from_float16(__builtin_convertvector(bits, Halves)); });
+    case Number::kBfloat16: return with([](Words bits) { return Floats(bits << 16); });
+    case Number::kFloat32: return with([](Words bits) { return Floats(bits); });
+    case Number::kE8M0: return with([](Words bits) { return Floats((bits & 0xFF) << 23); });
+    case Number::kUnsignedE4M3:  // ggml reads its NaN as zero
+      return with([](Words bits) { return from_unsigned_float8((bits & 0xFF) == 0x7F ? Words{} : bits); });
+    default: __builtin_trap();
+  }
+}
+
+// weight = scales[group] * byte + offsets[group]
+template <int Groups>
+ALWAYS_INLINE void decode_scales(const Description& is, const uint32_t* words, Floats* scales, Floats* offsets) {
+  decode_factors<Groups>(words, is.scales, is.sub_scales, scales);
+  if (is.offsets.values) return decode_factors<Groups>(words, is.offsets, is.sub_offsets, offsets);
+  for (int g = 0; g < Groups; ++g) offsets[g] = scales[g] * float(-is.zero_point);
+}
+
+// Four weights of each row, one in each byte, from a plane of Width bits.
+template <int Width>
+ALWAYS_INLINE Words plane_step(const uint32_t* plane, int block, int step) {
+  constexpr int kSlots = 8 / Width;
+  const Words words = load<Words>(plane + (block * Width + step / kSlots) * kTileRows);
+  return words >> (step % kSlots * Width) & kEveryByte * ((1u << Width) - 1);
+}
+
+// Every coding unpacks a block of 32 weights, for kRowVectors * kLanes rows, to unsigned bytes.
+using BlockBytes = Words[kRowVectors][kBlockSteps];
+using Unpack = void (*)(const Matrices&, SpanWords, int block, BlockBytes&);
+
+template <typename Step>
+ALWAYS_INLINE void for_each_step(SpanWords span, BlockBytes& bytes, Step step) {
+  UNROLL for (int v = 0; v < kRowVectors; ++v) {
+    UNROLL for (int s = 0; s < kBlockSteps; ++s) bytes[v][s] = step(span.from_row(v * kLanes), s);
+  }
+}
+
+template <int Bits>
+ALWAYS_INLINE void unpack_linear(const Matrices&, SpanWords span, int block, BlockBytes& bytes) {
+  constexpr int kLow = Bits >= 8 ? 8 : Bits >= 4 ? 4 : Bits >= 2 ? 2 : 1;
+  for_each_step(span, bytes, [&](SpanWords rows, int s) {
+    Words codes = plane_step<kLow>(rows.codes, block, s);
+    if constexpr (Bits > kLow) codes |= plane_step<Bits - kLow>(rows.codes + kLow * kSpanBlocks * kTileRows, block, s) << kLow;
+    return codes;
+  });
+}
+
+ALWAYS_INLINE void unpack_table(const Matrices& matrices, SpanWords span, int block, BlockBytes& bytes) {
+  const ByteTable table(matrices.is.table);
+  for_each_step(span, bytes, [&](SpanWords rows, int s) { return table[plane_step<4>(rows.codes, block, s)]; });
+}
+
+// TRIT_BYTES and TRIT_POWERS in quant/blocks.py, for steps of four weights.
+ALWAYS_INLINE void unpack_trits(const Matrices&, SpanWords span, int block, BlockBytes& bytes) {
+  static constexpr uint16_t kPowers[] = {1, 3, 9, 27, 81};
+  for_each_step(span, bytes, [&](SpanWords rows, int s) {
+    const int step = block * kBlockSteps + s;
+    const int word = block < 5 ? s : step < 60 ? 8 + s % 4 : 12, digit = block < 5 ? block : step < 60 ? step / 4 - 10 : s - 4;
+    const Words four = load<Words>(rows.fields + word * kTileRows);
+    // With a byte in the top of 16 bits, multiplying wraps it as the format does.
+    const auto trit = [&](Words tops) { return Words(high_product(UnsignedShorts(tops) * kPowers[digit], 3)); };
+    return trit(four << 8 & 0xFF00FF00) | trit(four & 0xFF00FF00) << 8;
+  });
+}
+
+// A level from `Codebook.words`, with the sign or nudge as its fourth bit, picks from the table.
+template <int Width, int HighBits>
+void unpack_codebook(const Matrices& matrices, SpanWords span, int block, BlockBytes& bytes) {
+  constexpr int kEntrySteps = Width / 4, kEntries = kBlock / Width, kHighStride = HighBits == 3 ? 4 : HighBits;
+  const Description& is = matrices.is;
+  alignas(64) uint32_t entries[kRowVectors * kEntries * kLanes];
+  UNROLL for (int v = 0; v < kRowVectors; ++v) {
+    const uint32_t* fields = span.fields + v * kLanes;
+    const Words highs = HighBits ? field_bits(fields, is.high_indices, block * kEntries) : Words{};
+    UNROLL for (int e = 0; e < kEntries; ++e) {
+      const Words low = load<Words>(fields + (block * kEntries / 4 + e / 4) * kTileRows) >> e % 4 * 8;
+      store(entries + (v * kEntries + e) * kLanes, (low & 0xFF) | (highs >> e * kHighStride & ((1 << HighBits) - 1)) << 8);
+    }
+  }
+  // In scalar code, which on AMD's cores is quicker than a gather. The asm keeps the compiler from making one.
+  const uint32_t* const codebook = matrices.codebook;
+  UNROLL for (int at = 0; at < kRowVectors * kEntries * kLanes; at += 2) {
+    const uint64_t indices = load<uint64_t>(entries + at);
+    uint64_t pair = codebook[uint32_t(indices)] | uint64_t{codebook[indices >> 32]} << 32;
+    asm("" : "+r"(pair));
+    store(entries + at, pair);
+  }
+
+  const ByteTable table(is.table);
+  const bool has_signs = is.code_bits;
+  const int nudges = is.nudges.values / kSpanBlocks;
+  UNROLL for (int v = 0; v < kRowVectors; ++v) {
+    const SpanWords rows = span.from_row(v * kLanes);
+    const Words flags = has_signs ? load<Words>(rows.codes + block * kTileRows) : field_bits(rows.fields, is.nudges, block * nudges);
+    UNROLL for (int s = 0; s < kBlockSteps; ++s) {
+      const int e = s / kEntrySteps;
+      const Words levels = load<Words>(entries + (v * kEntries + e) * kLanes) >> s % kEntrySteps * 2 & kEveryByte * (Width == 8 ? 3 : 7);
+      const Words flag = has_signs ? flags >> s << 3 : -(flags >> e * nudges / kEntries & 1);
+      bytes[v][s] = table[levels | (flag & kEveryByte * 8)];
+    }
+  }
+}
+
+Unpack choose_unpack(const Description& is) {
+  switch (is.coding) {
+    case Coding::kTable: return unpack_table;
+    case Coding::kTrits: return unpack_trits;
+    case Coding::kCodebook:
+      return with_constant<0, 1, 2, 3>(__builtin_ctz(is.codebook_words / 256), [&](auto high) -> Unpack {
+        return is.indices.values == kSpan / 8 ? unpack_codebook<8, high.value> : unpack_codebook<4, high.value>;
+      });
+    default: return with_constant<1, 2, 3, 4, 5, 6, 8>(is.code_bits, [](auto bits) -> Unpack { return unpack_linear<bits.value>; });
+  }
+}
+
+}  // namespace
+}  // namespace moejax

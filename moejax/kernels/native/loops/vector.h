@@ -1,0 +1,286 @@
+// The vector primitives. Nothing else depends on the instruction set.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace {
+
+#if defined(__AVX512BW__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+template <typename T, int N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(N * sizeof(T))));
+};
+using Floats = VectorOf<float, kLanes>::Type;
+using Ints = VectorOf<int32_t, kLanes>::Type;
+using Words = VectorOf<uint32_t, kLanes>::Type;
+using Halves = VectorOf<uint16_t, kLanes>::Type;
+using Bytes = VectorOf<int8_t, kLanes>::Type;
+using Shorts = VectorOf<int16_t, 2 * kLanes>::Type;
+using UnsignedShorts = VectorOf<uint16_t, 2 * kLanes>::Type;
+
+template <typename T>
+ALWAYS_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename T>
+ALWAYS_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Into the second-level cache, which measures a fifth faster in decoding than the first.
+ALWAYS_INLINE void prefetch(const void* from, int bytes) {
+  for (int at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
+}
+
+template <typename T>
+ALWAYS_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <typename T>
+ALWAYS_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T, int N = kLanes, typename Combine>
+ALWAYS_INLINE T reduce(typename VectorOf<T, N>::Type vector, Combine combine) {
+  if constexpr (N == 2) {
+    return combine(vector[0], vector[1]);
+  } else {
+    typename VectorOf<T, N / 2>::Type halves[2];
+    __builtin_memcpy(halves, &vector, sizeof vector);
+    return reduce<T, N / 2>(combine(halves[0], halves[1]), combine);
+  }
+}
+
+constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) { return larger(a, b); };
+
+ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// Width floats, over and over.
+template <int Width>
+ALWAYS_INLINE Floats load_repeated(const float* from) {
+  if constexpr (Width == 1) return splat(*from);
+  if constexpr (Width == 2) return Floats(load<uint64_t>(from) + VectorOf<uint64_t, kLanes / 2>::Type{});
+#if defined(__AVX512BW__)
+  if constexpr (Width == 4) return Floats(_mm512_maskz_broadcast_f32x4(0xFFFF, _mm_loadu_ps(from)));
+  if constexpr (Width == 8) return Floats(_mm512_maskz_broadcast_f32x8(0xFFFF, _mm256_loadu_ps(from)));
+#elif defined(__AVX2__)
+  if constexpr (Width == 4) return Floats(_mm256_set_m128(_mm_loadu_ps(from), _mm_loadu_ps(from)));
+#endif
+}
+
+template <int... Lane>
+constexpr Ints number_lanes(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+constexpr Ints kLaneNumbers = number_lanes(std::make_integer_sequence<int, kLanes>{});
+
+// For constant sources.
+ALWAYS_INLINE Floats shuffle(Floats value, Ints sources) {
+#ifdef __clang__
+  Floats moved;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) moved[lane] = value[sources[lane]];
+  return moved;
+#else
+  return __builtin_shuffle(value, sources);
+#endif
+}
+
+// Each run of Width lanes is combined, into all of them.
+template <int Width, typename Combine>
+ALWAYS_INLINE Floats reduce_runs(Floats value, Combine combine) {
+  if constexpr (Width == 1) return value;
+  else return reduce_runs<Width / 2>(combine(value, shuffle(value, kLaneNumbers ^ Width / 2)), combine);
+}
+
+// Lane i of each run of Width lanes gets the sum of that run in vectors[i * stride].
+template <int Width>
+ALWAYS_INLINE Floats sum_runs(const Floats* vectors, int stride) {
+  if constexpr (Width == 1) {
+    return *vectors;
+  } else {
+    const Floats low = sum_runs<Width / 2>(vectors, stride), high = sum_runs<Width / 2>(vectors + Width / 2 * stride, stride);
+    const Ints upper = kLaneNumbers & Width / 2;
+    return (upper ? high : low) + shuffle(upper ? low : high, kLaneNumbers ^ Width / 2);
+  }
+}
+
+ALWAYS_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+// To nearest, for magnitudes under 2^22.
+ALWAYS_INLINE Ints round_to_ints(Floats value) { return Ints(Words(value + 12582912.0f) - 0x4B400000u); }
+
+ALWAYS_INLINE Words widen(Halves value) {
+#if defined(__AVX512BW__)
+  return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(value)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(value)));
+#else
+  return __builtin_convertvector(value, Words);
+#endif
+}
+
+// For values that fit. GCC would move the lanes one at a time.
+ALWAYS_INLINE Bytes narrow(Ints value) {
+#if defined(__AVX512BW__)
+  return Bytes(_mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(value)));
+#elif defined(__AVX2__)
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1));
+  return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+#else
+  return __builtin_convertvector(__builtin_convertvector(value, Halves), Bytes);
+#endif
+}
+
+ALWAYS_INLINE Floats from_bfloat16(Halves value) { return Floats(widen(value) << 16); }
+
+ALWAYS_INLINE Floats from_float16(Halves value) {
+#if defined(__AVX512BW__)
+  return Floats(_mm512_maskz_cvtph_ps(0xFFFF, __m256i(value)));
+#elif defined(__AVX2__)
+  return Floats(_mm256_cvtph_ps(__m128i(value)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return Floats(vcvt_f32_f16(float16x4_t(value)));
+#else
+  // Subnormals, common among scales, go through an integer: XLA's threads flush them as floats.
+  const Words bits = widen(value), magnitude = bits & 0x7FFF;
+  const Words normal = (magnitude << 13) + (112u << 23), subnormal = Words(to_floats(Ints(magnitude)) * 0x1p-24f);
+  const Words finite = magnitude < 0x400 ? subnormal : normal;
+  return Floats((magnitude < 0x7C00 ? finite : normal | 0x7F800000u) | (bits & 0x8000) << 16);
+#endif
+}
+
+// Relative error under 3e-7; 0 below -87.
+ALWAYS_INLINE Floats exponential(Floats x) {
+  const Floats bounded = larger(splat(-87.0f), smaller(splat(87.0f), x));
+  const Ints twos = round_to_ints(bounded * 1.44269504f);
+  const Floats r = bounded - to_floats(twos) * 0.693359375f + to_floats(twos) * 2.12194440e-4f;
+  Floats series = r * (1.0f / 720) + 1.0f / 120;
+  series = (series * r + 1.0f / 24) * r + 1.0f / 6;
+  series = ((series * r + 0.5f) * r + 1.0f) * r + 1.0f;
+  return x < -87.0f ? Floats{} : series * Floats((Words(twos) + 127) << 23);
+}
+
+// The upper 16 bits of each product.
+ALWAYS_INLINE UnsignedShorts high_product(UnsignedShorts a, uint16_t b) {
+#if defined(__AVX512BW__)
+  return UnsignedShorts(_mm512_mulhi_epu16(__m512i(a), _mm512_set1_epi16(b)));
+#elif defined(__AVX2__)
+  return UnsignedShorts(_mm256_mulhi_epu16(__m256i(a), _mm256_set1_epi16(b)));
+#else
+  return UnsignedShorts((Words(a) & 0xFFFF) * b >> 16 | ((Words(a) >> 16) * b & 0xFFFF0000));
+#endif
+}
+
+// Sixteen bytes, from which each byte of a vector picks one.
+class ByteTable {
+ public:
+  ALWAYS_INLINE explicit ByteTable(const uint8_t* bytes) {
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) repeated_[lane] = load<uint32_t>(bytes + lane % 4 * 4);
+  }
+
+  ALWAYS_INLINE Words operator[](Words indices) const {
+#if defined(__AVX512BW__)
+    return Words(_mm512_shuffle_epi8(__m512i(repeated_), __m512i(indices)));
+#elif defined(__AVX2__)
+    return Words(_mm256_shuffle_epi8(__m256i(repeated_), __m256i(indices)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return Words(vqtbl1q_u8(uint8x16_t(repeated_), uint8x16_t(indices)));
+#else
+    using Sixteen = VectorOf<uint8_t, 16>::Type;
+    Sixteen picked;
+    UNROLL for (int i = 0; i < 16; ++i) picked[i] = Sixteen(repeated_)[Sixteen(indices)[i]];
+    return Words(picked);
+#endif
+  }
+
+ private:
+  Words repeated_;
+};
+
+#if !defined(__AVX512VNNI__) && !defined(__ARM_FEATURE_DOTPROD)
+// Unsigned bytes times signed bytes, neighbours added.
+ALWAYS_INLINE Shorts multiply_byte_pairs(Words a, Ints b) {
+#if defined(__AVX512BW__)
+  return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+#else
+  const Shorts even = Shorts((Words(b) & 0x00FF00FF) << 8) >> 8;
+  return Shorts(a & 0x00FF00FF) * even + Shorts(a >> 8 & 0x00FF00FF) * (Shorts(b) >> 8);
+#endif
+}
+
+ALWAYS_INLINE Ints add_short_pairs(Shorts a) {
+#if defined(__AVX512BW__)
+  return Ints(_mm512_madd_epi16(__m512i(a), _mm512_set1_epi16(1)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), _mm256_set1_epi16(1)));
+#else
+  return (Ints(Words(a) << 16) >> 16) + (Ints(a) >> 16);
+#endif
+}
+#endif
+
+// In each lane, the dot product of Steps words of unsigned Bits-wide codes with 4 * Steps activations.
+template <int Bits, int Steps>
+ALWAYS_INLINE Ints dot_bytes(const Words* codes, const int8_t* activations) {
+  Ints sum{};
+#ifdef __AVX512VNNI__
+  UNROLL for (int s = 0; s < Steps; ++s) {
+    const __m512i four = _mm512_set1_epi32(load<int32_t>(activations + 4 * s));
+    sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes[s]), four));
+  }
+#elif defined(__ARM_FEATURE_DOTPROD)
+  // Both operands are signed here, so whole bytes lose 128, which the activations' sum puts back.
+  const auto code = [&](int s) { return int8x16_t(Bits == 8 ? codes[s] ^ 0x80808080 : codes[s]); };
+  UNROLL for (int s = 0; s < Steps; s += 4) {
+    const int8x16_t sixteen = vld1q_s8(activations + 4 * s);
+    if constexpr (Bits == 8) sum += 128 * vaddlvq_s8(sixteen);
+    const int32x4_t half = vdotq_laneq_s32(vdotq_laneq_s32(int32x4_t(sum), code(s), sixteen, 0), code(s + 1), sixteen, 1);
+    sum = Ints(vdotq_laneq_s32(vdotq_laneq_s32(half, code(s + 2), sixteen, 2), code(s + 3), sixteen, 3));
+  }
+#else
+  if constexpr (Bits == 8) {  // a pair of products would overflow 16 bits
+    Words low[Steps], high[Steps];
+    UNROLL for (int s = 0; s < Steps; ++s) low[s] = codes[s] & 0x0F0F0F0F, high[s] = codes[s] >> 4 & 0x0F0F0F0F;
+    sum = dot_bytes<4, Steps>(low, activations) + 16 * dot_bytes<4, Steps>(high, activations);
+  } else {
+    constexpr int kFit = 128 >> Bits, kRun = kFit < Steps ? kFit : Steps;  // steps that 16 bits can hold
+    UNROLL for (int first = 0; first < Steps; first += kRun) {
+      Shorts run{};
+      UNROLL for (int s = first; s < first + kRun; ++s) {
+        run += multiply_byte_pairs(codes[s], Ints{} + load<int32_t>(activations + 4 * s));
+      }
+      sum += add_short_pairs(run);
+    }
+  }
+#endif
+  return sum;
+}
+
+}  // namespace

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+namespace moejax {
+
+// One thread's view of a job. Each starts on an even share of the items and works through it in order, which keeps
+// its reads one stream. One that runs out takes the later half of what another has left.
+class WorkQueue {
+ public:
+  struct alignas(8) Range {
+    uint32_t begin, end;
+  };
+  struct alignas(64) Share {
+    std::atomic<Range> left;
+  };
+
+  WorkQueue(Share* shares, int threads, int own) : shares_(shares), threads_(threads), own_(own) {}
+
+  template <typename Visit>
+  void for_each(Visit visit) {
+    for (int64_t item; take(item) || steal(item);) visit(item);
+  }
+
+ private:
+  bool take(int64_t& item);
+  bool steal(int64_t& item);
+
+  Share* const shares_;
+  const int threads_, own_;
+};
+
+// Calls `work` on this thread and on any of the pool's that arrive in time. There are fewer than 2^32 items.
+void run_in_parallel(int64_t items, const std::function<void(WorkQueue&)>& work);
+
+}  // namespace moejax

@@ -1,0 +1,103 @@
+"""Repacking weights for the C++ kernels, and describing them in a call."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jax import Array
+
+from moejax.kernels.dispatch import Target
+from moejax.kernels.native.library import kernel, library
+from moejax.quant import CPU_TILES, PackedWeight, Weight
+from moejax.quant.blocks import BlockFormat, Field
+from moejax.quant.layouts import bit_moves, file_span, plane_shapes, spacing, tiled_span
+from moejax.quant.packed import aligned_empty, type_name, wrong_layout
+
+_STORAGE = {"F32": 1, "BF16": 2, "F16": 3}  # `Storage` in loops.h, where 0 is packed
+_DESCRIPTION_WORDS = 57
+
+
+class _Repacking(ctypes.Structure):
+    _fields_ = [("arrays", ctypes.c_void_p * 6), ("sizes", ctypes.c_int64 * 6)]
+
+
+def _repack(weight: PackedWeight) -> PackedWeight:
+    """`quant.packed.to_layout`, but with nothing to compile and no temporaries."""
+    data = np.ascontiguousarray(weight.planes[0])
+    source = file_span(weight.format)
+    moves = bit_moves(source, tiled_span(weight.format, CPU_TILES))
+    (shape,) = plane_shapes(weight.format, CPU_TILES, weight.rows, weight.columns)
+    words = aligned_empty(data.shape[:-2] + shape, np.uint32)
+    arrays = tuple(array.ctypes.data for array in (data, words, *moves))
+    sizes = (math.prod(data.shape[:-2]), *data.shape[-2:], source.block_bytes, *moves.masks.shape)
+    library().moejax_repack(ctypes.byref(_Repacking(arrays, sizes)))
+    return replace(weight, planes=(words,), layout=CPU_TILES)  # type: ignore[arg-type]
+
+
+def place(target: Target, weight: Weight) -> Weight:
+    return jax.device_put(_repack(weight) if isinstance(weight, PackedWeight) else weight, target.device)
+
+
+def unsupported(weights: Sequence[Weight]) -> str | None:
+    for weight in weights:
+        if not isinstance(weight, PackedWeight) and type_name(weight) not in _STORAGE:
+            return f"it has no product for {weight.dtype} weights"
+    return wrong_layout(weights, CPU_TILES)
+
+
+def _describe_field(span: BlockFormat, field: Field | None) -> list[int]:
+    if field is None:
+        return [0] * 6
+    return [
+        *spacing(span, field),
+        field.count,
+        field.zero_point,
+        field.number,
+        int(np.float32(field.step).view(np.int32)),
+    ]
+
+
+def _describe_bytes(span: BlockFormat) -> list[int]:
+    """How many bits an unpacked weight takes, its zero point, and the table that gives it if there is one."""
+    if span.codebook:
+        levels = np.resize(span.codebook.levels, 8)
+        values = np.concatenate([levels, -levels] if span.codes else [levels + 1, levels - 1])
+    elif span.table:
+        values = np.array(span.table)
+    else:
+        return [span.code_bits or 2, span.codes.zero_point if span.codes else 1, 0, 0, 0, 0]
+    table = (values - values.min()).astype(np.uint8)
+    return [int(table.max()).bit_length(), -values.min(), *table.view(np.int32)]
+
+
+def describe(weight: Weight) -> list[int]:
+    shape = [math.prod(weight.shape[:-2]), *weight.shape[-2:]]
+    if not isinstance(weight, PackedWeight):
+        return [_STORAGE[type_name(weight)], *shape] + [0] * (_DESCRIPTION_WORDS - 4)
+    span = tiled_span(weight.format, CPU_TILES)
+    book = span.codebook.words.view(np.int32).tolist() if span.codebook else []
+    for multipliers in filter(None, (span.sub_scales, span.sub_offsets)):  # as `spread_factors` reads them
+        first, stride = spacing(span, multipliers)
+        assert (first % 32, span.scales.count, stride in (4, 8)) == (0, 1, True)
+    sizes = [span.code_bits, span.group_size, weight.planes[0].shape[-2], len(book)]
+    fields = (
+        span.scales,
+        span.sub_scales,
+        span.offsets,
+        span.sub_offsets,
+        span.indices,
+        span.high_indices,
+        span.nudges,
+    )
+    places = [number for field in fields for number in _describe_field(span, field)]
+    return [0, *shape, span.coding, *sizes, *_describe_bytes(span), *places, *book]
+
+
+def call_with_weights(
+    handler: str, results_like: Sequence[Array], *operands: Array, weights: Sequence[Weight]
+) -> list[Array]:
+    descriptions = np.array([word for weight in weights for word in describe(weight)], np.int32)
+    return list(kernel(handler, results_like)(*operands, *jax.tree.leaves(weights), descriptions=descriptions))

@@ -1,0 +1,149 @@
+"""From router logits to experts."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float32, Int32
+
+from moejax.errors import MoejaxError, require_integer, require_number, require_one_of
+from moejax.kernels.tiles import NO_EXPERT
+
+_NEVER = -1e30  # a logit. Infinity would give NaN where a token is left no expert at all
+# As logarithms, so that renormalising stays exact where the scores themselves would underflow.
+_LOG_SCORES = {
+    "softmax": jax.nn.log_softmax,
+    "sigmoid": jax.nn.log_sigmoid,
+    "sqrt_softplus": lambda z: jnp.where(z < -20, z, jnp.log(jax.nn.softplus(jnp.maximum(z, -20)))) / 2,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    """The default is Qwen3's router."""
+
+    scoring: str = "softmax"
+    renormalise: bool = True
+    biased: bool = False  # a bias is added to the scores for choosing, but not for weighting
+    scale: float = 1.0  # of the weights
+    groups: int = 1  # of consecutive experts
+    groups_per_token: int = 1
+    group_ranked_by: int = 2  # the sum of its best so many scores
+
+    def __post_init__(self) -> None:
+        require_one_of("the router's scoring", self.scoring, _LOG_SCORES)
+        require_number("the router's scale", self.scale, 1e-6, 1e6)
+        require_integer("the router's groups", self.groups, 1, 4096)
+        require_integer(f"with {self.groups} groups, groups per token", self.groups_per_token, 1, self.groups)
+        require_integer("the scores that rank a group", self.group_ranked_by, 1, 4096)
+
+    def reachable(self, expert_count: int) -> int:
+        """How many experts a token chooses among."""
+        size, spare = divmod(expert_count, self.groups)
+        if spare or (self.groups > 1 and size < self.group_ranked_by):
+            raise MoejaxError(
+                f"{expert_count} experts cannot form {self.groups} equal groups of at least {self.group_ranked_by}"
+            )
+        return size * self.groups_per_token
+
+
+class ExpertChoice(NamedTuple):
+    ids: Int32[Array, "*tokens k"]
+    weights: Float32[Array, "*tokens k"]
+
+
+class Steering(NamedTuple):
+    """A user's changes to one router's decisions."""
+
+    bias: Float32[Array, "*layers experts"]  # added to the logits, so it moves the weights too
+    mask: Bool[Array, "*layers experts"]  # never chosen, as if pruned
+    zero: Bool[Array, "*layers experts"]  # chosen as before, but with weight 0
+    top_p: Float32[Array, "*layers"]  # keep the fewest of the chosen that carry this share of their weight
+
+
+def _top_by_rank(keys: Array, count: int) -> Array:
+    """`lax.top_k` without its sort, which on a GPU takes longer than a token's experts do."""
+    experts = jnp.arange(keys.shape[-1])
+    own, other = keys[..., :, None], keys[..., None, :]
+    ranks = ((other > own) | ((other == own) & (experts < experts[:, None]))).sum(axis=-1)
+    return jnp.where(ranks[..., None, :] == jnp.arange(count)[:, None], experts, 0).sum(axis=-1, dtype=jnp.int32)
+
+
+def _top_by_sort(keys: Array, count: int) -> Array:
+    return lax.top_k(keys, count)[1]
+
+
+def _top(keys: Array, count: int) -> Array:
+    keys = jnp.where(jnp.isnan(keys), jnp.inf, jnp.where(keys == 0, 0, keys))  # a sort puts 0 above -0
+    return lax.platform_dependent(
+        keys, cuda=partial(_top_by_rank, count=count), default=partial(_top_by_sort, count=count)
+    )
+
+
+def _kept_groups(scores: Array, config: RouterConfig) -> Array:
+    grouped = scores.reshape(*scores.shape[:-1], config.groups, -1)
+    merit = jnp.take_along_axis(grouped, _top(grouped, config.group_ranked_by), axis=-1).sum(axis=-1)
+    group_of = jnp.arange(scores.shape[-1]) // grouped.shape[-1]
+    return (_top(merit, config.groups_per_token)[..., None] == group_of).any(axis=-2)
+
+
+def _replayed(live: Array, recorded: Array, steering: Steering | None) -> Array:
+    """A token with no recorded expert at all is routed live."""
+    count = live.shape[-1]
+    padding = [(0, 0)] * (live.ndim - 1) + [(0, max(0, count - recorded.shape[-1]))]
+    recorded = jnp.pad(recorded[..., :count], padding, constant_values=NO_EXPERT)
+    ids = jnp.where((recorded != NO_EXPERT).any(axis=-1, keepdims=True), recorded, live)
+    return ids if steering is None else jnp.where(steering.mask[ids], NO_EXPERT, ids)
+
+
+def _within_top_p(log_weights: Array, top_p: Array) -> Array:
+    shares, places = jax.nn.softmax(log_weights), jnp.arange(log_weights.shape[-1])
+    own, other = shares[..., :, None], shares[..., None, :]
+    ahead = (other > own) | ((other == own) & (places < places[:, None]))
+    return (jnp.where(ahead, other, 0).sum(axis=-1) < top_p) | ~ahead.any(axis=-1) | (top_p == 1)
+
+
+def log_scores_of(logits: Float32[Array, "*tokens experts"], config: RouterConfig) -> Float32[Array, "*tokens experts"]:
+    return _LOG_SCORES[config.scoring](logits)
+
+
+def choose_experts(
+    logits: Float32[Array, "*tokens experts"],
+    count: int,
+    config: RouterConfig,
+    bias: Float32[Array, " experts"] | None = None,
+    steering: Steering | None = None,
+    replay: Int32[Array, "*tokens _"] | None = None,
+    limits: Int32[Array, "*tokens 1"] | None = None,
+) -> ExpertChoice:
+    """Best first. Ties go to the lower id. A place left empty has `NO_EXPERT` and weight 0.
+
+    `limits` gives a token fewer than `count`.
+    """
+    if steering:
+        logits = jnp.where(steering.mask, _NEVER, logits + steering.bias)
+    log_scores = log_scores_of(logits, config)
+    scores = jnp.exp(log_scores) if bias is None else jnp.exp(log_scores) + bias
+    keys = logits if bias is None else scores  # every scoring keeps the logits' order, but may round them together
+    if config.groups_per_token < config.groups:
+        keys = jnp.where(
+            _kept_groups(jnp.where(steering.mask, _NEVER, scores) if steering else scores, config), keys, _NEVER
+        )
+    ids = _top(lax.stop_gradient(jnp.where(steering.mask, -jnp.inf, keys) if steering else keys), count)
+    if replay is not None:
+        ids = _replayed(ids, replay, steering)
+    if limits is not None:
+        ids = jnp.where(jnp.arange(count) < limits, ids, NO_EXPERT)
+    cancels = config.renormalise and config.scoring == "softmax"
+    chosen = jnp.take_along_axis(logits if cancels else log_scores, ids, axis=-1, mode="promise_in_bounds")
+    if steering:
+        ids = jnp.where(_within_top_p(jnp.where(ids == NO_EXPERT, _NEVER, chosen), steering.top_p), ids, NO_EXPERT)
+    if steering or replay is not None or limits is not None:
+        chosen = jnp.where(ids == NO_EXPERT, _NEVER, chosen)
+    weights = config.scale * (jax.nn.softmax(chosen) if config.renormalise else jnp.exp(chosen))
+    if steering or limits is not None:
+        weights = jnp.where((ids == NO_EXPERT) | (steering.zero[ids] if steering else False), 0, weights)
+    return ExpertChoice(ids, weights)

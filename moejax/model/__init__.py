@@ -1,0 +1,20 @@
+"""The decoder, as Flax NNX modules."""
+
+from moejax.kernels import RouterConfig
+from moejax.model.cache import KVCache
+from moejax.model.config import FAMILIES, ModelConfig, Yarn
+from moejax.model.decoder import Decoder, Output
+from moejax.model.routing import Routing
+from moejax.model.weights import weight_shapes
+
+__all__ = [
+    "FAMILIES",
+    "Decoder",
+    "KVCache",
+    "ModelConfig",
+    "Output",
+    "RouterConfig",
+    "Routing",
+    "Yarn",
+    "weight_shapes",
+]

@@ -1,0 +1,155 @@
+"""The settings that define a model, and the table of families."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from moejax.errors import MoejaxError, require_integer, require_number, require_one_of
+from moejax.kernels import RouterConfig
+
+# Far above any real model, and low enough that a damaged file is refused before anything is built.
+MAX_LAYERS = 1024
+MAX_EXPERTS = 4096
+_LIMITS = {
+    "vocabulary_size": 1 << 22,
+    "hidden_size": 1 << 17,
+    "layer_count": MAX_LAYERS,
+    "head_count": 1024,
+    "key_head_count": 1024,
+    "head_size": 1024,
+    "max_positions": 1 << 24,
+}
+_MAX_WIDTH = 1 << 20
+
+
+@dataclass(frozen=True)
+class Family:
+    """All that differs between the architectures. No layer asks which one it is in."""
+
+    gguf_name: str
+    hugging_face_names: tuple[str, ...]
+    has_experts: bool
+    qk_norm: bool
+    gguf_interleaves_rope: bool = False  # its GGUF files reorder each head's query and key rows
+    has_multipliers: bool = False
+    dense_key_is_expert_width: bool = False
+    always_renormalises: bool = False
+    multimodal: bool = False  # its positions have three axes, and its checkpoints more than a text decoder
+
+
+FAMILIES = (
+    Family("qwen3moe", ("qwen3_moe",), has_experts=True, qk_norm=True),
+    Family("qwen3", ("qwen3",), has_experts=False, qk_norm=True),
+    Family("qwen3vlmoe", ("qwen3_vl_moe",), has_experts=True, qk_norm=True, always_renormalises=True, multimodal=True),
+    Family("qwen3vlmoe", ("qwen3_omni_moe", "qwen3_omni_moe_thinker"), has_experts=True, qk_norm=True, multimodal=True),
+    Family(
+        "granitemoe",
+        ("granitemoe",),
+        has_experts=True,
+        qk_norm=False,
+        gguf_interleaves_rope=True,
+        has_multipliers=True,
+        dense_key_is_expert_width=True,
+        always_renormalises=True,
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_positions: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None  # 1 + 0.1 ln(factor) if not given
+
+    def __post_init__(self) -> None:
+        require_number("YaRN's factor", self.factor, 1, 1e6)
+        require_integer("YaRN's original length", self.original_positions, 1, _LIMITS["max_positions"])
+        for name in ("beta_fast", "beta_slow", "attention_factor"):
+            if getattr(self, name) is not None:
+                require_number(f"YaRN's {name}", getattr(self, name), 1e-6, 1e6)
+
+    @property
+    def amplitude(self) -> float:
+        return self.attention_factor or 1 + 0.1 * math.log(self.factor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    family: str = "qwen3moe"
+    vocabulary_size: int
+    hidden_size: int
+    layer_count: int
+    head_count: int
+    key_head_count: int
+    head_size: int
+    max_positions: int
+    expert_count: int = 0
+    expert_counts: tuple[int, ...] = ()  # of each sparse layer, if pruning left them uneven; the most is expert_count
+    experts_per_token: int = 0
+    expert_width: int = 0
+    router: RouterConfig = field(default_factory=RouterConfig)
+    dense_layers: tuple[int, ...] = ()  # in a model with experts, the layers that have none
+    dense_width: int = 0
+    qk_norm: bool = True
+    tied_embeddings: bool = False
+    norm_epsilon: float = 1e-6
+    rope_theta: float = 1e6
+    yarn: Yarn | None = None
+    rope_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, height and width
+    attention_scale: float | None = None  # head_size ** -0.5 if not given
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, limit in _LIMITS.items():
+            require_integer(name, getattr(self, name), 1, limit)
+        require_one_of("family", self.family, {family.gguf_name: None for family in FAMILIES})
+        for layer in self.dense_layers:
+            require_integer("each of dense_layers", layer, 0, self.layer_count - 1)
+        require_integer("expert_count", self.expert_count, 0, MAX_EXPERTS)
+        if self.sparse_layers:
+            require_integer("expert_width", self.expert_width, 1, _MAX_WIDTH)
+            for count in self.expert_counts:
+                require_integer("each of expert_counts", count, 1, self.expert_count)
+            if len(self.expert_counts) not in (0, len(self.sparse_layers)):
+                raise MoejaxError(f"expert_counts needs an entry for each of {len(self.sparse_layers)} sparse layers")
+            self.check_experts_per_token(self.experts_per_token)
+        if len(self.sparse_layers) < self.layer_count:
+            require_integer("dense_width", self.dense_width, 1, _MAX_WIDTH)
+        if self.head_count % self.key_head_count:
+            raise MoejaxError(f"{self.head_count} query heads cannot share {self.key_head_count} key heads equally")
+        if self.head_size % 2:
+            raise MoejaxError(f"head_size must be even for RoPE, not {self.head_size}")
+        if len(self.rope_sections) not in (0, 3):
+            raise MoejaxError(f"M-RoPE needs three sections, not {self.rope_sections!r:.60}")
+        for section in self.rope_sections:
+            require_integer("each of M-RoPE's sections", section, 0, _LIMITS["head_size"])
+        require_number("rope_theta", self.rope_theta, 2, 1e12)
+        for name in ("norm_epsilon", "attention_scale", "embedding_scale", "residual_scale", "logit_divisor"):
+            if name != "attention_scale" or self.attention_scale is not None:
+                require_number(name, getattr(self, name), 1e-30, 1e6)
+
+    @cached_property
+    def sparse_layers(self) -> tuple[int, ...]:
+        layers = range(self.layer_count if self.expert_count else 0)
+        return tuple(layer for layer in layers if layer not in self.dense_layers)
+
+    def experts_in(self, layer: int) -> int:
+        if layer not in self.sparse_layers:
+            return 0
+        return self.expert_counts[self.sparse_layers.index(layer)] if self.expert_counts else self.expert_count
+
+    @property
+    def experts_by_layer(self) -> tuple[int, ...]:
+        return tuple(map(self.experts_in, range(self.layer_count)))
+
+    def check_experts_per_token(self, count: int, layer: int | None = None) -> None:
+        if not self.sparse_layers:
+            raise MoejaxError("experts per token cannot be set: this model has no experts")
+        held = min(self.expert_counts, default=self.expert_count) if layer is None else self.experts_in(layer)
+        reachable = self.router.reachable(held)
+        experts = f"{reachable} experts" + " in a token's groups" * (reachable < held)
+        require_integer(f"with {experts}, experts per token", count, 1, reachable)

@@ -1,0 +1,175 @@
+"""Changes to a model's routing, as data that enters the compiled step."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Number
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Int32
+
+from moejax.errors import MoejaxError, require_integer, require_number
+from moejax.kernels import NO_EXPERT, Steering
+from moejax.model.config import ModelConfig
+
+_FEWEST_REPLAYED = 512  # recordings are padded to a power of two from here, so that few lengths are compiled
+
+
+class LayerRouting(NamedTuple):
+    steering: Steering | None = None
+    replay: Int32[Array, "batch tokens k"] | None = None
+    limits: Int32[Array, "batch tokens 1"] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Changes to the model's own routing; `lm.route(...).routing` makes one.
+
+    Counts are static, so that fewer experts really cost less. New values for the rest compile nothing.
+    """
+
+    experts_per_token: int | tuple[int, ...] | None = field(default=None, metadata={"static": True})
+    steering: Steering | None = None  # whose arrays lead with the sparse layers
+    replay: Int32[Array, "layers batch positions k"] | None = None
+    limits: Int32[Array, "layers batch tokens"] | None = None  # for tokens that take fewer experts than the count
+
+    def counts(self, config: ModelConfig) -> tuple[int, ...]:
+        """Of experts for a token, in each sparse layer."""
+        given = config.experts_per_token if self.experts_per_token is None else self.experts_per_token
+        counts = given if isinstance(given, tuple) else (given,) * len(config.sparse_layers)
+        if self.experts_per_token is not None and not config.sparse_layers:
+            config.check_experts_per_token(1)
+        if len(counts) != len(config.sparse_layers):
+            raise MoejaxError(f"experts per token has {len(counts)} entries, for {len(config.sparse_layers)} layers")
+        for layer, count in zip(config.sparse_layers, counts, strict=True):
+            config.check_experts_per_token(count, layer)
+        return counts
+
+    def of_layer(self, index: int, experts: int, positions: Int32[Array, "batch tokens"]) -> LayerRouting:
+        """For the sparse layer with this index. Past the end of a recording, routing is live."""
+        steering = jax.tree.map(lambda array: array[index][:experts] if array.ndim > 1 else array[index], self.steering)
+        limits = None if self.limits is None else self.limits[index, ..., None]
+        if self.replay is None:
+            return LayerRouting(steering, None, limits)
+        if self.replay.shape[1] not in (1, len(positions)):
+            raise MoejaxError(f"{self.replay.shape[1]} sequences were recorded, and {len(positions)} are given")
+        at = jnp.arange(self.replay.shape[1])[:, None], positions
+        recorded = jnp.asarray(self.replay)[index].at[at].get(mode="fill", fill_value=NO_EXPERT)
+        return LayerRouting(steering, recorded, limits)
+
+    def by_row(
+        self, config: ModelConfig, counts: Int32[Array, " batch"], largest: int, real: Bool[Array, "batch tokens"]
+    ) -> "Routing":
+        """Each row takes its own count of experts, up to `largest`, or for 0 the usual one. Padding takes none."""
+        if not (usual := self.counts(config)):
+            return self
+        wanted = jnp.where(counts > 0, counts, jnp.array(usual)[:, None])
+        return replace(self, experts_per_token=tuple(max(n, largest) for n in usual), limits=wanted[..., None] * real)
+
+    def changed(self, config: ModelConfig, experts_per_token: Any, replay: Any, **steering: Any) -> "Routing":
+        """Counts, cuts and recordings replace the earlier ones. Biases, masks and zeros add to them."""
+        steering = {name: value for name, value in steering.items() if value is not None}
+        if not config.sparse_layers and (steering or replay is not None):
+            raise MoejaxError("routing cannot be changed: this model has no experts")
+        routing = self
+        if experts_per_token is not None:
+            routing = replace(routing, experts_per_token=_counts(config, self.counts(config), experts_per_token))
+        if steering:
+            routing = replace(routing, steering=_steered(config, self.steering, **steering))
+        if replay is not None:
+            routing = replace(routing, replay=_recording(config, replay, routing.experts_per_token))
+        routing.require_enough_experts(config)
+        return routing
+
+    def require_enough_experts(self, config: ModelConfig) -> None:
+        for index, (layer, count) in enumerate(zip(config.sparse_layers, self.counts(config), strict=True)):
+            masked = self.steering.mask[index].sum() if self.steering else 0
+            if (left := config.experts_in(layer) - masked) < count:
+                raise MoejaxError(f"the mask leaves layer {layer} {left} experts, and each token takes {count}")
+
+
+def _counts(config: ModelConfig, before: tuple[int, ...], given: Any) -> int | tuple[int, ...]:
+    if isinstance(given, Mapping):
+        changes = {_sparse_index(config, layer): count for layer, count in given.items()}
+        given = [changes.get(index, count) for index, count in enumerate(before)]
+    listed = isinstance(given, list | tuple) or np.ndim(given) == 1
+    counts = tuple(map(int, Routing(tuple(given) if listed else given).counts(config)))
+    return counts[0] if len(set(counts)) == 1 else counts
+
+
+def _sparse_index(config: ModelConfig, layer: Any) -> int:
+    require_integer("a layer", layer, 0, config.layer_count - 1)
+    if layer not in config.sparse_layers:
+        raise MoejaxError(f"layer {layer} is dense: it has no experts")
+    return config.sparse_layers.index(layer)
+
+
+def _place(config: ModelConfig, what: str, pair: Any) -> tuple[int, int]:
+    if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
+        raise MoejaxError(f"{what} takes (layer, expert) pairs, not {pair!r:.60}")
+    index = _sparse_index(config, pair[0])
+    require_integer(f"in layer {pair[0]}, an expert", pair[1], 0, config.experts_in(pair[0]) - 1)
+    return index, pair[1]
+
+
+def expert_table(config: ModelConfig, what: str, pairs: Any) -> Bool[np.ndarray, "layers experts"]:
+    """True at each (layer, expert)."""
+    table = np.zeros((len(config.sparse_layers), config.expert_count), bool)
+    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
+        table[_place(config, what, pair)] = True
+    return table
+
+
+def _bias_table(config: ModelConfig, bias: Any) -> np.ndarray:
+    table = np.zeros((len(config.sparse_layers), config.expert_count), np.float32)
+    if isinstance(bias, Mapping):
+        for pair, value in bias.items():
+            require_number("a bias", value, -1e9, 1e9)
+            table[_place(config, "bias", pair)] = value
+        return table
+    try:
+        table[:] = np.nan if isinstance(bias, Number) else bias
+    except (TypeError, ValueError):
+        table[:] = np.nan
+    if not (np.abs(table) <= 1e9).all():
+        raise MoejaxError(f"bias is {{(layer, expert): number}}, or finite numbers of shape {table.shape}")
+    return table
+
+
+def _steered(
+    config: ModelConfig, before: Any, top_p: Any = None, bias: Any = None, mask: Any = (), zero: Any = ()
+) -> Steering:
+    """Always with all of its arrays, so that one compiled step serves them all."""
+    tables = expert_table(config, "mask", mask), expert_table(config, "zero", zero)
+    uncut = np.ones(len(config.sparse_layers), np.float32)
+    fresh: Any = Steering._make([_bias_table(config, {} if bias is None else bias), *tables, uncut])
+    if before:
+        fresh = Steering(before.bias + fresh.bias, before.mask | fresh.mask, before.zero | fresh.zero, before.top_p)
+    if top_p is not None:
+        require_number("routing's top_p", top_p, 0, 1)
+        fresh = fresh._replace(top_p=np.full_like(fresh.top_p, top_p))
+    return fresh
+
+
+def _recording(config: ModelConfig, replay: Any, chosen_count: Any) -> Any:
+    ids, layers = np.asarray(getattr(replay, "expert_ids", replay)), config.sparse_layers
+    if ids.ndim not in (3, 4) or len(ids) != len(layers) or ids.dtype.kind not in "iu" or not ids.size:
+        raise MoejaxError(
+            f"replay takes a trace, or ids of shape [{len(layers)} sparse layers, *batch, tokens, k], "
+            f"not {ids.dtype} of shape {ids.shape}"
+        )
+    for layer, row in zip(layers, ids, strict=True):
+        for edge in (row.min(), row.max()):
+            require_integer(f"in layer {layer}, a replayed expert", int(edge), NO_EXPERT, config.experts_in(layer) - 1)
+    if chosen_count is None and ids.shape[-1] > config.experts_per_token:
+        raise MoejaxError(
+            f"the recording has {ids.shape[-1]} experts for a token, and the model {config.experts_per_token}; "
+            "set experts_per_token to say how many count"
+        )
+    ids = ids.astype(np.int32).reshape(len(layers), -1, *ids.shape[-2:])
+    spare = max(_FEWEST_REPLAYED, 1 << (ids.shape[2] - 1).bit_length()) - ids.shape[2]
+    return np.pad(ids, ((0, 0), (0, 0), (0, spare), (0, 0)), constant_values=NO_EXPERT)

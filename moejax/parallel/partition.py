@@ -1,0 +1,131 @@
+"""How a model holds its weights and runs its heavy operations. This is the case of one device."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Sharding, make_single_device_sharding
+from jaxtyping import Float, Float32, Int, Int32
+
+from moejax.kernels import ExpertChoice, Kernels, KeysAndValues, attention, experts, matmul
+from moejax.kernels.experts.reference import stages
+from moejax.kernels.memory import require_memory
+from moejax.parallel.rules import Part, Splits, WeightSpec
+from moejax.quant import AnyWeight, LowRank, Weight
+from moejax.quant.adapted import adapted_rows
+from moejax.quant.packed import as_in_file
+
+Weights = Mapping[str, AnyWeight]  # by role
+Slots = Int32[Array | np.ndarray, " experts"] | None
+
+
+class Inside(NamedTuple):
+    """What the fused feed-forward kernels never store. A dense layer has no `k`."""
+
+    output: Float32[Array, "*tokens hidden"]
+    inner: Float32[Array, "*assignments width"]  # what `down` multiplies
+    norms: Float32[Array, "*assignments"]  # of each expert's output, before it is weighted
+    peaks: Float32[Array, "*assignments"]  # its largest magnitude
+
+
+@dataclass(frozen=True)
+class Partition:
+    kernels: Kernels
+    splits: Splits = field(default_factory=Splits)
+
+    @property
+    def device(self) -> Any:
+        """The first of this process's."""
+        return self.kernels.target.device
+
+    @property
+    def replicated(self) -> Sharding:
+        return make_single_device_sharding(self.device)
+
+    def own_sequences(self, batch: int) -> int:
+        """How many of a batch one device works on."""
+        return batch
+
+    def cache_sharding(self, batch: int) -> Sharding:
+        return self.replicated
+
+    def sharding_of(self, array: Any) -> Sharding:
+        return self.replicated
+
+    def replicate(self, arrays: Any) -> Any:
+        """Host arrays, of which every process passes the same."""
+        return jax.device_put(arrays, self.device)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """All of it, in every process."""
+        return np.asarray(array)
+
+    def random_seed(self) -> int:
+        """The same in all the processes that run the model, or each would sample its own tokens."""
+        return secrets.randbits(64)
+
+    def require_memory(self, each: int, what: str, advice: str) -> None:
+        """For so many bytes on each device."""
+        require_memory(self.device, each, what, advice)
+
+    def place(self, spec: WeightSpec, read: Callable[[Part | None], Weight], slots: Slots) -> Weight:
+        """`read` gives a part of the weight, or for None all of it."""
+        return self.kernels.place(read(None))
+
+    def unplace(self, spec: WeightSpec, weight: Weight, slots: Slots) -> Weight:
+        """Back to the file's bytes, shape and order of experts."""
+        return as_in_file(weight)
+
+    def place_update(self, spec: WeightSpec, update: LowRank, slots: Slots) -> LowRank:
+        """From host memory, for the weight of this `spec`."""
+        return self.replicate(update)
+
+    def unplace_update(self, spec: WeightSpec, update: LowRank, slots: Slots) -> LowRank:
+        return jax.tree.map(self.to_host, update)
+
+    def pick_experts(self, stack: Array, places: Int[np.ndarray, " count"]) -> Array:
+        """A new stack from these places in an old one, where -1 gives zeros."""
+        return stack[places]
+
+    def embed(self, table: AnyWeight, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
+        return adapted_rows(table, ids.ravel()).reshape(*ids.shape, table.shape[1])
+
+    def project(self, x: Float[Array, "*tokens columns"], weights: Weights) -> dict[str, Float32[Array, "*tokens _"]]:
+        return dict(zip(weights, matmul(self.kernels, x, list(weights.values())), strict=True))
+
+    def per_token(self, function: Callable[..., Any], rows: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
+        """`function(*rows, *shared)`, which must treat each token alone."""
+        return function(*rows, *shared)
+
+    def attend(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        cache: KeysAndValues,
+        starts: Array,
+        stops: Array,
+        scale: float,
+        cache_slots: Array | None = None,
+    ) -> tuple[Array, KeysAndValues]:
+        return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, cache_slots)
+
+    def look_inside(
+        self, x: Float[Array, "*tokens hidden"], weights: Weights, choice: ExpertChoice | None, slots: Slots = None
+    ) -> Inside:
+        rows, choice = jax.tree.map(lambda array: lax.collapse(array, 0, -1), (x, choice))
+        in_order = weights["gate"], weights["up"], weights["down"]
+        inner, outputs, total = stages(partial(matmul, self.kernels), rows, in_order, choice)
+        found = Inside(total, inner, jnp.linalg.norm(outputs, axis=-1), jnp.abs(outputs).max(axis=-1))
+        return jax.tree.map(lambda array: array.reshape(*x.shape[:-1], *array.shape[1:]), found)
+
+    def feed_forward(
+        self, x: Float[Array, "*tokens hidden"], weights: Weights, choice: ExpertChoice | None, slots: Slots = None
+    ) -> Float32[Array, "*tokens hidden"]:
+        return experts(self.kernels, x, weights["gate"], weights["up"], weights["down"], choice)

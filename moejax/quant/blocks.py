@@ -1,0 +1,113 @@
+"""The terms in which a block format is described: where its bits lie, and what they mean.
+
+    weight = scale * sub_scale * value(code) + offset * sub_offset
+
+Decoding, repacking and the kernels of every backend are all driven by such descriptions.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from jaxtyping import Int
+
+from moejax.quant.codebooks import Codebook
+
+Positions = Int[np.ndarray, "count width"]
+PARITY = -1  # the position of a sign that is not stored, but makes the number of negatives among its 8 even
+
+
+class Number(IntEnum):
+    """How a field's bits are read. Mirrored in native/loops.h."""
+
+    INTEGER = 0
+    F16 = 1
+    BF16 = 2
+    F32 = 3
+    E8M0 = 4
+    E4M3 = 5
+    UE4M3 = 6
+
+
+class Coding(IntEnum):
+    """What value(code) is. A kernel needs one decoder for each, not for each format. Mirrored in native/loops.h."""
+
+    LINEAR = 0  # the code less its zero point
+    TABLE = 1  # one of 16 integers
+    FLOAT8 = 2
+    CODEBOOK = 3  # an index picks 4 or 8 values; then each takes its sign from `codes`, or all are nudged by 1
+    TRITS = 4  # five values from -1 to 1 share a byte
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """Numbers that each cover an equal share of a block's weights: read(bits ^ flip) * step - zero_point."""
+
+    positions: Positions  # of every bit in the block, least significant first
+    number: Number = Number.INTEGER
+    zero_point: int = 0
+    step: float = 1  # a power of two
+    flip: int = 0  # makes two's complement unsigned, or negates a float
+
+    @property
+    def count(self) -> int:
+        return self.positions.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.positions.shape[1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockFormat:
+    name: str
+    block_size: int  # weights
+    block_bytes: int
+    codes: Field | None  # one for each weight
+    scales: Field
+    sub_scales: Field | None = None
+    offsets: Field | None = None
+    sub_offsets: Field | None = None
+    table: tuple[int, ...] = ()
+    codebook: Codebook | None = None
+    indices: Field | None = None  # the low 8 bits of each
+    high_indices: Field | None = None
+    nudges: Field | None = None  # 0 adds 1, and 1 subtracts it
+    trits: Field | None = None
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Field)}
+
+    @property
+    def coding(self) -> Coding:
+        if self.codebook:
+            return Coding.CODEBOOK
+        if self.codes is None:
+            return Coding.TRITS
+        if self.table:
+            return Coding.TABLE
+        return Coding.FLOAT8 if self.codes.number == Number.E4M3 else Coding.LINEAR
+
+    @property
+    def code_bits(self) -> int:
+        return self.codes.width if self.codes else 0
+
+    @property
+    def group_size(self) -> int:
+        """How many weights in a row share one scale."""
+        return self.block_size // (self.sub_scales or self.scales).count
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _trit_places() -> tuple[Int[np.ndarray, " 256"], Int[np.ndarray, " 256"]]:
+    runs = [(0, 32, 5), (32, 16, 5), (48, 4, 4)]  # first byte, bytes, digits
+    places = [(first + byte, 3**digit) for first, size, digits in runs for digit, byte in np.ndindex(digits, size)]
+    byte, power = np.transpose(places)
+    return byte, power
+
+
+# Weight i of a block of trits is (byte TRIT_BYTES[i] * TRIT_POWERS[i] % 256) * 3 // 256 - 1.
+TRIT_BYTES, TRIT_POWERS = _trit_places()

@@ -1,0 +1,76 @@
+"""The definition of what a block's bytes mean, in plain JAX."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float32, Int32, UInt8
+
+from moejax.quant.blocks import PARITY, TRIT_BYTES, TRIT_POWERS, BlockFormat, Coding, Field, Number
+from moejax.quant.numbers import read_number
+
+
+def _byte_runs(field: Field) -> Iterator[tuple[int, int]]:
+    """Splits a field's width into (first bit, length) runs that are contiguous within one byte."""
+    continues = ((np.diff(field.positions) == 1) & (field.positions[:, 1:] % 8 != 0)).all(axis=0)
+    edges = [0, *(np.flatnonzero(~continues) + 1).tolist(), field.width]
+    return zip(edges[:-1], np.diff(edges).tolist(), strict=True)
+
+
+def _read(field: Field, blocks: UInt8[Array, "*blocks bytes"]) -> Int32[Array, "*blocks count"]:
+    value = jnp.zeros((), jnp.int32)
+    for first, length in _byte_runs(field):
+        byte, shift = np.divmod(field.positions[:, first].astype(np.int32), 8)
+        value |= ((blocks[..., byte].astype(jnp.int32) >> shift) & (2**length - 1)) << first
+    if PARITY in field.positions:
+        sevens = value.reshape(*value.shape[:-1], -1, 8)[..., :7]
+        value = jnp.concatenate([sevens, sevens.sum(axis=-1, keepdims=True) & 1], axis=-1).reshape(value.shape)
+    return value ^ field.flip
+
+
+def _times_power_of_two(values: Float32[Array, "*weights"], exponents: Int32[Array, "*weights"]) -> Array:
+    """Exact even where the result is subnormal, which XLA's arithmetic would flush to zero."""
+
+    def power(exponent: Array) -> Array:
+        return lax.bitcast_convert_type(exponent + 127 << 23, jnp.float32)
+
+    bits = lax.bitcast_convert_type(values * power(exponents // 2) * power(exponents - exponents // 2), jnp.int32)
+    in_least_units = jnp.abs(values) * power(jnp.minimum(exponents + 149, 64))
+    subnormal = in_least_units.astype(jnp.int32) | (bits >> 31 << 31)
+    return lax.bitcast_convert_type(jnp.where(in_least_units < 2**23, subnormal, bits), jnp.float32)
+
+
+def decode_blocks(
+    block_format: BlockFormat, blocks: UInt8[Array, "*blocks bytes"]
+) -> Float32[Array, "*blocks weights"]:
+    groups = block_format.block_size // block_format.group_size
+
+    def bits(field: Field | None, repeated_to: int = 0) -> Array:
+        assert field
+        return jnp.repeat(_read(field, blocks), max(1, repeated_to // field.count), axis=-1)
+
+    def per_group(floats: Field, multipliers: Field | None) -> Array:
+        value = read_number(floats, bits(floats, groups))
+        return (value * read_number(multipliers, bits(multipliers)) if multipliers else value)[..., None]
+
+    def values() -> Array:
+        if book := block_format.codebook:
+            high = bits(block_format.high_indices) << 8 if block_format.high_indices else 0
+            entries = lax.collapse(jnp.asarray(book.entries)[bits(block_format.indices) | high], -2)
+            signs = 1 - 2 * bits(block_format.codes or block_format.nudges, block_format.block_size)
+            return entries * signs if block_format.codes else entries + signs
+        if block_format.coding == Coding.TABLE:
+            return jnp.array(block_format.table)[bits(block_format.codes)]
+        if block_format.codes:
+            return read_number(block_format.codes, bits(block_format.codes))
+        return ((bits(block_format.trits)[..., TRIT_BYTES] * TRIT_POWERS & 255) * 3 >> 8) - 1
+
+    weights, scales = values().astype(jnp.float32).reshape(*blocks.shape[:-1], groups, -1), block_format.scales
+    if scales.number == Number.E8M0:
+        weights = _times_power_of_two(weights, bits(scales)[..., None] + int(np.log2(scales.step)) - 127)
+    else:
+        weights *= per_group(scales, block_format.sub_scales)
+    if block_format.offsets:
+        weights += per_group(block_format.offsets, block_format.sub_offsets)
+    return lax.collapse(weights, -2)

@@ -1,0 +1,116 @@
+"""Packing float weights into a format's bytes."""
+
+import math
+from collections import defaultdict
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Float32, Int32, UInt8
+
+from moejax.quant.blocks import PARITY, BlockFormat
+from moejax.quant.packed import aligned_empty
+from moejax.quant.search import EFFORTS, search
+from moejax.quant.search.steps import kept
+
+ENCODED_TYPES = ("Q8_0", *EFFORTS)
+# Weights searched together, and how many such tiles a call has room for. A CPU's tile stays in its cache, and is no
+# power of two, whose rows would all fall on the same cache lines.
+ON_CPU, ON_ACCELERATOR = (48 * 256, 171), (1 << 21, 1)
+
+
+class Encoded(NamedTuple):
+    data: UInt8[np.ndarray, "*rows bytes"]
+    squared_error: float  # both sums are weighted by importance
+    squared_weights: float
+
+
+@cache
+def _placements(block_format: BlockFormat) -> Int32[np.ndarray, "3 pieces bytes"]:
+    """Each byte is the OR of a few pieces: a row of the stacked fields, shifted and masked."""
+    pieces: list[dict[tuple[int, int], int]] = [defaultdict(int) for _ in range(block_format.block_bytes)]
+    rows = (row for field in block_format.fields.values() for row in field.positions.tolist())
+    for row, positions in enumerate(rows):
+        for bit, position in enumerate(positions):
+            if position != PARITY:
+                pieces[position // 8][row, 8 + bit - position % 8] |= 1 << position % 8
+    table = np.zeros((3, max(map(len, pieces)), len(pieces)), np.int32)
+    for byte, masks in enumerate(pieces):
+        table[:, : len(masks), byte] = np.transpose([(*key, mask) for key, mask in masks.items()])
+    return table
+
+
+def _pack(block_format: BlockFormat, fields: dict[str, Int32[Array, "count blocks"]]) -> UInt8[Array, "blocks bytes"]:
+    stacked = kept(jnp.concatenate([fields[name] ^ field.flip for name, field in block_format.fields.items()]))
+    packed: Any = 0
+    for rows, shifts, masks in zip(*_placements(block_format), strict=True):
+        packed |= kept(stacked[rows]) << 8 >> shifts[:, None] & masks[:, None]
+    return kept(packed.astype(jnp.uint8).ravel()).reshape(packed.shape).T
+
+
+def _divide(a: Array | int, b: Array | int) -> Array:
+    """A true division. XLA would rearrange it, and then round differently from ggml."""
+    return jnp.divide(*kept(jnp.broadcast_arrays(jnp.float32(a), jnp.float32(b))))
+
+
+def _round_q8_0(values: Float32[Array, "blocks 32"]) -> tuple[Array, ...]:
+    """No search and no use for importance, and ggml's very bytes."""
+    values = kept(values)
+    scale = _divide(jnp.abs(values).max(axis=1), 127)
+    codes = kept(lax.round(values * kept(jnp.where(scale > 0, _divide(1, scale), 0))[:, None]).astype(jnp.int8))
+    half = kept(scale.astype(jnp.float16))
+    data = jnp.hstack([kept(lax.bitcast_convert_type(part, jnp.uint8)) for part in (half, codes)])
+    misses = kept(values - codes * kept(half.astype(jnp.float32))[:, None])
+    return data, *(jnp.square(each).sum()[None] for each in (misses, values))
+
+
+def _encode_tile(block_format: BlockFormat, values: Array, importance: Array) -> tuple[Array, ...]:
+    if block_format.name == "Q8_0":
+        return _round_q8_0(values)
+    fields, *sums = search(block_format, values, importance)
+    return _pack(block_format, fields), *sums
+
+
+# JAX 0.10 would otherwise drop the barriers of `kept` before they have had their effect.
+@partial(jax.jit, static_argnums=0, compiler_options={"xla_disable_hlo_passes": "cse_barrier_expander"})
+def encode_tiles(
+    block_format: BlockFormat,
+    values: Float32[Array, "tiles blocks weights"],
+    importance: Float32[Array, "tiles blocks weights"],
+    count: Int32[Array, ""],
+) -> tuple[UInt8[Array, "tiles blocks bytes"], Float32[Array, " 2"]]:
+    """Only the first `count` tiles are read."""
+
+    def step(tile: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        data, *sums = _encode_tile(block_format, values[tile], importance[tile])
+        return lax.dynamic_update_index_in_dim(state[0], kept(data), tile, 0), state[1] + jnp.stack(kept(sums)).sum(
+            axis=1
+        )
+
+    empty = jnp.zeros((*values.shape[:2], block_format.block_bytes), jnp.uint8)
+    return lax.fori_loop(0, count, step, (empty, jnp.zeros(2, jnp.float32)))
+
+
+def encode(
+    values: Float[np.ndarray, "*rows columns"],
+    block_format: BlockFormat,
+    importance: Float[np.ndarray, " columns"] | None = None,
+) -> Encoded:
+    """The bytes that a GGUF file would hold. Each block is searched alone, and always by the same program."""
+    tile, room = ON_CPU if jax.default_backend() == "cpu" else ON_ACCELERATOR
+    flat, columns, parts, sums = values.reshape(-1), values.shape[-1], [], np.zeros(2)
+    row = np.ones(columns, np.float32) if importance is None else importance.astype(np.float32)
+    for start in range(0, len(flat), tile * room):
+        size = min(tile * room, len(flat) - start)
+        count, operands = math.ceil(size / tile), aligned_empty((2, tile * room), np.float32)
+        whole = size // columns * columns
+        operands[0, :size], operands[:, size : count * tile] = flat[start : start + size], 0
+        operands[1, :whole].reshape(-1, columns)[:] = turned = np.roll(row, -start)
+        operands[1, whole:size] = turned[: size - whole]
+        data, found = encode_tiles(block_format, *operands.reshape(2, room, -1, block_format.block_size), count)
+        parts.append(np.asarray(data).reshape(-1, block_format.block_bytes)[: size // block_format.block_size])
+        sums += np.asarray(found)
+    return Encoded(np.concatenate(parts).reshape(*values.shape[:-1], -1), *sums.tolist())

@@ -1,0 +1,193 @@
+"""A quantized matrix, or stack of matrices, as a pytree with an ordinary shape."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Float32, Int, UInt8, UInt32
+from numpy.typing import DTypeLike
+
+from moejax.quant.blocks import BlockFormat
+from moejax.quant.decode import decode_blocks
+from moejax.quant.formats import FORMATS
+from moejax.quant.layouts import TPU_TILES, BitMoves, TileLayout, bit_moves, file_span, plane_shapes, tiled_span
+
+FLOAT_TYPES = {"F32": jnp.dtype(jnp.float32), "F16": jnp.dtype(jnp.float16), "BF16": jnp.dtype(jnp.bfloat16)}
+_REPACKED_BYTES = 1 << 22  # at a time, which bounds the temporaries
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedWeight:
+    """Experts lead in every plane, so indexing the leaves indexes the experts.
+
+    With no layout there is one plane, the file's bytes: uint8 [*experts, rows, row bytes].
+    With one they hold the codes and the other fields: see `layouts.plane_shapes`.
+    """
+
+    planes: tuple[Array, ...]
+    format: BlockFormat = field(metadata={"static": True})
+    rows: int = field(metadata={"static": True})
+    columns: int = field(metadata={"static": True})
+    layout: TileLayout | None = field(default=None, metadata={"static": True})
+    multipliers: Float32[Array, "*experts"] | None = None  # of whole matrices, as NVFP4 has
+
+    @classmethod
+    def from_bytes(cls, data: UInt8[Array, "*experts rows bytes"], block_format: BlockFormat) -> "PackedWeight":
+        columns = data.shape[-1] // block_format.block_bytes * block_format.block_size
+        return cls((data,), block_format, data.shape[-2], columns)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.planes[-1].shape[: -4 if self.layout else -2], self.rows, self.columns)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+Weight: TypeAlias = PackedWeight | Float[Array, "*experts rows columns"]
+
+
+def type_name(weight: Weight) -> str:
+    """As GGUF names it."""
+    if isinstance(weight, PackedWeight):
+        return weight.format.name
+    return weight.dtype.name.replace("bfloat", "BF").replace("float", "F")
+
+
+def stored_bytes(type_name: str, shape: Sequence[int], layout: TileLayout | None = None) -> int:
+    if type_name in FLOAT_TYPES:
+        return math.prod(shape) * FLOAT_TYPES[type_name].itemsize
+    block_format = FORMATS[type_name]
+    if layout is None:
+        return math.prod(shape[:-1]) * -(-shape[-1] // block_format.block_size) * block_format.block_bytes
+    return 4 * math.prod(shape[:-2]) * sum(map(math.prod, plane_shapes(block_format, layout, *shape[-2:])))
+
+
+def wrong_layout(weights: Sequence[Weight], layout: TileLayout) -> str | None:
+    """A backend's reason to decline weights that were loaded for another."""
+    for weight in weights:
+        if isinstance(weight, PackedWeight) and weight.layout != layout:
+            return f"a {weight.format.name} weight is not in the {layout.name} layout"
+    return None
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Host memory on a 64-byte boundary, which JAX on a CPU adopts without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _pad_and_split(array: Array, axis: int, size: int) -> Array:
+    """Makes an axis into two, the second of the given size."""
+    axis %= array.ndim
+    padding = [(0, -length % size if index == axis else 0) for index, length in enumerate(array.shape)]
+    return jnp.pad(array, padding).reshape(*array.shape[:axis], -1, size, *array.shape[axis + 1 :])
+
+
+def _as_bytes(words: UInt32[Array, "*spans words"]) -> UInt8[Array, "*spans bytes"]:
+    return lax.bitcast_convert_type(words, jnp.uint8).reshape(*words.shape[:-1], -1)
+
+
+def _move_bits(words: UInt32[Array, "*spans source"], moves: BitMoves) -> UInt32[Array, "*spans target"]:
+    picked = words[..., moves.sources]
+    rotated = (picked << moves.rotations) | (picked >> (-moves.rotations % 32))
+    return jnp.bitwise_xor.reduce(rotated & moves.masks, axis=-1) ^ moves.flips
+
+
+def _word_planes(weight: PackedWeight) -> list[UInt32[Array, "*tiles spans lines tile_rows adjacent"]]:
+    assert weight.layout
+    sizes = [(weight.layout.tile_rows, adjacent) for adjacent in (weight.layout.adjacent_words, 1)]
+    return [
+        plane.reshape(*plane.shape[:-2], math.prod(plane.shape[-2:]) // math.prod(size), *size)
+        for plane, size in zip(weight.planes, sizes, strict=False)
+    ]
+
+
+def _row_words(weight: PackedWeight) -> UInt32[Array, "*experts rows spans words"]:
+    words = jnp.concatenate([lax.collapse(jnp.moveaxis(plane, -2, -4), -2) for plane in _word_planes(weight)], axis=-1)
+    return lax.collapse(words, -4, -2)[..., : weight.rows, :, :]
+
+
+@partial(jax.jit, static_argnames="layout")
+def to_layout(weight: PackedWeight, layout: TileLayout) -> PackedWeight:
+    """Repacks a weight that holds the file's bytes."""
+    source = file_span(weight.format)
+    moves = bit_moves(source, tiled_span(weight.format, layout))
+    shapes = plane_shapes(weight.format, layout, weight.rows, weight.columns)
+
+    def repack(tile: UInt8[Array, "tile_rows bytes"]) -> tuple[Array, ...]:
+        spans = _pad_and_split(_pad_and_split(tile, -1, source.block_bytes), -1, 4)
+        words = _move_bits(lax.bitcast_convert_type(spans, jnp.uint32), moves)
+        codes, fields = jnp.split(words, [shapes[0][2] * layout.adjacent_words], axis=-1)
+        codes = codes.reshape(*words.shape[:2], shapes[0][2], layout.adjacent_words)
+        parts = zip((codes, fields), shapes, strict=False)
+        return tuple(jnp.moveaxis(part, 0, 2).reshape(shape[1:]) for part, shape in parts)
+
+    tiles = _pad_and_split(weight.planes[0], -2, layout.tile_rows)
+    batch = max(1, _REPACKED_BYTES // math.prod(tiles.shape[-2:]))
+    planes = lax.map(repack, lax.collapse(tiles, 0, -2), batch_size=batch)
+    planes = tuple(plane.reshape(weight.shape[:-2] + shape) for plane, shape in zip(planes, shapes, strict=True))
+    return replace(weight, planes=planes, layout=layout)
+
+
+@jax.jit
+def file_bytes(weight: PackedWeight) -> UInt8[Array, "*experts rows bytes"]:
+    """Undoes any layout."""
+    if weight.layout is None:
+        return weight.planes[0]
+    target = file_span(weight.format)
+    words = _move_bits(_row_words(weight), bit_moves(tiled_span(weight.format, weight.layout), target))
+    row_bytes = stored_bytes(weight.format.name, [weight.columns])
+    return lax.collapse(_as_bytes(words)[..., : target.block_bytes], -2)[..., :row_bytes]
+
+
+def as_in_file(weight: Weight) -> Weight:
+    """On the host, since a TPU is poor at shuffling bytes."""
+    if not isinstance(weight, PackedWeight):
+        return weight
+    on_host: PackedWeight = jax.device_put(weight, jax.local_devices(backend="cpu")[0])
+    return replace(on_host, planes=(file_bytes(on_host),), layout=None)
+
+
+def _decode(weight: PackedWeight, block_format: BlockFormat, blocks: UInt8[Array, "*rows blocks bytes"]) -> Array:
+    values = lax.collapse(decode_blocks(block_format, blocks), -2)[..., : weight.columns]
+    return values if weight.multipliers is None else values * weight.multipliers[..., None, None]
+
+
+@jax.jit
+def dequantize(weight: Weight) -> Float32[Array, "*experts rows columns"]:
+    if not isinstance(weight, PackedWeight):
+        return weight.astype(jnp.float32)
+    if weight.layout:
+        return _decode(weight, tiled_span(weight.format, weight.layout), _as_bytes(_row_words(weight)))
+    return _decode(weight, weight.format, _pad_and_split(weight.planes[0], -1, weight.format.block_bytes))
+
+
+def _row_by_masking(weight: PackedWeight, tile: Array, row: Array) -> list[UInt32[Array, "spans lines adjacent"]]:
+    planes = _word_planes(replace(weight, planes=tuple(jnp.asarray(plane)[tile] for plane in weight.planes)))
+    return [plane.sum(axis=-2, where=jnp.arange(plane.shape[-2])[:, None] == row) for plane in planes]
+
+
+def take_rows(weight: Weight, rows: Int[Array, " count"]) -> Float32[Array, "count columns"]:
+    """Decodes only the chosen rows of one matrix."""
+    if not isinstance(weight, PackedWeight):
+        return dequantize(jnp.asarray(weight)[rows])
+    if weight.layout is None:
+        return dequantize(replace(weight, planes=(weight.planes[0][rows],)))
+    tile, row = jnp.divmod(rows, weight.layout.tile_rows)
+    if weight.layout == TPU_TILES:  # for a gather across lanes, XLA would transpose the whole matrix
+        picked = lax.map(lambda at: _row_by_masking(weight, *at), (tile, row))
+    else:
+        picked = [plane[tile, :, :, row] for plane in _word_planes(weight)]
+    words = jnp.concatenate([lax.collapse(part, -2) for part in picked], axis=-1)
+    return _decode(weight, tiled_span(weight.format, weight.layout), _as_bytes(words))

@@ -1,0 +1,48 @@
+"""Random weights in any format, for checking and timing kernels without a checkpoint."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, UInt8
+
+from moejax.quant.blocks import BlockFormat, Coding, Field, Number
+from moejax.quant.packed import PackedWeight, dequantize
+
+_DISTINCT_BLOCKS = 1 << 10
+_DTYPES = {
+    Number.F16: np.float16,
+    Number.BF16: jnp.bfloat16,
+    Number.F32: np.float32,
+    Number.E8M0: jnp.float8_e8m0fnu,
+    Number.UE4M3: jnp.float8_e4m3fn,
+}
+
+
+def _write(blocks: UInt8[np.ndarray, "blocks bytes"], field: Field, values: Float[np.ndarray, "blocks 1"]) -> None:
+    bits = np.unpackbits(blocks, axis=1, bitorder="little")
+    stored = np.broadcast_to(values / field.step, (len(blocks), field.count)).astype(_DTYPES[field.number], order="C")
+    bits[:, field.positions.ravel()] = np.unpackbits(stored.view(np.uint8), axis=1, bitorder="little")
+    blocks[:] = np.packbits(bits, axis=1, bitorder="little")
+
+
+def random_packed(
+    rng: np.random.Generator, shape: tuple[int, ...], block_format: BlockFormat, deviation: float
+) -> PackedWeight:
+    """Any bits are valid codes. The scales centre the weights on 0, with about this deviation."""
+    blocks = rng.integers(0, 256, (_DISTINCT_BLOCKS, block_format.block_bytes), np.uint8)
+
+    if block_format.coding == Coding.FLOAT8:
+        blocks[blocks & 0x7F == 0x7F] = 0  # E4M3's NaN
+
+    def scaled(scale: np.ndarray | float, offset: np.ndarray | float) -> np.ndarray:
+        for field, value in [(block_format.scales, scale), (block_format.offsets, offset)]:
+            if field:
+                _write(blocks, field, np.asarray(value))
+        return np.asarray(dequantize(PackedWeight.from_bytes(blocks, block_format)))  # type: ignore[arg-type]
+
+    centring = -scaled(1, 0).mean() / scaled(0, 1).mean() if block_format.offsets else 0
+    scales = rng.uniform(0.5, 1.5, (len(blocks), 1)) * deviation / scaled(1, centring).std()
+    if block_format.scales.number not in (Number.E8M0, Number.UE4M3):
+        scales *= rng.choice([-1, 1], scales.shape)
+    scaled(scales, scales * centring)
+    chosen = rng.integers(0, len(blocks), (*shape[:-1], shape[-1] // block_format.block_size), np.int32)
+    return PackedWeight.from_bytes(blocks.take(chosen, axis=0).reshape(*shape[:-1], -1), block_format)  # type: ignore[arg-type]

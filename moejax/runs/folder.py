@@ -1,0 +1,102 @@
+"""A run's folder, which belongs to one config and one set of inputs. Only process 0 writes in it."""
+
+import fcntl
+import json
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from moejax import __version__
+from moejax.checkpoints.atomic import claim_folder, require_unused, write_text
+from moejax.checkpoints.settings import read_json
+from moejax.errors import MoejaxError
+from moejax.parallel.job import from_first_process, wait_for_all
+from moejax.runs.config import RunConfig
+from moejax.runs.yaml_text import as_yaml
+
+_MANIFEST, _RESULT, METRICS = "run.json", "result.json", "metrics.jsonl"
+_FORMAT_VERSION = 1
+_ADVICE = "results are never overwritten, so name a new folder with output=FOLDER"
+
+
+def _environment() -> dict[str, Any]:
+    versions = {name: version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
+    devices = {"device": jax.devices()[0].device_kind, "devices": jax.device_count(), "processes": jax.process_count()}
+    return {"moejax": __version__, "python": platform.python_version()} | versions | devices
+
+
+def _first_difference(old: Any, new: Any, path: str = "") -> str:
+    if isinstance(old, list) and isinstance(new, list):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return path
+    key = next(key for key in old | new if old.get(key) != new.get(key) or (key in old) != (key in new))
+    return _first_difference(old.get(key), new.get(key), f"{path}.{key}")
+
+
+def require_own(config: RunConfig, inputs: dict[str, Any] | None = None) -> None:
+    """The folder is unused, or this config's."""
+    if not (path := config.folder / _MANIFEST).exists():
+        return require_unused(config.folder)
+    manifest = read_json(path)
+    manifest.one_of("format_version", {_FORMAT_VERSION: None})
+    if (old := manifest.get("experiments", list)) != (new := config.described(defaults=False)):
+        key = _first_difference(old, new)[1:].partition(".")[2] if len(old) == len(new) else ""
+        raise MoejaxError(f"{config.folder} holds a run whose config differs in {key or 'its sweep'}; {_ADVICE}")
+    for name, identity in (inputs or {}).items():
+        if manifest.get("inputs", dict).get(name) != identity:
+            raise MoejaxError(f"{name} has changed since the run in {config.folder} began; {_ADVICE}")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Under a name that `require_unused` overlooks.
+        handle = os.open(folder / ".partial-lock", os.O_CREAT | os.O_WRONLY)
+    except OSError as error:
+        raise MoejaxError(f"cannot write {folder}: {error.strerror}") from error
+    with open(handle, "wb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise MoejaxError(f"another process is running in {folder}") from None
+        yield
+
+
+@contextmanager
+def claimed(config: RunConfig, inputs: dict[str, Any]) -> Iterator[None]:
+    if jax.process_index():
+        wait_for_all()
+        yield
+        return
+    require_own(config, inputs)
+    with _locked(folder := config.folder):
+        require_own(config, inputs)
+        facts = {"experiments": config.described(defaults=False), "inputs": inputs, "environment": _environment()}
+        claim_folder(folder / _MANIFEST, _FORMAT_VERSION, facts)
+        write_text(folder / "config.yaml", as_yaml(config.resolved()))
+        wait_for_all()
+        yield
+
+
+def read_result(step: Path) -> dict[str, Any] | None:
+    """None until the step is done."""
+    found = (step / _RESULT).exists() and jax.process_index() == 0
+    return json.loads(from_first_process(json.dumps(read_json(step / _RESULT).values if found else None).encode()))
+
+
+def write_result(step: Path, result: dict[str, Any]) -> None:
+    write_text(step / _RESULT, json.dumps(result | {"environment": _environment()}, indent=1))
+
+
+def append_metrics(folder: Path, row: dict[str, Any]) -> None:
+    if jax.process_index() == 0:
+        with (folder / METRICS).open("a", encoding="utf-8") as file:
+            print(json.dumps(row), file=file)

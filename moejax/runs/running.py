@@ -1,0 +1,120 @@
+"""Carrying out a config. Points of a sweep share the steps that they begin with."""
+
+import json
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from moejax.api.language_model import LanguageModel
+from moejax.api.loading import init, load
+from moejax.checkpoints.atomic import write_text
+from moejax.model.fingerprint import digest
+from moejax.parallel.job import default_mesh
+from moejax.runs import folder
+from moejax.runs.config import RunConfig, read_config
+from moejax.runs.inputs import data_files, data_identity, identities
+from moejax.runs.results import RunResults, save_plot
+from moejax.runs.schema import Experiment, Model
+from moejax.runs.steps import LEAVE_NO_MARK, STEPS, Task, Workbench
+
+
+def step_names(config: RunConfig) -> list[list[str]]:
+    """For each point, its steps' folders: by place and kind, and in a sweep by the first point that has the step."""
+    names: dict[str, str] = {}
+    table = []
+    for number, (point, described) in enumerate(zip(config.points, config.described(), strict=True)):
+        key, row = digest([described["model"], described["mesh"]]), []
+        for place, step in enumerate(point.experiment.steps):
+            key = digest([key, described["steps"][place], described["data"].get(getattr(step.settings, "data", None))])
+            row.append(names.setdefault(key, f"{place}-{step.kind}" + f"-point{number}" * bool(config.sweep)))
+        table.append(row)
+    return table
+
+
+@dataclass
+class _Models:
+    """Keeps the last one loaded, for the next point."""
+
+    key: Any = None
+    lm: LanguageModel | None = None
+
+    def workbench(self, experiment: Experiment) -> Workbench:
+        model: Model = experiment.model
+        mesh = experiment.mesh or default_mesh()
+        site: dict[str, Any] = {"backend": model.backend, "dtype": model.dtype, "mesh": mesh}
+        if self.lm is None or self.key != (model, mesh):
+            self.key, self.lm = (model, mesh), None  # freed before the next is read
+            if model.init:
+                self.lm = init(model.init, model.seed, tokenizer=model.tokenizer, **site)
+            else:
+                options: Any = {"quantize": model.quantize, "adapter": model.adapter, "context": model.context}
+                self.lm = load(str(model.source), **options, **site)
+        return Workbench(experiment, site, self.lm, self.lm)
+
+
+def _write_metrics(home: Path, results: dict[str, Any]) -> None:
+    rows = [
+        {"task": name} | row
+        for name, result in results.items()
+        if result
+        for row in [*result["history"], result["measures"] | {"seconds": result["seconds"]}]
+    ]
+    write_text(home / folder.METRICS, "".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def _run_point(bench: Workbench, home: Path, names: list[str], results: dict[str, Any]) -> None:
+    def log(name: str, row: dict[str, Any]) -> None:
+        folder.append_metrics(home, {"task": name} | row)
+
+    for step, name in zip(bench.experiment.steps, names, strict=True):
+        if results[name] and step.kind in LEAVE_NO_MARK:
+            continue
+        print(f"{name}{' (done before)' * bool(results[name])}", file=sys.stderr)
+        (home / name).mkdir(exist_ok=True)
+        start, task = time.perf_counter(), Task(home / name, bool(results[name]), partial(log, name))
+        measures = STEPS[step.kind](bench, step.settings, task)
+        if not task.done:
+            facts = {"seconds": time.perf_counter() - start, "kernels": bench.lm.kernels}
+            results[name] = {"history": measures.pop("history", []), "measures": measures} | facts
+            folder.write_result(home / name, results[name])
+            _write_metrics(home, results)
+
+
+def _results(config: RunConfig, names: list[list[str]], results: dict[str, Any]) -> RunResults:
+    rows = []
+    for point, own in zip(config.points, names, strict=True):
+        row, kinds = dict(point.swept), Counter(step.kind for step in point.experiment.steps)
+        for place, (step, name) in enumerate(zip(point.experiment.steps, own, strict=True)):
+            label = step.kind if kinds[step.kind] == 1 else f"{place}-{step.kind}"
+            row |= {f"{label}.{key}": value for key, value in (results[name] or {}).get("measures", {}).items()}
+        rows.append(row)
+    return RunResults(config.folder, list(config.sweep), rows)
+
+
+def dry_run(config: RunConfig) -> list[dict[str, bool]]:
+    """Checks all that can be checked without a model. For each point, whether each of its steps is done."""
+    folder.require_own(config, {name: data_identity(name) for name in data_files(p.experiment for p in config.points)})
+    return [{name: bool(folder.read_result(config.folder / name)) for name in row} for row in step_names(config)]
+
+
+def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunResults:
+    """Carries out a YAML config, or what is left of it. An override is such as "model.quantize=Q8_0"."""
+    plan = read_config(Path(config).expanduser(), [overrides] if isinstance(overrides, str) else overrides)
+    folder.require_own(plan)  # before any weights are fetched
+    home, names, models = plan.folder, step_names(plan), _Models()
+    with folder.claimed(plan, identities([point.experiment for point in plan.points])):
+        results = {name: folder.read_result(home / name) for row in names for name in row}
+        _write_metrics(home, results)
+        for point, own in zip(plan.points, names, strict=True):
+            if not all(results[name] for name in own):
+                _run_point(models.workbench(point.experiment), home, own, results)
+            write_text(home / "results.csv", (table := _results(plan, names, results)).to_csv())
+        if table.plottable:
+            save_plot(home / "results.png", table.plot)
+    return table

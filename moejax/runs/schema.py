@@ -1,0 +1,166 @@
+"""What a config may say. A field's meaning is that of the Python argument with its name."""
+
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from moejax.compress.recipe import preset_named
+from moejax.errors import MoejaxError, require_known
+from moejax.model import ModelConfig
+from moejax.parallel.mesh import axis_sizes
+from moejax.training.settings import Training
+
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Pairs = list[tuple[int, int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    source: str | None = None
+    quantize: str | None = None
+    adapter: str | None = None
+    context: Count | None = None
+    init: ModelConfig | None = None  # random weights, in place of a source
+    tokenizer: str = "bytes"  # for `init`
+    seed: int = 0
+    backend: Literal["auto", "reference", "cpu", "gpu", "tpu"] = "auto"
+    dtype: Literal["float32", "bfloat16"] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.source is None) == (self.init is None):
+            raise MoejaxError("the model needs either a source or init")
+        if self.init and (self.quantize or self.adapter or self.context):
+            raise MoejaxError("a model from init takes no quantize, adapter or context")
+        if self.source and (self.tokenizer, self.seed) != (Model.tokenizer, Model.seed):
+            raise MoejaxError("a model's tokenizer and seed go only with init")
+        if self.quantize:
+            preset_named(self.quantize)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnText:
+    data: str
+    context: Count | None = None
+    chunks: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    experts_per_token: Count | dict[int, Count] | None = None
+    top_p: Share | None = None
+    bias: list[tuple[int, int, float]] | None = None  # layer, expert, amount
+    mask: Pairs | None = None
+    zero: Pairs | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prune:
+    by: Literal["reap", "frequency", "random"] = "reap"
+    fraction: Share | None = None
+    experts: Pairs | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if (self.fraction is None) == (self.experts is None):
+            raise MoejaxError("prune needs either a fraction or a list of experts")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantize:
+    preset: str
+    tensor_types: dict[str, str] | None = None
+    allow_requantize: bool = False
+
+    def __post_init__(self) -> None:
+        preset_named(self.preset)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune(Training):
+    data: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merge:
+    quantize: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(OnText):
+    compare: bool = False  # with the model as it was loaded
+    replay: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate:
+    prompt: str
+    raw: bool = False
+    max_tokens: Count = 128
+    temperature: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LmEval:
+    tasks: Annotated[list[str], Field(min_length=1)]  # lm-eval's names, or YAML files
+    limit: Count | None = None  # examples of each task
+    num_fewshot: Annotated[int, Field(ge=0)] | None = None
+    chat: bool = False
+    enable_thinking: bool = True
+    batch_size: Count = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Save:
+    format: Literal["gguf", "orbax", "adapter"] = "gguf"
+    allow_requantize: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    stats: OnText | None = None
+    imatrix: OnText | None = None
+    route: Route | None = None
+    prune: Prune | None = None
+    quantize: Quantize | None = None
+    finetune: Finetune | None = None
+    merge: Merge | None = None
+    evaluate: Evaluate | None = None
+    generate: Generate | None = None
+    lm_eval: LmEval | None = None
+    save: Save | None = None
+
+    def __post_init__(self) -> None:
+        if sum(value is not None for value in vars(self).values()) != 1:
+            raise MoejaxError("a step names one kind, with its settings indented beneath; each step starts with a dash")
+
+    @property
+    def kind(self) -> str:
+        return next(each.name for each in fields(self) if getattr(self, each.name) is not None)
+
+    @property
+    def settings(self) -> Any:
+        return getattr(self, self.kind)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """One point of a sweep."""
+
+    version: Literal[1] = 1
+    model: Model
+    mesh: dict[str, int] | None = None
+    data: dict[str, str] = field(default_factory=dict)  # by a name that steps use, a file
+    steps: Annotated[list[Step], Field(min_length=1, max_length=256)]
+
+    def __post_init__(self) -> None:
+        axis_sizes(self.mesh or {})
+        measured = False
+        for index, step in enumerate(self.steps):
+            if hasattr(step.settings, "data"):
+                require_known(f"in steps.{index}, the data", step.settings.data, self.data)
+            if step.prune and step.prune.fraction is not None and step.prune.by != "random" and not measured:
+                raise MoejaxError(f"steps.{index} prunes by {step.prune.by}, and so needs a stats step before it")
+            measured = bool(step.stats) or (measured and not step.prune)

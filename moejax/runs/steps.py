@@ -1,0 +1,159 @@
+"""What each kind of step does. A step that is done already only brings the model to where it left it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moejax.analysis.stats import ExpertStats
+from moejax.api.analysing import compare, expert_stats
+from moejax.api.compressing import imatrix, quantize
+from moejax.api.language_model import LanguageModel
+from moejax.api.loading import load
+from moejax.api.training import finetune
+from moejax.checkpoints.atomic import replacing, write_text
+from moejax.checkpoints.imatrix_file import Imatrix
+from moejax.checkpoints.stored import open_file
+from moejax.model import Routing
+from moejax.parallel.job import from_first_process, wait_for_all
+from moejax.runs import schema
+from moejax.runs.inputs import data_named
+from moejax.runs.results import save_plot
+
+Measures = dict[str, Any]
+
+
+@dataclass
+class Workbench:
+    """What passes from one step to the next."""
+
+    experiment: schema.Experiment
+    site: dict[str, Any]  # backend, dtype and mesh
+    original: LanguageModel
+    lm: LanguageModel
+    stats: ExpertStats | None = None
+    imatrix: Imatrix | None = None
+
+    def text(self, name: str) -> str | Path:
+        return data_named(self.experiment.data[name])
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Path
+    done: bool
+    log: Callable[[Measures], object]
+
+
+def _stats(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
+    path = task.folder / "stats.npz"
+    if task.done:
+        with open_file(path) as file, np.load(file) as saved:
+            arrays = dict(saved)
+        bench.stats = ExpertStats(tuple(arrays.pop("layers").tolist()), int(arrays.pop("tokens")), **arrays)
+        return {}
+    bench.stats = expert_stats(bench.lm, bench.text(step.data), context=step.context, chunks=step.chunks)
+    with replacing(path) as file:
+        np.savez_compressed(file, **asdict(bench.stats))
+    save_plot(task.folder / "stats.png", bench.stats.plot)
+    return bench.stats.summary()
+
+
+def _imatrix(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
+    path = task.folder / "imatrix.gguf"
+    if not task.done:
+        imatrix(bench.lm, bench.text(step.data), context=step.context, chunks=step.chunks).save(path)
+        wait_for_all()
+    bench.imatrix = Imatrix.load(path)
+    return {"rare_experts": len(bench.imatrix.rare_experts())}
+
+
+def _route(bench: Workbench, step: schema.Route, task: Task) -> Measures:
+    bias = {(layer, expert): amount for layer, expert, amount in step.bias} if step.bias else None
+    bench.lm = bench.lm.route(step.experts_per_token, top_p=step.top_p, bias=bias, mask=step.mask, zero=step.zero)
+    return {}
+
+
+def _prune(bench: Workbench, step: schema.Prune, task: Task) -> Measures:
+    experts: Any = step.fraction if step.experts is None else step.experts
+    if step.fraction is not None and step.by != "random" and bench.stats:
+        experts = bench.stats.lowest(step.by, step.fraction)
+    bench.lm, bench.stats, bench.imatrix = bench.lm.prune(experts, seed=step.seed), None, None
+    if not task.done:
+        kept = {layer: np.flatnonzero(row).tolist() for layer, row in enumerate(bench.lm._prunings[0]) if len(row)}
+        write_text(task.folder / "kept_experts.json", json.dumps(kept))
+    return {"experts": sum(bench.lm.config.experts_by_layer)}
+
+
+def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
+    path, before, measures = task.folder / "model.gguf", bench.lm, {}
+    if not task.done:
+        report = quantize(replace(before, routing=Routing()), path, imatrix=bench.imatrix, **asdict(step))
+        measures = {"bytes": report.bytes, "bits_per_weight": 8 * report.bytes / sum(t.weights for t in report.tensors)}
+        wait_for_all()
+    bench.lm = replace(before, model=load(path, context=before.context, **bench.site).model)
+    return measures
+
+
+def _finetune(bench: Workbench, step: schema.Finetune, task: Task) -> Measures:
+    settings = asdict(step)
+    data = bench.text(settings.pop("data"))
+    bench.lm = finetune(bench.lm, data, checkpoint_dir=task.folder / "checkpoints", callback=task.log, **settings)
+    history: Any = bench.lm.history
+    if not task.done:
+        save_plot(task.folder / "training.png", history.plot)
+    return {"first_loss": history.losses[0], "last_loss": history.losses[-1], "history": history.rows}
+
+
+def _merge(bench: Workbench, step: schema.Merge, task: Task) -> Measures:
+    bench.lm = bench.lm.merge_adapter(step.quantize)
+    return {}
+
+
+def _evaluate(bench: Workbench, step: schema.Evaluate, task: Task) -> Measures:
+    reference, text = bench.original if step.compare or step.replay else None, bench.text(step.data)
+    found = compare(bench.lm, reference, text, context=step.context, chunks=step.chunks, replay=step.replay)
+    save_plot(task.folder / "evaluation.png", found.plot)
+    return {name: value for name, value in asdict(found).items() if isinstance(value, int | float)}
+
+
+def _generate(bench: Workbench, step: schema.Generate, task: Task) -> Measures:
+    prompt = step.prompt if step.raw else [{"role": "user", "content": step.prompt}]
+    reply = bench.lm.generate(prompt, max_tokens=step.max_tokens, temperature=step.temperature, seed=step.seed)
+    return {"text": reply.text}
+
+
+def _lm_eval(bench: Workbench, step: schema.LmEval, task: Task) -> Measures:
+    from moejax.harness.tasks import measures_of, run_tasks
+
+    found = run_tasks(bench.lm, **asdict(step))
+    write_text(task.folder / "lm_eval.json", json.dumps(found, indent=1, default=str))
+    return measures_of(found)
+
+
+def _save(bench: Workbench, step: schema.Save, task: Task) -> Measures:
+    path = task.folder / {"gguf": "model.gguf", "orbax": "model", "adapter": "adapter.gguf"}[step.format]
+    if step.format == "adapter":
+        bench.lm.save_adapter(path)
+    elif not from_first_process(b"whole" * path.exists()):  # it may have been written just before an interruption
+        bench.lm.save(path, allow_requantize=step.allow_requantize)
+    return {"file": f"{task.folder.name}/{path.name}"}
+
+
+STEPS: dict[str, Callable[[Workbench, Any, Task], Measures]] = {
+    "stats": _stats,
+    "imatrix": _imatrix,
+    "route": _route,
+    "prune": _prune,
+    "quantize": _quantize,
+    "finetune": _finetune,
+    "merge": _merge,
+    "evaluate": _evaluate,
+    "generate": _generate,
+    "lm_eval": _lm_eval,
+    "save": _save,
+}
+LEAVE_NO_MARK = ("evaluate", "generate", "lm_eval", "save")  # on the steps that follow

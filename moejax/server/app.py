@@ -1,0 +1,179 @@
+"""The routes."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI
+from fastapi import Request as Http
+from fastapi.responses import Response, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from moejax.api.prompts import make_request
+from moejax.errors import MoejaxError
+from moejax.inference.reply import Reply, Request
+from moejax.server.choices import ChatChoice, Choice, Json, ReplyFailed, TextChoice, usage
+from moejax.server.message import THINK, MessageParser
+from moejax.server.protocol import MOST_CHOICES, Body, ChatBody, CompletionBody
+from moejax.server.refusals import describe, read_body, require_permission
+from moejax.server.service import QueueFull, Service
+from moejax.text import Tokenizer
+
+MakeChoice = Callable[[int, Reply], Choice]
+
+
+def _response(body: Json, status: int = 200, headers: Any = None) -> Response:
+    """In ASCII, since a model may write an escape for half a surrogate pair."""
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def _event(body: Json) -> str:
+    return f"data: {json.dumps(body)}\n\n"
+
+
+def _repeated(requests: Sequence[Request], body: Body) -> list[Request]:
+    """Each `n` times, with seeds that count up."""
+    if len(requests) * body.n > MOST_CHOICES:
+        raise MoejaxError(f"prompts times n must be at most {MOST_CHOICES}")
+    seeds = [None if body.seed is None else (body.seed + index) % 2**64 for index in range(body.n)]
+    return [replace(each, sampling=replace(each.sampling, seed=seed)) for each in requests for seed in seeds]
+
+
+class _Exchange:
+    """One HTTP request, from the queue to its last byte."""
+
+    def __init__(self, service: Service, http: Http, requests: list[Request], make_choice: MakeChoice) -> None:
+        self._service, self._changed = service, asyncio.Event()
+        self._replies = service.submit(
+            requests, partial(asyncio.get_running_loop().call_soon_threadsafe, self._changed.set)
+        )
+        self._choices = [make_choice(index, reply) for index, reply in enumerate(self._replies.values())]
+        # A message comes only when the client has gone, or when the response is complete.
+        self._watch = asyncio.ensure_future(http.receive())
+        self._watch.add_done_callback(self._leave)
+
+    def _leave(self, _: object) -> None:
+        self._service.cancel(list(self._replies))
+        self._changed.set()
+
+    async def _news(self, streaming: bool) -> AsyncGenerator[Json, None]:
+        try:
+            while open_ := [choice for choice in self._choices if not choice.finished]:
+                await self._changed.wait()
+                self._changed.clear()
+                if self._watch.done():
+                    raise ClientDisconnect
+                for choice in open_:
+                    if (streaming or choice.reply.done) and (news := choice.news(streaming)):
+                        yield news
+        finally:
+            self._watch.cancel()
+
+    def _usage(self, body: Body) -> Json:
+        return {"usage": usage(list(self._replies.values()), body.n)}
+
+    async def whole(self, body: Body, head: Json) -> Response:
+        choices = sorted([news async for news in self._news(False)], key=lambda choice: choice["index"])
+        return _response(head | {"choices": choices} | self._usage(body))
+
+    async def events(self, body: Body, head: Json) -> AsyncGenerator[str, None]:
+        try:
+            async with aclosing(self._news(True)) as all_news:
+                async for news in all_news:
+                    yield _event(head | {"choices": [news]})
+        except (ReplyFailed, ClientDisconnect) as error:
+            yield _event(describe(error)[1])
+            return
+        if body.stream_options.include_usage:
+            yield _event(head | {"choices": []} | self._usage(body))
+        yield "data: [DONE]\n\n"
+
+
+def make_app(service: Service, tokenizer: Tokenizer, name: str, api_key: str | None) -> FastAPI:
+    runner = service.engine.runner
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "moejax"}
+    card |= {"max_model_len": runner.limit}
+
+    async def permitted(http: Http) -> None:
+        require_permission(http, api_key)
+
+    async def refuse(_: Http, error: Exception) -> Response:
+        status, body = describe(error)
+        headers = {"Retry-After": "1"} if isinstance(error, QueueFull) else getattr(error, "headers", None)
+        return _response(body, status, headers)
+
+    handlers: Any = dict.fromkeys([HTTPException, MoejaxError, ReplyFailed, ClientDisconnect, Exception], refuse)
+    app = FastAPI(openapi_url=None, exception_handlers=handlers)
+    routes = APIRouter(prefix="/v1", dependencies=[Depends(permitted)])
+
+    async def checked(body: Body, prompts: Sequence[Any], **settings: Any) -> list[Request]:
+        service.require_room(1)  # before the work of tokenizing
+        make = partial(make_request, runner, lambda: tokenizer, **body.settings(), **settings)
+        return await asyncio.to_thread(lambda: list(map(make, prompts)))
+
+    async def answer(http: Http, body: Body, requests: list[Request], make_choice: MakeChoice) -> Response:
+        chat = isinstance(body, ChatBody)
+        head = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": f"chat.completion{'.chunk' * body.stream}" if chat else "text_completion",
+            "created": int(time.time()),
+            "model": name,
+        }
+        exchange = _Exchange(service, http, _repeated(requests, body), make_choice)
+        if body.stream:
+            return StreamingResponse(
+                exchange.events(body, head), 200, {"Cache-Control": "no-cache"}, "text/event-stream"
+            )
+        return await exchange.whole(body, head)
+
+    @app.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"} | service.load
+
+    @routes.get("/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @routes.get("/models/{model:path}")
+    async def model(model: str) -> Json:
+        if model != name:
+            raise HTTPException(404, f"the only model here is {name}")
+        return card
+
+    @routes.post("/completions")
+    async def completions(http: Http) -> Response:
+        body = await read_body(http, CompletionBody)
+        scoring = {"alternatives": body.logprobs, "score_from": 1 if body.echo and body.logprobs is not None else None}
+        requests = await checked(body, body.prompts, max_tokens=body.max_tokens)
+        make_choice = partial(TextChoice, tokenizer=tokenizer, echo=body.echo)
+        return await answer(http, body, [replace(request, **scoring) for request in requests], make_choice)  # type: ignore[arg-type]
+
+    @routes.post("/chat/completions")
+    async def chat_completions(http: Http) -> Response:
+        body = await read_body(http, ChatBody)
+        tools = body.tools if body.tool_choice == "auto" else []
+        (request,) = await checked(
+            body,
+            [body.messages],
+            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+            tools=tools or None,
+            enable_thinking=body.enable_thinking and body.chat_template_kwargs.enable_thinking,
+        )
+        request = replace(request, alternatives=body.top_logprobs if body.logprobs or body.top_logprobs else None)
+        thinking = tokenizer.decode(request.prompt[-16:]).rstrip().endswith(THINK)
+
+        def make_choice(index: int, reply: Reply) -> Choice:
+            most_calls = runner.limit if body.parallel_tool_calls else 1
+            return ChatChoice(index, reply, tokenizer, MessageParser(tools, thinking), most_calls)
+
+        return await answer(http, body, [request], make_choice)
+
+    app.include_router(routes)
+    return app

@@ -1,0 +1,46 @@
+"""Long texts: reading them, and cutting them into chunks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+from jaxtyping import Int
+
+from moejax.errors import MoejaxError, require_integer
+
+LARGEST_TEXT = 32 << 20  # tokenizing takes about 150 times a text's size in memory
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            yield file
+    except OSError as error:
+        raise MoejaxError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError:
+        raise MoejaxError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_corpus(path: Path, most: int = LARGEST_TEXT) -> str:
+    with open_text(path) as file:
+        text = file.read(most + 1)
+    if len(text) > most:
+        raise MoejaxError(f"{path} is over the limit of {most:,} characters")
+    if "\0" in text:
+        raise MoejaxError(f"{path} is not UTF-8 text, since it holds NUL bytes; save it as UTF-8")
+    return text
+
+
+def split_into_chunks(
+    ids: Int[np.ndarray, " tokens"], context: int, chunks: int | None, beginning: Sequence[int], keep_rest: bool = False
+) -> list[Int[np.ndarray, " context"]]:
+    """As llama.cpp does, a `beginning` token overwrites the first of each. With `keep_rest`, the last may be short."""
+    require_integer("the context", context, 1 if keep_rest else 4, 1 << 24)
+    if chunks is not None:
+        require_integer("the number of chunks", chunks, 1, 2**31 - 1)
+    if not (starts := range(0, len(ids) - (0 if keep_rest else context - 1), context)[:chunks]):
+        raise MoejaxError(f"the text has {len(ids):,} tokens, too few for one chunk of {context:,}; lower the context")
+    return [np.array([*beginning, *ids[start + len(beginning) : start + context]], np.int32) for start in starts]

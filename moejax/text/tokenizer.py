@@ -1,0 +1,76 @@
+"""Byte-level BPE, as Qwen3 and Granite use."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from moejax.errors import MoejaxError
+from moejax.text.template import ChatTemplate, Message
+
+# Checkpoints often name only one of the tokens that end a reply.
+_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")
+
+# Byte-level BPE writes a printable byte as itself, and the others, in order, from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, bpe: tokenizers.Tokenizer, template: ChatTemplate, unused_ids: Iterable[int] = ()) -> None:
+        bpe.no_padding()
+        bpe.no_truncation()
+        self._bpe, self._template, self._unused = bpe, template, frozenset(unused_ids)
+        self._added = bpe.get_added_tokens_decoder()
+        self._encoding = threading.Lock()
+        names = (*_END_TOKENS, template.special_tokens.get("eos_token"))
+        self.end_ids = frozenset(id_ for id_, token in self._added.items() if token.content in names)
+        ends = {self._added[id_].content: id_ for id_ in self.end_ids}
+        named = (bpe.token_to_id(template.special_tokens.get(key, "")) for key in ("bos_token", "eos_token"))
+        self.bos_id, self.eos_id = named
+        self.end_of_text = [ends[name] for name in (*names[1:], names[0]) if name in ends][:1]  # parts documents
+
+    @property
+    def size(self) -> int:
+        return self._bpe.get_vocab_size()
+
+    def serialise(self) -> tuple[str, dict[str, Any]]:
+        """The text of a tokenizer.json, and as plain data what that leaves out."""
+        template = {"chat_template": self._template.source, "special_tokens": dict(self._template.special_tokens)}
+        return self._bpe.to_str(), template | {"unused_ids": sorted(self._unused)}
+
+    def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = True) -> list[int]:
+        """A beginning token is added only if the checkpoint asks for one, as Qwen3 and Granite do not."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise MoejaxError(f"the text is not valid Unicode at character {error.start}") from None
+        with self._encoding:
+            self._bpe.encode_special_tokens = not parse_special
+            return self._bpe.encode(text, add_special_tokens=add_bos).ids
+
+    def token_bytes(self, token_id: int, *, skip_special: bool = False) -> bytes:
+        """Ids that only pad the vocabulary have none."""
+        if added := self._added.get(token_id):
+            return b"" if added.special and skip_special else added.content.encode()
+        if token_id < 0:
+            raise MoejaxError(f"token ids cannot be negative, as {token_id} is")
+        piece = "" if token_id in self._unused else self._bpe.id_to_token(token_id) or ""
+        return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in piece)
+
+    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
+        return b"".join(self.token_bytes(int(id_), skip_special=skip_special) for id_ in ids).decode(errors="replace")
+
+    def apply_chat_template(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        enable_thinking: bool = True,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        return self._template.render(
+            messages, tools=tools, enable_thinking=enable_thinking, add_generation_prompt=add_generation_prompt
+        )

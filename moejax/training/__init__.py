@@ -1,0 +1,1 @@
+"""Fine-tuning: data, losses, the step, and the loop with its checkpoints."""

@@ -1,0 +1,76 @@
+"""Fine-tuning from start to end."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+from tqdm.auto import tqdm
+
+from moejax.checkpoints.live import with_adapter
+from moejax.errors import MoejaxError
+from moejax.model import Decoder, Routing
+from moejax.model.fingerprint import fingerprint, unusual_fields
+from moejax.training.data import UNSCORED, Dataset
+from moejax.training.history import History
+from moejax.training.parameters import new_adapter, trainable, with_parameters
+from moejax.training.resuming import Checkpoints
+from moejax.training.settings import Training
+from moejax.training.step import compile_step, default_optimizer, first_state, state_shardings
+
+_MOST_TOKENS_IN_A_STEP = 1 << 27
+
+
+def _identity(model: Decoder, routing: Routing, data: Dataset, settings: Training) -> dict[str, Any]:
+    """What must stay the same on resuming. Under a constant schedule, a finished run can be extended."""
+    free = {"checkpoint_every", "rematerialise"} | ({"steps"} if settings.schedule == "constant" else set())
+    fixed = {name: value for name, value in unusual_fields(settings).items() if name not in free}
+    return {"model": fingerprint(model, routing, any_layout=True), "data": data.digest} | fixed
+
+
+def train(
+    model: Decoder,
+    routing: Routing,
+    data: Dataset,
+    settings: Training,
+    optimizer: optax.GradientTransformation | None,
+    folder: Path | None,
+    report: Callable[[dict[str, float]], object] | None,
+) -> tuple[Decoder, History]:
+    partition, shape = model.setup.partition, (settings.accumulation, settings.batch_size or 1)
+    if math.prod(shape) * data.length > _MOST_TOKENS_IN_A_STEP:
+        raise MoejaxError(f"a step is limited to {_MOST_TOKENS_IN_A_STEP:,} tokens; lower batch_size or accumulation")
+    original, model = model, with_adapter(model, new_adapter(model, settings))
+    parameters, optimizer = trainable(model, settings), optimizer or default_optimizer(settings)
+    checkpoints = Checkpoints(folder, model, _identity(original, routing, data, settings)) if folder else None
+    size = sum(4 * math.prod(array.sharding.shard_shape(array.shape)) for array in parameters.values())
+    partition.require_memory(4 * size, "the state of training", "use LoRA, a lower rank or fewer targets")
+    shardings = state_shardings(partition, optimizer, parameters)
+    state, rows = jax.jit(partial(first_state, optimizer), out_shardings=shardings)(parameters), list[Any]()
+    if checkpoints:
+        state, rows = checkpoints.restore(state, settings.steps)
+    step, routing = compile_step(settings, optimizer, shardings, partition.replicated), partition.replicate(routing)
+    with tqdm(desc="Training", total=settings.steps, initial=len(rows), unit="step", leave=False, disable=None) as bar:
+        for number in range(len(rows) + 1, settings.steps + 1):
+            start, batches = (
+                time.perf_counter(),
+                data.batch(number - 1, shape, settings.seed if settings.shuffle else None),
+            )
+            state, measures = step(state, model, routing, partition.replicate(batches))
+            row = {"step": number} | {name: float(value) for name, value in measures.items()}
+            if not all(map(math.isfinite, row.values())):
+                raise MoejaxError(f"at step {number} the loss or its gradient is not finite; lower the learning rate")
+            rows.append(
+                row | {"tokens": int((batches.targets != UNSCORED).sum()), "seconds": time.perf_counter() - start}
+            )
+            if checkpoints and (number % settings.checkpoint_every == 0 or number == settings.steps):
+                checkpoints.save(state, rows)
+            if report:
+                report(rows[-1])
+            bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
+            bar.update()
+    return with_parameters(model, state.parameters), History(rows)

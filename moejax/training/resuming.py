@@ -1,0 +1,103 @@
+"""A fine-tuning's checkpoints. Experts are in their own order, so any mesh can resume them.
+
+Format 1: `training.json`, which says what is being trained, and `step_N/`, an Orbax checkpoint with `history.json`.
+"""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from moejax.checkpoints.atomic import claim_folder, write_text
+from moejax.checkpoints.saving import write_with_orbax, writing_folder
+from moejax.checkpoints.settings import read_json
+from moejax.errors import CheckpointError
+from moejax.model import Decoder
+from moejax.model.weights import SLOTS
+from moejax.parallel import WeightSpec
+from moejax.parallel.job import from_first_process, wait_for_all
+from moejax.parallel.placement import occupants
+from moejax.training.step import State
+
+_MANIFEST = "training.json"
+_FORMAT_VERSION = 1
+Rows = list[dict[str, float]]
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="-")
+
+
+class Checkpoints:
+    """Only the latest is kept. In a job, all processes must see the same folder."""
+
+    def __init__(self, folder: Path, model: Decoder, identity: dict[str, Any]) -> None:
+        self._folder, self._partition = folder.expanduser().resolve(), model.setup.partition
+        self._slots = {str(name[0]): np.asarray(row) for name, row in model.weights().items() if name[1] == SLOTS}
+        identity = json.loads(json.dumps(identity, default=lambda number: number.item()))
+        claim_folder(path := self._folder / _MANIFEST, _FORMAT_VERSION, {"identity": identity})
+        wait_for_all()
+        manifest = read_json(path)
+        manifest.one_of("format_version", {_FORMAT_VERSION: None})
+        found = manifest.get("identity", dict)
+        if differing := [key for key in found | identity if found.get(key) != identity.get(key)]:
+            raise CheckpointError(
+                f"{folder} holds a fine-tuning that differs in its {' and '.join(differing)}; name a new folder"
+            )
+
+    def _steps(self) -> list[int]:
+        return [int(found[1]) for path in self._folder.iterdir() if (found := re.fullmatch(r"step_(\d+)", path.name))]
+
+    def _slots_of(self, path: tuple[Any, ...], leaf: Any) -> Any:
+        return self._slots.get(str(getattr(path[-1], "key", "")).partition(".")[0]) if leaf.ndim == 3 else None
+
+    def _arrays(self, state: State) -> dict[str, Any]:
+        def in_own_order(leaf: Any, slots: Any) -> Any:
+            if slots is None:
+                return leaf
+            return self._partition.unplace(WeightSpec("gate", "F32", (len(slots), *leaf.shape[1:])), leaf, slots)
+
+        leaves = jax.tree.leaves_with_path(state)
+        return {_name(path): in_own_order(leaf, self._slots_of(path, leaf)) for path, leaf in leaves}
+
+    def save(self, state: State, rows: Rows) -> None:
+        with writing_folder(self._folder / f"step_{len(rows)}") as partial:
+            write_with_orbax(partial / "state", self._arrays(state))
+            write_text(partial / "history.json", json.dumps({"rows": rows}))
+        if jax.process_index() == 0:
+            older = [self._folder / f"step_{step}" for step in self._steps() if step < len(rows)]
+            for path in [*older, *self._folder.glob("step_*.partial-*")]:
+                shutil.rmtree(path)
+        wait_for_all()
+
+    def restore(self, like: State, most_steps: int) -> tuple[State, Rows]:
+        """The latest whole one, or else `like` itself."""
+        import orbax.checkpoint as orbax
+
+        if not (step := int(from_first_process(b"%d" % max(self._steps(), default=0)))):
+            return like, []
+        if step > most_steps:
+            raise CheckpointError(f"{self._folder} is at step {step} already, past the {most_steps} asked for")
+        folder = self._folder / f"step_{step}"
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), self._arrays(like))
+        wanted = orbax.args.PyTreeRestore(shapes, orbax.checkpoint_utils.construct_restore_args(shapes))
+        try:
+            with orbax.Checkpointer(orbax.PyTreeCheckpointHandler()) as checkpointer:
+                arrays = checkpointer.restore(folder / "state", wanted)
+        except Exception as error:  # Orbax raises plain exceptions
+            reason = str(error).partition(" [")[0][:300]
+            raise CheckpointError(f"{folder} is damaged, or was made with another optimizer: {reason}") from error
+
+        def in_slots(path: tuple[Any, ...], leaf: Any) -> Any:
+            array, slots = arrays.pop(_name(path)), self._slots_of(path, leaf)
+            if slots is None:
+                return array
+            return self._partition.pick_experts(
+                array, occupants(slots, self._partition.splits.devices, range(len(slots)))
+            )
+
+        return jax.tree.map_with_path(in_slots, like), read_json(folder / "history.json").get_list("rows", dict)

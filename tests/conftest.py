@@ -1,0 +1,88 @@
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import moejax
+from moejax.inference.sampling import Sampler
+from moejax.quant import FORMATS
+from tests.support.absent_devices import TPUS
+from tests.support.models import write_gguf
+
+jax.config.update("jax_num_cpu_devices", 8)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    """WikiText-2 and Qwen's vocabulary and templates, which are not ours to ship."""
+    folder = os.environ.get("MOEJAX_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("MOEJAX_TEST_DATA does not name the folder of reference data (see docs/testing.md)")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_program_cache(tmp_path_factory):
+    """Commands keep compiled programs, which also spares tests from compiling the same ones again."""
+    folder = str(tmp_path_factory.mktemp("programs"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session")
+def packed_file(tmp_path_factory):
+    return write_gguf(tmp_path_factory.mktemp("packed") / "model.gguf", mix="Q4_K_M")
+
+
+@pytest.fixture(scope="session")
+def lm(packed_file):
+    """On the fast kernels."""
+    return moejax.load(packed_file)
+
+
+@pytest.fixture(scope="session")
+def exact_lm(packed_file):
+    return moejax.load(packed_file, backend="reference", dtype="float32")
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Makes every reply the given tokens, and then an end token."""
+    begin, sample, said = Sampler.begin, Sampler.__call__, []
+
+    def begin_script(self, slot, *request):
+        vars(self).setdefault("scripts", {})[slot] = iter(said)
+        begin(self, slot, *request)
+
+    def follow_script(self, logits, slots):
+        forced = np.zeros(logits.shape, np.float32)
+        for row, slot in enumerate(slots):
+            forced[row, 0 if slot is None else next(self.scripts[slot], 258)] = 1e4
+        return sample(self, jax.device_put(forced, logits.sharding), slots)
+
+    monkeypatch.setattr(Sampler, "begin", begin_script)
+    monkeypatch.setattr(Sampler, "__call__", follow_script)
+    return lambda tokens: said.__setitem__(slice(None), tokens)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """An interpreter takes seconds over each case, and a TPU's compiler has an environment of its own."""
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if given.get("kernels") in ("gpu", "tpu"):
+            rare = given.get("name") in FORMATS.keys() - {"Q4_K", "Q6_K", "Q8_0"}
+            item.add_marker(pytest.mark.exhaustive if rare else pytest.mark.slow)
+        if item.get_closest_marker("compile") and str(given.get("device", given.get("devices")))[:3] in TPUS:
+            item.add_marker(pytest.mark.libtpu)

@@ -1,0 +1,144 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import moejax
+from moejax import MoejaxError
+from moejax.inference.reply import Request
+from moejax.inference.sampling import Sampling
+from tests.support.models import LOPSIDED, tensor_values
+from tests.support.numpy_model import forward, softmax
+
+GREEDY = Sampling(temperature=0)
+
+
+def prompts(*lengths):
+    return [np.random.default_rng(length).integers(0, 256, length).tolist() for length in lengths]
+
+
+def new_engine(lm, slots=4, **settings):
+    return lm._session().engine(slots, 1024, **settings)
+
+
+def submit(engine, *requests):
+    replies = list(map(engine.reply_to, requests))
+    for reply in replies:
+        engine.add(reply)
+    return replies
+
+
+def answered(engine, *requests):
+    replies = submit(engine, *requests)
+    while not engine.idle:
+        engine.step()
+    return replies
+
+
+def assert_follows_the_equations(reply):
+    """Its scores, and if it is greedy its tokens."""
+    request = reply.request
+    config = LOPSIDED | {"num_experts_per_tok": request.experts_per_token or LOPSIDED["num_experts_per_tok"]}
+    ids = request.prompt + reply.token_ids
+    want = np.log(softmax(forward(config, tensor_values(LOPSIDED, "Q4_K_M"), ids)))
+    assert reply.token_ids == want[len(request.prompt) - 1 : -1].argmax(-1).tolist()
+    first = request.score_from or len(request.prompt)
+    scores = [score.logprob for score in reply.prompt_scores + reply.scores]
+    assert scores == pytest.approx([want[at - 1, ids[at]] for at in range(first, len(ids))], abs=2e-4)
+    assert len(reply.token_ids) == request.max_tokens
+
+
+@pytest.mark.parametrize("look_ahead", [False, True])
+@pytest.mark.slow
+def test_requests_join_and_leave_with_settings_of_their_own(exact_lm, look_ahead):
+    engine = new_engine(exact_lm)
+    engine.look_ahead = look_ahead
+    requests = [
+        Request(prompt, 1 + 2 * index, GREEDY, experts_per_token=index % 3, alternatives=2)
+        for index, prompt in enumerate(prompts(1, 150, 32, 33, 7, 64))
+    ]
+    early = submit(engine, *requests[:2])
+    engine.step()
+    scored = Request(*prompts(40), alternatives=0, score_from=5), replace(requests[3], score_from=1)
+    for reply in early + answered(engine, *requests[2:], *scored):
+        assert_follows_the_equations(reply)
+
+
+@pytest.mark.exhaustive
+def test_more_experts_than_usual(exact_lm):
+    requests = (Request(*prompts(9), 3, GREEDY, experts_per_token=count, alternatives=0) for count in (5, 0))
+    for reply in answered(new_engine(exact_lm), *requests):
+        assert_follows_the_equations(reply)
+
+
+@pytest.mark.parametrize("model", ["exact_lm", "lm"])
+def test_neighbours_change_nothing(request, model):
+    lm, sampling = request.getfixturevalue(model), Sampling(temperature=1, frequency_penalty=0.5, seed=5)
+    own = Request(*prompts(45), 12, sampling, alternatives=3)
+    (alone,) = answered(new_engine(lm), own)
+    others = [Request(prompt, 9, Sampling(), experts_per_token=2) for prompt in prompts(70, 3, 20, 300)]
+    among = answered(new_engine(lm), *others[:2], own, *others[2:])[2]
+    assert among.token_ids == alone.token_ids
+    assert model == "lm" or among.scores == alone.scores
+
+
+def test_decoding_goes_on_while_a_long_prompt_is_fed(lm):
+    engine = new_engine(lm, interactive=True)
+    (first,) = submit(engine, Request([1], 100, GREEDY))
+    engine.step()
+    (second,) = submit(engine, Request(*prompts(1000), 1))
+    while not second.done:
+        engine.step()
+    assert len(first.token_ids) >= 8
+
+
+def test_a_prefix_is_fed_once(exact_lm):
+    engine, (common,) = new_engine(exact_lm), prompts(100)
+    first, second = answered(engine, *(Request([*common, end], 4, GREEDY, alternatives=0) for end in (1, 2)))
+    turn = Request([*first.request.prompt, *first.token_ids, 7, 8], 3, GREEDY, alternatives=0)
+    next_turn, rerouted = answered(engine, turn, replace(turn, experts_per_token=2))
+    assert [reply.cached_tokens for reply in (first, second, next_turn, rerouted)] == [0, 100, 104, 0]
+    for reply in (second, next_turn, rerouted):
+        assert_follows_the_equations(reply)
+
+
+@pytest.mark.parametrize("look_ahead", [False, True])
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_cancelled_request_frees_its_slot_and_leaves_no_trace(exact_lm, look_ahead, steps):
+    engine, (prompt,) = new_engine(exact_lm), prompts(130)
+    engine.look_ahead = look_ahead
+    doomed = submit(engine, *[Request(prompt, 500, Sampling(seed=1))] * 5)
+    for _ in range(steps):
+        engine.step()
+    for reply in doomed:
+        engine.cancel(reply)
+    assert engine.idle
+    assert_follows_the_equations(*answered(engine, Request([*prompt, 9], 3, GREEDY, alternatives=0)))
+
+
+def test_a_batch_keeps_its_order_and_each_prompts_settings(lm):
+    texts, each = ["b" * 40, "a", "c"] * 2, [{"seed": seed, "max_tokens": 1 + seed} for seed in range(6)]
+    replies = lm.generate_batch(texts, each=each, batch_size=4, temperature=1.2)
+    want = [lm.generate(text, temperature=1.2, **own) for text, own in zip(texts, each, strict=True)]
+    assert [(r.text, r.token_ids) for r in replies] == [(r.text, r.token_ids) for r in want]
+    assert lm.generate_batch([]) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [({"each": [{}]}, "list of 2 dicts"), ({"batch_size": 0}, "batch_size"), ({"experts_per_token": 11}, "experts")],
+)
+def test_bad_batches(lm, settings, complaint):
+    with pytest.raises(MoejaxError, match=complaint):
+        lm.generate_batch(["a", "b"], **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [{"data": 2, "expert": 2}, pytest.param({"expert": 3}, marks=pytest.mark.exhaustive)])
+def test_on_a_mesh(packed_file, mesh):
+    engine, (common,) = new_engine(moejax.load(packed_file, backend="reference", mesh=mesh)), prompts(70)
+    requests = [Request(common + rest, 4, GREEDY, alternatives=0) for rest in prompts(1, 40, 5, 9, 2)]
+    replies = answered(engine, *requests, Request(*prompts(3), 3, GREEDY, experts_per_token=2, alternatives=0))
+    assert replies[3].cached_tokens == 70
+    for reply in replies:
+        assert_follows_the_equations(reply)

@@ -1,0 +1,32 @@
+"""Kernel tests are written once and run on every backend. An accelerator that is absent is interpreted."""
+
+import jax
+import pytest
+
+from moejax.kernels import Kernels, mosaic_gpu
+from moejax.kernels.dispatch import Target
+from moejax.kernels.native.library import choose_instruction_set, instruction_sets, library
+
+INSTRUCTION_SETS = instruction_sets(library())
+
+
+@pytest.fixture(params=["reference", *INSTRUCTION_SETS, "gpu", "tpu"])
+def kernels(request):
+    if request.param in INSTRUCTION_SETS:
+        choose_instruction_set(library(), request.param)
+        yield Kernels("cpu")
+        choose_instruction_set(library(), INSTRUCTION_SETS[-1])
+    elif request.param in ("gpu", "tpu"):
+        present = jax.default_backend() == request.param
+        target = Target(jax.devices(None if present else "cpu")[0], interpret=not present)
+        if request.param == "gpu" and (reason := mosaic_gpu.unavailable(target)):
+            pytest.skip(reason)
+        yield Kernels(request.param, target)
+    else:
+        yield Kernels("reference")
+
+
+@pytest.fixture
+def tolerance(kernels):
+    """NMSE against float64: fast kernels round activations to 8 bits, or both operands to bfloat16."""
+    return 1e-11 if kernels.backend == "reference" else 1e-4

@@ -1,0 +1,69 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moejax.kernels import KeysAndValues, attention
+from tests.support.weights import nmse
+
+SCALE = 0.11
+
+
+def by_loop(queries, keys, values, start):
+    result = np.zeros(queries.shape)
+    group = queries.shape[1] // keys.shape[1]
+    for token, head in np.ndindex(queries.shape[:2]):
+        seen = slice(start + token + 1), head // group
+        shares = np.exp(SCALE * keys[seen].astype(np.float64) @ queries[token, head])
+        result[token, head] = shares @ values[seen].astype(np.float64) / shares.sum()
+    return result
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(16, 2, 128), (4, 2, 64), (6, 2, 40)])
+@pytest.mark.parametrize(
+    ("tokens", "starts", "stops"),
+    [(1, [0, 599], [1, 600]), (1, [512, 5], [513, 5]), (70, [0, 0], [70, 17]), (33, [550, 3], [583, 4])],
+)
+def test_matches_a_loop_whatever_lies_in_the_padding(rng, kernels, heads, key_heads, size, tokens, starts, stops):
+    dtype, capacity = (np.float32 if kernels.backend == "reference" else jnp.bfloat16), 600
+    truth = rng.standard_normal((2, 2, capacity + tokens, key_heads, size)).astype(dtype)
+    queries = rng.standard_normal((2, tokens, heads, size), np.float32)
+    cache, fresh = truth[:, :, :capacity].copy(), np.zeros((2, 2, tokens, key_heads, size), np.float32)
+    for b, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+        fresh[:, b] = truth[:, b, start : start + tokens]
+        cache[:, b, start:], fresh[:, b, stop - start :], queries[b, stop - start :] = np.nan, np.nan, np.nan
+
+    operands = queries, *fresh, KeysAndValues(*cache.swapaxes(2, 3)), np.int32(starts), np.int32(stops)
+    operands = jax.device_put(operands, kernels.target.device)
+    got, filled = jax.jit(lambda *operands: attention(kernels, *operands, SCALE))(*operands)
+
+    for b, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+        np.testing.assert_array_equal(np.float32(filled).swapaxes(2, 3)[:, b, :stop], np.float32(truth[:, b, :stop]))
+        assert not np.asarray(got)[b, stop - start :].any()
+        if stop > start:
+            want = by_loop(queries[b, : stop - start], *truth[:, b], start)
+            assert nmse(got[b, : stop - start], want) < (1e-4 if kernels.backend in ("gpu", "tpu") else 1e-11)
+
+
+def test_rows_share_slots_and_idle_rows_touch_nothing(rng, kernels):
+    dtype = np.float32 if kernels.backend == "reference" else jnp.bfloat16
+    rows = [(2, 10, 42), (0, 100, 103), (2, 42, 74), (0, 0, 0), (2, 74, 80)]  # slot, start, stop
+    truth = rng.standard_normal((2, 3, 192, 2, 128)).astype(dtype)
+    queries = rng.standard_normal((len(rows), 32, 8, 128), np.float32)
+    fresh = np.float32([truth[:, slot, start : start + 32] for slot, start, _ in rows]).swapaxes(0, 1)
+    cache, fresh[:, 3] = truth.copy(), np.nan
+    cache[:, 0, 100:], cache[:, 2, 10:] = np.nan, np.nan
+    slots, starts, stops = np.int32(rows).T
+
+    operands = queries, *fresh, KeysAndValues(*cache.swapaxes(2, 3)), starts, stops
+    operands, slots = jax.device_put((operands, slots), kernels.target.device)
+    got, filled = jax.jit(lambda operands, slots: attention(kernels, *operands, SCALE, slots))(operands, slots)
+
+    for slot, stop in enumerate([103, 192, 80]):
+        kept = np.float32(filled).swapaxes(2, 3)[:, slot, :stop]
+        np.testing.assert_array_equal(kept, np.float32(truth[:, slot, :stop]))
+    for row, (slot, start, stop) in enumerate(rows):
+        assert not np.asarray(got)[row, stop - start :].any()
+        if stop > start:
+            want = by_loop(queries[row, : stop - start], *truth[:, slot], start)
+            assert nmse(got[row, : stop - start], want) < (1e-4 if kernels.backend in ("gpu", "tpu") else 1e-11)

@@ -1,0 +1,81 @@
+"""The real compilers, at the real shapes, for devices that are not there."""
+
+import pytest
+
+from moejax.checkpoints.presets import PRESETS
+from tests.support.absent_devices import CARDS, assert_compiles_well, count_bundles
+from tests.support.weights import DISTINCT, FLOAT_TYPES, KINDS
+
+pytestmark = pytest.mark.compile
+exhaustive = pytest.mark.exhaustive
+COMMON = ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "BF16"]
+
+
+def cases(operations, types, token_counts):
+    return [f"{name}:{kind}:{tokens}" for name in operations for kind in types for tokens in token_counts]
+
+
+@pytest.mark.parametrize("device", ["h100", "v5e"])
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_each_way_of_decoding(device, tokens):
+    assert_compiles_well(device, "30b", cases(["product"], [*KINDS, "BF16"], [tokens]))
+
+
+@pytest.mark.parametrize("device", ["h100", "v5e"])
+def test_two_layer_steps_and_gradients(device):
+    backward = cases(["input_gradient", "weight_gradient"], ["Q4_K"], [512])
+    assert_compiles_well(device, "30b", [*cases(["step"], ["Q4_K_M"], [1, 512]), *backward])
+
+
+@pytest.mark.libtpu
+def test_looking_up_tokens_leaves_the_embedding_where_it_is():
+    assert_compiles_well("v5e", "30b", cases(["embed"], ["Q8_0", "IQ2_XS"], [1, 512]))
+
+
+@pytest.mark.parametrize("model", PRESETS)
+@pytest.mark.parametrize("device", ["h100", "a100"])
+def test_the_usual_files_at_both_sizes(device, model):
+    assert_compiles_well(device, model, ["experts:Q4_K_M:1", "experts:Q4_K_M:2048", "experts:Q8_0:128"])
+
+
+@pytest.mark.libtpu
+def test_a_q4_k_tile_takes_at_most_a_thousand_bundles():
+    assert count_bundles("v5e", ["Q4_K"])["Q4_K"] <= 1000
+
+
+@exhaustive
+@pytest.mark.parametrize("device", ["h100", "v5e"])
+@pytest.mark.parametrize("part", range(4))
+def test_every_format(device, part):
+    types = [*DISTINCT, *FLOAT_TYPES][part::4]
+    types = [name for name in types if (device, name) != ("v5e", "F16")]  # loaded as F32 there
+    forward = cases(["experts"], types, [1, 2048 if device in CARDS else 128])
+    assert_compiles_well(device, "30b", forward + cases(["input_gradient"], types, [4]))
+
+
+@exhaustive
+@pytest.mark.parametrize("device", ["a100", "rtx4090", "v5p", "v6e"])
+def test_common_formats_elsewhere(device):
+    others = cases(["attention", "qkv", "head", "input_gradient", "weight_gradient"], ["Q4_K_M"], [1, 512])
+    assert_compiles_well(device, "30b", cases(["experts"], COMMON, [1, 2048]) + others)
+
+
+@exhaustive
+@pytest.mark.parametrize("device", ["h100", "a100", "v5e"])
+def test_every_tiling_at_the_235b_size(device):
+    dense = cases(["qkv", "output", "head"], ["Q4_K_M"], [1, 512])
+    assert_compiles_well(device, "235b", cases(["experts"], ["Q4_K_M"], [32, 128, 256, 512]) + dense)
+
+
+@exhaustive
+@pytest.mark.parametrize("device", ["h100", "v5p"])  # 18.6 GB would not fit on one v5e
+@pytest.mark.parametrize("tokens", [1, 2048])
+def test_all_48_layers(device, tokens):
+    assert_compiles_well(device, "30b", [f"whole_step:Q4_K_M:{tokens}"])
+
+
+@exhaustive
+@pytest.mark.parametrize("tokens", [1, 2048])
+@pytest.mark.libtpu
+def test_all_48_layers_on_a_v5e_in_a_format_that_fits(tokens):
+    assert_compiles_well("v5e", "30b", [f"whole_step:Q3_K:{tokens}"])

@@ -1,0 +1,77 @@
+"""Whole models on the fast backends."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import moejax
+from moejax.api.assembly import Site
+from moejax.checkpoints import open_checkpoint
+from moejax.compress.on_load import read_weight
+from moejax.kernels import Kernels, mosaic_gpu
+from moejax.kernels.dispatch import Target
+from tests.support.models import LOPSIDED, VARIANTS, tensor_values, write_gguf
+from tests.support.numpy_model import forward
+from tests.support.weights import nmse
+
+IDS = np.random.default_rng(1).integers(0, 300, 21)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["gpu", "tpu"])
+def test_a_layer_on_an_accelerator(tmp_path, backend):
+    present = jax.default_backend() == backend
+    target = Target(jax.devices(None if present else "cpu")[0], interpret=not present)
+    if backend == "gpu" and (reason := mosaic_gpu.unavailable(target)):
+        pytest.skip(reason)
+    config = LOPSIDED | {"num_hidden_layers": 1, "num_experts": 4, "moe_intermediate_size": 256}
+    checkpoint = open_checkpoint(write_gguf(tmp_path / "model.gguf", config, "Q4_K_M"))
+    kernels, outline = Kernels(backend, target), checkpoint.outline
+    model = Site(kernels, None, jnp.bfloat16).assemble(outline, partial(read_weight, checkpoint, outline), "a layer")
+    got = jax.jit(lambda model, ids: model(ids).logits)(model, IDS)
+    assert np.median(nmse(got, forward(config, tensor_values(config, "Q4_K_M"), IDS), axis=-1)) < 1e-3
+    assert all(label.startswith(backend) for label in kernels.used.values())
+
+
+def test_past_the_width_limit_dense_and_sparse_layers_run_unfused(tmp_path):
+    config = VARIANTS["interleaved"]
+    path, want = (
+        write_gguf(tmp_path / "model.gguf", config, "Q4_K_M"),
+        forward(config, tensor_values(config, "Q4_K_M"), IDS),
+    )
+    lm = moejax.load(path, fused_max_width=511)
+    assert np.median(nmse(lm.logits(IDS), want, axis=-1)) < 1e-3
+    assert "experts" not in lm.kernels
+    assert all(path.endswith("is past fused_max_width, 511") for path in lm.expert_paths)
+
+
+def test_each_layer_reports_its_own_path(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", VARIANTS["interleaved"], "Q4_K_M")
+    lm = moejax.load(path, fused_max_width=512, backend="cpu")
+    program = jax.jit(lambda model, ids: model(ids).logits).lower(lm.model, IDS).compile().as_text()
+    assert [path == "fused" for path in lm.expert_paths] == [False, True, False, False]
+    assert program.count('custom_call_target="moejax_experts"') == 1
+    assert moejax.load(path, fused=False).expert_paths == ["unfused: turned off"] * 4
+
+
+@pytest.mark.parametrize(("mix", "tolerance"), [("F32", 1e-9), ("Q4_K_M", 3e-3)])
+@pytest.mark.slow
+def test_gradients_equal_the_references(tmp_path, mix, tolerance):
+    config = LOPSIDED | {"num_hidden_layers": 1, "num_experts": 3}  # all are chosen, so no choice can flip
+    path = write_gguf(tmp_path / "model.gguf", config, mix)
+
+    def gradients(backend):
+        graph, parameters, packed = nnx.split(moejax.load(path, backend=backend).model, nnx.Param, ...)
+
+        def loss(parameters, packed):
+            return -jax.nn.log_softmax(nnx.merge(graph, parameters, packed)(IDS[:-1]).logits)[
+                np.arange(20), IDS[1:]
+            ].mean()
+
+        return jax.tree.leaves(jax.jit(jax.grad(loss))(parameters, packed))
+
+    assert max(map(nmse, gradients("cpu"), gradients("reference"))) < tolerance

@@ -1,0 +1,97 @@
+import csv
+import json
+import shutil
+
+import pytest
+
+import moejax
+from moejax.cli import main
+from moejax.runs.results import RunResults
+from tests.support import jobs
+from tests.support.models import LOPSIDED, write_gguf
+
+pytestmark = pytest.mark.slow
+CONFIG = """\
+model: {source: model.gguf}
+data: {text: text.txt}
+steps:
+  - stats: {data: text, context: 32}
+  - prune: {fraction: 0.2}
+  - quantize: {preset: Q8_0}
+  - finetune: {data: text, steps: 2, sequence_length: 32, targets: [experts]}
+  - route: {}
+  - evaluate: {data: text, context: 32, compare: true}
+  - save: {format: adapter}
+sweep:
+  steps.route.experts_per_token: [2, 3]
+"""
+TEXT = "Experts stay packed, whatever is done to the model. " * 2
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    home = tmp_path_factory.mktemp("run")
+    write_gguf(home / "model.gguf", LOPSIDED | {"num_hidden_layers": 1})
+    (home / "text.txt").write_text(TEXT)
+    (home / "config.yaml").write_text(f"output: {home / 'out'}\n{CONFIG}")
+    return home, moejax.run(home / "config.yaml")
+
+
+def test_the_results_are_those_of_the_python_calls(finished):
+    home, results = finished
+    out, lm = home / "out", moejax.load(home / "model.gguf")
+    lowest = moejax.expert_stats(lm, TEXT, context=32).lowest("reap", 0.2)
+    kept = json.loads((out / "1-prune-point0/kept_experts.json").read_text())
+    assert kept == {"0": [expert for expert in range(10) if (0, expert) not in lowest]}
+    tuned = moejax.load(out / "2-quantize-point0/model.gguf", adapter=out / results.rows[1]["save.file"])
+    want = [moejax.compare(tuned.route(count), lm, TEXT, context=32).kl for count in (2, 3)]
+    assert list(results.to_pandas()["evaluate.kl"]) == pytest.approx(want)
+    assert [float(row["evaluate.kl"]) for row in csv.DictReader((out / "results.csv").open())] == pytest.approx(want)
+    metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert [row.get("step") for row in metrics if row["task"] == "3-finetune-point0"] == [1, 2, None]
+    facts = json.loads((out / "run.json").read_text())
+    assert facts["inputs"][str(home / "text.txt")]["bytes"] == len(TEXT)
+    assert facts["environment"]["moejax"] == moejax.__version__
+    assert json.loads((out / "5-evaluate-point1/result.json").read_text())["kernels"]["matmul"].startswith("cpu")
+    assert {path.name for path in out.rglob("*.png")} == {"stats.png", "training.png", "evaluation.png", "results.png"}
+
+
+def test_run_again_it_does_only_what_is_left(finished, capsys):
+    home, results = finished
+    shutil.rmtree(home / "out/5-evaluate-point1")
+    written = {path: path.stat().st_mtime_ns for path in (home / "out").glob("*/**/*")}
+    main(["run", str(home / "config.yaml"), "--dry-run"])
+    assert "4-route-point1 (done), 5-evaluate-point1, 6-save" in capsys.readouterr().out
+    main(["run", str(home / "out/config.yaml"), f"output={home / 'out'}", "--json"])
+    assert json.loads(capsys.readouterr().out)["results"] == results.rows
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+
+
+def test_other_results_are_never_overwritten(finished):
+    home, _ = finished
+    with pytest.raises(moejax.MoejaxError, match=r"differs in steps\.1\.prune\.fraction"):
+        moejax.run(home / "config.yaml", ["steps.prune.fraction=0.5"])
+    with pytest.raises(moejax.MoejaxError, match="exists already"):
+        moejax.run(home / "config.yaml", [f"output={home}"])
+    (home / "text.txt").write_text(TEXT.upper())
+    try:
+        with pytest.raises(moejax.MoejaxError, match=r"text\.txt has changed"):
+            moejax.run(home / "config.yaml")
+    finally:
+        (home / "text.txt").write_text(TEXT)
+
+
+def test_text_in_the_table_stays_text(tmp_path):
+    table = RunResults(tmp_path, [], [{"generate.text": "=1+1", "evaluate.kl": -1.0}]).to_csv()
+    assert table.splitlines()[1] == "'=1+1,-1.0"
+
+
+@pytest.mark.exhaustive
+def test_two_processes_give_the_same_results(finished, tmp_path):
+    home, results = finished
+    command = ["-m", "moejax", "run", home / "config.yaml", f"output={tmp_path}", "sweep=", "--json"]
+    (first, _), second = jobs.run(command, command)
+    assert second == ["", ""]
+    (row,) = json.loads(first)["results"]
+    for name in ("stats.entropy", "finetune.last_loss", "evaluate.kl"):
+        assert row[name] == pytest.approx(results.rows[1][name], rel=0.03)

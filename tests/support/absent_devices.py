@@ -1,0 +1,164 @@
+"""Compiles kernels to machine code for a GPU or TPU that is not there.
+
+    python -m tests.support.absent_devices DEVICE MODEL OPERATION:MIX:TOKENS ...
+
+DEVICE is such as h100 or v5e, or for a mesh h100:4 or v5e:4x4.
+One process serves one device: the first architecture that JAX compiles for sticks. For a TPU, go through `compile_for`.
+"""
+
+import json
+import math
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from moejax.api.assembly import Site
+from moejax.checkpoints.presets import PRESETS
+from moejax.inference.runner import step_shardings
+from moejax.kernels import Kernels
+from moejax.kernels.dispatch import Target
+from moejax.parallel.mesh import make_mesh
+from tests.support.full_size import operation, outline_of
+
+# Name, compute capability, multiprocessors, KiB of shared memory for a block.
+CARDS = {
+    "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 227),
+    "a100": ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 163),
+    "rtx4090": ("NVIDIA GeForce RTX 4090", (8, 9), 128, 99),
+}
+TPUS = {"v5e": "2x2", "v5p": "2x2x1", "v6e": "2x2"}  # the smallest slices
+_COLLECTIVE = r" ((?:ragged-)?all-to-all|all-reduce|all-gather|reduce-scatter|collective-permute)(?:-start)?\("
+
+
+def _absent_gpus(card, count):
+    name, (major, minor), multiprocessors, shared_kib = CARDS[card]
+    facts = {
+        "core_count": multiprocessors, "fpus_per_core": 128, "clock_rate_ghz": 1.5, "threads_per_warp": 32,
+        "threads_per_block_limit": 1024, "threads_per_core_limit": 2048,
+        "block_dim_limit_x": 2**31 - 1, "block_dim_limit_y": 65535, "block_dim_limit_z": 65535,
+        "registers_per_core_limit": 2**16, "registers_per_block_limit": 2**16,
+        "shared_memory_per_block": 48 << 10, "shared_memory_per_block_optin": shared_kib << 10,
+        "shared_memory_per_core": shared_kib + 1 << 10, "l2_cache_size": 40 << 20,
+        "device_memory_size": 80 << 30, "memory_bandwidth": 2 * 10**12,
+    }  # fmt: skip
+    extension = "ACCELERATED_FEATURES" if major == 9 else "NONE"
+    description = (
+        f'platform_name: "CUDA" device_description_str: "{name}" dnn_version_info {{ major: 9 minor: 10 }} '
+        f"gpu_device_info {{ cuda_compute_capability {{ major: {major} minor: {minor} "
+        f"feature_extension: {extension} }} " + " ".join(f"{key}: {value}" for key, value in facts.items()) + " }"
+    )
+    jax.devices()  # registers the CUDA plugin
+    return topologies.get_topology_desc(card, "cuda", target_config=description, topology=f"1x1x{count or 1}").devices
+
+
+def _absent_tpus(name, shape):
+    # libtpu asks a cloud metadata address for its settings unless it is told not to. Hold it to that.
+    if any(interface != "lo" for _, interface in socket.if_nameindex()) or os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
+        sys.exit("libtpu must run with TPU_SKIP_MDS_QUERY=1 under `unshare -n`")
+    return topologies.get_topology_desc(f"{name}:{shape or TPUS[name]}", "tpu").devices
+
+
+class Compiled(NamedTuple):
+    log: str
+    temporary_bytes: int
+    bytes_per_device: int
+    seconds: float
+    collectives: dict[str, int]
+    kernels: dict[str, str]
+
+
+def compile_for(device, model, cases, **settings):
+    command = ["-m", "tests.support.absent_devices", device, model, *cases]
+    settings |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0", "PYTHONUNBUFFERED": "1"}
+    if device.partition(":")[0] in TPUS:
+        assert os.environ.get("MOEJAX_TPU_PYTHON"), "set MOEJAX_TPU_PYTHON (see docs/testing.md)"
+        command = ["unshare", "-n" if os.geteuid() == 0 else "-rn", os.environ["MOEJAX_TPU_PYTHON"], *command]
+        settings |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v5litepod-4"}
+        settings |= {"TPU_WORKER_HOSTNAMES": "localhost", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    else:
+        command, settings = [sys.executable, *command], settings | {"MOSAIC_GPU_DUMP_PTXAS": "1"}
+    done = subprocess.run(
+        command, env=os.environ | settings, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    assert done.returncode == 0, done.stdout[-3000:]
+    reports = re.findall(r"^compiling (\S+)\n(.*?)^compiled ([^\n]+)", done.stdout, re.MULTILINE | re.DOTALL)
+    assert [case for case, _, _ in reports] == list(cases)
+    return {case: Compiled(log, **json.loads(facts)) for case, log, facts in reports}
+
+
+def assert_compiles_well(devices, model, cases):
+    config, device, results = PRESETS[model], devices.partition(":")[0], compile_for(devices, model, cases)
+    for case, (log, temporary_bytes, *_) in results.items():
+        # A layer's experts take 6 bytes for each of these in bfloat16. Activations grow with the tokens.
+        weights = config.expert_count * config.expert_width * config.hidden_size
+        assert temporary_bytes < weights * (2 if int(case.split(":")[2]) > 128 else 0.25), case
+        assert all(int(words) <= 2**20 for words in re.findall(r"copies packed words: (\d+)", log)), case
+        if device in CARDS:
+            major, minor = CARDS[device][1]
+            assert set(re.findall(r"for '(sm_\d+)", log)) == {f"sm_{major}{minor}"}, case
+            assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, case
+            assert "Potential Performance Loss" not in log, case
+            if case.startswith("experts:Q"):
+                assert ("wgmma_product" in log) == (device == "h100"), case
+    return results
+
+
+def count_bundles(device, types):
+    """For 16 tokens times a tile of 256 rows and 2,048 columns, in each type."""
+    with tempfile.TemporaryDirectory() as folder:
+        dump = f"--xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
+        compile_for(device, "30b", [f"tile:{name}:16" for name in types], LIBTPU_INIT_ARGS=dump)
+        reports = sorted(Path(folder).glob("*product*schedule-analysis_final_bundles.txt"))  # named by time
+        counts = [int(re.search(r"total scheduled bundles: +(\d+)", report.read_text())[1]) for report in reports]
+    return dict(zip(types, counts, strict=True))
+
+
+def _site(devices):
+    name, _, shape = devices.partition(":")
+    found = _absent_tpus(name, shape) if name in TPUS else _absent_gpus(name, shape)
+    mesh = make_mesh({"expert": len(found)}, found) if shape else None
+    return Site(Kernels("tpu" if name in TPUS else "gpu", Target(found[0], peers=mesh.size if mesh else 1)), mesh, None)
+
+
+def _compile(site, model, name, mix, tokens):
+    outline = outline_of(model, mix, layers=None if name.startswith("whole") else 2)
+    partition = site.partition(outline)
+    function, operands, donated = operation(partition, outline, name, int(tokens))
+    operands = jax.tree.map(lambda leaf: leaf.update(sharding=partition.sharding_of(leaf)), operands)
+    results = step_shardings(partition) if name in ("step", "whole_step") else None
+    with jax.default_device(partition.device):
+        return jax.jit(function, donate_argnums=donated, out_shardings=results).lower(*operands).compile()
+
+
+def main(devices, model, *cases):
+    site = _site(devices)
+    for case in cases:
+        print("compiling", case, flush=True)
+        start = time.perf_counter()
+        program = _compile(site, model, *case.split(":"))
+        seconds, text, memory = time.perf_counter() - start, program.as_text(), program.memory_analysis()
+        for shape in re.findall(r"= u32\[([\d,]+)\]\S* (?:copy|reshape|transpose)\(", text):
+            print("copies packed words:", math.prod(map(int, shape.split(","))))
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        facts = {
+            "temporary_bytes": memory.temp_size_in_bytes,
+            "bytes_per_device": held + memory.temp_size_in_bytes,
+            "seconds": seconds,
+            "collectives": Counter(re.findall(_COLLECTIVE, text)),
+            "kernels": site.kernels.used,
+        }
+        print("compiled", json.dumps(facts), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

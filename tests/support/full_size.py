@@ -1,0 +1,147 @@
+"""Operations at the real models' sizes, on operands that are only shapes."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import ShapeDtypeStruct as Shaped
+from jax.sharding import NamedSharding
+
+from moejax.checkpoints.presets import PRESETS, q4_k_m
+from moejax.inference.slots import ROW_TOKENS, Advance, as_table
+from moejax.kernels import ExpertChoice, KeysAndValues, attention, experts, matmul
+from moejax.kernels.dispatch import LAYOUTS
+from moejax.kernels.input_gradient import input_gradient
+from moejax.kernels.tile_sizes import Tiling
+from moejax.kernels.tiles import tile_in_order
+from moejax.kernels.weight_gradient import weight_gradient
+from moejax.model import Decoder, KVCache, Routing
+from moejax.model.outline import Outline
+from moejax.model.weights import SLOTS
+from moejax.parallel import MeshPartition
+from moejax.parallel.shards import factor_axes, resized, specs_of
+from moejax.quant import FORMATS, AdaptedWeight, LowRank, PackedWeight, take_rows
+from moejax.quant.layouts import plane_shapes
+from moejax.quant.packed import FLOAT_TYPES
+from moejax.training.data import Batch
+from moejax.training.parameters import trainable
+from moejax.training.settings import Training
+from moejax.training.step import compile_step, default_optimizer, first_state, state_shardings
+
+CONTEXT = 8192
+
+
+def outline_of(model, mix, layers=2):
+    """Of two layers in Q4_K_M, the second has the wider types."""
+    outline = q4_k_m(replace(PRESETS[model], layer_count=layers or PRESETS[model].layer_count))
+    types = {name: kind if kind == "F32" or mix == "Q4_K_M" else mix for name, kind in outline.types.items()}
+    return Outline(outline.config, types)
+
+
+def _abstract_weight(kernels, type_name, shape):
+    if type_name in FLOAT_TYPES:
+        return Shaped(shape, FLOAT_TYPES[type_name])
+    layout = LAYOUTS[kernels.backend]
+    planes = plane_shapes(FORMATS[type_name], layout, *shape[-2:])
+    planes = tuple(Shaped(shape[:-2] + plane, jnp.uint32) for plane in planes)
+    return PackedWeight(planes, FORMATS[type_name], *shape[-2:], layout)
+
+
+def _placed(partition, spec):
+    splits, axis = partition.splits, partition.splits.axis(spec.role, len(spec.shape))
+    share = _abstract_weight(partition.kernels, spec.type_name, splits.share(spec))
+    if not isinstance(partition, MeshPartition):
+        return share
+
+    def joined(plane, axes):
+        shape = [size * (splits.devices if index == axis else 1) for index, size in enumerate(plane.shape)]
+        return Shaped(shape, plane.dtype, sharding=NamedSharding(partition.mesh, axes))
+
+    return resized(jax.tree.map(joined, share, specs_of(share, axis)), axis, times=splits.devices)
+
+
+def _model(partition, outline):
+    config, weights = outline.config, {name: _placed(partition, spec) for name, spec in outline.specs.items()}
+    if isinstance(partition, MeshPartition):
+        weights |= {(layer, SLOTS): Shaped((config.expert_count,), jnp.int32) for layer in config.sparse_layers}
+    return Decoder(config, weights, partition, jnp.bfloat16)
+
+
+def _cache(partition, config, capacity):
+    shape = (1, partition.splits.cached_heads(config.key_head_count), capacity, config.head_size)
+    half = Shaped(shape, jnp.bfloat16, sharding=partition.cache_sharding(1))
+    return KVCache((KeysAndValues(half, half),) * config.layer_count, Shaped((1,), jnp.int32))
+
+
+def _one_tile(kernels, x, weight):
+    tokens = x.shape[1]
+    return kernels.target.pallas.multiply_tiles(
+        kernels.target, Tiling(tokens, 2), x, tile_in_order(tokens, tokens), [weight]
+    )
+
+
+def _lora_step(model, outline, tokens):
+    partition, settings, adapted = model.setup.partition, Training(), {}
+    for name, spec in outline.specs.items():
+        if name[0] is not None and len(spec.shape) > 1 and name[1] != "router":
+            *experts, rows, columns = spec.shape
+            shapes = (*experts, settings.lora_rank, columns), (*experts, rows, settings.lora_rank)
+            axes = factor_axes(len(spec.shape), partition.splits.axis(spec.role, len(spec.shape)))
+            factors = [Shaped(shape, jnp.float32) for shape in shapes]
+            if isinstance(partition, MeshPartition):
+                shardings = (NamedSharding(partition.mesh, specs_of(*each)) for each in zip(factors, axes, strict=True))
+                factors = [factor.update(sharding=next(shardings)) for factor in factors]
+            adapted[name] = AdaptedWeight(_placed(partition, spec), LowRank(*factors, 2.0))
+    model, optimizer = model.with_weights(adapted), default_optimizer(settings)
+    parameters = trainable(model, settings)
+    shardings = state_shardings(partition, optimizer, parameters)
+    state = jax.eval_shape(partial(first_state, optimizer), parameters)
+    state = jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), state, shardings)
+    ids = Shaped((1, 1, tokens), jnp.int32)
+    step = compile_step(settings, optimizer, shardings, partition.replicated)
+    return step, (state, model, Routing(), Batch(ids, ids, Shaped((1, 1), jnp.int32))), (0,)
+
+
+def operation(partition, outline, name, tokens):
+    """A function, its operands, and which of them it uses up."""
+    config, kernels, model = outline.config, partition.kernels, _model(partition, outline)
+    x, ids = Shaped((tokens, config.hidden_size), jnp.bfloat16), Shaped((tokens, 8), jnp.int32)
+    dy, prompt = Shaped((tokens, 8, config.expert_width), jnp.float32), Shaped((tokens,), jnp.int32)
+    cache, weights = _cache(partition, config, max(CONTEXT, 2 * tokens)), model.weights()
+
+    def of(*roles):
+        return [weights[None if role == "head" else 1, role] for role in roles]
+
+    if name in ("step", "whole_step"):
+        table = as_table([], -(-tokens // ROW_TOKENS), min(tokens, ROW_TOKENS))
+        operands = model, cache, Shaped(table.shape, table.dtype), cache.lengths
+        return lambda model, *rest: Advance()(model, Routing(), *rest), operands, (1,)
+    if name == "gradient":
+        graph, *state = nnx.split(model, nnx.Param, ...)
+        return (
+            jax.grad(lambda floats, rest, ids: nnx.merge(graph, floats, rest)(ids).logits.var()),
+            (*state, prompt),
+            (),
+        )
+    if name in ("lora_step", "whole_lora_step"):
+        return _lora_step(model, outline, tokens)
+    if name == "embed":
+        return take_rows, (weights[None, "embedding"], prompt), ()
+    if name == "tile":
+        weight = _abstract_weight(kernels, outline.types[0, "gate"], (1, 256, 2048))
+        return partial(_one_tile, kernels), (x.update(shape=(1, tokens, 2048)), weight), ()
+    if name == "attention":
+        fresh = [Shaped((1, tokens, heads, 128), jnp.float32) for heads in (config.head_count, 4, 4)]
+        return partial(attention, kernels, scale=0.1), (*fresh, cache.layers[0], cache.lengths, cache.lengths), (3,)
+    function, *operands = {
+        "experts": (experts, x, *of("gate", "up", "down"), ExpertChoice(ids, ids.update(dtype=jnp.float32))),
+        "product": (matmul, x, of("gate"), ids),
+        "qkv": (matmul, x, of("query", "key", "value")),
+        "output": (matmul, x.update(shape=(tokens, config.head_count * config.head_size)), of("output")),
+        "head": (matmul, x, of("head")),
+        "input_gradient": (input_gradient, dy, *of("gate"), ids),
+        "weight_gradient": (partial(weight_gradient, expert_count=config.expert_count), x, dy, ids),
+    }[name]
+    return partial(function, kernels), operands, ()

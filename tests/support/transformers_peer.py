@@ -1,0 +1,91 @@
+"""Runs in transformers' own environment: a JSON request on standard input, the answer in a JSON file."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+
+def logits(folder, ids, resave_to=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if resave_to:
+        model.save_pretrained(resave_to, save_original_format=False)
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].tolist()
+
+
+def gradients(folder, ids, balance_loss, saved_to):
+    """Returns the whole loss and the auxiliary one."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, router_aux_loss_coef=balance_loss
+    )
+    ids = torch.tensor(ids)
+    result = model(ids[:, :-1], labels=ids[:, :-1], shift_labels=ids[:, 1:].contiguous(), output_router_logits=True)
+    result.loss.backward()
+    for weight in model.parameters():
+        weight.data = weight.grad
+    model.save_pretrained(saved_to)
+    return [result.loss.item(), result.aux_loss.item()]
+
+
+def _multimodal_model(kind, text):
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": [0]}
+    parts = {"text_config": text, "vision_config": vision | {"out_hidden_size": text["hidden_size"]}}
+    if kind == "vl":
+        return transformers.Qwen3VLMoeForConditionalGeneration(transformers.Qwen3VLMoeConfig(**parts))
+    audio = {"encoder_layers": 1, "d_model": 40, "encoder_ffn_dim": 32, "downsample_hidden_size": 8}
+    config = transformers.Qwen3OmniMoeConfig(thinker_config=parts | {"audio_config": audio}, enable_audio_output=False)
+    if kind == "thinker":
+        return transformers.Qwen3OmniMoeThinkerForConditionalGeneration(config.thinker_config)
+    return transformers.Qwen3OmniMoeForConditionalGeneration(config)
+
+
+@torch.no_grad()
+def write_multimodal(kind, text, folders, ids, embeddings, positions, deepstack):
+    """In the original layout and in version 5's. Returns logits for the ids, and for the other inputs."""
+    torch.manual_seed(0)
+    model = _multimodal_model(kind, text).eval()
+    for weight in model.parameters():
+        weight.uniform_(0.5, 1.5) if weight.ndim == 1 else weight.normal_(0, weight.shape[-1] ** -0.5)
+    for folder, original in zip(folders, (True, False), strict=True):
+        model.save_pretrained(folder, save_original_format=original)
+    thinker, every_token = getattr(model, "thinker", model), torch.ones(1, len(embeddings), dtype=torch.bool)
+    hidden = getattr(thinker.model, "language_model", thinker.model)(
+        inputs_embeds=torch.tensor([embeddings]),
+        position_ids=torch.tensor(positions)[:, None],
+        visual_pos_masks=every_token,
+        deepstack_visual_embeds=list(torch.tensor(deepstack)),
+        attention_mask=every_token,
+    ).last_hidden_state
+    return [thinker(input_ids=torch.tensor([ids])).logits[0].tolist(), thinker.lm_head(hidden)[0].tolist()]
+
+
+def tokenize(folder, texts, chats):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompts = [tokenizer.apply_chat_template(chat.pop("messages"), tokenize=False, **chat) for chat in chats]
+    return {"prompts": prompts, "ids": [tokenizer.encode(text) for text in texts + prompts]}
+
+
+def harness(folder, tasks, context):
+    import lm_eval.tasks
+
+    settings = {"pretrained": folder, "dtype": "float32", "max_length": context}
+    manager = lm_eval.tasks.TaskManager(include_defaults=False)
+    report = lm_eval.simple_evaluate("hf", settings, tasks, device="cpu", task_manager=manager)
+    return json.loads(json.dumps({key: report[key] for key in ("results", "samples")}, default=str))
+
+
+def write_qwen_tokenizer(folder, tokens, merges, special, added, template):
+    vocabulary = {token: id_ for id_, token in enumerate(tokens + special)}
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[tuple(merge.split()) for merge in merges])
+    tokenizer.add_tokens(
+        [transformers.AddedToken(token, special=token in special, normalized=False) for token in special + added]
+    )
+    tokenizer.chat_template = template
+    return tokenizer.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(globals()[sys.argv[1]](**json.load(sys.stdin))))

@@ -1,0 +1,93 @@
+"""Random weights, decoded by gguf-py or by NumPy, which share no code with moejax."""
+
+import re
+
+import gguf
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moejax.quant import FORMATS, PackedWeight, dequantize
+from moejax.quant.synthetic import random_packed
+
+FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+
+# A format for each way of decoding.
+KINDS = ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XS", "IQ1_M", "TQ1_0", "MXFP8", "AFFINE3_G64"]
+# All but the affine formats that differ from another only in their scales' type.
+DISTINCT = [name for name in FORMATS if not name.endswith(("_F16", "_F32"))] + ["AFFINE4_G32_F16", "AFFINE8_G128_F32"]
+
+
+def _decode_float8(data, size, scale_type):
+    blocks = data.reshape(-1, size + np.dtype(scale_type).itemsize)
+    return np.float32(blocks[:, :size].view(jnp.float8_e4m3fn)) * np.float32(blocks[:, size:].view(scale_type))
+
+
+def _decode_affine(data, bits, group, scale_type):
+    blocks = data.reshape(-1, bits * group // 8 + 2 * np.dtype(scale_type).itemsize)
+    stream, floats = np.hsplit(blocks, [bits * group // 8])
+    codes = np.unpackbits(stream, axis=1, bitorder="little").reshape(-1, group, bits) @ (1 << np.arange(bits))
+    scale, bias = np.hsplit(np.float64(floats.view(scale_type)), 2)
+    return codes * scale + bias
+
+
+def decode(data, type_name):
+    if affine := re.fullmatch(r"AFFINE(\d)_G(\d+)_?(.*)", type_name):
+        values = _decode_affine(data, int(affine[1]), int(affine[2]), FLOAT_TYPES[affine[3] or "BF16"])
+    elif "FP8" in type_name:
+        values = _decode_float8(data, *((32, jnp.float8_e8m0fnu) if type_name == "MXFP8" else (128, np.float32)))
+    else:
+        values = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
+    return values.reshape(*data.shape[:-1], -1).astype(np.float64)
+
+
+def random_bytes(rng, shape, type_name, deviation=0.05):
+    if type_name in FLOAT_TYPES:
+        return rng.normal(0, deviation, shape).astype(FLOAT_TYPES[type_name]).view(np.uint8)
+    return random_packed(rng, shape, FORMATS[type_name], deviation).planes[0]
+
+
+def as_weight(data, type_name):
+    if type_name in FLOAT_TYPES:
+        return data.view(FLOAT_TYPES[type_name])
+    return PackedWeight.from_bytes(data, FORMATS[type_name])
+
+
+def random_weight(rng, shape, type_name, deviation=0.05):
+    """A weight in host memory, and its values."""
+    data = random_bytes(rng, shape, type_name, deviation)
+    return as_weight(data, type_name), decode(data, type_name)
+
+
+def nmse(got, want, axis=None):
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    assert got.shape == want.shape
+    assert np.isfinite(got).all()
+    return np.square(got - want).sum(axis) / np.square(want).sum(axis)
+
+
+def every_type(usual, floats=True):
+    """All of them, with the rest marked as exhaustive."""
+    names = [*DISTINCT, *(FLOAT_TYPES if floats else ())]
+    return [pytest.param(name, marks=() if name in usual else pytest.mark.exhaustive) for name in names]
+
+
+def ragged_columns(type_name):
+    """More than a span, and where the blocks allow it, no whole number of them."""
+    return 256 + (FORMATS[type_name].block_size if type_name in FORMATS else 11)
+
+
+def assert_decodes_bit_for_bit(data, type_name):
+    """In every block whose scales are finite."""
+    with np.errstate(all="ignore"):
+        want = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
+    finite = np.isfinite(want).all(axis=-1)
+    assert finite.mean() > 0.5
+    got = np.asarray(dequantize(as_weight(data, type_name)))
+    np.testing.assert_array_equal(got[finite].view(np.uint32), want[finite].view(np.uint32))
+
+
+def weighted_error(data, type_name, values, importance=1):
+    """The squared error of packed values, relative to their squares."""
+    values = np.float64(values)
+    return (importance * np.square(decode(data, type_name) - values)).sum() / (importance * np.square(values)).sum()

@@ -1,0 +1,99 @@
+"""Runs the manual's samples, page by page. A file beats an alias, so small models stand in for the real ones."""
+
+import io
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+import moejax
+from moejax import cli
+from moejax.runs.config import read_config
+from tests.support import servers
+from tests.support.models import LOPSIDED, write_gguf
+from tests.support.tasks import write_tasks
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SMALL = LOPSIDED | {"num_hidden_layers": 1, "moe_intermediate_size": 256, "max_position_embeddings": 8192}
+RESULTS = {
+    "README": lambda names: names["lm"].generate("a", max_tokens=1).token_ids,
+    "usage": lambda names: names["logits"].shape == names["change"].shape and names["change"].any(),
+    "serving": lambda names: len(names["replies"]) == 4 and names["reply"].usage.completion_tokens,
+    "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
+    "sharding": lambda names: names["lm"].mesh.size == 4,
+    "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
+    "research": lambda names: (
+        names["loss"](names["own"].model, names["ids"]) < names["loss"](names["lm"].model, names["ids"])
+        and moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7
+    ),
+}
+
+
+def samples(page):
+    return re.findall("```(\\w+)\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+def commands(sample):
+    for line in sample.replace("\\\n", "").replace("&&", "\n").replace(".venv/bin/", "").splitlines():
+        if words := shlex.split(line, comments=True):
+            yield words
+
+
+def run_command(words, stack):
+    """Gives what later samples must say differently."""
+    match words:
+        case ["moejax", "serve", *arguments, "--port", port]:
+            client, _ = stack.enter_context(servers.by_command(*arguments, "--slots", 1, "--context", 128))
+            return {f":{port}/": f":{client.base_url.port}/"}
+        case ["moejax", *arguments]:
+            cli.main(arguments)
+        case ["python", "-m", "moejax.harness", *arguments]:
+            arguments[arguments.index("--tasks") + 1] = write_tasks(Path.cwd())[0]  # the hub's would be downloaded
+            subprocess.run([sys.executable, *words[1:3], *arguments], check=True)
+        case ["srun" | "gcloud", *rest]:  # these need a cluster, so only moejax's arguments are read
+            own = re.sub(r"\\?\$\S+", "0", " ".join(rest).partition("moejax ")[2])
+            cli.app.parse_args(own.split(), exit_on_error=False)
+        case _:  # .ci/run does the same
+            assert words[0] in ("pip", "pytest") or words[:3] == ["python3", "-m", "venv"]
+    return {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)])
+def test_the_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    shutil.copytree(ROOT / "configs", ".", dirs_exist_ok=True)
+    Path("configs").symlink_to(".")  # a config looks for its model beside itself
+    Path("235b").symlink_to(write_gguf(Path("granite"), SMALL))
+    Path("sample.txt").write_text(PAGES["README"].read_text()[:2100])
+    Path("chats.jsonl").write_text('{"text": "Hello"}\n')
+    names, changes = {}, {}
+    with ExitStack() as stack:
+        for language, sample in samples(page):
+            for old, new in changes.items():
+                sample = sample.replace(old, new)
+            if language == "python":
+                exec(sample, names)
+            elif language == "yaml":
+                Path("sample.yaml").write_text(sample)
+                assert read_config(Path("sample.yaml")).points
+                cli.main(["run", "sample.yaml"])
+            else:
+                for words in commands(sample):
+                    changes |= run_command(words, stack)
+    assert RESULTS[page](names)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_pages_and_headings(page):
+    for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", PAGES[page].read_text()):
+        target = (PAGES[page].parent / file if file else PAGES[page]).read_text()
+        headings = [re.sub(r"[^\w -]", "", line).replace(" ", "-") for line in re.findall("# (.*)", target.lower())]
+        assert not anchor or anchor in headings, f"{file}#{anchor}"

@@ -1,0 +1,21 @@
+"""A LoRA step of 2,048 tokens, for devices that are not there. With -s, the figures are printed."""
+
+import pytest
+
+from tests.support.absent_devices import compile_for
+
+pytestmark = [pytest.mark.compile, pytest.mark.exhaustive]
+
+
+@pytest.mark.parametrize("device", ["h100", "v5e:2x2"])
+def test_two_layers_compile_with_the_kernels(device):
+    (step,) = compile_for(device, "30b", ["lora_step:Q4_K_M:2048"]).values()
+    assert {step.kernels[name][:3] for name in ("matmul", "input_gradient", "weight_gradient")} <= {"gpu", "tpu"}
+    assert step.temporary_bytes < 2.5e9
+
+
+@pytest.mark.parametrize(("devices", "model", "gibibytes"), [("a100", "30b", 39.4), ("h100:4", "235b", 79.2)])
+def test_the_whole_model_fits_in_what_jax_takes_by_default(devices, model, gibibytes):
+    (step,) = compile_for(devices, model, ["whole_lora_step:Q4_K_M:2048"]).values()
+    print(devices, model, step[1:4])
+    assert step.bytes_per_device < 0.75 * gibibytes * 2**30

@@ -1,0 +1,220 @@
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import moejax
+from moejax.checkpoints.live import live_adapter
+from moejax.training.data import Batch
+from moejax.training.losses import batch_losses
+from moejax.training.parameters import trainable
+from moejax.training.settings import Training
+from moejax.training.step import state_shardings
+from tests.support.adapters import write_lora
+from tests.support.models import LOPSIDED, tensor_values, write_gguf
+from tests.support.numpy_model import forward, softmax
+from tests.support.weights import nmse
+
+SENTENCE = "The quick brown fox jumps. "
+IDS = np.random.default_rng(1).integers(0, 259, 257)
+SMALL = moejax.ModelConfig(
+    vocabulary_size=260, hidden_size=32, layer_count=2, head_count=2, key_head_count=1, head_size=16,
+    max_positions=32, expert_count=5, experts_per_token=2, expert_width=16, dense_layers=(0,), dense_width=48,
+)  # fmt: skip
+RESUMED = {"lora_rank": 2, "warmup_steps": 4, "batch_size": 2, "targets": ["experts", "attention", "router"]}
+
+
+def assert_same_adapters(got, want, tolerance=0):
+    pairs = zip(*(jax.tree.leaves(list(live_adapter(lm.model).values())) for lm in (got, want)), strict=True)
+    assert max(nmse(*pair) for pair in pairs) <= tolerance
+
+
+@pytest.mark.slow
+def test_the_defaults_learn_a_sentence_and_leave_the_base_alone(lm, packed_file, tmp_path):
+    before, ids = np.asarray(lm.logits(IDS[:20])), lm.tokenizer.encode(SENTENCE * 2)
+    tuned = moejax.finetune(lm, SENTENCE * 4, steps=80)  # at half as many, rounding still decides some letters
+    assert tuned.history.losses[0] > 5
+    assert tuned.history.losses[-1] < 0.5
+    assert tuned.generate(ids[:27], max_tokens=15, temperature=0).text == SENTENCE[:15]
+    np.testing.assert_array_equal(lm.logits(IDS[:20]), before)
+    assert tuned.model.weights()[0, "gate"].base.planes[0] is lm.model.weights()[0, "gate"].planes[0]
+    tuned.save_adapter(tmp_path / "lora.gguf")
+    np.testing.assert_array_equal(
+        moejax.load(packed_file, adapter=tmp_path / "lora.gguf").logits(ids), tuned.logits(ids)
+    )
+    assert list(tuned.history.to_pandas()["step"]) == list(range(1, 81))
+    assert len(tuned.history.plot().axes) == 4
+
+
+def test_the_losses_follow_their_definitions_and_ignore_padding(exact_lm):
+    logits = []
+
+    def route(found, layer):
+        logits.append(found)
+        return softmax(np.where(found >= np.sort(found)[:, [-3]], found, -np.inf))
+
+    odds = softmax(forward(LOPSIDED, tensor_values(LOPSIDED, "Q4_K_M"), IDS[:20], route=route))
+    z, scored = np.concatenate(logits), (np.arange(300) >= 5) & (np.arange(300) < 20)
+    balance = 10 * ((z >= np.sort(z)[:, [-3]]).mean(axis=0) * softmax(z).mean(axis=0)).sum()
+    want = -np.log(odds[np.arange(5, 20), IDS[6:21]]).sum(), balance, np.mean(np.log(np.exp(z).sum(axis=1)) ** 2)
+    ids = np.resize(IDS, 301)
+    batch = Batch(ids[None, :-1], np.where(scored, ids[1:], -1)[None], np.array([20]))
+    got = jax.jit(batch_losses, static_argnums=3)(exact_lm.model, exact_lm.routing, batch, True)
+    np.testing.assert_allclose(got, want, rtol=1e-4)
+
+
+def test_the_loss_never_holds_all_logits():
+    model = moejax.init(replace(SMALL, vocabulary_size=151936, layer_count=1, max_positions=8192)).model
+    batch = Batch(*np.zeros((2, 1, 8192), np.int32), np.array([8192]))
+    gradient = jax.jit(jax.grad(lambda model: batch_losses(model, moejax.Routing(), batch, True).loss))
+    assert gradient.lower(model).compile().memory_analysis().temp_size_in_bytes < 2**30  # they would take 4.6 GiB
+
+
+@pytest.mark.parametrize("scoring", ["sigmoid", pytest.param("sqrt_softplus", marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
+def test_a_model_is_trained_from_scratch(tmp_path, scoring):
+    router = moejax.RouterConfig(scoring=scoring, biased=True)
+    lm = moejax.init(replace(SMALL, router=router), tokenizer="bytes")
+    settings = {"learning_rate": 1e-2, "balance_loss": 0.01, "z_loss": 1e-3, "schedule": "cosine", "weight_decay": 0.01}
+    moejax.finetune(lm, SENTENCE * 40, lora_rank=0, steps=120, batch_size=2, **settings).save(tmp_path / "model")
+    assert moejax.load(tmp_path / "model").generate("The quick", max_tokens=10, temperature=0).text == " brown fox"
+    assert moejax.compare(lm, None, SENTENCE).perplexity > 200
+
+
+@pytest.mark.slow
+def test_accumulating_without_rematerialising_gives_the_gradient_of_one_large_batch():
+    common = {"steps": 1, "lora_rank": None, "optimizer": optax.sgd(1e3), "shuffle": False}
+    got = moejax.finetune(moejax.init(SMALL), IDS[:40], accumulation=2, rematerialise=False, **common)
+    want = moejax.finetune(moejax.init(SMALL), IDS[:40], batch_size=2, **common)
+    assert max(nmse(array, want.model.weights()[name]) for name, array in got.model.weights().items()) < 1e-9
+
+
+@pytest.mark.slow
+def test_training_obeys_the_routing_and_its_targets(tmp_path):
+    lm = moejax.init(SMALL).route(mask=[(1, 3)])
+    tuned = moejax.finetune(lm, IDS, steps=2, targets=["experts", "router"])
+    adapter = live_adapter(tuned.model)
+    assert {role for _, role in adapter} == {"gate", "up", "down", "router"}
+    assert adapter[1, "down"].b.any(axis=(1, 2)).tolist() == [True, True, True, False, True]
+    np.testing.assert_array_equal(adapter[1, "router"].b, np.eye(5))
+    assert adapter[1, "router"].a.any()
+    tuned.save_adapter(tmp_path / "lora.gguf")
+    moejax.init(SMALL).save(tmp_path / "base")
+    again = moejax.load(tmp_path / "base", adapter=tmp_path / "lora.gguf").route(mask=[(1, 3)])
+    assert nmse(again.logits(IDS[:20]), tuned.logits(IDS[:20])) < 1e-12
+
+
+@pytest.mark.slow
+def test_six_steps_equal_three_and_three_bit_for_bit(tmp_path):
+    lm, folder, seen = moejax.init(SMALL), tmp_path / "checkpoints", []
+    want = moejax.finetune(lm, IDS, steps=6, **RESUMED)
+    moejax.finetune(lm, IDS, steps=3, checkpoint_dir=folder, **RESUMED)
+    got = moejax.finetune(lm, IDS, steps=6, checkpoint_dir=folder, callback=seen.append, **RESUMED)
+    assert [row["step"] for row in seen] == [4, 5, 6]
+    assert got.history.losses == want.history.losses
+    assert_same_adapters(got, want)
+    assert sorted(path.name for path in folder.iterdir()) == ["step_6", "training.json"]
+    for other, data, changes, message in [
+        (lm, IDS[1:], {}, "differs in its data"),
+        (moejax.init(SMALL, 1), IDS, {}, "differs in its model"),
+        (lm, IDS, {"seed": 1}, "differs in its seed"),
+        (lm, IDS, {"steps": 5}, "at step 6 already"),
+    ]:
+        with pytest.raises(moejax.MoejaxError, match=message):
+            moejax.finetune(other, data, checkpoint_dir=folder, **{"steps": 6} | RESUMED | changes)
+
+
+_KILLED_WHILE_SAVING = """
+import os, signal, sys, moejax
+from moejax.training import resuming
+from tests.training.test_finetune import IDS, RESUMED, SMALL
+write = resuming.write_with_orbax
+def write_and_die(folder, arrays):
+    write(folder, dict(list(arrays.items())[:3]) if "step_4" in str(folder) else arrays)
+    if "step_4" in str(folder):
+        os.kill(os.getpid(), signal.SIGKILL)
+resuming.write_with_orbax = write_and_die
+moejax.finetune(moejax.init(SMALL), IDS, steps=6, checkpoint_dir=sys.argv[1], checkpoint_every=2, **RESUMED)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_killed_while_saving_resumes_from_the_last_whole_checkpoint_on_another_mesh(tmp_path):
+    assert subprocess.run([sys.executable, "-c", _KILLED_WHILE_SAVING, tmp_path]).returncode == -signal.SIGKILL
+    assert len(list(tmp_path.glob("step_4.partial-*"))) == 1
+    seen, options = [], {"checkpoint_dir": tmp_path, **RESUMED}
+    moejax.finetune(moejax.init(SMALL, mesh={"expert": 2}), IDS, steps=4, callback=seen.append, **options)
+    assert [row["step"] for row in seen] == [3, 4]
+    got = moejax.finetune(moejax.init(SMALL), IDS, steps=6, **options)
+    assert_same_adapters(got, moejax.finetune(moejax.init(SMALL), IDS, steps=6, **RESUMED), 1e-6)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step_6", "training.json"]
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
+def test_a_step_on_a_mesh_matches_one_device(tmp_path, backend):
+    path = write_gguf(
+        tmp_path / "model.gguf", config := LOPSIDED | {"num_key_value_heads": 2, "num_attention_heads": 8}
+    )
+    write_lora(tmp_path / "lora.gguf", config, only="blk")
+    settings = {"steps": 1, "batch_size": 2, "sequence_length": 32, "balance_loss": 0.1, "optimizer": optax.sgd(1e3)}
+    models = [
+        moejax.load(path, backend=backend, adapter=tmp_path / "lora.gguf", mesh=mesh)
+        for mesh in ({"data": 2, "expert": 2}, None)
+    ]
+    got, want = (moejax.finetune(lm, IDS, **settings) for lm in models)
+    assert got.history.rows[0]["gradient_norm"] == pytest.approx(want.history.rows[0]["gradient_norm"], rel=1e-4)
+    assert_same_adapters(got, want, 1e-8)
+    parameters = trainable(got.model, Training())
+    adam = state_shardings(got.model.setup.partition, optax.adam(1), parameters).optimizer[0]
+    for key, shape in {"0.gate.a": (5, 4, 256), "0.query.b": (256, 4), "0.output.a": (4, 256)}.items():
+        assert adam.mu[key] == adam.nu[key] == parameters[key].sharding
+        assert adam.mu[key].shard_shape(parameters[key].shape) == shape
+
+
+@pytest.mark.slow
+def test_a_users_own_loop(lm):
+    model, ids = lm.with_lora(rank=2).model, IDS[:20]
+    graph, lora, frozen = nnx.split(model, nnx.LoRAParam, ...)
+
+    @jax.jit
+    def step(lora, frozen):
+        def loss(model):
+            return optax.softmax_cross_entropy_with_integer_labels(model(ids[:-1]).logits, ids[1:]).mean()
+
+        value, gradients = nnx.value_and_grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(
+            nnx.merge(graph, lora, frozen)
+        )
+        return value, jax.tree.map(lambda array, gradient: array - 0.1 * gradient, lora, gradients)
+
+    first, lora = step(lora, frozen)
+    assert step(lora, frozen)[0] < first - 0.1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lora_rnk": 4}, "did you mean 'lora_rank'"),
+        ({"lora_rank": 0}, "full training needs float weights, and model.embedding is Q4_K"),
+        ({"targets": "dense"}, "none of the targets"),
+        ({"targets": ["norms"]}, "with LoRA, the target 'norms'"),
+        ({"steps": 0}, "steps must be"),
+        ({"learning_rate": "fast"}, "learning_rate must be"),
+        ({"schedule": "cosine", "steps": 2, "warmup_steps": 2}, "needs more steps"),
+    ],
+)
+def test_mistakes(lm, settings, message):
+    with pytest.raises(moejax.MoejaxError, match=message):
+        moejax.finetune(lm, SENTENCE, **settings)
+
+
+@pytest.mark.slow
+def test_a_loss_that_is_not_finite_stops_the_run():
+    with pytest.raises(moejax.MoejaxError, match="at step 2 the loss or its gradient is not finite"):
+        moejax.finetune(moejax.init(SMALL), IDS, steps=3, optimizer=optax.sgd(np.inf))
