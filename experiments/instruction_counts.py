@@ -1,4 +1,4 @@
-"""What unpacking each format costs in machine code, from the compilers alone. Needs what `pytest -m compile` needs.
+"""What unpacking each format costs in an H100's machine code, from the compiler alone. Needs the `cuda` extra.
 
 python -m experiments.instruction_counts [TYPE ...]
 """
@@ -7,7 +7,7 @@ import re
 
 import cyclopts
 
-from tests.support.absent_devices import compile_for, count_bundles
+from tests.support.absent_devices import compile_for
 from tests.support.weights import DISTINCT
 
 _THREADS, _WEIGHTS_IN_A_PRODUCT = 128, 64 * 16
@@ -24,16 +24,10 @@ def sass_per_weight(listing: str) -> float:
 
 
 def main(*types: str) -> None:
-    names = list(types or [*DISTINCT, "BF16"])
-    bundles = count_bundles("v5e", names)
-    packed = [f"product:{name}:4" for name in names if name != "BF16"]
-    sass = {
-        case.split(":")[1]: f"{sass_per_weight(log):.1f}"
-        for case, (log, *_) in compile_for("h100", "30b", packed, MOSAIC_GPU_DUMP_SASS="1").items()
-    }
-    print("| Format | v5e bundles | H100 instructions per weight |\n|---|---|---|")
-    for name in names:
-        print(f"| {name} | {bundles[name]} | {sass.get(name, '')} |")
+    cases = [f"product:{name}:4" for name in types or DISTINCT]
+    print("| Format | H100 instructions per weight |\n|---|---|")
+    for case, (log, *_) in compile_for("h100", "30b", cases, MOSAIC_GPU_DUMP_SASS="1").items():
+        print(f"| {case.split(':')[1]} | {sass_per_weight(log):.1f} |")
 
 
 if __name__ == "__main__":

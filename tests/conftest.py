@@ -76,9 +76,13 @@ def script(monkeypatch):
     return lambda tokens: said.__setitem__(slice(None), tokens)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--libtpu", action="store_true", help="allow the tests that start the TPU compiler")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """An interpreter takes seconds over each case, and a TPU's compiler has an environment of its own."""
+def pytest_collection_modifyitems(config, items):
+    """An interpreter takes seconds over each case, and no choice of markers alone may start the TPU compiler."""
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if given.get("kernels") in ("gpu", "tpu"):
@@ -86,3 +90,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.exhaustive if rare else pytest.mark.slow)
         if item.get_closest_marker("compile") and str(given.get("device", given.get("devices")))[:3] in TPUS:
             item.add_marker(pytest.mark.libtpu)
+    if not config.getoption("libtpu"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("libtpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("libtpu")]

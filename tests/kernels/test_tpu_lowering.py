@@ -10,6 +10,7 @@ from moejax.api.assembly import Site
 from moejax.kernels import Kernels
 from moejax.kernels.dispatch import Target
 from tests.support.full_size import operation, outline_of
+from tests.support.weights import KINDS
 
 pytestmark = pytest.mark.slow
 
@@ -20,9 +21,16 @@ class AbsentTpu:
     platform: str = "tpu"
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("step", 1), ("step", 512), ("input_gradient", 512)])
-def test_the_30b_shape_lowers_to_mosaic(name, tokens):
-    outline, kernels = outline_of("30b", "Q4_K_M"), Kernels("tpu", Target(AbsentTpu()))
+@pytest.mark.parametrize(
+    ("name", "mix", "tokens"),
+    [
+        *(("step", "Q4_K_M", tokens) for tokens in (1, 512)),
+        *((gradient, "Q4_K_M", 512) for gradient in ("input_gradient", "weight_gradient")),
+        *(("product", kind, tokens) for kind in [*KINDS, "BF16"] for tokens in (1, 512)),
+    ],
+)
+def test_the_30b_shape_lowers_to_mosaic(name, mix, tokens):
+    outline, kernels = outline_of("30b", mix), Kernels("tpu", Target(AbsentTpu()))
     function, operands, _ = operation(Site(kernels, None, None).partition(outline), outline, name, tokens)
     operands = jax.tree.map(lambda leaf: leaf.update(sharding=None), operands)  # no device to be on
     chip = AbstractDevice(AbsentTpu.device_kind, num_cores=1, platform="tpu")
