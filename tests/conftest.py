@@ -12,6 +12,8 @@ from moejax.quant import FORMATS
 from tests.support.absent_devices import TPUS
 from tests.support.models import write_gguf
 
+EXHAUSTIVE_SECONDS = 3600  # the longest, which compiles the 235B LoRA step, takes about half of this
+
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -90,6 +92,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.exhaustive if rare else pytest.mark.slow)
         if item.get_closest_marker("compile") and str(given.get("device", given.get("devices")))[:3] in TPUS:
             item.add_marker(pytest.mark.libtpu)
+        if item.get_closest_marker("exhaustive"):
+            item.add_marker(pytest.mark.timeout(EXHAUSTIVE_SECONDS))
     if not config.getoption("libtpu"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("libtpu")])
         items[:] = [item for item in items if not item.get_closest_marker("libtpu")]
