@@ -1,6 +1,8 @@
-"""What unpacking each format costs in an H100's machine code, from the compiler alone. Needs the `cuda` extra.
+"""What unpacking each format costs in an H100's machine code, from the compiler alone.
 
 python -m experiments.instruction_counts [TYPE ...]
+
+Needs the `cuda` and `test` extras, and the package nvidia-cuda-nvdisasm.
 """
 
 import re
