@@ -14,20 +14,18 @@ import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Float32, Int
 
 from moejax.analysis.stats import lowest_in_each_layer
 from moejax.analysis.trace import Trace, record_trace, stack_layers
+from moejax.api import saving
 from moejax.api.assembly import Site
 from moejax.api.prompts import Prompt, make_request
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.adapter_file import write_adapter
 from moejax.checkpoints.live import live_adapter, live_tensors, with_adapter
-from moejax.checkpoints.saving import save_model
 from moejax.compress.on_load import outline_after_merging, read_weight
 from moejax.compress.pruning import descent, kept_experts, pruned_model
-from moejax.compress.recipe import make_recipe
-from moejax.compress.to_gguf import write_gguf
 from moejax.errors import CheckpointError, MoejaxError, require_integer
 from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session
 from moejax.inference.reply import Completion, Request
@@ -35,7 +33,6 @@ from moejax.inference.runner import Runner, as_id_array
 from moejax.kernels.memory import require_memory
 from moejax.model import Decoder, ModelConfig
 from moejax.model.routing import expert_table
-from moejax.parallel.job import wait_for_all
 from moejax.quant import AdaptedWeight
 from moejax.quant.packed import aligned_empty
 from moejax.text import Tokenizer
@@ -44,7 +41,6 @@ from moejax.training.parameters import new_adapter
 from moejax.training.settings import MAX_RANK, Training
 
 Pairs = Iterable[tuple[int, int]]  # (layer, expert)
-_GGUF_LACKS_IT = "save to a folder, which loses nothing, or pass allow_requantize=True"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -169,12 +165,9 @@ class LanguageModel:
         merged = Site.of(self.model).assemble(outline, read, "the merged model")
         return replace(self, model=merged.with_routing(self.model.routing))
 
-    def save_adapter(self, path: str | os.PathLike[str]) -> None:
-        """As llama.cpp's GGUF LoRA. In a job, every process calls this."""
-        if not (adapter := live_adapter(self.model)):
-            raise MoejaxError("this model has no adapter; a fully trained one is kept with `save`")
-        write_adapter(Path(path).expanduser(), self.config, adapter, self._files)
-        wait_for_all()
+    def save_adapter(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+        """As llama.cpp's GGUF LoRA, or with `format="peft"` as a new folder. In a job, every process calls this."""
+        saving.save_adapter(self._checkpoint(), Path(path).expanduser(), format)
 
     def logits(
         self, ids: Int[ArrayLike, "*batch tokens"] | Sequence[Any]
@@ -213,20 +206,23 @@ class LanguageModel:
         described = frozenset(self._end_ids), self._load_tokenizer, self._metadata, self._files
         return Checkpoint(Path("the model"), config, live_tensors(self.model), *described, live_adapter(self.model))
 
-    def save(self, path: str | os.PathLike[str], *, allow_requantize: bool = False) -> None:
-        """To a .gguf file, or else to a new folder. Weights keep their types. In a job, every process calls this.
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        allow_requantize: bool = False,
+    ) -> None:
+        """To a .gguf file or a new folder. In a job, every process calls this.
 
-        GGUF lacks most of the types of MLX, FP8 and GPTQ. With `allow_requantize`, such weights become Q8_0.
-        A folder keeps an adapter apart. In a GGUF file it is merged, which for packed weights also takes that flag.
+        Args:
+            format: "gguf", which a path ending in .gguf implies; "orbax", the default for any other; or "safetensors".
+                The first two keep the weights' types, and only Orbax keeps an adapter apart from them.
+            dtype: of safetensors, which are decoded; bfloat16 unless given.
+            allow_requantize: lets GGUF round an adapter into packed weights, and make Q8_0 of types that it lacks.
         """
-        now, path = self._checkpoint(), Path(path).expanduser()
-        if path.suffix.lower() == ".gguf":
-            recipe = make_recipe(now, None, refusal=None if allow_requantize else _GGUF_LACKS_IT)
-            label = now.metadata.get("general.file_type")
-            write_gguf(now, recipe, path, labels={"general.file_type": label and label.value})
-            wait_for_all()
-        else:
-            save_model(path, self.model, now)
+        saving.save(self.model, self._checkpoint(), Path(path).expanduser(), format, dtype, allow_requantize)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """A str is raw text, ints are token ids, and dicts are chat messages.
