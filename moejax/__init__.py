@@ -9,7 +9,6 @@ from moejax.version import __version__ as __version__
 if TYPE_CHECKING:
     from moejax.analysis.comparison import Comparison
     from moejax.analysis.stats import ExpertStats
-    from moejax.analysis.trace import Trace
     from moejax.api.analysing import compare, expert_stats
     from moejax.api.compressing import imatrix, quantize
     from moejax.api.language_model import LanguageModel
@@ -18,8 +17,10 @@ if TYPE_CHECKING:
     from moejax.checkpoints.imatrix_file import Imatrix
     from moejax.compress.report import QuantizeReport
     from moejax.inference.reply import Completion
+    from moejax.inference.trace import Trace
     from moejax.model import ModelConfig, RouterConfig, Yarn
     from moejax.parallel.placement import balance_experts
+    from moejax.quant.rounding import rounded
     from moejax.runs.running import run
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "init",
     "load",
     "quantize",
+    "rounded",
     "run",
 ]
 
@@ -57,7 +59,7 @@ _HOMES = {
     "ModelConfig": "model",
     "QuantizeReport": "compress.report",
     "RouterConfig": "model",
-    "Trace": "analysis.trace",
+    "Trace": "inference.trace",
     "Yarn": "model",
     "balance_experts": "parallel.placement",
     "compare": "api.analysing",
@@ -67,6 +69,7 @@ _HOMES = {
     "init": "api.loading",
     "load": "api.loading",
     "quantize": "api.compressing",
+    "rounded": "quant.rounding",
     "run": "runs.running",
 }
 

@@ -10,7 +10,7 @@ import moejax
 from moejax.inference.sampling import Sampler
 from moejax.quant import FORMATS
 from tests.support.absent_devices import TPUS
-from tests.support.models import write_gguf
+from tests.support.models import SMALL, write_gguf
 
 EXHAUSTIVE_SECONDS = 1800
 
@@ -56,6 +56,24 @@ def lm(packed_file):
 @pytest.fixture(scope="session")
 def exact_lm(packed_file):
     return moejax.load(packed_file, backend="reference", dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def small_file(tmp_path_factory):
+    return write_gguf(tmp_path_factory.mktemp("small") / "model.gguf", SMALL)
+
+
+@pytest.fixture(scope="session")
+def small(small_file):
+    return moejax.load(small_file)
+
+
+@pytest.fixture(scope="session", params=["one device", pytest.param("a mesh", marks=pytest.mark.slow)])
+def anywhere(request, small, small_file):
+    """The mesh holds the experts out of order, and has spare places."""
+    if request.param == "one device":
+        return small
+    return moejax.load(small_file, mesh={"data": 2, "expert": 4}, placement=[3, 0, 2, 1, 1, 0, 3, 2, 0, 1])
 
 
 @pytest.fixture

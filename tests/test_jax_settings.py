@@ -45,7 +45,7 @@ from flax import nnx
 jax.config.update("jax_default_device", jax.devices()[1])
 before, ids = dict(jax.config.values), list(range(9))
 lm = moejax.load(sys.argv[1], backend=sys.argv[2])
-graph, lora, rest = nnx.split(lm.with_lora(2).model, nnx.LoRAParam, ...)
+graph, lora, rest = nnx.split(lm.lora(2).model, nnx.LoRAParam, ...)
 gradients = jax.jit(jax.grad(lambda lora, rest: nnx.merge(graph, lora, rest)(ids).logits.sum()))(lora, rest)
 moejax.quantize(lm, sys.argv[3] + ".gguf", "Q4_0", imatrix=moejax.imatrix(lm, ids), allow_requantize=True)
 np.savez(

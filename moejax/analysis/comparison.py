@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Int
 from tqdm.auto import tqdm
 
-from moejax.analysis.display import data_frame, new_figure, whole_ticks
 from moejax.analysis.scoring import Predictions, predict, scored_tokens
+from moejax.display import data_frame, new_figure, whole_ticks
 from moejax.errors import MoejaxError
 from moejax.inference.runner import Runner
 from moejax.kernels import NO_EXPERT

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, Int32
 
-from moejax.analysis.trace import stack_layers
 from moejax.inference.reply import log_softmax
 from moejax.inference.runner import Runner
+from moejax.inference.trace import stack_layers
 from moejax.kernels import NO_EXPERT
 from moejax.model.activations import NOTHING, Observer
 

@@ -12,10 +12,10 @@ from jax import Array
 from jaxtyping import Float64, Int
 from tqdm.auto import tqdm
 
-from moejax.analysis.display import data_frame, heat_map, new_figure
-from moejax.analysis.trace import stack_layers
+from moejax.display import data_frame, heat_map, new_figure
 from moejax.errors import MoejaxError, require_number, require_one_of
 from moejax.inference.runner import Runner
+from moejax.inference.trace import stack_layers
 from moejax.kernels.router import RouterConfig, log_scores_of
 from moejax.model.activations import Activations, Observer
 

@@ -12,10 +12,10 @@ from moejax.analysis.comparison import Comparison, Reference, compare_on
 from moejax.analysis.reference_cache import ReferenceCache
 from moejax.analysis.scoring import predict
 from moejax.analysis.stats import ExpertStats, measure_experts
-from moejax.api.language_model import LanguageModel, require_model
+from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
 from moejax.errors import MoejaxError
-from moejax.inference.runner import as_id_array
 from moejax.kernels import NO_EXPERT
+from moejax.model.inputs import as_array
 from moejax.text.corpus import read_corpus, split_into_chunks
 
 Text = str | os.PathLike[str] | Sequence[int] | Int[ArrayLike, " tokens"]
@@ -30,7 +30,7 @@ def chunks_of(
     if isinstance(text, str | os.PathLike):
         corpus = text if isinstance(text, str) else read_corpus(Path(text))
         beginning, ids = lm.tokenizer.encode(""), lm.tokenizer.encode(corpus.removesuffix("\n"), parse_special=False)
-    ids = as_id_array(ids, "the text")
+    ids = as_array(ids, "the text")
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu") or (ids >= 2**31).any():
         raise MoejaxError(f"a text is a str, a Path to a UTF-8 file, or a list of token ids, not {text!r:.60}")
     if context is None:
@@ -66,20 +66,17 @@ def _same_experts(lm: LanguageModel, experts: Sequence[int]) -> list[np.ndarray]
 def _as_reference(
     lm: LanguageModel, reference: LanguageModel | None, cache: str | os.PathLike[str] | None
 ) -> Reference | None:
+    if cache is not None and reference and reference.model.edits:
+        raise MoejaxError("a cache cannot tell one edit's function from another's, so its reference may have no edits")
     if cache is not None:
         held = ReferenceCache(Path(cache).expanduser(), reference._runner() if reference else None)
-        _require_vocabulary(lm, held.vocabulary_size)
+        require_vocabulary(lm, held.vocabulary_size, "reference")
         return Reference(held.predictions, _same_experts(lm, held.experts))
     if reference is None:
         return None
-    _require_vocabulary(lm, reference.config.vocabulary_size)
+    require_vocabulary(lm, reference.config.vocabulary_size, "reference")
     same = _same_experts(lm, reference.config.experts_by_layer)
     return Reference(partial(predict, reference._runner(), with_routing=bool(same)), same)
-
-
-def _require_vocabulary(lm: LanguageModel, size: int) -> None:
-    if size != (own := lm.config.vocabulary_size):
-        raise MoejaxError(f"the model has a vocabulary of {own:,}, and the reference one of {size:,}")
 
 
 def compare(

@@ -1,10 +1,10 @@
 """A model together with its tokenizer and the way it is to be run."""
 
-import math
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -18,34 +18,52 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Float32, Int
 
 from moejax.analysis.stats import lowest_in_each_layer
-from moejax.analysis.trace import Trace, record_trace, stack_layers
 from moejax.api import saving
 from moejax.api.assembly import Site
 from moejax.api.prompts import Prompt, make_request
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.live import live_adapter, live_tensors, with_adapter
+from moejax.checkpoints.named import decoded_tensors, named_tensors
 from moejax.compress.on_load import outline_after_merging, read_weight
 from moejax.compress.pruning import descent, kept_experts, pruned_model
+from moejax.compress.replacing import replaced
 from moejax.errors import CheckpointError, MoejaxError, require_integer
+from moejax.inference import reading
 from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session
 from moejax.inference.reply import Completion, Request
-from moejax.inference.runner import Runner, as_id_array
-from moejax.kernels.memory import require_memory
-from moejax.model import Decoder, ModelConfig
+from moejax.inference.runner import Runner
+from moejax.inference.trace import Trace, stack_layers
+from moejax.model import Cache, Decoder, ModelConfig
+from moejax.model.edits import Edit
+from moejax.model.points import points_to_record
 from moejax.model.routing import expert_table
 from moejax.quant import AdaptedWeight
-from moejax.quant.packed import aligned_empty
 from moejax.text import Tokenizer
 from moejax.training.history import History
-from moejax.training.parameters import new_adapter
-from moejax.training.settings import MAX_RANK, Training
+from moejax.training.parameters import matched_adapter
 
+Ids = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | str
+Segments = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | None
 Pairs = Iterable[tuple[int, int]]  # (layer, expert)
 
 
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """Equal to one that holds the very same objects, which need no hash."""
+
+    objects: list[Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and all(map(operator.is_, self.objects, other.objects))
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self.objects)))
+
+
+@jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False, repr=False)
 class LanguageModel:
-    """Made by `moejax.load` or `moejax.init`."""
+    """Made by `moejax.load` or `moejax.init`. It is a pytree: pass it to `jax.jit`, and never close over it."""
 
     model: Decoder
     context: int | None = None
@@ -56,6 +74,13 @@ class LanguageModel:
     _prunings: tuple[list[np.ndarray], ...] = ()  # for each model that this was pruned from, which experts are left
     history: History | None = None  # of the fine-tuning that made it
 
+    def tree_flatten(self) -> tuple[tuple[Decoder], Any]:
+        return (self.model,), _Same([getattr(self, each.name) for each in fields(self)[1:]])
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, children: tuple[Decoder]) -> "LanguageModel":
+        return cls(*children, *rest.objects)
+
     def __repr__(self) -> str:
         config = self.config
         used, held = (
@@ -64,6 +89,7 @@ class LanguageModel:
         )
         experts = f", {used} of {held} experts" * bool(config.sparse_layers)
         experts += ", steered" * (self.model.routing.steering is not None or self.model.routing.replay is not None)
+        experts += ", edited" * bool(self.model.edits)
         experts += ", with an adapter" * any(isinstance(w, AdaptedWeight) for w in self.model.weights().values())
         return f"<moejax {config.family}: {config.layer_count} layers{experts}, on {self.model.setup.kernels.backend}>"
 
@@ -81,6 +107,11 @@ class LanguageModel:
         if self._load_tokenizer is None:
             raise MoejaxError("this checkpoint has no tokenizer, so it takes and gives only token ids")
         return self._load_tokenizer()
+
+    @property
+    def types(self) -> dict[str, str]:
+        """Of every tensor, by GGUF's names."""
+        return {label: tensor.type_name for label, tensor in named_tensors(self.model).items()}
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -130,6 +161,41 @@ class LanguageModel:
         routing = self.model.routing.changed(self.config, experts_per_token, replay, **steering)
         return replace(self, model=self.model.with_routing(routing))
 
+    def edit(
+        self, point: str, fn: Callable[..., Any], layers: int | Iterable[int] | None = None, state: Any = None
+    ) -> "LanguageModel":
+        """A view in which layers go on with `fn(x, at)` in place of the activation `x` at a point.
+
+        Edits run in the order in which they were added, after `route`.
+
+        Args:
+            fn: pure. The arrays of a `jax.tree_util.Partial` or an NNX module are data: new values compile nothing.
+            layers: numbered among all layers. None is each that has the point.
+            state: first values. `fn(x, at, state)` then takes a token at a time, and returns `(x, state)`.
+        """
+        edit = self.model.setup.partition.replicate(Edit.of(self.config, point, fn, layers, state))
+        return replace(self, model=self.model.with_edits((*self.model.edits, edit)))
+
+    def tensors(self, match: str = "") -> dict[str, Float32[Array, "..."]]:
+        """Decoded copies of those in whose names a regular expression is found. An adapter's are apart."""
+        return decoded_tensors(self.model, match)
+
+    def replace(
+        self,
+        tensors: Mapping[str, Float[ArrayLike, "..."] | None],
+        quantize: str | None = None,
+        experts_per_token: int | None = None,
+    ) -> "LanguageModel":
+        """A model with these tensors, less those given as None, that shares the rest. Its config follows the shapes.
+
+        Args:
+            quantize: a type, such as "Q4_K", for the new matrices. Unless given they stay floats.
+            experts_per_token: the new config's, which a model needs when it first gains experts.
+        """
+        model = replaced(self.model, tensors, quantize, experts_per_token)
+        same_experts = model.config.experts_by_layer == self.config.experts_by_layer
+        return replace(self, model=model, _prunings=self._prunings if same_experts else ())
+
     def prune(self, experts: Pairs | float, *, seed: int = 0) -> "LanguageModel":
         """A model without these (layer, expert) pairs, or without this fraction of each layer's, drawn at random.
 
@@ -144,65 +210,61 @@ class LanguageModel:
             lots = stack_layers([draw(count) for count in config.experts_by_layer if count], np.nan)
             experts = lowest_in_each_layer(lots, config.sparse_layers, float(experts))
         kept = kept_experts(config, expert_table(config, "prune", experts))
-        model = pruned_model(self.model, config, kept)
+        model = pruned_model(self.model, config.experts_per_token, kept)
         return replace(self, model=model, _prunings=descent(config, self._prunings, kept))
 
-    def with_lora(
-        self, rank: int = 8, alpha: float | None = None, targets: Sequence[str] | None = None, seed: int = 0
-    ) -> "LanguageModel":
-        """A model with a new adapter that changes nothing yet, for a training loop of your own."""
-        require_integer("the rank", rank, 1, MAX_RANK)
-        settings = Training(lora_rank=rank, lora_alpha=alpha, targets=targets, seed=seed)  # type: ignore[arg-type]
-        return replace(self, model=with_adapter(self.model, new_adapter(self.model, settings)))
+    def lora(self, rank: int = 8, alpha: float = 8, match: str = "attn_|_exps", seed: int = 0) -> "LanguageModel":
+        """A model in which each matching matrix has NAME.lora_a and a zero NAME.lora_b, unless it had them already."""
+        return replace(self, model=with_adapter(self.model, matched_adapter(self.model, match, rank, alpha, seed)))
 
     def merge_adapter(self, quantize: str | None = None) -> "LanguageModel":
         """A model with the adapter added into its weights, which become float32 or are packed with a preset."""
-        now = self._checkpoint(whole_routing=True)
+        now = self._described(self.config)
         if not now.adapter:
             raise MoejaxError("this model has no adapter to merge")
         outline = outline_after_merging(now, quantize)
         read = partial(read_weight, now.merged(), outline)
         merged = Site.of(self.model).assemble(outline, read, "the merged model")
-        return replace(self, model=merged.with_routing(self.model.routing))
+        return replace(self, model=merged.with_routing(self.model.routing).with_edits(self.model.edits))
 
     def save_adapter(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """As llama.cpp's GGUF LoRA, or with `format="peft"` as a new folder. In a job, every process calls this."""
         saving.save_adapter(self._checkpoint(), Path(path).expanduser(), format)
 
-    def logits(
-        self, ids: Int[ArrayLike, "*batch tokens"] | Sequence[Any]
-    ) -> Float32[Array, "*batch tokens vocabulary"]:
-        runner = self._runner()
-        ids = as_id_array(ids, "the input")
-        rows = [runner.check_ids(row, "the input") for row in (ids if ids.ndim == 2 and ids.size else [ids])]
-        shape = (ids.size, self.config.vocabulary_size)
-        require_memory(
-            runner.device, 4 * math.prod(shape), f"the array of logits for {ids.size:,} tokens", "pass fewer"
-        )
-        logits, filled = aligned_empty(shape, np.float32), 0
-        for block in (block for row in rows for block in runner.logits(runner.record(row)[0])):
-            logits[filled : filled + len(block)] = block
-            filled += len(block)
-        return jax.device_put(logits.reshape(*ids.shape, -1), runner.device)
+    def _ids(self, given: Ids) -> Any:
+        return self.tokenizer.encode(given) if isinstance(given, str) else given
 
-    def trace(self, ids: Int[ArrayLike, " tokens"] | Sequence[int] | str, *, hidden_states: bool = False) -> Trace:
-        """What each sparse layer's router made of each token, as NumPy arrays. A str is raw text."""
-        if not self.config.sparse_layers:
-            raise MoejaxError("there is nothing to trace: this model has no experts")
-        runner = self._runner()
-        tokens = self.tokenizer.encode(ids) if isinstance(ids, str) else ids
-        return record_trace(runner, runner.check_ids(tokens, "the input"), hidden_states)
+    def logits(self, ids: Ids, segments: Segments = None) -> Float32[Array, "*batch tokens vocabulary"]:
+        """A str is raw text. In `segments`, 0 is padding, and a new number begins a new sequence."""
+        return reading.logits(self._runner(), self._ids(ids), segments)
+
+    def trace(self, ids: Ids, record: str | Sequence[str] = (), segments: Segments = None) -> Trace:
+        """Each token's log-probability and routing, and its activations at the points named in `record`."""
+        return reading.trace(self._runner(), self._ids(ids), segments, points_to_record(self.config, record))
+
+    def unembed(self, residual: Float[ArrayLike, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
+        """Logits, through the final norm, the head and the family's scale."""
+        return reading.unembed(self._runner(), residual)
+
+    def cache(self, batch: int, length: int) -> Cache:
+        """An empty one for `lm.model`, with room for `batch` sequences of `length` tokens."""
+        return self.model.new_cache(length, batch)
 
     def _config_in_use(self) -> ModelConfig:
         count = self.model.routing.experts_per_token
         return replace(self.config, experts_per_token=count) if isinstance(count, int) else self.config
 
-    def _checkpoint(self, whole_routing: bool = False) -> Checkpoint:
-        """The model as it is now. With `whole_routing`, the caller keeps what a checkpoint cannot."""
-        routing = self.model.routing
-        if not whole_routing and (jax.tree.leaves(routing) or isinstance(routing.experts_per_token, tuple)):
-            warnings.warn("of a changed routing, a file keeps only one number of experts per token", stacklevel=3)
-        config = self.config if whole_routing else self._config_in_use()
+    def _checkpoint(self) -> Checkpoint:
+        """For writing, which must lose nothing in silence."""
+        if self.model.edits or not self.model.routing.is_one_count:
+            lost = "edits" if self.model.edits else "routing other than one number of experts per token"
+            raise MoejaxError(
+                f"a file cannot hold this view's {lost}; save a model without, "
+                "into which `replace` can bring this one's `tensors`"
+            )
+        return self._described(self._config_in_use())
+
+    def _described(self, config: ModelConfig) -> Checkpoint:
         described = frozenset(self._end_ids), self._load_tokenizer, self._metadata, self._files
         return Checkpoint(Path("the model"), config, live_tensors(self.model), *described, live_adapter(self.model))
 
@@ -227,8 +289,8 @@ class LanguageModel:
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """A str is raw text, ints are token ids, and dicts are chat messages.
 
-        Settings: max_tokens, stop, enable_thinking, tools, experts_per_token, temperature, top_k, top_p, min_p,
-        repetition_penalty, presence_penalty, frequency_penalty and seed.
+        Settings: max_tokens, stop, enable_thinking, tools, experts_per_token, record, temperature, top_k, top_p,
+        min_p, repetition_penalty, presence_penalty, frequency_penalty and seed.
         """
         session = self._session()
         return session.stream(self._request(session, prompt, **settings)).finish()
@@ -258,10 +320,15 @@ class LanguageModel:
         if len(each) != len(prompts) or not all(isinstance(own, Mapping) for own in each):
             raise MoejaxError(f"each must be a list of {len(prompts)} dicts of settings, one for every prompt")
         requests = [self._request(session, p, **settings | dict(own)) for p, own in zip(prompts, each, strict=True)]
-        return [reply.completion() for reply in session.answer(requests, batch_size, "Generating")]
+        return list(map(session.completion, session.answer(requests, batch_size, "Generating")))
 
 
 def require_model(function: str, *given: Any) -> None:
     for lm in given:
         if not isinstance(lm, LanguageModel):
             raise MoejaxError(f"{function} takes a model from `moejax.load` or `moejax.init`, not {lm!r:.60}")
+
+
+def require_vocabulary(lm: LanguageModel, size: int, other: str) -> None:
+    if size != (own := lm.config.vocabulary_size):
+        raise MoejaxError(f"the model has a vocabulary of {own:,}, and the {other} one of {size:,}")

@@ -5,15 +5,17 @@ from typing import Any
 
 from jaxtyping import ArrayLike, Int
 
-from moejax.errors import ContextError, require_integer, require_one_of
+from moejax.errors import ContextError, MoejaxError, require_integer, require_one_of
+from moejax.inference.reading import require_room_for_trace
 from moejax.inference.reply import Request, stop_strings
 from moejax.inference.runner import Runner
 from moejax.inference.sampling import Sampling
+from moejax.model.points import points_to_record
 from moejax.text import Message, Tokenizer
 
 Prompt = str | Sequence[int] | Int[ArrayLike, " tokens"] | Sequence[Message]
 _MOST_CHARACTERS_PER_TOKEN = 64  # on average. Text past that is refused without the seconds of tokenizing it
-_OWN_SETTINGS = ("max_tokens", "stop", "enable_thinking", "tools", "experts_per_token")
+_OWN_SETTINGS = ("max_tokens", "stop", "enable_thinking", "tools", "experts_per_token", "record")
 
 
 def _encode(runner: Runner, tokenizer: Tokenizer, text: str, add_bos: bool) -> list[int]:
@@ -33,6 +35,7 @@ def make_request(
     enable_thinking: bool = True,
     tools: Sequence[Mapping[str, Any]] | None = None,
     experts_per_token: int | None = None,
+    record: str | Sequence[str] | None = None,
     **sampling: Any,
 ) -> Request:
     for name in sampling:
@@ -50,4 +53,9 @@ def make_request(
         text = tokenizer().apply_chat_template(prompt, tools, enable_thinking)  # type: ignore[arg-type]
         ids = _encode(runner, tokenizer(), text, add_bos=False)
     checked = runner.check_ids(ids, "the prompt", spare=1).tolist()
-    return Request(checked, min(max_tokens, runner.limit - len(checked)), settings, strings, experts_per_token or 0)
+    max_tokens = min(max_tokens, runner.limit - len(checked))
+    if points := () if record is None else points_to_record(runner.model.config, record):
+        if not max_tokens:
+            raise MoejaxError("with max_tokens=0 nothing runs, so nothing can be recorded; use `trace`")
+        require_room_for_trace(runner, len(checked) + max_tokens, points)
+    return Request(checked, max_tokens, settings, strings, experts_per_token or 0, record=points)

@@ -8,8 +8,8 @@ from typing import Any
 
 import optax
 
-from moejax.api.language_model import LanguageModel, require_model
-from moejax.errors import require_known
+from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
+from moejax.errors import MoejaxError, require_known
 from moejax.parallel.mesh import DATA
 from moejax.training.data import Dataset
 from moejax.training.loop import train
@@ -21,15 +21,17 @@ def finetune(
     lm: LanguageModel,
     data: Any,
     *,
+    teacher: LanguageModel | None = None,
     optimizer: optax.GradientTransformation | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     callback: Callable[[dict[str, float]], object] | None = None,
     **settings: Any,
 ) -> LanguageModel:
-    """A new model, trained under `lm`'s routing. Its `history` has each step's losses.
+    """A new model, trained under `lm`'s routing and edits, which stay frozen. Its `history` has the losses.
 
     Args:
         data: a str of text, a Path to a text or JSONL file, a chat, token ids, or a list of any of these.
+        teacher: the loss is then KL(teacher || student) at the same tokens.
         optimizer: in place of AdamW and the settings for its rate, schedule, decay and clipping.
         checkpoint_dir: where to keep checkpoints. The same call resumes from the latest.
         callback: given each step's row of the history.
@@ -37,13 +39,17 @@ def finetune(
             clip_norm, batch_size, accumulation, sequence_length, balance_loss, z_loss, shuffle, seed and
             checkpoint_every.
     """
-    require_model("finetune", lm)
+    require_model("finetune", lm, *([] if teacher is None else [teacher]))
+    if teacher:
+        require_vocabulary(lm, teacher.config.vocabulary_size, "teacher")
+        if teacher.model.setup.partition.replicated != lm.model.setup.partition.replicated:
+            raise MoejaxError("the teacher must be on the same devices as the student, and on the same mesh")
     for name in settings:
         require_known("the setting", name, [field.name for field in fields(Training)])
     training = Training(**settings)
     training = replace(training, batch_size=training.batch_size or (lm.mesh.shape[DATA] if lm.mesh else 1))
-    longest = min(training.sequence_length, lm.context or lm.config.max_positions)
+    longest = min(training.sequence_length, *(m.context or m.config.max_positions for m in (lm, teacher or lm)))
     dataset = Dataset(read_records(data), lambda: lm.tokenizer, lm.config.vocabulary_size, longest)
     folder = None if checkpoint_dir is None else Path(checkpoint_dir)
-    model, history = train(lm.model, dataset, training, optimizer, folder, callback)
+    model, history = train(lm.model, dataset, training, optimizer, folder, callback, teacher.model if teacher else None)
     return replace(lm, model=model, history=history)

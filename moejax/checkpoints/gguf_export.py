@@ -20,7 +20,7 @@ from moejax.model import FAMILIES, ModelConfig, RouterConfig, Yarn
 from moejax.model.config import Family
 from moejax.model.weights import WeightName
 
-_OF_THE_OLD_FILE = ("split.", "quantize.", "moejax.", "general.alignment", "general.file_type")
+_OF_THE_OLD_FILE = ("split.", "quantize.", "moejax.", "general.alignment", "general.architecture", "general.file_type")
 
 
 def family_in_gguf(config: ModelConfig) -> Family:
@@ -82,6 +82,15 @@ def _tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     return keys | {f"tokenizer.ggml.{key}": id_ for key, id_ in zip(END_KEYS, ends, strict=False)}
 
 
+def _still_true(checkpoint: Checkpoint, family: Family) -> dict[str, GGUFValue]:
+    """Of the old file's keys, those that `replace` cannot have outdated."""
+    old, tokens = checkpoint.metadata, checkpoint.metadata.get("tokenizer.ggml.tokens")
+    stale = [*_OF_THE_OLD_FILE, f"{family.gguf_name}.rope.dimension_count"]
+    stale += [f"{other.gguf_name}." for other in FAMILIES if other.gguf_name != family.gguf_name]
+    stale += ["tokenizer."] * bool(tokens and len(tokens.value) != checkpoint.config.vocabulary_size)
+    return {key: entry for key, entry in old.items() if not key.startswith(tuple(stale))}
+
+
 def gguf_metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
     config, family = checkpoint.config, family_in_gguf(checkpoint.config)
     if config.expert_counts:
@@ -89,8 +98,8 @@ def gguf_metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
             f"GGUF needs as many experts in every layer, and this model has {min(config.expert_counts)} to "
             f"{config.expert_count}; save it to a folder"
         )
-    carried = {key: entry for key, entry in checkpoint.metadata.items() if not key.startswith(_OF_THE_OLD_FILE)}
-    keys = _standard_keys(config, family) | ({} if carried else _tokenizer_keys(checkpoint))
+    carried = _still_true(checkpoint, family)
+    keys = _standard_keys(config, family) | ({} if "tokenizer.ggml.model" in carried else _tokenizer_keys(checkpoint))
     keys["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     if len(checkpoint.end_ids) >= len(END_KEYS):
         keys |= {OWN_VERSION: 1, OWN_END_IDS: sorted(id_ for id_ in checkpoint.end_ids if id_ in range(2**31))}

@@ -1,7 +1,7 @@
 """A loaded model's weights, as they are now, in the shape of a checkpoint's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -34,23 +34,24 @@ class _LiveTensor(StoredTensor):
         out[:] = data.reshape(-1, *(1, *data.shape)[-2:])[matrix, row : row + len(out), byte : byte + out.shape[1]]
 
 
-def _holding(weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> tuple[WeightSpec, Any]:
+def holding(weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> tuple[WeightSpec, Any]:
     slots = weights.get((name[0], SLOTS)) if len(shape) == 3 else None
     return WeightSpec(name[1], type_name(base_of(weights[name])), shape), slots
 
 
 def unplaced(model: Decoder, weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> Weight:
     """Without any adapter, in the file's bytes, shape and order of experts. `weights` are the model's."""
-    spec, slots = _holding(weights, name, shape)
+    spec, slots = holding(weights, name, shape)
     return model.setup.partition.unplace(spec, base_of(weights[name]), slots)
 
 
 def live_adapter(model: Decoder) -> dict[WeightName, LowRank]:
-    weights, adapter = model.weights(), {}
+    weights, partition, adapter = model.weights(), model.setup.partition, {}
     for name, shape in weight_shapes(model.config).items():
         if isinstance(weight := weights[name], AdaptedWeight):
-            spec, slots = _holding(weights, name, shape)
-            adapter[name] = model.setup.partition.unplace_update(spec, weight.update, slots)
+            spec, slots = holding(weights, name, shape)
+            a, b = (partition.to_host(partition.decoded(spec, getattr(weight.update, f), slots, f)) for f in "ab")
+            adapter[name] = replace(weight.update, a=a, b=b)  # type: ignore[arg-type]
     return adapter
 
 
@@ -60,8 +61,9 @@ def with_adapter(model: Decoder, adapter: Mapping[WeightName, LowRank]) -> Decod
     size = sum(factor.nbytes for factor in jax.tree.leaves(list(adapter.values())))
     partition.require_memory(size // partition.splits.devices, "the adapter", "lower its rank")
     for name, update in adapter.items():
-        spec, slots = _holding(weights, name, shapes[name])
-        adapted[name] = AdaptedWeight(base_of(weights[name]), partition.place_update(spec, update, slots))
+        spec, slots = holding(weights, name, shapes[name])
+        a, b = (partition.arrange(spec, getattr(update, factor), slots, factor) for factor in "ab")
+        adapted[name] = AdaptedWeight(base_of(weights[name]), replace(update, a=a, b=b))
     return model.with_weights(adapted)
 
 

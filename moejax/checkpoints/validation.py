@@ -7,16 +7,9 @@ from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.views import Rows, Stack
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
-from moejax.model.weights import WeightName
+from moejax.model.weights import WeightName, axes_of
 
 Shape = tuple[int, ...]
-_INWARD = ("expert count", "width", "hidden size")
-_AXES = {
-    "router": ("expert count", "hidden size"),
-    "gate": _INWARD,
-    "up": _INWARD,
-    "down": ("expert count", "hidden size", "width"),
-}
 MERGED = {"gate_up": ("gate", "up"), "qkv": ("query", "key", "value")}  # the parts, in the order of their rows
 
 
@@ -37,11 +30,13 @@ class Numbered(NamedTuple):
 Found = StoredTensor | Merged | Numbered
 
 
-def _require_shape(tensor: StoredTensor, shape: Shape, role: str) -> None:
+def _require_shape(tensor: StoredTensor, shape: Shape, role: str, in_stack: bool = False) -> None:
     if tensor.shape == shape:
         return
-    axes = zip(_AXES.get(role, ())[::-1], tensor.shape[::-1], shape[::-1], strict=False)
-    faults = [f": its {axis} is {found}, not {wanted}" for axis, found, wanted in axes if found != wanted]
+    axes = zip(axes_of(role, in_stack or len(shape) == 3)[::-1], tensor.shape[::-1], shape[::-1], strict=False)
+    faults = [
+        f": its {axis.replace('_', ' ')} is {found}, not {wanted}" for axis, found, wanted in axes if found != wanted
+    ]
     fault = faults[0] if faults and len(tensor.shape) == len(shape) else ""
     raise tensor.error(f"has shape {tensor.shape}, where the settings give {shape}{fault}")
 
@@ -66,7 +61,7 @@ def _stacked(experts: Numbered, shape: Shape, role: str) -> Stack:
             f"where the settings give {_as_runs(wanted)}"
         )
     for matrix in found.values():
-        _require_shape(matrix, shape[1:], role)
+        _require_shape(matrix, shape[1:], role, in_stack=True)
         if _kind(matrix) != _kind(found[0]):
             raise matrix.error(f"is {_kind(matrix)}, where {found[0].name}, in the same stack, is {_kind(found[0])}")
     return Stack.of([found[number] for number in wanted])

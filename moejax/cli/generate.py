@@ -34,7 +34,7 @@ def _print_reply(generation: "Generation") -> "Completion":
     print(flush=True)
     done = generation.finish()
     print(
-        f"[prefill: {done.prompt_tokens} tokens, {done.prefill_tokens_per_second:.1f} tokens/s; "
+        f"[prefill: {len(done.prompt_ids)} tokens, {done.prefill_tokens_per_second:.1f} tokens/s; "
         f"decode: {len(done.token_ids)} tokens, {done.decode_tokens_per_second:.1f} tokens/s"
         f"{'; cut off by --max-tokens or the context' if done.finish_reason == 'length' else ''}]",
         file=sys.stderr,
@@ -67,7 +67,9 @@ def generate(
     lm = loading.load(_source(model, which))
     request = prompt if raw else [*_system_turn(system), {"role": "user", "content": prompt}]
     if as_json:
-        print_json(lm.generate(request, **reply.settings()), lm)
+        done = lm.generate(request, **reply.settings())
+        facts = {name: value for name, value in vars(done).items() if name not in ("prompt_ids", "trace")}
+        print_json(facts | {"prompt_tokens": len(done.prompt_ids), "logprobs": done.logprobs.tolist()}, lm)
     else:
         _print_reply(lm.stream(request, **reply.settings()))
 

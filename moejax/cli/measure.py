@@ -1,7 +1,7 @@
 """The commands that report on a model."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from moejax.cli.job import Hosts
@@ -57,7 +57,7 @@ def perplexity(
         lm, as_stored.load(reference) if reference else None, corpus, context=loading.context, chunks=chunks
     )
     if as_json:
-        print_json(result, lm)
+        print_json(asdict(result), lm)
     else:
         print(result)
 
@@ -88,7 +88,7 @@ def bench(
     lm = loading.load(model)
     speed = measure_speed(lm._runner(), prompt_tokens, new_tokens, depth, runs, batch)
     if as_json:
-        print_json(speed, lm)
+        print_json(asdict(speed), lm)
         return
     for name, median, each in [
         ("prefill", speed.prefill_tokens_per_second, speed.prefill_runs),

@@ -102,5 +102,5 @@ class Reply:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
-def print_json(result: Any, lm: "LanguageModel") -> None:
-    print(json.dumps(asdict(result) | {"kernels": lm.kernels, "expert_paths": lm.expert_paths}))
+def print_json(result: dict[str, Any], lm: "LanguageModel") -> None:
+    print(json.dumps(result | {"kernels": lm.kernels, "expert_paths": lm.expert_paths}))

@@ -25,16 +25,16 @@ def _squared_inputs(seen: Activations) -> dict[str, tuple[Array, Array]]:
     def dense(x: Array) -> tuple[Array, Array]:
         return squares(x).sum(axis=(0, 1))[None], seen.real.sum()[None]
 
-    x, inner = seen["mlp_in"], seen["expert_hidden"]
+    x = seen["mlp_in"]
     found = {"query key value": dense(seen["mixer_in"]), "output": dense(lax.collapse(seen["heads"], -2))}
     if "expert_ids" not in seen:
-        return found | {"gate up": dense(x), "down": dense(inner)}
+        return found | {"gate up": dense(x), "down": dense(seen["dense_hidden"])}
     chosen = jax.nn.one_hot(seen["expert_ids"], seen["router_logits"].shape[-1]) * seen.real[..., None, None]
     counts = chosen.sum(axis=(0, 1, 2))
     return found | {
         "router": dense(x),
         "gate up": (jnp.einsum("bte,btc->ec", chosen.sum(axis=2), squares(x), precision="highest"), counts),
-        "down": (jnp.einsum("btke,btkc->ec", chosen, squares(inner), precision="highest"), counts),
+        "down": (jnp.einsum("btke,btkc->ec", chosen, squares(seen["expert_hidden"]), precision="highest"), counts),
     }
 
 

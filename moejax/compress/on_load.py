@@ -7,6 +7,7 @@ import numpy as np
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.live import in_memory
+from moejax.checkpoints.stored import StoredTensor
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
 from moejax.model.outline import Outline
@@ -32,7 +33,10 @@ def outline_after_merging(checkpoint: Checkpoint, quantize: str | None) -> Outli
 
 
 def read_weight(checkpoint: Checkpoint, outline: Outline, name: WeightName, part: Part | None) -> Weight:
-    tensor, type_name = checkpoint.tensors[name], outline.types[name]
+    return read_as(checkpoint.tensors[name], outline.types[name], part)
+
+
+def read_as(tensor: StoredTensor, type_name: str, part: Part | None) -> Weight:
     if len(tensor.shape) == 1 or (type_name == "F32" != tensor.type_name):
         weight = tensor.read(part)
         return np.asarray(dequantize(weight) if isinstance(weight, PackedWeight) else weight, np.float32)  # type: ignore[return-value]

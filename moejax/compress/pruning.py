@@ -7,11 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
+from moejax.checkpoints.named import named_tensors
+from moejax.compress.replacing import Picked, replaced
 from moejax.errors import MoejaxError
 from moejax.model import Decoder, ModelConfig, Routing
-from moejax.model.weights import SLOTS, WeightName
-from moejax.parallel.placement import expert_slots, occupants
-from moejax.quant import AdaptedWeight, AnyWeight
 
 Kept = list[Int[np.ndarray, " experts"]]  # by sparse layer
 
@@ -32,34 +31,20 @@ def kept_experts(config: ModelConfig, removed: Bool[np.ndarray, "layers experts"
     return kept
 
 
-def _router_rows(model: Decoder, weight: AnyWeight, kept: np.ndarray) -> Any:
-    if isinstance(weight, AdaptedWeight):
-        update = replace(weight.update, b=_router_rows(model, weight.update.b, kept))
-        return AdaptedWeight(_router_rows(model, weight.base, kept), update)
-    return model.setup.partition.replicate(np.asarray(weight)[kept])
-
-
-def pruned_model(model: Decoder, config: ModelConfig, kept: Kept) -> Decoder:
-    """It shares all but the experts and routers with `model`, whose config this is, but for experts per token."""
-    partition, weights, counts = model.setup.partition, model.weights(), tuple(map(len, kept))
-    config = replace(config, expert_count=max(counts), expert_counts=counts * (len(set(counts)) > 1))
+def pruned_model(model: Decoder, experts_per_token: int, kept: Kept) -> Decoder:
+    partition, of_layer = model.setup.partition, dict(zip(model.config.sparse_layers, kept, strict=True))
     routing = _pruned_routing(model.routing, kept)
-    routing.require_enough_experts(config)
-    stacks = jax.tree.leaves([weight for weight in weights.values() if weight.ndim == 3])
-    size = sum(stack.nbytes // len(stack) for stack in stacks) * -(-max(counts) // partition.splits.devices)
+    stacks = jax.tree.leaves([weight for weight in model.weights().values() if weight.ndim == 3])
+    size = sum(stack.nbytes // len(stack) for stack in stacks) * -(-max(map(len, kept)) // partition.splits.devices)
     partition.require_memory(size, "a pruned copy of the experts", "try them with `route(mask=...)`, which copies none")
-    changed: dict[WeightName, Any] = {}
-    for layer, experts in zip(config.sparse_layers, kept, strict=True):
-        places = experts
-        if (layer, SLOTS) in weights:
-            (slots,) = expert_slots(None, 1, len(experts), partition.splits.devices)
-            places = occupants(slots, partition.splits.devices, np.asarray(weights[layer, SLOTS])[experts])
-            changed[layer, SLOTS] = partition.replicate(slots)
-        for name in ((layer, role) for role in ("gate", "up", "down")):
-            changed[name] = jax.tree.map(lambda stack: partition.pick_experts(stack, places), weights[name])  # noqa: B023
-        for name in {(layer, "router"), (layer, "router_bias")} & weights.keys():
-            changed[name] = _router_rows(model, weights[name], experts)
-    return model.with_weights(changed, config).with_routing(routing)
+    changes = {
+        label: Picked(of_layer[layer])
+        for label, ((layer, role), factor, shape, _) in named_tensors(model).items()
+        if layer is not None and (len(shape) == 3 or (role in ("router", "router_bias") and factor != "a"))
+    }
+    pruned = replaced(model.with_routing(Routing()), changes, experts_per_token=experts_per_token)
+    routing.require_enough_experts(pruned.config)
+    return pruned.with_routing(routing)
 
 
 def _pruned_routing(routing: Routing, kept: Kept) -> Routing:

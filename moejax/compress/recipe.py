@@ -1,7 +1,6 @@
 """Which type each weight is to get, and with what importance. All that can be refused is refused here."""
 
 import math
-import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,12 +10,13 @@ import numpy as np
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf_model import tensor_name
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
+from moejax.checkpoints.named import matching
 from moejax.checkpoints.presets import preset_types
 from moejax.checkpoints.validation import MERGED
 from moejax.errors import MoejaxError, require_one_of
 from moejax.model.weights import WeightName
 from moejax.quant import FORMATS, GGUF_FORMATS
-from moejax.quant.encode import ENCODED_TYPES
+from moejax.quant.encode import ENCODED_TYPES, type_named
 from moejax.quant.mixes import ALIASES, MIXES, NEED_IMPORTANCE, SHORTER_BLOCKS
 from moejax.quant.packed import FLOAT_TYPES
 
@@ -50,23 +50,14 @@ def _overridden(
 ) -> dict[WeightName, str]:
     """The first pattern that matches wins."""
     names, chosen = gguf_names(checkpoint), dict(types)
-    matrices = [name for name, tensor in checkpoint.tensors.items() if len(tensor.shape) > 1 and name[1] != "router"]
+    matrices = {names[name]: name for name, t in checkpoint.tensors.items() if len(t.shape) > 1 and name[1] != "router"}
     for pattern, type_name in reversed(list(overrides.items())):
-        require_one_of("the type", str(type_name).upper(), [*ENCODED_TYPES, *FLOAT_TYPES])
-        try:
-            matching = [name for name in matrices if re.search(pattern, names[name])]
-        except (re.error, TypeError) as error:
-            raise MoejaxError(f"the pattern {pattern!r:.80} is not a regular expression: {error}") from None
-        if not matching:
-            raise MoejaxError(
-                f"the pattern {pattern!r:.80} matches no matrix that is quantized; "
-                f"they have names like {names[matrices[-1]]}"
-            )
-        chosen |= dict.fromkeys(matching, type_name.upper())
+        found = matching(pattern, matrices, "matrix that is quantized")
+        chosen |= dict.fromkeys(map(matrices.__getitem__, found), type_named(type_name))
     return chosen
 
 
-def _fitted(checkpoint: Checkpoint, types: Mapping[WeightName, str]) -> dict[WeightName, str]:
+def fitted(checkpoint: Checkpoint, types: Mapping[WeightName, str]) -> dict[WeightName, str]:
     changed = {}
     for name, type_name in types.items():
         if not _fits(type_name, columns := checkpoint.tensors[name].shape[-1]):
@@ -155,7 +146,7 @@ def make_recipe(
     else:
         preset = preset_named(preset)
         types = preset_types(preset, checkpoint.config, with_imatrix=imatrix is not None)
-    types = _fitted(checkpoint, _overridden(checkpoint, types, overrides or {}))
+    types = fitted(checkpoint, _overridden(checkpoint, types, overrides or {}))
     recipe = Recipe(preset, types, _matched_entries(checkpoint, imatrix) if imatrix else {})
     if refusal:
         _require_floats(checkpoint, types, refusal)

@@ -8,17 +8,19 @@ from collections import deque
 from collections.abc import Set
 from typing import NamedTuple
 
+import jax
 import numpy as np
-from jax import Array
 from tqdm.auto import tqdm
 
 from moejax.errors import MoejaxError
 from moejax.inference.reply import Reply, Request, score
 from moejax.inference.runner import Runner
-from moejax.inference.sampling import NOT_FINITE, Sampler, Sampling
+from moejax.inference.sampling import NOT_FINITE, Drawn, Sampler, Sampling
 from moejax.inference.seating import Seat, find_place
 from moejax.inference.slots import ROW_TOKENS, Slots, rows_of
-from moejax.inference.step import SAMPLED, Row
+from moejax.inference.step import SAMPLED, Row, Step
+from moejax.model.activations import recording
+from moejax.model.steering import refuse_strays
 from moejax.text import Tokenizer
 
 MOST_SLOTS = 1024
@@ -29,13 +31,15 @@ class _Launched(NamedTuple):
     rows: list[Row]
     replies: list[Reply]  # by row
     sampled: list[int | None]
-    hidden: Array
-    logits: Array
-    tokens: Array
+    step: Step
+    drawn: Drawn
 
 
 class Engine:
-    """`interactive` shortens prefill steps while others are decoding, at some cost in throughput."""
+    """`interactive` shortens prefill steps while others are decoding, at some cost in throughput.
+
+    `points` are all those that any request will record.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,9 @@ class Engine:
         slots: int,
         tokens: int,
         interactive: bool = False,
+        points: tuple[str, ...] = (),
     ) -> None:
+        self._observer = recording(points)
         self.runner, self._tokenizer, self._end_ids, self._interactive = runner, tokenizer, end_ids, interactive
         self.waiting: deque[Reply] = deque()
         self.slot_count, self._tokens, self._steps, self._decoded_last = slots, tokens, 0, True
@@ -55,8 +61,9 @@ class Engine:
 
     def _start_afresh(self) -> None:
         self._launched: deque[_Launched] = deque()
-        self._seats = [Seat(slot) for slot in range(self.slot_count)]
-        self.slots = Slots(self.runner, self.slot_count, self._tokens)
+        rewinds = all(edit.first_state is None for edit in self.runner.model.edits)
+        self._seats = [Seat(slot, rewinds) for slot in range(self.slot_count)]
+        self.slots = Slots(self.runner, self.slot_count, self._tokens, self._observer)
         self._sampler = Sampler(self.slots.count, self.runner.model.config.vocabulary_size, self.runner.partition)
         self._prepared: set[tuple[int, int]] = set()
         self._preparing_seconds = 0.0
@@ -173,12 +180,13 @@ class Engine:
         ends = (row.start + len(row.ids) >= len(seat.prompt) for row, seat in zip(rows, seats, strict=True))
         sampled = [row.slot if end else None for row, end in zip(rows, ends, strict=True)]
         replies = [seat.reply for seat in seats if seat.reply]
-        chosen = self._sampler(step.logits, sampled)
-        self._launched.append(_Launched(rows, replies, sampled, step.hidden, step.logits, chosen))
+        self._launched.append(_Launched(rows, replies, sampled, step, self._sampler(step.logits, sampled)))
 
     def _collect(self, launched: _Launched) -> None:
-        tokens = np.asarray(launched.tokens).tolist()
+        tokens, logprobs = (np.asarray(array).tolist() for array in launched.drawn)
+        refuse_strays(launched.step.strays)
         self._score_prompts(launched)
+        self._record(launched)
         for index, (reply, token) in enumerate(zip(launched.replies, tokens, strict=False)):
             if reply.done or launched.sampled[index] is None:
                 continue
@@ -186,9 +194,16 @@ class Engine:
             if token == NOT_FINITE:
                 reply.fail(MoejaxError(_DAMAGED))
             elif (alternatives := reply.request.alternatives) is None:
-                reply.add(token)
+                reply.add(token, logprobs[index])
             else:
-                reply.add(token, score(np.asarray(launched.logits)[index], token, alternatives))
+                reply.add(token, logprobs[index], score(np.asarray(launched.step.logits)[index], token, alternatives))
+
+    def _record(self, launched: _Launched) -> None:
+        for index, (row, reply) in enumerate(zip(launched.rows, launched.replies, strict=True)):
+            if (points := reply.request.record) and not reply.done:
+                layers = [{p: seen[p] for p in points if p in seen} for seen in launched.step.observations]
+                own = index, slice(len(row.ids))
+                reply.recorded.append(jax.tree.map(lambda a: np.asarray(a)[own].copy(), (launched.step.hidden, layers)))  # noqa: B023
 
     def _score_prompts(self, launched: _Launched) -> None:
         wanted = [
@@ -201,7 +216,7 @@ class Engine:
         if not wanted:
             return
         rows, places, replies, tokens = zip(*wanted, strict=True)
-        blocks = self.runner.logits(np.asarray(launched.hidden)[list(rows), list(places)])
+        blocks = self.runner.logits(np.asarray(launched.step.hidden)[list(rows), list(places)])
         for reply, token, logits in zip(replies, tokens, (row for block in blocks for row in block), strict=True):
             request = reply.request
             if not np.isfinite(logits).all():

@@ -1,11 +1,13 @@
 """Driving the engine from one thread: for a reply as it is made, or for many at once."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import replace
 
 from tqdm.auto import tqdm
 
 from moejax.errors import MoejaxError, require_integer
 from moejax.inference.engine import MOST_SLOTS, Engine
+from moejax.inference.reading import trace_of_reply
 from moejax.inference.reply import Completion, Reply, Request
 from moejax.inference.runner import Runner, bucket
 from moejax.text import Tokenizer
@@ -20,8 +22,8 @@ def _room(request: Request) -> int:
 class Generation(Iterator[str]):
     """Yields a reply's text as it is made."""
 
-    def __init__(self, reply: Reply, steps: Iterator[None]) -> None:
-        self._reply, self._steps, self._given = reply, steps, 0
+    def __init__(self, reply: Reply, steps: Iterator[None], complete: Callable[[Reply], Completion]) -> None:
+        self._reply, self._steps, self._complete, self._given = reply, steps, complete, 0
 
     def __next__(self) -> str:
         while self._given == len(self._reply.pieces):
@@ -35,7 +37,7 @@ class Generation(Iterator[str]):
             pass
         if not self._reply.done:
             raise MoejaxError("this generation was interrupted, and cannot go on")
-        return self._reply.completion()
+        return self._complete(self._reply)
 
 
 class Session:
@@ -45,18 +47,22 @@ class Session:
         self.runner, self._text, self._keep = runner, (tokenizer, end_ids), keep
         self._spare: Engine | None = None
 
-    def engine(self, slots: int, tokens: int, interactive: bool = False) -> Engine:
+    def engine(self, slots: int, tokens: int, interactive: bool = False, points: tuple[str, ...] = ()) -> Engine:
         require_integer("the number of sequences at a time", slots, 1, MOST_SLOTS)
-        return Engine(self.runner, *self._text, slots, tokens, interactive)
+        return Engine(self.runner, *self._text, slots, tokens, interactive, points)
 
     def stream(self, request: Request) -> Generation:
         reply = Reply(request, *self._text)
-        return Generation(reply, self._steps(reply))
+        return Generation(reply, self._steps(reply), self.completion)
+
+    def completion(self, reply: Reply) -> Completion:
+        done = reply.completion()
+        return replace(done, trace=trace_of_reply(self.runner, reply)) if reply.request.record else done
 
     def _steps(self, reply: Reply) -> Iterator[None]:
         if reply.done:
             return
-        engine, self._spare = self._spare or self.engine(1, _room(reply.request)), None
+        engine, self._spare = self._spare or self.engine(1, _room(reply.request), points=reply.request.record), None
         engine.make_room(_room(reply.request))
         engine.prepare(1, 1)  # so that nothing compiles between tokens
         engine.add(reply)
@@ -73,7 +79,8 @@ class Session:
         replies = [Reply(request, *self._text) for request in requests]
         if not (open_ := [reply for reply in replies if not reply.done]):
             return replies
-        engine = self.engine(min(slots, bucket(len(open_), 1)), max(map(_room, requests)))
+        points = tuple(sorted({point for request in requests for point in request.record}))
+        engine = self.engine(min(slots, bucket(len(open_), 1)), max(map(_room, requests)), points=points)
         for reply in sorted(open_, key=lambda reply: reply.request.prompt):
             engine.add(reply)
         with tqdm(total=len(open_), desc=label, unit="prompt", leave=False, disable=None) as bar:

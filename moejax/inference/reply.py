@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Float32
 
 from moejax.errors import MoejaxError, require_integer
 from moejax.inference.sampling import Sampling
+from moejax.inference.trace import Trace
 from moejax.text import TextStream, Tokenizer
 
 _MAX_STOP_STRINGS = 256
@@ -38,6 +39,7 @@ class Request:
     experts_per_token: int = 0  # 0 is the routing's own
     alternatives: int | None = None  # if given, tokens are scored, each beside so many of the likeliest
     score_from: int | None = None  # the prompt's tokens are scored too, from this place (at least 1) on
+    record: tuple[str, ...] = ()  # points
 
     def __post_init__(self) -> None:
         require_integer("the number of likeliest tokens", self.alternatives or 0, 0, MOST_ALTERNATIVES)
@@ -73,9 +75,11 @@ class Completion:
     text: str | None  # None if the checkpoint has no tokenizer
     token_ids: list[int]  # without the end token
     finish_reason: Literal["stop", "length"]
-    prompt_tokens: int
+    prompt_ids: list[int] = field(repr=False)
+    logprobs: Float32[np.ndarray, " tokens"] = field(repr=False, compare=False)  # at temperature 1, and uncut
     prefill_tokens_per_second: float
     decode_tokens_per_second: float  # 0 if the first token was the last
+    trace: Trace | None = field(default=None, repr=False, compare=False)  # if points were given to `record`
 
 
 class Reply:
@@ -85,6 +89,8 @@ class Reply:
         self.request, self._tokenizer, self._end_ids = request, tokenizer, end_ids
         self._stream = TextStream(request.stop)
         self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.recorded: list[Any] = []  # for each row that was fed, its last hidden states and each layer's points
         self.pieces: list[str] = []
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
@@ -94,9 +100,10 @@ class Reply:
         self.error: Exception | None = None
         self.done = request.tokens_to_feed == 0
 
-    def add(self, token: int, scored: Score | None = None) -> None:
+    def add(self, token: int, logprob: float, scored: Score | None = None) -> None:
         if not (ended := token in self._end_ids):
             self.token_ids.append(token)
+            self.logprobs.append(logprob)
             self.scores += [scored] if scored else []
             self._write(self._tokenizer.token_bytes(token, skip_special=True) if self._tokenizer else b"")
         if ended or self._stream.stopped or len(self.token_ids) == self.request.max_tokens:
@@ -119,7 +126,8 @@ class Reply:
             "".join(self.pieces) if self._tokenizer else None,
             self.token_ids,
             self.finish_reason,
-            prompt_tokens,
+            self.request.prompt,
+            np.array(self.logprobs, np.float32),
             (prompt_tokens - self.cached_tokens) / (times[1] - times[0]) if len(times) > 1 else 0.0,
             (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0.0,
         )

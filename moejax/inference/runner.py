@@ -14,10 +14,12 @@ from moejax.inference.step import Row, States, Step, Table, as_table, compile_st
 from moejax.kernels.attention import CACHE_BLOCK
 from moejax.model import Cache, Decoder, Routing
 from moejax.model.activations import NOTHING, Observer
-from moejax.model.decoder import Ends
+from moejax.model.ends import Ends
+from moejax.model.inputs import as_array
+from moejax.model.steering import refuse_strays
 
 # Padding to these costs less than compiling more shapes would.
-_SMALLEST_CHUNK = 32
+SMALLEST_CHUNK = 32
 SMALLEST_CACHE = 1024
 _HEAD_ROWS = 128  # logits exist for this many tokens at a time
 
@@ -30,13 +32,6 @@ def bucket(size: int, smallest: int) -> int:
     return max(smallest, 1 << (size - 1).bit_length())
 
 
-def as_id_array(ids: Any, what: str) -> np.ndarray:
-    try:
-        return np.asarray(ids)
-    except ValueError:
-        raise MoejaxError(f"{what} has lists of token ids that differ in length") from None
-
-
 class Runner:
     """A model's weights as they are now, with its limit on length."""
 
@@ -46,15 +41,14 @@ class Runner:
         self.device = self.partition.device
         self.limit = context or model.config.max_positions
         self.largest_chunk = largest_chunk(self.device.platform)
-        # A copy of the modules, since a step that is compiled later must not see weights that were set meanwhile.
-        self._placed = jax.tree.map(lambda array: array, model).with_routing(self.partition.replicate(model.routing))
+        self.placed = model.placed()
         self._steps: dict[Any, Callable[[States, Table, Array], Step]] = {}
 
     def rerouted(self, routing: Routing) -> "Runner":
         return Runner(self.model.with_routing(routing), self._context)
 
     def check_ids(self, ids: Any, what: str, spare: int = 0) -> Int32[np.ndarray, " tokens"]:
-        ids, vocabulary = as_id_array(ids, what), self.model.config.vocabulary_size
+        ids, vocabulary = as_array(ids, what), self.model.config.vocabulary_size
         if ids.size == 0:
             raise MoejaxError(f"{what} is empty")
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
@@ -70,13 +64,14 @@ class Runner:
         return self.model.new_cache(capacity + -capacity % CACHE_BLOCK, sequences)
 
     def compiled_step(
-        self, cache: Cache, height: int, tokens: int, most_experts: int = 0, observer: Observer | None = None
+        self, cache: Cache, height: int, tokens: int, most_experts: int, observer: Observer, logits: bool = True
     ) -> Callable[[States, Table, Array], Step]:
-        """For tables of this size and caches like this one. It gives logits, or with an observer, observations."""
-        if (key := (cache.capacity, len(cache.lengths), height, tokens, most_experts, observer)) not in self._steps:
-            stages = self._placed.stages(observer or NOTHING, most_experts)
+        """For tables of this size and caches like this one."""
+        key = cache.capacity, len(cache.lengths), height, tokens, most_experts, observer, logits
+        if key not in self._steps:
+            stages = self.placed.stages(observer, most_experts)
             operands = cache.layers, as_table([], height, tokens), cache.lengths
-            self._steps[key] = compile_step(self._placed.ends, stages, *operands, logits=not observer)
+            self._steps[key] = compile_step(self.placed.ends, stages, *operands, logits=logits)
         return self._steps[key]
 
     def observe(self, ids: Int[np.ndarray, " tokens"], observer: Observer = NOTHING) -> Iterator[Step]:
@@ -84,8 +79,10 @@ class Runner:
         states = (cache := self.new_cache(len(ids))).layers
         for start in range(0, len(ids), self.largest_chunk):
             row = Row(0, start, ids[start : start + self.largest_chunk])
-            size = 1, bucket(len(row.ids), _SMALLEST_CHUNK)
-            step = self.compiled_step(cache, *size, observer=observer)(states, as_table([row], *size), cache.lengths)
+            size = 1, bucket(len(row.ids), SMALLEST_CHUNK)
+            program = self.compiled_step(cache, *size, 0, observer, logits=False)
+            step = program(states, as_table([row], *size), cache.lengths)
+            refuse_strays(step.strays)
             states = step.states
             yield step
 
@@ -99,7 +96,7 @@ class Runner:
     def logits(self, hidden: Float32[np.ndarray, "tokens hidden"]) -> Iterator[Float32[np.ndarray, "rows vocabulary"]]:
         """A few rows at a time."""
         head = compile_program(
-            self.partition, Ends.logits, self._placed.ends, np.zeros((_HEAD_ROWS, hidden.shape[1]), np.float32)
+            self.partition, Ends.logits, self.placed.ends, np.zeros((_HEAD_ROWS, hidden.shape[1]), np.float32)
         )
         for start in range(0, len(hidden), _HEAD_ROWS):
             rows = hidden[start : start + _HEAD_ROWS]

@@ -45,6 +45,11 @@ class Sampling:
             require_integer("seed", self.seed, 0, 2**64 - 1)
 
 
+class Drawn(NamedTuple):
+    tokens: Int32[Array, " rows"]
+    logprobs: Float32[Array, " rows"]  # the model's own, before any settings
+
+
 class _Knobs(NamedTuple):
     temperature: Array
     top_k: Array
@@ -108,14 +113,15 @@ def _all_rows_at_once(seen: Array, logits: Array, table: Array) -> Array:
 
 @jax.jit(donate_argnums=1, static_argnums=4)
 @numpy_rules()
-def sample(logits: Array, seen: Array, latest: Array, table: Array, on_gpu: bool) -> tuple[Array, Array, Array]:
+def sample(logits: Array, seen: Array, latest: Array, table: Array, on_gpu: bool) -> tuple[Drawn, Array, Array]:
     """A line of the table is a row's slot, past the last if it takes no token, and then its knobs."""
     tokens = (_all_rows_at_once if on_gpu else _row_by_row)(seen, logits, table)
     slots = table[:, 0].astype(jnp.int32)
     # In halves, since XLA makes one launch of a scatter, but three of a single update.
     seen = seen.at[slots.repeat(2), tokens.repeat(2)].add(0.5, mode="drop", wrap_negative_indices=False)
     changes = jnp.where(slots[:, None] == jnp.arange(len(latest)), tokens[:, None] - latest, 0)
-    return tokens, seen, latest + changes.sum(axis=0, dtype=jnp.int32)
+    logprobs = logits[jnp.arange(len(logits)), tokens] - jax.nn.logsumexp(logits, axis=1)
+    return Drawn(tokens, logprobs), seen, latest + changes.sum(axis=0, dtype=jnp.int32)
 
 
 @jax.jit(donate_argnums=0)
@@ -142,7 +148,7 @@ class Sampler:
         """Compiles for logits of so many rows."""
         self(self._partition.replicate(np.zeros((rows, self._seen.shape[1]), np.float32)), [])
 
-    def __call__(self, logits: Float32[Array, "rows vocabulary"], slots: Sequence[int | None]) -> Int32[Array, " rows"]:
+    def __call__(self, logits: Float32[Array, "rows vocabulary"], slots: Sequence[int | None]) -> Drawn:
         """A token for each row that has a slot. `latest` keeps them by slot."""
         table = np.full((len(logits), 1 + len(_Knobs._fields)), len(self._seen), np.float32)
         for line, slot in zip(table, slots, strict=False):
@@ -150,5 +156,5 @@ class Sampler:
                 knobs, rng = self._replies[slot]
                 line[:] = slot, *knobs, rng.random(dtype=np.float32)
         on_gpu = self._partition.device.platform == "gpu"
-        tokens, self._seen, self.latest = sample(logits, self._seen, self.latest, table, on_gpu)
-        return tokens
+        drawn, self._seen, self.latest = sample(logits, self._seen, self.latest, table, on_gpu)
+        return drawn

@@ -15,6 +15,7 @@ _REWRITTEN = 8  # tokens at the end of a chat's prompt that its next turn may wr
 @dataclass(eq=False)
 class Seat:
     slot: int
+    rewinds: bool  # whether its state can go back to any earlier token
     reply: Reply | None = None  # the latest
     prompt: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     fed: int = 0  # tokens in the cache
@@ -28,9 +29,12 @@ class Seat:
         """How many of the request's tokens this slot spares it."""
         if not self.reply or self.reply.error or self.reply.request.experts_per_token != request.experts_per_token:
             return 0
+        if request.record:
+            return 0
         own = np.append(self.prompt, self.reply.token_ids)[: self.fed]
         most = min(len(own), request.tokens_to_feed - 1, (request.score_from or len(prompt)) - 1)
-        return int(np.append(own[:most] != prompt[:most], True).argmax())
+        alike = int(np.append(own[:most] != prompt[:most], True).argmax())
+        return alike if self.rewinds or alike == self.fed else 0
 
 
 class Place(NamedTuple):

@@ -16,6 +16,7 @@ from jaxtyping import Int32
 
 from moejax.inference.runner import Runner
 from moejax.inference.step import Row, Step, as_table
+from moejax.model.activations import NOTHING, Observer
 from moejax.parallel.watchdog import run_watched
 
 ROW_TOKENS = 32
@@ -44,8 +45,8 @@ def doublings(most: int) -> list[int]:
 
 
 class Slots:
-    def __init__(self, runner: Runner, count: int, tokens: int) -> None:
-        self._runner, self._cache = runner, runner.new_cache(tokens, count)
+    def __init__(self, runner: Runner, count: int, tokens: int, observer: Observer = NOTHING) -> None:
+        self._runner, self._observer, self._cache = runner, observer, runner.new_cache(tokens, count)
         self.count, self.capacity = count, min(self._cache.capacity, runner.limit)
         self._usual = min(runner.model.routing.counts(runner.model.config), default=0)
         most_rows = min(runner.largest_chunk, count * self._cache.capacity) // ROW_TOKENS
@@ -58,7 +59,7 @@ class Slots:
         return next(height for height in self.heights[tokens] if height >= rows)
 
     def program(self, height: int, tokens: int, most_experts: int = 0) -> Callable[..., Step]:
-        return self._runner.compiled_step(self._cache, height, tokens, most_experts)
+        return self._runner.compiled_step(self._cache, height, tokens, most_experts, self._observer)
 
     def advance(self, rows: Sequence[Row], tokens: int, latest: Int32[Array, " slots"] | None = None) -> Step:
         """Fewer experts than usual compile nothing: a row's unused places are skipped."""
@@ -70,12 +71,13 @@ class Slots:
         return step
 
     def copy(self, source: int, target: int) -> None:
-        sharding = self._runner.partition.cache_sharding(self.count)
+        sharding = self._runner.partition.shardings_of(self._cache.layers)
         layers = run_watched(_copied, self._cache.layers, np.int32(source), np.int32(target), sharding)
         self._cache = replace(self._cache, layers=layers)
 
     def grown(self, tokens: int) -> "Slots":
         """With room for so many tokens in each slot, and all that these hold."""
-        grown, sharding = Slots(self._runner, self.count, tokens), self._runner.partition.cache_sharding(self.count)
+        grown = Slots(self._runner, self.count, tokens, self._observer)
+        sharding = self._runner.partition.shardings_of(self._cache.layers)
         grown._cache = replace(grown._cache, layers=_filled(grown._cache.layers, self._cache.layers, sharding))
         return grown

@@ -10,7 +10,7 @@ from moejax.inference.slots import ROW_TOKENS, doublings
 from moejax.inference.step import as_table, whole_step
 from moejax.jax_settings import numpy_rules
 from moejax.model import Decoder
-from moejax.model.cache import state_shapes
+from moejax.model.cache import LayerState, state_shapes
 
 
 @numpy_rules()
@@ -22,7 +22,7 @@ def survey_kernels(model: Decoder) -> None:
     partition = replace(setup.partition, kernels=setup.kernels.for_surveying())
     surveying = Decoder(config, model.weights(), partition, setup.dtype)
     stages = list({jax.tree.structure(stage): stage for stage in surveying.stages()}.values())
-    states = (state_shapes(config, partition.splits, 1, SMALLEST_CACHE, setup.cache_dtype),) * len(stages)
+    states = (LayerState(state_shapes(config, partition.splits, 1, SMALLEST_CACHE, setup.cache_dtype)),) * len(stages)
     heights = doublings(largest_chunk(partition.device.platform) // ROW_TOKENS)
     tables = [as_table([], 1, 1), *(as_table([], height, ROW_TOKENS) for height in heights)]
     for table in tqdm(tables, desc="Checking kernels", unit="step", delay=2, leave=False, disable=None):

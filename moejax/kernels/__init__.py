@@ -4,7 +4,7 @@ from moejax.kernels.attention import KeysAndValues, attention
 from moejax.kernels.dispatch import BACKENDS, Kernels
 from moejax.kernels.experts import expert_path, experts
 from moejax.kernels.matmul import matmul
-from moejax.kernels.router import ExpertChoice, RouterConfig, Steering, choose_experts, pick_experts, weigh_experts
+from moejax.kernels.router import ExpertChoice, RouterConfig, choose_experts, pick_experts, weigh_experts
 from moejax.kernels.tiles import NO_EXPERT
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "Kernels",
     "KeysAndValues",
     "RouterConfig",
-    "Steering",
     "attention",
     "choose_experts",
     "expert_path",

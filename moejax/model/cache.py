@@ -1,8 +1,8 @@
-"""What each layer's mixer remembers of the tokens seen so far."""
+"""What each layer remembers of the tokens seen so far."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,15 @@ from moejax.parallel import Partition, Splits
 MixerState = KeysAndValues  # a pytree whose arrays lead with [sequences, heads]; nothing but its mixer looks further
 
 
+class LayerState(NamedTuple):
+    mixer: MixerState
+    edits: tuple[Any, ...] = ()  # for each edit that keeps one, a pytree whose arrays lead with the sequences
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Cache:
-    layers: tuple[MixerState, ...]
+    layers: tuple[LayerState, ...]
     lengths: Int32[Array, " batch"]
     capacity: int = field(metadata={"static": True})
 

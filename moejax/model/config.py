@@ -137,6 +137,10 @@ class ModelConfig:
         layers = range(self.layer_count if self.expert_count else 0)
         return tuple(layer for layer in layers if layer not in self.dense_layers)
 
+    @property
+    def score_scale(self) -> float:
+        return self.attention_scale or self.head_size**-0.5
+
     def experts_in(self, layer: int) -> int:
         if layer not in self.sparse_layers:
             return 0

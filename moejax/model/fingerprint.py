@@ -19,6 +19,9 @@ from moejax.quant import PackedWeight
 @jax.jit
 def _checksum(array: Array) -> Array:
     """The same on any mesh, since neither order nor padding with zeros changes it."""
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    array = array.astype(jnp.uint8) if array.dtype == bool else array
     return lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}")).sum(dtype=jnp.uint32)
 
 
@@ -34,7 +37,10 @@ def digest(facts: Any) -> str:
 
 
 def fingerprint(model: Decoder, *, any_layout: bool = False) -> str:
-    """With `any_layout`, packed weights count only by their types, since their words depend on the backend."""
+    """With `any_layout`, packed weights count only by their types, since their words depend on the backend.
+
+    Of an edit, all counts but its function.
+    """
 
     def describe(leaf: Any) -> Any:
         if isinstance(leaf, PackedWeight):
@@ -48,4 +54,5 @@ def fingerprint(model: Decoder, *, any_layout: bool = False) -> str:
     }
     numerics = [] if any_layout else [model.setup.kernels.backend, model.setup.dtype.name]
     steering = model.routing.counts(model.config), model.routing.steering, model.routing.replay
-    return digest([unusual_fields(model.config), weights, steering, numerics])
+    edits = [[edit.point, edit.layers, *map(describe, jax.tree.leaves(edit))] for edit in model.edits]
+    return digest([unusual_fields(model.config), weights, steering, numerics, edits])

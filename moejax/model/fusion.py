@@ -1,13 +1,14 @@
 """Decoding a whole layer as one operation, where that changes nothing but the rounding."""
 
 from flax import nnx
+from jax import Array
+from jaxtyping import Int32
 
 from moejax.kernels import RouterConfig
 from moejax.kernels.decode_layer import OPERATION, LayerSettings, Places
 from moejax.kernels.experts import FUSED
 from moejax.model.cache import MixerState
 from moejax.model.layers import Attention, Hidden, Layer, RMSNorm, Router, SwitchGLU
-from moejax.model.routing import LayerRouting
 from moejax.model.trip import Trip
 from moejax.parallel import Partition
 
@@ -15,7 +16,7 @@ _STOCK_MODULES = {Layer, RMSNorm, Attention, Router, SwitchGLU}
 
 
 def decode_fused(
-    layer: Layer, x: Hidden, state: MixerState, trip: Trip, routing: LayerRouting | None
+    layer: Layer, x: Hidden, state: MixerState, trip: Trip, count: int, limits: Int32[Array, "batch tokens"]
 ) -> tuple[Hidden, MixerState] | None:
     """None if the layer must run as it is written."""
     config, kernels = layer.setup.config, layer.setup.kernels
@@ -27,21 +28,13 @@ def decode_fused(
         or type(layer.setup.partition) is not Partition
     ):
         return None
-    if not routing or routing.steering or routing.replay is not None or routing.limits is None:
-        return None
-    if config.router != RouterConfig(scale=config.router.scale):
+    if not count or config.router != RouterConfig(scale=config.router.scale):
         return None
     if {type(module) for _, module in nnx.iter_modules(layer)} != _STOCK_MODULES or layer.feed_forward.path != FUSED:
         return None
-    settings = LayerSettings(
-        config.norm_epsilon,
-        config.attention_scale or config.head_size**-0.5,
-        config.residual_scale,
-        config.router.scale,
-        routing.experts_per_token,
-    )
+    settings = LayerSettings(config.norm_epsilon, config.score_scale, config.residual_scale, config.router.scale, count)
     cos, sin = (turn[:, 0] for turn in trip.rotation)
-    places = Places(cos, sin, trip.starts, trip.stops, trip.slots, routing.limits.ravel())
+    places = Places(cos, sin, trip.starts, trip.stops, trip.slots, limits.ravel())
     if not kernels.offers(OPERATION, *(operands := (x[:, 0], layer.weights(), state, places, settings))):
         return None
     hidden, state = kernels.run(OPERATION, *operands)

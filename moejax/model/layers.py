@@ -16,7 +16,6 @@ from moejax.kernels.shapes import require_shape
 from moejax.model.activations import Activations
 from moejax.model.cache import MixerState
 from moejax.model.config import ModelConfig
-from moejax.model.routing import LayerRouting
 from moejax.model.trip import Trip
 from moejax.model.variables import Holder, hold, values_of
 from moejax.model.weights import SLOTS
@@ -80,11 +79,11 @@ class Attention(nnx.Module):
         if config.qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = seen("queries", trip.rotation.apply(queries)), seen("keys", trip.rotation.apply(keys))
-        scale = config.attention_scale or config.head_size**-0.5
+        queries, keys, values = map(trip.padding_last, (queries, keys, seen("values", values)))
         heads, state = self.setup.partition.attend(
-            queries, keys, seen("values", values), state, trip.starts, trip.stops, scale, trip.slots
+            queries, keys, values, state, trip.starts, trip.stops, config.score_scale, trip.slots, trip.firsts
         )
-        return project(self.setup, lax.collapse(seen("heads", heads), -2), output=self.output)[0], state
+        return project(self.setup, lax.collapse(seen("heads", trip.as_given(heads)), -2), output=self.output)[0], state
 
 
 class Router(nnx.Module):
@@ -97,14 +96,11 @@ class Router(nnx.Module):
     def weights(self) -> dict[str, AnyWeight]:
         return values_of(router=self.weight, router_bias=self.bias)
 
-    def __call__(self, x: Hidden, routing: LayerRouting, seen: Activations) -> ExpertChoice:
+    def __call__(self, x: Hidden, count: int, seen: Activations) -> ExpertChoice:
         config, per_token, own = self.setup.config.router, self.setup.partition.per_token, self.weights()
         logits = seen("router_logits", per_token(partial(matmul, self.setup.kernels), [x], [[own["router"]]])[0])
-        pick = partial(pick_experts, config, routing.experts_per_token)
-        ids = per_token(pick, [logits, routing.replay, routing.limits], [own.get("router_bias"), routing.steering])
-        ids = seen("expert_ids", ids)
-        weights = per_token(partial(weigh_experts, config), [logits, ids], [routing.steering])
-        return ExpertChoice(ids, seen("expert_weights", weights))
+        ids = seen("expert_ids", per_token(partial(pick_experts, config, count), [logits], [own.get("router_bias")]))
+        return ExpertChoice(ids, seen("expert_weights", per_token(partial(weigh_experts, config), [logits, ids], [])))
 
 
 class SwitchGLU(nnx.Module):
@@ -143,9 +139,9 @@ class SwitchGLU(nnx.Module):
             return self.setup.partition.feed_forward(x.astype(self.setup.dtype), weights, choice, self._slots())
         ids = choice.ids if choice else None
         gates, ups = self._project(x, ids, gate=self.gate, up=self.up)
-        hidden = seen("expert_hidden", jax.nn.silu(gates) * ups)
-        outputs = seen("expert_outputs", self._project(hidden, ids, down=self.down)[0])
-        return (outputs * choice.weights[..., None]).sum(axis=-2) if choice else outputs
+        hidden = seen("expert_hidden" if choice else "dense_hidden", jax.nn.silu(gates) * ups)
+        (outputs,) = self._project(hidden, ids, down=self.down)
+        return (seen("expert_outputs", outputs) * choice.weights[..., None]).sum(axis=-2) if choice else outputs
 
 
 class Layer(nnx.Module):
@@ -162,14 +158,13 @@ class Layer(nnx.Module):
         return {role: weight for part in parts if part for role, weight in part.weights().items()}
 
     def __call__(
-        self, x: Hidden, state: MixerState, trip: Trip, routing: LayerRouting | None, seen: Activations
+        self, x: Hidden, state: MixerState, trip: Trip, experts_per_token: int, seen: Activations
     ) -> tuple[Hidden, MixerState]:
         scale, x = self.setup.config.residual_scale, seen("residual", x)
         mixed, state = self.mixer(seen("mixer_in", self.mixer_norm(x)), state, trip, seen)
         x += scale * seen("mixer_out", mixed)
         normed, choice = seen("mlp_in", self.feed_forward_norm(x)), None
-        if self.router and routing:
+        if self.router:
             require_shape("the router", self.router.weight.get_value(), (self.feed_forward.expert_count, x.shape[-1]))
-            choice = self.router(normed, routing, seen)
-        x += scale * seen("mlp_out", self.feed_forward(normed, choice, seen))
-        return seen("layer_out", x), state
+            choice = self.router(normed, experts_per_token, seen)
+        return x + scale * seen("mlp_out", self.feed_forward(normed, choice, seen)), state

@@ -9,20 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Int32
+from jaxtyping import Bool, Float32, Int32
 
 from moejax.errors import MoejaxError, require_integer, require_number
-from moejax.kernels import NO_EXPERT, Steering
+from moejax.kernels import NO_EXPERT
 from moejax.model.config import ModelConfig
+from moejax.model.inputs import as_array, is_traced
 
 _FEWEST_REPLAYED = 512  # recordings are padded to a power of two from here, so that few lengths are compiled
 
 
-class LayerRouting(NamedTuple):
-    experts_per_token: int
-    steering: Steering | None = None
-    replay: Int32[Array, "batch tokens k"] | None = None
-    limits: Int32[Array, "batch tokens 1"] | None = None  # for tokens that take fewer experts than the count
+class Steering(NamedTuple):
+    bias: Float32[Array, "*layers experts"]  # added to the logits, so it moves the weights too
+    mask: Bool[Array, "*layers experts"]  # never chosen, as if pruned
+    zero: Bool[Array, "*layers experts"]  # chosen as before, but with weight 0
+    top_p: Float32[Array, "*layers"]  # keep the fewest of the chosen that carry this share of their weight
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +37,11 @@ class Routing:
     experts_per_token: int | tuple[int, ...] | None = field(default=None, metadata={"static": True})
     steering: Steering | None = None  # whose arrays lead with the sparse layers
     replay: Int32[Array, "layers batch positions k"] | None = None
+
+    @property
+    def is_one_count(self) -> bool:
+        """Whether it changes no more than how many experts every token takes."""
+        return self.steering is None and self.replay is None and not isinstance(self.experts_per_token, tuple)
 
     def counts(self, config: ModelConfig) -> tuple[int, ...]:
         """Of experts for a token, in each sparse layer."""
@@ -77,8 +83,9 @@ class Routing:
         return routing
 
     def require_enough_experts(self, config: ModelConfig) -> None:
+        mask = self.steering.mask if self.steering and not is_traced(self.steering) else None
         for index, (layer, count) in enumerate(zip(config.sparse_layers, self.counts(config), strict=True)):
-            masked = self.steering.mask[index].sum() if self.steering else 0
+            masked = 0 if mask is None else mask[index].sum()
             if (left := config.experts_in(layer) - masked) < count:
                 raise MoejaxError(f"the mask leaves layer {layer} {left} experts, and each token takes {count}")
 
@@ -147,13 +154,13 @@ def _steered(
 
 
 def _recording(config: ModelConfig, replay: Any, chosen_count: Any) -> Any:
-    ids, layers = np.asarray(getattr(replay, "expert_ids", replay)), config.sparse_layers
+    ids, layers = as_array(getattr(replay, "expert_ids", replay), "replay"), config.sparse_layers
     if ids.ndim not in (3, 4) or len(ids) != len(layers) or ids.dtype.kind not in "iu" or not ids.size:
         raise MoejaxError(
             f"replay takes a trace, or ids of shape [{len(layers)} sparse layers, *batch, tokens, k], "
             f"not {ids.dtype} of shape {ids.shape}"
         )
-    for layer, row in zip(layers, ids, strict=True):
+    for layer, row in () if is_traced(ids) else zip(layers, ids, strict=True):
         for edge in (row.min(), row.max()):
             require_integer(f"in layer {layer}, a replayed expert", int(edge), NO_EXPERT, config.experts_in(layer) - 1)
     if chosen_count is None and ids.shape[-1] > config.experts_per_token:
@@ -162,5 +169,7 @@ def _recording(config: ModelConfig, replay: Any, chosen_count: Any) -> Any:
             "set experts_per_token to say how many count"
         )
     ids = ids.astype(np.int32).reshape(len(layers), -1, *ids.shape[-2:])
+    if is_traced(ids):
+        return ids
     spare = max(_FEWEST_REPLAYED, 1 << (ids.shape[2] - 1).bit_length()) - ids.shape[2]
     return np.pad(ids, ((0, 0), (0, 0), (0, spare), (0, 0)), constant_values=NO_EXPERT)

@@ -6,19 +6,38 @@ larger program, or be compiled alone, which takes no longer for a deep model tha
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int32
 
-from moejax.model.activations import NOTHING, Activations, Observer
-from moejax.model.cache import MixerState, empty_state
+from moejax.errors import MoejaxError
+from moejax.model.activations import NOTHING, Activations, Change, Observer
+from moejax.model.cache import LayerState, MixerState, empty_state
+from moejax.model.edits import Edit, Editing
 from moejax.model.fusion import decode_fused
 from moejax.model.layers import Hidden, Layer
-from moejax.model.routing import LayerRouting, Routing
+from moejax.model.routing import Routing
+from moejax.model.steering import Stray, Strays, routed
 from moejax.model.trip import Trip
+
+
+@dataclass(frozen=True)
+class Label:
+    """A layer's number for messages. All labels are equal, so that layers still share their programs."""
+
+    number: int = field(compare=False)
+
+
+class Passed(NamedTuple):
+    """What some layers made of some tokens."""
+
+    x: Hidden
+    states: tuple[LayerState | None, ...]
+    observations: list[Any]  # those that are not None
+    strays: list[Stray]
 
 
 @jax.tree_util.register_dataclass
@@ -28,40 +47,78 @@ class Stage:
     number: Int32[Array, ""]  # among all layers
     sparse_index: Int32[Array, ""]
     routing: Routing
+    edits: tuple[Edit, ...]
+    closing_edits: tuple[Edit, ...]  # of what leaves the last layer
     usual_experts: int = field(metadata={"static": True})  # for a token; 0 in a dense layer
     most_experts: int = field(metadata={"static": True})  # that a row may ask for
     observer: Observer = field(metadata={"static": True})
+    label: Label = field(metadata={"static": True})
 
-    def _own_routing(self, trip: Trip) -> LayerRouting | None:
-        if not self.usual_experts:
-            return None
-        limits = None
-        if (wanted := trip.experts_per_token) is not None:  # then padding takes no experts
-            limits = (jnp.where(wanted > 0, wanted, self.usual_experts)[:, None] * trip.real)[..., None]
-        steering, replay = self.routing.of_layer(self.sparse_index, self.layer.feed_forward.expert_count, trip.places)
-        return LayerRouting(self.most_experts, steering, replay, limits)
+    def first_edit_states(self, sequences: int) -> tuple[Any, ...]:
+        edits = *self.edits, *self.closing_edits
+        return tuple(edit.states_for(sequences) for edit in edits if edit.first_state is not None)
 
-    def run(self, x: Hidden, state: MixerState | None, trip: Trip) -> tuple[Hidden, MixerState | None, Any]:
-        """Also gives what the observer made of the layer. With no state, the sequences begin here and none is kept."""
-        setup, seen = self.layer.setup, Activations(trip.real, self.observer.opens_experts)
-        before = state or empty_state(setup.config, setup.partition, len(x), x.shape[1], setup.cache_dtype)
-        operands = x, before, trip, self._own_routing(trip)
-        x, after = (self.observer == NOTHING and decode_fused(self.layer, *operands)) or self.layer(*operands, seen)
+    def _editings(self, states: tuple[Any, ...], slots: Array | None) -> list[Editing]:
+        kept, wanted = (jax.tree.map(lambda a: (a.shape[1:], a.dtype), s) for s in (states, self.first_edit_states(1)))
+        if kept != wanted:
+            raise MoejaxError(f"in layer {self.label.number}, the cache holds the state of another view's edits")
+        unused = iter(states)
+        return [
+            Editing(edit, self.label.number + closing, None if edit.first_state is None else next(unused), slots)
+            for closing, edits in enumerate((self.edits, self.closing_edits))
+            for edit in edits
+        ]
+
+    def _limits(self, trip: Trip) -> Int32[Array, "batch tokens"]:
+        """Padding takes no experts."""
+        wanted = jnp.zeros_like(trip.starts) if trip.experts_per_token is None else trip.experts_per_token
+        return jnp.where(wanted > 0, wanted, self.usual_experts)[:, None] * trip.real
+
+    def _through_layer(
+        self, x: Hidden, state: MixerState, trip: Trip, changes: list[Change], strays: Strays
+    ) -> tuple[Hidden, MixerState, Any]:
+        layer, limits = self.layer, self._limits(trip)
+        untouched = self.observer == NOTHING and not changes and not jax.tree.leaves(self.routing)
+        if untouched and (fused := decode_fused(layer, x, state, trip, self.most_experts, limits)):
+            return *fused, None
+        if self.usual_experts:
+            own = self.routing.of_layer(self.sparse_index, layer.feed_forward.expert_count, trip.recorded_at)
+            changes = routed(changes, layer.setup.config.router, *own, limits, strays)
+        seen = Activations(self.number, trip, changes, self.observer.opens_experts)
+        return *layer(x, state, trip, self.most_experts, seen), self.observer.function(seen)
+
+    def run(self, x: Hidden, state: LayerState | None, trip: Trip) -> Passed:
+        """With no state, the sequences begin here and none is kept."""
+        setup, strays, own = self.layer.setup, Strays(), len(self.edits)
+        before = state or LayerState(
+            empty_state(setup.config, setup.partition, len(x), x.shape[1], setup.cache_dtype),
+            self.first_edit_states(len(x)),
+        )
+        editings = self._editings(before.edits, trip.slots)
+        changes: list[Change] = [(editing.point, editing) for editing in editings]
+        x, mixer, observed = self._through_layer(x, before.mixer, trip, changes[:own], strays)
         if trip.deepstack is not None and len(trip.deepstack):
             x += trip.deepstack.at[self.number].get(mode="fill", fill_value=0)
-        return x, state and after, self.observer.function(seen)
+        x = Activations(self.number + 1, trip, changes[own:], False)("residual", x)
+        if strays.tokens is not None:
+            x = jnp.where(strays.tokens[..., None], jnp.nan, x)
+        after = LayerState(mixer, tuple(editing.state for editing in editings if editing.state is not None))
+        reports = ([] if report is None else [report] for report in (observed, strays.example))
+        return Passed(x, (state and after,), next(reports), next(reports))
 
 
 _traced_once = jax.jit(Stage.run)
+_recomputed = jax.jit(jax.checkpoint(Stage.run))  # a gradient keeps only the layer's input
 
 
-def through_layers(
-    stages: Sequence[Stage], x: Hidden, states: Sequence[MixerState | None], trip: Trip
-) -> tuple[Hidden, tuple[Any, ...], list[Any]]:
-    """The last hidden states, each layer's new state, and the observations that are not None."""
-    new_states, observations = [], []
+def through_layers(stages: Sequence[Stage], x: Hidden, states: Sequence[LayerState | None], trip: Trip) -> Passed:
+    passed = Passed(x, (), [], [])
     for stage, state in zip(stages, states, strict=True):
-        x, state, observed = _traced_once(stage, x, state, trip)
-        new_states.append(state)
-        observations += [] if observed is None else [observed]
-    return x, tuple(new_states), observations
+        passed = joined(passed, (_traced_once if state else _recomputed)(stage, passed.x, state, trip))
+    return passed
+
+
+def joined(first: Passed, then: Passed) -> Passed:
+    return Passed(
+        then.x, first.states + then.states, first.observations + then.observations, first.strays + then.strays
+    )

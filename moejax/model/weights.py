@@ -9,41 +9,46 @@ from jaxtyping import Float32
 from moejax.model.config import ModelConfig
 from moejax.parallel import Part
 
-
-def _layer_shapes(config: ModelConfig, expert_count: int) -> dict[str, tuple[int, ...]]:
-    hidden = config.hidden_size
-    query_width, key_width = config.head_count * config.head_size, config.key_head_count * config.head_size
-    shapes: dict[str, tuple[int, ...]] = {
-        "mixer_norm": (hidden,),
-        "query": (query_width, hidden),
-        "key": (key_width, hidden),
-        "value": (key_width, hidden),
-        "output": (hidden, query_width),
-        "feed_forward_norm": (hidden,),
-    }
-    if config.qk_norm:
-        shapes |= {"query_norm": (config.head_size,), "key_norm": (config.head_size,)}
-    if expert_count:
-        shapes["router"] = (expert_count, hidden)
-    if expert_count and config.router.biased:
-        shapes["router_bias"] = (expert_count,)
-    experts, width = ((expert_count,), config.expert_width) if expert_count else ((), config.dense_width)
-    inward = (*experts, width, hidden)
-    return shapes | {"gate": inward, "up": inward, "down": (*experts, hidden, width)}
-
-
 # A layer (None for the model's own weights) and a role.
 WeightName = tuple[int | None, str]
 SLOTS = "slots"  # the role of a layer's placement, which is no part of a checkpoint
+_AXES = {
+    "embedding": ("vocabulary_size", "hidden_size"),
+    "norm": ("hidden_size",),
+    "head": ("vocabulary_size", "hidden_size"),
+    "mixer_norm": ("hidden_size",),
+    "query": ("query_width", "hidden_size"),
+    "key": ("key_width", "hidden_size"),
+    "value": ("key_width", "hidden_size"),
+    "output": ("hidden_size", "query_width"),
+    "feed_forward_norm": ("hidden_size",),
+    "query_norm": ("head_size",),
+    "key_norm": ("head_size",),
+    "router": ("expert_count", "hidden_size"),
+    "router_bias": ("expert_count",),
+    "gate": ("dense_width", "hidden_size"),
+    "up": ("dense_width", "hidden_size"),
+    "down": ("hidden_size", "dense_width"),
+}
+ROLES, OUTSIDE_LAYERS, FEED_FORWARD = tuple(_AXES), ("embedding", "norm", "head"), ("gate", "up", "down")
+
+
+def axes_of(role: str, sparse: bool) -> tuple[str, ...]:
+    if sparse and role in FEED_FORWARD:
+        return "expert_count", *(axis.replace("dense", "expert") for axis in _AXES[role])
+    return _AXES[role]
 
 
 def weight_shapes(config: ModelConfig) -> dict[WeightName, tuple[int, ...]]:
-    table = (config.vocabulary_size, config.hidden_size)
-    shapes: dict[WeightName, tuple[int, ...]] = {(None, "embedding"): table, (None, "norm"): (config.hidden_size,)}
-    if not config.tied_embeddings:
-        shapes[None, "head"] = table
-    for layer in range(config.layer_count):
-        shapes |= {(layer, role): shape for role, shape in _layer_shapes(config, config.experts_in(layer)).items()}
+    sizes = {"query_width": config.head_count * config.head_size, "key_width": config.key_head_count * config.head_size}
+    sizes, shapes = vars(config) | sizes, {}
+    for layer in (None, *range(config.layer_count)):
+        sizes["expert_count"] = experts = 0 if layer is None else config.experts_in(layer)
+        present = {"head": not config.tied_embeddings, "query_norm": config.qk_norm, "key_norm": config.qk_norm}
+        present |= {"router": bool(experts), "router_bias": bool(experts) and config.router.biased}
+        for role in ROLES:
+            if (role in OUTSIDE_LAYERS) == (layer is None) and present.get(role, True):
+                shapes[layer, role] = tuple(sizes[axis] for axis in axes_of(role, bool(experts)))
     return shapes
 
 

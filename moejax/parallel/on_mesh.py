@@ -27,14 +27,22 @@ from moejax.parallel.partition import Partition, Slots, Weights
 from moejax.parallel.rules import COLUMNS, FEWEST_TOKENS_TO_EXCHANGE, Part, WeightSpec, sequences_per_device
 from moejax.parallel.shards import factor_axes, join, resized, shard_on, specs_of
 from moejax.parallel.watchdog import run_watched, watched
-from moejax.quant import AnyWeight, LowRank, PackedWeight, Weight
-from moejax.quant.packed import as_in_file
+from moejax.quant import AnyWeight, PackedWeight, Weight
+from moejax.quant.packed import as_in_file, dequantize_by_expert
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
 def _in_order(plane: Array, slots: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
     wanted = lax.slice_in_dim(plane, 0, size, axis=axis) if slots is None else plane[slots]
     return lax.with_sharding_constraint(wanted, sharding)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _spread(values: Array, slots: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
+    """The inverse of `_in_order`. Spare places are zeros."""
+    padded = jnp.pad(values, [(0, (size - length) * (index == axis)) for index, length in enumerate(values.shape)])
+    placed = padded if slots is None else jnp.zeros_like(padded).at[slots].set(values, unique_indices=True)
+    return lax.with_sharding_constraint(placed, sharding)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -64,12 +72,20 @@ class MeshPartition(Partition):
     def hidden_sharding(self, batch: int, tokens: int) -> Sharding:
         return NamedSharding(self.mesh, self._spec((batch, tokens), spread=True))
 
-    def sharding_of(self, array: Any) -> Sharding:
+    def _holds(self, array: Any) -> bool:
         sharding = getattr(array, "sharding", None)
-        return sharding if isinstance(sharding, NamedSharding) and sharding.mesh == self.mesh else self.replicated
+        return isinstance(sharding, NamedSharding) and sharding.mesh == self.mesh
+
+    def sharding_of(self, array: Any) -> Sharding:
+        return array.sharding if self._holds(array) else self.replicated
 
     def replicate(self, arrays: Any) -> Any:
-        return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, self.replicated, a.__getitem__), arrays)
+        def everywhere(array: Any) -> Array:
+            if isinstance(array, jax.core.Tracer) or self._holds(array):
+                return jax.device_put(array, self.replicated)
+            return jax.make_array_from_callback(array.shape, self.replicated, array.__getitem__)
+
+        return jax.tree.map(everywhere, arrays)
 
     @watched()
     def to_host(self, array: Array) -> np.ndarray:
@@ -113,22 +129,37 @@ class MeshPartition(Partition):
         weight = jax.tree.map(in_order, weight)
         return replace(weight, rows=spec.shape[-2]) if isinstance(weight, PackedWeight) else weight
 
-    def place_update(self, spec: WeightSpec, update: LowRank, slots: Slots) -> LowRank:
-        parts = self.splits.parts(spec, None if slots is None else np.asarray(slots)) or []
+    def _axis(self, spec: WeightSpec, factor: str) -> int | None:
+        axis = self.splits.axis(spec.role, len(spec.shape))
+        return factor_axes(len(spec.shape), axis)["ab".index(factor)] if factor else axis
 
-        def placed(factor: Any, axis: int | None) -> Array:
-            if axis is not None:
-                held = np.concatenate([part.indices for part in parts])
-                factor = np.insert(factor, factor.shape[axis], 0, axis).take(held, axis)  # so that -1 gives zeros
-            sharding = NamedSharding(self.mesh, specs_of(factor, axis))
-            return jax.make_array_from_callback(factor.shape, sharding, factor.__getitem__)
+    def arrange(self, spec: WeightSpec, values: Array, slots: Slots, factor: str = "") -> Array:
+        if (axis := self._axis(spec, factor)) is None:
+            return self.replicate(values)
+        values = values if isinstance(values, jax.core.Tracer) or self._holds(values) else self.replicate(values)
+        size, sharding = (
+            self.splits.devices * self.splits.share(spec)[axis],
+            NamedSharding(self.mesh, specs_of(values, axis)),
+        )
+        with watched():
+            return _spread(values, slots, axis, size, sharding)
 
-        a, b = factor_axes(len(spec.shape), parts[0].axis if parts else None)
-        return LowRank(placed(update.a, a), placed(update.b, b), update.scale)
+    def decoded(self, spec: WeightSpec, weight: Weight, slots: Slots, factor: str = "") -> Array:
+        with watched():
+            return self._decoded(spec, weight, slots, self._axis(spec, factor))
 
-    def unplace_update(self, spec: WeightSpec, update: LowRank, slots: Slots) -> LowRank:
-        whole, order = super().unplace_update(spec, update, slots), ... if slots is None else np.asarray(slots)
-        return LowRank(whole.a[order], whole.b[order][..., : spec.shape[-2], :], update.scale)
+    @partial(jax.jit, static_argnums=(0, 1, 4))
+    def _decoded(self, spec: WeightSpec, weight: Any, slots: Any, axis: int | None) -> Array:
+        if isinstance(weight, PackedWeight):
+            split = P() if axis is None else P(*[None] * axis, EXPERT)
+            weight = self._on_devices(lambda own: dequantize_by_expert(own[spec.role]), split, {spec.role: weight})
+        return _in_order(
+            weight.astype(jnp.float32),
+            slots,
+            axis or 0,
+            len(weight) if axis is None else spec.shape[axis],
+            self.replicated,
+        )
 
     def pick_experts(self, stack: Array, places: np.ndarray) -> Array:
         sharding = NamedSharding(self.mesh, P(EXPERT))
@@ -215,6 +246,7 @@ class MeshPartition(Partition):
         stops: Array,
         scale: float,
         cache_slots: Array | None = None,
+        firsts: Array | None = None,
     ) -> tuple[Array, KeysAndValues]:
         cached = batch, heads = self._cache_spec(len(cache.keys))
         # A row's slot may be anywhere along `data`, so all see every row, and attend for those that they hold.
@@ -225,15 +257,15 @@ class MeshPartition(Partition):
         def attend(_: Weights, queries: Array, new: tuple[Array, Array], cache: KeysAndValues, edges: Any) -> Any:
             if copies > 1:
                 new = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, lax.axis_index(EXPERT) // copies, 2), new)
-            starts, stops, slots = edges
+            starts, stops, slots, firsts = edges
             if scattered:
                 holder, slots = jnp.divmod(slots, len(cache.keys))
                 stops = jnp.where(holder == lax.axis_index(DATA), stops, starts)
-            mixed, cache = Partition.attend(self, queries, *new, cache, starts, stops, scale, slots)
+            mixed, cache = Partition.attend(self, queries, *new, cache, starts, stops, scale, slots, firsts)
             return lax.psum(mixed, DATA) if scattered else mixed, cache
 
         new = (keys, values), P(batch) if copies > 1 else fresh
-        operands = (queries, fresh), new, (cache, cached), ((starts, stops, cache_slots), P(batch))
+        operands = (queries, fresh), new, (cache, cached), ((starts, stops, cache_slots, firsts), P(batch))
         return self._on_devices(attend, (fresh, cached), {}, *operands)
 
     def project_by_expert(self, x: Array, weights: Weights, ids: Array, slots: Slots) -> dict[str, Array]:

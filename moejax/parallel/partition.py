@@ -14,9 +14,9 @@ from jaxtyping import Float, Float32, Int, Int32
 from moejax.kernels import ExpertChoice, Kernels, KeysAndValues, attention, experts, matmul
 from moejax.kernels.memory import require_memory
 from moejax.parallel.rules import Part, Splits, WeightSpec
-from moejax.quant import AnyWeight, LowRank, Weight
+from moejax.quant import AnyWeight, Weight
 from moejax.quant.adapted import adapted_rows
-from moejax.quant.packed import as_in_file
+from moejax.quant.packed import as_in_file, dequantize_by_expert
 
 Weights = Mapping[str, AnyWeight]  # by role
 Slots = Int32[Array | np.ndarray, " experts"] | None
@@ -54,7 +54,7 @@ class Partition:
         return jax.tree.map(self.sharding_of, arrays)
 
     def replicate(self, arrays: Any) -> Any:
-        """Host arrays, of which every process passes the same."""
+        """Every process passes the same."""
         return jax.device_put(arrays, self.device)
 
     def to_host(self, array: Array) -> np.ndarray:
@@ -77,12 +77,13 @@ class Partition:
         """Back to the file's bytes, shape and order of experts."""
         return as_in_file(weight)
 
-    def place_update(self, spec: WeightSpec, update: LowRank, slots: Slots) -> LowRank:
-        """From host memory, for the weight of this `spec`."""
-        return self.replicate(update)
+    def arrange(self, spec: WeightSpec, values: Float[Array, "..."], slots: Slots, factor: str = "") -> Array:
+        """`place` for floats, which may be traced: the weight's own, or the factor "a" or "b" of its adapter."""
+        return self.replicate(values)
 
-    def unplace_update(self, spec: WeightSpec, update: LowRank, slots: Slots) -> LowRank:
-        return jax.tree.map(self.to_host, update)
+    def decoded(self, spec: WeightSpec, weight: Weight, slots: Slots, factor: str = "") -> Float32[Array, "..."]:
+        """Undoes `place` and `arrange`, as far as values go."""
+        return dequantize_by_expert(weight)
 
     def pick_experts(self, stack: Array, places: Int[np.ndarray, " count"]) -> Array:
         """A new stack from these places in an old one, where -1 gives zeros."""
@@ -118,8 +119,9 @@ class Partition:
         stops: Array,
         scale: float,
         cache_slots: Array | None = None,
+        firsts: Array | None = None,
     ) -> tuple[Array, KeysAndValues]:
-        return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, cache_slots)
+        return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, cache_slots, firsts)
 
     def feed_forward(
         self, x: Float[Array, "*tokens hidden"], weights: Weights, choice: ExpertChoice | None, slots: Slots = None

@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Float32, Int32, UInt8
 
+from moejax.errors import require_one_of
 from moejax.jax_settings import numpy_rules
 from moejax.quant.blocks import PARITY, BlockFormat
-from moejax.quant.packed import aligned_empty
+from moejax.quant.packed import FLOAT_TYPES, aligned_empty
 from moejax.quant.search import EFFORTS, search
 from moejax.quant.search.steps import kept
 
@@ -21,6 +22,11 @@ ENCODED_TYPES = ("Q8_0", *EFFORTS)
 # Weights searched together, and how many such tiles a call has room for. A CPU's tile stays in its cache, and is no
 # power of two, whose rows would all fall on the same cache lines.
 ON_CPU, ON_ACCELERATOR = (48 * 256, 171), (1 << 21, 1)
+
+
+def type_named(name: str) -> str:
+    require_one_of("the type", str(name).upper(), [*ENCODED_TYPES, *FLOAT_TYPES])
+    return name.upper()
 
 
 class Encoded(NamedTuple):
@@ -96,13 +102,25 @@ def encode_tiles(
     return lax.fori_loop(0, count, step, (empty, jnp.zeros(2, jnp.float32)))
 
 
+def _tile_and_room() -> tuple[int, int]:
+    return ON_CPU if jax.default_backend() == "cpu" else ON_ACCELERATOR
+
+
+def encode_traced(values: Float32[Array, "rows columns"], block_format: BlockFormat) -> UInt8[Array, "rows bytes"]:
+    """`encode` inside someone else's program, whose compiler may break a tie between two roundings the other way."""
+    tile, size = _tile_and_room()[0], block_format.block_size
+    tiles = jnp.pad(values.ravel(), (0, -values.size % tile)).reshape(-1, tile // size, size)
+    data = lax.map(lambda each: _encode_tile(block_format, each, kept(jnp.ones_like(each)))[0], tiles)
+    return lax.collapse(data, 0, 2)[: values.size // size].reshape(len(values), -1)
+
+
 def encode(
     values: Float[np.ndarray, "*rows columns"],
     block_format: BlockFormat,
     importance: Float[np.ndarray, " columns"] | None = None,
 ) -> Encoded:
     """The bytes that a GGUF file would hold. Each block is searched alone, and always by the same program."""
-    tile, room = ON_CPU if jax.default_backend() == "cpu" else ON_ACCELERATOR
+    tile, room = _tile_and_room()
     flat, columns, parts, sums = values.reshape(-1), values.shape[-1], [], np.zeros(2)
     row = np.ones(columns, np.float32) if importance is None else importance.astype(np.float32)
     for start in range(0, len(flat), tile * room):

@@ -185,6 +185,12 @@ def dequantize(weight: Weight) -> Float32[Array, "*experts rows columns"]:
     return _decode(weight, weight.format, _pad_and_split(weight.planes[0], -1, weight.format.block_bytes))
 
 
+@jax.jit
+def dequantize_by_expert(weight: Weight) -> Float32[Array, "*experts rows columns"]:
+    """Which bounds the temporaries."""
+    return lax.map(dequantize, weight) if isinstance(weight, PackedWeight) and weight.ndim == 3 else dequantize(weight)
+
+
 def _row_by_masking(weight: PackedWeight, tile: Array, row: Array) -> list[UInt32[Array, "spans lines adjacent"]]:
     planes = _word_planes(replace(weight, planes=tuple(jnp.asarray(plane)[tile] for plane in weight.planes)))
     return [plane.sum(axis=-2, where=jnp.arange(plane.shape[-2])[:, None] == row) for plane in planes]

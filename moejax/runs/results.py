@@ -11,8 +11,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from moejax.analysis.display import data_frame, new_figure
 from moejax.checkpoints.atomic import replacing
+from moejax.display import data_frame, new_figure
 from moejax.errors import MoejaxError
 
 _OF_LM_EVAL = ("acc", "acc_norm", "exact_match", "word_perplexity")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from moejax.analysis.display import data_frame, new_figure, whole_ticks
+from moejax.display import data_frame, new_figure, whole_ticks
 
 
 @dataclass(frozen=True, repr=False)

@@ -25,10 +25,11 @@ from moejax.training.settings import Training
 _MOST_TOKENS_IN_A_STEP = 1 << 27
 
 
-def _identity(model: Decoder, data: Dataset, settings: Training) -> dict[str, Any]:
+def _identity(model: Decoder, data: Dataset, settings: Training, teacher: Decoder | None) -> dict[str, Any]:
     """What must stay the same on resuming. Under a constant schedule, a finished run can be extended."""
     free = {"checkpoint_every"} | ({"steps"} if settings.schedule == "constant" else set())
     fixed = {name: value for name, value in unusual_fields(settings).items() if name not in free}
+    fixed |= {"teacher": fingerprint(teacher, any_layout=True)} if teacher else {}
     return {"model": fingerprint(model, any_layout=True), "data": data.digest} | fixed
 
 
@@ -39,24 +40,25 @@ def train(
     optimizer: optax.GradientTransformation | None,
     folder: Path | None,
     report: Callable[[dict[str, float]], object] | None,
+    teacher: Decoder | None = None,
 ) -> tuple[Decoder, History]:
     partition, shape = model.setup.partition, (settings.accumulation, settings.batch_size or 1)
     if math.prod(shape) * data.length > _MOST_TOKENS_IN_A_STEP:
         raise MoejaxError(f"a step is limited to {_MOST_TOKENS_IN_A_STEP:,} tokens; lower batch_size or accumulation")
     original, model = model, with_adapter(model, new_adapter(model, settings))
     parameters, optimizing = trainable(model, settings), Optimizer(partition, settings, optimizer)
-    checkpoints = Checkpoints(folder, model, _identity(original, data, settings)) if folder else None
+    checkpoints = Checkpoints(folder, model, _identity(original, data, settings, teacher)) if folder else None
     size = sum(4 * math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(parameters))
     partition.require_memory(4 * size, "the state of training", "use LoRA, a lower rank or fewer targets")
     state, rows = optimizing.first_state(parameters), list[Any]()
     if checkpoints:
         state, rows = checkpoints.restore(state, settings.steps)
-    placed = model.with_routing(partition.replicate(model.routing))
+    placed, teacher = model.placed(), teacher and teacher.placed()
     with tqdm(desc="Training", total=settings.steps, initial=len(rows), unit="step", leave=False, disable=None) as bar:
         for number in range(len(rows) + 1, settings.steps + 1):
             start = time.perf_counter()
             batches = data.batch(number - 1, shape, settings.seed if settings.shuffle else None)
-            found, losses = gradients(placed, state.parameters, batches, settings)
+            found, losses = gradients(placed, state.parameters, batches, settings, teacher)
             state, norm = optimizing.update(state, found)
             del found  # or two sets of gradients would be held during the next step
             measures = losses._asdict() | {"gradient_norm": norm}

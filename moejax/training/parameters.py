@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 from jax import Array
 
-from moejax.errors import MoejaxError
+from moejax.checkpoints.named import factor_shapes, matching, named_tensors
+from moejax.errors import MoejaxError, require_integer, require_number
 from moejax.model import Decoder, ModelConfig, weight_shapes
-from moejax.model.decoder import Ends
+from moejax.model.ends import Ends
 from moejax.model.layers import Layer
 from moejax.model.weights import WeightName
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight
-from moejax.training.settings import Training
+from moejax.training.settings import MAX_RANK, Training
 
 Own = dict[str, Array]  # of a layer or the ends: by role, and for an adapter's factors by "role.a" and "role.b"
 Parameters = dict[str, Own]  # by `owner`, for those that have any
@@ -34,23 +35,40 @@ def _targeted(config: ModelConfig, settings: Training) -> dict[WeightName, tuple
     return chosen
 
 
+def _low_rank(name: WeightName, shape: tuple[int, ...], rank: int, alpha: float, seed: int) -> LowRank:
+    """One that changes nothing yet, begun as PEFT's are."""
+    shapes, rng = factor_shapes(shape, rank), np.random.default_rng([seed, zlib.crc32(repr(name).encode())])
+    a: Any = (2 * rng.random(shapes["a"], np.float32) - 1) / math.sqrt(shape[-1])
+    b: Any = np.zeros(shapes["b"], np.float32)
+    return LowRank(a, b, alpha / rank)
+
+
 def new_adapter(model: Decoder, settings: Training) -> dict[WeightName, LowRank]:
-    """Updates that change nothing yet, for the targets that have none.
+    """For the targets that have none.
 
     A router's is of full rank, with `b` fixed as the identity: all of it is trained, and still fits in an adapter.
     """
     weights, rank, adapter = model.weights(), settings.lora_rank or 0, {}
-    for name, (*experts, rows, columns) in _targeted(model.config, settings).items() if rank else ():
+    for name, shape in _targeted(model.config, settings).items() if rank else ():
         if isinstance(weights[name], AdaptedWeight):
             continue
-        a: Any = np.zeros((rows, columns), np.float32)
-        b: Any = np.eye(rows, dtype=np.float32)
-        if name[1] != "router":
-            rng = np.random.default_rng([settings.seed, zlib.crc32(repr(name).encode())])
-            a = (2 * rng.random((*experts, rank, columns), np.float32) - 1) / math.sqrt(columns)  # as PEFT's
-            b = np.zeros((*experts, rows, rank), np.float32)
-        adapter[name] = LowRank(a, b, 1.0 if name[1] == "router" else (settings.lora_alpha or 2 * rank) / rank)
+        if name[1] == "router":
+            factors: Any = np.zeros(shape, np.float32), np.eye(shape[0], dtype=np.float32)
+            adapter[name] = LowRank(factors[0], factors[1], 1.0)
+        else:
+            adapter[name] = _low_rank(name, shape, rank, settings.lora_alpha or 2 * rank, settings.seed)
     return adapter
+
+
+def matched_adapter(model: Decoder, pattern: str, rank: int, alpha: float, seed: int) -> dict[WeightName, LowRank]:
+    """For the matrices whose names match, and that have none."""
+    require_integer("the rank", rank, 1, MAX_RANK)
+    require_number("alpha", alpha, 1e-6, 1e6)
+    require_integer("seed", seed, 0, 2**31 - 1)
+    tensors = named_tensors(model)
+    matrices = [label for label, tensor in tensors.items() if len(tensor.shape) > 1 and not tensor.factor]
+    bare = [tensors[label] for label in matching(pattern, matrices, "matrix") if f"{label}.lora_a" not in tensors]
+    return {tensor.weight: _low_rank(tensor.weight, tensor.shape, rank, alpha, seed) for tensor in bare}
 
 
 def owner(layer: int | None) -> str:

@@ -64,14 +64,14 @@ def test_lowest_takes_as_many_from_each_layer(path):
 
 def test_a_trace_has_the_routers_choices_and_the_layers_outputs(path, book):
     lm, (logits, shares, _) = moejax.load(path), book
-    trace = lm.trace(IDS[:32], hidden_states=True)
+    trace = lm.trace(IDS[:32], record=["residual"])
     assert nmse(trace.router_logits, logits[:, :32]) < 1e-9
     np.testing.assert_array_equal(trace.expert_ids, np.argsort(-shares[:, :32])[..., :3])
     np.testing.assert_allclose(trace.expert_weights, -np.sort(-shares[:, :32])[..., :3], rtol=1e-3)
-    assert trace.hidden_states.shape == (4, 32, 256)
-    assert nmse(lm.model.ends.logits(trace.hidden_states[-1]), forward(CONFIG, tensor_values(CONFIG), IDS[:32])) < 1e-9
+    assert trace["residual"].shape == (5, 32, 256)
+    assert nmse(lm.unembed(trace["residual", 4]), forward(CONFIG, tensor_values(CONFIG), IDS[:32])) < 1e-9
     fewer = lm.route({3: 1}).trace(IDS[:32])
     assert fewer.loads.sum(axis=1).tolist() == [96, 32]
     assert fewer.to_pandas().groupby("layer").size().to_dict() == {1: 96, 3: 32}
-    assert repr(fewer) == "<moejax trace: 2 sparse layers, 32 tokens, 3 of 10 experts>"
+    assert repr(fewer) == "<moejax trace of 32 tokens: expert_ids, expert_weights, router_logits>"
     assert len(fewer.plot().axes) == 4

@@ -88,7 +88,7 @@ def test_weights_and_factors_in_any_memory_order_are_saved_by_their_rows(rng, tm
         return rng.standard_normal((*like.shape[::-1], 2), np.float32)[..., 0].T
 
     lm, adapted = (moejax.load(write_gguf(tmp_path / "model.gguf")) for _ in range(2))
-    for model, kind in [(lm.model, nnx.Param), ((adapted := adapted.with_lora(2)).model, nnx.LoRAParam)]:
+    for model, kind in [(lm.model, nnx.Param), ((adapted := adapted.lora(2)).model, nnx.LoRAParam)]:
         nnx.update(model, jax.tree.map(strided, nnx.state(model, kind)))
     lm.save(tmp_path / name)
     adapted.save_adapter(tmp_path / "lora.gguf")

@@ -54,7 +54,7 @@ def test_it_opens_on_another_mesh_and_backend(saved, exact_lm, mesh):
     greedy = {"max_tokens": 1, "temperature": 0}  # the random head repeats rows, so later tokens tie
     assert nmse(lm.logits(IDS), exact_lm.logits(IDS)) < 1e-9
     got, want = lm.generate(CHAT, **greedy), exact_lm.generate(CHAT, **greedy)
-    assert (got.text, got.token_ids, got.prompt_tokens) == (want.text, want.token_ids, want.prompt_tokens)
+    assert (got.text, got.token_ids, len(got.prompt_ids)) == (want.text, want.token_ids, len(want.prompt_ids))
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def test_generate_prints_text_and_timings_apart(run, packed_file, lm):
     want = lm.generate([{"role": "user", "content": "-1 + 2?"}], max_tokens=6, temperature=0, enable_thinking=False)
     printed = run("generate", packed_file, "--prompt", "-1 + 2?", "--no-thinking", *GREEDY)
     assert printed.out == want.text + "\n"
-    assert f"prefill: {want.prompt_tokens} tokens" in printed.err
+    assert f"prefill: {len(want.prompt_ids)} tokens" in printed.err
 
 
 def test_generate_as_json(run, packed_file, exact_lm):

@@ -16,7 +16,7 @@ def test_greedy_tokens_follow_the_equations(rng, exact_lm, prompt_tokens):
     reply = exact_lm.generate(prompt, max_tokens=6, temperature=0)
     want = forward(LOPSIDED, tensor_values(LOPSIDED, "Q4_K_M"), prompt + reply.token_ids).argmax(-1)
     assert reply.token_ids == want[prompt_tokens - 1 : -1].tolist()
-    assert (len(reply.token_ids), reply.finish_reason, reply.prompt_tokens) == (6, "length", prompt_tokens)
+    assert (len(reply.token_ids), reply.finish_reason, len(reply.prompt_ids)) == (6, "length", prompt_tokens)
 
 
 def test_text_ids_and_chat_prompts_are_the_same_thing(lm):
@@ -28,8 +28,8 @@ def test_text_ids_and_chat_prompts_are_the_same_thing(lm):
         [{"role": "user", "content": "hi"}],
     ]
     replies = lm.generate_batch(prompts, max_tokens=8, seed=3, enable_thinking=False)
-    assert len({(reply.prompt_tokens, tuple(reply.token_ids)) for reply in replies}) == 1
-    assert lm.generate(prompts[3], max_tokens=0).prompt_tokens == replies[0].prompt_tokens - 1
+    assert len({(len(reply.prompt_ids), tuple(reply.token_ids)) for reply in replies}) == 1
+    assert len(lm.generate(prompts[3], max_tokens=0).prompt_ids) == len(replies[0].prompt_ids) - 1
 
 
 def test_the_stream_joins_to_the_reply(lm):

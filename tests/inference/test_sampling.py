@@ -15,7 +15,7 @@ def draws(logits, count, prompt=(0,), **settings):
     sample = Sampler(2, len(logits), Partition(Kernels()))
     sample.begin(1, Sampling(**OPEN | settings), np.int32(prompt))
     logits = jax.device_put(np.float32([logits]), jax.devices()[0])
-    return [sample(logits, [1]).item() for _ in range(count)]
+    return [sample(logits, [1]).tokens.item() for _ in range(count)]
 
 
 def expected_shares(logits, temperature=1, top_k=0, top_p=1, min_p=0):

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,3 +69,19 @@ def test_rows_share_slots_and_idle_rows_touch_nothing(rng, kernels):
         if stop > start:
             want = by_loop(queries[row, : stop - start], *truth[:, slot], start)
             assert nmse(got[row, : stop - start], want) < (1e-4 if kernels.backend in ("gpu", "tpu") else 1e-11)
+
+
+@pytest.mark.parametrize("lengths", [[1, 70, 3, 130], [204]], ids=["four", "one"])
+def test_packed_sequences_see_only_themselves(rng, kernels, lengths):
+    dtype, edges = np.float32 if kernels.backend == "reference" else jnp.bfloat16, np.cumsum([0, *lengths])
+    fresh = np.float32(rng.standard_normal((2, 2, 210, 2, 64)).astype(dtype))
+    queries, cache = rng.standard_normal((2, 210, 6, 64), np.float32), np.zeros((2, 2, 2, 210, 64), dtype)
+    firsts = np.int32([np.repeat(edges, [*lengths, 6]), np.zeros(210)])
+
+    operands = queries, *fresh, KeysAndValues(*cache), np.int32([0, 0]), np.int32([204, 210])
+    operands, firsts = jax.device_put((operands, firsts), kernels.target.device)
+    got, _ = jax.jit(lambda operands, firsts: attention(kernels, *operands, SCALE, None, firsts))(operands, firsts)
+
+    for row, own in [*((0, slice(*pair)) for pair in pairwise(edges)), (1, slice(None))]:
+        want = by_loop(queries[row, own], *fresh[:, row, own], 0)
+        assert nmse(got[row, own], want) < (1e-4 if kernels.backend in ("gpu", "tpu") else 1e-11)

@@ -8,8 +8,6 @@ from flax import nnx
 
 import moejax
 from moejax.model.rope import Rotation
-from moejax.model.stages import through_layers
-from moejax.model.trip import Trip
 from tests.support.folders import write_hugging_face
 from tests.support.models import LOPSIDED, VARIANTS, tensor_values, write_gguf
 from tests.support.numpy_model import forward, rotations
@@ -78,7 +76,7 @@ def test_batched_alone_chunked_and_token_by_token_agree(request, model, toleranc
     want = np.stack([forward(LOPSIDED, tensor_values(LOPSIDED, "Q4_K_M"), row) for row in batch])
     got = {"batched": call(lm.model, batch, None).logits, "alone": lm.logits(batch)}
     for name, cuts in [("chunked", [1, 6]), ("token by token", range(1, 17))]:
-        cache, pieces = lm.model.new_cache(40, batch=3), []
+        cache, pieces = lm.cache(3, 40), []
         cache = replace(cache, layers=jax.tree.map(lambda unused: unused + np.nan, cache.layers))
         for chunk in np.split(batch, cuts, axis=1):
             logits, cache = call(lm.model, chunk, cache)
@@ -92,14 +90,13 @@ def test_batched_alone_chunked_and_token_by_token_agree(request, model, toleranc
 def test_nan_padding_leaves_real_tokens_alone(lm):
     def real_rows(filler):
         embeddings = lm.model.embed(jnp.asarray(IDS[None, :17])).at[:, 5:].set(filler)
-        trip = Trip.of(lm.config, 17, jnp.array([0]), jnp.array([5]))
-        return through_layers(lm.model.stages(), embeddings, [None] * 2, trip)[0][:, :5]
+        return lm.model(embeddings=embeddings, segments=np.arange(17)[None] < 5).logits[:, :5]
 
     assert nmse(real_rows(np.nan), real_rows(0)) == 0
 
 
 def test_overflowing_the_cache_is_never_silent(lm):
-    assert np.isnan(lm.model(IDS[:9], cache=lm.model.new_cache(8)).logits).all()
+    assert np.isnan(lm.model(IDS[:9], cache=lm.cache(1, 8)).logits).all()
 
 
 def test_embeddings_and_positions_can_be_given():

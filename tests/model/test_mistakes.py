@@ -20,7 +20,7 @@ SMALL = moejax.ModelConfig(
 @pytest.mark.parametrize("change", [{"head_size": 64}, {"head_size": 8}, {"key_head_count": 4}, {"layer_count": 2}])
 def test_another_models_cache(change):
     with pytest.raises(MoejaxError, match="the cache has"):
-        moejax.init(SMALL).model([1, 2], cache=moejax.init(replace(SMALL, **change)).model.new_cache(8))
+        moejax.init(SMALL).model([1, 2], cache=moejax.init(replace(SMALL, **change)).cache(1, 8))
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_an_edited_expert_weight(role, shape, message):
         (lambda lm: lm.model(3), "at least one token"),
         (lambda lm: lm.model([1, 2], positions=[0, 1, 2]), "positions has shape"),
         (lambda lm: lm.model(embeddings=jnp.ones((2, 47))), "embeddings has shape"),
-        (lambda lm: lm.model.new_cache(-1), "capacity"),
+        (lambda lm: lm.cache(1, -1), "capacity"),
         (lambda lm: lm.generate([1], temprature=1), "'temprature' is not supported.*temperature"),
         (lambda lm: moejax.init(SMALL, seed=-1), "seed"),
         (lambda lm: moejax.init(SMALL, dtype=3), "dtype '3'"),

@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 import moejax
-from moejax.kernels import ExpertChoice, Steering, pick_experts, weigh_experts
+from moejax.kernels import ExpertChoice, pick_experts, weigh_experts
 from tests.support.compiling import compilations
 from tests.support.models import LOPSIDED, QWEN3_30B, tensor_values, write_gguf
 from tests.support.numpy_model import forward, softmax
@@ -92,11 +92,11 @@ def test_routing_that_is_left_alone_adds_nothing_to_the_program(lm):
 def test_a_mask_holds_against_a_routers_own_bias_and_groups(rng, scoring):
     config = moejax.RouterConfig(scoring=scoring, biased=True, groups=3, groups_per_token=1, renormalise=False)
     mask, logits = np.isin(np.arange(9), [0, 1, 4]), rng.normal(size=(50, 9)).astype(np.float32)
-    steering = Steering(np.zeros(9, np.float32), jax.numpy.array(mask), jax.numpy.zeros(9, bool), np.float32(1))
 
     def choose(logits):
-        ids = pick_experts(config, 2, logits, bias=np.float32(100 * mask), steering=steering)
-        return ExpertChoice(ids, weigh_experts(config, logits, ids, steering))
+        logits = jax.numpy.where(mask, -np.inf, logits)
+        ids = pick_experts(config, 2, logits, bias=np.float32(100 * mask))
+        return ExpertChoice(ids, weigh_experts(config, logits, ids))
 
     assert not mask[choose(logits).ids].any()
     assert np.isfinite(jax.grad(lambda logits: choose(logits).weights.sum())(logits)).all()

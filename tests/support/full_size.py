@@ -22,6 +22,7 @@ from moejax.kernels.tile_sizes import Tiling
 from moejax.kernels.tiles import tile_in_order
 from moejax.kernels.weight_gradient import weight_gradient
 from moejax.model import Cache, Decoder
+from moejax.model.cache import LayerState
 from moejax.model.outline import Outline
 from moejax.model.weights import SLOTS
 from moejax.parallel import MeshPartition
@@ -80,7 +81,7 @@ def abstract_model(partition, outline, backend=None):
 def _cache(partition, config, capacity):
     shape = (1, partition.splits.cached_heads(config.key_head_count), capacity, config.head_size)
     half = Shaped(shape, jnp.bfloat16, sharding=partition.cache_sharding(1))
-    return Cache((KeysAndValues(half, half),) * config.layer_count, Shaped((1,), jnp.int32), capacity)
+    return Cache((LayerState(KeysAndValues(half, half)),) * config.layer_count, Shaped((1,), jnp.int32), capacity)
 
 
 def _one_tile(kernels, x, weight):
@@ -165,7 +166,11 @@ def operation(partition, outline, name, tokens, loaded_for=None):
         return partial(_one_tile, kernels), (x.update(shape=(1, tokens, 2048)), weight), ()
     if name == "attention":
         fresh = [Shaped((1, tokens, heads, 128), jnp.float32) for heads in (config.head_count, 4, 4)]
-        return partial(attention, kernels, scale=0.1), (*fresh, cache.layers[0], cache.lengths, cache.lengths), (3,)
+        return (
+            partial(attention, kernels, scale=0.1),
+            (*fresh, cache.layers[0].mixer, cache.lengths, cache.lengths),
+            (3,),
+        )
     function, *operands = {
         "experts": (experts, x, *of("gate", "up", "down"), ExpertChoice(ids, ids.update(dtype=jnp.float32))),
         "product": (matmul, x, of("gate"), ids),

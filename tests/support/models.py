@@ -24,6 +24,11 @@ GRANITE = {
     "intermediate_size": 512, "num_local_experts": 10, "tie_word_embeddings": True, "embedding_multiplier": 12.0,
     "attention_multiplier": 0.0625, "residual_multiplier": 0.22, "logits_scaling": 6.0,
 }  # fmt: skip
+# Quick to compile, and as floats exact on the CPU's kernels too. Layer 1 is dense.
+SMALL = LOPSIDED | {
+    "hidden_size": 96, "num_hidden_layers": 3, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16,
+    "intermediate_size": 160, "moe_intermediate_size": 64, "mlp_only_layers": [1],
+}  # fmt: skip
 VL = LOPSIDED | {"model_type": "qwen3_vl_moe", "mrope_section": [14, 10, 8]}
 OMNI = VL | {"model_type": "qwen3_omni_moe"}
 QWEN3_30B = LOPSIDED | {

@@ -27,9 +27,20 @@ def rotations(config, positions):
 
 
 def forward(
-    config, weights, ids, experts_per_token=None, route=None, positions=None, note=lambda name, expert, x: None
+    config,
+    weights,
+    ids,
+    experts_per_token=None,
+    route=None,
+    positions=None,
+    note=lambda name, expert, x: None,
+    edit=None,
 ):
-    """`note` is shown the rows that each matrix multiplies. `route` turns a layer's logits into shares."""
+    """`note` is shown the rows that each matrix multiplies. `route` turns a layer's logits into shares.
+
+    `edit(point, layer, x)` gives what a layer goes on with.
+    """
+    at = edit or (lambda point, layer, x: x)
     size, tokens = config["head_dim"], len(ids)
     turn = rotations(config, np.arange(tokens) if positions is None else positions)[:, None]
     residual = config.get("residual_multiplier", 1)
@@ -41,19 +52,41 @@ def forward(
         note(name, expert or 0, x=x)
         return x @ (weights[name] if expert is None else weights[name][expert]).T
 
-    def heads(x, name, rotate=True):
+    def heads(x, name, point, rotate=True):
         x = multiply(x, name).reshape(tokens, -1, size)
         x = norm(x, f"{name}_norm") if f"{name}_norm" in weights else x
         if rotate:
             pairs = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * turn
             x = np.concatenate([pairs.real, pairs.imag], -1)
+        x = at(point, int(name.split(".")[1]), x)
         return np.repeat(x, config["num_attention_heads"] // x.shape[1], axis=1).swapaxes(0, 1)
 
     def swiglu(x, pattern, expert=None):
         gate, up = (multiply(x, pattern.format(role), expert) for role in ("gate", "up"))
         return multiply(gate / (1 + np.exp(-gate)) * up, pattern.format("down"), expert)
 
+    def by_slots(x, layer):
+        logits = at("router_logits", layer, x @ weights[f"blk.{layer}.ffn_gate_inp"].T)
+        ids = at("expert_ids", layer, np.argsort(-logits)[:, : experts_per_token or config["num_experts_per_tok"]])
+        odds = np.take_along_axis(softmax(logits), ids, -1) * (ids >= 0)
+        shares = at("expert_weights", layer, odds / np.maximum(odds.sum(-1, keepdims=True), 1e-300)) * (ids >= 0)
+
+        def by_slot(rows, role):
+            stack = weights[f"blk.{layer}.ffn_{role}_exps"]
+            return np.array(
+                [
+                    [stack[e] @ row * (e >= 0) for e, row in zip(*own, strict=True)]
+                    for own in zip(ids, rows, strict=True)
+                ]
+            )
+
+        gate, up = (by_slot(x[:, None].repeat(ids.shape[1], 1), role) for role in ("gate", "up"))
+        hidden = at("expert_hidden", layer, gate / (1 + np.exp(-gate)) * up)
+        return (at("expert_outputs", layer, by_slot(hidden, "down")) * shares[..., None]).sum(1)
+
     def mixture(x, block):
+        if edit:
+            return by_slots(x, int(block[4:]))
         scores = softmax(multiply(x, f"{block}.ffn_gate_inp"))
         cut = np.sort(scores)[:, [-(experts_per_token or config["num_experts_per_tok"])]]
         shares = np.where(scores >= cut, scores, 0)
@@ -67,15 +100,15 @@ def forward(
 
     x = weights["token_embd"][ids] * config.get("embedding_multiplier", 1)
     for layer in range(config["num_hidden_layers"]):
-        block = f"blk.{layer}"
+        block, x = f"blk.{layer}", at("residual", layer, x)
         h = norm(x, f"{block}.attn_norm")
-        scores = heads(h, f"{block}.attn_q") @ heads(h, f"{block}.attn_k").swapaxes(1, 2)
+        scores = heads(h, f"{block}.attn_q", "queries") @ heads(h, f"{block}.attn_k", "keys").swapaxes(1, 2)
         scores = np.where(np.tri(tokens), scores * config.get("attention_multiplier", size**-0.5), -np.inf)
-        mixed = (softmax(scores) @ heads(h, f"{block}.attn_v", rotate=False)).swapaxes(0, 1).reshape(tokens, -1)
-        x = x + residual * multiply(mixed, f"{block}.attn_output")
-        h = norm(x, f"{block}.ffn_norm")
-        if is_sparse(config, layer):
-            x = x + residual * mixture(h, block)
-        else:
-            x = x + residual * swiglu(h, block + ".ffn_{}")
+        mixed = (softmax(scores) @ heads(h, f"{block}.attn_v", "values", rotate=False)).swapaxes(0, 1)
+        mixed = at("heads", layer, mixed).reshape(tokens, -1)
+        x = x + residual * at("mixer_out", layer, multiply(mixed, f"{block}.attn_output"))
+        h = at("mlp_in", layer, norm(x, f"{block}.ffn_norm"))
+        fed = mixture(h, block) if is_sparse(config, layer) else swiglu(h, block + ".ffn_{}")
+        x = x + residual * at("mlp_out", layer, fed)
+    x = at("residual", config["num_hidden_layers"], x)
     return norm(x, "output_norm") @ weights.get("output", weights["token_embd"]).T / config.get("logits_scaling", 1)

@@ -184,7 +184,7 @@ def test_a_step_on_a_mesh_matches_one_device(tmp_path, backend):
 
 @pytest.mark.slow
 def test_a_users_own_loop(lm):
-    model, ids = lm.with_lora(rank=2).model, IDS[:20]
+    model, ids = lm.lora(rank=2).model, IDS[:20]
     graph, lora, frozen = nnx.split(model, nnx.LoRAParam, ...)
 
     @jax.jit

@@ -29,6 +29,7 @@ def run(
     stops: Array,
     slots: Array | None,
     scale: float,
+    firsts: Array | None = None,
 ) -> tuple[Array, KeysAndValues]:
     # The rest of the last block is multiplied by zero, which would let a NaN through.
     cache = append(keys, values, cache, starts, stops, slots, clear=CACHE_BLOCK)
@@ -36,14 +37,16 @@ def run(
     slots = jnp.arange(batch, dtype=jnp.int32) if slots is None else slots
     group = queries.shape[2] // key_heads
 
-    def attend(rows: Array, offsets: Array) -> Array:
-        """Tokens lead in both, and in the result."""
+    def attend(rows: Array, offsets: Array, firsts: Array | None) -> Array:
+        """Tokens lead in all three, and in the result."""
         rows = jnp.moveaxis(rows, 0, 2)
-        mixed = target.pallas.attend(target, lax.collapse(rows, 2, 4), cache, starts + offsets[0], stops, slots, group)
+        edges = starts + offsets[0], stops, slots, group, None if firsts is None else firsts.T.repeat(group, axis=1)
+        mixed = target.pallas.attend(target, lax.collapse(rows, 2, 4), cache, *edges)
         return jnp.moveaxis(mixed.reshape(rows.shape), 2, 0)
 
     rows = (queries * (scale / math.log(2))).astype(jnp.bfloat16).reshape(batch, tokens, key_heads, group, head)
-    mixed = in_chunks(attend, (rows.swapaxes(0, 1), jnp.arange(tokens)), chunk_tokens(None, [rows.size // tokens]))
+    by_token = rows.swapaxes(0, 1), jnp.arange(tokens), None if firsts is None else firsts.T
+    mixed = in_chunks(attend, by_token, chunk_tokens(None, [rows.size // tokens]))
     mixed = mixed.swapaxes(0, 1).reshape(queries.shape)
     real = jnp.arange(tokens) < (stops - starts)[:, None]
     return jnp.where(real[..., None, None], mixed, 0).astype(jnp.float32), cache

@@ -35,7 +35,9 @@ def append(
     return KeysAndValues(write(cache.keys, keys), write(cache.values, values))
 
 
-def _attend(cache: KeysAndValues, stops: Array, slots: Array | None, queries: Array, positions: Array) -> Array:
+def _attend(
+    cache: KeysAndValues, stops: Array, slots: Array | None, queries: Array, positions: Array, firsts: Array | None
+) -> Array:
     """Tokens lead, then sequences."""
     capacity = cache.keys.shape[2]
     block, needed = min(_BLOCK_KEYS, capacity), jnp.minimum(stops.max(), positions.max() + 1)
@@ -49,6 +51,8 @@ def _attend(cache: KeysAndValues, stops: Array, slots: Array | None, queries: Ar
         blocks = (lax.dynamic_slice_in_dim(part, start, block, axis=2) for part in cache)
         keys, values = (jnp.where(live[:, None, :, None], part if slots is None else part[slots], 0) for part in blocks)
         visible = live & (key_positions <= positions[..., None])
+        if firsts is not None:
+            visible &= key_positions >= firsts[..., None]
         scores = jnp.einsum("tbgqd,bgsd->tbgqs", queries, keys, precision=lax.Precision.HIGHEST)
         scores = jnp.where(visible[:, :, None, None], scores, -jnp.inf)
         new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(axis=-1, keepdims=True)))
@@ -75,11 +79,14 @@ def run(
     stops: Array,
     slots: Array | None,
     scale: float,
+    firsts: Array | None = None,
 ) -> tuple[Array, KeysAndValues]:
     cache = append(keys, values, cache, starts, stops, slots)
     positions = starts[:, None] + jnp.arange(queries.shape[1])
     real = (positions < stops[:, None])[..., None, None]
     grouped = (jnp.where(real, queries, 0).astype(jnp.float32) * scale).reshape(*keys.shape[:3], -1, keys.shape[3])
     attend = jax.checkpoint(partial(_attend, cache, stops, slots))
-    result = in_chunks(attend, (grouped.swapaxes(0, 1), positions.T), _BLOCK_QUERIES)
+    result = in_chunks(
+        attend, (grouped.swapaxes(0, 1), positions.T, None if firsts is None else firsts.T), _BLOCK_QUERIES
+    )
     return jnp.where(real, result.swapaxes(0, 1).reshape(queries.shape), 0), cache

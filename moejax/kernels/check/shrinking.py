@@ -43,7 +43,8 @@ def trial_of(target: Target, operation: str, operands: Sequence[Any]) -> Trial:
     x = operands[0]
     if operation == "attention":
         (rows, tokens, heads, head), (_, key_heads, capacity, _) = x.shape, operands[3].keys.shape
-        return Attention(min(rows, 2), min(tokens, _MOST_ATTENDING), heads, key_heads, head, min(capacity, _MOST_KEYS))
+        rows, tokens, capacity = min(rows, 2), min(tokens, _MOST_ATTENDING), min(capacity, _MOST_KEYS)
+        return Attention(rows, tokens, heads, key_heads, head, capacity, packed=operands[-1] is not None)
     if operation == OPERATION:
         _, weights, cache, _, settings = operands
         k, (*_, capacity, head) = settings.experts_per_token, cache.keys.shape

@@ -141,14 +141,19 @@ class Attention:
     key_heads: int
     head: int
     capacity: int
+    packed: bool = False
     operation: str = "attention"
     tiling: None = None
 
     def __str__(self) -> str:
-        return f"{self.heads} heads of {self.head}, for {self.tokens} token{'s' * (self.tokens > 1)}"
+        return (
+            f"{self.heads} heads of {self.head}, for {self.tokens} token{'s' * (self.tokens > 1)}"
+            + ", packed" * self.packed
+        )
 
     def _run(self, kernels: Kernels, _: Array, __: Any, *operands: Any) -> list[Array]:
-        mixed, cache = kernels.run("attention", *operands, self.head**-0.5)
+        firsts = operands[4][:, None] + np.arange(self.tokens, dtype=np.int32) // 7 * 7 if self.packed else None
+        mixed, cache = kernels.run("attention", *operands, self.head**-0.5, firsts)
         return [mixed, *_cached(cache, *operands[4:6])]
 
     def case(self) -> Case:

@@ -10,11 +10,13 @@ from moejax.kernels.experts import reference as experts
 from moejax.kernels.formulas import rms_norm, rotate
 from moejax.kernels.matmul import reference as matmul
 from moejax.kernels.router import ExpertChoice, RouterConfig, pick_experts, weigh_experts
+from moejax.kernels.tiles import NO_EXPERT
 
 
 def choose(logits: Array, limits: Array, settings: LayerSettings) -> ExpertChoice:
     router = RouterConfig(scale=settings.router_scale)
-    ids = pick_experts(router, settings.experts_per_token, logits, limits=jnp.expand_dims(limits, 1))
+    ids = pick_experts(router, settings.experts_per_token, logits)
+    ids = jnp.where(jnp.arange(ids.shape[1]) < jnp.expand_dims(limits, 1), ids, NO_EXPERT)
     return ExpertChoice(ids, weigh_experts(router, logits, ids))
 
 

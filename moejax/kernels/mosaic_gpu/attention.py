@@ -41,10 +41,11 @@ def attend(
     stops: Int32[Array, " batch"],
     slots: Int32[Array, " batch"],
     group: int,
+    firsts: Int32[Array, "batch rows"] | None = None,
 ) -> Float[Array, "batch key_heads rows head"]:
     """Row r belongs to token r // group. Scores are exponents of 2."""
     batch, _, rows, head = queries.shape
-    results, log_totals = attend_in_parts(target, queries, cache, starts, stops, slots, group)
+    results, log_totals = attend_in_parts(target, queries, cache, starts, stops, slots, group, firsts)
     merged = results[0] if len(results) == 1 else merge_parts(target, results, log_totals, rows, batch)
     return merged[:, :, :rows, :head]
 
@@ -57,6 +58,7 @@ def attend_in_parts(
     stops: Int32[Array, " batch"],
     slots: Int32[Array, " batch"],
     group: int,
+    firsts: Int32[Array, "batch rows"] | None = None,
 ) -> tuple[BFloat16[Array, "splits batch key_heads padded_rows 128"], Float32[Array, "splits batch key_heads _"]]:
     """With few rows, blocks share out the keys. Gives each split's result, and the logarithm of its weight."""
     batch, key_heads = queries.shape[:2]
@@ -67,7 +69,7 @@ def attend_in_parts(
     splits = max(1, min(_BLOCKS_TO_FILL_A_CARD // (batch * key_heads * row_blocks), keys.shape[2] // CACHE_BLOCK))
 
     def kernel(place: list[Array], *refs: Any) -> None:
-        starts_ref, stops_ref, slots_ref, queries_ref, keys_ref, values_ref, result_ref, log_total_ref = refs
+        starts_ref, stops_ref, slots_ref, queries_ref, keys_ref, values_ref, *packed, result_ref, log_total_ref = refs
         countdown, sequence, key_head, split = place
         first_row = (row_blocks - 1 - countdown) * ROWS  # late rows see the most keys, so they go first
         start, slot, own_rows = starts_ref[sequence], slots_ref[sequence], pl.ds(first_row, ROWS)
@@ -76,12 +78,15 @@ def attend_in_parts(
         first, end = lax.div(blocks * split, splits), lax.div(blocks * (split + 1), splits)
         own_queries = load(queries_ref.at[sequence, key_head, own_rows])
         row, key = (plgpu.broadcasted_iota(jnp.int32, (ROWS, length), axis, layout=RESULT) for axis in (0, 1))
+        floors = [across(load(ref.at[sequence, own_rows], RESULT.reduce(1)), length) for ref in packed]
 
         def absorb(step: Any, key_block: Any, value_block: Any, state: Any) -> Any:
             peak, total, result = state
             scores = add_product(target, zeros(length), own_queries, key_block.transpose((1, 0)))
             ahead = ((first + step[0]) * length - start) * group - first_row
             scores = jnp.where(row - key * group >= ahead, scores, -jnp.inf)
+            for floor in floors:
+                scores = jnp.where(floor - key <= (first + step[0]) * length, scores, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             shares, keep = jnp.exp2(scores - across(new_peak, length)), jnp.exp2(peak - new_peak)
             mixed = add_product(target, result * across(keep, width), shares.astype(jnp.bfloat16), value_block)
@@ -112,7 +117,7 @@ def attend_in_parts(
         kernel,
         (row_blocks, batch, key_heads, splits),
         [jax.ShapeDtypeStruct(shape, jnp.bfloat16), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)],
-    )(starts, stops, slots, queries, keys, values)
+    )(starts, stops, slots, queries, keys, values, *([] if firsts is None else [pad_to(firsts, ROWS)]))
 
 
 def merge_parts(

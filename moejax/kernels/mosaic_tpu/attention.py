@@ -27,6 +27,7 @@ def attend(
     stops: Int32[Array, " batch"],
     slots: Int32[Array, " batch"],
     group: int,
+    firsts: Int32[Array, "batch rows"] | None = None,
 ) -> Float[Array, "batch key_heads rows head"]:
     """Row r belongs to token r // group. Scores are exponents of 2."""
     batch, key_heads, rows, head = queries.shape
@@ -39,7 +40,7 @@ def attend(
         return lax.div(jnp.maximum(visible, 1) - 1, length)
 
     def kernel(starts: Any, stops: Any, _slots: Any, *refs: Any) -> None:
-        queries_ref, keys_ref, values_ref, result, peak, total, mixed = refs
+        queries_ref, keys_ref, values_ref, *packed, result, peak, total, mixed = refs
         sequence, _, row_block, block = map(pl.program_id, range(4))
         last = last_block(sequence, row_block, starts, stops)
 
@@ -58,6 +59,8 @@ def attend(
             row, key = (lax.broadcasted_iota(jnp.int32, scores.shape, axis) for axis in (0, 1))
             ahead = (block * length - starts[sequence]) * group - row_block * height
             scores = jnp.where(row - key * group >= ahead, scores, -jnp.inf)
+            for floors in packed:
+                scores = jnp.where(block * length + key >= floors[...], scores, -jnp.inf)
             new_peak = jnp.maximum(peak[...], scores.max(axis=1, keepdims=True))
             shares, keep = jnp.exp2(scores - new_peak), jnp.exp2(peak[...] - new_peak)
             live = lax.broadcasted_iota(jnp.int32, values_ref.shape, 0) < stops[sequence] - block * length
@@ -76,6 +79,8 @@ def attend(
 
     by_rows = pl.BlockSpec((None, None, height, head), lambda *at: (*at[:3], 0))
     by_keys = pl.BlockSpec((None, None, length, head), live_keys)
+    floors = [] if firsts is None else [pad_to(firsts[..., None], height, 1)]
+    beside_rows = pl.BlockSpec((None, height, 1), lambda *at: (at[0], at[2], 0))
     return launch(
         target,
         "flash_attention",
@@ -83,7 +88,7 @@ def attend(
         (starts, stops, slots),
         jax.ShapeDtypeStruct(queries.shape, jnp.bfloat16),
         grid=(batch, key_heads, queries.shape[2] // height, -(-capacity // length)),
-        in_specs=[by_rows, by_keys, by_keys],
+        in_specs=[by_rows, by_keys, by_keys, *[beside_rows] * len(floors)],
         out_specs=by_rows,
         scratch_shapes=[pltpu.VMEM((height, width), jnp.float32) for width in (1, 1, head)],
-    )(queries, *cache)[:, :, :rows]
+    )(queries, *cache, *floors)[:, :, :rows]

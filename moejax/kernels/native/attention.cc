@@ -80,8 +80,8 @@ void add_query_blocks(const Sequence& s, int head, std::vector<QueryBlock>& bloc
     const QueryBlock block{s.queries + at, s.results + at, static_cast<const char*>(s.keys) + cache_at,
                            static_cast<const char*>(s.values) + cache_at, s.storage, s.query_heads * s.head_size,
                            s.head_size, group, first, std::min(kBlockQueries, queries - first), s.start, s.scale,
-                           0, s.capacity, nullptr};
-    if (s.live == 1 && s.start >= kStretchKeys) stretched.emplace_back(block, blocks);
+                           0, s.capacity, nullptr, s.firsts};
+    if (s.live == 1 && s.start >= kStretchKeys && !s.firsts) stretched.emplace_back(block, blocks);
     else blocks.push_back(block);
   }
 }

@@ -15,6 +15,7 @@ struct Sequence {
   int tokens, live, start, capacity;
   int query_heads, key_heads, head_size;
   float scale;
+  const int32_t* firsts;  // if given: for each token, the first position that it sees
 };
 
 // Appends all live tokens to their caches, and then attends. The other tokens' results are zero.

@@ -71,6 +71,7 @@ struct QueryBlock {
   float scale;
   int first_key, key_limit;  // of those attended to
   float* log_totals;         // if given: for each query, the log of its softmax's divisor
+  const int32_t* firsts;     // if given: for each token, the first position that it sees
 };
 
 struct Loops {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float32, Int32
+from jaxtyping import Float32, Int32
 
 from moejax.errors import MoejaxError, require_integer, require_number, require_one_of
 from moejax.kernels.tiles import NO_EXPERT
@@ -56,15 +56,6 @@ class ExpertChoice(NamedTuple):
     weights: Float32[Array, "*tokens k"]
 
 
-class Steering(NamedTuple):
-    """A user's changes to one router's decisions."""
-
-    bias: Float32[Array, "*layers experts"]  # added to the logits, so it moves the weights too
-    mask: Bool[Array, "*layers experts"]  # never chosen, as if pruned
-    zero: Bool[Array, "*layers experts"]  # chosen as before, but with weight 0
-    top_p: Float32[Array, "*layers"]  # keep the fewest of the chosen that carry this share of their weight
-
-
 def _top_by_rank(keys: Array, count: int) -> Array:
     """`lax.top_k` without its sort, which on a GPU takes longer than a token's experts do."""
     experts = jnp.arange(keys.shape[-1])
@@ -93,72 +84,44 @@ def _kept_groups(scores: Array, config: RouterConfig) -> Array:
     return (_top(merit, config.groups_per_token)[..., None] == group_of).any(axis=-2)
 
 
-def _replayed(live: Array, recorded: Array, steering: Steering | None) -> Array:
-    """A token with no recorded expert at all is routed live."""
-    count = live.shape[-1]
-    padding = [(0, 0)] * (live.ndim - 1) + [(0, max(0, count - recorded.shape[-1]))]
-    recorded = jnp.pad(recorded[..., :count], padding, constant_values=NO_EXPERT)
-    ids = jnp.where((recorded != NO_EXPERT).any(axis=-1, keepdims=True), recorded, live)
-    return ids if steering is None else jnp.where(steering.mask[ids], NO_EXPERT, ids)
-
-
-def _within_top_p(log_weights: Array, top_p: Array) -> Array:
-    shares, places = jax.nn.softmax(log_weights), jnp.arange(log_weights.shape[-1])
-    own, other = shares[..., :, None], shares[..., None, :]
-    ahead = (other > own) | ((other == own) & (places < places[:, None]))
-    return (jnp.where(ahead, other, 0).sum(axis=-1) < top_p) | ~ahead.any(axis=-1) | (top_p == 1)
-
-
 def log_scores_of(logits: Float32[Array, "*tokens experts"], config: RouterConfig) -> Float32[Array, "*tokens experts"]:
-    return _LOG_SCORES[config.scoring](logits)
+    return _LOG_SCORES[config.scoring](jnp.maximum(logits, _NEVER))
 
 
-def _steered(logits: Array, steering: Steering | None) -> Array:
-    return jnp.where(steering.mask, _NEVER, logits + steering.bias) if steering else logits
-
-
-def _log_weights(config: RouterConfig, logits: Array, ids: Array) -> Array:
+def log_weights_of(
+    logits: Float32[Array, "*tokens experts"], ids: Int32[Array, "*tokens k"], config: RouterConfig
+) -> Float32[Array, "*tokens k"]:
     """Before any renormalising, which for a softmax cancels its denominator."""
     scores = logits if config.renormalise and config.scoring == "softmax" else log_scores_of(logits, config)
-    return jnp.where(ids == NO_EXPERT, _NEVER, jnp.take_along_axis(scores, ids, axis=-1, mode="promise_in_bounds"))
+    chosen = jnp.take_along_axis(scores, ids, axis=-1, mode="promise_in_bounds")
+    return jnp.where(ids == NO_EXPERT, _NEVER, jnp.maximum(chosen, _NEVER))
 
 
 def pick_experts(
     config: RouterConfig,
     count: int,
     logits: Float32[Array, "*tokens experts"],
-    replay: Int32[Array, "*tokens _"] | None = None,
-    limits: Int32[Array, "*tokens 1"] | None = None,
     bias: Float32[Array, " experts"] | None = None,
-    steering: Steering | None = None,
 ) -> Int32[Array, "*tokens k"]:
-    """Best first. Ties go to the lower id. A place left empty has `NO_EXPERT`. `limits` gives a token fewer."""
-    logits = lax.stop_gradient(_steered(logits, steering))
+    """Best first. Ties go to the lower id. An expert whose logit is -inf comes last, whatever its bias or group."""
+    logits = lax.stop_gradient(logits)
+    if bias is None and config.groups_per_token == config.groups:
+        return _top(logits, count)
+    barred = logits == -jnp.inf
     scores = jnp.exp(log_scores_of(logits, config)) + (0 if bias is None else lax.stop_gradient(bias))
     keys = logits if bias is None else scores  # every scoring keeps the logits' order, but may round them together
     if config.groups_per_token < config.groups:
-        kept = _kept_groups(jnp.where(steering.mask, _NEVER, scores) if steering else scores, config)
-        keys = jnp.where(kept, keys, _NEVER)
-    ids = _top(jnp.where(steering.mask, -jnp.inf, keys) if steering else keys, count)
-    if replay is not None:
-        ids = _replayed(ids, replay, steering)
-    if limits is not None:
-        ids = jnp.where(jnp.arange(count) < limits, ids, NO_EXPERT)
-    if steering:
-        ids = jnp.where(_within_top_p(_log_weights(config, logits, ids), steering.top_p), ids, NO_EXPERT)
-    return ids
+        keys = jnp.where(_kept_groups(jnp.where(barred, _NEVER, scores), config), keys, _NEVER)
+    return _top(jnp.where(barred, -jnp.inf, keys), count)
 
 
 def weigh_experts(
-    config: RouterConfig,
-    logits: Float32[Array, "*tokens experts"],
-    ids: Int32[Array, "*tokens k"],
-    steering: Steering | None = None,
+    config: RouterConfig, logits: Float32[Array, "*tokens experts"], ids: Int32[Array, "*tokens k"]
 ) -> Float32[Array, "*tokens k"]:
     """An empty place has weight 0, and is left out of renormalising."""
-    chosen = _log_weights(config, _steered(logits, steering), ids)
+    chosen = log_weights_of(logits, ids, config)
     weights = config.scale * (jax.nn.softmax(chosen) if config.renormalise else jnp.exp(chosen))
-    return jnp.where((ids == NO_EXPERT) | (steering.zero[ids] if steering else False), 0, weights)
+    return jnp.where(ids == NO_EXPERT, 0, weights)
 
 
 def choose_experts(

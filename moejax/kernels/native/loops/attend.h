@@ -61,7 +61,7 @@ void attend_lanes(const QueryBlock& block, int first_query, int count) {
   const auto offset_of = [&](int query) { return query / block.group * block.query_stride + query % block.group * size; };
   Floats queries[kWidestHead][Vectors], results[kWidestHead][Vectors], scores[kBlockKeys][Vectors];
   Floats largest[Vectors], total[Vectors] = {}, keep[Vectors];
-  Ints positions[Vectors] = {};
+  Ints positions[Vectors] = {}, firsts[Vectors] = {};
   alignas(Floats) float rows[kBlockKeys * kCacheRowStride];
 
   __builtin_memset(queries, 0, size / Width * sizeof queries[0]);
@@ -70,11 +70,13 @@ void attend_lanes(const QueryBlock& block, int first_query, int count) {
     const float* query = block.queries + offset_of(q) + lane % Width;
     for (int c = 0; c < size / Width; ++c) queries[c][lane / kLanes][lane % kLanes] = query[c * Width] * block.scale;
     positions[lane / kLanes][lane % kLanes] = block.start + q / block.group;
+    if (block.firsts) firsts[lane / kLanes][lane % kLanes] = block.firsts[q / block.group];
   }
-  for (int v = 0; v < Vectors; ++v) largest[v] = splat(-__builtin_inff());
+  for (int v = 0; v < Vectors; ++v) largest[v] = splat(-__FLT_MAX__);  // finite, since a query may see none of a block
 
   const int stop = smaller(block.key_limit, block.start + (first_query + count - 1) / block.group + 1);
-  for (int first = block.first_key; first < stop; first += kBlockKeys) {
+  const int begin = larger(block.first_key, int{firsts[0][0]});
+  for (int first = begin; first < stop; first += kBlockKeys) {
     const int keys = smaller(kBlockKeys, stop - first);
     widen_cache(block, block.keys, first, keys, rows);
     multiply_queries<Vectors, Width>(rows, kCacheRowStride, Width, keys, size / Width, queries, nullptr, scores,
@@ -84,7 +86,8 @@ void attend_lanes(const QueryBlock& block, int first_query, int count) {
       Floats peak = largest[v], sum{};
       for (int k = 0; k < keys; k += Width) {
         const Floats whole = sum_runs<Width>(&scores[k][v], Vectors);
-        scores[k][v] = positions[v] >= first + k + kLaneNumbers % Width ? whole : splat(-__builtin_inff());
+        const Ints key = first + k + kLaneNumbers % Width;
+        scores[k][v] = (key >= firsts[v]) & (key <= positions[v]) ? whole : splat(-__builtin_inff());
         peak = larger(peak, scores[k][v]);
       }
       peak = reduce_runs<Width>(peak, kLarger);
@@ -99,7 +102,7 @@ void attend_lanes(const QueryBlock& block, int first_query, int count) {
     }
     widen_cache(block, block.values, first, keys, rows);
     multiply_queries<Vectors, Width>(rows, Width, kCacheRowStride, size / Width, keys, scores,
-                                     first > block.first_key ? keep : nullptr, results, block_after(block.values, first));
+                                     first > begin ? keep : nullptr, results, block_after(block.values, first));
   }
 
   for (int lane = 0; lane < count * Width; ++lane) {

@@ -1,0 +1,181 @@
+"""A model with some tensors changed, added or removed. It shares all the others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int
+
+from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.live import in_memory, live_tensors
+from moejax.checkpoints.named import Named, factor_shapes, held_array, label_of, named_tensors, parsed
+from moejax.compress.on_load import read_as
+from moejax.compress.recipe import fitted
+from moejax.errors import MoejaxError, require_known
+from moejax.model import Decoder, ModelConfig, Routing
+from moejax.model.following import config_following
+from moejax.model.inputs import is_traced
+from moejax.model.outline import Outline
+from moejax.model.weights import SLOTS, WeightName
+from moejax.parallel import MeshPartition, Partition, WeightSpec
+from moejax.parallel.placement import expert_slots, occupants
+from moejax.quant import AdaptedWeight, AnyWeight, LowRank
+from moejax.quant.encode import type_named
+from moejax.quant.packed import type_name
+
+
+class Picked(NamedTuple):
+    """In place of new values: these experts of the present tensor, whose packed words are copied."""
+
+    experts: Int[np.ndarray, " count"]
+
+
+def _floats(label: str, given: Any) -> Any:
+    """A host array is copied, since its owner may go on to change it."""
+    values = given if isinstance(given, jax.Array | np.ndarray) else np.asarray(None)
+    if not jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.kind not in "biu":
+        raise MoejaxError(f"{label} takes an array of numbers, or None to remove it, not {given!r:.60}")
+    dtype = jnp.bfloat16 if values.dtype == jnp.bfloat16 and values.ndim > 1 and "lora_" not in label else jnp.float32
+    return values.astype(dtype)
+
+
+def _after(before: Mapping[str, Named], changes: Mapping[str, Any]) -> dict[str, Named]:
+    """Those that stay come first. A weight that is removed takes its adapter along."""
+    for label in (label for label, value in changes.items() if value is None):
+        require_known("the tensor to remove", label, before)
+    after = {label: t for label, t in before.items() if label not in changes}
+    after = {label: t for label, t in after.items() if changes.get(label_of(t.weight, t.shape), t) is not None}
+    for label, value in changes.items():
+        if isinstance(value, Picked):
+            after[label] = before[label]._replace(shape=(len(value.experts), *before[label].shape[1:]))
+        elif value is not None:
+            after[label] = parsed(label, value.shape, type_name(value))
+    return after
+
+
+def _shapes(tensors: Mapping[str, Named]) -> dict[WeightName, tuple[int, ...]]:
+    shapes: dict[WeightName, tuple[int, ...]] = {}
+    for label, tensor in ((label, tensor) for label, tensor in tensors.items() if not tensor.factor):
+        if (other := shapes.setdefault(tensor.weight, tensor.shape)) != tensor.shape:
+            raise MoejaxError(f"{label} takes the place of {label_of(tensor.weight, other)}; remove that with None")
+    return shapes
+
+
+def _require_fitting_adapters(tensors: Mapping[str, Named]) -> None:
+    for label, tensor in ((label, tensor) for label, tensor in tensors.items() if tensor.factor):
+        base = label_of(tensor.weight, tensor.shape)
+        if missing := [each for each in (base, f"{base}.lora_a", f"{base}.lora_b") if each not in tensors]:
+            raise MoejaxError(f"{missing[0]} is missing, and {label} needs it")
+        wanted = factor_shapes(tensors[base].shape, tensors[f"{base}.lora_a"].shape[-2])[tensor.factor]
+        if tensor.shape != wanted:
+            raise MoejaxError(f"{label} has shape {tensor.shape}, where {base} and its lora_a call for {wanted}")
+
+
+def _packed_types(config: ModelConfig, given: Mapping[WeightName, Any], quantize: str) -> dict[WeightName, str]:
+    """Norms and routers stay float."""
+    if is_traced(list(given.values())):
+        raise MoejaxError("`replace` cannot quantize under jit or grad; `moejax.rounded` gives the same values there")
+    matrices = {name: values for name, values in given.items() if values.ndim > 1 and name[1] != "router"}
+    tensors = {name: in_memory(label_of(name, values.shape), values) for name, values in matrices.items()}
+    return fitted(Checkpoint(Path(), config, tensors, frozenset(), None), dict.fromkeys(tensors, type_named(quantize)))
+
+
+def _partition_for(old: Partition, outline: Outline) -> Partition:
+    """On a mesh, matrices that no longer divide are replicated."""
+    possible = outline.splits(old.kernels.backend, old.splits.devices).roles | {"embedding", "head"}
+    return replace(old, splits=replace(old.splits, roles=old.splits.roles & possible))
+
+
+@dataclass(frozen=True)
+class _Placing:
+    model: Decoder
+    old: Mapping[WeightName, Any]
+    changes: Mapping[str, Any]
+    partition: Partition
+
+    def _picked(self, held: Any, layer: int | None, experts: np.ndarray, slots: Any) -> Any:
+        if held.ndim < 3:
+            return self.partition.replicate(np.asarray(held)[experts])
+        if slots is not None:
+            experts = occupants(
+                np.asarray(slots), self.partition.splits.devices, np.asarray(self.old[layer, SLOTS])[experts]
+            )
+        return jax.tree.map(lambda stack: self.partition.pick_experts(stack, experts), held)
+
+    def _kept(self, tensor: Named, spec: WeightSpec) -> Any:
+        before, held = self.model.setup.partition.splits, held_array(self.old[tensor.weight], tensor.factor)
+        moves = before.axis(spec.role, len(spec.shape)) != self.partition.splits.axis(spec.role, len(spec.shape))
+        if tensor.factor and len(spec.shape) == 2 and (moves or label_of(tensor.weight, spec.shape) in self.changes):
+            return self.partition.arrange(spec, held[: tensor.shape[0]], None, tensor.factor)  # its padding may differ
+        if moves and is_traced(held):
+            raise MoejaxError(f"the new shapes change how the mesh splits {tensor.label}; replace outside jit")
+        return self.partition.place(spec, live_tensors(self.model)[tensor.weight].read, None) if moves else held
+
+    def __call__(self, tensor: Named, spec: WeightSpec, slots: Any) -> Any:
+        if (values := self.changes.get(tensor.label)) is None:
+            return self._kept(tensor, spec)
+        if isinstance(values, Picked):
+            return self._picked(held_array(self.old[tensor.weight], tensor.factor), tensor.weight[0], *values, slots)
+        if tensor.factor or spec.type_name == tensor.type_name:
+            return self.partition.arrange(spec, values, slots, tensor.factor)
+        source = in_memory(tensor.label, self.partition.to_host(values) if isinstance(values, jax.Array) else values)
+        return self.partition.place(spec, partial(read_as, source, spec.type_name), slots)
+
+
+def _slots(model: Decoder, old: Mapping[WeightName, Any], config: ModelConfig) -> dict[int | None, Any]:
+    """A layer keeps its placement while it keeps its number of experts."""
+    partition = model.setup.partition
+    return {
+        layer: old[layer, SLOTS]
+        if model.config.experts_in(layer) == config.experts_in(layer)
+        else partition.replicate(expert_slots(None, 1, config.experts_in(layer), partition.splits.devices)[0])
+        for layer in config.sparse_layers
+        if isinstance(partition, MeshPartition)
+    }
+
+
+def _routing(model: Decoder, config: ModelConfig, experts_per_token: int | None) -> Routing:
+    routing = model.routing if experts_per_token is None else replace(model.routing, experts_per_token=None)
+    if config.experts_by_layer != model.config.experts_by_layer and not routing.is_one_count:
+        raise MoejaxError("this view's routing names experts or layers that the new shapes change; replace, then route")
+    routing.require_enough_experts(config)
+    return routing
+
+
+def replaced(
+    model: Decoder, changes: Mapping[str, Any], quantize: str | None = None, experts_per_token: int | None = None
+) -> Decoder:
+    """`changes` are arrays, `Picked` or None, by GGUF's names. An adapter keeps its scale, and a new one has 1."""
+    if not isinstance(changes, Mapping):
+        raise MoejaxError(f"`replace` takes a dict from tensors' names to arrays, not {changes!r:.60}")
+    changes = {k: v if v is None or isinstance(v, Picked) else _floats(k, v) for k, v in changes.items()}
+    tensors, old = _after(named_tensors(model), changes), model.weights()
+    config = config_following(model.config, _shapes(tensors), label_of, experts_per_token)
+    _require_fitting_adapters(tensors)
+    routing, bases = _routing(model, config, experts_per_token), [t for t in tensors.values() if not t.factor]
+    types = {tensor.weight: tensor.type_name for tensor in bases}
+    if quantize is not None:
+        types |= _packed_types(config, {t.weight: changes[t.label] for t in bases if t.label in changes}, quantize)
+    outline, slots = Outline(config, types), _slots(model, old, config)
+    place = _Placing(model, old, changes, _partition_for(model.setup.partition, outline))
+
+    def placed(tensor: Named) -> Any:
+        return place(
+            tensor, outline.specs[tensor.weight], slots.get(tensor.weight[0]) if len(tensor.shape) == 3 else None
+        )
+
+    weights: dict[WeightName, AnyWeight] = {(layer, SLOTS): row for layer, row in slots.items()}
+    for tensor in bases:
+        weights[tensor.weight] = weight = placed(tensor)
+        if f"{tensor.label}.lora_a" in tensors:
+            a, b = (placed(tensors[f"{tensor.label}.lora_{factor}"]) for factor in "ab")
+            scale = was.update.scale if isinstance(was := old.get(tensor.weight), AdaptedWeight) else 1.0
+            weights[tensor.weight] = AdaptedWeight(weight, LowRank(a, b, scale))
+    new = Decoder(config, weights, place.partition, model.setup.dtype, routing, model.edits)
+    new.stages()  # which fails now, and not later, if an edit's layer has lost its point
+    return new

@@ -1,0 +1,142 @@
+"""Whole sequences in one pass, which also works inside a user's `jit` or `grad`."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float32
+
+from moejax.inference.reply import Reply
+from moejax.inference.runner import SMALLEST_CHUNK, Runner, bucket
+from moejax.inference.trace import FILLERS, Trace, padded_alike
+from moejax.jax_settings import numpy_rules
+from moejax.kernels.memory import require_memory
+from moejax.kernels.shapes import require_shape
+from moejax.model.activations import recording
+from moejax.model.decoder import begin
+from moejax.model.ends import Ends
+from moejax.model.inputs import Tokens, as_array, checked_segments, is_traced
+from moejax.model.losses import log_probabilities
+from moejax.model.points import layers_with, width_of
+from moejax.model.stages import Passed
+from moejax.parallel.watchdog import watched
+from moejax.quant.packed import aligned_empty
+
+Shape = tuple[int, ...]
+
+
+def _checked(runner: Runner, ids: Any, segments: Any) -> tuple[Tokens, Shape]:
+    """Padding may hold any id. Of traced ids only the shape and type can be checked."""
+    ids = as_array(ids, "the input")
+    if ids.ndim not in (1, 2) or not ids.size or ids.dtype.kind not in "iu":
+        runner.check_ids(np.zeros(ids.shape, ids.dtype), "the input")
+    rows = ids.reshape(-1, ids.shape[-1])
+    segments = None if segments is None else checked_segments(segments, ids.shape)
+    known = np.zeros(rows.shape[1], int)[None] if is_traced((rows, segments)) else rows
+    for row in known if segments is None or known is not rows else rows * (segments != 0):
+        runner.check_ids(row, "the input")
+    return Tokens(rows.astype(np.int32), segments), ids.shape
+
+
+def _in_a_bucket(tokens: Tokens) -> Tokens:
+    """Powers of two up to 512, and then four lengths for each doubling."""
+    batch, count = tokens.ids.shape
+    size = bucket(count, SMALLEST_CHUNK)
+    spare = size - count if size <= 512 else -count % (size // 8)
+    ids, segments = jax.tree.map(lambda array: np.pad(array, ((0, 0), (0, spare))), (tokens.ids, tokens.segments))
+    counts: Any = np.full(batch, count, np.int32)
+    return Tokens(ids, segments, counts)
+
+
+def _run(runner: Runner, tokens: Tokens, points: tuple[str, ...] = ()) -> tuple[Tokens, Passed]:
+    """An edit sees the very shape that was given. Otherwise padding costs less than compiling would."""
+    if not runner.model.edits and not is_traced((tokens, runner.model)):
+        tokens = _in_a_bucket(tokens)
+    with watched():
+        return tokens, runner.placed.run(tokens, observer=recording(points))[0]
+
+
+def _as_given(runner: Runner, shape: Shape, arrays: Any) -> Any:
+    """From [batch, padded tokens, ...], and on the host unless any is traced."""
+    if not is_traced(arrays):
+        arrays = jax.tree.map(lambda a: a if isinstance(a, np.ndarray) else runner.partition.to_host(a), arrays)
+    return jax.tree.map(lambda array: array[:, : shape[-1]].reshape(*shape, *array.shape[2:]), arrays)
+
+
+def unembed(runner: Runner, hidden: Any) -> Float32[Array, "*tokens vocabulary"]:
+    hidden, config = as_array(hidden, "the residual"), runner.model.config
+    require_shape("the residual", hidden, (*hidden.shape[:-1], config.hidden_size))
+    if is_traced((hidden, runner.model.ends)):
+        return runner.model.ends.logits(jnp.asarray(hidden, jnp.float32))
+    shape = (math.prod(hidden.shape[:-1]), config.vocabulary_size)
+    _require_room_for_logits(runner, shape[0])
+    logits, filled = aligned_empty(shape, np.float32), 0
+    for block in runner.logits(hidden.reshape(-1, config.hidden_size).astype(np.float32)):
+        logits[filled : filled + len(block)] = block
+        filled += len(block)
+    return jax.device_put(logits.reshape(*hidden.shape[:-1], shape[1]), runner.device)
+
+
+def _require_room_for_logits(runner: Runner, tokens: int) -> None:
+    size = 4 * tokens * runner.model.config.vocabulary_size
+    require_memory(runner.device, size, f"the array of logits for {tokens:,} tokens", "pass fewer")
+
+
+def logits(runner: Runner, ids: Any, segments: Any) -> Float32[Array, "*batch tokens vocabulary"]:
+    tokens, shape = _checked(runner, ids, segments)
+    if not is_traced((tokens, runner.model)):
+        _require_room_for_logits(runner, tokens.ids.size)
+    return unembed(runner, _as_given(runner, shape, _run(runner, tokens)[1].x))
+
+
+@jax.jit
+@numpy_rules()
+def _scores(ends: Ends, tokens: Tokens, hidden: Array) -> tuple[Array, Array, Array]:
+    """The first fields of a trace."""
+    trip = begin(ends, tokens)[1]
+    following = log_probabilities(ends, trip.padding_last(hidden), jnp.roll(trip.padding_last(trip.ids), -1, axis=1))
+    own = trip.as_given(jnp.roll(following, 1, axis=1))
+    return jnp.where(trip.real & (trip.positions > 0), own, 0), trip.modality, trip.real
+
+
+def _assembled(runner: Runner, tokens: Tokens, shape: Shape, hidden: Any, layers: Sequence[dict[str, Any]]) -> Trace:
+    layers = [*layers, {"residual": hidden} if layers and "residual" in layers[0] else {}]
+    points = dict.fromkeys(point for layer in layers for point in layer)
+    recorded = {point: {at: layer[point] for at, layer in enumerate(layers) if point in layer} for point in points}
+    with watched():
+        scores = _scores(runner.placed.ends, tokens, hidden)
+    arrays = _as_given(runner, shape, (*scores, recorded))
+    return Trace(arrays[0], arrays[1], arrays[2], arrays[3], runner.model.config)
+
+
+def require_room_for_trace(runner: Runner, tokens: int, points: Sequence[str]) -> None:
+    config = runner.model.config
+    width = sum(width_of(config, point) * len(layers_with(config, point)) for point in points)
+    require_memory(runner.device, 12 * tokens * width, "the trace", "pass fewer tokens, or record fewer points")
+
+
+def trace(runner: Runner, ids: Any, segments: Any, points: tuple[str, ...]) -> Trace:
+    tokens, shape = _checked(runner, ids, segments)
+    if not is_traced((tokens, runner.model)):
+        require_room_for_trace(runner, tokens.ids.size, points)
+    tokens, passed = _run(runner, tokens, points)
+    return _assembled(runner, tokens, shape, passed.x, passed.observations)
+
+
+def _joined(count: int, path: Any, *pieces: np.ndarray) -> np.ndarray:
+    """Steps differ in their slots for experts, if a neighbour asked for more."""
+    return np.concatenate(padded_alike(pieces, FILLERS.get(getattr(path[-1], "key", ""), 0), but_for=1))[None, :count]
+
+
+def trace_of_reply(runner: Runner, reply: Reply) -> Trace:
+    """Of its prompt, and all its tokens but the last."""
+    ids: Any = np.array([reply.request.prompt + reply.token_ids[:-1]], np.int32)
+    hidden, layers = jax.tree.map_with_path(partial(_joined, ids.size), *reply.recorded)
+    tokens = _in_a_bucket(Tokens(ids))
+    hidden = np.pad(hidden, ((0, 0), (0, tokens.ids.size - ids.size), (0, 0)))
+    return _assembled(runner, tokens, (ids.size,), hidden, layers)

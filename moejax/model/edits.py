@@ -1,0 +1,121 @@
+"""A user's function at a point of some layers, as data that enters the compiled step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Number
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from moejax.errors import MoejaxError
+from moejax.model.activations import At
+from moejax.model.config import ModelConfig
+from moejax.model.points import checked_layers
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Edit:
+    point: str = field(metadata={"static": True})
+    layers: tuple[int, ...] | None = field(metadata={"static": True})  # None is each that has the point
+    structure: Any = field(metadata={"static": True})  # of the function, whose leaves are the arrays
+    arrays: tuple[Array, ...]
+    first_state: Any  # None if it keeps none
+
+    @classmethod
+    def of(cls, config: ModelConfig, point: str, function: Callable[..., Any], layers: Any, state: Any) -> "Edit":
+        named = checked_layers(config, point, layers)
+        if not callable(function):
+            raise MoejaxError(f"an edit of {point!r} takes a function, not {function!r:.60}")
+        leaves, structure = jax.tree.flatten(function)
+        if not leaves or leaves[0] is function:
+            # A new identity, or JAX would reuse a trace that saw other values of the function's globals.
+            leaves, structure = jax.tree.flatten(Partial(lambda *operands: function(*operands)))
+        arrays, state = jax.tree.map(_copy, (tuple(leaves), state))
+        return cls(point, None if layers is None else named, structure, arrays, state)
+
+    def states_for(self, sequences: int) -> Any:
+        return jax.tree.map(lambda first: jnp.broadcast_to(first, (sequences, *first.shape)), self.first_state)
+
+
+def _copy(leaf: Any) -> Array:
+    if not isinstance(leaf, Array | np.ndarray | np.generic | Number):
+        raise MoejaxError(f"an edit's data and state must be arrays or numbers, not {leaf!r:.60}; close over the rest")
+    return leaf if isinstance(leaf, Array) else jnp.asarray(np.array(leaf))
+
+
+def _where(condition: Array, new: Any, old: Any) -> Any:
+    """The condition has the leading axes."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(jnp.expand_dims(condition, range(condition.ndim, b.ndim)), a, b), new, old
+    )
+
+
+def _each(rows: Callable[[Array], Array], x: Array, at: At) -> tuple[Array, dict[str, Array]]:
+    return jax.tree.map(rows, (x, {name: value for name, value in vars(at).items() if name != "layer"}))
+
+
+class Editing:
+    """An edit at work in one layer. It leaves padding alone. Afterwards `state` is that of the sequences' ends."""
+
+    def __init__(self, edit: Edit, layer: int, state: Any, slots: Array | None) -> None:
+        self._edit, self._slots, self.point, self.state = edit, slots, edit.point, state
+        self._name = f"the edit of {edit.point!r} in layer {layer}"
+
+    def __call__(self, x: Array, at: At) -> Array:
+        if self._edit.first_state is None:
+            return _where(at.mask, self._like(x, self._call(x, at), "its result"), x)
+        run = self._token_by_token if self._slots is None else self._row_by_row
+        self.state, x = run(self.state, x, at)
+        return x
+
+    def _call(self, *operands: Any) -> Any:
+        edit = self._edit
+        result = (function := jax.tree.unflatten(edit.structure, edit.arrays))(*operands)
+        if list(map(id, jax.tree.leaves(function))) != list(map(id, edit.arrays)):
+            raise MoejaxError(f"{self._name} changes its own variables, which would be lost; keep them in `state`")
+        return result
+
+    def _like(self, old: Array, new: Any, what: str) -> Array:
+        if not isinstance(new, Array | np.ndarray) or new.shape != old.shape:
+            found = f"shape {new.shape}" if hasattr(new, "shape") else f"type {type(new).__name__}"
+            raise MoejaxError(f"{self._name}: {what} must be an array of shape {old.shape}, and has {found}")
+        if jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact):
+            raise MoejaxError(f"{self._name}: {what} must stay {old.dtype}, and is {new.dtype}")
+        return jnp.asarray(new) if new.dtype == old.dtype else jnp.asarray(new, old.dtype)
+
+    def _one_token(self, state: Any, x: Array, at: At) -> tuple[Any, Array]:
+        before = _where(at.positions[:, 0] == 0, self._edit.first_state, state)
+        result = self._call(x, at, before)
+        structure: Any = jax.tree.structure
+        if not isinstance(result, tuple) or len(result) != 2 or structure(result[1]) != structure(state):
+            raise MoejaxError(f"{self._name} must return (x, state), with a state like the one that it was given")
+        after = jax.tree.map(lambda old, new: self._like(old, new, "its state"), state, result[1])
+        return _where(at.mask[:, 0], (after, self._like(x, result[0], "its result")), (state, x))
+
+    def _token_by_token(self, state: Any, x: Array, at: At) -> tuple[Any, Array]:
+        def step(state: Any, token: Any) -> tuple[Any, Array]:
+            return self._one_token(state, token[0], At(layer=at.layer, **token[1]))
+
+        state, x = lax.scan(step, state, _each(lambda array: array.swapaxes(0, 1)[:, :, None], x, at))
+        return state, x[:, :, 0].swapaxes(0, 1)
+
+    def _row_by_row(self, states: Any, x: Array, at: At) -> tuple[Any, Array]:
+        """Rows of a prompt continue each other in one slot. Rows of one token never do, so they go together."""
+
+        def step(states: Any, rows: Any) -> tuple[Any, Array]:
+            (x, facts), slots = rows
+            own = jax.tree.map(lambda array: array[slots], states)
+            own, x = self._token_by_token(own, x, At(layer=at.layer, **facts))
+            slots = jnp.where(facts["mask"].any(axis=1), slots, np.iinfo(np.int32).max)
+            return jax.tree.map(lambda array, new: array.at[slots].set(new, mode="drop"), states, own), x
+
+        def grouped(array: Any) -> Array:
+            return array[None] if x.shape[1] == 1 else array[:, None]
+
+        states, result = lax.scan(step, states, (_each(grouped, x, at), grouped(self._slots)))
+        return states, result.reshape(x.shape)

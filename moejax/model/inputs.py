@@ -1,0 +1,78 @@
+"""What a user hands the model, checked and brought to one shape."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Float32, Int, Int32
+
+from moejax.errors import MoejaxError
+from moejax.kernels.shapes import require_shape
+from moejax.model.config import ModelConfig
+
+NO_ID = -1  # of a token that came as an embedding
+
+
+class Tokens(NamedTuple):
+    ids: Int32[Array, "batch tokens"]
+    segments: Int32[Array, "batch tokens"] | None = None
+    counts: Int32[Array, " batch"] | None = None  # without segments, a row's tokens past its count are padding
+    embeddings: Float[Array, "batch tokens hidden"] | None = None
+    turns: Int[Array, "*axes batch tokens"] | None = None  # RoPE's positions
+    deepstack: Float32[Array, "layers batch tokens hidden"] | None = None
+
+
+def is_traced(arrays: Any) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(arrays))
+
+
+def as_array(given: Any, what: str) -> Any:
+    """NumPy's unless it is traced, so that it can be checked, and takes no device."""
+    try:
+        return jnp.asarray(given) if is_traced(given) else np.asarray(given)
+    except (ValueError, TypeError):
+        raise MoejaxError(f"{what} has lists that differ in length") from None
+
+
+def checked_segments(given: Any, shape: tuple[int, ...]) -> Int32[Array, "batch tokens"]:
+    segments = as_array(given, "segments")
+    require_shape("the array of segments", segments, shape)
+    if segments.dtype.kind not in "biu":
+        raise MoejaxError(f"segments are whole numbers, with 0 for padding, not {segments.dtype}")
+    return segments.astype(np.int32).reshape(-1, shape[-1])
+
+
+def _checked_turns(config: ModelConfig, given: Any, shape: tuple[int, ...]) -> Int[Array, "*axes batch tokens"]:
+    positions, tokens = jnp.asarray(given), shape[-1]
+    plain = list(dict.fromkeys([shape, (tokens,), (1, tokens)]))
+    spatial = [(3, *each) for each in plain if len(each) > 1 or math.prod(shape) == tokens]
+    if positions.shape in spatial and not config.rope_sections:
+        raise MoejaxError("positions on three axes need a model with M-RoPE: this config has no rope_sections")
+    require_shape("the array of positions", positions, *plain, *(spatial if config.rope_sections else ()))
+    return positions.reshape(-1, tokens) if positions.shape in plain else positions.reshape(3, -1, tokens)
+
+
+def checked_tokens(
+    config: ModelConfig, ids: Any, segments: Any, embeddings: Any, positions: Any, deepstack: Any
+) -> tuple[Tokens, tuple[int, ...]]:
+    """And the shape in which they were given."""
+    if ids is None and embeddings is None:
+        raise MoejaxError("the model needs ids or embeddings")
+    ids = np.full(embeddings.shape[:-1], NO_ID) if ids is None else as_array(ids, "the input")
+    if not (shape := ids.shape) or not ids.size:
+        raise MoejaxError(f"the model needs at least one token, in a list; it was given shape {shape}")
+    rows = math.prod(shape[:-1]), shape[-1]
+    tokens = Tokens(ids.astype(np.int32).reshape(rows), None if segments is None else checked_segments(segments, shape))
+    if embeddings is not None:
+        require_shape("the array of embeddings", embeddings, (*shape, config.hidden_size))
+        tokens = tokens._replace(embeddings=embeddings.reshape(*rows, -1))
+    if positions is not None:
+        tokens = tokens._replace(turns=_checked_turns(config, positions, shape))
+    if deepstack is not None:
+        deepstack = jnp.asarray(deepstack, jnp.float32)
+        require_shape("deepstack", deepstack, (min(len(deepstack), config.layer_count), *shape, config.hidden_size))
+        tokens = tokens._replace(deepstack=deepstack.reshape(len(deepstack), *rows, config.hidden_size))
+    return tokens, shape
