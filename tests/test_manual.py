@@ -28,9 +28,10 @@ RESULTS = {
     "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
     "sharding": lambda names: names["lm"].mesh.size == 4,
     "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
-    "research": lambda names: (
-        names["loss"](names["own"].model, names["ids"]) < names["loss"](names["lm"].model, names["ids"])
-        and moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7
+    "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,
+    "ideas": lambda names: (
+        moejax.load("granite", adapter="adapter").trace(names["ids"]).logprobs.sum() > names["trace"].logprobs.sum() + 1
+        and names["doubled"].config.expert_count == 20
     ),
 }
 

@@ -69,6 +69,8 @@ class Runner:
         """For tables of this size and caches like this one."""
         key = cache.capacity, len(cache.lengths), height, tokens, most_experts, observer, logits
         if key not in self._steps:
+            if (replay := self.model.routing.replay) is not None and replay.shape[1] > 1:
+                raise MoejaxError("a recording of several sequences can be replayed only by logits, trace and lm.model")
             stages = self.placed.stages(observer, most_experts)
             operands = cache.layers, as_table([], height, tokens), cache.lengths
             self._steps[key] = compile_step(self.placed.ends, stages, *operands, logits=logits)

@@ -1,7 +1,9 @@
 """What generation reports of itself, against a pass over the same tokens."""
 
 import numpy as np
+import pytest
 
+import moejax
 from tests.support.models import SMALL, tensor_values
 from tests.support.numpy_model import forward, softmax
 from tests.support.weights import nmse
@@ -46,3 +48,5 @@ def test_replay_holds_the_routes_when_the_router_has_moved(small):
     got, live = moved.route(replay=reply.trace.expert_ids).trace(ids).expert_ids, moved.trace(ids).expert_ids
     np.testing.assert_array_equal(got[:, :-1], reply.trace.expert_ids)
     np.testing.assert_array_equal(got[0, -1], live[0, -1])
+    with pytest.raises(moejax.MoejaxError, match="a recording of several sequences"):
+        small.route(replay=np.stack([got, live], axis=1)).generate_batch([IDS[:3], IDS[:4]])
