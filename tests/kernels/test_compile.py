@@ -26,7 +26,7 @@ def test_each_way_of_decoding(device, tokens):
 
 @pytest.mark.parametrize("device", ["h100", "v5e"])
 def test_two_layer_steps_and_gradients(device):
-    backward = cases(["input_gradient", "weight_gradient"], ["Q4_K"], [512])
+    backward = cases(["input_gradient", "weight_gradient", "packed_attention"], ["Q4_K"], [512])
     assert_compiles_well(device, "30b", [*cases(["step"], ["Q4_K_M"], [1, 512]), *backward])
 
 
@@ -86,7 +86,7 @@ def test_every_format(device, part):
 @exhaustive
 @pytest.mark.parametrize("device", ["a100", "rtx4090", "v5p", "v6e"])
 def test_common_formats_elsewhere(device):
-    others = cases(["attention", "qkv", "head", "input_gradient", "weight_gradient"], ["Q4_K_M"], [1, 512])
+    others = cases(["attention", "packed_attention", "qkv", "head", "input_gradient", "weight_gradient"], ["Q4_K_M"], [1, 512])
     assert_compiles_well(device, "30b", cases(["experts"], COMMON, [1, 2048]) + others)
 
 

@@ -164,13 +164,11 @@ def operation(partition, outline, name, tokens, loaded_for=None):
     if name == "tile":
         weight = _abstract_weight(kernels.backend, outline.types[0, "gate"], (1, 256, 2048))
         return partial(_one_tile, kernels), (x.update(shape=(1, tokens, 2048)), weight), ()
-    if name == "attention":
+    if name in ("attention", "packed_attention"):
         fresh = [Shaped((1, tokens, heads, 128), jnp.float32) for heads in (config.head_count, 4, 4)]
-        return (
-            partial(attention, kernels, scale=0.1),
-            (*fresh, cache.layers[0].mixer, cache.lengths, cache.lengths),
-            (3,),
-        )
+        firsts = None if name == "attention" else Shaped((1, tokens), jnp.int32)
+        operands = *fresh, cache.layers[0].mixer, cache.lengths, cache.lengths, firsts
+        return lambda *operands: attention(kernels, *operands[:-1], 0.1, None, operands[-1]), operands, (3,)
     function, *operands = {
         "experts": (experts, x, *of("gate", "up", "down"), ExpertChoice(ids, ids.update(dtype=jnp.float32))),
         "product": (matmul, x, of("gate"), ids),
