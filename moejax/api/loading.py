@@ -13,6 +13,7 @@ from moejax.api.language_model import LanguageModel
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.adapter_file import read_adapter
 from moejax.checkpoints.live import with_adapter
+from moejax.checkpoints.peft_reader import is_peft, read_peft
 from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.compress.on_load import outline_after_packing, read_weight
 from moejax.errors import MoejaxError, require_integer
@@ -45,7 +46,7 @@ def load(
         backend: "auto", "reference", "cpu", "gpu" or "tpu". One asked for by name never falls back.
         mesh: the sizes of its axes, such as {"data": 1, "expert": 4}. Unless given, the model is on one device.
         placement: each expert's device on the `expert` axis, as from `balance_experts`; for all sparse layers or each.
-        adapter: a LoRA file in llama.cpp's GGUF form.
+        adapter: a LoRA, as llama.cpp's GGUF file or as PEFT's folder.
         experts_per_token: as `route` sets it, but checked before the weights are read.
         context: the cache's size, and the limit on prompt plus reply. Unless given, each
             call sizes its own cache, and the limit is the model's.
@@ -61,7 +62,8 @@ def load(
     if adapter is not None:
         if updates:
             raise MoejaxError(f"{checkpoint.path} has an adapter already; `merge_adapter` and save it, to add another")
-        updates = read_adapter(Path(adapter).expanduser(), checkpoint.config)
+        path = Path(adapter).expanduser()
+        updates = read_peft(path, checkpoint) if is_peft(path) else read_adapter(path, checkpoint.config)
     outline = outline_after_packing(checkpoint, quantize)
     model = site.assemble(outline, partial(read_weight, checkpoint, outline), str(checkpoint.path), placement, context)
     load_tokenizer = cache(checkpoint.load_tokenizer) if checkpoint.load_tokenizer else None

@@ -1,26 +1,73 @@
 """Writing a model or its adapter, in the format that was asked for."""
 
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from jax.typing import DTypeLike
+from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.adapter_file import write_adapter
+from moejax.checkpoints.hugging_face_export import writing_hugging_face
+from moejax.checkpoints.peft_writer import write_peft
 from moejax.checkpoints.saving import save_model
+from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
 from moejax.compress.to_gguf import write_gguf
-from moejax.errors import MoejaxError
+from moejax.errors import MoejaxError, require_one_of
 from moejax.model import Decoder
 from moejax.parallel.job import wait_for_all
+from moejax.quant.packed import FLOAT_TYPES
 
 _GGUF_LACKS_IT = "save to a folder, which loses nothing, or pass allow_requantize=True"
+_SUFFIXES = {".gguf": "gguf", ".safetensors": "safetensors"}
+
+
+def _require_format(path: Path, format: str, choices: tuple[str, ...]) -> None:
+    require_one_of("the format", format, choices)
+    if _SUFFIXES.get(path.suffix.lower(), format) != format:
+        made = "a GGUF file" if format == "gguf" else "a folder"
+        raise MoejaxError(f"the name {path.name} contradicts the format {format!r}, which writes {made}; change either")
+
+
+def _float_type(dtype: DTypeLike | None) -> str:
+    types = {kind.name: type_name for type_name, kind in FLOAT_TYPES.items()}
+    name = "bfloat16" if dtype is None else getattr(dtype, "__name__", str(dtype))
+    require_one_of("dtype", name, types)
+    return types[name]
+
+
+def _save_safetensors(merged: Checkpoint, path: Path, type_name: str) -> None:
+    def jobs(write: Callable[..., None]) -> Iterator[Job]:
+        for name, tensor in merged.tensors.items():
+            wait_for_all()  # the process that writes is the slowest, and the others must not time out ahead of it
+            yield Job(tensor, type_name, None, partial(write, name))
+
+    total = sum(math.prod(tensor.shape) for tensor in merged.tensors.values())
+    with (
+        writing_hugging_face(merged, path, type_name) as write,
+        tqdm(desc="Writing", total=total, unit="weight", unit_scale=True, leave=False, disable=None) as bar,
+        closing(run_queue(jobs(write))) as chunks,  # type: ignore[type-var]
+    ):
+        for done in chunks:
+            bar.update(done.weights)
 
 
 def save(
     model: Decoder, now: Checkpoint, path: Path, format: str | None, dtype: DTypeLike | None, allow_requantize: bool
 ) -> None:
     """`now` describes the model."""
-    if path.suffix.lower() == ".gguf":
+    if format is None:
+        format = "gguf" if path.suffix.lower() == ".gguf" else "orbax"
+    _require_format(path, format, ("gguf", "orbax", "safetensors"))
+    if format == "safetensors":
+        _save_safetensors(now.merged(), path, _float_type(dtype))
+    elif dtype is not None:
+        raise MoejaxError(f"dtype goes only with the format 'safetensors'; {format!r} keeps each weight's own type")
+    elif format == "gguf":
         recipe = make_recipe(now, None, refusal=None if allow_requantize else _GGUF_LACKS_IT)
         label = now.metadata.get("general.file_type")
         write_gguf(now, recipe, path, labels={"general.file_type": label and label.value})
@@ -30,7 +77,11 @@ def save(
 
 
 def save_adapter(now: Checkpoint, path: Path, format: str | None) -> None:
+    _require_format(path, "gguf" if format is None else format, ("gguf", "peft"))
     if not now.adapter:
         raise MoejaxError("this model has no adapter; a fully trained one is kept with `save`")
-    write_adapter(path, now.config, now.adapter, now.read_from)
-    wait_for_all()
+    if format == "peft":
+        write_peft(path, now.config, now.adapter)
+    else:
+        write_adapter(path, now.config, now.adapter, now.read_from)
+        wait_for_all()

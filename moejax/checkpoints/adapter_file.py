@@ -26,7 +26,7 @@ def _row_order(config: ModelConfig, role: str, rows: int) -> np.ndarray:
     return interleaved_order(rows, config.head_size) if interleaved else np.arange(rows)
 
 
-def _values(tensor: StoredTensor, shape: tuple[int, ...]) -> Any:
+def factor_values(tensor: StoredTensor, shape: tuple[int, ...]) -> Any:
     if tensor.shape != shape:
         raise tensor.error(f"has shape {tensor.shape}, where this model needs {shape}")
     tensor.require_whole()
@@ -53,9 +53,9 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
             first, second = (pool.take(f"{name}.lora_{factor}") for factor in "ab")
             rank = max((1, *second.shape[-1:]))
             if role == "embedding":
-                b, a = _values(first, (rows, rank)), _values(second, (columns, rank)).T
+                b, a = factor_values(first, (rows, rank)), factor_values(second, (columns, rank)).T
             else:
-                a, b = _values(first, (*experts, rank, columns)), _values(second, (*experts, rows, rank))
+                a, b = factor_values(first, (*experts, rank, columns)), factor_values(second, (*experts, rows, rank))
             adapter[layer, role] = LowRank(a, b[..., _row_order(config, role, rows), :], alpha / rank or 1.0)
     pool.require_all_taken()
     if not adapter:

@@ -37,6 +37,11 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def write_json(path: Path, values: Any) -> None:
+    """NumPy's numbers are written as Python's."""
+    write_text(path, json.dumps(values, indent=1, default=lambda number: number.item()))
+
+
 def require_unused(folder: Path) -> None:
     """What a killed process left half written does not count."""
     if folder.exists() and (not folder.is_dir() or any(".partial-" not in path.name for path in folder.iterdir())):
@@ -47,4 +52,4 @@ def claim_folder(manifest: Path, version: int, facts: dict[str, Any]) -> None:
     """Says what an unused folder is for. A manifest that is there already is left for the caller to compare."""
     if jax.process_index() == 0 and not manifest.exists():
         require_unused(manifest.parent)
-        write_text(manifest, json.dumps({"format_version": version} | facts, indent=1))
+        write_json(manifest, {"format_version": version} | facts)

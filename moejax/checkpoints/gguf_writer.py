@@ -1,7 +1,6 @@
 """Writing GGUF files: all at once or not at all, and in any order."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ import jax
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
+from moejax.checkpoints.disk import flush, require_space, write_at
 from moejax.errors import CheckpointError
 from moejax.quant.packed import stored_bytes
 
@@ -80,19 +80,14 @@ class GGUFOutput:
     @contextmanager
     def opened(self) -> Iterator[Write]:
         def write(name: str, start: int, data: np.ndarray) -> None:
-            with places[name][0].open("r+b") as file:
-                file.seek(places[name][1] + start)
-                file.write(np.ascontiguousarray(data).view(np.uint8).data)
+            write_at(places[name][0], places[name][1] + start, data)
 
         try:
-            if self.size > (free := shutil.disk_usage(self._path.parent).free):
-                raise CheckpointError(f"{self._path} needs {self.size / 1e9:.2f} GB, and {free / 1e9:.2f} GB are free")
+            require_space(self._path, self.size, self._path.parent)
             with TemporaryDirectory(prefix=".moejax-partial-", dir=self._path.parent) as folder:
                 places = self._lay_out(Path(folder))
                 yield write
-                for final in self.paths:  # a network's disk may say only now that it is full
-                    with Path(folder, final.name).open("r+b") as file:
-                        os.fsync(file)
+                flush(Path(folder, final.name) for final in self.paths)
                 for final in reversed(self.paths):
                     Path(folder, final.name).replace(final)
         except OSError as error:

@@ -18,7 +18,7 @@ class TensorPool:
             if self._tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise CheckpointError(f"{origin}: tensor {tensor.name} appears twice")
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tensors
 
     def __iter__(self) -> Iterator[str]:

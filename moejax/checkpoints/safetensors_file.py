@@ -7,8 +7,10 @@ from moejax.checkpoints.settings import MAX_HEADER_BYTES, parse_json, read_json
 from moejax.checkpoints.stored import ELEMENT_TYPES, open_file, printable, refuse_placeholder
 from moejax.errors import CheckpointError
 
+INDEX = "model.safetensors.index.json"
 
-def _read_shard(path: Path) -> list[RawTensor]:
+
+def read_shard(path: Path) -> list[RawTensor]:
     with open_file(path) as file:
         start, file_size = file.read(64), path.stat().st_size
         refuse_placeholder(path, start)
@@ -37,7 +39,7 @@ def _read_shard(path: Path) -> list[RawTensor]:
 
 
 def read_safetensors(folder: Path) -> list[RawTensor]:
-    index_path, shards = folder / "model.safetensors.index.json", sorted(folder.glob("model*.safetensors"))
+    index_path, shards = folder / INDEX, sorted(folder.glob("model*.safetensors"))
     if index_path.exists():
         index = read_json(index_path)
         names = index.get("weight_map", dict).values()
@@ -52,4 +54,4 @@ def read_safetensors(folder: Path) -> list[RawTensor]:
             shards = listed
     if not shards:
         raise CheckpointError(f"{folder} has no model.safetensors; pickled .bin and .pt files are never loaded")
-    return [tensor for shard in shards for tensor in _read_shard(shard)]
+    return [tensor for shard in shards for tensor in read_shard(shard)]

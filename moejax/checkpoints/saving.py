@@ -1,6 +1,5 @@
 """Writing a model with Orbax, from any mesh, in the form that `saved` reads."""
 
-import json
 import logging
 import secrets
 import shutil
@@ -14,7 +13,7 @@ from typing import Any
 import jax
 
 from moejax.checkpoints.adapter_file import write_adapter
-from moejax.checkpoints.atomic import require_unused, write_text
+from moejax.checkpoints.atomic import require_unused, write_json, write_text
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.live import unplaced
 from moejax.checkpoints.saved import ADAPTER, FORMAT_VERSION, MANIFEST, MULTIPLIERS, TOKENIZER, group_name
@@ -66,6 +65,7 @@ def writing_folder(path: Path) -> Iterator[Path]:
     partial = folder.with_name(f"{folder.name}.partial-{from_first_process(secrets.token_bytes(4)).hex()}")
     try:
         require_unused(folder)
+        wait_for_all()  # or a slow process might find the finished folder, and take it for an older one
         yield partial
         if leads:
             partial.rename(folder)
@@ -88,4 +88,4 @@ def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
         if tokenizer:
             vocabulary, manifest["tokenizer"] = tokenizer.serialise()
             write_text(partial / TOKENIZER, vocabulary)
-        write_text(partial / MANIFEST, json.dumps(manifest, indent=1, default=lambda number: number.item()))
+        write_json(partial / MANIFEST, manifest)

@@ -127,6 +127,26 @@ def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, An
     }
 
 
+def tokenizer_as_files(tokenizer: Tokenizer) -> tuple[str, dict[str, Any]]:
+    """The tokenizer.json and the tokenizer_config.json that transformers and `tokenizer_from_folder` read."""
+    text, settings = tokenizer.serialise()
+    bpe, unused, template = json.loads(text), set(settings["unused_ids"]), settings["chat_template"]
+    vocabulary, added = bpe["model"]["vocab"], {token["content"] for token in bpe["added_tokens"]}
+    if unused:  # GGUF pads a vocabulary with made-up tokens, which transformers would print
+        last = max(set(vocabulary.values()) - unused)
+        bpe["model"]["vocab"] = {token: id_ for token, id_ in vocabulary.items() if id_ <= last}
+    with _blaming(Path("the model")):
+        rebuilt = tokenizers.Tokenizer.from_str(json.dumps(bpe))
+    rebuilt.decoder = decoders.ByteLevel()
+    # transformers splits text at every named token, and a GGUF file may name an ordinary one, such as a comma.
+    named = {
+        key: token for key, token in settings["special_tokens"].items() if token in added or key in (template or "")
+    }
+    # Qwen's own class would put its rules for splitting in the place of the file's.
+    plain = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    return rebuilt.to_str(), plain | named | {"clean_up_tokenization_spaces": False, "chat_template": template}
+
+
 def _template_source(folder: Path, settings: Settings) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)

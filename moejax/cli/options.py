@@ -52,7 +52,7 @@ class Loading:
     mesh: str | None = None
     "Such as expert=4 or data=2,expert=4. Default: one device; with several hosts, all of theirs on expert."
     adapter: Path | None = None
-    "A LoRA adapter, in llama.cpp's GGUF form."
+    "A LoRA adapter: llama.cpp's GGUF file, or PEFT's folder."
     context: int | None = None
     "The most tokens in a sequence. For perplexity and imatrix, the size of a chunk (default 512)."
     experts_per_token: int | None = None

@@ -114,7 +114,7 @@ class LmEval:
 
 @dataclass(frozen=True, kw_only=True)
 class Save:
-    format: Literal["gguf", "orbax", "adapter"] = "gguf"
+    format: Literal["gguf", "orbax", "safetensors", "adapter", "peft"] = "gguf"
     allow_requantize: bool = False
 
 

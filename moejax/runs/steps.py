@@ -137,11 +137,15 @@ def _lm_eval(bench: Workbench, step: schema.LmEval, task: Task) -> Measures:
 
 
 def _save(bench: Workbench, step: schema.Save, task: Task) -> Measures:
-    path = task.folder / {"gguf": "model.gguf", "orbax": "model", "adapter": "adapter.gguf"}[step.format]
+    names = {"gguf": "model.gguf", "adapter": "adapter.gguf", "peft": "adapter"}
+    path = task.folder / names.get(step.format, "model")
     if step.format == "adapter":
         bench.lm.save_adapter(path)
     elif not from_first_process(b"whole" * path.exists()):  # it may have been written just before an interruption
-        bench.lm.save(path, allow_requantize=step.allow_requantize)
+        if step.format == "peft":
+            bench.lm.save_adapter(path, step.format)
+        else:
+            bench.lm.save(path, step.format, allow_requantize=step.allow_requantize)
     return {"file": f"{task.folder.name}/{path.name}"}
 
 

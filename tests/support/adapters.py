@@ -1,7 +1,10 @@
-"""Random LoRA files, written by gguf-py, and the weights that they stand for."""
+"""Random adapters, written by gguf-py or by safetensors, and the weights that they stand for."""
+
+import json
 
 import gguf
 import numpy as np
+from safetensors.numpy import save_file
 
 from tests.support.models import LOPSIDED, tensor_table, tensor_values
 
@@ -34,3 +37,24 @@ def write_lora(path, config=LOPSIDED, mix="F32", only="", edit=lambda tensors: N
     writer.write_tensors_to_file()
     writer.close()
     return merged
+
+
+def write_module_lora(folder, config, only="", edit=lambda tensors: None, **settings):
+    """PEFT's folder as under transformers 4, where each expert is a module. Returns what is added to each weight."""
+    rng, added, tensors, modules = np.random.default_rng(7), {}, {}, set()
+    for name, module, shape in tensor_table(config):
+        if len(shape) == 1 or only not in name or name == "token_embd":
+            continue
+        count, rows, columns = (1, *shape)[-3:]
+        a, b = (rng.normal(0, 0.1, size).astype(np.float32) for size in [(count, RANK, columns), (count, rows, RANK)])
+        added[name] = (ALPHA / RANK * b @ a).reshape(shape)
+        modules.add(module.rpartition(".")[2])
+        for expert in range(count):
+            prefix = f"base_model.model.{module.format(expert)}"
+            tensors |= {f"{prefix}.lora_A.weight": a[expert], f"{prefix}.lora_B.weight": b[expert]}
+    edit(tensors)
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    usual = {"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, "target_modules": sorted(modules)}
+    (folder / "adapter_config.json").write_text(json.dumps(usual | settings, indent=2))
+    return added

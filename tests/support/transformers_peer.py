@@ -8,12 +8,50 @@ import torch
 import transformers
 
 
+def _loaded(folder):
+    """transformers only warns of a weight that it makes up, or leaves unused."""
+    model, faults = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(faults.values()), faults
+    return model
+
+
 def logits(folder, ids, resave_to=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = _loaded(folder)
     if resave_to:
         model.save_pretrained(resave_to, save_original_format=False)
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].tolist()
+
+
+@torch.no_grad()
+def adapted_logits(folder, adapter, ids):
+    import peft
+
+    model = peft.PeftModel.from_pretrained(_loaded(folder), adapter)
+    return model(torch.tensor([ids])).logits[0].tolist()
+
+
+@torch.no_grad()
+def write_peft(folder, adapter, ids, settings, dtype="float32"):
+    """With both factors random. Returns the logits."""
+    import peft
+
+    torch.manual_seed(0)
+    model = peft.get_peft_model(_loaded(folder), peft.LoraConfig(task_type="CAUSAL_LM", **settings)).eval()
+    factors = [weight for name, weight in model.named_parameters() if "lora_" in name]
+    for factor in factors:
+        factor.copy_(factor.normal_(0, 0.1).to(getattr(torch, dtype)))
+    result = model(torch.tensor([ids])).logits[0].tolist()
+    for factor in factors:
+        factor.data = factor.data.to(getattr(torch, dtype))
+    model.save_pretrained(adapter)
+    return result
+
+
+def end_ids(folder):
+    return transformers.GenerationConfig.from_pretrained(folder).eos_token_id
 
 
 def gradients(folder, ids, balance_loss, saved_to):
@@ -85,6 +123,11 @@ def write_qwen_tokenizer(folder, tokens, merges, special, added, template):
     )
     tokenizer.chat_template = template
     return tokenizer.save_pretrained(folder)
+
+
+def several(calls):
+    """For the price of one start. Each call is a function's name and its arguments."""
+    return {key: globals()[function](**arguments) for key, (function, arguments) in calls.items()}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,160 @@
+"""A checkpoint as its family is published for transformers: the inverse of `hugging_face`."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moejax.checkpoints.atomic import write_json, write_text
+from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.gguf_export import family_in_gguf
+from moejax.checkpoints.hugging_face_names import GRANITE_MIXTURE, Names, mixture_of
+from moejax.checkpoints.safetensors_writer import writing_shards
+from moejax.checkpoints.saving import writing_folder
+from moejax.checkpoints.vocabulary import tokenizer_as_files
+from moejax.errors import MoejaxError
+from moejax.model import FAMILIES, ModelConfig, RouterConfig, weight_shapes
+from moejax.model.config import Family
+from moejax.model.weights import WeightName
+from moejax.quant.packed import FLOAT_TYPES, stored_bytes
+from moejax.text import Tokenizer
+
+_CLASSES = {"qwen3_moe": "Qwen3MoeForCausalLM", "qwen3": "Qwen3ForCausalLM", "granitemoe": "GraniteMoeForCausalLM"}
+
+
+def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
+    """transformers would ignore each of these without a word, or fail to load the weights."""
+    if len(set(config.expert_counts)) > 1:
+        yield f"uneven experts ({min(config.expert_counts)} to {config.expert_count} in a layer)"
+    fixed: dict[str, Any] = {"qk_norm": family.qk_norm}
+    if not family.has_multipliers:
+        fixed |= {"embedding_scale": 1, "residual_scale": 1, "logit_divisor": 1}
+        if config.attention_scale and not math.isclose(config.attention_scale, config.head_size**-0.5, rel_tol=1e-7):
+            fixed["attention_scale"] = None
+    if family.dense_key_is_expert_width and config.dense_layers:
+        fixed["dense_layers"] = ()
+    yield from (f"{name}={getattr(config, name)}" for name, value in fixed.items() if getattr(config, name) != value)
+    free = {"group_ranked_by"} if family.always_renormalises else {"group_ranked_by", "renormalise"}
+    for name, value in asdict(config.router).items() if config.sparse_layers else ():
+        if name not in free and value != getattr(RouterConfig, name):
+            yield f"a router with {name}={value}"
+
+
+def family_in_transformers(config: ModelConfig) -> Family:
+    """The family whose class computes what this model does. Without its encoders, a multimodal one is Qwen3-MoE."""
+    family = family_in_gguf(config)
+    if family.multimodal:
+        family = next(plain for plain in FAMILIES if plain.has_experts and not plain.multimodal)
+    if beyond := list(_beyond_transformers(config, family)):
+        raise MoejaxError(
+            f"transformers' {_CLASSES[family.hugging_face_names[0]]} cannot express {' or '.join(beyond)}; "
+            'saving with the format "orbax" keeps any model'
+        )
+    return family
+
+
+def _expert_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
+    keys: dict[str, Any] = {"num_experts_per_tok": config.experts_per_token}
+    if family.dense_key_is_expert_width:
+        return keys | {"num_local_experts": config.expert_count, "intermediate_size": config.expert_width}
+    return keys | {
+        "num_experts": config.expert_count,
+        "moe_intermediate_size": config.expert_width,
+        "norm_topk_prob": config.router.renormalise,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": config.dense_layers,
+    }
+
+
+def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
+    """With the keys of transformers 4, which 5 reads too. It insists that a float be written as one."""
+    keys: dict[str, Any] = {
+        "architectures": [_CLASSES[family.hugging_face_names[0]]],
+        "model_type": family.hugging_face_names[0],
+        "vocab_size": config.vocabulary_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.dense_width,
+        "num_hidden_layers": config.layer_count,
+        "num_attention_heads": config.head_count,
+        "num_key_value_heads": config.key_head_count,
+        "head_dim": config.head_size,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "rms_norm_eps": float(config.norm_epsilon),
+        "tie_word_embeddings": config.tied_embeddings,
+        "max_position_embeddings": config.max_positions,
+        "rope_theta": float(config.rope_theta),
+    }
+    if yarn := config.yarn:
+        numbers = {name: float(value) for name, value in asdict(yarn).items() if value is not None}
+        del numbers["original_positions"]
+        keys["rope_scaling"] = {
+            "rope_type": "yarn",
+            "original_max_position_embeddings": yarn.original_positions,
+        } | numbers
+    if family.has_multipliers:
+        keys["logits_scaling"], keys["residual_multiplier"] = float(config.logit_divisor), float(config.residual_scale)
+        keys["embedding_multiplier"] = float(config.embedding_scale)
+        keys["attention_multiplier"] = float(config.attention_scale or config.head_size**-0.5)
+    return keys | (_expert_keys(config, family) if family.has_experts else {})
+
+
+def _token_keys(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """A null is written out, or the class would supply an id of its own."""
+    ends = checkpoint.end_ids | (tokenizer.end_ids if tokenizer else set())
+    named = tokenizer.eos_id if tokenizer else None
+    in_order = sorted(
+        (id_ for id_ in ends if id_ in range(checkpoint.config.vocabulary_size)), key=lambda id_: (id_ != named, id_)
+    )
+    return {"bos_token_id": tokenizer.bos_id if tokenizer else None, "eos_token_id": in_order or None}
+
+
+class _Home(NamedTuple):
+    """Where one matrix goes."""
+
+    tensor: str
+    shape: tuple[int, ...]  # of that tensor
+    place: int = 0  # among the matrices of this size in it
+
+
+def _homes(mixture: str, name: WeightName, shape: tuple[int, ...]) -> list[_Home]:
+    (layer, role), names = name, Names()
+    if len(shape) < 3:
+        return [_Home(names.single(layer, role, mixture)[0], shape)]
+    count, rows, columns = shape
+    if mixture != GRANITE_MIXTURE:
+        return [_Home(names.numbered(layer, mixture, role).format(expert), shape[1:]) for expert in range(count)]
+    inward, outward = names.fused(layer, mixture)[-1]
+    if role == "down":
+        return [_Home(outward, shape, expert) for expert in range(count)]
+    return [_Home(inward, (count, 2 * rows, columns), 2 * expert + (role == "up")) for expert in range(count)]
+
+
+@contextmanager
+def writing_hugging_face(
+    checkpoint: Checkpoint, path: Path, type_name: str
+) -> Iterator[Callable[[WeightName, int, np.ndarray], None]]:
+    """Writes all but the weights. Each is to be given in runs of one matrix's rows, by their first byte in it."""
+    family, shapes = family_in_transformers(checkpoint.config), weight_shapes(checkpoint.config)
+    tokenizer = checkpoint.load_tokenizer() if checkpoint.load_tokenizer else None
+    tokenizer_files, tokens = tokenizer and tokenizer_as_files(tokenizer), _token_keys(checkpoint, tokenizer)
+    homes = {name: _homes(mixture_of(family), name, shape) for name, shape in shapes.items()}
+    table = {home.tensor: (type_name, home.shape) for own in homes.values() for home in own}
+
+    def write_rows(name: WeightName, start: int, data: np.ndarray) -> None:
+        matrix, within = divmod(start, size := stored_bytes(type_name, shapes[name][-2:]))
+        home = homes[name][matrix]
+        write(home.tensor, home.place * size + within, data)
+
+    with writing_folder(path) as folder, writing_shards(folder, table) as write:
+        settings = _config_keys(checkpoint.config, family) | tokens | {"torch_dtype": FLOAT_TYPES[type_name].name}
+        write_json(folder / "config.json", settings)
+        write_json(folder / "generation_config.json", tokens)
+        if tokenizer_files:
+            write_text(folder / "tokenizer.json", tokenizer_files[0])
+            write_json(folder / "tokenizer_config.json", tokenizer_files[1])
+        yield write_rows

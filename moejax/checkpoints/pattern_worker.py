@@ -1,0 +1,26 @@
+"""Matches an adapter's regular expressions in a process of its own, since Python cannot interrupt one.
+
+This file runs as a script and imports nothing from moejax.
+"""
+
+import json
+import re
+import resource
+import signal
+import sys
+
+SECONDS = 5
+MEMORY_BYTES = 1 << 30
+
+
+def _first_matches(patterns: list[str], names: list[str]) -> list[int | None]:
+    compiled = [re.compile(pattern) for pattern in patterns]
+    return [next((index for index, each in enumerate(compiled) if each.fullmatch(name)), None) for name in names]
+
+
+if __name__ == "__main__":
+    request = json.load(sys.stdin)
+    if sys.platform == "linux":  # others do not enforce it
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    signal.alarm(SECONDS)
+    print(json.dumps(_first_matches(*request)))

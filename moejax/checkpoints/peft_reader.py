@@ -1,0 +1,164 @@
+"""An adapter from PEFT's folder."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moejax.checkpoints.adapter_file import Adapter, factor_values
+from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.hugging_face_names import MIXTURES, Names
+from moejax.checkpoints.peft_config import (
+    CONFIG,
+    listed,
+    ranks_and_scales,
+    read_settings,
+    require_known_layout,
+    require_targeted,
+)
+from moejax.checkpoints.peft_layout import PREFIX, WEIGHTS, Target, fused_targets
+from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.safetensors_file import read_shard
+from moejax.checkpoints.settings import Settings
+from moejax.checkpoints.stored import StoredTensor
+from moejax.errors import CheckpointError
+from moejax.model import ModelConfig, weight_shapes
+from moejax.model.weights import WeightName
+from moejax.quant import LowRank, dequantize
+from moejax.quant.packed import FLOAT_TYPES
+
+_EMBEDDING: WeightName = (None, "embedding")
+_HEAD: WeightName = (None, "head")
+_COMPARED_ROWS = 4096  # at a time
+
+
+def is_peft(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in (".safetensors", ".json", ".bin")
+
+
+def _open_weights(path: Path) -> tuple[Settings, TensorPool]:
+    if not path.exists():
+        raise CheckpointError(f"{path}: No such file or directory")
+    folder = path if path.is_dir() else path.parent
+    if path.suffix.lower() == ".json" and path != folder and path.name != CONFIG:
+        raise CheckpointError(f"{path} is not an adapter's {CONFIG}")
+    file = folder / WEIGHTS if path in (folder, folder / CONFIG) else path
+    if not file.exists() or file.suffix.lower() == ".bin":
+        raise CheckpointError(f"{path}: an adapter needs {WEIGHTS}; pickled .bin files are never loaded")
+    settings, tensors = read_settings(folder), read_shard(file)
+    for tensor in tensors:
+        if tensor.type_name not in FLOAT_TYPES:
+            raise tensor.error(f"is {tensor.type_name}, where one of {', '.join(FLOAT_TYPES)} belongs")
+    return settings, TensorPool(file, tensors)
+
+
+def _find(
+    config: ModelConfig, settings: Settings, names: Names, pool: TensorPool
+) -> Iterator[tuple[WeightName, list[Target]]]:
+    """For each adapted weight, its target, or one for each expert. Gate and up may have the same."""
+    shapes, is_parameter = weight_shapes(config), listed(settings, "target_parameters")
+
+    def choices(layer: int | None, role: str, shape: tuple[int, ...]) -> Iterator[list[Target]]:
+        for weight in names.single(layer, role) if len(shape) == 2 else ():
+            yield [Target(weight, shape, is_parameter(weight), role == "embedding" and not is_parameter(weight))]
+        for mixture in MIXTURES if len(shape) == 3 else ():
+            weights = names.fused(layer, mixture)[0]
+            fused = fused_targets(weights, shapes[layer, "down"], list(filter(is_parameter, weights)))
+            yield [target for target in fused if target.weight == weights[role == "down"]]
+            # In transformers 4, each expert was a module.
+            pattern = names.numbered(layer, mixture, role)
+            yield [Target(pattern.format(expert), shape[1:], False) for expert in range(shape[0])]
+
+    for name, shape in ({_HEAD: shapes[_EMBEDDING]} | shapes).items():
+        if found := next((own for own in choices(*name, shape) if any(each.is_in(pool) for each in own)), None):
+            yield name, found
+
+
+def _read_updates(settings: Settings, pool: TensorPool, targets: list[Target]) -> dict[Target, LowRank]:
+    updates, sizes = {}, ranks_and_scales(settings, [target.name for target in targets])
+    for target, (rank, scale) in zip(targets, sizes, strict=True):
+        if len(target.shape) == 3:
+            require_known_layout(settings, square=target.shape[1] == target.shape[2])
+        first, second = map(factor_values, map(pool.take, target.tensors), target.shapes(rank))
+        updates[target] = target.update(first, second, scale)
+    return updates
+
+
+def _stacked(experts: list[LowRank]) -> LowRank:
+    """At the highest of their ranks, and the first one's scale."""
+    rank, scale = max(update.rank for update in experts), experts[0].scale
+    a: Any = np.stack([np.pad(own.a, [(0, rank - own.rank), (0, 0)]) for own in experts])
+    b: Any = np.stack(
+        [np.pad(own.b * np.float32(own.scale / scale), [(0, 0), (0, rank - own.rank)]) for own in experts]
+    )
+    return LowRank(a, b, scale)
+
+
+def _for_weight(role: str, shape: tuple[int, ...], updates: list[LowRank]) -> LowRank:
+    if len(shape) > updates[0].a.ndim:
+        return _stacked(updates)
+    first = shape[1] * (role == "up" and len(shape) == 3)  # a joined update has gate's rows, and then up's
+    return replace(updates[0], b=updates[0].b[..., first : first + shape[-2], :])
+
+
+def _require_tied(settings: Settings, embedding: LowRank | None, head: LowRank | None) -> None:
+    """Our tied head is the embedding with its update. PEFT's has an update of its own."""
+    if embedding and head:
+        pairs = (embedding.a, head.a), (embedding.b, head.b), (embedding.scale, head.scale)
+        if all(np.array_equal(*pair) for pair in pairs):
+            return
+    if embedding or head:
+        raise CheckpointError(
+            f"{settings.path.parent}: this model's lm_head is tied to its embed_tokens, so both need the same update "
+            "(PEFT's ensure_weight_tying)"
+        )
+
+
+def _is_copy(copy: StoredTensor, own: StoredTensor) -> bool:
+    """But for rounding to 16 bits."""
+    for first in range(0, own.shape[0], _COMPARED_ROWS):
+        rows = range(first, min(first + _COMPARED_ROWS, own.shape[0]))
+        theirs, ours = (np.asarray(dequantize(tensor.read_rows(0, rows))) for tensor in (copy, own))
+        if not np.allclose(theirs, ours, rtol=2**-7, atol=2**-24):
+            return False
+    return True
+
+
+def _take_copies(checkpoint: Checkpoint, names: Names, pool: TensorPool) -> None:
+    """PEFT saves the embedding and the head whole when it adapts either, and loads them over the model's."""
+    for name in (_EMBEDDING, _HEAD):
+        own, (weight,) = checkpoint.tensors.get(name, checkpoint.tensors[_EMBEDDING]), names.single(*name)
+        labels = PREFIX + weight, f"{PREFIX}{weight.removesuffix('weight')}base_layer.weight"
+        for copy in (pool.take(label) for label in labels if label in pool):
+            if copy.shape != own.shape:
+                raise copy.error(f"has shape {copy.shape}, where this model's {name[1]} has {own.shape}")
+            if _is_copy(copy, own):
+                continue
+            if own.type_name in FLOAT_TYPES:
+                raise copy.error(f"would replace this model's {name[1]}, which an adapter cannot do")
+            message = f"{pool.origin}: {copy.name} is not used; the model keeps its own {name[1]}, in {own.type_name}"
+            warnings.warn(message, stacklevel=2)
+
+
+def read_peft(path: Path, checkpoint: Checkpoint) -> Adapter:
+    """From a folder, or either of its two files."""
+    config, (settings, pool) = checkpoint.config, _open_weights(path)
+    names, shapes = Names.used_in([name.removeprefix(PREFIX) for name in pool]), weight_shapes(config)
+    found = dict(_find(config, settings, names, pool))
+    updates = _read_updates(settings, pool, list(dict.fromkeys(each for own in found.values() for each in own)))
+    adapter = {
+        name: _for_weight(name[1], shapes.get(name, shapes[_EMBEDDING]), [updates[target] for target in own])
+        for name, own in found.items()
+    }
+    if config.tied_embeddings:
+        _require_tied(settings, adapter.get(_EMBEDDING), adapter.pop(_HEAD, None))
+    chosen = (target for name in adapter for target in found[name])
+    require_targeted(settings, [target.name for target in chosen if not target.is_parameter])
+    _take_copies(checkpoint, names, pool)
+    pool.require_all_taken()
+    if not adapter:
+        raise CheckpointError(f"{path} adapts no weight")
+    return adapter
