@@ -53,13 +53,14 @@ def write_peft(path: Path, config: ModelConfig, adapter: Adapter) -> None:
     updates = dict(_targets(config, adapter))
     modules = {target.name: update for target, update in updates.items() if not target.is_parameter}
     parameters = {target.name: update for target, update in updates.items() if target.is_parameter}
+    tied = config.tied_embeddings and (None, "embedding") in adapter
     table = {
         name: ("F32", shape)
         for target, update in updates.items()
         for name, shape in zip(target.tensors, target.shapes(update.rank), strict=True)
     }
     with writing_folder(path) as folder, writing_files(folder, {WEIGHTS: table}) as write:
-        write_json(folder / CONFIG, settings_for(modules, parameters))
+        write_json(folder / CONFIG, settings_for(modules, parameters) | {"ensure_weight_tying": tied})
         for target, update in updates.items():
             for name, factor in zip(target.tensors, target.stored(update), strict=True):
                 write(name, 0, np.asarray(factor, np.float32))

@@ -49,6 +49,8 @@ THEIRS = {
     "one layer": ("dense", {"target_modules": ["v_proj", "gate_proj"], "layers_to_transform": [1]}),
 }
 
+UNMERGED = ("our dense", "their every matrix", "their tied")  # the rest run their base's programs, and compile none
+
 
 def _padded_vocabulary():
     """With a token that begins every text, and unused ones at the end."""
@@ -96,6 +98,8 @@ def exchange(tmp_path_factory):
 
 
 def _assert_same_logits(exchange, key, lm, base=None):
+    if base and key not in UNMERGED:
+        lm = lm.merge_adapter()
     error = nmse(lm.logits(IDS), exchange.answers[key])
     print(f"{key}: {error:.1e}")
     assert error < 1e-9
