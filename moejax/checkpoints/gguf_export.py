@@ -96,7 +96,7 @@ def gguf_metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
     if config.expert_counts:
         raise CheckpointError(
             f"GGUF needs as many experts in every layer, and this model has {min(config.expert_counts)} to "
-            f"{config.expert_count}; save it to a folder"
+            f"{config.expert_count}; save it to a folder, with Orbax"
         )
     carried = _still_true(checkpoint, family)
     keys = _standard_keys(config, family) | ({} if "tokenizer.ggml.model" in carried else _tokenizer_keys(checkpoint))

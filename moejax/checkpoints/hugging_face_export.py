@@ -99,7 +99,7 @@ def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
     if family.has_multipliers:
         keys["logits_scaling"], keys["residual_multiplier"] = float(config.logit_divisor), float(config.residual_scale)
         keys["embedding_multiplier"] = float(config.embedding_scale)
-        keys["attention_multiplier"] = float(config.attention_scale or config.head_size**-0.5)
+        keys["attention_multiplier"] = float(config.score_scale)
     return keys | (_expert_keys(config, family) if family.has_experts else {})
 
 

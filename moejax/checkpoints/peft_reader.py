@@ -39,16 +39,21 @@ def is_peft(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in (".safetensors", ".json", ".bin")
 
 
+def peft_files(path: Path) -> tuple[Path, Path]:
+    """The settings and the weights, from their folder or either of them."""
+    folder = path if path.is_dir() else path.parent
+    return folder / CONFIG, folder / WEIGHTS if path in (folder, folder / CONFIG) else path
+
+
 def _open_weights(path: Path) -> tuple[Settings, TensorPool]:
     if not path.exists():
         raise CheckpointError(f"{path}: No such file or directory")
-    folder = path if path.is_dir() else path.parent
-    if path.suffix.lower() == ".json" and path != folder and path.name != CONFIG:
+    config, file = peft_files(path)
+    if path.suffix.lower() == ".json" and path not in (config, config.parent):
         raise CheckpointError(f"{path} is not an adapter's {CONFIG}")
-    file = folder / WEIGHTS if path in (folder, folder / CONFIG) else path
     if not file.exists() or file.suffix.lower() == ".bin":
         raise CheckpointError(f"{path}: an adapter needs {WEIGHTS}; pickled .bin files are never loaded")
-    settings, tensors = read_settings(folder), read_shard(file)
+    settings, tensors = read_settings(config.parent), read_shard(file)
     for tensor in tensors:
         if tensor.type_name not in FLOAT_TYPES:
             raise tensor.error(f"is {tensor.type_name}, where one of {', '.join(FLOAT_TYPES)} belongs")

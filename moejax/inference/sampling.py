@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from moejax.errors import require_integer, require_number
-from moejax.inference.shortlists import Shortlist, all_sorted, best_by_ranking, best_by_top_k
+from moejax.inference.shortlists import Shortlist, all_sorted, best_by_ranking, best_by_top_k, log_total_by_groups
 from moejax.jax_settings import numpy_rules
 from moejax.parallel import Partition
 
@@ -120,7 +120,8 @@ def sample(logits: Array, seen: Array, latest: Array, table: Array, on_gpu: bool
     # In halves, since XLA makes one launch of a scatter, but three of a single update.
     seen = seen.at[slots.repeat(2), tokens.repeat(2)].add(0.5, mode="drop", wrap_negative_indices=False)
     changes = jnp.where(slots[:, None] == jnp.arange(len(latest)), tokens[:, None] - latest, 0)
-    logprobs = logits[jnp.arange(len(logits)), tokens] - jax.nn.logsumexp(logits, axis=1)
+    log_total: Any = log_total_by_groups if on_gpu else jax.nn.logsumexp
+    logprobs = logits[jnp.arange(len(logits)), tokens] - jax.vmap(log_total)(logits)
     return Drawn(tokens, logprobs), seen, latest + changes.sum(axis=0, dtype=jnp.int32)
 
 

@@ -1,6 +1,6 @@
 """A vocabulary's likeliest tokens, in order. Ties go to the lower id."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -40,6 +40,23 @@ def _merged(first: tuple[Array, ...], second: tuple[Array, ...]) -> tuple[Array,
     return peak, shares[0] + shares[1], coldness
 
 
+def _in_groups(logits: Array) -> Array:
+    padded = jnp.pad(jnp.maximum(logits, _LOWEST), (0, -len(logits) % SHORTLIST), constant_values=_LOWEST)
+    return padded.reshape(-1, SHORTLIST)
+
+
+def _peaks_and_sums(logits: Array, sums: Any, coldness: Any) -> tuple[Array, Array]:
+    """Over the last axis, in one pass."""
+    operands = logits, jnp.broadcast_to(sums, logits.shape), jnp.full_like(logits, coldness)
+    return lax.reduce(operands, tuple(map(jnp.float32, (_LOWEST, 0, 0))), _merged, [logits.ndim - 1])[:2]
+
+
+def log_total_by_groups(logits: Float32[Array, " vocabulary"]) -> Float32[Array, ""]:
+    """`logsumexp` for a GPU, where XLA's takes five launches."""
+    peak, total = _peaks_and_sums(*_peaks_and_sums(_in_groups(logits), jnp.float32(1), 1), 1)
+    return peak + jnp.log(total)
+
+
 def _ranks(scores: Array, ids: Array) -> Array:
     return ((scores > scores[:, None]) | ((scores == scores[:, None]) & (ids < ids[:, None]))).sum(axis=1)
 
@@ -59,11 +76,8 @@ def best_by_ranking(logits: Float32[Array, " vocabulary"], temperature: Float32[
     The best 64 tokens lie in the 64 groups that have the highest peaks. Groups, and then their tokens, are few enough
     to compare every pair.
     """
-    padded = jnp.pad(jnp.maximum(logits, _LOWEST), (0, -len(logits) % SHORTLIST), constant_values=_LOWEST)
-    groups, nothing = padded.reshape(-1, SHORTLIST), tuple(map(jnp.float32, (_LOWEST, 0, 0)))
-    peaks, sums, _ = lax.reduce(
-        (groups, jnp.ones_like(groups), jnp.full_like(groups, 1 / temperature)), nothing, _merged, [1]
-    )
+    groups = _in_groups(logits)
+    peaks, sums = _peaks_and_sums(groups, jnp.float32(1), 1 / temperature)
     numbers = jnp.arange(len(groups), dtype=jnp.int32)
     totals = (sums * jnp.exp(jnp.minimum(peaks - peaks[:, None], 0) / temperature)).sum(
         axis=1

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from moejax.checkpoints import open_checkpoint
+from moejax.checkpoints.peft_reader import is_peft, peft_files
 from moejax.checkpoints.stored import open_file
 from moejax.runs.config import SAMPLES, TASK_FILE
 from moejax.runs.schema import Experiment
@@ -42,11 +43,19 @@ def _weights_identity(source: str) -> dict[str, object]:
     return {"bytes": sum(path.stat().st_size for path in paths), "sha256_of_pieces": summary.hexdigest()}
 
 
+def _adapter_files(name: str | None) -> list[str]:
+    return [] if name is None else list(map(str, peft_files(Path(name)))) if is_peft(Path(name)) else [name]
+
+
 def data_files(experiments: Iterable[Experiment]) -> list[str]:
     names: list[str | None] = []
     for each in experiments:
         tasks = (name for step in each.steps if step.lm_eval for name in step.lm_eval.tasks)
-        names += [*each.data.values(), each.model.adapter, *(name for name in tasks if name.endswith(TASK_FILE))]
+        names += [
+            *each.data.values(),
+            *_adapter_files(each.model.adapter),
+            *(name for name in tasks if name.endswith(TASK_FILE)),
+        ]
     return list(dict.fromkeys(filter(None, names)))
 
 

@@ -80,6 +80,7 @@ class Quantize:
 @dataclass(frozen=True, kw_only=True)
 class Finetune(Training):
     data: str
+    distil: bool = False  # from the model as it was before the first step
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -102,7 +102,7 @@ def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
 
 def _finetune(bench: Workbench, step: schema.Finetune, task: Task) -> Measures:
     settings = asdict(step)
-    data = bench.text(settings.pop("data"))
+    data, settings["teacher"] = bench.text(settings.pop("data")), bench.original if settings.pop("distil") else None
     bench.lm = finetune(bench.lm, data, checkpoint_dir=task.folder / "checkpoints", callback=task.log, **settings)
     history: Any = bench.lm.history
     if not task.done:

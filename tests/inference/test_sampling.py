@@ -4,6 +4,7 @@ import pytest
 
 from moejax import MoejaxError
 from moejax.inference.sampling import NOT_FINITE, Sampler, Sampling, _all_rows_at_once, _row_by_row
+from moejax.inference.shortlists import log_total_by_groups
 from moejax.kernels import Kernels
 from moejax.parallel import Partition
 from tests.support.numpy_model import softmax
@@ -102,3 +103,6 @@ def test_a_gpu_draws_the_same_tokens_without_sorting(rng, vocabulary):
     got, want = (np.asarray(jax.jit(way)(seen, logits, table)) for way in (_all_rows_at_once, _row_by_row))
     np.testing.assert_array_equal(want[32:35], NOT_FINITE)
     np.testing.assert_array_equal(got[table[:, 0] < 2], want[table[:, 0] < 2])
+    finite = np.r_[:32, 35:rows]
+    totals = jax.vmap(log_total_by_groups)(logits[finite])
+    np.testing.assert_allclose(totals, np.logaddexp.reduce(np.float64(logits[finite]), axis=1), atol=1e-5)

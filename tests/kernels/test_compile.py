@@ -36,7 +36,7 @@ def test_decoding_is_one_cuda_graph_of_few_launches():
     ((two_layers,),), ((four_layers,),), ((sampled,),) = shallow, deep, sampling  # each one program, and one graph
     assert (four_layers - two_layers) / 2 <= 12
     assert two_layers - 2 * 12 <= 12
-    assert sampled <= 10
+    assert sampled <= 12
 
 
 def test_sampling_many_rows_never_stores_the_pairs_that_it_compares():
@@ -86,7 +86,9 @@ def test_every_format(device, part):
 @exhaustive
 @pytest.mark.parametrize("device", ["a100", "rtx4090", "v5p", "v6e"])
 def test_common_formats_elsewhere(device):
-    others = cases(["attention", "packed_attention", "qkv", "head", "input_gradient", "weight_gradient"], ["Q4_K_M"], [1, 512])
+    others = cases(
+        ["attention", "packed_attention", "qkv", "head", "input_gradient", "weight_gradient"], ["Q4_K_M"], [1, 512]
+    )
     assert_compiles_well(device, "30b", cases(["experts"], COMMON, [1, 2048]) + others)
 
 

@@ -34,6 +34,7 @@ def assert_lowers_well(chip, outline, name, tokens, count=None):
         ("step", 2048),
         ("experts", 256),
         ("experts", 512),
+        ("packed_attention", 2048),
         ("input_gradient", 8192),
         ("weight_gradient", 8192),
     ],

@@ -68,6 +68,44 @@ def gradients(folder, ids, balance_loss, saved_to):
     return [result.loss.item(), result.aux_loss.item()]
 
 
+def hooks(folder, clean, corrupt):
+    """What experiments/interpret.py measures, by hooks on the input of each layer and of the final norm."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    places = [*model.model.layers, model.model.norm]
+
+    def run(ids, change=lambda layer, x: x):
+        seen = []
+
+        def hook(_, arguments):
+            seen.append(change(len(seen), arguments[0]))
+            return seen[-1], *arguments[1:]
+
+        handles = [place.register_forward_pre_hook(hook) for place in places]
+        logits = model(torch.tensor([ids]), use_cache=False).logits[0, -1]
+        for handle in handles:
+            handle.remove()
+        return logits, torch.cat(seen)
+
+    (answers, good), (others, bad) = run(clean), run(corrupt)
+
+    def lead(logits):
+        return logits[..., answers.argmax()] - logits[..., others.argmax()]
+
+    def patched(layer, token):
+        chosen = (torch.arange(len(clean)) == token)[:, None]
+        return lead(
+            run(corrupt, lambda at, x: torch.where(chosen, good[at], x) if at == layer else x)[0] - others
+        ).item()
+
+    nudges = torch.zeros_like(good, requires_grad=True)
+    lead(run(corrupt, lambda at, x: x + nudges[at])[0]).backward()
+    return {
+        "Lens": lead(model.lm_head(model.model.norm(good)) / getattr(model.config, "logits_scaling", 1)).tolist(),
+        "Patching": [[patched(layer, token) for token in range(len(clean))] for layer in range(len(places))],
+        "Gradient": (nudges.grad * (good - bad)).sum(-1).tolist(),
+    }
+
+
 def _multimodal_model(kind, text):
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": [0]}
     parts = {"text_config": text, "vision_config": vision | {"out_hidden_size": text["hidden_size"]}}
