@@ -109,11 +109,13 @@ def test_each_position_is_edited_once_in_prefill_and_decoding(anywhere):
     assert_replies_follow(view, [IDS[:8], IDS[20:59]], lambda ids: forward(SMALL, VALUES, ids, edit=edit))
 
 
+@slow
 def test_state_follows_each_sequence_through_rows_slots_and_shared_beginnings(anywhere):
     prompts = [IDS[:70], IDS[:75], IDS[5:8], [*IDS[:69], 7, 7], IDS[9:10]]
     assert_replies_follow(with_running_mean(anywhere), prompts, by_running_mean, batch_size=2)
 
 
+@slow
 def test_state_skips_padding_restarts_with_a_segment_and_lives_in_the_cache(small):
     view, segments = with_running_mean(small), np.array([0, 1, 1, 0, 1, 1, 2, 2, 2, 0])
     got = view.logits(IDS[:10], segments)
@@ -173,6 +175,7 @@ class OwnRouter(nnx.Module):
         return at.mlp_in @ self.weight[...].T
 
 
+@slow
 def test_gradients_reach_a_module_as_they_reach_the_weight_that_it_stands_for(anywhere):
     name = "blk.2.ffn_gate_inp.weight"
     weights, ids = anywhere.tensors(name), IDS[:64].reshape(2, 32)
@@ -191,6 +194,7 @@ def test_gradients_reach_a_module_as_they_reach_the_weight_that_it_stands_for(an
 
 
 @pytest.mark.parametrize("stray", [10, -2])
+@slow
 def test_an_id_that_names_no_expert_raises_or_under_jit_gives_nan(small, stray):
     view = small.edit(
         "expert_ids", Partial(lambda id_, x, at: jnp.where(at.positions[..., None] == 3, id_, x), stray), 2

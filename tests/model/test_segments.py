@@ -65,6 +65,7 @@ def test_a_padded_batch_decodes_from_a_cache_and_steps_back(anywhere, book):
         anywhere.model(IDS, cache=first, segments=SEGMENTS)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_packed_batch_is_the_sum_of_its_sequences(small):
     def gradient(ids, segments=None):
         loss = jax.grad(lambda w: small.replace(w).trace(ids, segments=segments).logprobs.sum())
@@ -75,6 +76,7 @@ def test_the_gradient_of_a_packed_batch_is_the_sum_of_its_sequences(small):
     assert nmse(gradient(IDS[1], SEGMENTS[1]), want) < 1e-9
 
 
+@pytest.mark.slow
 def test_a_loss_never_holds_all_the_logits(small):
     wide = small.replace(dict.fromkeys(["token_embd.weight", "output.weight"], np.zeros((50_000, 96))))
     gradient = jax.jit(jax.grad(lambda w, lm, ids: lm.replace(w).trace(ids).logprobs.sum()))

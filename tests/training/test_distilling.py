@@ -1,3 +1,6 @@
+import csv
+import json
+
 import numpy as np
 import pytest
 from jax.tree_util import Partial
@@ -13,6 +16,7 @@ def scale(factor, x, at):
     return x * factor
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_divergence_from_the_teacher_under_frozen_edits(anywhere):
     student = anywhere.route(1).edit("mlp_out", Partial(scale, 0.5), 2)
     tuned = moejax.finetune(student, IDS, teacher=anywhere, steps=12, batch_size=2)
@@ -38,3 +42,15 @@ def test_a_teacher_must_fit_and_a_cache_takes_no_edited_reference(small, small_f
         moejax.finetune(small, IDS, teacher=moejax.load(small_file, mesh={"expert": 2}))
     with pytest.raises(moejax.MoejaxError, match="may have no edits"):
         moejax.compare(small, small.edit("mlp_out", Partial(scale, 2)), IDS, cache=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_run_distils_from_its_own_start_which_may_have_a_peft_adapter(small, small_file, tmp_path):
+    small.lora(2).save_adapter(tmp_path / "adapter", format="peft")
+    (tmp_path / "text.txt").write_text("Some words to learn from.")
+    steps = [{"finetune": {"data": "train", "steps": 1, "distil": True}}]
+    config = {"model": {"source": str(small_file), "adapter": "adapter"}, "data": {"train": "text.txt"}, "steps": steps}
+    (tmp_path / "run.yaml").write_text(json.dumps(config | {"output": str(tmp_path / "out")}))
+    moejax.run(tmp_path / "run.yaml")
+    (row,) = csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines())
+    assert [abs(float(value)) < 1e-5 for name, value in row.items() if "first_loss" in name] == [True]
