@@ -27,7 +27,7 @@ def merged(lm: moejax.LanguageModel, stats: moejax.ExpertStats, gone: list[tuple
     return lm
 
 
-def main(model: str, train: Path, test: Path, steps: int = 60, chunks: int = 16, context: int = 512) -> None:
+def main(model: str, train: Path, test: Path, steps: int = 40, chunks: int = 32, context: int = 256) -> None:
     lm = moejax.load(model)
     stats = moejax.expert_stats(lm, train, context=context, chunks=chunks)
     gone = stats.lowest("reap", 0.25)

@@ -33,7 +33,7 @@ from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session
 from moejax.inference.reply import Completion, Request
 from moejax.inference.runner import Runner
 from moejax.inference.trace import Trace, stack_layers
-from moejax.model import Cache, Decoder, ModelConfig
+from moejax.model import Cache, Decoder, ModelConfig, Routing
 from moejax.model.edits import Edit
 from moejax.model.points import points_to_record
 from moejax.model.routing import expert_table
@@ -176,6 +176,12 @@ class LanguageModel:
         edit = self.model.setup.partition.replicate(Edit.of(self.config, point, fn, layers, state))
         return replace(self, model=self.model.with_edits((*self.model.edits, edit)))
 
+    def unedited(self) -> "LanguageModel":
+        """The same weights, without the edits and routing that no file can hold."""
+        count = self.model.routing.experts_per_token
+        routing = Routing(count if isinstance(count, int) else None)
+        return replace(self, model=self.model.with_edits(()).with_routing(routing))
+
     def tensors(self, match: str = "") -> dict[str, Float32[Array, "..."]]:
         """Decoded copies of those in whose names a regular expression is found. An adapter's are apart."""
         return decoded_tensors(self.model, match)
@@ -258,10 +264,7 @@ class LanguageModel:
         """For writing, which must lose nothing in silence."""
         if self.model.edits or not self.model.routing.is_one_count:
             lost = "edits" if self.model.edits else "routing other than one number of experts per token"
-            raise MoejaxError(
-                f"a file cannot hold this view's {lost}; save a model without, "
-                "into which `replace` can bring this one's `tensors`"
-            )
+            raise MoejaxError(f"a file cannot hold this view's {lost}; `unedited()` gives its weights alone")
         return self._described(self._config_in_use())
 
     def _described(self, config: ModelConfig) -> Checkpoint:

@@ -36,12 +36,12 @@ class Picked(NamedTuple):
 
 
 def _floats(label: str, given: Any) -> Any:
-    """A host array is copied, since its owner may go on to change it."""
+    """A copy, since its owner may go on to change or donate the array."""
     values = given if isinstance(given, jax.Array | np.ndarray) else np.asarray(None)
     if not jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.kind not in "biu":
         raise MoejaxError(f"{label} takes an array of numbers, or None to remove it, not {given!r:.60}")
     dtype = jnp.bfloat16 if values.dtype == jnp.bfloat16 and values.ndim > 1 and "lora_" not in label else jnp.float32
-    return values.astype(dtype)
+    return jnp.array(values, dtype) if isinstance(values, jax.Array) else values.astype(dtype)
 
 
 def _after(before: Mapping[str, Named], changes: Mapping[str, Any]) -> dict[str, Named]:

@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Set
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from tqdm.auto import tqdm
 
 from moejax.errors import MoejaxError
+from moejax.inference.reading import recorded_row
 from moejax.inference.reply import Reply, Request, score
 from moejax.inference.runner import Runner
 from moejax.inference.sampling import NOT_FINITE, Drawn, Sampler, Sampling
@@ -200,10 +200,8 @@ class Engine:
 
     def _record(self, launched: _Launched) -> None:
         for index, (row, reply) in enumerate(zip(launched.rows, launched.replies, strict=True)):
-            if (points := reply.request.record) and not reply.done:
-                layers = [{p: seen[p] for p in points if p in seen} for seen in launched.step.observations]
-                own = index, slice(len(row.ids))
-                reply.recorded.append(jax.tree.map(lambda a: np.asarray(a)[own].copy(), (launched.step.hidden, layers)))  # noqa: B023
+            if reply.request.record and not reply.done:
+                reply.recorded.append(recorded_row(self.runner, launched.step, index, row, reply.request.record))
 
     def _score_prompts(self, launched: _Launched) -> None:
         wanted = [

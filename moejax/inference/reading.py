@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +12,8 @@ from jaxtyping import Float32
 
 from moejax.inference.reply import Reply
 from moejax.inference.runner import SMALLEST_CHUNK, Runner, bucket
-from moejax.inference.trace import FILLERS, Trace, padded_alike
+from moejax.inference.step import Row, Step
+from moejax.inference.trace import Trace
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.memory import require_memory
 from moejax.kernels.shapes import require_shape
@@ -22,7 +22,7 @@ from moejax.model.decoder import begin
 from moejax.model.ends import Ends
 from moejax.model.inputs import Tokens, as_array, checked_segments, is_traced
 from moejax.model.losses import log_probabilities
-from moejax.model.points import layers_with, width_of
+from moejax.model.points import BY_SLOT, layers_with, width_of
 from moejax.model.stages import Passed
 from moejax.parallel.watchdog import watched
 from moejax.quant.packed import aligned_empty
@@ -79,7 +79,8 @@ def unembed(runner: Runner, hidden: Any) -> Float32[Array, "*tokens vocabulary"]
     for block in runner.logits(hidden.reshape(-1, config.hidden_size).astype(np.float32)):
         logits[filled : filled + len(block)] = block
         filled += len(block)
-    return jax.device_put(logits.reshape(*hidden.shape[:-1], shape[1]), runner.device)
+    with jax.default_device(runner.device):  # and not committed to it, so that a mesh can take them
+        return jax.device_put(logits.reshape(*hidden.shape[:-1], shape[1]))
 
 
 def _require_room_for_logits(runner: Runner, tokens: int) -> None:
@@ -128,15 +129,23 @@ def trace(runner: Runner, ids: Any, segments: Any, points: tuple[str, ...]) -> T
     return _assembled(runner, tokens, shape, passed.x, passed.observations)
 
 
-def _joined(count: int, path: Any, *pieces: np.ndarray) -> np.ndarray:
-    """Steps differ in their slots for experts, if a neighbour asked for more."""
-    return np.concatenate(padded_alike(pieces, FILLERS.get(getattr(path[-1], "key", ""), 0), but_for=1))[None, :count]
+def recorded_row(runner: Runner, step: Step, index: int, row: Row, points: Sequence[str]) -> Any:
+    """With its own slots for experts, however many a neighbour asked for."""
+    model, tokens = runner.model, (index, slice(len(row.ids)))
+    counts = dict(zip(model.config.sparse_layers, model.routing.counts(model.config), strict=True))
+
+    def own(layer: int, point: str, array: Array) -> np.ndarray:
+        slots = row.experts_per_token or counts[layer] if point in BY_SLOT else None
+        return np.asarray(array)[tokens][:, :slots].copy()
+
+    layers = [{p: own(at, p, seen[p]) for p in points if p in seen} for at, seen in enumerate(step.observations)]
+    return np.asarray(step.hidden)[tokens].copy(), layers
 
 
 def trace_of_reply(runner: Runner, reply: Reply) -> Trace:
     """Of its prompt, and all its tokens but the last."""
     ids: Any = np.array([reply.request.prompt + reply.token_ids[:-1]], np.int32)
-    hidden, layers = jax.tree.map_with_path(partial(_joined, ids.size), *reply.recorded)
+    hidden, layers = jax.tree.map(lambda *pieces: np.concatenate(pieces)[None, : ids.size], *reply.recorded)
     tokens = _in_a_bucket(Tokens(ids))
     hidden = np.pad(hidden, ((0, 0), (0, tokens.ids.size - ids.size), (0, 0)))
     return _assembled(runner, tokens, (ids.size,), hidden, layers)

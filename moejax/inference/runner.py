@@ -15,7 +15,7 @@ from moejax.kernels.attention import CACHE_BLOCK
 from moejax.model import Cache, Decoder, Routing
 from moejax.model.activations import NOTHING, Observer
 from moejax.model.ends import Ends
-from moejax.model.inputs import as_array
+from moejax.model.inputs import as_array, is_traced
 from moejax.model.steering import refuse_strays
 
 # Padding to these costs less than compiling more shapes would.
@@ -69,7 +69,9 @@ class Runner:
         """For tables of this size and caches like this one."""
         key = cache.capacity, len(cache.lengths), height, tokens, most_experts, observer, logits
         if key not in self._steps:
-            if (replay := self.model.routing.replay) is not None and replay.shape[1] > 1:
+            if is_traced(self.model):
+                raise MoejaxError("under jit or grad a model can be run only by logits, trace, unembed and lm.model")
+            if (replay := self.model.routing.replay) is not None and len(replay.absent) > 1:
                 raise MoejaxError("a recording of several sequences can be replayed only by logits, trace and lm.model")
             stages = self.placed.stages(observer, most_experts)
             operands = cache.layers, as_table([], height, tokens), cache.lengths

@@ -20,19 +20,16 @@ from moejax.model.inputs import is_traced
 from moejax.model.losses import RouterSums
 from moejax.model.points import ROUTING, checked_layers
 
-FILLERS = {"expert_ids": NO_EXPERT, "router_logits": -np.inf}  # where a layer has fewer than others; otherwise 0
-
-
-def padded_alike(arrays: Sequence[Any], filler: float, but_for: int = 0) -> list[Any]:
-    """To the largest size on each axis, after the first so many."""
-    largest, numpy = np.max([array.shape for array in arrays], axis=0), jnp if is_traced(arrays) else np
-    gaps = [[(0, gap * (axis >= but_for)) for axis, gap in enumerate(largest - array.shape)] for array in arrays]
-    return [numpy.pad(array, gap, constant_values=filler) for array, gap in zip(arrays, gaps, strict=True)]
+_FILLERS = {"expert_ids": NO_EXPERT, "router_logits": -np.inf}  # where a layer has fewer than others; otherwise 0
 
 
 def stack_layers(arrays: Sequence[Any], filler: float) -> Any:
     """Layers may differ in their experts, and in how many a token takes."""
-    return (jnp if is_traced(arrays) else np).stack(padded_alike(arrays, filler))
+    largest, numpy = np.max([array.shape for array in arrays], axis=0), jnp if is_traced(arrays) else np
+    gaps = [[(0, gap) for gap in (0, *(largest - array.shape))] for array in arrays]
+    return numpy.concatenate(
+        [numpy.pad(a[None], to, constant_values=filler) for a, to in zip(arrays, gaps, strict=True)]
+    )
 
 
 @partial(jax.jit, static_argnums=0)
@@ -66,7 +63,7 @@ class Trace:
         if point not in self._recorded:
             raise MoejaxError(f"{point!r} was not recorded; pass record=[{point!r}]")
         found = [self._recorded[point][each] for each in layers]
-        return stack_layers(found, FILLERS.get(point, 0)) if layer is None else found[0]
+        return stack_layers(found, _FILLERS.get(point, 0)) if layer is None else found[0]
 
     def _routing(self, point: str) -> Any:
         if self.layers:

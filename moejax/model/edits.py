@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from moejax.errors import MoejaxError
 from moejax.model.activations import At
 from moejax.model.config import ModelConfig
-from moejax.model.points import checked_layers
+from moejax.model.points import POINTS, checked_layers
 
 
 @jax.tree_util.register_dataclass
@@ -45,14 +45,19 @@ class Edit:
 def _copy(leaf: Any) -> Array:
     if not isinstance(leaf, Array | np.ndarray | np.generic | Number):
         raise MoejaxError(f"an edit's data and state must be arrays or numbers, not {leaf!r:.60}; close over the rest")
-    return leaf if isinstance(leaf, Array) else jnp.asarray(np.array(leaf))
+    return leaf.copy() if isinstance(leaf, Array) else jnp.asarray(np.array(leaf))
 
 
 def _where(condition: Array, new: Any, old: Any) -> Any:
     """The condition has the leading axes."""
     return jax.tree.map(
-        lambda a, b: jnp.where(jnp.expand_dims(condition, range(condition.ndim, b.ndim)), a, b), new, old
+        lambda a, b: jnp.where(jnp.expand_dims(condition, range(condition.ndim, max(a.ndim, b.ndim))), a, b), new, old
     )
+
+
+def _filled(x: Array, real: Array) -> Array:
+    """Padding gets a real token's values. Its own are often zeros, at which a norm's gradient is NaN."""
+    return _where(real, x, lax.stop_gradient(x[jnp.unravel_index(real.argmax(), real.shape)]))
 
 
 def _each(rows: Callable[[Array], Array], x: Array, at: At) -> tuple[Array, dict[str, Array]]:
@@ -67,11 +72,13 @@ class Editing:
         self._name = f"the edit of {edit.point!r} in layer {layer}"
 
     def __call__(self, x: Array, at: At) -> Array:
+        passed = {point: _filled(value, at.mask) for point, value in vars(at).items() if point in POINTS}
+        operands = _filled(x, at.mask), At(**vars(at) | passed)
         if self._edit.first_state is None:
-            return _where(at.mask, self._like(x, self._call(x, at), "its result"), x)
-        run = self._token_by_token if self._slots is None else self._row_by_row
-        self.state, x = run(self.state, x, at)
-        return x
+            new = self._like(x, self._call(*operands), "its result")
+        else:
+            self.state, new = (self._token_by_token if self._slots is None else self._row_by_row)(self.state, *operands)
+        return _where(at.mask, new, x)
 
     def _call(self, *operands: Any) -> Any:
         edit = self._edit
@@ -95,7 +102,7 @@ class Editing:
         if not isinstance(result, tuple) or len(result) != 2 or structure(result[1]) != structure(state):
             raise MoejaxError(f"{self._name} must return (x, state), with a state like the one that it was given")
         after = jax.tree.map(lambda old, new: self._like(old, new, "its state"), state, result[1])
-        return _where(at.mask[:, 0], (after, self._like(x, result[0], "its result")), (state, x))
+        return _where(at.mask[:, 0], after, state), self._like(x, result[0], "its result")
 
     def _token_by_token(self, state: Any, x: Array, at: At) -> tuple[Any, Array]:
         def step(state: Any, token: Any) -> tuple[Any, Array]:

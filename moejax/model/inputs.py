@@ -64,6 +64,8 @@ def checked_tokens(
     ids = np.full(embeddings.shape[:-1], NO_ID) if ids is None else as_array(ids, "the input")
     if not (shape := ids.shape) or not ids.size:
         raise MoejaxError(f"the model needs at least one token, in a list; it was given shape {shape}")
+    if ids.dtype.kind not in "iu":
+        raise MoejaxError(f"token ids are whole numbers, not {ids.dtype}")
     rows = math.prod(shape[:-1]), shape[-1]
     tokens = Tokens(ids.astype(np.int32).reshape(rows), None if segments is None else checked_segments(segments, shape))
     if embeddings is not None:

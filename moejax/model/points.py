@@ -8,6 +8,7 @@ from moejax.model.config import ModelConfig
 
 ROUTING = ("router_logits", "expert_ids", "expert_weights")
 IN_EXPERTS = ("expert_hidden", "expert_outputs")
+BY_SLOT = (*ROUTING[1:], *IN_EXPERTS)
 POINTS = (
     "residual", "queries", "keys", "values", "heads", "mixer_out", "mlp_in", *ROUTING, *IN_EXPERTS, "shared_out",
     "mlp_out",

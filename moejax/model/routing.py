@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from moejax.errors import MoejaxError, require_integer, require_number
 from moejax.kernels import NO_EXPERT
 from moejax.model.config import ModelConfig
 from moejax.model.inputs import as_array, is_traced
+from moejax.model.trip import Trip
 
 _FEWEST_REPLAYED = 512  # recordings are padded to a power of two from here, so that few lengths are compiled
 
@@ -24,6 +25,11 @@ class Steering(NamedTuple):
     mask: Bool[Array, "*layers experts"]  # never chosen, as if pruned
     zero: Bool[Array, "*layers experts"]  # chosen as before, but with weight 0
     top_p: Float32[Array, "*layers"]  # keep the fewest of the chosen that carry this share of their weight
+
+
+class Recorded(NamedTuple):
+    ids: Int32[Array, "*layers batch tokens k"]
+    absent: Bool[Array, "batch tokens"]  # with no expert in any layer; for one layer's tokens, past the last that has
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +42,7 @@ class Routing:
 
     experts_per_token: int | tuple[int, ...] | None = field(default=None, metadata={"static": True})
     steering: Steering | None = None  # whose arrays lead with the sparse layers
-    replay: Int32[Array, "layers batch positions k"] | None = None
+    replay: Recorded | None = None
 
     @property
     def is_one_count(self) -> bool:
@@ -55,17 +61,17 @@ class Routing:
             config.check_experts_per_token(count, layer)
         return counts
 
-    def of_layer(
-        self, index: Int32[Array, ""], experts: int, places: Int32[Array, "batch tokens"]
-    ) -> tuple[Steering | None, Int32[Array, "batch tokens k"] | None]:
-        """The steering and recorded ids of the sparse layer with this index. Past a recording, routing is live."""
+    def of_layer(self, index: Int32[Array, ""], experts: int, trip: Trip) -> tuple[Steering | None, Recorded | None]:
+        """The steering and recording of the sparse layer with this index."""
         steering = jax.tree.map(lambda array: array[index][:experts] if array.ndim > 1 else array[index], self.steering)
         if self.replay is None:
             return steering, None
-        if self.replay.shape[1] not in (1, len(places)):
-            raise MoejaxError(f"{self.replay.shape[1]} sequences were recorded, and {len(places)} are given")
-        at = jnp.arange(self.replay.shape[1])[:, None], places
-        return steering, self.replay[index].at[at].get(mode="fill", fill_value=NO_EXPERT)
+        ids, empty = self.replay
+        if len(empty) not in (1, len(trip.ids)):
+            raise MoejaxError(f"{len(empty)} sequences were recorded, and {len(trip.ids)} are given")
+        ended = lax.cummin(empty.astype(jnp.int32), axis=1, reverse=True) > 0
+        at = jnp.arange(len(empty))[:, None], trip.places_in(empty)
+        return steering, Recorded(ids[index][at], ended.at[at].get(mode="fill", fill_value=True))
 
     def changed(self, config: ModelConfig, experts_per_token: Any, replay: Any, **steering: Any) -> "Routing":
         """Counts, cuts and recordings replace the earlier ones. Biases, masks and zeros add to them."""
@@ -123,6 +129,10 @@ def expert_table(config: ModelConfig, what: str, pairs: Any) -> Bool[np.ndarray,
 
 
 def _bias_table(config: ModelConfig, bias: Any) -> np.ndarray:
+    if is_traced(bias):
+        raise MoejaxError(
+            "`route` takes a bias that is known; under jit or grad, add it with an edit of 'router_logits'"
+        )
     table = np.zeros((len(config.sparse_layers), config.expert_count), np.float32)
     if isinstance(bias, Mapping):
         for pair, value in bias.items():
@@ -169,7 +179,7 @@ def _recording(config: ModelConfig, replay: Any, chosen_count: Any) -> Any:
             "set experts_per_token to say how many count"
         )
     ids = ids.astype(np.int32).reshape(len(layers), -1, *ids.shape[-2:])
-    if is_traced(ids):
-        return ids
-    spare = max(_FEWEST_REPLAYED, 1 << (ids.shape[2] - 1).bit_length()) - ids.shape[2]
-    return np.pad(ids, ((0, 0), (0, 0), (0, spare), (0, 0)), constant_values=NO_EXPERT)
+    if not is_traced(ids):
+        spare = max(_FEWEST_REPLAYED, 1 << (ids.shape[2] - 1).bit_length()) - ids.shape[2]
+        ids = np.pad(ids, ((0, 0), (0, 0), (0, spare), (0, 0)), constant_values=NO_EXPERT)
+    return Recorded(ids, (ids == NO_EXPERT).all(axis=(0, 3)))

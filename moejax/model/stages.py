@@ -82,7 +82,7 @@ class Stage:
         if untouched and (fused := decode_fused(layer, x, state, trip, self.most_experts, limits)):
             return *fused, None
         if self.usual_experts:
-            own = self.routing.of_layer(self.sparse_index, layer.feed_forward.expert_count, trip.recorded_at)
+            own = self.routing.of_layer(self.sparse_index, layer.feed_forward.expert_count, trip)
             changes = routed(changes, layer.setup.config.router, *own, limits, strays)
         seen = Activations(self.number, trip, changes, self.observer.opens_experts)
         return *layer(x, state, trip, self.most_experts, seen), self.observer.function(seen)

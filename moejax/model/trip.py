@@ -71,10 +71,16 @@ class Trip(NamedTuple):
         places = self.starts[:, None] + self._columns
         return self.as_given(places if self.firsts is None else places - self.firsts)
 
-    @property
-    def recorded_at(self) -> Int32[Array, "batch tokens"]:
-        """Where a trace has each token."""
-        return self.positions if self.firsts is None else self._columns
+    def places_in(self, empty: Bool[Array, "#batch places"]) -> Int32[Array, "batch tokens"]:
+        """Where a recording has each token: in its own column if that is empty wherever the row has padding.
+
+        Otherwise the recording left the padding out, as a cache does.
+        """
+        in_order = self.as_given(self.starts[:, None] + self._columns)
+        if self.firsts is None:
+            return in_order
+        gaps = jnp.take_along_axis(empty, self._columns, axis=1, mode="fill", fill_value=True)
+        return jnp.where((gaps | self.real).all(axis=1, keepdims=True), self._columns, in_order)
 
     @property
     def real(self) -> Bool[Array, "batch tokens"]:

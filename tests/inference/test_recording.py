@@ -28,11 +28,10 @@ def test_a_reply_has_its_routes_and_uncut_log_probabilities(anywhere):
         np.testing.assert_allclose(reply.logprobs, logprobs[-5:], atol=1e-4)
         if trace := reply.trace:
             np.testing.assert_allclose(trace.logprobs, logprobs[:-1], atol=1e-4)
-            np.testing.assert_array_equal(trace.expert_ids[..., :k], [want["expert_ids", 0], want["expert_ids", 2]])
-            assert (trace.expert_ids[..., k:] == -1).all()
+            np.testing.assert_array_equal(trace.expert_ids, [want["expert_ids", 0], want["expert_ids", 2]])
         if k == 3 and trace:
             assert nmse(trace["residual"], [want["residual", layer] for layer in range(4)]) < 1e-9
-            assert nmse(trace["expert_outputs", 2][:, :3], want["expert_outputs", 2]) < 1e-9
+            assert nmse(trace["expert_outputs", 2], want["expert_outputs", 2]) < 1e-9
 
 
 def test_a_reply_that_ends_itself_leaves_out_its_last_token_too(small, script):

@@ -190,7 +190,7 @@ def test_gradients_reach_a_module_as_they_reach_the_weight_that_it_stands_for(an
     for sign in (1, -1):
         values = VALUES | {"blk.2.ffn_gate_inp": VALUES["blk.2.ffn_gate_inp"] + sign * step}
         up += [sum(-np.log(softmax(forward(SMALL, values, row)))[np.arange(31), row[1:]].sum() for row in ids)]
-    assert (up[0] - up[1]) / 2e-4 == pytest.approx(jnp.linalg.norm(got), rel=1e-2)
+    assert (up[0] - up[1]) / 2e-4 == pytest.approx(np.linalg.norm(got), rel=1e-2)
 
 
 @pytest.mark.parametrize("stray", [10, -2])
@@ -251,3 +251,28 @@ def test_saving_refuses_what_a_file_would_lose(small, tmp_path, change):
         with pytest.raises(moejax.MoejaxError, match="a file cannot hold this view's"):
             save(tmp_path / "model.gguf")
     assert not list(tmp_path.iterdir())
+    view.unedited().save_adapter(tmp_path / "adapter.gguf")
+    assert nmse(view.unedited().logits(IDS[:4]), forward(SMALL, VALUES, IDS[:4])) < 1e-9
+
+
+def test_donating_an_array_leaves_the_views_that_were_made_from_it(small):
+    vector = jnp.ones(96)
+    view = small.edit("residual", Partial(add, vector), 3).replace({"output_norm.weight": vector})
+    vector.delete()
+    assert np.isfinite(view.logits(IDS[:4])).all()
+
+
+@slow
+def test_padding_gives_no_nan_gradient_where_an_edit_divides_by_a_norm(small):
+    def loss(size, lm):
+        view = lm.edit(
+            "mlp_out", Partial(lambda size, x, at: size * x / jnp.linalg.norm(x, axis=-1, keepdims=True), size)
+        )
+        return view.trace(IDS[:6], segments=[0, 1, 1, 1, 0, 0]).logprobs.sum()
+
+    assert np.isfinite(jax.grad(loss)(1.0, small))
+
+
+def test_a_token_that_took_no_experts_takes_none_under_replay(small):
+    skipping = small.edit("expert_ids", lambda x, at: jnp.where(at.positions[..., None] % 2, -1, x)).trace(IDS[:7])
+    np.testing.assert_allclose(small.route(replay=skipping).trace(IDS[:7]).logprobs, skipping.logprobs, atol=1e-5)

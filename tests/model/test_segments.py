@@ -52,6 +52,19 @@ def test_a_trace_replays_in_its_own_columns_under_jit(small):
     assert np.isnan(replay(small, recorded.expert_ids + 5).logprobs).any()
 
 
+def test_a_recording_without_the_padding_replays_on_a_padded_row(small):
+    recorded = small.route(bias=np.arange(10.0)).trace(IDS[0, 5:]).expert_ids
+    got = small.route(replay=recorded).trace(IDS[:1], segments=SEGMENTS[:1]).expert_ids
+    np.testing.assert_array_equal(got[:, 0, 5:], recorded)
+
+
+def test_logits_can_be_used_beside_the_model_wherever_it_is(anywhere):
+    wanted = anywhere.logits(IDS[0, 5:])
+    assert (
+        jax.jit(lambda lm, wanted: abs(lm.unembed(np.zeros(96)) - wanted).max())(anywhere, wanted) == abs(wanted).max()
+    )
+
+
 def test_a_padded_batch_decodes_from_a_cache_and_steps_back(anywhere, book):
     step = jax.jit(lambda lm, ids, cache, segments: lm.model(ids, cache=cache, segments=segments))
     real = np.int32(SEGMENTS > 0)
@@ -100,6 +113,9 @@ def test_lengths_in_a_bucket_compile_nothing(small):
         (lambda lm: lm.trace([1], record=["hidden"]), "the point 'hidden' is unknown"),
         (lambda lm: lm.trace([1])["heads", 0], "'heads' was not recorded"),
         (lambda lm: lm.trace([1])["expert_ids", 1], "layer 1 has no point"),
+        (lambda lm: lm.model(np.ones(3)), "whole numbers, not float64"),
+        (lambda lm: jax.jit(lambda lm: lm.generate([1]))(lm), "under jit or grad"),
+        (lambda lm: jax.jit(lambda bias: lm.route(bias=bias))(np.ones(10)), "with an edit of 'router_logits'"),
         (lambda lm: lm.unembed(np.zeros((3, 95))), "the residual has shape"),
         (lambda lm: lm.generate([1], max_tokens=0, record=[]), "use `trace`"),
     ],

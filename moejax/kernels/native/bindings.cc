@@ -85,8 +85,10 @@ ffi::Error experts(FloatBuffer x, IntBuffer ids, FloatBuffer shares, ffi::Remain
 
 // The cache's results alias its arguments.
 ffi::Error attention(FloatBuffer queries, FloatBuffer new_keys, FloatBuffer new_values, ffi::AnyBuffer, ffi::AnyBuffer,
-                     IntBuffer starts, IntBuffer stops, IntBuffer slots, IntBuffer firsts, ffi::Result<FloatBuffer> results,
-                     ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values, float scale) {
+                     IntBuffer starts, IntBuffer stops, IntBuffer slots, ffi::RemainingArgs packed,
+                     ffi::Result<FloatBuffer> results, ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
+                     float scale) {
+  const int32_t* firsts = packed.empty() ? nullptr : packed.get<IntBuffer>(0)->typed_data();
   const auto query_shape = queries.dimensions().last(3), cache_shape = keys->dimensions().last(3);
   const int tokens = query_shape[0];
   const int64_t rows = starts.element_count(), slot_count = keys->dimensions()[0];
@@ -103,7 +105,7 @@ ffi::Error attention(FloatBuffer queries, FloatBuffer new_keys, FloatBuffer new_
                          static_cast<char*>(values->untyped_data()) + cache_at, results->typed_data() + query_at,
                          keys->element_type() == ffi::F32 ? Storage::kFloat32 : Storage::kBfloat16, tokens, stop - start,
                          start, int(cache_shape[1]), int(query_shape[1]), int(cache_shape[0]), int(cache_shape[2]), scale,
-                         firsts.element_count() ? firsts.typed_data() + b * tokens : nullptr});
+                         firsts ? firsts + b * tokens : nullptr});
   }
   append_and_attend(sequences);
   return ffi::Error::Success();
@@ -131,7 +133,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     moejax_attention, attention,
     ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
-        .Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>()
+        .Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().RemainingArgs()
         .Ret<FloatBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<float>("scale"));
 
 }  // namespace moejax
