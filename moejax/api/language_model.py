@@ -121,7 +121,7 @@ class LanguageModel:
     @property
     def expert_paths(self) -> list[str]:
         """For each layer's feed-forward part: "fused", or "unfused" and why."""
-        return [layer.feed_forward.path for layer in self.model.layers]
+        return [stage.expert_path for stage in self.model.stages()]
 
     def _runner(self) -> Runner:
         return Runner(self.model, self.context)

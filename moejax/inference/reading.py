@@ -37,9 +37,11 @@ def _checked(runner: Runner, ids: Any, segments: Any) -> tuple[Tokens, Shape]:
         runner.check_ids(np.zeros(ids.shape, ids.dtype), "the input")
     rows = ids.reshape(-1, ids.shape[-1])
     segments = None if segments is None else checked_segments(segments, ids.shape)
-    known = np.zeros(rows.shape[1], int)[None] if is_traced((rows, segments)) else rows
-    for row in known if segments is None or known is not rows else rows * (segments != 0):
-        runner.check_ids(row, "the input")
+    if is_traced((rows, segments)):
+        runner.check_ids(np.zeros(rows.shape[1], int), "the input")
+    else:
+        for row in rows if segments is None else rows * (segments != 0):
+            runner.check_ids(row, "the input")
     return Tokens(rows.astype(np.int32), segments), ids.shape
 
 

@@ -19,6 +19,7 @@ from moejax.model.cache import LayerState, MixerState, empty_state
 from moejax.model.edits import Edit, Editing
 from moejax.model.fusion import decode_fused
 from moejax.model.layers import Hidden, Layer
+from moejax.model.points import IN_EXPERTS
 from moejax.model.routing import Routing
 from moejax.model.steering import Stray, Strays, routed
 from moejax.model.trip import Trip
@@ -53,6 +54,11 @@ class Stage:
     most_experts: int = field(metadata={"static": True})  # that a row may ask for
     observer: Observer = field(metadata={"static": True})
     label: Label = field(metadata={"static": True})
+
+    @property
+    def expert_path(self) -> str:
+        opened = any(edit.point in IN_EXPERTS for edit in self.edits)
+        return "unfused: it is edited inside" if opened else self.layer.feed_forward.path
 
     def first_edit_states(self, sequences: int) -> tuple[Any, ...]:
         edits = *self.edits, *self.closing_edits

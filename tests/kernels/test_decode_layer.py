@@ -60,7 +60,7 @@ def test_the_choice_of_experts_is_the_routers(rng, kernels, count):
     got = jax.jit(partial(kernels.target.pallas.choose, kernels.target, settings=LayerSettings(0, 0, 0, 2.5, 4)))(
         logits, limits
     )
-    ids = pick_experts(RouterConfig(), 4, logits, limits=limits[:, None])
+    ids = np.where(np.arange(4) < limits[:, None], pick_experts(RouterConfig(), 4, logits), NO_EXPERT)
     np.testing.assert_array_equal(got.ids, ids)
     np.testing.assert_allclose(got.weights, weigh_experts(RouterConfig(scale=2.5), logits, ids), rtol=1e-5)
     assert (got.ids[3] == NO_EXPERT).all()
@@ -77,7 +77,7 @@ def decoded(model):
 def on_references(kernels, model):
     """As a GPU would choose its operations, but with each one's reference in its place."""
     weights = {name: kernels.place(weight) for name, weight in model.weights().items()}
-    return Decoder(model.config, weights, Partition(kernels.for_surveying()), np.float32, model.routing)
+    return Decoder(model.config, weights, Partition(kernels.for_surveying()), np.float32, model.routing, model.edits)
 
 
 @pytest.mark.parametrize("config", [LOPSIDED, LOPSIDED | GRANITE], ids=["qwen", "granite"])
@@ -105,13 +105,14 @@ class Doubled(RMSNorm):
         return 2 * super().__call__(x)
 
 
-@pytest.mark.parametrize("change", ["nothing", "steering", "module", "fused=False"])
+@pytest.mark.parametrize("change", ["nothing", "steering", "edit", "module", "fused=False"])
 def test_a_changed_layer_runs_as_written(tmp_path, kernels, change):
     lm = moejax.load(
         write_gguf(tmp_path / "m.gguf", LOPSIDED | HEADS | {"num_hidden_layers": 1}, "Q4_K"), backend="reference"
     )
     kernels.fused = change != "fused=False"
-    model = on_references(kernels, (lm.route(zero=[(0, 1)]) if change == "steering" else lm).model)
+    views = {"steering": lm.route(zero=[(0, 1)]), "edit": lm.edit("heads", lambda x, at: 2 * x)}
+    model = on_references(kernels, views.get(change, lm).model)
     if change == "module":
         model.layers[0].mixer_norm = Doubled(model.setup, model.layers[0].weights(), "mixer_norm")
     Slots(Runner(model), 1, 64).program(1, 1)

@@ -17,7 +17,8 @@ import moejax
 from moejax import BackendError
 from moejax.api import assembly
 from moejax.inference import survey
-from moejax.kernels import Kernels, matmul, mosaic_gpu, native
+from moejax.kernels import Kernels, KeysAndValues, matmul, mosaic_gpu, native
+from moejax.kernels.attention import pallas as attention
 from moejax.kernels.check import comparing, self_check, verdicts
 from moejax.kernels.check.self_check import SelfCheck
 from moejax.kernels.check.shrinking import trial_of
@@ -263,3 +264,17 @@ def test_a_device_outside_the_table_is_not_tried(device, checks, monkeypatch):
     with pytest.warns(UserWarning, match=f"(not {device.device_kind}|no kernels for this device)\\. Using"):
         assert Kernels("auto", Target(device), inspector=SelfCheck()).backend == "reference"
     assert not checks.exists()
+
+
+@slow
+def test_packed_attention_has_a_check_of_its_own(monkeypatch):
+    fresh, edges = jnp.zeros((1, 16, 2, 128)), np.zeros(1, np.int32)
+    cache = KeysAndValues(*[jnp.zeros((1, 2, 16, 128), jnp.bfloat16)] * 2)
+    operands = fresh, fresh, fresh, cache, edges, edges, None, 0.1
+    run = attention.run
+    assert SelfCheck().fault(interpreted(), "attention", (*operands, np.zeros((1, 16), np.int32))) is None
+    monkeypatch.setattr(attention, "run", lambda *operands: run(*operands[:-1]))
+    fresh = jnp.zeros((1, 15, 2, 128))  # so that no verdict is remembered
+    operands = fresh, fresh, fresh, *operands[3:]
+    assert SelfCheck().fault(interpreted(), "attention", (*operands, None)) is None
+    assert SelfCheck().fault(interpreted(), "attention", (*operands, np.zeros((1, 15), np.int32)))

@@ -23,7 +23,7 @@ IDS = np.random.default_rng(1).integers(0, 300, 21)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gpu", "tpu"])
-def test_a_layer_on_an_accelerator(tmp_path, backend):
+def test_an_edited_layer_with_packed_sequences_on_an_accelerator(tmp_path, backend):
     present = jax.default_backend() == backend
     target = Target(jax.devices(None if present else "cpu")[0], interpret=not present)
     if backend == "gpu" and (reason := mosaic_gpu.unavailable(target)):
@@ -32,8 +32,18 @@ def test_a_layer_on_an_accelerator(tmp_path, backend):
     checkpoint = open_checkpoint(write_gguf(tmp_path / "model.gguf", config, "Q4_K_M"))
     kernels, outline = Kernels(backend, target), checkpoint.outline
     model = Site(kernels, None, jnp.bfloat16).assemble(outline, partial(read_weight, checkpoint, outline), "a layer")
-    got = jax.jit(lambda model, ids: model(ids).logits)(model, IDS)
-    assert np.median(nmse(got, forward(config, tensor_values(config, "Q4_K_M"), IDS), axis=-1)) < 1e-3
+    view, segments = (
+        moejax.LanguageModel(model).edit("expert_ids", lambda x, at: x // 2 - 1),
+        np.repeat([0, 1, 2], [2, 6, 13]),
+    )
+    got = jax.jit(lambda lm, ids: lm.logits(ids, segments))(view, IDS)
+
+    def edit(point, layer, x):
+        return x // 2 - 1 if point == "expert_ids" else x
+
+    for own in (segments == 1, segments == 2):
+        want = forward(config, tensor_values(config, "Q4_K_M"), IDS[own], edit=edit)
+        assert np.median(nmse(got[own], want, axis=-1)) < 1e-3
     assert all(label.startswith(backend) for label in kernels.used.values())
 
 

@@ -138,6 +138,11 @@ def test_edits_follow_routing_and_each_other_and_see_what_has_passed(small):
     np.testing.assert_allclose(trace["mlp_out", 0], trace["residual", 0] * trace.expert_weights[0, :, :1], rtol=1e-6)
 
 
+def test_only_a_layer_that_is_edited_inside_its_experts_runs_unfused(small):
+    view = small.edit("expert_hidden", disturb, 2).edit("expert_ids", disturb)
+    assert view.expert_paths == ["fused", "fused", "unfused: it is edited inside"]
+
+
 def test_fifty_vectors_in_any_layer_compile_once(small):
     def run(vector, layer):
         view = small.edit("mlp_out", Partial(add, vector), layer)
