@@ -7,7 +7,7 @@ from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.views import Rows, Stack
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
-from moejax.model.weights import WeightName, axes_of
+from moejax.model.weights import WeightName, axes_of, axis_name
 
 Shape = tuple[int, ...]
 MERGED = {"gate_up": ("gate", "up"), "qkv": ("query", "key", "value")}  # the parts, in the order of their rows
@@ -34,9 +34,7 @@ def _require_shape(tensor: StoredTensor, shape: Shape, role: str, in_stack: bool
     if tensor.shape == shape:
         return
     axes = zip(axes_of(role, in_stack or len(shape) == 3)[::-1], tensor.shape[::-1], shape[::-1], strict=False)
-    faults = [
-        f": its {axis.replace('_', ' ')} is {found}, not {wanted}" for axis, found, wanted in axes if found != wanted
-    ]
+    faults = [f": its {axis_name(axis)} is {found}, not {wanted}" for axis, found, wanted in axes if found != wanted]
     fault = faults[0] if faults and len(tensor.shape) == len(shape) else ""
     raise tensor.error(f"has shape {tensor.shape}, where the settings give {shape}{fault}")
 

@@ -71,7 +71,7 @@ def _as_given(runner: Runner, shape: Shape, arrays: Any) -> Any:
 
 
 def unembed(runner: Runner, hidden: Any) -> Float32[Array, "*tokens vocabulary"]:
-    hidden, config = as_array(hidden, "the residual"), runner.model.config
+    hidden, config = as_array(hidden, "the residual", "numbers"), runner.model.config
     require_shape("the residual", hidden, (*hidden.shape[:-1], config.hidden_size))
     if is_traced((hidden, runner.model.ends)):
         return runner.model.ends.logits(jnp.asarray(hidden, jnp.float32))

@@ -6,7 +6,7 @@ from typing import Any
 
 from moejax.errors import MoejaxError
 from moejax.model.config import ModelConfig
-from moejax.model.weights import WeightName, axes_of, weight_shapes
+from moejax.model.weights import WeightName, axes_of, axis_name, weight_shapes
 
 Shapes = Mapping[WeightName, tuple[int, ...]]
 Naming = Callable[[WeightName, tuple[int, ...]], str]
@@ -21,7 +21,7 @@ def _sizes(shapes: Shapes, label: Naming) -> dict[tuple[str, int | None], int]:
             wanted, source = sizes.setdefault((axis, name[0] if axis == "expert_count" else None), (size, name))
             if size != wanted:
                 raise MoejaxError(
-                    f"{label(name, shape)} has shape {shape}, so its {axis.replace('_', ' ')} is {size}, "
+                    f"{label(name, shape)} has shape {shape}, so its {axis_name(axis)} is {size}, "
                     f"and that of {label(source, shapes[source])} is {wanted}"
                 )
     return {axis: size for axis, (size, _) in sizes.items()}

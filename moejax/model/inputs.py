@@ -29,16 +29,16 @@ def is_traced(arrays: Any) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(arrays))
 
 
-def as_array(given: Any, what: str) -> Any:
+def as_array(given: Any, what: str, of: str = "token ids") -> Any:
     """NumPy's unless it is traced, so that it can be checked, and takes no device."""
     try:
         return jnp.asarray(given) if is_traced(given) else np.asarray(given)
     except (ValueError, TypeError):
-        raise MoejaxError(f"{what} has lists that differ in length") from None
+        raise MoejaxError(f"{what} has lists of {of} that differ in length") from None
 
 
 def checked_segments(given: Any, shape: tuple[int, ...]) -> Int32[Array, "batch tokens"]:
-    segments = as_array(given, "segments")
+    segments = as_array(given, "segments", "numbers")
     require_shape("the array of segments", segments, shape)
     if segments.dtype.kind not in "biu":
         raise MoejaxError(f"segments are whole numbers, with 0 for padding, not {segments.dtype}")

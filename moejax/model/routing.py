@@ -164,7 +164,7 @@ def _steered(
 
 
 def _recording(config: ModelConfig, replay: Any, chosen_count: Any) -> Any:
-    ids, layers = as_array(getattr(replay, "expert_ids", replay), "replay"), config.sparse_layers
+    ids, layers = as_array(getattr(replay, "expert_ids", replay), "replay", "experts"), config.sparse_layers
     if ids.ndim not in (3, 4) or len(ids) != len(layers) or ids.dtype.kind not in "iu" or not ids.size:
         raise MoejaxError(
             f"replay takes a trace, or ids of shape [{len(layers)} sparse layers, *batch, tokens, k], "

@@ -39,6 +39,11 @@ def axes_of(role: str, sparse: bool) -> tuple[str, ...]:
     return _AXES[role]
 
 
+def axis_name(axis: str) -> str:
+    """For a message that names the tensor too."""
+    return "width" if axis.endswith("width") else axis.replace("_", " ")
+
+
 def weight_shapes(config: ModelConfig) -> dict[WeightName, tuple[int, ...]]:
     sizes = {"query_width": config.head_count * config.head_size, "key_width": config.key_head_count * config.head_size}
     sizes, shapes = vars(config) | sizes, {}

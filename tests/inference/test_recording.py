@@ -11,6 +11,7 @@ from tests.support.weights import nmse
 IDS = np.random.default_rng(1).integers(0, 256, 80)
 
 
+@pytest.mark.slow
 def test_a_reply_has_its_routes_and_uncut_log_probabilities(anywhere):
     prompts = [IDS[:70], IDS[:71], IDS[:3]]
     each = [{"record": ["residual", "expert_outputs"]}, {"record": "expert_ids", "experts_per_token": 5}, {}]

@@ -98,6 +98,7 @@ def test_ids_may_repeat_or_be_missing_on_packed_weights(request, model, toleranc
     assert np.median(nmse(view.logits(IDS[:20]), want, axis=-1)) < tolerance
 
 
+@slow
 def test_each_position_is_edited_once_in_prefill_and_decoding(anywhere):
     view = anywhere.edit(
         "keys", lambda x, at: x + jnp.isin(at.positions, np.array([2, 10, 41]))[..., None, None], [0, 2]
@@ -143,6 +144,7 @@ def test_only_a_layer_that_is_edited_inside_its_experts_runs_unfused(small):
     assert view.expert_paths == ["fused", "fused", "unfused: it is edited inside"]
 
 
+@slow
 def test_fifty_vectors_in_any_layer_compile_once(small):
     def run(vector, layer):
         view = small.edit("mlp_out", Partial(add, vector), layer)
@@ -240,6 +242,7 @@ def test_mistakes(small, edit, message):
         small.edit(*edit).logits(IDS[:4])
 
 
+@slow
 def test_a_message_names_its_own_layer_though_layers_share_programs(small):
     edit = Partial(lambda size, x, at: jnp.zeros(x.shape[:-1] + size.shape), np.zeros(5))
     for layer in (0, 2):
