@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 import moejax
+from moejax.inference import programs
 from moejax.inference.sampling import Sampler
 from moejax.quant import FORMATS
 from tests.support.absent_devices import TPUS
@@ -40,6 +42,15 @@ def private_program_cache(tmp_path_factory):
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Hundreds of tests' programs would use up a process's 65,530 memory maps, and the compiler would crash."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        programs._compile.cache_clear()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

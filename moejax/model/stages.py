@@ -4,8 +4,9 @@ What tells layers apart is data here, so those with the same types are one progr
 larger program, or be compiled alone, which takes no longer for a deep model than for a shallow one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -113,14 +114,25 @@ class Stage:
         return Passed(x, (state and after,), next(reports), next(reports))
 
 
-_traced_once = jax.jit(Stage.run)
-_recomputed = jax.jit(jax.checkpoint(Stage.run))  # a gradient keeps only the layer's input
+@lru_cache(maxsize=32)
+def _jitted(functions: tuple[Any, ...], recomputed: bool) -> Callable[..., Passed]:
+    """One for each set of edits' functions, so that the programs of old ones are freed.
+
+    A CPU's program takes a hundred memory maps, and Linux gives a process 65,530.
+    """
+
+    def run(*operands: Any) -> Passed:
+        return Stage.run(*operands)
+
+    return jax.jit(jax.checkpoint(run) if recomputed else run)
 
 
 def through_layers(stages: Sequence[Stage], x: Hidden, states: Sequence[LayerState | None], trip: Trip) -> Passed:
+    """Without states, a gradient keeps only each layer's input."""
     passed = Passed(x, (), [], [])
     for stage, state in zip(stages, states, strict=True):
-        passed = joined(passed, (_traced_once if state else _recomputed)(stage, passed.x, state, trip))
+        run = _jitted(tuple(edit.structure for edit in (*stage.edits, *stage.closing_edits)), state is None)
+        passed = joined(passed, run(stage, passed.x, state, trip))
     return passed
 
 

@@ -1,5 +1,8 @@
 """Edits against the NumPy model's, in every way that a model is run."""
 
+import gc
+from functools import lru_cache
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ from flax import nnx
 from jax.tree_util import Partial
 
 import moejax
+from moejax.model import stages
 from moejax.model.points import POINTS
 from tests.support.compiling import compilations
 from tests.support.models import LOPSIDED, SMALL, tensor_values
@@ -170,6 +174,17 @@ def test_data_is_copied_and_a_bare_function_is_traced_anew(small):
     vector += np.arange(96)
     assert nmse(as_data.logits(IDS[:4]), before) < 1e-12
     assert nmse(small.edit("residual", add_global, 3).logits(IDS[:4]), before) > 0.1
+
+
+@slow
+def test_a_sweep_of_bare_functions_frees_its_old_programs(small, monkeypatch):
+    monkeypatch.setattr(stages, "_jitted", lru_cache(3)(stages._jitted.__wrapped__))
+    counts = []
+    for size in range(2, 8):
+        small.edit("residual", lambda x, at, size=size: size * x, 1).logits(IDS[:2])
+        gc.collect()
+        counts.append(len(jax.devices()[0].client.live_executables()))
+    assert 0 < counts[-1] <= counts[1]
 
 
 class OwnRouter(nnx.Module):

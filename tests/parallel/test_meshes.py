@@ -150,7 +150,7 @@ def test_a_batch_continues_from_its_cache(load, want):
     model = load("reference", {"data": 2, "expert": 4}).model
     step = jax.jit(lambda model, ids, cache: model(ids, cache=cache))
     _, filled = step(model, IDS[:, :40], model.new_cache(64, batch=2))
-    assert filled.layers[0].keys.addressable_shards[0].data.shape == (1, 1, 64, 128)
+    assert filled.layers[0].mixer.keys.addressable_shards[0].data.shape == (1, 1, 64, 128)
     assert nmse(step(model, IDS[:, 40:], filled).logits[0], want[40:]) < 1e-9
 
 

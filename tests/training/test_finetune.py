@@ -108,7 +108,7 @@ def test_training_obeys_the_routing_and_its_targets(tmp_path):
     assert adapter[1, "down"].b.any(axis=(1, 2)).tolist() == [True, True, True, False, True]
     np.testing.assert_array_equal(adapter[1, "router"].b, np.eye(5))
     assert adapter[1, "router"].a.any()
-    tuned.save_adapter(tmp_path / "lora.gguf")
+    tuned.unedited().save_adapter(tmp_path / "lora.gguf")
     moejax.init(SMALL).save(tmp_path / "base")
     again = moejax.load(tmp_path / "base", adapter=tmp_path / "lora.gguf").route(mask=[(1, 3)])
     assert nmse(again.logits(IDS[:20]), tuned.logits(IDS[:20])) < 1e-12
