@@ -32,7 +32,7 @@ def _flat(tree: Any, describe: Callable[[Any], Any]) -> tuple[Any, tuple[Any, ..
     return structure, tuple(map(describe, leaves))
 
 
-@lru_cache(maxsize=192)  # many more would use up the memory maps that Linux gives a process
+@lru_cache(maxsize=384)  # many more would use up the memory maps that Linux gives a process
 @numpy_rules()
 def _compile(function: Any, fixed: Any, operands: Any, shardings: Any, donated: tuple[int, ...]) -> Any:
     def program(leaves: Sequence[Array], *operands: Any) -> Any:
