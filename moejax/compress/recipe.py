@@ -10,7 +10,7 @@ import numpy as np
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf_model import tensor_name
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
-from moejax.checkpoints.named import matching
+from moejax.checkpoints.named import label_of, matching
 from moejax.checkpoints.presets import preset_types
 from moejax.checkpoints.validation import MERGED
 from moejax.errors import MoejaxError, require_one_of
@@ -38,7 +38,7 @@ def preset_named(name: str) -> str:
 
 
 def gguf_names(checkpoint: Checkpoint) -> dict[WeightName, str]:
-    return {name: tensor_name(*name, stacked=len(tensor.shape) == 3) for name, tensor in checkpoint.tensors.items()}
+    return {name: label_of(name, tensor.shape) for name, tensor in checkpoint.tensors.items()}
 
 
 def _fits(type_name: str, columns: int) -> bool:

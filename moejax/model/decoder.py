@@ -93,10 +93,10 @@ class Decoder(nnx.Module):
         parts: Any = [(None, self.ends), *enumerate(self.layers)]
         return {(layer, role): weight for layer, part in parts for role, weight in part.weights().items()}
 
-    def with_weights(self, weights: Mapping[WeightName, AnyWeight], config: ModelConfig | None = None) -> "Decoder":
+    def with_weights(self, weights: Mapping[WeightName, AnyWeight]) -> "Decoder":
         """A new model that shares all the other weights with this one."""
         weights, setup = {**self.weights(), **weights}, self.setup
-        return Decoder(config or self.config, weights, setup.partition, setup.dtype, self.routing, self.edits)
+        return Decoder(self.config, weights, setup.partition, setup.dtype, self.routing, self.edits)
 
     def _view(self, **changes: Any) -> "Decoder":
         """It shares this model's very modules."""
