@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from moejax.compress.report import QuantizeReport
     from moejax.inference.reply import Completion
     from moejax.inference.trace import Trace
-    from moejax.model import ModelConfig, RouterConfig, Yarn
+    from moejax.model import DeltaNet, ModelConfig, RouterConfig, Yarn
     from moejax.parallel.placement import balance_experts
     from moejax.quant.rounding import rounded
     from moejax.runs.running import run
@@ -28,6 +28,7 @@ __all__ = [
     "CheckpointError",
     "Comparison",
     "Completion",
+    "DeltaNet",
     "ExpertStats",
     "Imatrix",
     "LanguageModel",
@@ -53,6 +54,7 @@ __all__ = [
 _HOMES = {
     "Comparison": "analysis.comparison",
     "Completion": "inference.reply",
+    "DeltaNet": "model",
     "ExpertStats": "analysis.stats",
     "Imatrix": "checkpoints.imatrix_file",
     "LanguageModel": "api.language_model",

@@ -38,7 +38,7 @@ def load(
     fused: bool = True,
     fused_max_width: int = FUSED_MAX_WIDTH,
 ) -> LanguageModel:
-    """Loads a GGUF file, a Hugging Face or saved folder, a hub id, "repo:Q4_K_M", or "30b", "235b" or "granite".
+    """Loads a GGUF file, a Hugging Face or saved folder, a hub id, "repo:Q4_K_M", or an alias such as "30b".
 
     Args:
         quantize: a preset that needs no imatrix, such as "Q8_0" or "Q4_K_M", packs a float checkpoint as it loads.

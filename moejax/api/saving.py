@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.adapter_file import write_adapter
-from moejax.checkpoints.hugging_face_export import writing_hugging_face
+from moejax.checkpoints.hugging_face_export import published_tensors, writing_hugging_face
 from moejax.checkpoints.peft_writer import write_peft
 from moejax.checkpoints.saving import save_model
 from moejax.compress.queue import Job, run_queue
@@ -42,7 +42,7 @@ def _float_type(dtype: DTypeLike | None) -> str:
 
 def _save_safetensors(merged: Checkpoint, path: Path, type_name: str) -> None:
     def jobs(write: Callable[..., None]) -> Iterator[Job]:
-        for name, tensor in merged.tensors.items():
+        for name, tensor in published_tensors(merged).items():
             wait_for_all()  # the process that writes is the slowest, and the others must not time out ahead of it
             yield Job(tensor, type_name, None, partial(write, name))
 

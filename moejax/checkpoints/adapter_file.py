@@ -9,13 +9,14 @@ import numpy as np
 
 from moejax.checkpoints.gguf_export import family_in_gguf
 from moejax.checkpoints.gguf_file import read_gguf
-from moejax.checkpoints.gguf_model import interleaved_order, tensor_name
+from moejax.checkpoints.gguf_names import tensor_name
+from moejax.checkpoints.gguf_weights import interleaved_order
 from moejax.checkpoints.gguf_writer import typed, write_arrays
 from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.stored import StoredTensor
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
-from moejax.model.weights import WeightName
+from moejax.model.weights import WeightName, is_matrix
 from moejax.quant import LowRank, dequantize
 
 Adapter = Mapping[WeightName, LowRank]  # in host memory
@@ -47,7 +48,9 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
     if norms := [tensor for tensor in tensors if tensor.name.endswith("_norm.weight")]:
         warnings.warn(f"{path} also holds {len(norms)} norms, which are ignored, as in llama.cpp", stacklevel=2)
     pool, adapter = TensorPool(path, [tensor for tensor in tensors if tensor not in norms]), {}
-    for (layer, role), (*experts, rows, columns) in ((n, s) for n, s in weight_shapes(config).items() if len(s) > 1):
+    for (layer, role), (*experts, rows, columns) in (
+        (n, s) for n, s in weight_shapes(config).items() if is_matrix(n[1])
+    ):
         name = tensor_name(layer, role, stacked=bool(experts))
         if f"{name}.lora_a" in pool or f"{name}.lora_b" in pool:
             first, second = (pool.take(f"{name}.lora_{factor}") for factor in "ab")

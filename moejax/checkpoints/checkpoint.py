@@ -13,7 +13,7 @@ from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.views import Updated
 from moejax.model import ModelConfig
 from moejax.model.outline import Outline
-from moejax.model.weights import WeightName
+from moejax.model.weights import WeightName, is_packable
 from moejax.quant import FORMATS, LowRank
 from moejax.text import Tokenizer
 
@@ -38,10 +38,10 @@ class Checkpoint:
 
     @property
     def outline(self) -> Outline:
-        """A packed router is decoded as it loads: it is small, and kernels for packed weights round their inputs."""
+        """A weight that should not have been packed is decoded as it loads."""
         types = {name: tensor.type_name for name, tensor in self.tensors.items()}
-        routers = [name for name, kind in types.items() if name[1] == "router" and kind in FORMATS]
-        return Outline(self.config, types | dict.fromkeys(routers, "F32"))
+        decoded = [name for name, kind in types.items() if kind in FORMATS and not is_packable(name[1])]
+        return Outline(self.config, types | dict.fromkeys(decoded, "F32"))
 
     @property
     def files(self) -> set[Path]:

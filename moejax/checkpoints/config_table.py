@@ -5,7 +5,7 @@ from typing import Any
 
 from moejax.checkpoints.settings import Settings
 from moejax.errors import CheckpointError
-from moejax.model import ModelConfig, RouterConfig, Yarn
+from moejax.model import DeltaNet, ModelConfig, RouterConfig, Yarn
 
 
 def _build(kind: Any, settings: Settings, **nested: Any) -> Any:
@@ -21,12 +21,17 @@ def _build(kind: Any, settings: Settings, **nested: Any) -> Any:
         raise CheckpointError(f"{settings.path}: {error}") from None
 
 
+def _delta(settings: Settings) -> Any:
+    return _build(DeltaNet, settings, layers=tuple(settings.get_list("layers", int)))
+
+
 def config_from_table(settings: Settings) -> ModelConfig:
     return _build(
         ModelConfig,
         settings,
         router=_build(RouterConfig, settings.table("router")),
         yarn=_build(Yarn, settings.table("yarn")) if settings.get("yarn", dict, None) else None,
+        delta=_delta(settings.table("delta")) if settings.get("delta", dict, None) else None,
         dense_layers=tuple(settings.get_list("dense_layers", int)),
         expert_counts=tuple(settings.get_list("expert_counts", int, [])),
         rope_sections=tuple(settings.get_list("rope_sections", int, [])),

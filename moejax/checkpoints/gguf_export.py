@@ -10,23 +10,41 @@ import numpy as np
 from gguf import GGUFValue
 
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.gguf_model import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, interleaved_order
+from moejax.checkpoints.gguf_model import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION
+from moejax.checkpoints.gguf_weights import interleaved_order
 from moejax.checkpoints.gguf_writer import typed
 from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.views import Reordered
 from moejax.checkpoints.vocabulary import tokenizer_as_gguf
 from moejax.errors import CheckpointError
-from moejax.model import FAMILIES, ModelConfig, RouterConfig, Yarn
-from moejax.model.config import Family
+from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
+from moejax.model.config import Family, family_for
 from moejax.model.weights import WeightName
 
 _OF_THE_OLD_FILE = ("split.", "quantize.", "moejax.", "general.alignment", "general.architecture", "general.file_type")
+_OF_THE_OLD_TENSORS = ("rope.dimension_count", "nextn_", "ssm.", "attention.recurrent_", "expert_shared_", "vision.")
 
 
 def family_in_gguf(config: ModelConfig) -> Family:
     """A model without experts is dense Qwen3 to llama.cpp, and one with them is not."""
-    own = next(family for family in FAMILIES if family.gguf_name == config.family)
-    return next(family for family in (own, *FAMILIES) if family.has_experts == bool(config.expert_count))
+    return family_for(config.traits, bool(config.expert_count))
+
+
+def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
+    recurrent = [layer in delta.layers for layer in range(config.layer_count)]
+    interval = [*recurrent, False].index(False) + 1
+    regular = recurrent == [(layer + 1) % interval > 0 for layer in range(config.layer_count)]
+    return {
+        "ssm.conv_kernel": delta.taps,
+        "ssm.state_size": delta.key_size,
+        "ssm.group_count": delta.key_head_count,
+        "ssm.time_step_rank": delta.value_head_count,
+        "ssm.inner_size": delta.value_width,
+        "rope.dimension_count": config.turned_size,
+        "expert_shared_feed_forward_length": config.shared_width or None,
+        "full_attention_interval": interval,
+        "attention.recurrent_layers": None if regular else recurrent,
+    }
 
 
 def _standard_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
@@ -51,7 +69,10 @@ def _standard_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
         keys["residual_scale"] = float(config.residual_scale)
         keys["attention.scale"] = config.attention_scale and float(config.attention_scale)
     if family.multimodal:
-        keys["rope.dimension_sections"] = [*(config.rope_sections or (config.head_size // 2, 0, 0)), 0]
+        every_pair = [len(range(axis, config.turned_size // 2, 3)) for axis in range(3)]
+        keys["rope.dimension_sections"] = [*(config.rope_sections or every_pair), 0]
+    if config.delta:
+        keys |= _hybrid_keys(config, config.delta)
     if yarn := config.yarn:
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = "yarn", float(yarn.factor)
         keys["rope.scaling.original_context_length"] = yarn.original_positions
@@ -67,6 +88,10 @@ def _beyond_llama_cpp(config: ModelConfig, family: Family) -> dict[str, Any]:
         assumed |= {"attention_scale": None, "embedding_scale": 1, "residual_scale": 1, "logit_divisor": 1}
     if not family.multimodal:
         assumed["rope_sections"] = ()
+    if config.delta:
+        assumed["delta"] = replace(config.delta, value_size=config.delta.key_size)
+    else:
+        assumed |= {"shared_width": 0, "rotary_size": None}
     if config.yarn:
         assumed["yarn"] = replace(config.yarn, beta_fast=Yarn.beta_fast, beta_slow=Yarn.beta_slow)
     return {name: asdict(config)[name] for name, value in assumed.items() if getattr(config, name) != value}
@@ -85,7 +110,7 @@ def _tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
 def _still_true(checkpoint: Checkpoint, family: Family) -> dict[str, GGUFValue]:
     """Of the old file's keys, those that `replace` cannot have outdated."""
     old, tokens = checkpoint.metadata, checkpoint.metadata.get("tokenizer.ggml.tokens")
-    stale = [*_OF_THE_OLD_FILE, f"{family.gguf_name}.rope.dimension_count"]
+    stale = [*_OF_THE_OLD_FILE, *(f"{family.gguf_name}.{key}" for key in _OF_THE_OLD_TENSORS)]
     stale += [f"{other.gguf_name}." for other in FAMILIES if other.gguf_name != family.gguf_name]
     stale += ["tokenizer."] * bool(tokens and len(tokens.value) != checkpoint.config.vocabulary_size)
     return {key: entry for key, entry in old.items() if not key.startswith(tuple(stale))}

@@ -1,4 +1,4 @@
-"""A model from GGUF metadata and tensor names."""
+"""A model from GGUF metadata."""
 
 import json
 import math
@@ -7,68 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from jaxtyping import Int
-
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
 from moejax.checkpoints.gguf_file import read_gguf
+from moejax.checkpoints.gguf_names import tensor_name
+from moejax.checkpoints.gguf_weights import gguf_weights
 from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.settings import Settings, parse_json
-from moejax.checkpoints.validation import MERGED, Found, Merged, Shape, validated_weights
-from moejax.checkpoints.views import Reordered
 from moejax.checkpoints.vocabulary import tokenizer_from_gguf
-from moejax.model import FAMILIES, ModelConfig, RouterConfig, Yarn
+from moejax.errors import CheckpointError
+from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
 from moejax.model.config import MAX_LAYERS, Family
-from moejax.quant.packed import FLOAT_TYPES
 
 OWN_VERSION, OWN_SETTINGS, OWN_END_IDS = "moejax.format_version", "moejax.settings", "moejax.end_token_ids"
 END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
-_NAMES = {
-    "embedding": "token_embd",
-    "norm": "output_norm",
-    "head": "output",
-    "mixer_norm": "attn_norm",
-    "query": "attn_q",
-    "key": "attn_k",
-    "value": "attn_v",
-    "output": "attn_output",
-    "query_norm": "attn_q_norm",
-    "key_norm": "attn_k_norm",
-    "feed_forward_norm": "ffn_norm",
-    "router": "ffn_gate_inp",
-    "router_bias": "exp_probs_b",
-    "gate": "ffn_gate",
-    "up": "ffn_up",
-    "down": "ffn_down",
-    "gate_up": "ffn_gate_up",
-    "qkv": "attn_qkv",
-}
-
-
-def tensor_name(layer: int | None, role: str, stacked: bool = False) -> str:
-    kind = "bias" if role.endswith("bias") else "weight"
-    return f"{'' if layer is None else f'blk.{layer}.'}{_NAMES[role]}{'_exps' if stacked else ''}.{kind}"
-
-
-def _take(pool: TensorPool, name: str) -> RawTensor:
-    """With the scale for each matrix that NVFP4 conversions add."""
-    tensor, stem = pool.take(name), name.removesuffix("weight")
-    if tensor.type_name in FLOAT_TYPES:
-        return tensor
-    if f"{stem}input_scale" in pool:  # for rounding activations to FP4, which no kernel here does
-        pool.take(f"{stem}input_scale")
-    if f"{stem}scale" in pool:
-        return replace(tensor, multipliers=pool.take_multipliers(f"{stem}scale", tensor.shape))
-    return tensor
-
-
-def _find(pool: TensorPool, layer: int | None, role: str, shape: Shape) -> Found:
-    for merged, roles in MERGED.items():
-        if role in roles and (name := tensor_name(layer, merged, stacked=len(shape) == 3)) in pool:
-            return Merged(_take(pool, name), roles)
-    return _take(pool, tensor_name(layer, role, stacked=len(shape) == 3))
+_OF_OTHER_MODELS = ("v.", "mtp.")  # Ollama keeps the vision encoder and the draft head in the same file
 
 
 def _router(model: Settings, biased: bool) -> RouterConfig:
@@ -101,8 +55,28 @@ def _yarn(model: Settings) -> Yarn | None:
     return yarn if extra == 1 else replace(yarn, attention_factor=extra * yarn.amplitude)
 
 
+def _layer_count(model: Settings) -> int:
+    blocks, drafts = model.get("block_count", int), model.get("nextn_predict_layers", int, 0)
+    if drafts and not 0 < drafts < blocks:
+        raise model.error("nextn_predict_layers", f"is {drafts}, of {blocks} blocks")
+    return int(blocks - drafts)
+
+
+def _delta(model: Settings, pool: TensorPool) -> DeltaNet:
+    """The tensors say which layers are recurrent, since the keys that should may be absent or wrong."""
+    layers, heads = range(min(_layer_count(model), MAX_LAYERS)), model.get("ssm.time_step_rank", int)
+    return DeltaNet(
+        layers=tuple(n for n in layers if any(tensor_name(n, role) in pool for role in ("delta_rate", "delta_output"))),
+        key_head_count=model.get("ssm.group_count", int),
+        value_head_count=heads,
+        key_size=model.get("ssm.state_size", int),
+        value_size=model.get("ssm.inner_size", int) // max(1, heads),
+        taps=model.get("ssm.conv_kernel", int),
+    )
+
+
 def _experts(model: Settings, family: Family, pool: TensorPool) -> dict[str, Any]:
-    layers = range(min(model.get("block_count", int), MAX_LAYERS))
+    layers = range(min(_layer_count(model), MAX_LAYERS))
     used = model.get("expert_used_count", int)
     if family.dense_key_is_expert_width:
         width = model.get("feed_forward_length", int)
@@ -114,6 +88,7 @@ def _experts(model: Settings, family: Family, pool: TensorPool) -> dict[str, Any
         "expert_count": model.get("expert_count", int),
         "experts_per_token": used,
         "expert_width": width,
+        "shared_width": model.get("expert_shared_feed_forward_length", int, 0) if family.hybrid else 0,
         "router": _router(model, any(tensor_name(layer, "router_bias") in pool for layer in layers)),
         "dense_layers": tuple(layer for layer in layers if not sparse[layer]),
     }
@@ -131,16 +106,17 @@ def _multipliers(model: Settings) -> dict[str, Any]:
 def _config(model: Settings, family: Family, pool: TensorPool) -> ModelConfig:
     hidden, heads = model.get("embedding_length", int), model.get("attention.head_count", int)
     head_size = model.get("attention.key_length", int, hidden // max(1, heads))
-    for key in ("attention.value_length", "rope.dimension_count"):
+    turned = model.get("rope.dimension_count", int, head_size)
+    for key in ("attention.value_length", *["rope.dimension_count"] * (not family.hybrid)):
         if model.get(key, int, head_size) != head_size:
             raise model.error(key, f"must equal the head size, {head_size}")
     return ModelConfig(
         family=family.gguf_name,
         vocabulary_size=math.prod(pool.take(tensor_name(None, "embedding")).shape[:1]),
         hidden_size=hidden,
-        layer_count=model.get("block_count", int),
+        layer_count=_layer_count(model),
         head_count=heads,
-        key_head_count=model.get("attention.head_count_kv", int, heads),
+        key_head_count=max(model.get_list("attention.head_count_kv", int, [heads]), default=0),
         head_size=head_size,
         max_positions=model.get("context_length", int),
         dense_width=model.get("feed_forward_length", int, 0),
@@ -148,6 +124,8 @@ def _config(model: Settings, family: Family, pool: TensorPool) -> ModelConfig:
         tied_embeddings=tensor_name(None, "head") not in pool,
         norm_epsilon=model.get("attention.layer_norm_rms_epsilon", float),
         rope_theta=model.get("rope.freq_base", float, 10000.0),
+        rotary_size=None if turned == head_size else turned,
+        delta=_delta(model, pool) if family.hybrid else None,
         yarn=_yarn(model),
         rope_sections=tuple(model.get_list("rope.dimension_sections", int)[:3]) if family.multimodal else (),
         **(_experts(model, family, pool) if family.has_experts else {}),
@@ -165,9 +143,15 @@ def _with_own_settings(config: ModelConfig, settings: Settings) -> ModelConfig:
     )
 
 
-def interleaved_order(rows: int, head_size: int) -> Int[np.ndarray, " rows"]:
-    """Where each query or key row lies in the files of a family whose RoPE pairs neighbours."""
-    return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
+def _decoder_tensors(model: Settings, family: Family, stored: list[RawTensor]) -> list[RawTensor]:
+    """Without the draft head, on which no logit depends."""
+    first = _layer_count(model)
+    drafts = (f"blk.{layer}." for layer in range(first, min(model.get("block_count", int), first + MAX_LAYERS)))
+    skipped = (*drafts, *_OF_OTHER_MODELS * family.hybrid)
+    kept = [tensor for tensor in stored if not tensor.name.startswith(skipped)]
+    if len(kept) < len(stored) and not any(tensor.name.startswith("blk.") for tensor in kept):
+        raise CheckpointError(f"{model.path} holds only a draft head; give the model's own file")
+    return kept
 
 
 def open_gguf(path: Path) -> Checkpoint:
@@ -175,15 +159,12 @@ def open_gguf(path: Path) -> Checkpoint:
     if (kind := settings.get("general.type", str, "model")) in ("adapter", "imatrix"):
         raise settings.error("general.type", f"is {kind!r}, so this is not a model; pass it with --{kind}")
     family = settings.one_of("general.architecture", {family.gguf_name: family for family in FAMILIES})
-    pool = TensorPool(path, stored)
+    model = settings.under(f"{family.gguf_name}.")
+    pool = TensorPool(path, _decoder_tensors(model, family, stored))
     with settings.blamed():
-        config = _config(settings.under(f"{family.gguf_name}."), family, pool)
-        config = _with_own_settings(config, settings)
-    tensors: dict[Any, Any] = validated_weights(config, partial(_find, pool))
-    pool.require_all_taken()
-    for (layer, role), tensor in tensors.items():
-        if family.gguf_interleaves_rope and role in ("query", "key"):
-            tensors[layer, role] = Reordered.of(tensor, interleaved_order(tensor.shape[0], config.head_size))
+        config = _with_own_settings(_config(model, family, pool), settings)
+    orders = {True: True, False: False} if family.alternates_heads else {False: True}
+    tensors = gguf_weights(config, pool, model.one_of("ssm.v_head_reordered", orders, family.alternates_heads))
     vocabulary = settings.under("tokenizer.ggml.")
     end_ids = [id_ for name in END_KEYS for id_ in vocabulary.get_list(name, int, [])]
     end_ids += settings.get_list(OWN_END_IDS, int, [])

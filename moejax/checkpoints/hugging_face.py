@@ -13,21 +13,35 @@ from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.safetensors_file import read_safetensors
 from moejax.checkpoints.schemes import choose_scheme
 from moejax.checkpoints.settings import Settings, read_json
-from moejax.checkpoints.validation import validated_weights
 from moejax.checkpoints.vocabulary import has_vocabulary, tokenizer_from_folder
-from moejax.model import FAMILIES, ModelConfig, RouterConfig, Yarn
+from moejax.errors import require_integer, require_number
+from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
 from moejax.model.config import MAX_LAYERS, Family
 
 _NOT_TEXT = re.compile(r"(?:thinker\.)?(?:model\.)?(visual|vision_tower|audio_tower|talker|code2wav)\.")
+_DRAFT_HEAD = re.compile(r"(^|\.)mtp\.")  # no logit depends on it
+LAYER_TYPES = ("full_attention", "linear_attention")
+DELTA_KEYS = {
+    "key_head_count": "linear_num_key_heads",
+    "value_head_count": "linear_num_value_heads",
+    "key_size": "linear_key_head_dim",
+    "value_size": "linear_value_head_dim",
+    "taps": "linear_conv_kernel_dim",
+}
 
 
-def _rope(settings: Settings, family: Family) -> dict[str, Any]:
+def _rope(settings: Settings, family: Family, head_size: int) -> dict[str, Any]:
     rope = Settings(settings.path, settings.get("rope_parameters", dict, {}) | settings.get("rope_scaling", dict, {}))
     theta = rope.get("rope_theta", float, None) or settings.get("rope_theta", float, 10000.0)
     max_positions = settings.get("max_position_embeddings", int)
     found = {"rope_theta": theta, "max_positions": max_positions}
     if family.multimodal:
-        found["rope_sections"] = tuple(rope.get_list("mrope_section", int, [24, 20, 20]))
+        usual = [11, 11, 10] if family.hybrid else [24, 20, 20]
+        found["rope_sections"] = tuple(rope.get_list("mrope_section", int, usual))
+    if family.hybrid:
+        share = rope.get("partial_rotary_factor", float, settings.get("partial_rotary_factor", float, 0.25))
+        require_number("partial_rotary_factor", share, 0, 1)
+        found["rotary_size"] = None if share == 1 else int(min(head_size, 1 << 30) * share)
     if not rope.one_of("rope_type", {"default": False, "mrope": False, "yarn": True}, rope.get("type", str, "default")):
         return found
     rope.one_of("truncate", {True: None}, True)
@@ -50,7 +64,8 @@ def _router(settings: Settings, family: Family, finder: WeightFinder) -> RouterC
     scorings = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
     return RouterConfig(
         scoring=settings.one_of("scoring_func", scorings, "softmax"),
-        renormalise=family.always_renormalises or settings.get("norm_topk_prob", bool, family.multimodal),
+        renormalise=family.always_renormalises
+        or settings.get("norm_topk_prob", bool, family.multimodal or family.hybrid),
         biased=any(finder.has(layer, "router_bias") for layer in range(MAX_LAYERS)),
         scale=settings.get("routed_scaling_factor", float, 1.0),
         groups=settings.get("n_group", int, 1),
@@ -70,9 +85,23 @@ def _experts(settings: Settings, family: Family, finder: WeightFinder) -> dict[s
         "expert_width": settings.get(
             "intermediate_size" if family.dense_key_is_expert_width else "moe_intermediate_size", int
         ),
+        "shared_width": settings.get("shared_expert_intermediate_size", int) if family.hybrid else 0,
         "router": _router(settings, family, finder),
         "dense_layers": tuple(layer for layer in layers if layer in listed or (layer + 1) % step),
     }
+
+
+def _delta(settings: Settings) -> DeltaNet:
+    count, interval = settings.get("num_hidden_layers", int), settings.get("full_attention_interval", int, 4)
+    require_integer("full_attention_interval", interval, 1, 1 << 30)
+    usual = [LAYER_TYPES[(layer + 1) % interval > 0] for layer in range(min(count, MAX_LAYERS))]
+    kinds = settings.get_list("layer_types", str, usual)
+    if len(kinds) != len(usual) or set(kinds) - set(LAYER_TYPES):
+        raise settings.error("layer_types", f"needs {' or '.join(LAYER_TYPES)} for each of {count} layers")
+    return DeltaNet(
+        layers=tuple(layer for layer, kind in enumerate(kinds) if kind == LAYER_TYPES[True]),
+        **{field: settings.get(key, int) for field, key in DELTA_KEYS.items()},
+    )
 
 
 def _multipliers(settings: Settings) -> dict[str, Any]:
@@ -86,6 +115,7 @@ def _multipliers(settings: Settings) -> dict[str, Any]:
 
 def _config(settings: Settings, family: Family, finder: WeightFinder, tied: bool) -> ModelConfig:
     hidden, heads = settings.get("hidden_size", int), settings.get("num_attention_heads", int)
+    head_size = settings.get("head_dim", int, 256 if family.hybrid else hidden // max(1, heads))
     return ModelConfig(
         family=family.gguf_name,
         vocabulary_size=settings.get("vocab_size", int),
@@ -93,18 +123,20 @@ def _config(settings: Settings, family: Family, finder: WeightFinder, tied: bool
         layer_count=settings.get("num_hidden_layers", int),
         head_count=heads,
         key_head_count=settings.get("num_key_value_heads", int, heads),
-        head_size=settings.get("head_dim", int, hidden // max(1, heads)),
+        head_size=head_size,
         dense_width=settings.get("intermediate_size", int, 0),
         qk_norm=family.qk_norm,
         tied_embeddings=tied,
         norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
-        **_rope(settings, family),
+        delta=_delta(settings) if family.hybrid else None,
+        **_rope(settings, family, head_size),
         **(_experts(settings, family, finder) if family.has_experts else {}),
         **(_multipliers(settings) if family.has_multipliers else {}),
     )
 
 
 def _refuse_unsupported(settings: Settings) -> None:
+    settings.one_of("attn_output_gate", {True: None}, True)
     settings.one_of("hidden_act", {"silu": None}, "silu")
     settings.one_of("use_sliding_window", {False: None}, False)
     if settings.get("dual_chunk_attention_config", dict, {}):
@@ -127,7 +159,7 @@ def _text_tensors(folder: Path, family: Family) -> tuple[list[RawTensor], str]:
         if family.multimodal and (match := _NOT_TEXT.match(tensor.name)):
             parts.add(match[1])
             size += tensor.size
-        else:
+        elif not (family.hybrid and _DRAFT_HEAD.search(tensor.name)):
             kept.append(tensor)
     notice = f"{folder}: only the text decoder is loaded; skipping {', '.join(sorted(parts))} ({size / 1e6:,.0f} MB)"
     return kept, notice if parts else ""
@@ -146,7 +178,7 @@ def open_hugging_face(folder: Path) -> Checkpoint:
     ties = (tied for level in configs if (tied := level.get("tie_word_embeddings", bool, None)) is not None)
     with configs[-1].blamed():
         config = _config(configs[-1], family, finder, tied=not finder.has(None, "head") and next(ties, True))
-    weights = validated_weights(config, finder.find)
+    weights = finder.weights(config)
     pool.require_all_taken()
     finder.scheme.report()
     if notice:

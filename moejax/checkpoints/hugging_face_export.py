@@ -12,18 +12,28 @@ import numpy as np
 from moejax.checkpoints.atomic import write_json, write_text
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.gguf_export import family_in_gguf
-from moejax.checkpoints.hugging_face_names import GRANITE_MIXTURE, Names, mixture_of
+from moejax.checkpoints.hugging_face import DELTA_KEYS, LAYER_TYPES
+from moejax.checkpoints.hugging_face_names import Names, mixture_of
+from moejax.checkpoints.published import Order, from_published, home_of
 from moejax.checkpoints.safetensors_writer import writing_shards
 from moejax.checkpoints.saving import writing_folder
+from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.vocabulary import tokenizer_as_files
 from moejax.errors import MoejaxError
-from moejax.model import FAMILIES, ModelConfig, RouterConfig, weight_shapes
+from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, weight_shapes
 from moejax.model.config import Family
 from moejax.model.weights import WeightName
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 from moejax.text import Tokenizer
 
-_CLASSES = {"qwen3_moe": "Qwen3MoeForCausalLM", "qwen3": "Qwen3ForCausalLM", "granitemoe": "GraniteMoeForCausalLM"}
+_CLASSES = {
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
+    "qwen3_next": "Qwen3NextForCausalLM",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+}
 
 
 def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
@@ -35,8 +45,12 @@ def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
         fixed |= {"embedding_scale": 1, "residual_scale": 1, "logit_divisor": 1}
         if config.attention_scale and not math.isclose(config.attention_scale, config.head_size**-0.5, rel_tol=1e-7):
             fixed["attention_scale"] = None
-    if family.dense_key_is_expert_width and config.dense_layers:
+    if family.always_renormalises:  # their classes have no dense layers either
         fixed["dense_layers"] = ()
+    if not family.hybrid:
+        fixed |= {"shared_width": 0, "rotary_size": None}
+    elif family.has_experts and not config.shared_width:
+        yield "a model without a shared expert"
     yield from (f"{name}={getattr(config, name)}" for name, value in fixed.items() if getattr(config, name) != value)
     free = {"group_ranked_by"} if family.always_renormalises else {"group_ranked_by", "renormalise"}
     for name, value in asdict(config.router).items() if config.sparse_layers else ():
@@ -47,7 +61,7 @@ def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
 def family_in_transformers(config: ModelConfig) -> Family:
     """The family whose class computes what this model does. Without its encoders, a multimodal one is Qwen3-MoE."""
     family = family_in_gguf(config)
-    if family.multimodal:
+    if family.multimodal and not family.hybrid:
         family = next(plain for plain in FAMILIES if plain.has_experts and not plain.multimodal)
     if beyond := list(_beyond_transformers(config, family)):
         raise MoejaxError(
@@ -68,6 +82,13 @@ def _expert_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
         "decoder_sparse_step": 1,
         "mlp_only_layers": config.dense_layers,
     }
+
+
+def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
+    keys: dict[str, Any] = {key: getattr(delta, field) for field, key in DELTA_KEYS.items()}
+    keys["layer_types"] = [LAYER_TYPES[layer in delta.layers] for layer in range(config.layer_count)]
+    keys["partial_rotary_factor"] = config.turned_size / config.head_size
+    return keys | ({"shared_expert_intermediate_size": config.shared_width} if config.shared_width else {})
 
 
 def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
@@ -96,6 +117,10 @@ def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
             "rope_type": "yarn",
             "original_max_position_embeddings": yarn.original_positions,
         } | numbers
+    if config.delta:
+        keys |= _hybrid_keys(config, config.delta)
+    if family.multimodal and config.rope_sections:
+        keys.setdefault("rope_scaling", {"rope_type": "default"})["mrope_section"] = config.rope_sections
     if family.has_multipliers:
         keys["logits_scaling"], keys["residual_multiplier"] = float(config.logit_divisor), float(config.residual_scale)
         keys["embedding_multiplier"] = float(config.embedding_scale)
@@ -119,14 +144,16 @@ class _Home(NamedTuple):
     tensor: str
     shape: tuple[int, ...]  # of that tensor
     place: int = 0  # among the matrices of this size in it
+    rows: Order | None = None  # where each goes, if they do not stay together
 
 
-def _homes(mixture: str, name: WeightName, shape: tuple[int, ...]) -> list[_Home]:
-    (layer, role), names = name, Names()
+def _homes(config: ModelConfig, family: Family, name: WeightName, shape: tuple[int, ...]) -> list[_Home]:
+    (layer, role), names, mixture = name, Names(), mixture_of(family)
     if len(shape) < 3:
-        return [_Home(names.single(layer, role, mixture)[0], shape)]
+        home = home_of(config, role, shape)
+        return [_Home(names.single(layer, home.role, mixture)[0], home.shape, rows=home.rows)]
     count, rows, columns = shape
-    if mixture != GRANITE_MIXTURE:
+    if not family.fuses_experts:
         return [_Home(names.numbered(layer, mixture, role).format(expert), shape[1:]) for expert in range(count)]
     inward, outward = names.fused(layer, mixture)[-1]
     if role == "down":
@@ -134,21 +161,29 @@ def _homes(mixture: str, name: WeightName, shape: tuple[int, ...]) -> list[_Home
     return [_Home(inward, (count, 2 * rows, columns), 2 * expert + (role == "up")) for expert in range(count)]
 
 
+def published_tensors(checkpoint: Checkpoint) -> dict[WeightName, StoredTensor]:
+    tensors = checkpoint.tensors.items()
+    return {name: from_published(checkpoint.config, name[1]).inverse.of_tensor(tensor) for name, tensor in tensors}
+
+
 @contextmanager
 def writing_hugging_face(
     checkpoint: Checkpoint, path: Path, type_name: str
 ) -> Iterator[Callable[[WeightName, int, np.ndarray], None]]:
-    """Writes all but the weights. Each is to be given in runs of one matrix's rows, by their first byte in it."""
+    """Writes all but the weights. Those of `published_tensors` are to be given in runs of rows, by their first byte."""
     family, shapes = family_in_transformers(checkpoint.config), weight_shapes(checkpoint.config)
     tokenizer = checkpoint.load_tokenizer() if checkpoint.load_tokenizer else None
     tokenizer_files, tokens = tokenizer and tokenizer_as_files(tokenizer), _token_keys(checkpoint, tokenizer)
-    homes = {name: _homes(mixture_of(family), name, shape) for name, shape in shapes.items()}
+    homes = {name: _homes(checkpoint.config, family, name, shape) for name, shape in shapes.items()}
     table = {home.tensor: (type_name, home.shape) for own in homes.values() for home in own}
 
     def write_rows(name: WeightName, start: int, data: np.ndarray) -> None:
         matrix, within = divmod(start, size := stored_bytes(type_name, shapes[name][-2:]))
-        home = homes[name][matrix]
-        write(home.tensor, home.place * size + within, data)
+        if (home := homes[name][matrix]).rows is None:
+            return write(home.tensor, home.place * size + within, data)
+        width = size // len(home.rows)
+        for row, values in zip(home.rows[within // width :], data.reshape(-1, width), strict=False):
+            write(home.tensor, int(row) * width, values)
 
     with writing_folder(path) as folder, writing_shards(folder, table) as write:
         settings = _config_keys(checkpoint.config, family) | tokens | {"torch_dtype": FLOAT_TYPES[type_name].name}

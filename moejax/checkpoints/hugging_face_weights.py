@@ -2,13 +2,17 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from moejax.checkpoints.hugging_face_names import MIXTURES, Names
+from moejax.checkpoints.published import CENTRED_NORMS, JOINED, from_published, home_of
 from moejax.checkpoints.schemes import Scheme
+from moejax.checkpoints.schemes.mlx import MLX
 from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.validation import MERGED, Found, Merged, Numbered, Shape
+from moejax.checkpoints.validation import MERGED, Found, Merged, Numbered, Shape, validated_weights
+from moejax.model import ModelConfig
+from moejax.model.weights import WeightName, is_matrix
 
 _NUMBERED = re.compile(r"(.*\.experts\.)(\d{1,9})(\.\w+\.)\w+")
 
@@ -59,8 +63,24 @@ class WeightFinder:
         present = (name for name in stacked if any(name.format(part) in self.scheme.pool for part in ("up", "down")))
         return self.scheme.matrices(next((name.format(role) for name in present), patterns[0].format(0)), shape[-1])
 
-    def find(self, layer: int | None, role: str, shape: Shape) -> Found:
+    def _find(self, config: ModelConfig, layer: int | None, role: str, shape: Shape) -> Found:
         if len(shape) == 3:
             return self._experts(layer, role, shape)
-        name = self._name(layer, role)
-        return self.scheme.floats(name) if len(shape) == 1 else self.scheme.matrices(name, shape[-1])
+        name = self._name(layer, (home := home_of(config, role, shape)).role)
+        if is_matrix(role):
+            matrix = self.scheme.matrices(name, shape[-1])
+            return matrix if home.rows is None else Merged(matrix, JOINED, home.rows)
+        tensor = self.scheme.floats(name)
+        return replace(tensor, shape=shape) if tensor.shape in (home.shape, (*shape, 1)) else tensor
+
+    def _has_plain_norms(self, config: ModelConfig) -> bool:
+        """MLX adds the 1 to them when it turns the convolution, which is the only sure sign of either."""
+        filters = [self.scheme.floats(self._name(layer, "delta_filters")) for layer in config.recurrent_layers[:1]]
+        return filters[0].shape[-1] == 1 if filters else isinstance(self.scheme, MLX)
+
+    def weights(self, config: ModelConfig) -> dict[WeightName, StoredTensor]:
+        found = validated_weights(config, partial(self._find, config))
+        ready = CENTRED_NORMS if self._has_plain_norms(config) else ()
+        return {
+            name: t if name[1] in ready else from_published(config, name[1]).of_tensor(t) for name, t in found.items()
+        }

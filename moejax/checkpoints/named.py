@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from moejax.checkpoints.gguf_model import tensor_name
+from moejax.checkpoints.gguf_names import label_of
 from moejax.checkpoints.live import holding
+from moejax.checkpoints.published import from_published
 from moejax.errors import MoejaxError, require_integer, require_known
-from moejax.model import Decoder, weight_shapes
+from moejax.model import Decoder, ModelConfig, weight_shapes
 from moejax.model.config import MAX_LAYERS
 from moejax.model.inputs import is_traced
-from moejax.model.weights import FEED_FORWARD, OUTSIDE_LAYERS, ROLES, WeightName, axes_of
+from moejax.model.weights import FEED_FORWARD, OUTSIDE_LAYERS, ROLES, WeightName, axes_of, is_matrix
 from moejax.quant import AdaptedWeight, AnyWeight
 from moejax.quant.adapted import base_of
 from moejax.quant.packed import type_name
@@ -25,14 +26,11 @@ class Named(NamedTuple):
     factor: str  # "a" or "b" of the weight's adapter, or "" for the weight itself
     shape: tuple[int, ...]
     type_name: str
+    base: str  # the weight's own label
 
     @property
     def label(self) -> str:
-        return label_of(self.weight, self.shape) + f".lora_{self.factor}" * bool(self.factor)
-
-
-def label_of(name: WeightName, shape: tuple[int, ...]) -> str:
-    return tensor_name(*name, stacked=len(shape) == 3)
+        return self.base + f".lora_{self.factor}" * bool(self.factor)
 
 
 def held_array(weight: AnyWeight, factor: str) -> Any:
@@ -42,10 +40,10 @@ def held_array(weight: AnyWeight, factor: str) -> Any:
 def named_tensors(model: Decoder) -> dict[str, Named]:
     weights, found = model.weights(), []
     for name, shape in weight_shapes(model.config).items():
-        shapes = {"": shape}
+        shapes, base = {"": shape}, label_of(model.config, name, shape)
         if isinstance(weight := weights[name], AdaptedWeight):
             shapes |= factor_shapes(shape, weight.update.rank)
-        found += [Named(name, part, size, type_name(held_array(weight, part))) for part, size in shapes.items()]
+        found += [Named(name, part, size, type_name(held_array(weight, part)), base) for part, size in shapes.items()]
     return {tensor.label: tensor for tensor in found}
 
 
@@ -53,20 +51,20 @@ def factor_shapes(shape: tuple[int, ...], rank: int) -> dict[str, tuple[int, ...
     return {"a": (*shape[:-2], rank, shape[-1]), "b": (*shape[:-1], rank)}
 
 
-def parsed(label: str, shape: tuple[int, ...], type_name: str) -> Named:
+def parsed(config: ModelConfig, label: str, shape: tuple[int, ...], type_name: str) -> Named:
     """For a tensor that a model may not have yet."""
     match = re.match(r"blk\.(\d{1,9})\.", str(label))
     require_integer(f"in {label}, the layer", layer := int(match[1]) if match else 0, 0, MAX_LAYERS - 1)
-    known: dict[str, tuple[WeightName, str, int]] = {}
+    known: dict[str, Named] = {}
     for role, stacked in [*product(ROLES, [False]), *product(FEED_FORWARD, [True])]:
-        name, ndim = (None if role in OUTSIDE_LAYERS else layer, role), len(axes_of(role, stacked))
-        for factor in ("", "a", "b") if ndim > 1 else ("",):
-            known[Named(name, factor, (0,) * ndim, "").label] = name, factor, ndim
+        name, axes = (None if role in OUTSIDE_LAYERS else layer, role), (0,) * len(axes_of(role, stacked))
+        for factor in ("", "a", "b") if is_matrix(role) else ("",):
+            tensor = Named(name, factor, axes, type_name, label_of(config, name, axes))
+            known[tensor.label] = tensor
     require_known("the tensor", label, known)
-    name, factor, ndim = known[label]
-    if len(shape) != ndim or not math.prod(shape):
+    if len(shape) != (ndim := len(known[label].shape)) or not math.prod(shape):
         raise MoejaxError(f"{label} has shape {shape}, where {ndim} axes belong, and none empty")
-    return Named(name, factor, shape, type_name)
+    return known[label]._replace(shape=shape)
 
 
 def matching(pattern: str, names: Iterable[str], what: str = "tensor") -> list[str]:
@@ -82,7 +80,7 @@ def matching(pattern: str, names: Iterable[str], what: str = "tensor") -> list[s
 
 
 def decoded_tensors(model: Decoder, pattern: str) -> dict[str, Array]:
-    """New float32 arrays, with experts in their own order on any mesh."""
+    """New float32 arrays, as transformers has them, with experts in their own order on any mesh."""
     weights, partition, tensors = model.weights(), model.setup.partition, named_tensors(model)
     chosen, shapes = {label: tensors[label] for label in matching(pattern, tensors)}, weight_shapes(model.config)
     if not is_traced(list(weights.values())):
@@ -91,6 +89,7 @@ def decoded_tensors(model: Decoder, pattern: str) -> dict[str, Array]:
 
     def decoded(tensor: Named) -> Array:
         spec, slots = holding(weights, tensor.weight, shapes[tensor.weight])
-        return partition.decoded(spec, held_array(weights[tensor.weight], tensor.factor), slots, tensor.factor)
+        held = partition.decoded(spec, held_array(weights[tensor.weight], tensor.factor), slots, tensor.factor)
+        return from_published(model.config, spec.role).inverse.of_array(held, tensor.factor)
 
     return {label: decoded(tensor) for label, tensor in chosen.items()}

@@ -21,6 +21,7 @@ from moejax.checkpoints.peft_config import (
 )
 from moejax.checkpoints.peft_layout import PREFIX, WEIGHTS, Target, fused_targets
 from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.published import from_published, home_of
 from moejax.checkpoints.safetensors_file import read_shard
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.stored import StoredTensor
@@ -63,12 +64,13 @@ def _open_weights(path: Path) -> tuple[Settings, TensorPool]:
 def _find(
     config: ModelConfig, settings: Settings, names: Names, pool: TensorPool
 ) -> Iterator[tuple[WeightName, list[Target]]]:
-    """For each adapted weight, its target, or one for each expert. Gate and up may have the same."""
+    """For each adapted weight, its target, or one for each expert. Two weights may have the same."""
     shapes, is_parameter = weight_shapes(config), listed(settings, "target_parameters")
 
     def choices(layer: int | None, role: str, shape: tuple[int, ...]) -> Iterator[list[Target]]:
-        for weight in names.single(layer, role) if len(shape) == 2 else ():
-            yield [Target(weight, shape, is_parameter(weight), role == "embedding" and not is_parameter(weight))]
+        home = home_of(config, role, shape)
+        for weight in names.single(layer, home.role) if len(home.shape) == 2 else ():
+            yield [Target(weight, home.shape, is_parameter(weight), role == "embedding" and not is_parameter(weight))]
         for mixture in MIXTURES if len(shape) == 3 else ():
             weights = names.fused(layer, mixture)[0]
             fused = fused_targets(weights, shapes[layer, "down"], list(filter(is_parameter, weights)))
@@ -102,11 +104,13 @@ def _stacked(experts: list[LowRank]) -> LowRank:
     return LowRank(a, b, scale)
 
 
-def _for_weight(role: str, shape: tuple[int, ...], updates: list[LowRank]) -> LowRank:
+def _for_weight(config: ModelConfig, role: str, shape: tuple[int, ...], updates: list[LowRank]) -> LowRank:
     if len(shape) > updates[0].a.ndim:
         return _stacked(updates)
     first = shape[1] * (role == "up" and len(shape) == 3)  # a joined update has gate's rows, and then up's
-    return replace(updates[0], b=updates[0].b[..., first : first + shape[-2], :])
+    rows, form, own = home_of(config, role, shape).rows, from_published(config, role), updates[0]
+    b = own.b[..., slice(first, first + shape[-2]) if rows is None else rows, :]
+    return replace(own, a=form.of_array(own.a, "a"), b=form.of_array(b, "b"))
 
 
 def _require_tied(settings: Settings, embedding: LowRank | None, head: LowRank | None) -> None:
@@ -155,7 +159,7 @@ def read_peft(path: Path, checkpoint: Checkpoint) -> Adapter:
     found = dict(_find(config, settings, names, pool))
     updates = _read_updates(settings, pool, list(dict.fromkeys(each for own in found.values() for each in own)))
     adapter = {
-        name: _for_weight(name[1], shapes.get(name, shapes[_EMBEDDING]), [updates[target] for target in own])
+        name: _for_weight(config, name[1], shapes.get(name, shapes[_EMBEDDING]), [updates[target] for target in own])
         for name, own in found.items()
     }
     if config.tied_embeddings:

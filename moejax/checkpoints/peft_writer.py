@@ -1,6 +1,8 @@
 """Writing an adapter as PEFT's folder."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,45 +14,48 @@ from moejax.checkpoints.hugging_face_export import family_in_transformers
 from moejax.checkpoints.hugging_face_names import Names, mixture_of
 from moejax.checkpoints.peft_config import CONFIG, settings_for
 from moejax.checkpoints.peft_layout import WEIGHTS, Target, fused_targets
+from moejax.checkpoints.published import from_published, home_of
 from moejax.checkpoints.safetensors_writer import writing_files
 from moejax.checkpoints.saving import writing_folder
 from moejax.model import ModelConfig, weight_shapes
+from moejax.model.weights import FEED_FORWARD
 from moejax.quant import LowRank
 
 
-def _joined(gate: LowRank | None, up: LowRank | None) -> LowRank | None:
-    """One update for gate's rows and then up's. Each keeps ranks of its own, which add nothing to the other's rows."""
-    if not (halves := {half: update for half, update in enumerate((gate, up)) if update}):
-        return None
-    scale, blocks = next(iter(halves.values())).scale, []
-    for half, update in halves.items():
-        rows = update.b.shape[1]
-        blocks.append(
-            np.pad(update.b * np.float32(update.scale / scale), [(0, 0), (half * rows, (1 - half) * rows), (0, 0)])
-        )
-    factors: Any = np.concatenate([update.a for update in halves.values()], axis=1), np.concatenate(blocks, axis=2)
+def _joined(rows: int, parts: list[tuple[LowRank, Any]]) -> LowRank:
+    """One update from those of some of its rows. Each keeps ranks of its own, which add nothing to the other's rows."""
+    scale, blocks = parts[0][0].scale, []
+    for update, places in parts:
+        blocks.append(np.zeros((*update.b.shape[:-2], rows, update.rank), np.float32))
+        blocks[-1][..., places, :] = update.b * np.float32(update.scale / scale)
+    factors: Any = np.concatenate([update.a for update, _ in parts], axis=-2), np.concatenate(blocks, axis=-1)
     return LowRank(factors[0], factors[1], scale)
 
 
-def _targets(config: ModelConfig, adapter: Adapter) -> Iterator[tuple[Target, LowRank]]:
+def _targets(config: ModelConfig, adapter: Adapter) -> Iterator[tuple[Target, LowRank, Any]]:
+    """Each update with the rows of its target that it is for."""
     names, mixture, shapes = Names(), mixture_of(family_in_transformers(config)), weight_shapes(config)
     for (layer, role), update in adapter.items():
+        if len(shape := shapes[layer, role]) == 3:
+            weights, first = names.fused(layer, mixture)[0], shape[1] * (role == "up")
+            chosen = [weights[each == "down"] for each in FEED_FORWARD if (layer, each) in adapter]
+            fused = fused_targets(weights, shapes[layer, "down"], chosen)
+            yield fused[-1 if role == "down" else 0], update, slice(first, first + shape[1])
+            continue
+        home, form = home_of(config, role, shape), from_published(config, role).inverse
+        update = replace(update, a=form.of_array(update.a, "a"), b=form.of_array(update.b, "b"))
         # In PEFT, a tied head does not see the embedding's update.
-        roles = [role, "head"] if role == "embedding" and config.tied_embeddings else [role]
-        for each in roles if len(shape := shapes[layer, role]) == 2 else ():
-            yield Target(names.single(layer, each, mixture)[-1], shape, each == "router", each == "embedding"), update
-    for layer in config.sparse_layers:
-        gate, up, down = (adapter.get((layer, role)) for role in ("gate", "up", "down"))
-        weights = names.fused(layer, mixture)[0]
-        updates = {weight: own for weight, own in zip(weights, (_joined(gate, up), down), strict=True) if own}
-        yield from (
-            (target, updates[target.weight]) for target in fused_targets(weights, shapes[layer, "down"], updates)
-        )
+        for each in [role, "head"] if role == "embedding" and config.tied_embeddings else [home.role]:
+            target = Target(names.single(layer, each, mixture)[-1], home.shape, each == "router", each == "embedding")
+            yield target, update, slice(None) if home.rows is None else home.rows
 
 
 def write_peft(path: Path, config: ModelConfig, adapter: Adapter) -> None:
     """As float32, for the model that `writing_hugging_face` would write. In a job, every process calls this."""
-    updates = dict(_targets(config, adapter))
+    parts = defaultdict(list)
+    for target, update, rows in _targets(config, adapter):
+        parts[target].append((update, rows))
+    updates = {target: _joined(target.shape[-2], own) for target, own in parts.items()}
     modules = {target.name: update for target, update in updates.items() if not target.is_parameter}
     parameters = {target.name: update for target, update in updates.items() if target.is_parameter}
     tied = config.tied_embeddings and (None, "embedding") in adapter

@@ -36,7 +36,7 @@ def select_files(origin: str, names: Iterable[str], tag: str | None) -> list[str
     names = sorted(names)
     models = defaultdict(list)
     for name in names:
-        if name.endswith(".gguf") and not re.search("mmproj|imatrix|(^|/)[.]", name):
+        if name.endswith(".gguf") and not re.search("mmproj|imatrix|(^|/)([.]|mtp-)", name):
             models[PART_SUFFIX.sub("", name).removesuffix(".gguf")].append(name)
     if not tag and "config.json" in names and (not models or any(name.endswith(".safetensors") for name in names)):
         return [name for name in names if any(fnmatchcase(name, pattern) for pattern in _HUGGING_FACE_FILES)]

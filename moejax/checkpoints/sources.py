@@ -17,6 +17,10 @@ from moejax.model.outline import Outline
 ALIASES = {
     "30b": "Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M",
     "235b": "Qwen/Qwen3-235B-A22B-GGUF:Q4_K_M",
+    "next-80b": "Qwen/Qwen3-Next-80B-A3B-Instruct-GGUF:Q4_K_M",
+    "3.5-35b": "unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M",
+    "3.5-122b": "unsloth/Qwen3.5-122B-A10B-GGUF:Q4_K_M",
+    "3.5-397b": "unsloth/Qwen3.5-397B-A17B-GGUF:Q4_K_M",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)")
@@ -60,7 +64,7 @@ def open_checkpoint(source: str | os.PathLike[str], approve: Approval = lambda *
 def _never(repository: str, size: int) -> None:
     raise CheckpointError(
         f"{repository} ({size / 1e9:.1f} GB) is not in the cache, and planning downloads nothing; "
-        f"give {' or '.join(PRESETS)}, or a file, of which the header is enough"
+        f"give {', '.join(PRESETS)}, or a file, of which the header is enough"
     )
 
 

@@ -3,14 +3,21 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from moejax.checkpoints.published import JOINED, Order
 from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Rows, Stack
+from moejax.checkpoints.views import Reordered, Rows, Stack
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
 from moejax.model.weights import WeightName, axes_of, axis_name
 
 Shape = tuple[int, ...]
-MERGED = {"gate_up": ("gate", "up"), "qkv": ("query", "key", "value")}  # the parts, in the order of their rows
+MERGED = {  # the parts, in the order of their rows
+    "gate_up": ("gate", "up"),
+    "qkv": ("query", "key", "value"),
+    "delta_joined": JOINED,
+    "delta_channels_gate": JOINED,
+    "delta_strength_and_step": ("delta_strength", "delta_step"),
+}
 
 
 class Merged(NamedTuple):
@@ -18,6 +25,7 @@ class Merged(NamedTuple):
 
     tensor: StoredTensor
     roles: Sequence[str]
+    rows: Order | None = None  # of the one that was asked for, if they are no single run
 
 
 class Numbered(NamedTuple):
@@ -65,9 +73,11 @@ def _stacked(experts: Numbered, shape: Shape, role: str) -> Stack:
     return Stack.of([found[number] for number in wanted])
 
 
-def _part(tensor: StoredTensor, parts: Mapping[str, Shape], role: str) -> Rows:
+def _part(tensor: StoredTensor, order: Order | None, parts: Mapping[str, Shape], role: str) -> StoredTensor:
     rows, shape = [shape[-2] for shape in parts.values()], parts[role]
     _require_shape(tensor, (*shape[:-2], sum(rows), shape[-1]), role)
+    if order is not None:
+        return Reordered.of(tensor, order)
     return Rows.of(tensor, sum(rows[: list(parts).index(role)]), shape[-2])
 
 
@@ -81,7 +91,7 @@ def validated_weights(
         if isinstance(found, Numbered):
             found = _stacked(found, shape, role)
         elif isinstance(found, Merged):
-            found = _part(found.tensor, {part: shapes[layer, part] for part in found.roles}, role)
+            found = _part(found.tensor, found.rows, {part: shapes[layer, part] for part in found.roles}, role)
         _require_shape(found, shape, role)
         weights[layer, role] = found
     return weights

@@ -1,6 +1,6 @@
-"""Tensors seen another way: cut, reordered, transposed, stacked or updated. Making a view reads nothing."""
+"""Tensors seen another way: cut, reordered, transposed, stacked or changed. Making a view reads nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor
-from moejax.quant import LowRank, dequantize
+from moejax.quant import FORMATS, LowRank, dequantize
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,40 @@ class Reordered(View):
         covering = np.empty((np.ptp(wanted) + 1, out.shape[1]), np.uint8)
         self.sources[0].fill(covering, matrix, int(wanted.min()), byte)
         out[:] = covering[wanted - wanted.min()]
+
+
+@dataclass(frozen=True)
+class Mapped(View):
+    """A function of each row's values, as float32."""
+
+    function: Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, source: StoredTensor, function: Callable[[Any], Any]) -> Self:
+        return cls(source.name, "F32", source.shape, (source,), function)
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        rows = np.asarray(dequantize(self.sources[0].read_rows(matrix, range(row, row + len(out)))))
+        out[:] = np.stack(list(map(self.function, rows))).view(np.uint8)[:, byte : byte + out.shape[1]]
+
+
+@dataclass(frozen=True)
+class _MovedBlocks(View):
+    order: Int[np.ndarray, " blocks"]  # where each block of a row lies in the source
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        whole = np.empty((len(out), len(self.order), self.row_bytes // len(self.order)), np.uint8)
+        self.sources[0].fill(whole.reshape(len(out), -1), matrix, row, 0)
+        out[:] = whole[:, self.order].reshape(len(out), -1)[:, byte : byte + out.shape[1]]
+
+
+def with_columns(source: StoredTensor, order: Int[np.ndarray, " columns"]) -> StoredTensor:
+    """`order` is where each column lies in the source. If that would part a block, the tensor is decoded."""
+    size = FORMATS[source.type_name].block_size if source.type_name in FORMATS else 1
+    blocks = order[::size] // size
+    if np.array_equal(order, (size * blocks[:, None] + np.arange(size)).ravel()):
+        return _MovedBlocks._over(source, source.shape, blocks)
+    return Mapped.of(source, lambda row: row[order])
 
 
 @dataclass(frozen=True)

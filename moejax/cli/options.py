@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
 Model = Annotated[
-    str, Parameter(help="A GGUF file, a Hugging Face or saved folder, a hub id, REPO:Q4_K_M, or 30b, 235b or granite.")
+    str,
+    Parameter(help="A GGUF file, a Hugging Face or saved folder, a hub id, REPO:Q4_K_M, or an alias: 30b, 3.5-35b..."),
 ]
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
 

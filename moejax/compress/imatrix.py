@@ -5,19 +5,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Int
 from tqdm.auto import tqdm
 
-from moejax.checkpoints.gguf_model import tensor_name
+from moejax.checkpoints.gguf_names import label_of
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
 from moejax.errors import MoejaxError
 from moejax.inference.runner import Runner
+from moejax.model import weight_shapes
 from moejax.model.activations import Activations, Observer
+from moejax.model.weights import DELTA_INPUTS
+
+_INTO_MIXER = " ".join(("query", "key", "value", *DELTA_INPUTS))
 
 
 def _squared_inputs(seen: Activations) -> dict[str, tuple[Array, Array]]:
-    """Sums and counts, by the roles that share an input."""
+    """Sums and counts, by the roles that share an input in any layer that has them."""
 
     def squares(x: Array) -> Array:
         return jnp.where(seen.real.reshape(*seen.real.shape, *[1] * (x.ndim - 2)), jnp.square(x.astype(jnp.float32)), 0)
@@ -26,13 +30,15 @@ def _squared_inputs(seen: Activations) -> dict[str, tuple[Array, Array]]:
         return squares(x).sum(axis=(0, 1))[None], seen.real.sum()[None]
 
     x = seen["mlp_in"]
-    found = {"query key value": dense(seen["mixer_in"]), "output": dense(lax.collapse(seen["heads"], -2))}
+    found = {_INTO_MIXER: dense(seen["mixer_in"]), "output delta_output": dense(seen["mixer_hidden"])}
     if "expert_ids" not in seen:
         return found | {"gate up": dense(x), "down": dense(seen["dense_hidden"])}
+    if "shared_out" in seen:
+        found["shared_down"] = dense(seen["dense_hidden"])
     chosen = jax.nn.one_hot(seen["expert_ids"], seen["router_logits"].shape[-1]) * seen.real[..., None, None]
     counts = chosen.sum(axis=(0, 1, 2))
     return found | {
-        "router": dense(x),
+        "router shared_router shared_gate shared_up": dense(x),
         "gate up": (jnp.einsum("bte,btc->ec", chosen.sum(axis=2), squares(x), precision="highest"), counts),
         "down": (jnp.einsum("btke,btkc->ec", chosen, squares(seen["expert_hidden"]), precision="highest"), counts),
     }
@@ -44,12 +50,16 @@ def measure_importance(runner: Runner, chunks: list[Int[np.ndarray, " tokens"]],
         for step in runner.observe(runner.check_ids(chunk, "a chunk"), Observer(_squared_inputs, opens_experts=True)):
             fresh = jax.tree.map(lambda array: np.asarray(array, float), step.observations)
             totals = fresh if totals is None else jax.tree.map(np.add, totals, fresh)
-    entries = {}
-    for layer, found in enumerate(totals):
-        for roles, (sums, counts) in found.items():
-            for role in roles.split():
-                name = tensor_name(layer, role, stacked="router" in found and role in ("gate", "up", "down"))
-                if not np.isfinite(sums).all():
-                    raise MoejaxError(f"the inputs of {name} are not finite; the model's weights may be damaged")
-                entries[name] = Entry(sums, counts)
+    entries, config = {}, runner.model.config
+    by_name = {
+        (layer, role): own
+        for layer, found in enumerate(totals)
+        for roles, own in found.items()
+        for role in roles.split()
+    }
+    for name, shape in weight_shapes(config).items():
+        if name in by_name:
+            entries[label := label_of(config, name, shape)] = Entry(*by_name[name])
+            if not np.isfinite(by_name[name][0]).all():
+                raise MoejaxError(f"the inputs of {label} are not finite; the model's weights may be damaged")
     return Imatrix(entries, len(chunks), len(chunks[0]), (dataset,))

@@ -39,7 +39,7 @@ def pruned_model(model: Decoder, experts_per_token: int, kept: Kept) -> Decoder:
     partition.require_memory(size, "a pruned copy of the experts", "try them with `route(mask=...)`, which copies none")
     changes = {
         label: Picked(of_layer[layer])
-        for label, ((layer, role), factor, shape, _) in named_tensors(model).items()
+        for label, ((layer, role), factor, shape, *_) in named_tensors(model).items()
         if layer is not None and (len(shape) == 3 or (role in ("router", "router_bias") and factor != "a"))
     }
     pruned = replaced(model.with_routing(Routing()), changes, experts_per_token=experts_per_token)

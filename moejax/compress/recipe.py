@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.gguf_model import tensor_name
+from moejax.checkpoints.gguf_names import label_of, tensor_name
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
-from moejax.checkpoints.named import label_of, matching
+from moejax.checkpoints.named import matching
 from moejax.checkpoints.presets import preset_types
 from moejax.checkpoints.validation import MERGED
 from moejax.errors import MoejaxError, require_one_of
-from moejax.model.weights import WeightName
+from moejax.model.weights import WeightName, is_packable
 from moejax.quant import FORMATS, GGUF_FORMATS
 from moejax.quant.encode import ENCODED_TYPES, type_named
 from moejax.quant.mixes import ALIASES, MIXES, NEED_IMPORTANCE, SHORTER_BLOCKS
@@ -38,7 +38,7 @@ def preset_named(name: str) -> str:
 
 
 def gguf_names(checkpoint: Checkpoint) -> dict[WeightName, str]:
-    return {name: label_of(name, tensor.shape) for name, tensor in checkpoint.tensors.items()}
+    return {name: label_of(checkpoint.config, name, tensor.shape) for name, tensor in checkpoint.tensors.items()}
 
 
 def _fits(type_name: str, columns: int) -> bool:
@@ -50,7 +50,7 @@ def _overridden(
 ) -> dict[WeightName, str]:
     """The first pattern that matches wins."""
     names, chosen = gguf_names(checkpoint), dict(types)
-    matrices = {names[name]: name for name, t in checkpoint.tensors.items() if len(t.shape) > 1 and name[1] != "router"}
+    matrices = {names[name]: name for name in checkpoint.tensors if is_packable(name[1])}
     for pattern, type_name in reversed(list(overrides.items())):
         found = matching(pattern, matrices, "matrix that is quantized")
         chosen |= dict.fromkeys(map(matrices.__getitem__, found), type_named(type_name))
@@ -112,7 +112,7 @@ def _require_importance(checkpoint: Checkpoint, recipe: Recipe, given: bool) -> 
 def _require_floats(checkpoint: Checkpoint, types: Mapping[WeightName, str], remedy: str) -> None:
     """Decoding to float32 loses nothing, but for a matrix it is hardly ever meant."""
     for name, tensor in checkpoint.tensors.items():
-        if tensor.type_name in FLOAT_TYPES or len(tensor.shape) == 1 or name[1] == "router":
+        if tensor.type_name in FLOAT_TYPES or not is_packable(name[1]):
             continue
         if name in checkpoint.adapter:
             raise MoejaxError(

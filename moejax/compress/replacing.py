@@ -12,8 +12,10 @@ import numpy as np
 from jaxtyping import Int
 
 from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.gguf_names import label_of
 from moejax.checkpoints.live import in_memory, live_tensors
-from moejax.checkpoints.named import Named, factor_shapes, held_array, label_of, named_tensors, parsed
+from moejax.checkpoints.named import Named, factor_shapes, held_array, named_tensors, parsed
+from moejax.checkpoints.published import from_published
 from moejax.compress.on_load import read_as
 from moejax.compress.recipe import fitted
 from moejax.errors import MoejaxError, require_known
@@ -21,7 +23,7 @@ from moejax.model import Decoder, ModelConfig, Routing
 from moejax.model.following import config_following
 from moejax.model.inputs import is_traced
 from moejax.model.outline import Outline
-from moejax.model.weights import SLOTS, WeightName
+from moejax.model.weights import SLOTS, WeightName, is_packable
 from moejax.parallel import MeshPartition, Partition, WeightSpec
 from moejax.parallel.placement import expert_slots, occupants
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank
@@ -44,31 +46,33 @@ def _floats(label: str, given: Any) -> Any:
     return jnp.array(values, dtype) if isinstance(values, jax.Array) else values.astype(dtype)
 
 
-def _after(before: Mapping[str, Named], changes: Mapping[str, Any]) -> dict[str, Named]:
+def _after(config: ModelConfig, before: Mapping[str, Named], changes: Mapping[str, Any]) -> dict[str, Named]:
     """Those that stay come first. A weight that is removed takes its adapter along."""
     for label in (label for label, value in changes.items() if value is None):
         require_known("the tensor to remove", label, before)
     after = {label: t for label, t in before.items() if label not in changes}
-    after = {label: t for label, t in after.items() if changes.get(label_of(t.weight, t.shape), t) is not None}
+    after = {label: t for label, t in after.items() if changes.get(t.base, t) is not None}
     for label, value in changes.items():
         if isinstance(value, Picked):
             after[label] = before[label]._replace(shape=(len(value.experts), *before[label].shape[1:]))
         elif value is not None:
-            after[label] = parsed(label, value.shape, type_name(value))
+            after[label] = parsed(config, label, value.shape, type_name(value))
     return after
 
 
-def _shapes(tensors: Mapping[str, Named]) -> dict[WeightName, tuple[int, ...]]:
+def _shapes(config: ModelConfig, tensors: Mapping[str, Named]) -> dict[WeightName, tuple[int, ...]]:
     shapes: dict[WeightName, tuple[int, ...]] = {}
     for label, tensor in ((label, tensor) for label, tensor in tensors.items() if not tensor.factor):
         if (other := shapes.setdefault(tensor.weight, tensor.shape)) != tensor.shape:
-            raise MoejaxError(f"{label} takes the place of {label_of(tensor.weight, other)}; remove that with None")
+            raise MoejaxError(
+                f"{label} takes the place of {label_of(config, tensor.weight, other)}; remove that with None"
+            )
     return shapes
 
 
 def _require_fitting_adapters(tensors: Mapping[str, Named]) -> None:
     for label, tensor in ((label, tensor) for label, tensor in tensors.items() if tensor.factor):
-        base = label_of(tensor.weight, tensor.shape)
+        base = tensor.base
         if missing := [each for each in (base, f"{base}.lora_a", f"{base}.lora_b") if each not in tensors]:
             raise MoejaxError(f"{missing[0]} is missing, and {label} needs it")
         wanted = factor_shapes(tensors[base].shape, tensors[f"{base}.lora_a"].shape[-2])[tensor.factor]
@@ -80,8 +84,8 @@ def _packed_types(config: ModelConfig, given: Mapping[WeightName, Any], quantize
     """Norms and routers stay float."""
     if is_traced(list(given.values())):
         raise MoejaxError("`replace` cannot quantize under jit or grad; `moejax.rounded` gives the same values there")
-    matrices = {name: values for name, values in given.items() if values.ndim > 1 and name[1] != "router"}
-    tensors = {name: in_memory(label_of(name, values.shape), values) for name, values in matrices.items()}
+    matrices = {name: values for name, values in given.items() if is_packable(name[1])}
+    tensors = {name: in_memory(label_of(config, name, values.shape), values) for name, values in matrices.items()}
     return fitted(Checkpoint(Path(), config, tensors, frozenset(), None), dict.fromkeys(tensors, type_named(quantize)))
 
 
@@ -110,7 +114,7 @@ class _Placing:
     def _kept(self, tensor: Named, spec: WeightSpec) -> Any:
         before, held = self.model.setup.partition.splits, held_array(self.old[tensor.weight], tensor.factor)
         moves = before.axis(spec.role, len(spec.shape)) != self.partition.splits.axis(spec.role, len(spec.shape))
-        if tensor.factor and len(spec.shape) == 2 and (moves or label_of(tensor.weight, spec.shape) in self.changes):
+        if tensor.factor and len(spec.shape) == 2 and (moves or tensor.base in self.changes):
             return self.partition.arrange(spec, held[: tensor.shape[0]], None, tensor.factor)  # its padding may differ
         if moves and is_traced(held):
             raise MoejaxError(f"the new shapes change how the mesh splits {tensor.label}; replace outside jit")
@@ -154,9 +158,14 @@ def replaced(
     if not isinstance(changes, Mapping):
         raise MoejaxError(f"`replace` takes a dict from tensors' names to arrays, not {changes!r:.60}")
     changes = {k: v if v is None or isinstance(v, Picked) else _floats(k, v) for k, v in changes.items()}
-    tensors, old = _after(named_tensors(model), changes), model.weights()
-    config = config_following(model.config, _shapes(tensors), label_of, experts_per_token)
+    tensors, old = _after(model.config, named_tensors(model), changes), model.weights()
+    config = config_following(
+        model.config, _shapes(model.config, tensors), partial(label_of, model.config), experts_per_token
+    )
     _require_fitting_adapters(tensors)
+    for label, tensor in tensors.items():
+        if label in changes and not isinstance(changes[label], Picked):
+            changes[label] = from_published(config, tensor.weight[1]).of_array(changes[label], tensor.factor)
     routing, bases = _routing(model, config, experts_per_token), [t for t in tensors.values() if not t.factor]
     types = {tensor.weight: tensor.type_name for tensor in bases}
     if quantize is not None:

@@ -6,6 +6,7 @@ Nothing here depends on the clock, so processes that are given the same requests
 import time
 from collections import deque
 from collections.abc import Set
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from moejax.inference.reading import recorded_row
 from moejax.inference.reply import Reply, Request, score
 from moejax.inference.runner import Runner
 from moejax.inference.sampling import NOT_FINITE, Drawn, Sampler, Sampling
-from moejax.inference.seating import Seat, find_place
+from moejax.inference.seating import Place, Seat, find_place
 from moejax.inference.slots import ROW_TOKENS, Slots, rows_of
+from moejax.inference.snapshots import likely_branches, snapshots_per_slot, thinned
 from moejax.inference.step import SAMPLED, Row, Step
 from moejax.model.activations import recording
 from moejax.model.steering import refuse_strays
@@ -36,7 +38,7 @@ class _Launched(NamedTuple):
 
 
 class Engine:
-    """`interactive` shortens prefill steps while others are decoding, at some cost in throughput.
+    """`interactive` shortens prefill steps while others are decoding, and expects chats to go on. Both cost throughput.
 
     `points` are all those that any request will record.
     """
@@ -61,9 +63,8 @@ class Engine:
 
     def _start_afresh(self) -> None:
         self._launched: deque[_Launched] = deque()
-        rewinds = all(edit.first_state is None for edit in self.runner.model.edits)
-        self._seats = [Seat(slot, rewinds) for slot in range(self.slot_count)]
         self.slots = Slots(self.runner, self.slot_count, self._tokens, self._observer)
+        self._seats = [Seat(slot, rewinds=not self.slots.irreversible_bytes) for slot in range(self.slot_count)]
         self._sampler = Sampler(self.slots.count, self.runner.model.config.vocabulary_size, self.runner.partition)
         self._prepared: set[tuple[int, int]] = set()
         self._preparing_seconds = 0.0
@@ -114,6 +115,8 @@ class Engine:
         for shape in tqdm(shapes, desc="Compiling", unit="shape", leave=False, disable=None):
             self.prepare(*shape)
         self.slots.copy(0, 0)
+        if self.slots.irreversible_bytes:
+            self.slots.restore(0, self.slots.snapshot(0))
         self._sampler.begin(0, Sampling(), np.zeros(0, np.int32))
         next(self.runner.logits(np.zeros((1, self.runner.model.config.hidden_size), np.float32)))
 
@@ -149,7 +152,7 @@ class Engine:
         while len(rows) < room and (seat := begun.popleft() if begun else self._admit(filling)):
             assert seat.reply
             request, start = seat.reply.request, seat.fed
-            seat.fed = min(request.tokens_to_feed, start + (room - len(rows)) * ROW_TOKENS)
+            seat.fed = min(request.tokens_to_feed, start + (room - len(rows)) * ROW_TOKENS, *seat.marks)
             rows += rows_of(seat.slot, start, seat.prompt[start : seat.fed], request.experts_per_token)
             filling.append(seat)
         return rows
@@ -161,22 +164,41 @@ class Engine:
         if not self.waiting or all(seat.busy for seat in self._seats):
             return None
         request = self.waiting[0].request
-        if not (place := find_place(self._seats, request, prompt := np.array(request.prompt, np.int32), filling)):
+        if not (place := find_place(self._seats, request, filling)):
             return None
-        seat, reply = place.seat, self.waiting.popleft()
+        seat, reply, prompt = place.seat, self.waiting.popleft(), np.array(request.prompt, np.int32)
+        self._resume(place)
         seat.reply, seat.prompt, seat.fed, seat.last_used = reply, prompt, place.shared, self._steps
         reply.cached_tokens = place.shared
-        if place.source is not seat:
-            self.slots.copy(place.source.slot, seat.slot)
+        if not seat.rewinds:
+            marks = place.forks(prompt, (later.request for later in islice(self.waiting, 1)))
+            marks |= likely_branches(prompt, self._end_ids, self.runner.largest_chunk) if self._interactive else set()
+            seat.marks = {mark for mark in marks if seat.fed < mark <= request.tokens_to_feed}
         if request.max_tokens:
             self._sampler.begin(seat.slot, request.sampling, prompt)
         reply.times.append(self._now())
         return seat
 
+    def _resume(self, place: Place) -> None:
+        seat, source = place.seat, place.source
+        if source is not seat:
+            self.slots.copy(source.slot, seat.slot)
+        if place.shared in source.snapshots:
+            self.slots.restore(seat.slot, source.snapshots[place.shared])
+        seat.snapshots = {tokens: state for tokens, state in source.snapshots.items() if tokens <= place.shared}
+
+    def _keep_snapshot(self, seat: Seat) -> None:
+        seat.marks.remove(seat.fed)
+        most = snapshots_per_slot(self.slots.irreversible_bytes)
+        seat.snapshots = thinned(seat.snapshots | {seat.fed: self.slots.snapshot(seat.slot)}, most)
+
     def _launch(self, rows: list[Row], tokens: int) -> None:
         self.prepare(len(rows), tokens)
         seats = [self._seats[row.slot] for row in rows]
         step = self.slots.advance(rows, tokens, self._sampler.latest)
+        for seat in seats:
+            if seat.fed in seat.marks:
+                self._keep_snapshot(seat)
         ends = (row.start + len(row.ids) >= len(seat.prompt) for row, seat in zip(rows, seats, strict=True))
         sampled = [row.slot if end else None for row, end in zip(rows, ends, strict=True)]
         replies = [seat.reply for seat in seats if seat.reply]

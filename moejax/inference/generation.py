@@ -62,7 +62,10 @@ class Session:
     def _steps(self, reply: Reply) -> Iterator[None]:
         if reply.done:
             return
-        engine, self._spare = self._spare or self.engine(1, _room(reply.request), points=reply.request.record), None
+        engine, self._spare = (
+            self._spare or self.engine(1, _room(reply.request), self._keep, reply.request.record),
+            None,
+        )
         engine.make_room(_room(reply.request))
         engine.prepare(1, 1)  # so that nothing compiles between tokens
         engine.add(reply)

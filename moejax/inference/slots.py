@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Int32
 
 from moejax.inference.runner import Runner
-from moejax.inference.step import Row, Step, as_table
+from moejax.inference.step import Row, States, Step, as_table
 from moejax.model.activations import NOTHING, Observer
 from moejax.parallel.watchdog import run_watched
 
@@ -38,6 +38,25 @@ def _copied(layers: Any, source: Array, target: Array, sharding: Any) -> Any:
 def _filled(layers: Any, smaller: Any, sharding: Any) -> Any:
     filled = jax.tree.map(lambda new, old: new.at[tuple(map(slice, old.shape))].set(old), layers, smaller)
     return jax.lax.with_sharding_constraint(filled, sharding)
+
+
+def _irreversible(layers: States) -> States:
+    return tuple(layer.irreversible for layer in layers)
+
+
+@jax.jit
+def _taken(layers: States, slot: Array) -> States:
+    return jax.tree.map(lambda array: array[slot], layers)
+
+
+@partial(jax.jit, static_argnums=3, donate_argnums=0)
+def _restored(layers: States, snapshot: States, slot: Array, sharding: Any) -> States:
+    def put(kept: Array | None, whole: Any) -> Any:
+        return whole if kept is None else whole.at[slot].set(kept)
+
+    return jax.lax.with_sharding_constraint(
+        jax.tree.map(put, snapshot, layers, is_leaf=lambda node: node is None), sharding
+    )
 
 
 def doublings(most: int) -> list[int]:
@@ -73,6 +92,19 @@ class Slots:
     def copy(self, source: int, target: int) -> None:
         sharding = self._runner.partition.shardings_of(self._cache.layers)
         layers = run_watched(_copied, self._cache.layers, np.int32(source), np.int32(target), sharding)
+        self._cache = replace(self._cache, layers=layers)
+
+    @property
+    def irreversible_bytes(self) -> int:
+        """Of all slots. If there are none, a slot can go back to any of its tokens."""
+        return sum(array.nbytes for array in jax.tree.leaves(_irreversible(self._cache.layers)))
+
+    def snapshot(self, slot: int) -> States:
+        return run_watched(_taken, _irreversible(self._cache.layers), np.int32(slot))
+
+    def restore(self, slot: int, snapshot: States) -> None:
+        sharding = self._runner.partition.shardings_of(self._cache.layers)
+        layers = run_watched(_restored, self._cache.layers, snapshot, np.int32(slot), sharding)
         self._cache = replace(self._cache, layers=layers)
 
     def grown(self, tokens: int) -> "Slots":

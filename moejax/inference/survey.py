@@ -22,7 +22,8 @@ def survey_kernels(model: Decoder) -> None:
     partition = replace(setup.partition, kernels=setup.kernels.for_surveying())
     surveying = Decoder(config, model.weights(), partition, setup.dtype)
     stages = list({jax.tree.structure(stage): stage for stage in surveying.stages()}.values())
-    states = (LayerState(state_shapes(config, partition.splits, 1, SMALLEST_CACHE, setup.cache_dtype)),) * len(stages)
+    sizes = partition.splits, 1, SMALLEST_CACHE, setup.cache_dtype
+    states = tuple(LayerState(state_shapes(config, stage.layer.recurrent, *sizes)) for stage in stages)
     heights = doublings(largest_chunk(partition.device.platform) // ROW_TOKENS)
     tables = [as_table([], 1, 1), *(as_table([], height, ROW_TOKENS) for height in heights)]
     for table in tqdm(tables, desc="Checking kernels", unit="step", delay=2, leave=False, disable=None):

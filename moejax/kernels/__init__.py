@@ -1,6 +1,7 @@
 """The heavy operations. Each has a folder: an entry point, a plain reference and a file per backend."""
 
 from moejax.kernels.attention import KeysAndValues, attention
+from moejax.kernels.delta_rule import DeltaInputs, DeltaState, delta_rule
 from moejax.kernels.dispatch import BACKENDS, Kernels
 from moejax.kernels.experts import expert_path, experts
 from moejax.kernels.matmul import matmul
@@ -10,12 +11,15 @@ from moejax.kernels.tiles import NO_EXPERT
 __all__ = [
     "BACKENDS",
     "NO_EXPERT",
+    "DeltaInputs",
+    "DeltaState",
     "ExpertChoice",
     "Kernels",
     "KeysAndValues",
     "RouterConfig",
     "attention",
     "choose_experts",
+    "delta_rule",
     "expert_path",
     "experts",
     "matmul",

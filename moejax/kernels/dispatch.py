@@ -24,6 +24,7 @@ _HOMES = {"cpu": ("native", "cpu"), "gpu": ("mosaic_gpu", "pallas"), "tpu": ("mo
 LAYOUTS = {"reference": None, "cpu": CPU_TILES, "gpu": GPU_TILES, "tpu": TPU_TILES}
 BACKENDS = ("auto", "reference", *_HOMES)
 FUSED_MAX_WIDTH = 8192
+_LEFT_TO_XLA = {("delta_rule", "gpu"), ("delta_rule", "tpu")}  # by design: the reference is a few large products
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,8 @@ class Kernels:
     @numpy_rules()
     def run(self, operation: str, *operands: Any) -> Any:
         with jax.named_scope(operation):
-            if self.support:
+            by_xla = (operation, self.backend) in _LEFT_TO_XLA
+            if self.support and not by_xla:
                 if reason := self.reason_to_decline(operation, *operands) or self._fault(operation, operands):
                     self._refuse(f"run {operation}", reason)
                 elif not self._surveying:
@@ -154,5 +156,5 @@ class Kernels:
                     # Kernels index with 32 bits, and choose their own precision.
                     with jax.enable_x64(False), jax.default_matmul_precision("default"):
                         return self._kernel(operation).run(self.target, *operands)
-            self.record(operation, "reference")
+            self.record(operation, "xla" if by_xla else "reference")
             return import_module(f"moejax.kernels.{operation}.reference").run(*operands)

@@ -16,6 +16,6 @@ def rotate(
     cos: Float32[Array, "*tokens 1 pairs"],
     sin: Float32[Array, "*tokens 1 pairs"],
 ) -> Float32[Array, "*tokens heads head"]:
-    """RoPE. Element i is paired with element i + head / 2."""
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    """RoPE. Element i is paired with element i + pairs, and any after those stay as they are."""
+    first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)

@@ -21,3 +21,12 @@ def require_product(x: Array, weights: Sequence[AnyWeight], ids: Array | None) -
     experts = () if ids is None else weights[0].shape[:1]
     for weight in weights:
         require_shape("a weight", weight, (*experts, *weight.shape[-2:-1], columns))
+
+
+def require_places(
+    batch: int, tokens: int, starts: Array, stops: Array, slots: Array | None, firsts: Array | None
+) -> None:
+    for edges in (starts, stops, starts if slots is None else slots):
+        require_shape("the array of lengths", edges, (batch,))
+    if firsts is not None:
+        require_shape("the array of first places", firsts, (batch, tokens))

@@ -2,7 +2,7 @@
 
 from moejax.kernels import RouterConfig
 from moejax.model.cache import Cache
-from moejax.model.config import FAMILIES, ModelConfig, Yarn
+from moejax.model.config import FAMILIES, DeltaNet, ModelConfig, Yarn
 from moejax.model.decoder import Decoder, Output
 from moejax.model.routing import Routing
 from moejax.model.weights import weight_shapes
@@ -11,6 +11,7 @@ __all__ = [
     "FAMILIES",
     "Cache",
     "Decoder",
+    "DeltaNet",
     "ModelConfig",
     "Output",
     "RouterConfig",

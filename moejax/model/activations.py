@@ -46,7 +46,7 @@ NOTHING = Observer(lambda seen: None)
 
 
 class Activations(dict[str, Array]):
-    """Of one layer, at the `POINTS`, and at `mixer_in` and `dense_hidden`. One that nothing reads costs nothing."""
+    """Of one layer, at the `POINTS`, and at the other inputs of matrices. One that nothing reads costs nothing."""
 
     def __init__(self, layer: Int32[Array, ""], trip: Trip, changes: Sequence[Change], opens_experts: bool) -> None:
         self._layer, self._trip, self._changes = layer, trip, changes

@@ -10,16 +10,21 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Int32
 
-from moejax.kernels import KeysAndValues
+from moejax.kernels import DeltaState, KeysAndValues
 from moejax.model.config import ModelConfig
 from moejax.parallel import Partition, Splits
 
-MixerState = KeysAndValues  # a pytree whose arrays lead with [sequences, heads]; nothing but its mixer looks further
+MixerState = KeysAndValues | DeltaState  # their arrays lead with [sequences, heads]
 
 
 class LayerState(NamedTuple):
     mixer: MixerState
     edits: tuple[Any, ...] = ()  # for each edit that keeps one, a pytree whose arrays lead with the sequences
+
+    @property
+    def irreversible(self) -> "LayerState":
+        """The part that cannot go back to an earlier token, as keys and values can by forgetting the later ones."""
+        return self if isinstance(self.mixer, DeltaState) else self._replace(mixer=None)  # type: ignore[arg-type]
 
 
 @jax.tree_util.register_dataclass
@@ -35,20 +40,37 @@ def cache_dtype(backend: str, packed: bool, activations: DTypeLike) -> DTypeLike
     return jnp.dtype(jnp.bfloat16 if backend in ("gpu", "tpu") or (packed and backend == "cpu") else activations)
 
 
-def state_shapes(config: ModelConfig, splits: Splits, batch: int, capacity: int, dtype: DTypeLike) -> MixerState:
+def state_shapes(
+    config: ModelConfig, recurrent: bool, splits: Splits, batch: int, capacity: int, dtype: DTypeLike
+) -> MixerState:
     """Of one layer, on all devices together."""
+    if recurrent and (delta := config.delta):
+        sizes = (
+            (delta.group, delta.key_size, delta.value_size),
+            (delta.taps - 1, delta.channels // delta.key_head_count),
+        )
+        return DeltaState._make(jax.ShapeDtypeStruct((batch, delta.key_head_count, *own), jnp.float32) for own in sizes)
     shape = (batch, splits.cached_heads(config.key_head_count), capacity, config.head_size)
-    half: Any = jax.ShapeDtypeStruct(shape, dtype)
-    return KeysAndValues(half, half)
+    return KeysAndValues._make([jax.ShapeDtypeStruct(shape, dtype)] * 2)
 
 
-def empty_state(config: ModelConfig, partition: Partition, batch: int, capacity: int, dtype: DTypeLike) -> MixerState:
-    shapes = state_shapes(config, partition.splits, batch, capacity, dtype)
-    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=partition.cache_sharding(batch)), shapes)
+def empty_state(
+    config: ModelConfig, recurrent: bool, partition: Partition, batch: int, capacity: int, dtype: DTypeLike
+) -> MixerState:
+    shapes = state_shapes(config, recurrent, partition.splits, batch, capacity, dtype)
+    sharding = partition.cache_sharding(batch, recurrent)
+    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=sharding), shapes)
+
+
+def _layer_bytes(
+    config: ModelConfig, recurrent: bool, splits: Splits, batch: int, capacity: int, dtype: DTypeLike
+) -> int:
+    """On one device, which holds `batch` sequences."""
+    arrays = state_shapes(config, recurrent, splits, batch, capacity, dtype)
+    size = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    return size // (splits.devices if splits.splits_state(recurrent) else 1)
 
 
 def cache_bytes(config: ModelConfig, splits: Splits, batch: int, capacity: int, dtype: DTypeLike) -> int:
-    """On one device, which holds `batch` sequences."""
-    arrays = jax.tree.leaves(state_shapes(config, splits, batch, capacity, dtype))
-    each = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-    return config.layer_count * each // (splits.devices if splits.heads else 1)
+    kinds = (layer in config.recurrent_layers for layer in range(config.layer_count))
+    return sum(_layer_bytes(config, recurrent, splits, batch, capacity, dtype) for recurrent in kinds)

@@ -20,6 +20,7 @@ _LIMITS = {
     "max_positions": 1 << 24,
 }
 _MAX_WIDTH = 1 << 20
+_MAX_TAPS = 16  # fewer than the tokens of a prompt's row
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,14 @@ class Family:
     has_multipliers: bool = False
     dense_key_is_expert_width: bool = False
     always_renormalises: bool = False
+    fuses_experts: bool = False  # as published, a layer's experts are two tensors
     multimodal: bool = False  # its positions have three axes, and its checkpoints more than a text decoder
+    hybrid: bool = False  # it has recurrent layers and gates on attention, and transformers centres its norms at 0
+    joins_projections: bool = False  # the delta rule's, key head by key head
+    alternates_heads: bool = False  # as held and in GGUF, the delta rule's value heads take the key heads in turn
 
+
+_QWEN35 = {"qk_norm": True, "fuses_experts": True, "multimodal": True, "hybrid": True, "alternates_heads": True}
 
 FAMILIES = (
     Family("qwen3moe", ("qwen3_moe",), has_experts=True, qk_norm=True),
@@ -49,10 +56,22 @@ FAMILIES = (
         qk_norm=False,
         gguf_interleaves_rope=True,
         has_multipliers=True,
+        fuses_experts=True,
         dense_key_is_expert_width=True,
         always_renormalises=True,
     ),
+    Family("qwen3next", ("qwen3_next",), has_experts=True, qk_norm=True, hybrid=True, joins_projections=True),
+    Family("qwen35moe", ("qwen3_5_moe_text", "qwen3_5_moe"), has_experts=True, always_renormalises=True, **_QWEN35),
+    Family("qwen35", ("qwen3_5_text", "qwen3_5"), has_experts=False, **_QWEN35),
 )
+
+
+def family_for(own: Family, has_experts: bool) -> Family:
+    """Of a model that has gained or lost its experts: the first with the same mixers, if there is one."""
+    alike = (
+        each for each in (own, *FAMILIES) if (each.hybrid, each.alternates_heads) == (own.hybrid, own.alternates_heads)
+    )
+    return next((family for family in alike if family.has_experts == has_experts), own)
 
 
 @dataclass(frozen=True)
@@ -76,6 +95,46 @@ class Yarn:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    """The layers whose token mixer is Gated DeltaNet and not attention, and its sizes."""
+
+    layers: tuple[int, ...]
+    key_head_count: int
+    value_head_count: int
+    key_size: int
+    value_size: int
+    taps: int = 4  # of the convolution
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers))
+        for name in ("key_head_count", "value_head_count", "key_size", "value_size"):
+            require_integer(f"the delta rule's {name}", getattr(self, name), 1, _LIMITS["head_size"])
+        require_integer("the convolution's taps", self.taps, 2, _MAX_TAPS)
+        if self.value_head_count % self.key_head_count:
+            raise MoejaxError(
+                f"{self.value_head_count} value heads cannot share {self.key_head_count} key heads equally"
+            )
+
+    @property
+    def group(self) -> int:
+        """Value heads for each key head."""
+        return self.value_head_count // self.key_head_count
+
+    @property
+    def key_width(self) -> int:
+        return self.key_head_count * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_head_count * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all queries, all keys, and all values."""
+        return 2 * self.key_width + self.value_width
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     family: str = "qwen3moe"
     vocabulary_size: int
@@ -92,10 +151,13 @@ class ModelConfig:
     router: RouterConfig = field(default_factory=RouterConfig)
     dense_layers: tuple[int, ...] = ()  # in a model with experts, the layers that have none
     dense_width: int = 0
+    shared_width: int = 0  # of the expert that every token of a sparse layer also takes
+    delta: DeltaNet | None = None
     qk_norm: bool = True
     tied_embeddings: bool = False
     norm_epsilon: float = 1e-6
     rope_theta: float = 1e6
+    rotary_size: int | None = None  # how much of a head RoPE turns, if not all
     yarn: Yarn | None = None
     rope_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, height and width
     attention_scale: float | None = None  # head_size ** -0.5 if not given
@@ -121,8 +183,16 @@ class ModelConfig:
             require_integer("dense_width", self.dense_width, 1, _MAX_WIDTH)
         if self.head_count % self.key_head_count:
             raise MoejaxError(f"{self.head_count} query heads cannot share {self.key_head_count} key heads equally")
-        if self.head_size % 2:
-            raise MoejaxError(f"head_size must be even for RoPE, not {self.head_size}")
+        if self.rotary_size is not None:
+            require_integer("rotary_size", self.rotary_size, 2, self.head_size)
+        if self.turned_size % 2:
+            name = "rotary_size" if self.rotary_size else "head_size"
+            raise MoejaxError(f"{name} must be even for RoPE, not {self.turned_size}")
+        require_integer("shared_width", self.shared_width, 0, _MAX_WIDTH)
+        if (self.delta is not None) != self.traits.hybrid:
+            raise MoejaxError(f"the family {self.family} {'needs' if self.traits.hybrid else 'takes no'} `delta`")
+        for layer in self.recurrent_layers:
+            require_integer("each of the delta rule's layers", layer, 0, self.layer_count - 1)
         if len(self.rope_sections) not in (0, 3):
             raise MoejaxError(f"M-RoPE needs three sections, not {self.rope_sections!r:.60}")
         for section in self.rope_sections:
@@ -136,6 +206,23 @@ class ModelConfig:
     def sparse_layers(self) -> tuple[int, ...]:
         layers = range(self.layer_count if self.expert_count else 0)
         return tuple(layer for layer in layers if layer not in self.dense_layers)
+
+    @property
+    def traits(self) -> Family:
+        return next(family for family in FAMILIES if family.gguf_name == self.family)
+
+    @property
+    def recurrent_layers(self) -> tuple[int, ...]:
+        return self.delta.layers if self.delta else ()
+
+    @property
+    def attention_gate(self) -> bool:
+        """Each head's query is followed by as many gates for its output."""
+        return self.traits.hybrid
+
+    @property
+    def turned_size(self) -> int:
+        return self.rotary_size or self.head_size
 
     @property
     def score_scale(self) -> float:

@@ -24,7 +24,8 @@ from moejax.model.config import ModelConfig
 from moejax.model.edits import Edit
 from moejax.model.ends import Ends
 from moejax.model.inputs import Tokens, checked_tokens, is_traced
-from moejax.model.layers import Hidden, Layer, Setup
+from moejax.model.layers import Layer
+from moejax.model.parts import Hidden, Setup
 from moejax.model.points import checked_layers
 from moejax.model.routing import Routing
 from moejax.model.stages import Label, Passed, Stage, through_layers
@@ -122,7 +123,7 @@ class Decoder(nnx.Module):
         partition.require_memory(each, f"a cache of {batch * capacity:,} tokens", "lower the context or max_tokens")
         states = tuple(
             LayerState(
-                empty_state(self.config, partition, batch, capacity, dtype),
+                empty_state(self.config, stage.layer.recurrent, partition, batch, capacity, dtype),
                 partition.replicate(jax.tree.map(jnp.copy, stage.first_edit_states(batch))),  # a step uses them up
             )
             for stage in self.stages()

@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float, Float32, Int
 
 from moejax.jax_settings import numpy_rules
-from moejax.model.layers import RMSNorm, Setup, Weights, project
+from moejax.model.parts import RMSNorm, Setup, Weights, project
 from moejax.model.variables import hold, values_of
 from moejax.quant import AnyWeight
 

@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from moejax.errors import MoejaxError
-from moejax.model.config import ModelConfig
+from moejax.model.config import DeltaNet, ModelConfig, family_for
 from moejax.model.weights import WeightName, axes_of, axis_name, weight_shapes
 
 Shapes = Mapping[WeightName, tuple[int, ...]]
 Naming = Callable[[WeightName, tuple[int, ...]], str]
-_FAMILY_WITH_EXPERTS = {("qwen3", True): "qwen3moe", ("qwen3moe", False): "qwen3"}
 
 
 def _sizes(shapes: Shapes, label: Naming) -> dict[tuple[str, int | None], int]:
@@ -27,6 +26,24 @@ def _sizes(shapes: Shapes, label: Naming) -> dict[tuple[str, int | None], int]:
     return {axis: size for axis, (size, _) in sizes.items()}
 
 
+def _delta(old: DeltaNet, shapes: Shapes, sizes: Mapping[tuple[str, int | None], int]) -> DeltaNet:
+    """No shape shows the size of a key."""
+    layers = sorted({layer for layer, role in shapes if layer is not None and role == "delta_output"})
+    heads, size = (
+        sizes.get(("value_head_count", None), old.value_head_count),
+        sizes.get(("value_size", None), old.value_size),
+    )
+    cues = sizes.get(("channel_count", None), old.channels) - heads * size
+    return DeltaNet(
+        layers=tuple(layers),
+        key_head_count=max(1, cues // (2 * old.key_size)),
+        value_head_count=heads,
+        key_size=old.key_size,
+        value_size=size,
+        taps=sizes.get(("tap_count", None), old.taps),
+    )
+
+
 def _implied(config: ModelConfig, shapes: Shapes, label: Naming, experts_per_token: int | None) -> ModelConfig:
     sizes, roles = _sizes(shapes, label), {role for _, role in shapes}
     layers = range(1 + max((layer or 0 for layer, _ in shapes), default=0))
@@ -36,11 +53,13 @@ def _implied(config: ModelConfig, shapes: Shapes, label: Naming, experts_per_tok
     plain = "vocabulary_size", "hidden_size", "head_size", "expert_width", "dense_width"
     found: dict[str, Any] = {axis: sizes.get((axis, None), getattr(config, axis)) for axis in plain}
     for axis, width in {"head_count": "query_width", "key_head_count": "key_width"}.items():
-        found[axis] = max(1, sizes.get((width, None), 0) // max(1, found["head_size"]))
+        found[axis] = max(1, sizes.get((width, None), getattr(config, axis) * config.head_size) // found["head_size"])
     return replace(
         config,
         **found,
-        family=_FAMILY_WITH_EXPERTS.get((config.family, bool(counts)), config.family),
+        family=family_for(config.traits, bool(counts)).gguf_name,
+        delta=config.delta and _delta(config.delta, shapes, sizes),
+        shared_width=sizes.get(("shared_width", None), 0),
         layer_count=len(layers),
         expert_count=max(counts.values(), default=0),
         expert_counts=tuple(counts.values()) * (len(set(counts.values())) > 1),
@@ -49,7 +68,7 @@ def _implied(config: ModelConfig, shapes: Shapes, label: Naming, experts_per_tok
         else 0,
         dense_layers=tuple(layer for layer in layers if counts and layer not in counts),
         router=replace(config.router, biased="router_bias" in roles),
-        qk_norm="query_norm" in roles,
+        qk_norm="query_norm" in roles if "query" in roles else config.qk_norm,
         tied_embeddings="head" not in roles,
     )
 

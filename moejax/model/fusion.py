@@ -8,7 +8,9 @@ from moejax.kernels import RouterConfig
 from moejax.kernels.decode_layer import OPERATION, LayerSettings, Places
 from moejax.kernels.experts import FUSED
 from moejax.model.cache import MixerState
-from moejax.model.layers import Attention, Hidden, Layer, RMSNorm, Router, SwitchGLU
+from moejax.model.layers import Layer, Router, SwitchGLU
+from moejax.model.mixers import Attention
+from moejax.model.parts import Hidden, RMSNorm
 from moejax.model.trip import Trip
 from moejax.parallel import Partition
 
@@ -28,7 +30,12 @@ def decode_fused(
         or type(layer.setup.partition) is not Partition
     ):
         return None
-    if not count or config.router != RouterConfig(scale=config.router.scale):
+    if (
+        not count
+        or config.router != RouterConfig(scale=config.router.scale)
+        or config.attention_gate
+        or config.rotary_size
+    ):
         return None
     if {type(module) for _, module in nnx.iter_modules(layer)} != _STOCK_MODULES or layer.feed_forward.path != FUSED:
         return None

@@ -1,89 +1,28 @@
-"""The parts of one decoder layer. The residual stream, norms and router are float32 whatever `dtype` is."""
+"""A decoder layer, and its feed-forward part."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 from flax import nnx
-from jax import Array, lax
-from jaxtyping import Float, Float32, Int32
+from jax import Array
+from jaxtyping import Float32, Int32
 
-from moejax.kernels import ExpertChoice, Kernels, expert_path, matmul, pick_experts, weigh_experts
-from moejax.kernels.formulas import rms_norm
+from moejax.kernels import ExpertChoice, expert_path, matmul, pick_experts, weigh_experts
 from moejax.kernels.shapes import require_shape
 from moejax.model.activations import Activations
 from moejax.model.cache import MixerState
-from moejax.model.config import ModelConfig
+from moejax.model.mixers import Attention, GatedDeltaNet
+from moejax.model.parts import Hidden, RMSNorm, Setup, Weights, project
 from moejax.model.trip import Trip
 from moejax.model.variables import Holder, hold, values_of
-from moejax.model.weights import SLOTS
-from moejax.parallel import Partition
+from moejax.model.weights import FEED_FORWARD, SLOTS
 from moejax.quant import AnyWeight
 
-Hidden = Float32[Array, "batch tokens hidden"]
-Weights = Mapping[str, AnyWeight]  # by role. A module takes its own from these, and `weights()` gives them back
 
-
-@dataclass(frozen=True)
-class Setup:
-    """The static part of a model, which all its modules share."""
-
-    config: ModelConfig
-    partition: Partition
-    dtype: Any  # of the activations that enter a product
-    cache_dtype: Any
-
-    @property
-    def kernels(self) -> Kernels:
-        return self.partition.kernels
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, setup: Setup, weights: Weights, role: str) -> None:
-        self.epsilon, self.role = setup.config.norm_epsilon, role
-        self.scale = hold(weights[role])
-
-    def weights(self) -> dict[str, AnyWeight]:
-        return {self.role: self.scale.get_value()}
-
-    def __call__(self, x: Float32[Array, "*tokens width"]) -> Float32[Array, "*tokens width"]:
-        return rms_norm(x, self.scale.get_value(), self.epsilon)
-
-
-def project(setup: Setup, x: Float[Array, "*tokens columns"], **weights: Holder) -> list[Array]:
-    """The weights are named by their roles."""
-    results = setup.partition.project(x.astype(setup.dtype), values_of(**weights))
-    return [results[role] for role in weights]
-
-
-class Attention(nnx.Module):
-    def __init__(self, setup: Setup, weights: Weights) -> None:
-        self.setup = setup
-        self.query, self.key, self.value = hold(weights["query"]), hold(weights["key"]), hold(weights["value"])
-        self.output = hold(weights["output"])
-        if setup.config.qk_norm:
-            self.query_norm, self.key_norm = RMSNorm(setup, weights, "query_norm"), RMSNorm(setup, weights, "key_norm")
-
-    def weights(self) -> dict[str, AnyWeight]:
-        norms = self.query_norm.weights() | self.key_norm.weights() if self.setup.config.qk_norm else {}
-        return values_of(query=self.query, key=self.key, value=self.value, output=self.output) | norms
-
-    def __call__(self, x: Hidden, state: MixerState, trip: Trip, seen: Activations) -> tuple[Hidden, MixerState]:
-        config = self.setup.config
-        queries, keys, values = (
-            heads.reshape(*x.shape[:-1], -1, config.head_size)
-            for heads in project(self.setup, x, query=self.query, key=self.key, value=self.value)
-        )
-        if config.qk_norm:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys = seen("queries", trip.rotation.apply(queries)), seen("keys", trip.rotation.apply(keys))
-        queries, keys, values = map(trip.padding_last, (queries, keys, seen("values", values)))
-        heads, state = self.setup.partition.attend(
-            queries, keys, values, state, trip.starts, trip.stops, config.score_scale, trip.slots, trip.firsts
-        )
-        return project(self.setup, lax.collapse(seen("heads", trip.as_given(heads)), -2), output=self.output)[0], state
+def _logits(setup: Setup, x: Hidden, router: Holder) -> Float32[Array, "batch tokens rows"]:
+    """Unlike other products, this does not round its input to `dtype`."""
+    return setup.partition.per_token(partial(matmul, setup.kernels), [x], [[router.get_value()]])[0]
 
 
 class Router(nnx.Module):
@@ -98,7 +37,7 @@ class Router(nnx.Module):
 
     def __call__(self, x: Hidden, count: int, seen: Activations) -> ExpertChoice:
         config, per_token, own = self.setup.config.router, self.setup.partition.per_token, self.weights()
-        logits = seen("router_logits", per_token(partial(matmul, self.setup.kernels), [x], [[own["router"]]])[0])
+        logits = seen("router_logits", _logits(self.setup, x, self.weight))
         ids = seen("expert_ids", per_token(partial(pick_experts, config, count), [logits], [own.get("router_bias")]))
         return ExpertChoice(ids, seen("expert_weights", per_token(partial(weigh_experts, config), [logits, ids], [])))
 
@@ -106,14 +45,17 @@ class Router(nnx.Module):
 class SwitchGLU(nnx.Module):
     """The feed-forward part of every layer: a stack of experts, or with no choice a single dense one."""
 
-    def __init__(self, setup: Setup, weights: Weights) -> None:
-        self.setup = setup
-        self.gate, self.up, self.down = hold(weights["gate"]), hold(weights["up"]), hold(weights["down"])
+    def __init__(self, setup: Setup, weights: Weights, shared: bool = False) -> None:
+        self.setup, self.prefix = setup, "shared_" * shared  # of its roles
+        self.gate, self.up, self.down = (hold(weights[self.prefix + role]) for role in FEED_FORWARD)
         # On a mesh, where each expert lies in the stacks.
-        self.slots = nnx.Variable(weights[SLOTS]) if SLOTS in weights else None
+        self.slots = nnx.Variable(weights[SLOTS]) if SLOTS in weights and not shared else None
+
+    def _holders(self, *roles: str) -> dict[str, Holder]:
+        return {self.prefix + role: getattr(self, role) for role in roles}
 
     def weights(self) -> dict[str, AnyWeight]:
-        return values_of(gate=self.gate, up=self.up, down=self.down, slots=self.slots)
+        return values_of(**self._holders(*FEED_FORWARD), slots=self.slots)
 
     @property
     def expert_count(self) -> int:
@@ -126,7 +68,8 @@ class SwitchGLU(nnx.Module):
     def _slots(self) -> Any:
         return None if self.slots is None else self.slots.get_value()
 
-    def _project(self, x: Array, ids: Int32[Array, "batch tokens k"] | None, **weights: Holder) -> list[Array]:
+    def _project(self, x: Array, ids: Int32[Array, "batch tokens k"] | None, *roles: str) -> list[Array]:
+        weights = self._holders(*roles)
         if ids is None:
             return project(self.setup, x, **weights)
         x = x.astype(self.setup.dtype)
@@ -135,26 +78,42 @@ class SwitchGLU(nnx.Module):
 
     def __call__(self, x: Hidden, choice: ExpertChoice | None, seen: Activations) -> Hidden:
         if not seen.opens_experts:
-            weights = values_of(gate=self.gate, up=self.up, down=self.down)
+            weights = values_of(**self._holders(*FEED_FORWARD))
             return self.setup.partition.feed_forward(x.astype(self.setup.dtype), weights, choice, self._slots())
         ids = choice.ids if choice else None
-        gates, ups = self._project(x, ids, gate=self.gate, up=self.up)
+        gates, ups = self._project(x, ids, "gate", "up")
         hidden = seen("expert_hidden" if choice else "dense_hidden", jax.nn.silu(gates) * ups)
-        (outputs,) = self._project(hidden, ids, down=self.down)
+        (outputs,) = self._project(hidden, ids, "down")
         return (seen("expert_outputs", outputs) * choice.weights[..., None]).sum(axis=-2) if choice else outputs
+
+
+class SharedExpert(nnx.Module):
+    """Every token takes it, with a weight of its own that the routing has no part in."""
+
+    def __init__(self, setup: Setup, weights: Weights) -> None:
+        self.setup = setup
+        self.router, self.feed_forward = hold(weights["shared_router"]), SwitchGLU(setup, weights, shared=True)
+
+    def weights(self) -> dict[str, AnyWeight]:
+        return values_of(shared_router=self.router) | self.feed_forward.weights()
+
+    def __call__(self, x: Hidden, seen: Activations) -> Hidden:
+        weight = jax.nn.sigmoid(_logits(self.setup, x, self.router))
+        return seen("shared_out", weight * self.feed_forward(x, None, seen))
 
 
 class Layer(nnx.Module):
     def __init__(self, setup: Setup, weights: Weights) -> None:
-        self.setup = setup
+        self.setup, self.recurrent = setup, "delta_output" in weights
         self.mixer_norm = RMSNorm(setup, weights, "mixer_norm")
-        self.mixer = Attention(setup, weights)
+        self.mixer: Any = (GatedDeltaNet if self.recurrent else Attention)(setup, weights)
         self.feed_forward_norm = RMSNorm(setup, weights, "feed_forward_norm")
         self.router = Router(setup, weights) if "router" in weights else None
         self.feed_forward = SwitchGLU(setup, weights)
+        self.shared = SharedExpert(setup, weights) if "shared_router" in weights else None
 
     def weights(self) -> dict[str, AnyWeight]:
-        parts = self.mixer_norm, self.mixer, self.feed_forward_norm, self.router, self.feed_forward
+        parts = self.mixer_norm, self.mixer, self.feed_forward_norm, self.router, self.feed_forward, self.shared
         return {role: weight for part in parts if part for role, weight in part.weights().items()}
 
     def __call__(
@@ -167,4 +126,5 @@ class Layer(nnx.Module):
         if self.router:
             require_shape("the router", self.router.weight.get_value(), (self.feed_forward.expert_count, x.shape[-1]))
             choice = self.router(normed, experts_per_token, seen)
-        return x + scale * seen("mlp_out", self.feed_forward(normed, choice, seen)), state
+        fed = self.feed_forward(normed, choice, seen)
+        return x + scale * seen("mlp_out", fed + self.shared(normed, seen) if self.shared else fed), state

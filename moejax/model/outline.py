@@ -1,7 +1,7 @@
 """A model without its weights, which is enough to say how it is split and what memory it takes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jax.typing import DTypeLike
@@ -28,7 +28,8 @@ class Outline:
 
     def splits(self, backend: str, devices: int) -> Splits:
         heads = self.config.head_count, self.config.key_head_count
-        return Splits.choose(devices, *heads, self.specs.values(), LAYOUTS[backend])
+        splits, delta = Splits.choose(devices, *heads, self.specs.values(), LAYOUTS[backend]), self.config.delta
+        return replace(splits, recurrent_heads=bool(delta and delta.key_head_count % devices == 0))
 
     def weight_bytes(self, backend: str, splits: Splits) -> dict[WeightName, int]:
         """On one device."""

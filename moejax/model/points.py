@@ -19,13 +19,17 @@ def layers_with(config: ModelConfig, point: str) -> tuple[int, ...]:
     """One past the last layer, `residual` is what enters the final norm."""
     if point in (*ROUTING, *IN_EXPERTS):
         return config.sparse_layers
-    return () if point == "shared_out" else tuple(range(config.layer_count + (point == "residual")))
+    if point == "shared_out":
+        return config.sparse_layers * bool(config.shared_width)
+    lacking = config.recurrent_layers if point in ("queries", "keys", "values") else ()
+    return tuple(layer for layer in range(config.layer_count + (point == "residual")) if layer not in lacking)
 
 
 def width_of(config: ModelConfig, point: str) -> int:
-    """How many numbers a token has there."""
+    """How many numbers a token has there, at most."""
     k, head = config.experts_per_token, config.head_size
-    widths = dict.fromkeys(("queries", "heads"), config.head_count * head)
+    widths = {"queries": config.head_count * head}
+    widths["heads"] = max(widths["queries"], config.delta.value_width if config.delta else 0)
     widths |= dict.fromkeys(("keys", "values"), config.key_head_count * head)
     widths |= {"router_logits": config.expert_count, "expert_ids": k, "expert_weights": k}
     widths |= {"expert_hidden": k * config.expert_width, "expert_outputs": k * config.hidden_size}

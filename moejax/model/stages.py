@@ -19,7 +19,8 @@ from moejax.model.activations import NOTHING, Activations, Change, Observer
 from moejax.model.cache import LayerState, MixerState, empty_state
 from moejax.model.edits import Edit, Editing
 from moejax.model.fusion import decode_fused
-from moejax.model.layers import Hidden, Layer
+from moejax.model.layers import Layer
+from moejax.model.parts import Hidden
 from moejax.model.points import IN_EXPERTS
 from moejax.model.routing import Routing
 from moejax.model.steering import Stray, Strays, routed
@@ -98,7 +99,7 @@ class Stage:
         """With no state, the sequences begin here and none is kept."""
         setup, strays, own = self.layer.setup, Strays(), len(self.edits)
         before = state or LayerState(
-            empty_state(setup.config, setup.partition, len(x), x.shape[1], setup.cache_dtype),
+            empty_state(setup.config, self.layer.recurrent, setup.partition, len(x), x.shape[1], setup.cache_dtype),
             self.first_edit_states(len(x)),
         )
         editings = self._editings(before.edits, trip.slots)

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float32, Int, Int32, Shaped
 
 from moejax.model.config import ModelConfig
 from moejax.model.rope import Rotation
+from moejax.parallel import Places
 
 
 def at_columns(x: Shaped[Array, "batch tokens *rest"], columns: Int32[Array, "batch tokens"]) -> Array:
@@ -64,6 +65,10 @@ class Trip(NamedTuple):
     @property
     def firsts(self) -> Int32[Array, "batch tokens"] | None:
         return self.segments.firsts if self.segments else None
+
+    @property
+    def places(self) -> Places:
+        return Places(self.starts, self.stops, self.slots, self.firsts)
 
     @property
     def positions(self) -> Int32[Array, "batch tokens"]:

@@ -5,50 +5,26 @@ sequence's tokens are split over `expert`, and a short one's are on every device
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.experimental.multihost_utils import process_allgather
-from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from moejax.kernels import NO_EXPERT, ExpertChoice, KeysAndValues
+from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, KeysAndValues
 from moejax.kernels.chunks import pad_to
-from moejax.kernels.memory import require_memory
 from moejax.parallel import exchange
-from moejax.parallel.job import from_first_process
+from moejax.parallel.holding import MeshHolding
 from moejax.parallel.mesh import DATA, EXPERT
-from moejax.parallel.partition import Partition, Slots, Weights
-from moejax.parallel.rules import COLUMNS, FEWEST_TOKENS_TO_EXCHANGE, Part, WeightSpec, sequences_per_device
-from moejax.parallel.shards import factor_axes, join, resized, shard_on, specs_of
-from moejax.parallel.watchdog import run_watched, watched
-from moejax.quant import AnyWeight, PackedWeight, Weight
-from moejax.quant.packed import as_in_file, dequantize_by_expert
+from moejax.parallel.partition import Partition, Places, Slots, Weights
+from moejax.parallel.rules import COLUMNS, FEWEST_TOKENS_TO_EXCHANGE, sequences_per_device
+from moejax.quant import AnyWeight
 
-
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _in_order(plane: Array, slots: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
-    wanted = lax.slice_in_dim(plane, 0, size, axis=axis) if slots is None else plane[slots]
-    return lax.with_sharding_constraint(wanted, sharding)
-
-
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _spread(values: Array, slots: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
-    """The inverse of `_in_order`. Spare places are zeros."""
-    padded = jnp.pad(values, [(0, (size - length) * (index == axis)) for index, length in enumerate(values.shape)])
-    placed = padded if slots is None else jnp.zeros_like(padded).at[slots].set(values, unique_indices=True)
-    return lax.with_sharding_constraint(placed, sharding)
-
-
-@partial(jax.jit, static_argnums=2)
-def _picked(stack: Array, places: Array, sharding: Sharding) -> Array:
-    picked = stack.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return lax.with_sharding_constraint(picked, sharding)
+_BY_HEAD = P(DATA, None, EXPERT)
 
 
 def _in_slots(ids: Array, slots: Slots) -> Array:
@@ -56,122 +32,21 @@ def _in_slots(ids: Array, slots: Slots) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshPartition(Partition):
-    mesh: Mesh
-
-    @property
-    def replicated(self) -> Sharding:
-        return NamedSharding(self.mesh, P())
-
+class MeshPartition(MeshHolding):
     def own_sequences(self, batch: int) -> int:
         return sequences_per_device(batch, self.mesh.shape[DATA])
 
-    def cache_sharding(self, batch: int) -> Sharding:
-        return NamedSharding(self.mesh, self._cache_spec(batch))
+    def cache_sharding(self, batch: int, recurrent: bool) -> Sharding:
+        return NamedSharding(self.mesh, self._cache_spec(batch, recurrent))
 
     def hidden_sharding(self, batch: int, tokens: int) -> Sharding:
         return NamedSharding(self.mesh, self._spec((batch, tokens), spread=True))
 
-    def _holds(self, array: Any) -> bool:
-        sharding = getattr(array, "sharding", None)
-        return isinstance(sharding, NamedSharding) and sharding.mesh == self.mesh
-
-    def sharding_of(self, array: Any) -> Sharding:
-        return array.sharding if self._holds(array) else self.replicated
-
-    def replicate(self, arrays: Any) -> Any:
-        def everywhere(array: Any) -> Array:
-            if isinstance(array, jax.core.Tracer) or self._holds(array):
-                return jax.device_put(array, self.replicated)
-            return jax.make_array_from_callback(array.shape, self.replicated, array.__getitem__)
-
-        return jax.tree.map(everywhere, arrays)
-
-    @watched()
-    def to_host(self, array: Array) -> np.ndarray:
-        return np.asarray(array if array.is_fully_addressable else process_allgather(array, tiled=True))
-
-    def random_seed(self) -> int:
-        return int.from_bytes(from_first_process(super().random_seed().to_bytes(8)))
-
-    def require_memory(self, each: int, what: str, advice: str) -> None:
-        devices = self.mesh.local_devices
-        if self.device.platform == "cpu":  # virtual devices share the host's memory
-            each, devices = each * len(devices), devices[:1]
-        for device in devices:
-            require_memory(device, each, f"on a mesh of {self.mesh.size} devices, {what}", advice)
-
-    def place(self, spec: WeightSpec, read: Callable[[Part | None], Weight], slots: Slots) -> Weight:
-        parts = self.splits.parts(spec, None if slots is None else np.asarray(slots))
-        shards, local = [], set(self.mesh.local_devices)
-        for part, holders in zip(parts, self.mesh.devices.T, strict=True) if parts else [(None, local)]:
-            if devices := [device for device in holders if device in local]:
-                shard = self.kernels.place(read(part), devices[0])
-                shards += [jax.device_put(shard, device) for device in devices]
-        return join(self.mesh, parts[0].axis if parts else None, shards)
-
-    def unplace(self, spec: WeightSpec, weight: Weight, slots: Slots) -> Weight:
-        axis, count = self.splits.axis(spec.role, weight.ndim), self.splits.devices
-        if isinstance(weight, PackedWeight):
-            shards = {d: as_in_file(shard_on(d, weight, axis, count)) for d in self.mesh.local_devices}
-            weight = join(self.mesh, axis, [jax.device_put(shard, device) for device, shard in shards.items()])
-        if slots is not None and np.array_equal(slots, np.arange(spec.shape[0])):
-            slots = None
-        if axis is None or (slots is None and weight.shape == spec.shape):
-            return weight
-
-        def in_order(plane: Array) -> Array:
-            shape = (spec.shape[0], *plane.shape[1:])
-            even = next(([None] * index + [EXPERT] for index, size in enumerate(shape) if size % count == 0), [])
-            sharding = NamedSharding(self.mesh, P(*even))
-            return run_watched(_in_order, plane, slots, 0, shape[0], sharding) if plane.ndim else plane
-
-        weight = jax.tree.map(in_order, weight)
-        return replace(weight, rows=spec.shape[-2]) if isinstance(weight, PackedWeight) else weight
-
-    def _axis(self, spec: WeightSpec, factor: str) -> int | None:
-        axis = self.splits.axis(spec.role, len(spec.shape))
-        return factor_axes(len(spec.shape), axis)["ab".index(factor)] if factor else axis
-
-    def arrange(self, spec: WeightSpec, values: Array, slots: Slots, factor: str = "") -> Array:
-        if (axis := self._axis(spec, factor)) is None:
-            return self.replicate(values)
-        values = values if isinstance(values, jax.core.Tracer) or self._holds(values) else self.replicate(values)
-        size, sharding = (
-            self.splits.devices * self.splits.share(spec)[axis],
-            NamedSharding(self.mesh, specs_of(values, axis)),
-        )
-        with watched():
-            return _spread(values, slots, axis, size, sharding)
-
-    def decoded(self, spec: WeightSpec, weight: Weight, slots: Slots, factor: str = "") -> Array:
-        with watched():
-            return self._decoded(spec, weight, slots, self._axis(spec, factor))
-
-    @partial(jax.jit, static_argnums=(0, 1, 4))
-    def _decoded(self, spec: WeightSpec, weight: Any, slots: Any, axis: int | None) -> Array:
-        if isinstance(weight, PackedWeight):
-            split = P() if axis is None else P(*[None] * axis, EXPERT)
-            weight = self._on_devices(lambda own: dequantize_by_expert(own[spec.role]), split, {spec.role: weight})
-        return _in_order(
-            weight.astype(jnp.float32),
-            slots,
-            axis or 0,
-            len(weight) if axis is None else spec.shape[axis],
-            self.replicated,
-        )
-
-    def pick_experts(self, stack: Array, places: np.ndarray) -> Array:
-        sharding = NamedSharding(self.mesh, P(EXPERT))
-        if not stack.size:
-            return jnp.zeros((len(places), *stack.shape[1:]), stack.dtype, device=sharding)
-        return run_watched(_picked, stack, places, sharding)
-
     def _batch_axis(self, batch: int) -> str | None:
         return DATA if self.own_sequences(batch) < batch else None
 
-    def _cache_spec(self, batch: int) -> P:
-        return P(self._batch_axis(batch), EXPERT if self.splits.heads else None)
+    def _cache_spec(self, batch: int, recurrent: bool) -> P:
+        return P(self._batch_axis(batch), EXPERT if self.splits.splits_state(recurrent) else None)
 
     def _spec(self, tokens: tuple[int, ...], last: str | None = None, spread: bool = False) -> P:
         """For activations with these leading axes. With `spread`, as they lie between operations."""
@@ -184,20 +59,6 @@ class MeshPartition(Partition):
         if spec[1:2] == (EXPERT,):
             return lax.psum_scatter(partial_sums, EXPERT, scatter_dimension=1, tiled=True)
         return lax.psum(partial_sums, EXPERT)
-
-    def _on_devices(self, function: Callable[..., Any], result: Any, weights: Weights, *operands: tuple[Any, P]) -> Any:
-        """`function` gets a device's weights, and then its share of each operand."""
-        axes = {role: self.splits.axis(role, weight.ndim) for role, weight in weights.items()}
-
-        def local(shards: Weights, *arrays: Any) -> Any:
-            # Codebook formats have an empty plane, and XLA crashes if such an operand is sharded and used.
-            shards = jax.tree.map(lambda plane: plane if plane.size else jnp.zeros(plane.shape, plane.dtype), shards)
-            return function({r: resized(shards[r], axes[r], over=self.splits.devices) for r in axes}, *arrays)
-
-        specs = {role: specs_of(weights[role], axis) for role, axis in axes.items()}, *(spec for _, spec in operands)
-        # With check_vma, the result of a kernel loses its varying axes, and its gradient goes silently wrong.
-        mapped = jax.shard_map(local, mesh=self.mesh, in_specs=specs, out_specs=result, check_vma=False)
-        return mapped(dict(weights), *(array for array, _ in operands))
 
     @partial(jax.jit, static_argnums=0)
     def embed(self, table: AnyWeight, ids: Array) -> Array:
@@ -236,37 +97,42 @@ class MeshPartition(Partition):
         spread = self._spec(rows[0].shape[:-1], spread=True)
         return self._on_devices(lambda _, own, all_: function(*own, *all_), spread, {}, (rows, spread), (shared, P()))
 
-    def attend(
-        self,
-        queries: Array,
-        keys: Array,
-        values: Array,
-        cache: KeysAndValues,
-        starts: Array,
-        stops: Array,
-        scale: float,
-        cache_slots: Array | None = None,
-        firsts: Array | None = None,
-    ) -> tuple[Array, KeysAndValues]:
-        cached = batch, heads = self._cache_spec(len(cache.keys))
-        # A row's slot may be anywhere along `data`, so all see every row, and attend for those that they hold.
-        scattered = cache_slots is not None and batch is not None
-        batch = None if scattered else batch
-        fresh, copies = P(batch, None, heads), self.splits.cached_heads(keys.shape[2]) // keys.shape[2]
+    def _mix(
+        self, mix: Callable[..., Any], state: Any, recurrent: bool, places: Places, *operands: tuple[Any, P]
+    ) -> tuple[Array, Any]:
+        """`mix(*operands, state, places)` on each device's share. In the operands' specs, `DATA` marks the rows."""
+        cached = batch, heads = self._cache_spec(len(state[0]), recurrent)
+        # A row's slot may be anywhere along `data`, so all see every row, and work on those that they hold.
+        scattered = places.slots is not None and batch is not None
+        axes = {DATA: None if scattered else batch, EXPERT: heads, None: None}
 
-        def attend(_: Weights, queries: Array, new: tuple[Array, Array], cache: KeysAndValues, edges: Any) -> Any:
+        def local(_: Weights, state: Any, places: Any, *operands: Any) -> Any:
+            if scattered:
+                holder, slots = jnp.divmod(places.slots, len(state[0]))
+                stops = jnp.where(holder == lax.axis_index(DATA), places.stops, places.starts)
+                places = places._replace(stops=stops, slots=slots)
+            mixed, state = mix(*operands, state, places)
+            return lax.psum(mixed, DATA) if scattered else mixed, state
+
+        shares = ((array, P(*map(axes.get, spec))) for array, spec in ((places, P(DATA)), *operands))
+        return self._on_devices(local, (P(axes[DATA], None, heads), cached), {}, (state, cached), *shares)
+
+    def attend(
+        self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, places: Places
+    ) -> tuple[Array, KeysAndValues]:
+        copies = self.splits.cached_heads(keys.shape[2]) // keys.shape[2]
+
+        def attend(queries: Array, new: tuple[Array, Array], cache: KeysAndValues, places: Places) -> Any:
             if copies > 1:
                 new = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, lax.axis_index(EXPERT) // copies, 2), new)
-            starts, stops, slots, firsts = edges
-            if scattered:
-                holder, slots = jnp.divmod(slots, len(cache.keys))
-                stops = jnp.where(holder == lax.axis_index(DATA), stops, starts)
-            mixed, cache = Partition.attend(self, queries, *new, cache, starts, stops, scale, slots, firsts)
-            return lax.psum(mixed, DATA) if scattered else mixed, cache
+            return Partition.attend(self, queries, *new, cache, scale, places)
 
-        new = (keys, values), P(batch) if copies > 1 else fresh
-        operands = (queries, fresh), new, (cache, cached), ((starts, stops, cache_slots, firsts), P(batch))
-        return self._on_devices(attend, (fresh, cached), {}, *operands)
+        return self._mix(
+            attend, cache, False, places, (queries, _BY_HEAD), ((keys, values), P(DATA) if copies > 1 else _BY_HEAD)
+        )
+
+    def recur(self, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places) -> tuple[Array, DeltaState]:
+        return self._mix(partial(Partition.recur, self), state, True, places, (inputs, _BY_HEAD), (filters, P(EXPERT)))
 
     def project_by_expert(self, x: Array, weights: Weights, ids: Array, slots: Slots) -> dict[str, Array]:
         whole = P(self._batch_axis(len(x)))
@@ -283,7 +149,7 @@ class MeshPartition(Partition):
         spread = self._spec(x.shape[:-1], spread=True)
 
         def dense(shards: Weights, x: Array) -> Array:
-            if "gate" not in self.splits.roles:
+            if not self.splits.roles & set(weights):
                 return Partition.feed_forward(self, x, shards, None)
             return self._total(Partition.feed_forward(self, self._gather(x, spread), shards, None), spread)
 

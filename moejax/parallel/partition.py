@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,17 @@ from jax import Array, lax
 from jax.sharding import Sharding, make_single_device_sharding
 from jaxtyping import Float, Float32, Int, Int32
 
-from moejax.kernels import ExpertChoice, Kernels, KeysAndValues, attention, experts, matmul
+from moejax.kernels import (
+    DeltaInputs,
+    DeltaState,
+    ExpertChoice,
+    Kernels,
+    KeysAndValues,
+    attention,
+    delta_rule,
+    experts,
+    matmul,
+)
 from moejax.kernels.memory import require_memory
 from moejax.parallel.rules import Part, Splits, WeightSpec
 from moejax.quant import AnyWeight, Weight
@@ -20,6 +30,15 @@ from moejax.quant.packed import as_in_file, dequantize_by_expert
 
 Weights = Mapping[str, AnyWeight]  # by role
 Slots = Int32[Array | np.ndarray, " experts"] | None
+
+
+class Places(NamedTuple):
+    """Of some rows of tokens in a cache, as `attention` explains them."""
+
+    starts: Int32[Array, " batch"]
+    stops: Int32[Array, " batch"]
+    slots: Int32[Array, " batch"] | None
+    firsts: Int32[Array, "batch tokens"] | None
 
 
 @dataclass(frozen=True)
@@ -40,7 +59,7 @@ class Partition:
         """How many of a batch one device works on."""
         return batch
 
-    def cache_sharding(self, batch: int) -> Sharding:
+    def cache_sharding(self, batch: int, recurrent: bool) -> Sharding:
         return self.replicated
 
     def hidden_sharding(self, batch: int, tokens: int) -> Sharding:
@@ -110,20 +129,15 @@ class Partition:
         return function(*rows, *shared)
 
     def attend(
-        self,
-        queries: Array,
-        keys: Array,
-        values: Array,
-        cache: KeysAndValues,
-        starts: Array,
-        stops: Array,
-        scale: float,
-        cache_slots: Array | None = None,
-        firsts: Array | None = None,
+        self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, places: Places
     ) -> tuple[Array, KeysAndValues]:
-        return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, cache_slots, firsts)
+        return attention(self.kernels, queries, keys, values, cache, *places[:2], scale, *places[2:])
+
+    def recur(self, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places) -> tuple[Array, DeltaState]:
+        return delta_rule(self.kernels, inputs, filters, state, *places)
 
     def feed_forward(
         self, x: Float[Array, "*tokens hidden"], weights: Weights, choice: ExpertChoice | None, slots: Slots = None
     ) -> Float32[Array, "*tokens hidden"]:
-        return experts(self.kernels, x, weights["gate"], weights["up"], weights["down"], choice)
+        own = {role.removeprefix("shared_"): weight for role, weight in weights.items()}
+        return experts(self.kernels, x, own["gate"], own["up"], own["down"], choice)

@@ -14,6 +14,7 @@ ROWS, COLUMNS = 0, 1
 _AXES = {
     "embedding": ROWS, "head": ROWS,
     "query": ROWS, "key": ROWS, "value": ROWS, "output": COLUMNS,
+    "delta_channels": ROWS, "delta_gate": ROWS, "delta_output": COLUMNS,
     "gate": ROWS, "up": ROWS, "down": COLUMNS,
 }  # fmt: skip
 _VOCABULARY = ("embedding", "head")
@@ -45,6 +46,7 @@ class Splits:
     devices: int = 1
     roles: frozenset[str] = frozenset()
     tile_rows: int = 1
+    recurrent_heads: bool = False  # whether the delta rule's key heads are split, whatever its matrices are
 
     @classmethod
     def choose(
@@ -94,6 +96,9 @@ class Splits:
     @property
     def heads(self) -> bool:
         return "query" in self.roles
+
+    def splits_state(self, recurrent: bool) -> bool:
+        return self.recurrent_heads if recurrent else self.heads
 
     def cached_heads(self, key_heads: int) -> int:
         """On all devices together. With more devices than key heads, each caches a copy of the one that it uses."""

@@ -12,8 +12,10 @@ class Traits(NamedTuple):
     heads_per_key: int
     experts: int
     with_imatrix: bool
+    downs: int = 1  # in a layer: two with a shared expert
 
 
+_TREATED_AS = {"delta_channels": "value", "shared_gate": "gate", "shared_up": "up", "shared_down": "down"}
 When = Callable[[int, Traits], bool]
 Rule = tuple[str, str] | tuple[str, str, When]  # roles, their type, and in which layers if not in all
 
@@ -52,14 +54,17 @@ class Mix:
 
     def type_of(self, role: str, layer: int, model: Traits) -> str:
         for roles, type_name, *when in self.rules:
-            if role in roles.split() and all(applies(layer, model) for applies in when):  # type: ignore[operator]
+            if {role, _TREATED_AS.get(role)} & {*roles.split()} and all(applies(layer, model) for applies in when):  # type: ignore[operator]
                 return type_name
         return self.head if role == "head" else self.base
 
 
 def _tiny(file_type: int, base: str, better: str, *rules: Rule) -> Mix:
     value: Rule = "value", "Q4_K", lambda layer, model: _shared(layer, model) or model.experts >= 4
-    return Mix(file_type, base, (value, ("value embedding", better), ("down", better, _early), *rules), head="Q5_K")
+    # Here "early" counts tensors, and not layers.
+    shared: Rule = "shared_down", base, lambda layer, model: not _early(2 * layer + 1, model)
+    down: Rule = "down", better, lambda layer, model: _early(model.downs * layer, model)
+    return Mix(file_type, base, (value, ("value embedding", better), shared, down, *rules), head="Q5_K")
 
 
 def _medium(file_type: int, base: str) -> Mix:

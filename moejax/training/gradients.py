@@ -18,8 +18,8 @@ from moejax.inference.programs import run_program
 from moejax.model import Decoder, ModelConfig
 from moejax.model.activations import Activations, Observer
 from moejax.model.ends import Ends
-from moejax.model.layers import Hidden
 from moejax.model.losses import RouterSums, divergences, log_probabilities
+from moejax.model.parts import Hidden
 from moejax.model.stages import Stage
 from moejax.model.steering import Stray, refuse_strays
 from moejax.model.trip import Trip

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,7 +15,7 @@ from moejax.errors import MoejaxError, require_integer, require_number
 from moejax.model import Decoder, ModelConfig, weight_shapes
 from moejax.model.ends import Ends
 from moejax.model.layers import Layer
-from moejax.model.weights import WeightName
+from moejax.model.weights import MIXER_ROLES, WeightName, is_matrix
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight
 from moejax.training.settings import MAX_RANK, Training
 
@@ -22,14 +23,19 @@ Own = dict[str, Array]  # of a layer or the ends: by role, and for an adapter's 
 Parameters = dict[str, Own]  # by `owner`, for those that have any
 Part = TypeVar("Part", Ends, Layer)
 _TARGETS = {"router": "router", "embedding": "vocabulary", "head": "vocabulary"}
-_TARGETS |= dict.fromkeys(("query", "key", "value", "output"), "attention")
+_TARGETS |= {role: "attention" for role in MIXER_ROLES if not role.endswith("norm")}
+_TOO_THIN_FOR_LORA = ("shared_router", "delta_strength", "delta_step", "delta_strength_step")
+_LOG_RATE = "delta_rate.log"  # trained in place of the rate itself, which must stay negative
 
 
 def _targeted(config: ModelConfig, settings: Training) -> dict[WeightName, tuple[int, ...]]:
     def target(role: str, shape: tuple[int, ...]) -> str:
         return _TARGETS.get(role) or {1: "norms", 2: "dense", 3: "experts"}[len(shape)]
 
-    shapes = {name: shape for name, shape in weight_shapes(config).items() if name[1] != "router_bias"}
+    def allowed(role: str) -> bool:
+        return is_matrix(role) and role not in _TOO_THIN_FOR_LORA if settings.lora_rank else role != "router_bias"
+
+    shapes = {name: shape for name, shape in weight_shapes(config).items() if allowed(name[1])}
     if not (chosen := {name: shape for name, shape in shapes.items() if target(name[1], shape) in settings.trained}):
         raise MoejaxError(f"this model has none of the targets {list(settings.trained)}")
     return chosen
@@ -66,7 +72,7 @@ def matched_adapter(model: Decoder, pattern: str, rank: int, alpha: float, seed:
     require_number("alpha", alpha, 1e-6, 1e6)
     require_integer("seed", seed, 0, 2**31 - 1)
     tensors = named_tensors(model)
-    matrices = [label for label, tensor in tensors.items() if len(tensor.shape) > 1 and not tensor.factor]
+    matrices = [label for label, tensor in tensors.items() if is_matrix(tensor.weight[1]) and not tensor.factor]
     bare = [tensors[label] for label in matching(pattern, matrices, "matrix") if f"{label}.lora_a" not in tensors]
     return {tensor.weight: _low_rank(tensor.weight, tensor.shape, rank, alpha, seed) for tensor in bare}
 
@@ -91,12 +97,16 @@ def trainable(model: Decoder, settings: Training) -> Parameters:
                 f"full training needs float weights, and {owner(layer)}.{role} is {weight.format.name}; "
                 "give a lora_rank, or targets that are floats, such as router and norms"
             )
+        elif role == "delta_rate":
+            own[_LOG_RATE] = jnp.log(-weight)
         else:
             own[role] = weight
     return dict(parameters)
 
 
 def _filled(role: str, weight: AnyWeight, own: Own) -> AnyWeight:
+    if role == "delta_rate" and _LOG_RATE in own:
+        return -jnp.exp(own[_LOG_RATE])
     if not isinstance(weight, AdaptedWeight):
         return own.get(role, weight)
     factors: Any = {factor: own[f"{role}.{factor}"] for factor in "ab" if f"{role}.{factor}" in own}

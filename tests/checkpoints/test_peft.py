@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import moejax
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.gguf_model import tensor_name
+from moejax.checkpoints.gguf_names import tensor_name
 from moejax.checkpoints.live import live_adapter
 from moejax.checkpoints.peft_reader import read_peft
 from moejax.checkpoints.peft_writer import write_peft

@@ -19,7 +19,7 @@ from moejax.kernels.check.comparing import compare, program_of
 from moejax.kernels.decode_layer import LayerSettings
 from moejax.kernels.experts import reference as experts
 from moejax.model import Decoder
-from moejax.model.layers import RMSNorm
+from moejax.model.parts import RMSNorm
 from moejax.parallel import Partition
 from tests.support.models import GRANITE, LOPSIDED, write_gguf
 from tests.support.weights import nmse

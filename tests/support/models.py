@@ -59,7 +59,9 @@ TEMPLATE = (
 
 def is_sparse(config, layer):
     in_step = (layer + 1) % config.get("decoder_sparse_step", 1) == 0
-    return config["model_type"] != "qwen3" and in_step and layer not in config.get("mlp_only_layers", [])
+    return (
+        config["model_type"] not in ("qwen3", "qwen3_5") and in_step and layer not in config.get("mlp_only_layers", [])
+    )
 
 
 def tensor_table(config):
@@ -137,7 +139,7 @@ def _add_settings(writer, config):
     writer.add_value_length(config["head_dim"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    if config["model_type"] != "qwen3":
+    if config["model_type"] not in ("qwen3", "qwen3_5"):
         writer.add_expert_count(config["num_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
     if sections := config.get("mrope_section"):
@@ -175,7 +177,7 @@ def add_vocabulary(writer, tokens, types, merges, template=TEMPLATE, pre="qwen2"
 
 def write_gguf(path, config=LOPSIDED, mix="F32", *, vocabulary=True, edit=None, source=tensor_bytes, **splitting):
     """`edit(writer, table)` may spoil the metadata, or the table of name -> (shape, type)."""
-    writer = gguf.GGUFWriter(path, config["model_type"].replace("_", ""), **splitting)
+    writer = gguf.GGUFWriter(path, config.get("architecture", config["model_type"].replace("_", "")), **splitting)
     _add_settings(writer, config)
     writer.add_eos_token_id(config["eos_token_id"])
     if vocabulary:
@@ -188,7 +190,11 @@ def write_gguf(path, config=LOPSIDED, mix="F32", *, vocabulary=True, edit=None, 
         kind = gguf.GGMLQuantizationType[type_name]
         size = int(np.prod(gguf.quant_shape_to_byte_shape(shape, kind)))
         writer.add_tensor_info(
-            name if name.endswith(("bias", "scale")) else f"{name}.weight", shape, np.float32, size, kind
+            name if name.endswith(("bias", "scale", "ssm_a", "ssm_dt")) else f"{name}.weight",
+            shape,
+            np.float32,
+            size,
+            kind,
         )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,17 +1,17 @@
 """Causal grouped-query attention over a cache."""
 
 import math
-from importlib import import_module
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Float32, Int32
 
-from moejax.jax_settings import numpy_rules
 from moejax.kernels.dispatch import Kernels
-from moejax.kernels.shapes import require_shape
+from moejax.kernels.reference_gradient import with_reference_gradient
+from moejax.kernels.shapes import require_places, require_shape
 
 CACHE_BLOCK = 64  # a GPU reads whole blocks, so it copies a cache whose capacity is no multiple of this
 
@@ -21,19 +21,8 @@ class KeysAndValues(NamedTuple):
     values: Float[Array, "batch key_heads positions head"]
 
 
-def _attention(kernels: Kernels, scale: float, *operands: Any) -> Any:
-    return kernels.run("attention", *operands[:-1], scale, operands[-1])
-
-
-@numpy_rules()
-def _backward(kernels: Kernels, scale: float, operands: Any, gradients: Any) -> Any:
-    kernels.record("attention_gradient", "reference")
-    run = import_module(f"{__name__}.reference").run
-    return jax.vjp(lambda *operands: run(*operands[:-1], scale, operands[-1]), *operands)[1](gradients)
-
-
-_attention_by_kernels = jax.custom_vjp(_attention, nondiff_argnums=(0, 1))
-_attention_by_kernels.defvjp(lambda *arguments: (_attention(*arguments), arguments[2:]), _backward)
+def _call(scale: float, run: Callable[..., Any], *arrays: Any) -> Any:
+    return run(*arrays[:-1], scale, arrays[-1])
 
 
 def attention(
@@ -63,11 +52,8 @@ def attention(
     for fresh, cached in zip((keys, values), cache, strict=True):
         require_shape("the array of keys or values", fresh, (batch, tokens, key_heads, head))
         require_shape("the cache", cached, (sequences, key_heads, cache.keys.shape[2], head))
-    for edges in (starts, stops, starts if slots is None else slots):
-        require_shape("the array of lengths", edges, (batch,))
-    if firsts is not None:
-        require_shape("the array of first places", firsts, (batch, tokens))
+    require_places(batch, tokens, starts, stops, slots, firsts)
     if queries.size == 0:
         return jnp.zeros(queries.shape, jnp.float32), cache
-    run = _attention if kernels.backend == "reference" else _attention_by_kernels
-    return run(kernels, scale, queries, keys, values, cache, starts, stops, slots, firsts)
+    arrays = queries, keys, values, cache, starts, stops, slots, firsts
+    return with_reference_gradient(kernels, "attention", partial(_call, scale), *arrays)

@@ -32,7 +32,6 @@ def run(
 ) -> tuple[Array, KeysAndValues]:
     queries, *fresh = (array.astype(jnp.float32) for array in (queries, keys, values))
     kernel = native.kernel("moejax_attention", [queries, *cache], input_output_aliases={3: 1, 4: 2})
-    slots = jnp.arange(len(starts), dtype=jnp.int32) if slots is None else slots
-    packed = [] if firsts is None else [firsts]
-    result, keys, values = kernel(queries, *fresh, *cache, starts, stops, slots, *packed, scale=np.float32(scale))
+    places = native.places(starts, stops, slots, firsts)
+    result, keys, values = kernel(queries, *fresh, *cache, *places, scale=np.float32(scale))
     return result, KeysAndValues(keys, values)

@@ -12,7 +12,8 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
   OUTPUT_VARIABLE JAXLIB_DIR)
 
-add_library(_library MODULE bindings.cc attention.cc instruction_sets.cc limits.cc product.cc repack.cc thread_pool.cc)
+add_library(_library MODULE
+  bindings.cc attention.cc delta_rule.cc instruction_sets.cc limits.cc product.cc repack.cc thread_pool.cc)
 target_include_directories(_library SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_library PRIVATE Threads::Threads)
 set_target_properties(_library PROPERTIES PREFIX "")

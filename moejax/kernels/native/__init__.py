@@ -1,6 +1,6 @@
 """The `cpu` backend's support: the C++ library, and weights in the form that it reads."""
 
-from moejax.kernels.native.library import kernel, label, unavailable
+from moejax.kernels.native.library import kernel, label, places, unavailable
 from moejax.kernels.native.weights import call_with_weights, place, unsupported
 
-__all__ = ["call_with_weights", "kernel", "label", "place", "unavailable", "unsupported"]
+__all__ = ["call_with_weights", "kernel", "label", "place", "places", "unavailable", "unsupported"]

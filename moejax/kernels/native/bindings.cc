@@ -1,9 +1,11 @@
 // The XLA foreign-function handlers. Python has checked the shapes; values that index memory are checked here.
 #include <algorithm>
 #include <cstring>
+#include <limits>
 #include <vector>
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "product.h"
 
 #pragma GCC visibility push(default)
@@ -83,31 +85,58 @@ ffi::Error experts(FloatBuffer x, IntBuffer ids, FloatBuffer shares, ffi::Remain
   return ffi::Error::Success();
 }
 
-// The cache's results alias its arguments.
+// None if any does not fit.
+std::vector<Row> read_rows(const IntBuffer& starts, const IntBuffer& stops, const IntBuffer& slots,
+                           const ffi::RemainingArgs& packed, int tokens, int64_t slot_count, int64_t capacity) {
+  const int32_t* firsts = packed.empty() ? nullptr : packed.get<IntBuffer>(0)->typed_data();
+  std::vector<Row> rows;
+  for (int64_t b = 0; b < int64_t(starts.element_count()); ++b) {
+    const int start = starts.typed_data()[b], stop = stops.typed_data()[b], slot = slots.typed_data()[b];
+    if (start < 0 || stop < start || stop - start > tokens || stop > capacity || slot < 0 || slot >= slot_count) return {};
+    rows.push_back({b * tokens, start, stop - start, slot, firsts ? firsts + b * tokens : nullptr});
+  }
+  return rows;
+}
+
+ffi::Error no_room() { return ffi::Error::InvalidArgument("the tokens do not fit in the cache"); }
+
+// The cache's results alias its arguments, here and below.
 ffi::Error attention(FloatBuffer queries, FloatBuffer new_keys, FloatBuffer new_values, ffi::AnyBuffer, ffi::AnyBuffer,
                      IntBuffer starts, IntBuffer stops, IntBuffer slots, ffi::RemainingArgs packed,
                      ffi::Result<FloatBuffer> results, ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values,
                      float scale) {
-  const int32_t* firsts = packed.empty() ? nullptr : packed.get<IntBuffer>(0)->typed_data();
   const auto query_shape = queries.dimensions().last(3), cache_shape = keys->dimensions().last(3);
   const int tokens = query_shape[0];
-  const int64_t rows = starts.element_count(), slot_count = keys->dimensions()[0];
+  const int64_t slot_count = keys->dimensions()[0];
+  const std::vector<Row> rows = read_rows(starts, stops, slots, packed, tokens, slot_count, cache_shape[1]);
+  if (rows.empty()) return no_room();
   std::vector<Sequence> sequences;
-  for (int64_t b = 0; b < rows; ++b) {
-    const int start = starts.typed_data()[b], stop = stops.typed_data()[b], slot = slots.typed_data()[b];
-    if (start < 0 || stop < start || stop - start > tokens || stop > cache_shape[1] || slot < 0 || slot >= slot_count) {
-      return ffi::Error::InvalidArgument("the tokens do not fit in the cache");
-    }
-    const int64_t query_at = b * (queries.element_count() / rows), key_at = b * (new_keys.element_count() / rows);
-    const int64_t cache_at = slot * (keys->size_bytes() / slot_count);
+  for (const Row& row : rows) {
+    const int64_t query_at = row.first_token * query_shape[1] * cache_shape[2];
+    const int64_t key_at = row.first_token * cache_shape[0] * cache_shape[2];
+    const int64_t cache_at = row.slot * (keys->size_bytes() / slot_count);
     sequences.push_back({queries.typed_data() + query_at, new_keys.typed_data() + key_at, new_values.typed_data() + key_at,
                          static_cast<char*>(keys->untyped_data()) + cache_at,
                          static_cast<char*>(values->untyped_data()) + cache_at, results->typed_data() + query_at,
-                         keys->element_type() == ffi::F32 ? Storage::kFloat32 : Storage::kBfloat16, tokens, stop - start,
-                         start, int(cache_shape[1]), int(query_shape[1]), int(cache_shape[0]), int(cache_shape[2]), scale,
-                         firsts ? firsts + b * tokens : nullptr});
+                         keys->element_type() == ffi::F32 ? Storage::kFloat32 : Storage::kBfloat16, tokens, row.live,
+                         row.start, int(cache_shape[1]), int(query_shape[1]), int(cache_shape[0]), int(cache_shape[2]), scale,
+                         row.firsts});
   }
   append_and_attend(sequences);
+  return ffi::Error::Success();
+}
+
+ffi::Error delta_rule(FloatBuffer channels, FloatBuffer log_decays, FloatBuffer strengths, FloatBuffer filters, FloatBuffer,
+                      FloatBuffer, IntBuffer starts, IntBuffer stops, IntBuffer slots, ffi::RemainingArgs packed,
+                      ffi::Result<FloatBuffer> results, ffi::Result<FloatBuffer> memory, ffi::Result<FloatBuffer> recent) {
+  const auto shape = memory->dimensions();
+  const int tokens = channels.dimensions()[1];
+  const std::vector<Row> rows = read_rows(starts, stops, slots, packed, tokens, shape[0], std::numeric_limits<int>::max());
+  if (rows.empty()) return no_room();
+  apply_delta_rule({channels.typed_data(), log_decays.typed_data(), strengths.typed_data(), filters.typed_data(),
+                    memory->typed_data(), recent->typed_data(), results->typed_data(), tokens, int(shape[1]), int(shape[2]),
+                    int(shape[3]), int(shape[4]), int(filters.dimensions()[1])},
+                   rows);
   return ffi::Error::Success();
 }
 
@@ -135,6 +164,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
         .Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().RemainingArgs()
         .Ret<FloatBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<float>("scale"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    moejax_delta_rule, delta_rule,
+    ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>()
+        .Arg<FloatBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().RemainingArgs()
+        .Ret<FloatBuffer>().Ret<FloatBuffer>().Ret<FloatBuffer>());
 
 }  // namespace moejax
 

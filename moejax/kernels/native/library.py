@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import psutil
 from jax import Array
 
@@ -16,7 +17,7 @@ from moejax.kernels.cgroups import allowed_cpus
 from moejax.kernels.dispatch import Target
 
 _MODULE = "moejax.kernels.native._library"
-_HANDLERS = ("matmul", "input_gradient", "weight_gradient", "experts", "attention")
+_HANDLERS = ("matmul", "input_gradient", "weight_gradient", "experts", "attention", "delta_rule")
 
 
 def thread_count() -> int:
@@ -64,7 +65,13 @@ def label(target: Target) -> str:
     return f"cpu ({library().moejax_chosen_instruction_set().decode()})"
 
 
-def kernel(handler: str, results_like: Sequence[Array], **options: Any) -> Callable[..., Any]:
+def kernel(handler: str, results_like: Sequence[Array | jax.ShapeDtypeStruct], **options: Any) -> Callable[..., Any]:
     library()
     results = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results_like]
     return jax.ffi.ffi_call(handler, results, vmap_method="sequential", **options)
+
+
+def places(starts: Array, stops: Array, slots: Array | None, firsts: Array | None) -> list[Array]:
+    """The last operands of a token mixer."""
+    slots = jnp.arange(len(starts), dtype=jnp.int32) if slots is None else slots
+    return [starts, stops, slots, *([] if firsts is None else [firsts])]

@@ -74,6 +74,20 @@ struct QueryBlock {
   const int32_t* firsts;     // if given: for each token, the first position that it sees
 };
 
+// Some tokens of one sequence, of which the first `live` are real.
+struct Row {
+  int64_t first_token;  // among those of all rows
+  int start, live, slot;
+  const int32_t* firsts;  // if given: for each token, the position at which its own sequence begins
+};
+
+// The arrays of delta_rule/__init__.py.
+struct DeltaLayer {
+  const float *channels, *log_decays, *strengths, *filters;
+  float *memory, *recent, *results;
+  int tokens, key_heads, group, key_size, value_size, taps;
+};
+
 struct Loops {
   const char* name;
   void (*round_activations)(const TokenBatch&, int columns);
@@ -86,6 +100,9 @@ struct Loops {
   void (*swiglu)(float* gate, const float* up, int count);
   void (*weighted_sum)(const float* rows, const float* weights, int count, int columns, float* result);
   void (*attend)(const QueryBlock&);
+  int64_t (*recurrence_scratch)(const DeltaLayer&);  // in floats
+  // Takes one key head through rows that continue each other.
+  void (*recur)(const DeltaLayer&, const Row*, int count, int head, float* scratch);
   int64_t (*spin_dot_products)(int rounds);  // returns the operations done
 };
 

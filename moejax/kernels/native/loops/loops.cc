@@ -5,6 +5,7 @@
 #include "decoded_product.h"
 #include "float_product.h"
 #include "packed_product.h"
+#include "recur.h"
 
 namespace moejax {
 namespace {
@@ -63,7 +64,7 @@ void weighted_sum(const float* __restrict rows, const float* weights, int count,
 
 namespace MOEJAX_INSTRUCTION_SET {
 extern const Loops kLoops = {NAME_OF(MOEJAX_INSTRUCTION_SET), round_activations, multiply_tile, multiply_transposed,
-                             add_outer_products, swiglu, weighted_sum, attend, spin_dot_products};
+                             add_outer_products, swiglu, weighted_sum, attend, recurrence_scratch, recur, spin_dot_products};
 }
 
 }  // namespace moejax

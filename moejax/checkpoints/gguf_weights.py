@@ -1,0 +1,58 @@
+"""Finding a model's weights among the tensors of a GGUF file, in any of their layouts."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from jaxtyping import Int
+
+from moejax.checkpoints.gguf_names import label_of, tensor_name
+from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.published import head_order, rows_when_joined
+from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.validation import MERGED, Found, Merged, Shape, validated_weights
+from moejax.checkpoints.views import Reordered
+from moejax.model import ModelConfig
+from moejax.model.weights import WeightName
+from moejax.quant.packed import FLOAT_TYPES
+
+
+def interleaved_order(rows: int, head_size: int) -> Int[np.ndarray, " rows"]:
+    """Where each query or key row lies in the files of a family whose RoPE pairs neighbours."""
+    return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
+
+
+def _take(pool: TensorPool, name: str) -> RawTensor:
+    """With the scale for each matrix that NVFP4 conversions add."""
+    tensor, stem = pool.take(name), name.removesuffix("weight")
+    if tensor.type_name in FLOAT_TYPES:
+        return tensor
+    if f"{stem}input_scale" in pool:  # for rounding activations to FP4, which no kernel here does
+        pool.take(f"{stem}input_scale")
+    if f"{stem}scale" in pool:
+        return replace(tensor, multipliers=pool.take_multipliers(f"{stem}scale", tensor.shape))
+    return tensor
+
+
+def _find(config: ModelConfig, pool: TensorPool, layer: int | None, role: str, shape: Shape) -> Found:
+    for merged, roles in MERGED.items():
+        if role in roles and (name := tensor_name(layer, merged, stacked=len(shape) == 3)) in pool:
+            rows = rows_when_joined(config.delta, role) if config.delta and merged == "delta_joined" else None
+            return Merged(_take(pool, name), roles, rows)
+    name = label_of(config, (layer, role), shape)
+    if role == "delta_step_bias" and name.removesuffix(".bias") in pool:  # as Ollama has it
+        name = name.removesuffix(".bias")
+    tensor = _take(pool, name)
+    return replace(tensor, shape=shape) if (1, *tensor.shape) == shape else tensor
+
+
+def gguf_weights(config: ModelConfig, pool: TensorPool, heads_reordered: bool) -> dict[WeightName, StoredTensor]:
+    tensors = validated_weights(config, partial(_find, config, pool))
+    pool.require_all_taken()
+    for (layer, role), tensor in tensors.items():
+        if config.traits.gguf_interleaves_rope and role in ("query", "key"):
+            tensors[layer, role] = Reordered.of(tensor, interleaved_order(tensor.shape[0], config.head_size))
+        elif not heads_reordered:
+            tensors[layer, role] = head_order(config, role).of_tensor(tensor)
+    return tensors

@@ -1,0 +1,92 @@
+"""A hybrid model is held as GGUF has it, since packed columns cannot be moved. This is how transformers differs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.views import Mapped, Reordered, with_columns
+from moejax.model import DeltaNet, ModelConfig
+
+Order = Int[np.ndarray, " count"]  # for each row or column of ours, which it is of theirs
+Change = Callable[[Any], Any]  # of NumPy's arrays or JAX's
+CENTRED_NORMS = ("norm", "mixer_norm", "feed_forward_norm", "query_norm", "key_norm")
+JOINED = ("delta_channels", "delta_gate")  # in Qwen3-Next's one projection
+
+
+def _rate(log: Any) -> Any:
+    return -log.__array_namespace__().exp(log)
+
+
+def _log_rate(rate: Any) -> Any:
+    return rate.__array_namespace__().log(-rate)
+
+
+class Form(NamedTuple):
+    """What turns one weight from theirs into ours."""
+
+    rows: Order | None = None  # or entries, if it has one axis
+    columns: Order | None = None
+    values: tuple[Change, Change] | None = None  # and the way back
+
+    @property
+    def inverse(self) -> "Form":
+        rows, columns = (order if order is None else np.argsort(order) for order in self[:2])
+        return Form(rows, columns, self.values and (self.values[1], self.values[0]))
+
+    def of_array(self, array: Any, factor: str = "") -> Any:
+        """Or of the factor "a" or "b" of its adapter."""
+        array = array if self.rows is None or factor == "a" else array[self.rows]
+        array = array if self.columns is None or factor == "b" else array[:, self.columns]
+        return self.values[0](array) if self.values else array
+
+    def of_tensor(self, tensor: StoredTensor) -> StoredTensor:
+        if len(tensor.shape) == 1:
+            return Mapped.of(tensor, self.of_array) if self.values or self.rows is not None else tensor
+        tensor = tensor if self.rows is None else Reordered.of(tensor, self.rows)
+        return tensor if self.columns is None else with_columns(tensor, self.columns)
+
+
+def _alternating(delta: DeltaNet, size: int) -> Order:
+    return np.arange(delta.value_head_count * size).reshape(-1, delta.group, size).swapaxes(0, 1).ravel()
+
+
+def head_order(config: ModelConfig, role: str) -> Form:
+    if not (config.delta and config.traits.alternates_heads and role.startswith("delta")) or role == "delta_norm":
+        return Form()
+    order, size, cues = partial(_alternating, config.delta), config.delta.value_size, 2 * config.delta.key_width
+    if role in ("delta_channels", "delta_filters"):
+        return Form(np.append(np.arange(cues), cues + order(size)))
+    return Form(columns=order(size)) if role == "delta_output" else Form(order(size if role == "delta_gate" else 1))
+
+
+def from_published(config: ModelConfig, role: str) -> Form:
+    if config.traits.hybrid and role in CENTRED_NORMS:
+        return Form(values=(lambda weight: weight + 1, lambda scale: scale - 1))
+    return head_order(config, role)._replace(values=(_rate, _log_rate) if role == "delta_rate" else None)
+
+
+def rows_when_joined(delta: DeltaNet, role: str) -> Order:
+    """For each key head, that projection has its query, its key, its values and then their gates."""
+    values = delta.group * delta.value_size
+    rows = np.arange(delta.channels + delta.value_width).reshape(delta.key_head_count, -1)
+    *channels, gates = np.split(rows, np.cumsum([delta.key_size, delta.key_size, values]), axis=1)
+    return gates.ravel() if role == "delta_gate" else np.concatenate(channels, axis=None)
+
+
+class Home(NamedTuple):
+    """The tensor of transformers' that holds a weight."""
+
+    role: str
+    shape: tuple[int, ...]
+    rows: Order | None = None  # the weight's among its own, if it holds another too
+
+
+def home_of(config: ModelConfig, role: str, shape: tuple[int, ...]) -> Home:
+    if config.delta and config.traits.joins_projections and role in JOINED:
+        rows = config.delta.channels + config.delta.value_width
+        return Home("delta_joined", (rows, shape[1]), rows_when_joined(config.delta, role))
+    return Home(role, (shape[0], 1, shape[1]) if role == "delta_filters" else shape)

@@ -1,0 +1,137 @@
+"""The chunked form. Only the memory passes between chunks, so a gradient keeps one for each, and none for a token."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from moejax.kernels.chunks import pad_to
+from moejax.kernels.delta_rule import DeltaInputs, DeltaState
+
+_CHUNK = 64
+_EPSILON = 1e-6  # kNormEpsilon in native/loops/recur.h
+_sum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+class _Chunks(NamedTuple):
+    """All that does not depend on the memory. Axes are [..., key heads, group, tokens, ...]."""
+
+    queries: Array  # with a group of one
+    keys: Array
+    values: Array
+    from_start: Array  # how much of the memory is left at each token
+    to_end: Array  # how much of each token's update is left after the last
+    solver: Array  # from the tokens' errors to their updates
+    scores: Array
+
+
+def _convolved(channels: Array, recent: Array, filters: Array, positions: Array, counts: Array) -> tuple[Array, Array]:
+    """And the rows to keep. Tokens come before heads, also in `recent`."""
+    line, tokens, held = jnp.concatenate([recent, channels], axis=1), channels.shape[1], recent.shape[1]
+    total: Any = sum(
+        jnp.where((positions >= held - tap)[..., None, None], line[:, tap : tap + tokens], 0) * filters[:, tap]
+        for tap in range(held + 1)
+    )
+    return jax.nn.silu(total), jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, held))(line, counts)
+
+
+def _unit(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + _EPSILON)
+
+
+@jax.checkpoint
+def _prepared(
+    queries: Array, keys: Array, values: Array, log_decays: Array, strengths: Array, begins: Array
+) -> _Chunks:
+    queries, keys, tokens = _unit(queries) * queries.shape[-1] ** -0.5, _unit(keys), begins.shape[-1]
+    sequence, below = jnp.cumsum(begins, axis=-1), jnp.tri(tokens, k=-1, dtype=bool)
+    visible = (sequence[..., :, None] == sequence[..., None, :]) & jnp.tri(tokens, dtype=bool)
+    # Summed for each pair: a difference of running sums loses digits, and overflows above the diagonal.
+    decays = jnp.exp(jnp.cumsum(jnp.where(below, log_decays[..., None], 0), axis=-2)) * visible
+    solver = strengths[..., None] * jnp.eye(tokens, dtype=jnp.float32)
+    if tokens > 1:  # a series in its place would diverge once a token repeats
+        overlaps = strengths[..., None] * _sum("...iw,...jw->...ij", keys, keys) * decays
+        solver = lax.linalg.triangular_solve(overlaps, solver, left_side=True, lower=True, unit_diagonal=True)
+    from_start = jnp.exp(jnp.cumsum(log_decays, axis=-1)) * (sequence == 0)
+    scores = _sum("...iw,...jw->...ij", queries, keys) * decays
+    return _Chunks(queries, keys, values, from_start[..., None], decays[..., -1, :, None], solver, scores)
+
+
+@jax.checkpoint
+def _advanced(memory: Array, chunk: _Chunks) -> tuple[Array, Array]:
+    def recalled(cues: Array) -> Array:
+        return chunk.from_start * _sum("bhtk,bhgkv->bhgtv", cues[:, :, 0], memory)
+
+    updates = _sum("...ij,...jv->...iv", chunk.solver, chunk.values - recalled(chunk.keys))
+    results = recalled(chunk.queries) + _sum("...ij,...jv->...iv", chunk.scores, updates)
+    written = _sum("bhtk,bhgtv->bhgkv", chunk.keys[:, :, 0], chunk.to_end * updates)
+    return chunk.from_start[..., -1:, :] * memory + written, results
+
+
+def _through_rows(memory: Array, chunks: _Chunks, starts: Array, live: Array) -> tuple[Array, Array]:
+    """Rows that have nothing to do with each other. A slot is cleared by selecting, since it may hold NaN."""
+    memory = jnp.where(jnp.expand_dims(live & (starts > 0), range(1, 5)), memory, 0)
+    memory, results = lax.scan(_advanced, memory, jax.tree.map(lambda array: array.swapaxes(0, 1), chunks))
+    return memory, results.swapaxes(0, 1)
+
+
+def _through_slots(memory: Array, slots: Array, chunks: _Chunks, starts: Array, live: Array) -> tuple[Array, Array]:
+    """Rows of one token never continue each other, so they go together."""
+
+    def step(memory: Array, rows: Any) -> tuple[Array, Array]:
+        slots, chunks, starts, live = rows
+        own, results = _through_rows(memory[slots], chunks, starts, live)
+        return memory.at[jnp.where(live, slots, len(memory))].set(own, mode="drop"), results
+
+    axis = int(chunks.keys.shape[-2] > 1)
+    memory, results = lax.scan(
+        step, memory, jax.tree.map(lambda a: jnp.expand_dims(a, axis), (slots, chunks, starts, live))
+    )
+    return memory, lax.collapse(results, 0, 2)
+
+
+def run(
+    inputs: DeltaInputs,
+    filters: Array,
+    state: DeltaState,
+    starts: Array,
+    stops: Array,
+    slots: Array | None,
+    firsts: Array | None,
+) -> tuple[Array, DeltaState]:
+    (batch, tokens, heads, _), (group, key, value) = inputs.channels.shape, state.memory.shape[2:]
+    places, live = starts[:, None] + jnp.arange(tokens), stops > starts
+    real, positions = places < stops[:, None], places if firsts is None else places - firsts
+    # Padding neither decays nor writes.
+    channels, log_decays, strengths = (jnp.where(real[..., None, None], array, 0) for array in inputs)
+
+    own = jnp.arange(batch) if slots is None else slots
+    continues = live & jnp.roll(live, 1) & (own == jnp.roll(own, 1)) & (jnp.arange(batch) > 0)
+    recent = jnp.where((starts > 0)[:, None, None, None], state.recent[own], 0).swapaxes(1, 2)
+    if slots is not None and tokens >= (held := recent.shape[1]):
+        recent = jnp.where(continues[:, None, None, None], jnp.roll(channels[:, -held:], 1, axis=0), recent)
+    mixed, recent = _convolved(channels, recent, filters, positions, stops - starts)
+    recent = state.recent.at[jnp.where(live & ~jnp.roll(continues, -1), own, len(state.recent))].set(
+        recent.swapaxes(1, 2), mode="drop"
+    )
+
+    def chunked(array: Array) -> Array:
+        """From [batch, tokens, heads, group, ...] to [batch, chunks, heads, group, tokens, ...]."""
+        size = min(tokens, _CHUNK)
+        return jnp.moveaxis(
+            pad_to(array, size, *[1] * (array.ndim - 2)).reshape(batch, -1, size, *array.shape[2:]), 2, 4
+        )
+
+    queries, keys, values = jnp.split(
+        jnp.where(real[..., None, None], mixed, 0)[:, :, :, None], [key, 2 * key], axis=-1
+    )
+    values, begins = values.reshape(batch, tokens, heads, group, value), (real & (positions == 0))[..., None, None]
+    chunks = _prepared(*map(chunked, (queries, keys, values, log_decays, strengths, begins)))
+    if slots is None:
+        memory, results = _through_rows(state.memory, chunks, starts, live)
+        memory = jnp.where(jnp.expand_dims(live, range(1, 5)), memory, state.memory)
+    else:
+        memory, results = _through_slots(state.memory, slots, chunks, starts, live)
+    return lax.collapse(jnp.moveaxis(results, 4, 2), 1, 3)[:, :tokens], DeltaState(memory, recent)

@@ -1,0 +1,162 @@
+"""How a mesh holds weights and other arrays: the half of `Partition` that runs no layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh, NamedSharding, Sharding
+from jax.sharding import PartitionSpec as P
+
+from moejax.kernels.memory import require_memory
+from moejax.parallel.job import from_first_process
+from moejax.parallel.mesh import EXPERT
+from moejax.parallel.partition import Partition, Slots, Weights
+from moejax.parallel.rules import Part, WeightSpec
+from moejax.parallel.shards import factor_axes, join, resized, shard_on, specs_of
+from moejax.parallel.watchdog import run_watched, watched
+from moejax.quant import PackedWeight, Weight
+from moejax.quant.packed import as_in_file, dequantize_by_expert
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _in_order(plane: Array, slots: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
+    wanted = lax.slice_in_dim(plane, 0, size, axis=axis) if slots is None else plane[slots]
+    return lax.with_sharding_constraint(wanted, sharding)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _spread(values: Array, slots: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
+    """The inverse of `_in_order`. Spare places are zeros."""
+    padded = jnp.pad(values, [(0, (size - length) * (index == axis)) for index, length in enumerate(values.shape)])
+    placed = padded if slots is None else jnp.zeros_like(padded).at[slots].set(values, unique_indices=True)
+    return lax.with_sharding_constraint(placed, sharding)
+
+
+@partial(jax.jit, static_argnums=2)
+def _picked(stack: Array, places: Array, sharding: Sharding) -> Array:
+    picked = stack.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return lax.with_sharding_constraint(picked, sharding)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshHolding(Partition):
+    mesh: Mesh
+
+    @property
+    def replicated(self) -> Sharding:
+        return NamedSharding(self.mesh, P())
+
+    def _holds(self, array: Any) -> bool:
+        sharding = getattr(array, "sharding", None)
+        return isinstance(sharding, NamedSharding) and sharding.mesh == self.mesh
+
+    def sharding_of(self, array: Any) -> Sharding:
+        return array.sharding if self._holds(array) else self.replicated
+
+    def replicate(self, arrays: Any) -> Any:
+        def everywhere(array: Any) -> Array:
+            if isinstance(array, jax.core.Tracer) or self._holds(array):
+                return jax.device_put(array, self.replicated)
+            return jax.make_array_from_callback(array.shape, self.replicated, array.__getitem__)
+
+        return jax.tree.map(everywhere, arrays)
+
+    @watched()
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.asarray(array if array.is_fully_addressable else process_allgather(array, tiled=True))
+
+    def random_seed(self) -> int:
+        return int.from_bytes(from_first_process(super().random_seed().to_bytes(8)))
+
+    def require_memory(self, each: int, what: str, advice: str) -> None:
+        devices = self.mesh.local_devices
+        if self.device.platform == "cpu":  # virtual devices share the host's memory
+            each, devices = each * len(devices), devices[:1]
+        for device in devices:
+            require_memory(device, each, f"on a mesh of {self.mesh.size} devices, {what}", advice)
+
+    def place(self, spec: WeightSpec, read: Callable[[Part | None], Weight], slots: Slots) -> Weight:
+        parts = self.splits.parts(spec, None if slots is None else np.asarray(slots))
+        shards, local = [], set(self.mesh.local_devices)
+        for part, holders in zip(parts, self.mesh.devices.T, strict=True) if parts else [(None, local)]:
+            if devices := [device for device in holders if device in local]:
+                shard = self.kernels.place(read(part), devices[0])
+                shards += [jax.device_put(shard, device) for device in devices]
+        return join(self.mesh, parts[0].axis if parts else None, shards)
+
+    def unplace(self, spec: WeightSpec, weight: Weight, slots: Slots) -> Weight:
+        axis, count = self.splits.axis(spec.role, weight.ndim), self.splits.devices
+        if isinstance(weight, PackedWeight):
+            shards = {d: as_in_file(shard_on(d, weight, axis, count)) for d in self.mesh.local_devices}
+            weight = join(self.mesh, axis, [jax.device_put(shard, device) for device, shard in shards.items()])
+        if slots is not None and np.array_equal(slots, np.arange(spec.shape[0])):
+            slots = None
+        if axis is None or (slots is None and weight.shape == spec.shape):
+            return weight
+
+        def in_order(plane: Array) -> Array:
+            shape = (spec.shape[0], *plane.shape[1:])
+            even = next(([None] * index + [EXPERT] for index, size in enumerate(shape) if size % count == 0), [])
+            sharding = NamedSharding(self.mesh, P(*even))
+            return run_watched(_in_order, plane, slots, 0, shape[0], sharding) if plane.ndim else plane
+
+        weight = jax.tree.map(in_order, weight)
+        return replace(weight, rows=spec.shape[-2]) if isinstance(weight, PackedWeight) else weight
+
+    def _axis(self, spec: WeightSpec, factor: str) -> int | None:
+        axis = self.splits.axis(spec.role, len(spec.shape))
+        return factor_axes(len(spec.shape), axis)["ab".index(factor)] if factor else axis
+
+    def arrange(self, spec: WeightSpec, values: Array, slots: Slots, factor: str = "") -> Array:
+        if (axis := self._axis(spec, factor)) is None:
+            return self.replicate(values)
+        values = values if isinstance(values, jax.core.Tracer) or self._holds(values) else self.replicate(values)
+        size, sharding = (
+            self.splits.devices * self.splits.share(spec)[axis],
+            NamedSharding(self.mesh, specs_of(values, axis)),
+        )
+        with watched():
+            return _spread(values, slots, axis, size, sharding)
+
+    def decoded(self, spec: WeightSpec, weight: Weight, slots: Slots, factor: str = "") -> Array:
+        with watched():
+            return self._decoded(spec, weight, slots, self._axis(spec, factor))
+
+    @partial(jax.jit, static_argnums=(0, 1, 4))
+    def _decoded(self, spec: WeightSpec, weight: Any, slots: Any, axis: int | None) -> Array:
+        if isinstance(weight, PackedWeight):
+            split = P() if axis is None else P(*[None] * axis, EXPERT)
+            weight = self._on_devices(lambda own: dequantize_by_expert(own[spec.role]), split, {spec.role: weight})
+        return _in_order(
+            weight.astype(jnp.float32),
+            slots,
+            axis or 0,
+            len(weight) if axis is None else spec.shape[axis],
+            self.replicated,
+        )
+
+    def pick_experts(self, stack: Array, places: np.ndarray) -> Array:
+        sharding = NamedSharding(self.mesh, P(EXPERT))
+        if not stack.size:
+            return jnp.zeros((len(places), *stack.shape[1:]), stack.dtype, device=sharding)
+        return run_watched(_picked, stack, places, sharding)
+
+    def _on_devices(self, function: Callable[..., Any], result: Any, weights: Weights, *operands: tuple[Any, P]) -> Any:
+        """`function` gets a device's weights, and then its share of each operand."""
+        axes = {role: self.splits.axis(role, weight.ndim) for role, weight in weights.items()}
+
+        def local(shards: Weights, *arrays: Any) -> Any:
+            # Codebook formats have an empty plane, and XLA crashes if such an operand is sharded and used.
+            shards = jax.tree.map(lambda plane: plane if plane.size else jnp.zeros(plane.shape, plane.dtype), shards)
+            return function({r: resized(shards[r], axes[r], over=self.splits.devices) for r in axes}, *arrays)
+
+        specs = {role: specs_of(weights[role], axis) for role, axis in axes.items()}, *(spec for _, spec in operands)
+        # With check_vma, the result of a kernel loses its varying axes, and its gradient goes silently wrong.
+        mapped = jax.shard_map(local, mesh=self.mesh, in_specs=specs, out_specs=result, check_vma=False)
+        return mapped(dict(weights), *(array for array, _ in operands))
