@@ -19,8 +19,12 @@ from moejax.text import ChatTemplate, Tokenizer
 _QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN35 = (  # combining marks count as letters
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # By `tokenizer.ggml.pre`: a pattern to split on, and whether GPT-2's own follows it.
-_SPLITTING = {"qwen2": (_QWEN2, False), "refact": (r"\p{N}", True), "gpt-2": (r"\z", True)}
+_SPLITTING = {"qwen2": (_QWEN2, False), "qwen35": (_QWEN35, False), "refact": (r"\p{N}", True), "gpt-2": (r"\z", True)}
 _PLAIN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -38,12 +42,16 @@ def _blaming(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path}: the tokenizer is damaged: {error}") from error
 
 
-def _byte_level_bpe(ids: dict[str, int], merges: list[str], pattern: str, then_gpt2: bool) -> tokenizers.Tokenizer:
-    bpe = tokenizers.Tokenizer(models.BPE(ids, [merge.partition(" ")[::2] for merge in merges]))
-    bpe.pre_tokenizer = pre_tokenizers.Sequence([
+def _splitter(pattern: str, then_gpt2: bool) -> pre_tokenizers.PreTokenizer:
+    return pre_tokenizers.Sequence([
         pre_tokenizers.Split(Regex(pattern), "isolated"),
         pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=then_gpt2),
     ])  # fmt: skip
+
+
+def _byte_level_bpe(ids: dict[str, int], merges: list[str], pattern: str, then_gpt2: bool) -> tokenizers.Tokenizer:
+    bpe = tokenizers.Tokenizer(models.BPE(ids, [merge.partition(" ")[::2] for merge in merges]))
+    bpe.pre_tokenizer = _splitter(pattern, then_gpt2)
     return bpe
 
 
@@ -160,9 +168,16 @@ def has_vocabulary(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
 
 
+def _is_qwen35(folder: Path, settings: Settings) -> bool:
+    """Its folders name Qwen2's class, so a copy saved through that class has Qwen2's pattern in tokenizer.json."""
+    model_type = read_json(folder / "config.json", optional=True).get("model_type", str, "")
+    return model_type.startswith("qwen3_5") or settings.get("tokenizer_class", str, "").startswith("Qwen3_5Tokenizer")
+
+
 def _qwen_from_parts(folder: Path, settings: Settings) -> tokenizers.Tokenizer:
     """For a folder without a tokenizer.json, whose rules transformers then takes from the class."""
-    settings.one_of("tokenizer_class", dict.fromkeys(["Qwen2Tokenizer", "Qwen2TokenizerFast"]))
+    if not _is_qwen35(folder, settings):
+        settings.one_of("tokenizer_class", dict.fromkeys(["Qwen2Tokenizer", "Qwen2TokenizerFast"]))
     merges = [
         line for line in read_text(folder / "merges.txt").splitlines() if line and not line.startswith("#version")
     ]
@@ -177,6 +192,8 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
         bpe = tokenizers.Tokenizer.from_str(read_text(path)) if path.exists() else _qwen_from_parts(folder, settings)
     if not isinstance(bpe.decoder, decoders.ByteLevel):
         raise CheckpointError(f"{path} is not a byte-level BPE tokenizer, the only kind that moejax supports")
+    if _is_qwen35(folder, settings):  # as in transformers, whatever the files say, `pretokenize_regex` included
+        bpe.normalizer, bpe.pre_tokenizer = normalizers.NFC(), _splitter(*_SPLITTING["qwen35"])
     with _blaming(settings.path):
         added = sorted(settings.get("added_tokens_decoder", dict, {}).items(), key=lambda item: int(item[0]))
         bpe.add_tokens([AddedToken(**token) for _, token in added])

@@ -7,11 +7,12 @@ import pytest
 
 import moejax
 from moejax.checkpoints import open_checkpoint
+from moejax.checkpoints.vocabulary import tokenizer_from_folder
 from tests.support import peers
-from tests.support.chats import CHATS, TEXTS, assert_same_as_transformers
+from tests.support.chats import CHATS, TEXTS, THAI, assert_same_as_transformers
 from tests.support.folders import write_hugging_face
 from tests.support.models import VARIANTS, tensor_bytes, write_gguf
-from tests.support.qwen_vocabulary import ADDED, qwen_vocabulary
+from tests.support.qwen_vocabulary import ADDED, THAI_IDS, qwen_vocabulary
 from tests.support.weights import nmse
 
 pytestmark = pytest.mark.peers
@@ -56,24 +57,30 @@ def test_logits_equal_llama_cpps_from_an_f32_file(rng, tmp_path, variant):
     assert error < 1e-6
 
 
-@pytest.mark.parametrize("template", ["Qwen-Qwen3-0.6B.jinja", "Qwen3-Coder.jinja"])
-def test_qwen_prompts_and_ids_equal_transformers(data_folder, tmp_path, template):
+@pytest.mark.parametrize(
+    ("template", "model_type", "pre"),
+    [
+        ("Qwen-Qwen3-0.6B.jinja", "qwen3_moe", "qwen2"),
+        ("Qwen3-Coder.jinja", "qwen3_moe", "qwen2"),
+        ("Qwen3.5-4B.jinja", "qwen3_5_moe", "qwen35"),
+    ],
+)
+def test_qwen_prompts_and_ids_equal_transformers(data_folder, tmp_path, template, model_type, pre):
     (tokens, types, merges), source = qwen_vocabulary(data_folder), (data_folder / template).read_text()
-    folder = write_hugging_face(tmp_path / "folder")
-    words = tokens[: tokens.index(ADDED[0])]
-    peers.transformers(
-        "write_qwen_tokenizer",
-        folder=folder,
-        tokens=words,
-        merges=merges,
-        special=ADDED[:14],
-        added=ADDED[14:],
-        template=source,
-    )
-    want = peers.transformers("tokenize", folder=folder, texts=TEXTS, chats=CHATS)
-    assert_same_as_transformers(open_checkpoint(folder).load_tokenizer(), want, TEXTS)
-    packed = write_gguf(tmp_path / "model.gguf", mix="Q4_K_M", vocabulary=(tokens, types, merges, source))
-    assert_same_as_transformers(open_checkpoint(packed).load_tokenizer(), want, TEXTS[2:])  # it has no NFC
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    words, texts = tokens[: tokens.index(ADDED[0])], [*TEXTS, THAI]
+    parts = {"tokens": words, "merges": merges, "special": ADDED[:14], "added": ADDED[14:], "template": source}
+    calls = {
+        "written": ("write_qwen_tokenizer", parts | {"folder": folder}),  # by Qwen2's class, which Qwen3.5 names too
+        "read": ("tokenize", {"folder": folder, "texts": texts, "chats": CHATS}),
+    }
+    want = peers.transformers("several", calls=calls)["read"]
+    assert want["ids"][len(TEXTS)] == THAI_IDS[pre]
+    assert_same_as_transformers(tokenizer_from_folder(folder), want, texts)
+    packed = write_gguf(tmp_path / "model.gguf", mix="Q4_K_M", vocabulary=(tokens, types, merges, source, pre))
+    assert_same_as_transformers(open_checkpoint(packed).load_tokenizer(), want, texts[2:])  # it has no NFC
+    assert str(THAI_IDS[pre]) in peers.llama_cpp("llama-tokenize", "-m", packed, "-p", THAI, "--ids")
 
     # The same tokenizer in the older files.
     bpe = json.loads((folder / "tokenizer.json").read_text())
@@ -87,4 +94,4 @@ def test_qwen_prompts_and_ids_equal_transformers(data_folder, tmp_path, template
         (folder / name).write_text(content)
     for name in ("tokenizer.json", "chat_template.jinja"):
         (folder / name).unlink()
-    assert_same_as_transformers(open_checkpoint(folder).load_tokenizer(), want, TEXTS)
+    assert_same_as_transformers(tokenizer_from_folder(folder), want, texts)

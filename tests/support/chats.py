@@ -20,6 +20,7 @@ CHATS = [
         {"messages": _USING_A_TOOL, "tools": [_TOOL]},
     ]
 ]
+THAI = "ที่นี่"  # its combining marks tell Qwen3.5's splitting from Qwen3's
 TEXTS = ["", " ½ cafe\u0301\r\n\n  x\t", "1234567 I'M they'll", "<think>日本語</think><|im_end|><|end_of_text|>"]
 
 

@@ -17,6 +17,7 @@ ADDED = [
     *("<tool_response>", "</tool_response>", "<think>", "</think>"),
 ]
 SIZE = 151936
+THAI_IDS = {"qwen2": [35884, 47171, 20184, 47171], "qwen35": [130742]}  # by llama.cpp
 
 
 def _last_merge(token, ranks):

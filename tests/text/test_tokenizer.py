@@ -1,11 +1,17 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import moejax
 from moejax import MoejaxError
 from moejax.checkpoints import open_checkpoint
-from tests.support.models import LOPSIDED, write_gguf
-from tests.support.qwen_vocabulary import llama_cpp_cases, qwen_vocabulary
+from moejax.checkpoints.vocabulary import tokenizer_as_files, tokenizer_as_gguf, tokenizer_from_folder
+from tests.support.chats import THAI
+from tests.support.folders import write_hugging_face
+from tests.support.models import DENSE, LOPSIDED, SMALL, TEMPLATE, byte_vocabulary, write_gguf
+from tests.support.qwen_vocabulary import THAI_IDS, llama_cpp_cases, qwen_vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +41,10 @@ def test_a_gguf_does_not_normalise(qwen):
     assert qwen.encode("cafe\u0301") == [924, 1859, 53839]
 
 
+def test_qwen3_splits_at_combining_marks(qwen):
+    assert qwen.encode(THAI) == THAI_IDS["qwen2"]
+
+
 def test_qwen_thinking_switch(qwen):
     hello, opening = [{"role": "user", "content": "Hi"}], "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     assert qwen.apply_chat_template(hello) == opening
@@ -62,3 +72,59 @@ def test_a_beginning_token_is_added_if_the_file_asks(tmp_path):
 
     tokenizer = open_checkpoint(write_gguf(tmp_path / "model.gguf", mix="Q4_K_M", edit=ask)).load_tokenizer()
     assert (tokenizer.encode("x"), tokenizer.encode("x", add_bos=False)) == ([256, 120], [120])
+
+
+def with_a_marked_letter(path, pre):
+    """Token 261 is an x and the first byte of a combining mark, which only `qwen35` leaves in one word."""
+    tokens, types, merges = byte_vocabulary(LOPSIDED["vocab_size"])
+    tokens[261] = "x" + tokens[0xCC]
+    vocabulary = tokens, types, [*merges, f"x {tokens[0xCC]}"], TEMPLATE, pre
+    return open_checkpoint(write_gguf(path, mix="Q4_K_M", vocabulary=vocabulary))
+
+
+def write_tokenizer(folder, tokenizer, **changes):
+    text, settings = tokenizer_as_files(tokenizer)
+    (folder / "tokenizer.json").write_text(text)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | changes))
+
+
+@pytest.mark.parametrize(("pre", "ids"), [("qwen2", [120, 0xCC, 0x81]), ("qwen35", [261, 0x81])])
+def test_splitting_survives_a_folder_and_a_gguf(tmp_path, pre, ids):
+    checkpoint = with_a_marked_letter(tmp_path / "model.gguf", pre)
+    write_tokenizer(tmp_path, original := checkpoint.load_tokenizer())
+    copy = tokenizer_from_folder(tmp_path)
+    assert original.encode("x\u0301") == copy.encode("x\u0301") == ids
+    assert tokenizer_as_gguf(copy, checkpoint.config)["tokenizer.ggml.pre"] == pre
+
+
+@pytest.mark.parametrize("older_files", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "class_", "joined"),
+    [
+        ("qwen3_5_moe", "Qwen2Tokenizer", True),
+        ("qwen3_5_moe_text", "TokenizersBackend", True),
+        ("qwen3_moe", "Qwen3_5Tokenizer", True),
+        ("qwen3_next", "Qwen2Tokenizer", False),
+    ],
+)
+def test_qwen35s_folders_split_its_way_whatever_their_files_say(tmp_path, model_type, class_, joined, older_files):
+    tokenizer = with_a_marked_letter(tmp_path / "model.gguf", "qwen2").load_tokenizer()
+    write_tokenizer(tmp_path, tokenizer, tokenizer_class=class_, pretokenize_regex=".+")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    if older_files:
+        bpe = json.loads((tmp_path / "tokenizer.json").read_text())["model"]
+        (tmp_path / "vocab.json").write_text(json.dumps(bpe["vocab"]))
+        (tmp_path / "merges.txt").write_text("\n".join(map(" ".join, bpe["merges"])))
+        (tmp_path / "tokenizer.json").unlink()
+    assert (261 in tokenizer_from_folder(tmp_path).encode("x\u0301")) == joined
+
+
+def test_either_end_token_stops_a_reply_though_a_checkpoint_names_one(lm, script, tmp_path):
+    """As with Qwen3.5, the GGUF file names <|im_end|> and the folder <|endoftext|>."""
+    folder = write_hugging_face(tmp_path, SMALL | DENSE | {"eos_token_id": 256, "num_hidden_layers": 1})
+    write_tokenizer(folder, lm.tokenizer, eos_token=None)
+    for model in (lm, moejax.load(folder)):
+        for end in (256, 258):
+            script([97, end, 98, 98])
+            reply = model.generate("x", max_tokens=3)
+            assert (reply.text, reply.finish_reason) == ("a", "stop")
