@@ -95,6 +95,8 @@ class ChatTemplate:
         if len(request) > template_worker.LONGEST_PROMPT:
             raise MoejaxError(f"the chat and its template pass {template_worker.LONGEST_PROMPT:,} characters")
         answer = _renderer.ask(request)
+        if "refusal" in answer:
+            raise MoejaxError(f"the checkpoint's chat template refuses these messages: {answer['refusal']}")
         if "error" in answer:
             raise MoejaxError(f"the checkpoint's chat template failed: {answer['error']}")
         return answer["text"]

@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 SECONDS = 5
@@ -20,8 +20,12 @@ MEMORY_BYTES = 1 << 30
 LONGEST_PROMPT = 1 << 25
 
 
+class _Refusal(Exception):
+    """The template works, and finds fault with the chat."""
+
+
 def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise _Refusal(message)
 
 
 @lru_cache(maxsize=8)
@@ -38,6 +42,8 @@ def _compile(source: str) -> Template:
 def _answer(source: str, variables: dict[str, Any]) -> dict[str, str]:
     try:
         text = _compile(source).render(variables)
+    except _Refusal as refusal:
+        return {"refusal": str(refusal)[:500]}
     except MemoryError:
         return {"error": f"it needs more than {MEMORY_BYTES >> 30} GiB of memory"}
     except Exception as error:  # a template can raise anything

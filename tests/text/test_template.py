@@ -17,7 +17,7 @@ ECHO = ChatTemplate("{% for m in messages %}[{{ m.content }}]{% endfor %}")
         ("{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "memory"),
         ("{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}", "did not finish"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ raise_exception('roles must alternate') }}", "refuses these messages: roles must alternate"),
         ("{% if %}", "Expected an expression"),
     ],
 )
