@@ -92,6 +92,7 @@ def chat(
     import jax
 
     from moejax.parallel.job import from_first_process, read_on_first_process
+    from moejax.text.message import assistant_turn, opens_reasoning
 
     lm = loading.load(_source(model, which))
     session = lm._session(keep=True)
@@ -108,7 +109,7 @@ def chat(
             asked = [*messages, {"role": "user", "content": line}]
             try:
                 answer = _print_reply(session.stream(lm._request(session, asked, **reply.settings())))
-                messages = [*asked, {"role": "assistant", "content": answer.text or ""}]
+                messages = [*asked, assistant_turn(answer.text or "", opens_reasoning(lm.tokenizer, answer.prompt_ids))]
             except (MoejaxError, KeyboardInterrupt) as error:
                 # An interruption reaches one process only, which would leave it out of step.
                 if not interactive or (isinstance(error, KeyboardInterrupt) and jax.process_count() > 1):

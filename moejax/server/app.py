@@ -20,11 +20,11 @@ from moejax.api.prompts import make_request
 from moejax.errors import MoejaxError
 from moejax.inference.reply import Reply, Request
 from moejax.server.choices import ChatChoice, Choice, Json, ReplyFailed, TextChoice, usage
-from moejax.server.message import THINK, MessageParser
 from moejax.server.protocol import MOST_CHOICES, Body, ChatBody, CompletionBody
 from moejax.server.refusals import describe, read_body, require_permission
 from moejax.server.service import QueueFull, Service
 from moejax.text import Tokenizer
+from moejax.text.message import MessageParser, opens_reasoning
 
 MakeChoice = Callable[[int, Reply], Choice]
 
@@ -167,7 +167,7 @@ def make_app(service: Service, tokenizer: Tokenizer, name: str, api_key: str | N
             enable_thinking=body.enable_thinking and body.chat_template_kwargs.enable_thinking,
         )
         request = replace(request, alternatives=body.top_logprobs if body.logprobs or body.top_logprobs else None)
-        thinking = tokenizer.decode(request.prompt[-16:]).rstrip().endswith(THINK)
+        thinking = opens_reasoning(tokenizer, request.prompt)
 
         def make_choice(index: int, reply: Reply) -> Choice:
             most_calls = runner.limit if body.parallel_tool_calls else 1

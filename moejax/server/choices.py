@@ -6,8 +6,9 @@ from itertools import accumulate
 from typing import Any
 
 from moejax.inference.reply import Reply, Score
-from moejax.server.message import Call, MessageParser
 from moejax.text import TextStream, Tokenizer
+from moejax.text.calls import Call
+from moejax.text.message import MessageParser
 
 Json = dict[str, Any]
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from moejax.cli import main
-from tests.support.models import LOPSIDED, tensor_values, write_gguf
+from moejax.text import Tokenizer
+from tests.support.models import LOPSIDED, byte_vocabulary, tensor_values, write_gguf
 from tests.support.numpy_model import forward, softmax
 
 GREEDY = "--max-tokens", 6, "--temperature", 0
@@ -49,6 +50,18 @@ def test_chat_remembers_until_cleared(run, packed_file, lm, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("one\r\n\ntwo\n/clear\ntwo\n/exit\nunread\n"))
     want = [answer("one"), answer("one", answer("one"), "two"), answer("two")]
     assert run("chat", packed_file, *GREEDY).out == "".join(f"{text}\n" for text in want)
+
+
+@pytest.mark.parametrize(("said", "kept"), [("Hm.\n</think>\n\nYes", "Yes"), ("Hm, cut off", "")])
+def test_chat_forgets_reasoning_that_the_prompt_opened(run, data_folder, tmp_path, script, monkeypatch, said, kept):
+    vocabulary = *byte_vocabulary(300), (data_folder / "Qwen3.5-4B.jinja").read_text()
+    path, prompts = write_gguf(tmp_path / "model.gguf", mix="Q4_K_M", vocabulary=vocabulary), []
+    encode = Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *given, **how: prompts.append(given[1]) or encode(*given, **how))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one\ntwo\n"))
+    script(said.encode())
+    run("chat", path)
+    assert prompts[-1].split("<|im_start|>")[2::2] == [f"assistant\n{kept}<|im_end|>\n", "assistant\n<think>\n"]
 
 
 def test_inspect(run, packed_file):
