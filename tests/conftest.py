@@ -12,6 +12,7 @@ from moejax.inference import programs
 from moejax.inference.sampling import Sampler
 from moejax.quant import FORMATS
 from tests.support.absent_devices import TPUS
+from tests.support.hybrids import QWEN35, TINY, write_hybrid_gguf
 from tests.support.models import SMALL, write_gguf
 
 EXHAUSTIVE_SECONDS = 1800
@@ -77,6 +78,16 @@ def small_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small(small_file):
     return moejax.load(small_file)
+
+
+@pytest.fixture(scope="session")
+def hybrid_file(tmp_path_factory):
+    return write_hybrid_gguf(tmp_path_factory.mktemp("hybrid") / "model.gguf", QWEN35 | TINY)
+
+
+@pytest.fixture(scope="session")
+def hybrid(hybrid_file):
+    return moejax.load(hybrid_file)
 
 
 @pytest.fixture(scope="session", params=["one device", pytest.param("a mesh", marks=pytest.mark.slow)])

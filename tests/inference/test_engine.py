@@ -8,32 +8,9 @@ from moejax import MoejaxError
 from moejax.inference import runner
 from moejax.inference.reply import Request
 from moejax.inference.sampling import Sampling
+from tests.support.engines import GREEDY, answered, new_engine, prompts, submit
 from tests.support.models import LOPSIDED, tensor_values
 from tests.support.numpy_model import forward, softmax
-
-GREEDY = Sampling(temperature=0)
-
-
-def prompts(*lengths):
-    return [np.random.default_rng(length).integers(0, 256, length).tolist() for length in lengths]
-
-
-def new_engine(lm, slots=4, **settings):
-    return lm._session().engine(slots, 1024, **settings)
-
-
-def submit(engine, *requests):
-    replies = list(map(engine.reply_to, requests))
-    for reply in replies:
-        engine.add(reply)
-    return replies
-
-
-def answered(engine, *requests):
-    replies = submit(engine, *requests)
-    while not engine.idle:
-        engine.step()
-    return replies
 
 
 def assert_follows_the_equations(reply):

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,37 +15,44 @@ from moejax.quant.encode import ENCODED_TYPES, encode
 from moejax.quant.mixes import MIXES
 from tests.support import granite, peers
 from tests.support.chats import CHATS, TEXTS
+from tests.support.hybrids import DENSE35, NEXT, QWEN35, hybrid_table, write_hybrid_gguf
 from tests.support.models import GRANITE, LOPSIDED, QWEN3_30B, QWEN3_235B, VARIANTS, VL, tensor_table, write_gguf
 from tests.support.weights import weighted_error
 
 pytestmark = pytest.mark.peers
 exhaustive = pytest.mark.exhaustive
 PRESETS = [name for name in MIXES if name not in ("F32", "F16", "BF16")]
+HYBRID_SIZES = {"num_hidden_layers": 40, "num_attention_heads": 16, "num_experts": 16}
 SHAPES = {
     "30b": QWEN3_30B,
     "granite": LOPSIDED | GRANITE | {
         "hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 8,
         "head_dim": 64, "num_experts": 32,
     },
+    "3.5-35b": QWEN35 | HYBRID_SIZES,
+    "next": NEXT | HYBRID_SIZES | {"num_hidden_layers": 48},
+    "dense 3.5": DENSE35 | HYBRID_SIZES | {"num_key_value_heads": 8},
     "235b": QWEN3_235B,
     "dense": VARIANTS["dense"] | {"num_hidden_layers": 28, "num_key_value_heads": 6},
     "short rows": LOPSIDED | {"hidden_size": 288, "moe_intermediate_size": 96},
 }  # fmt: skip
 
 
-def uniform_imatrix(config):
-    shapes = {name: (1, *shape)[-3::2] for name, _, shape in tensor_table(config) if len(shape) > 1 and "blk" in name}
+def uniform_imatrix(config, table=tensor_table):
+    shapes = {name: (1, *shape)[-3::2] for name, _, shape in table(config) if len(shape) > 1 and "blk" in name}
     return moejax.Imatrix({f"{name}.weight": Entry(np.ones(s), np.ones(s[0])) for name, s in shapes.items()}, 1, 512)
 
 
 @pytest.mark.filterwarnings("ignore:.*get another type")
 @pytest.mark.parametrize(
-    "shape", [*list(SHAPES)[:2], *(pytest.param(name, marks=exhaustive) for name in list(SHAPES)[2:])]
+    "shape", [*list(SHAPES)[:3], *(pytest.param(name, marks=exhaustive) for name in list(SHAPES)[3:])]
 )
 def test_every_preset_chooses_llama_quantizes_types(tmp_path, shape):
     config = SHAPES[shape] | {"vocab_size": 512}
-    path, imatrix = write_gguf(tmp_path / "header.gguf", config, "BF16", source=None), uniform_imatrix(config)
-    os.truncate(path, 2**20 + sum(4 * np.prod(shape) for *_, shape in tensor_table(config)))  # sparse
+    hybrid = "full_attention_interval" in config
+    table, write = (hybrid_table, write_hybrid_gguf) if hybrid else (tensor_table, partial(write_gguf, source=None))
+    path, imatrix = write(tmp_path / "header.gguf", config, "BF16"), uniform_imatrix(config, table)
+    os.truncate(path, 2**20 + sum(4 * np.prod(shape) for *_, shape in table(config)))  # sparse
     imatrix.save(saved := tmp_path / "imatrix.gguf")
     assert len(PRESETS) == 27
     for preset in PRESETS:

@@ -6,6 +6,7 @@ import numpy as np
 
 from moejax.checkpoints.live import with_adapter
 from moejax.model import weight_shapes
+from moejax.model.weights import is_matrix
 from moejax.quant import LowRank
 
 # As lopsided as the models that it shrinks.
@@ -21,7 +22,7 @@ def with_random_adapter(lm, chosen=lambda layer, role: True):
     """And the adapter. Ranks and scales differ by layer and role, and a router's is as `finetune` leaves it."""
     rng, adapter = np.random.default_rng(3), {}
     for index, ((layer, role), shape) in enumerate(weight_shapes(lm.config).items()):
-        if len(shape) > 1 and chosen(layer, role):
+        if is_matrix(role) and chosen(layer, role):
             (*experts, rows, columns), rank = shape, 2 + index % 3
             a, b = strided(rng, (*experts, rank, columns)), strided(rng, (*experts, rows, rank))
             whole = role == "router" and LowRank(strided(rng, shape), np.eye(rows, dtype=np.float32), 1.0)

@@ -82,6 +82,8 @@ def hybrid_table(config):
 def hybrid_type(name, shape, mix):
     if mix == "F32" or len(shape) == 1 or "gate_inp" in name or "conv1d" in name:
         return "F32"
+    if mix == "BF16":
+        return mix
     return "Q6_K" if name == "output" or name.endswith(("1.attn_qkv", "1.ffn_down_exps")) else "Q4_K"
 
 
@@ -126,10 +128,11 @@ def joined(config, channels, gates):
 
 
 def write_hybrid_gguf(path, config, mix="F32", edit=lambda writer, tensors: None, **options):
-    """`edit` may change the metadata, or the table of name -> (bytes, shape, type)."""
+    """`edit` may change the metadata, or the table of name -> (bytes, shape, type). In BF16, only the header is written."""
     architecture, (keys, heads, key, value), tensors = ARCHITECTURES[config["model_type"]], delta_sizes(config), {}
     for name, _, shape in hybrid_table(config):
-        tensors[name] = hybrid_bytes(name, shape, type_name := hybrid_type(name, shape, mix)), shape, type_name
+        type_name = hybrid_type(name, shape, mix)
+        tensors[name] = None if mix == "BF16" else hybrid_bytes(name, shape, type_name), shape, type_name
 
     def add(writer, table):
         for name, number in {
@@ -149,7 +152,7 @@ def write_hybrid_gguf(path, config, mix="F32", edit=lambda writer, tensors: None
         table.clear()
         table |= {name: entry[1:] for name, entry in tensors.items()}
 
-    options |= {"edit": add, "source": lambda name, *_: tensors[name][0]}
+    options |= {"edit": add, "source": None if mix == "BF16" else lambda name, *_: tensors[name][0]}
     return write_gguf(path, config | {"architecture": architecture}, **options)
 
 
