@@ -40,6 +40,23 @@ def test_the_cache_and_the_bound_on_speed(plan):
     assert got["decode_bound_tokens_per_second"] == pytest.approx(2 * 3350e9 / (active_bytes / 4), rel=0.08)
 
 
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "state", "per_token"),
+    [
+        ("next-80b", 48.5, 79e6, 24576),
+        ("3.5-35b", 21.2, 66e6, 20480),
+        ("3.5-122b", 74.2, 156e6, 24576),
+        ("3.5-397b", 240.6, 195e6, 30720),
+    ],
+)
+def test_a_hybrids_state_is_counted_for_each_sequence(plan, name, gigabytes, state, per_token):
+    size = sum(stored_bytes(spec.type_name, spec.shape) for spec in open_outline(name).specs.values())
+    assert size / 1e9 == pytest.approx(gigabytes, abs=0.1)
+    alone, shared = (plan(name, "--devices", f"h100:{n}", "--batch", 3, "--context", 1000) for n in (1, 4))
+    assert alone["cache_bytes"] == pytest.approx(3 * (state + 1000 * per_token), rel=0.006)
+    assert shared["cache_bytes"] == pytest.approx(3 * (state / 4 + 1000 * per_token / 2), rel=0.006)  # two key heads
+
+
 def test_a_header_is_enough(plan, tmp_path, packed_file):
     header = write_gguf(tmp_path / "header.gguf", mix="Q4_K_M", source=None)
     assert plan(header, "--devices", "v5e:2x2") == plan(packed_file, "--devices", "v5e:2x2")

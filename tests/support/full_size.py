@@ -15,14 +15,14 @@ from moejax.inference.programs import run_program
 from moejax.inference.sampling import sample
 from moejax.inference.slots import ROW_TOKENS
 from moejax.inference.step import as_table, compile_step, whole_step
-from moejax.kernels import ExpertChoice, KeysAndValues, attention, experts, matmul
+from moejax.kernels import ExpertChoice, attention, experts, matmul
 from moejax.kernels.dispatch import LAYOUTS
 from moejax.kernels.input_gradient import input_gradient
 from moejax.kernels.tile_sizes import Tiling
 from moejax.kernels.tiles import tile_in_order
 from moejax.kernels.weight_gradient import weight_gradient
 from moejax.model import Cache, Decoder
-from moejax.model.cache import LayerState
+from moejax.model.cache import LayerState, state_shapes
 from moejax.model.outline import Outline
 from moejax.model.weights import SLOTS
 from moejax.parallel import MeshPartition
@@ -33,7 +33,7 @@ from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 from moejax.training.data import Batch
 from moejax.training.gradients import gradients
 from moejax.training.optimizing import Optimizer
-from moejax.training.parameters import trainable
+from moejax.training.parameters import _targeted, trainable
 from moejax.training.settings import Training
 from tests.support.rehearsal import rehearse
 
@@ -41,8 +41,11 @@ CONTEXT = 8192
 
 
 def outline_of(model, mix, layers=2):
-    """Of two layers in Q4_K_M, the second has the wider types."""
-    outline = q4_k_m(replace(PRESETS[model], layer_count=layers or PRESETS[model].layer_count))
+    """Of two layers in Q4_K_M, the second has the wider types, and only the first may be recurrent."""
+    config = PRESETS[model]
+    if layers and layers < config.layer_count:
+        config = replace(config, layer_count=layers, delta=config.delta and replace(config.delta, layers=(0,)))
+    outline = q4_k_m(config)
     types = {name: kind if kind == "F32" or mix == "Q4_K_M" else mix for name, kind in outline.types.items()}
     return Outline(outline.config, types)
 
@@ -79,9 +82,14 @@ def abstract_model(partition, outline, backend=None):
 
 
 def _cache(partition, config, capacity):
-    shape = (1, partition.splits.cached_heads(config.key_head_count), capacity, config.head_size)
-    half = Shaped(shape, jnp.bfloat16, sharding=partition.cache_sharding(1))
-    return Cache((LayerState(KeysAndValues(half, half)),) * config.layer_count, Shaped((1,), jnp.int32), capacity)
+    def state(recurrent):
+        shapes = state_shapes(config, recurrent, partition.splits, 1, capacity, jnp.bfloat16)
+        return LayerState(
+            jax.tree.map(lambda like: like.update(sharding=partition.cache_sharding(1, recurrent)), shapes)
+        )
+
+    states = tuple(state(layer in config.recurrent_layers) for layer in range(config.layer_count))
+    return Cache(states, Shaped((1,), jnp.int32), capacity)
 
 
 def _one_tile(kernels, x, weight):
@@ -93,8 +101,9 @@ def _one_tile(kernels, x, weight):
 
 def _adapted(model, outline):
     partition, settings, adapted = model.setup.partition, Training(), {}
+    targets = _targeted(outline.config, settings)
     for name, spec in outline.specs.items():
-        if name[0] is not None and len(spec.shape) > 1 and name[1] != "router":
+        if name in targets:
             *experts, rows, columns = spec.shape
             shapes = (*experts, settings.lora_rank, columns), (*experts, rows, settings.lora_rank)
             axes = factor_axes(len(spec.shape), partition.splits.axis(spec.role, len(spec.shape)))
@@ -139,8 +148,9 @@ def rehearse_operation(partition, outline, name, tokens):
 def operation(partition, outline, name, tokens, loaded_for=None):
     """A function, its operands, and which of them it uses up."""
     config, kernels, model = outline.config, partition.kernels, abstract_model(partition, outline, loaded_for)
-    x, ids = Shaped((tokens, config.hidden_size), jnp.bfloat16), Shaped((tokens, 8), jnp.int32)
-    dy, prompt = Shaped((tokens, 8, config.expert_width), jnp.float32), Shaped((tokens,), jnp.int32)
+    k, counts = config.experts_per_token, (config.head_count, config.key_head_count, config.key_head_count)
+    x, ids = Shaped((tokens, config.hidden_size), jnp.bfloat16), Shaped((tokens, k), jnp.int32)
+    dy, prompt = Shaped((tokens, k, config.expert_width), jnp.float32), Shaped((tokens,), jnp.int32)
     cache, weights = _cache(partition, config, max(CONTEXT, 2 * tokens)), model.weights()
 
     def of(*roles):
@@ -165,9 +175,9 @@ def operation(partition, outline, name, tokens, loaded_for=None):
         weight = _abstract_weight(kernels.backend, outline.types[0, "gate"], (1, 256, 2048))
         return partial(_one_tile, kernels), (x.update(shape=(1, tokens, 2048)), weight), ()
     if name in ("attention", "packed_attention"):
-        fresh = [Shaped((1, tokens, heads, 128), jnp.float32) for heads in (config.head_count, 4, 4)]
+        fresh = [Shaped((1, tokens, heads, config.head_size), jnp.float32) for heads in counts]
         firsts = None if name == "attention" else Shaped((1, tokens), jnp.int32)
-        operands = *fresh, cache.layers[0].mixer, cache.lengths, cache.lengths, firsts
+        operands = *fresh, cache.layers[1].mixer, cache.lengths, cache.lengths, firsts
         return lambda *operands: attention(kernels, *operands[:-1], 0.1, None, operands[-1]), operands, (3,)
     function, *operands = {
         "experts": (experts, x, *of("gate", "up", "down"), ExpertChoice(ids, ids.update(dtype=jnp.float32))),

@@ -128,7 +128,7 @@ def joined(config, channels, gates):
 
 
 def write_hybrid_gguf(path, config, mix="F32", edit=lambda writer, tensors: None, **options):
-    """`edit` may change the metadata, or the table of name -> (bytes, shape, type). In BF16, only the header is written."""
+    """`edit` may change the metadata, or the table of name -> (bytes, shape, type). BF16 gives only a header."""
     architecture, (keys, heads, key, value), tensors = ARCHITECTURES[config["model_type"]], delta_sizes(config), {}
     for name, _, shape in hybrid_table(config):
         type_name = hybrid_type(name, shape, mix)

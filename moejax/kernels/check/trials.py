@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moejax.kernels import NO_EXPERT, ExpertChoice, Kernels, KeysAndValues
+from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, Kernels, KeysAndValues
 from moejax.kernels.attention import CACHE_BLOCK
 from moejax.kernels.decode_layer import OPERATION, LayerSettings, Places
 from moejax.kernels.decode_layer import reference as reference_layer
@@ -222,6 +222,36 @@ class DecodeLayer:
             moved,
             tolerance=_LAYER_TOLERANCE,
         )
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """One sequence, in rows as a step has them."""
+
+    rows: int
+    tokens: int
+    key_heads: int
+    group: int
+    head: int
+    taps: int = 4
+
+    def _run(self, kernels: Kernels, _: Array, __: Any, *operands: Any) -> list[Array]:
+        return jax.tree.leaves(kernels.run("delta_rule", *operands, None))
+
+    def case(self) -> Case:
+        heads, channels = self.key_heads, (2 + self.group) * self.head
+        gates, starts = (
+            (self.rows, self.tokens, heads, self.group),
+            5 + self.tokens * np.arange(self.rows, dtype=np.int32),
+        )
+        inputs = _normal(0, *gates[:3], channels), -np.exp(2 * _normal(1, *gates) - 3), np.sin(_normal(2, *gates)) ** 2
+        state = (
+            _normal(3, 1, heads, self.group, self.head, self.head) / 4,
+            _normal(4, 1, heads, self.taps - 1, channels),
+        )
+        operands = DeltaInputs._make(inputs), _normal(5, heads, self.taps, channels) / 2, DeltaState._make(state)
+        moved, work = 2 * state[0].nbytes + inputs[0].nbytes, 7 * self.rows * self.tokens * state[0].size
+        return Case(self._run, (), (*operands, starts, starts + self.tokens, 0 * starts), moved, work)
 
 
 Trial = Products | Attention | DecodeLayer
