@@ -9,6 +9,7 @@ from moejax.kernels import KeysAndValues, attention
 from tests.support.weights import nmse
 
 SCALE = 0.11
+WIDE_HEADS = [(16, 2, 256), (32, 2, 256), (4, 1, 256), (1, 1, 256), (4, 2, 136)]
 
 
 def by_loop(queries, keys, values, start):
@@ -21,7 +22,11 @@ def by_loop(queries, keys, values, start):
     return result
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "size"), [(16, 2, 128), (4, 2, 64), (6, 2, 40)])
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size"),
+    [(16, 2, 128), (4, 2, 64), (6, 2, 40), (2, 1, 256)]
+    + [pytest.param(*heads, marks=pytest.mark.exhaustive) for heads in WIDE_HEADS],
+)
 @pytest.mark.parametrize(
     ("tokens", "starts", "stops"),
     [(1, [0, 599], [1, 600]), (1, [512, 5], [513, 5]), (70, [0, 0], [70, 17]), (33, [550, 3], [583, 4])],
@@ -47,11 +52,12 @@ def test_matches_a_loop_whatever_lies_in_the_padding(rng, kernels, heads, key_he
             assert nmse(got[b, : stop - start], want) < (1e-4 if kernels.backend in ("gpu", "tpu") else 1e-11)
 
 
-def test_rows_share_slots_and_idle_rows_touch_nothing(rng, kernels):
+@pytest.mark.parametrize("size", [128, pytest.param(256, marks=pytest.mark.exhaustive)])
+def test_rows_share_slots_and_idle_rows_touch_nothing(rng, kernels, size):
     dtype = np.float32 if kernels.backend == "reference" else jnp.bfloat16
     rows = [(2, 10, 42), (0, 100, 103), (2, 42, 74), (0, 0, 0), (2, 74, 80)]  # slot, start, stop
-    truth = rng.standard_normal((2, 3, 192, 2, 128)).astype(dtype)
-    queries = rng.standard_normal((len(rows), 32, 8, 128), np.float32)
+    truth = rng.standard_normal((2, 3, 192, 2, size)).astype(dtype)
+    queries = rng.standard_normal((len(rows), 32, 8, size), np.float32)
     fresh = np.float32([truth[:, slot, start : start + 32] for slot, start, _ in rows]).swapaxes(0, 1)
     cache, fresh[:, 3] = truth.copy(), np.nan
     cache[:, 0, 100:], cache[:, 2, 10:] = np.nan, np.nan
@@ -71,11 +77,15 @@ def test_rows_share_slots_and_idle_rows_touch_nothing(rng, kernels):
             assert nmse(got[row, : stop - start], want) < (1e-4 if kernels.backend in ("gpu", "tpu") else 1e-11)
 
 
-@pytest.mark.parametrize("lengths", [[1, 70, 3, 130], [204]], ids=["four", "one"])
-def test_packed_sequences_see_only_themselves(rng, kernels, lengths):
+@pytest.mark.parametrize(
+    ("lengths", "size"),
+    [([1, 70, 3, 130], 64), ([204], 64), pytest.param([1, 70, 3, 130], 256, marks=pytest.mark.exhaustive)],
+    ids=["four", "one", "wide"],
+)
+def test_packed_sequences_see_only_themselves(rng, kernels, lengths, size):
     dtype, edges = np.float32 if kernels.backend == "reference" else jnp.bfloat16, np.cumsum([0, *lengths])
-    fresh = np.float32(rng.standard_normal((2, 2, 210, 2, 64)).astype(dtype))
-    queries, cache = rng.standard_normal((2, 210, 6, 64), np.float32), np.zeros((2, 2, 2, 210, 64), dtype)
+    fresh = np.float32(rng.standard_normal((2, 2, 210, 2, size)).astype(dtype))
+    queries, cache = rng.standard_normal((2, 210, 6, size), np.float32), np.zeros((2, 2, 2, 210, size), dtype)
     firsts = np.int32([np.repeat(edges, [*lengths, 6]), np.zeros(210)])
 
     operands = queries, *fresh, KeysAndValues(*cache), np.int32([0, 0]), np.int32([204, 210])

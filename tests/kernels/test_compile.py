@@ -1,12 +1,18 @@
 """The real compilers, at the real shapes, for devices that are not there."""
 
+import os
 import re
+import subprocess
+import sys
 
+import jax
 import pytest
 
 from moejax.checkpoints.presets import PRESETS
+from moejax.kernels.check.comparing import program_of
+from moejax.kernels.check.trials import Attention
 from moejax.kernels.mosaic_gpu import CAPABILITIES
-from tests.support.absent_devices import CARDS, assert_compiles_well, compile_for, count_bundles, count_launches
+from tests.support.absent_devices import CARDS, _site, assert_compiles_well, compile_for, count_bundles, count_launches
 from tests.support.weights import DISTINCT, FLOAT_TYPES, KINDS
 
 pytestmark = pytest.mark.compile
@@ -28,6 +34,29 @@ def test_each_way_of_decoding(device, tokens):
 def test_two_layer_steps_and_gradients(device):
     backward = cases(["input_gradient", "weight_gradient", "packed_attention"], ["Q4_K"], [512])
     assert_compiles_well(device, "30b", [*cases(["step"], ["Q4_K_M"], [1, 512]), *backward])
+
+
+def compile_heads_of_256(device):
+    """Decoding, and packed rows, which take the most registers."""
+    kernels = _site(device).kernels
+    for trial in Attention(1, 1, 16, 2, 256, 1024), Attention(1, 512, 16, 2, 256, 1024, packed=True):
+        case, sharding = trial.case(), jax.sharding.SingleDeviceSharding(kernels.target.device)
+        operands = jax.tree.map(
+            lambda x, at=sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), case.operands
+        )
+        with jax.default_device(kernels.target.device):
+            program_of(kernels, case, 1).lower((), *operands).compile()
+    assert kernels.used == {"attention": "gpu"}
+
+
+@pytest.mark.parametrize("device", [pytest.param(card, marks=() if card == "h100" else exhaustive) for card in CARDS])
+def test_heads_of_256_stay_in_registers(device):
+    code = f"from tests.kernels.test_compile import compile_heads_of_256; compile_heads_of_256({device!r})"
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0", "MOSAIC_GPU_DUMP_PTXAS": "1"}
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | settings, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert set(re.findall(r"(\d+) bytes spill", log := done.stdout + done.stderr)) == {"0"}
+    assert "Potential Performance Loss" not in log
 
 
 def test_decoding_is_one_cuda_graph_of_few_launches():

@@ -6,6 +6,8 @@ import pytest
 from moejax.api.assembly import Site
 from moejax.checkpoints.presets import PRESETS
 from moejax.kernels import Kernels
+from moejax.kernels.check.comparing import program_of
+from moejax.kernels.check.trials import Attention
 from moejax.kernels.dispatch import Target
 from tests.support.full_size import operation, outline_of
 from tests.support.tpu_rules import CHIPS, AbsentTpu, absent_mesh, broken_rules, lower
@@ -41,6 +43,12 @@ def assert_lowers_well(chip, outline, name, tokens, count=None):
 )
 def test_every_kernel(chip, model, name, tokens):
     assert_lowers_well(chip, outline_of(model, "Q4_K_M"), name, tokens)
+
+
+@pytest.mark.parametrize("trial", [Attention(1, 1, 1, 1, 256, 1024), Attention(1, 32, 32, 2, 256, 1024, True)], ids=str)
+def test_heads_of_256(chip, trial):
+    kernels, case = Kernels("tpu", Target(AbsentTpu(CHIPS[chip][0]))), trial.case()
+    assert not broken_rules(chip, lower(chip, program_of(kernels, case, 1), ((), *case.operands)))
 
 
 @pytest.mark.parametrize(

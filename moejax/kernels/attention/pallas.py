@@ -10,7 +10,7 @@ from moejax.kernels.attention.reference import append
 from moejax.kernels.chunks import chunk_tokens, in_chunks
 from moejax.kernels.dispatch import Target
 
-_WIDEST_HEAD = 128
+_WIDEST_HEAD = 256
 
 
 def decline(target: Target, queries: Array, keys: Array, values: Array, cache: KeysAndValues, *_: object) -> str | None:

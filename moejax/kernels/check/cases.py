@@ -19,6 +19,7 @@ from moejax.quant.packed import FLOAT_TYPES
 
 TYPES = [*FORMATS, *FLOAT_TYPES]
 _HEAD, _GROUP = 128, 8
+_WIDE_HEAD = 256  # of Qwen3-Next and Qwen3.5, which have half as many
 _ROUTERS = {
     "softmax": RouterConfig(),
     "softmax_raw": RouterConfig(renormalise=False),
@@ -119,10 +120,11 @@ def _route(choose: Callable[..., ExpertChoice], config: RouterConfig, k: int, *o
 def weightless_checks(shape: Shape) -> Iterator[Check]:
     gradient = Products("weight_gradient", shape.stacks("F32")[:1], shape.tokens, shape.k, "float32")
     yield Check("weight_gradient", "F32", gradient.case)
-    for kernel, tokens in [("attention_decode", 1), ("attention_prefill", shape.tokens)]:
-        yield Check(
-            kernel, "BF16", Attention(1, tokens, _GROUP * shape.key_heads, shape.key_heads, _HEAD, shape.keys).case
-        )
+    heads = [("attention", shape.key_heads, _HEAD), ("attention_256", -(-shape.key_heads // 2), _WIDE_HEAD)]
+    for kernel, key_heads, head in heads:
+        for step, tokens in [("decode", 1), ("prefill", shape.tokens)]:
+            trial = Attention(1, tokens, _GROUP * key_heads, key_heads, head, shape.keys)
+            yield Check(f"{kernel}_{step}", "BF16", trial.case)
     normal: Any = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     x, logits, bias = normal((shape.tokens, shape.hidden)), normal((shape.tokens, shape.experts)), normal(shape.experts)
     operands = x, np.argsort(logits)[:, : shape.k].astype(np.int32), logits

@@ -59,18 +59,25 @@ def attend_in_parts(
     slots: Int32[Array, " batch"],
     group: int,
     firsts: Int32[Array, "batch rows"] | None = None,
-) -> tuple[BFloat16[Array, "splits batch key_heads padded_rows 128"], Float32[Array, "splits batch key_heads _"]]:
-    """With few rows, blocks share out the keys. Gives each split's result, and the logarithm of its weight."""
-    batch, key_heads = queries.shape[:2]
-    queries = pad_to(queries, ROWS, SWIZZLE_WIDTH)
-    keys, values = (pad_to(part, CACHE_BLOCK, SWIZZLE_WIDTH) for part in cache)
-    row_blocks, width = queries.shape[2] // ROWS, queries.shape[3]
-    length = CACHE_BLOCK if generation(target) == "hopper" else CACHE_BLOCK // 2  # mma needs the keys in registers
-    splits = max(1, min(_BLOCKS_TO_FILL_A_CARD // (batch * key_heads * row_blocks), keys.shape[2] // CACHE_BLOCK))
+) -> tuple[BFloat16[Array, "splits batch key_heads padded_rows wide"], Float32[Array, "splits batch key_heads _"]]:
+    """With few rows, blocks share out the keys. Gives each split's result, and the logarithm of its weight.
+
+    Registers hold the sums of only one line of values. A wider head takes a block for each line, and each of those
+    works out the same scores.
+    """
+    batch, key_heads, _, head = queries.shape
+    lines, width = -(-head // LINE), min(LINE, head + -head % SWIZZLE_WIDTH)
+    queries = pad_to(queries, ROWS, lines * width)
+    keys, values = (pad_to(part, CACHE_BLOCK, lines * width) for part in cache)
+    row_blocks = queries.shape[2] // ROWS
+    length = CACHE_BLOCK // (1 if generation(target) == "hopper" else 2 * lines)  # mma needs the keys in registers
+    wanted = _BLOCKS_TO_FILL_A_CARD // (batch * key_heads * row_blocks * lines)
+    splits = max(1, min(wanted, keys.shape[2] // CACHE_BLOCK))
 
     def kernel(place: list[Array], *refs: Any) -> None:
         starts_ref, stops_ref, slots_ref, queries_ref, keys_ref, values_ref, *packed, result_ref, log_total_ref = refs
-        countdown, sequence, key_head, split = place
+        countdown, sequence, key_head, split = place[:4]
+        line = place[4] if lines > 1 else 0
         first_row = (row_blocks - 1 - countdown) * ROWS  # late rows see the most keys, so they go first
         start, slot, own_rows = starts_ref[sequence], slots_ref[sequence], pl.ds(first_row, ROWS)
         visible = jnp.minimum(stops_ref[sequence], start + lax.div(first_row + ROWS - 1, group) + 1)
@@ -92,43 +99,49 @@ def attend_in_parts(
             mixed = add_product(target, result * across(keep, width), shares.astype(jnp.bfloat16), value_block)
             return new_peak, total * keep + shares.sum(axis=1), mixed
 
-        spec = plgpu.BlockSpec(
-            (length, width),
-            lambda step: (first + step, 0),
-            transforms=SWIZZLED,
-            oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
-        )
+        def spec(columns: int, index: Array | int) -> Any:
+            return plgpu.BlockSpec(
+                (length, columns),
+                lambda step: (first + step, index),
+                transforms=SWIZZLED,
+                oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+            )
+
         nothing = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), RESULT.reduce(1))
         peak, total, result = plgpu.emit_pipeline(
             absorb,
             grid=(end - first,),
-            in_specs=[spec, spec],
+            in_specs=[spec(lines * width, 0), spec(width, line)],
             max_concurrent_steps=2,
             init_carry=(nothing + _LOWEST, nothing, zeros(width)),
         )(keys_ref.at[slot, key_head], values_ref.at[slot, key_head])
         total = jnp.maximum(total, 1.0)  # as it already is, unless the row saw nothing
-        store(result_ref.at[split, sequence, key_head, own_rows, :width], result * across(1 / total, width))
-        log_total_ref[split, sequence, key_head, own_rows] = peak + jnp.log2(total)
+        own = split, sequence, key_head, own_rows
+        store(result_ref.at[*own, pl.ds(line * LINE, width)], result * across(1 / total, width))
 
-    shape = (splits, *queries.shape[:3], LINE)
+        @pl.when(line == 0)
+        def _() -> None:
+            log_total_ref[own] = peak + jnp.log2(total)
+
+    shape = (splits, *queries.shape[:3], lines * LINE)
     return launch(
         target,
         "flash_attention",
         kernel,
-        (row_blocks, batch, key_heads, splits),
+        (row_blocks, batch, key_heads, splits, lines),  # blocks that read the same keys are neighbours
         [jax.ShapeDtypeStruct(shape, jnp.bfloat16), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)],
     )(starts, stops, slots, queries, keys, values, *([] if firsts is None else [pad_to(firsts, ROWS)]))
 
 
 def merge_parts(
     target: Target,
-    results: BFloat16[Array, "splits batch key_heads padded_rows 128"],
+    results: BFloat16[Array, "splits batch key_heads padded_rows wide"],
     log_totals: Float32[Array, "splits batch key_heads padded_rows"],
     rows: int,
     room: int,
-) -> BFloat16[Array, "room key_heads rows 128"]:
+) -> BFloat16[Array, "room key_heads rows wide"]:
     """One launch, where XLA makes four. Sequences past the batch hold garbage."""
-    splits, batch, key_heads = results.shape[:3]
+    splits, batch, key_heads, _, width = results.shape
 
     def kernel(place: list[Array], results_ref: Any, log_totals_ref: Any, merged: Any) -> None:
         logs = [log_totals_ref[split, *place] for split in range(splits)]
@@ -138,5 +151,5 @@ def merge_parts(
         total = reduce(jnp.add, map(jnp.multiply, parts, shares))
         merged[*place] = (total / reduce(jnp.add, shares)).astype(jnp.bfloat16)
 
-    result = jax.ShapeDtypeStruct((room, key_heads, rows, LINE), jnp.bfloat16)
+    result = jax.ShapeDtypeStruct((room, key_heads, rows, width), jnp.bfloat16)
     return launch(target, "merge_attention", kernel, (batch, key_heads, rows), result)(results, log_totals)
