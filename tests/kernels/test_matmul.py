@@ -33,6 +33,19 @@ def test_dense_weights_of_mixed_types_and_heights(rng, kernels, tolerance, token
         assert nmse(got, x @ values.T) < tolerance
 
 
+@pytest.mark.parametrize("tokens", [pytest.param(1, marks=pytest.mark.exhaustive), 40])
+def test_matrices_of_a_few_rows_beside_a_taller_one(rng, kernels, tolerance, tokens):
+    shapes = [(1, "Q8_0"), (32, "BF16"), (256, "Q4_K"), (1, "F32"), (32, "Q8_0")]
+    made = [random_weight(rng, (rows, 256), name) for rows, name in shapes]
+    x = rng.standard_normal((tokens, 256), np.float32)
+    results = multiply(kernels, x, [weight for weight, _ in made])
+    for got, (_, values), (_, name) in zip(results, made, shapes, strict=True):
+        assert got.shape == (tokens, len(values))
+        # Against the usual size of a result, since a single one may be near zero.
+        error = np.square(got - x @ values.T).sum() / (tokens * np.square(values).sum())
+        assert error < (1e-11 if name in FLOAT_TYPES else 3 * tolerance)
+
+
 @pytest.mark.parametrize("name", FLOAT_TYPES)
 def test_dense_floats_are_not_rounded(rng, kernels, name):
     weight, values = random_weight(rng, (37, 100), name)

@@ -27,7 +27,8 @@ def _smaller(matrix: Matrix, experts: int = _EXPERTS) -> Matrix:
 
 
 def _products(target: Target, operation: str, x: Array, matrices: Sequence[Matrix], ids: Array | None) -> Products:
-    floats = operation != "weight_gradient" and any(matrix.type_name not in FORMATS for matrix in matrices)
+    among = all if operation == "matmul" and ids is None else any  # which takes dense floats apart from the packed
+    floats = operation != "weight_gradient" and among(matrix.type_name not in FORMATS for matrix in matrices)
     smaller = tuple(map(_smaller, matrices))
     if ids is None:
         tiling = dense_tiling(target, len(x), floats)

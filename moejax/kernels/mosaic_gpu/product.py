@@ -63,8 +63,9 @@ def partial_products(
     groups = [[0, 1]] if gated else [[index] for index in range(len(weights))]
     wanted = 1 if gated else -(-tiling.blocks * tiling.streams // (tile_count * sum(row_tiles)))
     splits = next(count for count in range(min(wanted, spans), spans + 1) if spans % count == 0)
-    repeats = math.gcd(max(1, tiling.streams // len(groups[0])), *row_tiles)
-    block_ends = list(accumulate(row_tiles[group[0]] // repeats for group in groups))
+    # For each weight, so that one of a few rows does not narrow the blocks of the others.
+    repeats = [math.gcd(max(1, tiling.streams // len(groups[0])), count) for count in row_tiles]
+    block_ends = list(accumulate(row_tiles[w] // repeats[w] for w, *_ in groups))
     pipelined = tiling.stages and all(operand.format for operand in operands)
     multiply: Any = partial(multiply_with_wgmma, stages=tiling.stages) if pipelined else multiply_with_mma
 
@@ -74,7 +75,7 @@ def partial_products(
 
         def compute(group: list[int], result_ref: Any, first_tile: Array) -> None:
             ready = [weight_refs[w].with_table_in(tables[w]) for w in group]
-            streams = [Stream(weight, expert, first_tile + r) for r in range(repeats) for weight in ready]
+            streams = [Stream(weight, expert, first_tile + r) for r in range(repeats[group[0]]) for weight in ready]
             totals = multiply(target, x_ref.at[tile if len(x) > 1 else 0], streams, split * share, share)
             if gated:
                 totals = [gate / (1 + jnp.exp(-gate)) * up for gate, up in zip(totals[::2], totals[1::2], strict=True)]
@@ -82,7 +83,7 @@ def partial_products(
                 store_transposed(result_ref.at[split, tile, :, pl.ds((first_tile + r) * ROWS, ROWS)], total)
 
         for group, result_ref, start, end in zip(groups, result_refs, [0, *block_ends], block_ends, strict=False):
-            run = partial(compute, group, result_ref, (row_block - start) * repeats)
+            run = partial(compute, group, result_ref, (row_block - start) * repeats[group[0]])
             pl.when((expert >= 0) & (row_block >= start) & (row_block < end))(run)
 
     stored = dtype if splits == 1 else jnp.float32
