@@ -65,6 +65,15 @@ def test_a_dense_layer(rng, kernels, tolerance, types):
     assert nmse(run(kernels, x, weights, None), [swiglu(row, *values) for row in x]) < 5 * tolerance
 
 
+@pytest.mark.parametrize("tokens", [1, pytest.param(5, marks=pytest.mark.exhaustive)])
+def test_ten_of_512_experts(rng, kernels, tolerance, tokens):
+    made = [random_weight(rng, (512, *shape), "Q8_0") for shape in [(32, 64), (32, 64), (64, 32)]]
+    weights, values = zip(*made, strict=True)
+    x, choice = rng.standard_normal((tokens, 64), np.float32), routed(rng, tokens, 512, 10)
+    choice.ids[0, :3] = 255, 256, 511
+    assert nmse(run(kernels, x, weights, choice), by_loop(x, values, choice)) < 5 * tolerance
+
+
 @pytest.mark.parametrize("backend", ["reference", "auto"])
 def test_many_tokens_and_an_odd_number_of_experts(rng, backend):
     weights, values = make_layer(rng, (103,))

@@ -45,6 +45,17 @@ def test_float_experts_with_skewed_and_empty_groups(rng, kernels, tolerance, row
     assert nmse(to_x, np.einsum("tkr,tkrc->" + ("tc" if shared else "tkc"), dy, values[ids])) < tolerance
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_ten_of_512_experts(rng, kernels, tolerance, tokens):
+    ids = rng.permutation(512)[: 10 * tokens].reshape(tokens, 10).astype(np.int32)
+    x, (weight, values) = rng.standard_normal((tokens, 16), np.float32), random_weight(rng, (512, 8, 16), "F32")
+    dy = rng.standard_normal((tokens, 10, 8), np.float32)
+    to_x, got = pull_back(lambda x, weight: matmul(kernels, x, [weight], ids)[0], dy, x, weight)
+    assert nmse(to_x, np.einsum("tkr,tkrc->tc", dy, values[ids])) < tolerance
+    assert nmse(got, np.einsum("tke,tkr,tc->erc", ids[..., None] == np.arange(512), dy, np.float64(x))) < tolerance
+
+
 @pytest.mark.parametrize("tokens", [2, 9])
 def test_assignments_with_no_expert_have_no_gradient(rng, kernels, tolerance, tokens):
     ids = np.resize(np.int32([NO_EXPERT, 2, NO_EXPERT, NO_EXPERT, 0]), (tokens, 2))

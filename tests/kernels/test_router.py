@@ -51,6 +51,14 @@ def test_each_router_with_all_logits_negative(rng, choose, name, expert_count):
         np.testing.assert_allclose(choice.weights, weights, 1e-5)
 
 
+def test_ten_of_512_experts(rng, choose):
+    logits = rng.standard_normal((3, 512), np.float32)
+    ids, weights = zip(*(by_formula(row, 10, RouterConfig(), None) for row in logits), strict=True)
+    choice = jax.jit(lambda logits: choose(logits, 10, RouterConfig()))(logits)
+    np.testing.assert_array_equal(choice.ids, ids)
+    np.testing.assert_allclose(choice.weights, weights, 1e-5)
+
+
 @pytest.mark.parametrize("name", ROUTERS)
 def test_ties_go_to_the_lower_id(choose, name):
     logits, bias = jnp.array([[-0.0, 0.0] * 9]), jnp.zeros(18) if ROUTERS[name].biased else None
