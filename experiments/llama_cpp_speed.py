@@ -39,7 +39,8 @@ def main(path: str, prompt_tokens: int, new_tokens: int, depth: int, sequences: 
         return time.perf_counter() - began
 
     def rate(slots: range, steps: int, tokens: int) -> float:
-        llama.llama_memory_seq_rm(llama.llama_get_memory(context), -1, depth, -1)
+        if not all(llama.llama_memory_seq_rm(llama.llama_get_memory(context), slot, depth, -1) for slot in slots):
+            sys.exit("llama.cpp cannot cut a recurrent state back, so this model is timed only at depth 0")
         starts = range(depth, depth + steps * tokens, tokens)
         return len(slots) * steps * tokens / sum(seconds_to_feed(slots, range(at, at + tokens)) for at in starts)
 

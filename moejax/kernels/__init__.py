@@ -1,7 +1,7 @@
 """The heavy operations. Each has a folder: an entry point, a plain reference and a file per backend."""
 
 from moejax.kernels.attention import KeysAndValues, attention
-from moejax.kernels.delta_rule import DeltaInputs, DeltaState, delta_rule
+from moejax.kernels.delta_rule import DeltaInputs, DeltaState, Heads, delta_rule
 from moejax.kernels.dispatch import BACKENDS, Kernels
 from moejax.kernels.experts import expert_path, experts
 from moejax.kernels.matmul import matmul
@@ -14,6 +14,7 @@ __all__ = [
     "DeltaInputs",
     "DeltaState",
     "ExpertChoice",
+    "Heads",
     "Kernels",
     "KeysAndValues",
     "RouterConfig",

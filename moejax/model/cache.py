@@ -44,12 +44,8 @@ def state_shapes(
     config: ModelConfig, recurrent: bool, splits: Splits, batch: int, capacity: int, dtype: DTypeLike
 ) -> MixerState:
     """Of one layer, on all devices together."""
-    if recurrent and (delta := config.delta):
-        sizes = (
-            (delta.group, delta.key_size, delta.value_size),
-            (delta.taps - 1, delta.channels // delta.key_head_count),
-        )
-        return DeltaState._make(jax.ShapeDtypeStruct((batch, delta.key_head_count, *own), jnp.float32) for own in sizes)
+    if recurrent and config.delta:
+        return DeltaState.shapes(config.delta_heads, config.delta.taps, batch)
     shape = (batch, splits.cached_heads(config.key_head_count), capacity, config.head_size)
     return KeysAndValues._make([jax.ShapeDtypeStruct(shape, dtype)] * 2)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from moejax.errors import MoejaxError, require_integer, require_number, require_one_of
-from moejax.kernels import RouterConfig
+from moejax.kernels import Heads, RouterConfig
 
 # Far above any real model, and low enough that a damaged file is refused before anything is built.
 MAX_LAYERS = 1024
@@ -214,6 +214,12 @@ class ModelConfig:
     @property
     def recurrent_layers(self) -> tuple[int, ...]:
         return self.delta.layers if self.delta else ()
+
+    @property
+    def delta_heads(self) -> Heads:
+        delta = self.delta
+        assert delta
+        return Heads(delta.key_head_count, delta.group, delta.key_size, delta.value_size, self.traits.alternates_heads)
 
     @property
     def attention_gate(self) -> bool:

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
-from jaxtyping import Float
+from jax import lax
 
 from moejax.kernels import DeltaInputs, DeltaState, KeysAndValues
 from moejax.model.activations import Activations
@@ -48,8 +47,7 @@ class GatedDeltaNet(nnx.Module):
     """Each value head keeps a decaying matrix from keys to values, which each token corrects at its own key."""
 
     def __init__(self, setup: Setup, weights: Weights) -> None:
-        assert setup.config.delta
-        self.setup, self.sizes, self.alternates = setup, setup.config.delta, setup.config.traits.alternates_heads
+        self.setup = setup
         self.norm = RMSNorm(setup, weights, "delta_norm")
         self.held = nnx.Dict(
             {role: hold(weights[role]) for role in DELTA_ROLES if role in weights and role != "delta_norm"}
@@ -58,35 +56,21 @@ class GatedDeltaNet(nnx.Module):
     def weights(self) -> dict[str, AnyWeight]:
         return values_of(**self.held) | self.norm.weights()
 
-    def _grouped(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens key_heads group size"]:
-        """From all value heads in a row, in the order of the weights."""
-        heads = self.sizes.key_head_count, self.sizes.group
-        if self.alternates:
-            return x.reshape(*x.shape[:-1], *heads[::-1], -1).swapaxes(-2, -3)
-        return x.reshape(*x.shape[:-1], *heads, -1)
-
-    def _in_a_row(self, x: Float[Array, "*tokens key_heads group size"]) -> Float[Array, "*tokens width"]:
-        return lax.collapse(x.swapaxes(-2, -3) if self.alternates else x, -3)
-
-    def _by_key_head(self, channels: Float[Array, "*tokens channels"]) -> Float[Array, "*tokens key_heads own"]:
-        *cues, values = jnp.split(channels, [self.sizes.key_width, 2 * self.sizes.key_width], axis=-1)
-        cues = [cue.reshape(*cue.shape[:-1], -1, self.sizes.key_size) for cue in cues]
-        return jnp.concatenate([*cues, lax.collapse(self._grouped(values), -2)], axis=-1)
-
     def __call__(self, x: Hidden, state: DeltaState, trip: Trip, seen: Activations) -> tuple[Hidden, DeltaState]:
-        sizes, held = self.sizes, self.held
-        inward = {role: held[role] for role in DELTA_INPUTS if role in held}
-        channels, gates, *by_head = project(self.setup, x, **inward)
-        if len(by_head) == 1:
-            strengths, steps = jnp.unstack(by_head[0].reshape(*x.shape[:-1], -1, 2, sizes.group), axis=-2)
-        else:
-            strengths, steps = (self._grouped(each)[..., 0] for each in by_head)
-        rates, biases = (self._grouped(held[role].get_value())[..., 0] for role in ("delta_rate", "delta_step_bias"))
-        inputs = DeltaInputs(
-            self._by_key_head(channels), rates * jax.nn.softplus(steps + biases), jax.nn.sigmoid(strengths)
+        heads, held, tokens = self.setup.config.delta_heads, self.held, x.shape[:-1]
+        channels, gates, *by_head = project(
+            self.setup, x, **{role: held[role] for role in DELTA_INPUTS if role in held}
         )
-        filters = self._by_key_head(held["delta_filters"].get_value().astype(jnp.float32).T).swapaxes(0, 1)
-        heads, state = self.setup.partition.recur(jax.tree.map(trip.padding_last, inputs), filters, state, trip.places)
-        heads = self.norm(trip.as_given(heads)) * jax.nn.silu(self._grouped(gates))
-        hidden = seen("mixer_hidden", self._in_a_row(seen("heads", lax.collapse(heads, 2, 4)).reshape(heads.shape)))
+        if "delta_strength_step" in held:
+            by_head = [heads.joined(each) for each in jnp.split(heads.parted(by_head[0], heads.count), 2, axis=-1)]
+        rate, bias, filters = (held[role].get_value() for role in ("delta_rate", "delta_step_bias", "delta_filters"))
+        inputs = DeltaInputs(channels, rate * jax.nn.softplus(by_head[1] + bias), jax.nn.sigmoid(by_head[0]))
+        inputs, filters = jax.tree.map(trip.padding_last, inputs), filters.T.astype(jnp.float32)
+        found, state = self.setup.partition.recur(heads, inputs, filters, state, trip.places)
+        hidden = lax.collapse(self.norm(trip.as_given(found).reshape(*tokens, -1, heads.value_size)), -2) * jax.nn.silu(
+            gates
+        )
+        # Users see the heads in transformers' order.
+        in_order = seen("heads", heads.parted(hidden, heads.count).reshape(*tokens, -1, heads.value_size))
+        hidden = seen("mixer_hidden", heads.joined(in_order.reshape(*tokens, heads.count, -1)))
         return project(self.setup, hidden, delta_output=held["delta_output"])[0], state

@@ -5,7 +5,7 @@ sequence's tokens are split over `expert`, and a short one's are on every device
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, KeysAndValues
+from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, Heads, KeysAndValues
 from moejax.kernels.chunks import pad_to
 from moejax.parallel import exchange
 from moejax.parallel.holding import MeshHolding
@@ -131,8 +131,15 @@ class MeshPartition(MeshHolding):
             attend, cache, False, places, (queries, _BY_HEAD), ((keys, values), P(DATA) if copies > 1 else _BY_HEAD)
         )
 
-    def recur(self, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places) -> tuple[Array, DeltaState]:
-        return self._mix(partial(Partition.recur, self), state, True, places, (inputs, _BY_HEAD), (filters, P(EXPERT)))
+    def recur(
+        self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places
+    ) -> tuple[Array, DeltaState]:
+        parts = self.splits.devices if self.splits.recurrent_heads else 1
+        channels, filters = (lax.collapse(heads.parted_channels(x, parts), -2) for x in (inputs.channels, filters))
+        inputs = DeltaInputs(channels, *(lax.collapse(heads.parted(gates, parts), -2) for gates in inputs[1:]))
+        recur = partial(Partition.recur, self, replace(heads, count=heads.count // parts))
+        values, state = self._mix(recur, state, True, places, (inputs, _BY_HEAD), (filters, P(None, EXPERT)))
+        return heads.joined(values.reshape(*values.shape[:2], parts, -1)), state
 
     def project_by_expert(self, x: Array, weights: Weights, ids: Array, slots: Slots) -> dict[str, Array]:
         whole = P(self._batch_axis(len(x)))

@@ -15,6 +15,7 @@ from moejax.kernels import (
     DeltaInputs,
     DeltaState,
     ExpertChoice,
+    Heads,
     Kernels,
     KeysAndValues,
     attention,
@@ -133,8 +134,10 @@ class Partition:
     ) -> tuple[Array, KeysAndValues]:
         return attention(self.kernels, queries, keys, values, cache, *places[:2], scale, *places[2:])
 
-    def recur(self, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places) -> tuple[Array, DeltaState]:
-        return delta_rule(self.kernels, inputs, filters, state, *places)
+    def recur(
+        self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places
+    ) -> tuple[Array, DeltaState]:
+        return delta_rule(self.kernels, heads, inputs, filters, state, *places)
 
     def feed_forward(
         self, x: Float[Array, "*tokens hidden"], weights: Weights, choice: ExpertChoice | None, slots: Slots = None

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -7,62 +8,61 @@ import numpy as np
 import pytest
 
 from moejax import MoejaxError
-from moejax.kernels import DeltaInputs, DeltaState, Kernels, delta_rule
+from moejax.kernels import DeltaInputs, DeltaState, Heads, Kernels, delta_rule
 from tests.support.numpy_model import convolve, recur
 from tests.support.weights import nmse
 
 # No size fills a vector.
 HEADS, GROUP, KEY, VALUE, TAPS = 2, 3, 12, 21, 4
-CHANNELS = 2 * KEY + GROUP * VALUE
-FILTERS = np.random.default_rng(1).normal(0, 0.5, (HEADS, TAPS, CHANNELS)).astype("f")
-RATES = np.geomspace(0.004, 10, HEADS * GROUP).reshape(HEADS, GROUP)
+SIZES = Heads(HEADS, GROUP, KEY, VALUE, alternate=False)
+FILTERS = np.random.default_rng(1).normal(0, 0.5, (TAPS, SIZES.channels)).astype("f")
+RATES = np.geomspace(0.004, 10, HEADS * GROUP)
 
 
 def random_inputs(rng, *tokens, scale=1):
-    gates = (*tokens, HEADS, GROUP)
-    arrays = rng.normal(0, scale, (*tokens, HEADS, CHANNELS)), -RATES * rng.uniform(0.5, 1.5, gates), rng.random(gates)
+    gates = (*tokens, HEADS * GROUP)
+    arrays = rng.normal(0, scale, (*tokens, SIZES.channels)), -RATES * rng.uniform(0.5, 1.5, gates), rng.random(gates)
     return DeltaInputs._make(map(np.float32, arrays))
 
 
 def spoilt_state(slots):
-    shapes = (slots, HEADS, GROUP, KEY, VALUE), (slots, HEADS, TAPS - 1, CHANNELS)
-    return DeltaState._make(jnp.full(shape, jnp.nan, "f") for shape in shapes)
+    return jax.tree.map(lambda like: jnp.full_like(like, jnp.nan), DeltaState.shapes(SIZES, TAPS, slots))
 
 
-def by_heads(mixed, log_decays, strengths, xp=np):
-    queries, keys, values = xp.split(mixed, [KEY, 2 * KEY], axis=-1)
-    cues, tokens = (cue.repeat(GROUP, axis=1) for cue in (queries, keys)), len(mixed)
-    gates = (array.reshape(tokens, -1) for array in (log_decays, strengths))
-    return recur(*cues, values.reshape(tokens, -1, VALUE), *gates, xp).reshape(tokens, HEADS, GROUP, VALUE)
+def by_heads(mixed, *gates, xp=np, key_heads=None):
+    *cues, values = xp.split(mixed, [HEADS * KEY, 2 * HEADS * KEY], axis=-1)
+    key_heads = np.arange(HEADS * GROUP) // GROUP if key_heads is None else key_heads
+    cues = (cue.reshape(-1, HEADS, KEY)[:, key_heads] for cue in cues)
+    return recur(*cues, values.reshape(len(mixed), -1, VALUE), *gates, xp).reshape(len(mixed), -1)
 
 
-def expected(inputs):
+def expected(inputs, **order):
     """Of one sequence."""
     channels, *gates = map(np.float64, inputs)
-    return by_heads(convolve(channels, FILTERS.swapaxes(1, 2)), *gates)
+    return by_heads(convolve(channels, FILTERS.T), *gates, **order)
 
 
 def cut(inputs, *index):
     return jax.tree.map(lambda array: array[index], inputs)
 
 
-def run(kernels, inputs, state, *places):
+def run(kernels, inputs, state, *places, heads=SIZES):
     places = [place if place is None else np.int32(place) for place in places]
-    return jax.jit(partial(delta_rule, kernels))(inputs, FILTERS, state, *places)
+    return jax.jit(partial(delta_rule, kernels, heads))(inputs, FILTERS, state, *places)
 
 
 def test_rows_of_any_length_leave_a_state_that_decoding_can_go_on_from(kernels, rng):
     lengths = np.array([1, 2, 3, 63, 64, 65, 130])
     inputs, rows = random_inputs(rng, len(lengths), 134), np.arange(len(lengths))
-    padded = jax.tree.map(lambda a: np.where((np.arange(134) < lengths[:, None])[..., None, None], a, np.nan), inputs)
+    padded = jax.tree.map(lambda a: np.where((np.arange(134) < lengths[:, None])[..., None], a, np.nan), inputs)
     prefilled, state = run(kernels, padded, spoilt_state(len(rows)), 0 * lengths, lengths)
-    step, decoded = jax.jit(partial(delta_rule, kernels)), []
+    step, decoded = jax.jit(partial(delta_rule, kernels, SIZES)), []
     for places in np.int32(lengths + np.arange(4)[:, None]):
         heads, state = step(cut(inputs, rows[:, None], places[:, None]), FILTERS, state, places, places + 1, rows)
         decoded.append(heads)
     for row, length in enumerate(lengths):
         got = np.concatenate([prefilled[row, :length], *(heads[row] for heads in decoded)])
-        assert nmse(got, expected(cut(inputs, row, slice(length + 4))), axis=(1, 2, 3)).max() < 1e-10
+        assert nmse(got, expected(cut(inputs, row, slice(length + 4))), axis=1).max() < 1e-10
         assert not prefilled[row, length:].any()
     assert state.memory.dtype == jnp.float32
 
@@ -82,12 +82,18 @@ def test_rows_continue_each_other_in_a_slot_and_idle_ones_leave_it_alone(kernels
     assert all(np.isnan(array[1::2]).all() for array in state)
 
 
+def test_value_heads_may_take_the_key_heads_in_turn(kernels, rng):
+    inputs = random_inputs(rng, 1, 9)
+    got = run(kernels, inputs, spoilt_state(1), [0], [9], heads=replace(SIZES, alternate=True))[0][0]
+    assert nmse(got, expected(cut(inputs, 0), key_heads=np.arange(HEADS * GROUP) % HEADS)) < 1e-11
+
+
 def test_packed_sequences_know_nothing_of_each_other(kernels, rng):
     edges, inputs = [0, 1, 3, 64, 70, 72, 150], random_inputs(rng, 1, 150)
     firsts = np.repeat(edges[:-1], np.diff(edges))[None]
     got = run(kernels, inputs, spoilt_state(1), [0], [150], None, firsts)[0][0]
     want = np.concatenate([expected(cut(inputs, 0, slice(*pair))) for pair in pairwise(edges)])
-    assert nmse(got, want, axis=(1, 2, 3)).max() < 1e-10
+    assert nmse(got, want, axis=1).max() < 1e-10
 
 
 @pytest.mark.parametrize("scale", [1, 1e-4], ids=["usual", "where epsilon counts"])
@@ -95,21 +101,23 @@ def test_thousands_of_tokens_with_a_long_run_of_one(kernels, rng, scale):
     inputs = random_inputs(rng, 1, 3000, scale=scale)
     inputs.channels[0, 1000:1150], inputs.strengths[0, 1000:1150] = inputs.channels[0, 999], 0.99
     got = run(kernels, inputs, spoilt_state(1), [0], [3000])[0][0]
-    assert nmse(got, expected(cut(inputs, 0)), axis=(0, 3)).max() < 1e-9
+    assert nmse(*(each.reshape(3000, -1, VALUE) for each in (got, expected(cut(inputs, 0)))), axis=(0, 2)).max() < 1e-9
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_gradients_are_those_of_the_recurrent_form_even_where_a_head_forgets_at_once(rng, backend):
-    inputs, probe = random_inputs(rng, 70), rng.normal(size=(70, HEADS, GROUP, VALUE)).astype("f")
+    inputs, probe = random_inputs(rng, 70), rng.normal(size=(70, HEADS * GROUP * VALUE)).astype("f")
 
     def ours(inputs, filters):
         edges = np.int32([0]), np.int32([70])
-        return (delta_rule(Kernels(backend), cut(inputs, None), filters, spoilt_state(1), *edges)[0] * probe).sum()
+        return (
+            delta_rule(Kernels(backend), SIZES, cut(inputs, None), filters, spoilt_state(1), *edges)[0] * probe
+        ).sum()
 
     def plain(inputs, filters):
-        line = jnp.pad(inputs.channels, ((TAPS - 1, 0), (0, 0), (0, 0)))
-        mixed = jax.nn.silu(sum(line[tap : tap + 70] * filters[:, tap] for tap in range(TAPS)))
-        return (by_heads(mixed, *inputs[1:], jnp) * probe).sum()
+        line = jnp.pad(inputs.channels, ((TAPS - 1, 0), (0, 0)))
+        mixed = jax.nn.silu(sum(line[tap : tap + 70] * filters[tap] for tap in range(TAPS)))
+        return (by_heads(mixed, *inputs[1:], xp=jnp) * probe).sum()
 
     gradients = (jax.tree.leaves(jax.grad(f, (0, 1))(inputs, FILTERS)) for f in (jax.jit(ours), plain))
     assert max(map(nmse, *gradients)) < 1e-9
@@ -118,10 +126,10 @@ def test_gradients_are_those_of_the_recurrent_form_even_where_a_head_forgets_at_
 def test_a_gradient_keeps_no_state_for_each_token():
     """At 35B's size those would take 8.6 GB."""
     floats, edge = partial(jax.ShapeDtypeStruct, dtype="f"), jax.ShapeDtypeStruct((1,), "i")
-    inputs = DeltaInputs._make(floats((1, 4096, 16, size)) for size in (512, 2, 2))
-    state = DeltaState(floats((1, 16, 2, 128, 128)), floats((1, 16, 3, 512)))
-    gradient = jax.jit(jax.grad(lambda *operands: delta_rule(Kernels("cpu"), *operands)[0].var()))
-    compiled = gradient.lower(inputs, floats((16, 4, 512)), state, edge, edge).compile()
+    inputs = DeltaInputs._make(floats((1, 4096, size)) for size in (8192, 32, 32))
+    state = DeltaState.shapes(heads := Heads(16, 2, 128, 128, alternate=True), 4, 1)
+    gradient = jax.jit(jax.grad(lambda *operands: delta_rule(Kernels("cpu"), heads, *operands)[0].var()))
+    compiled = gradient.lower(inputs, floats((4, 8192)), state, edge, edge).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1.5e9
 
 

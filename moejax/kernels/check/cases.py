@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from moejax.kernels import ExpertChoice, Kernels, RouterConfig, choose_experts
-from moejax.kernels.check.trials import Attention, Case, DecodeLayer, Matrix, Products
+from moejax.kernels import ExpertChoice, Heads, Kernels, RouterConfig, choose_experts
+from moejax.kernels.check.trials import Attention, Case, DecodeLayer, DeltaRule, Matrix, Products
 from moejax.kernels.decode_layer import LayerSettings
 from moejax.kernels.dispatch import Target
 from moejax.kernels.router import reference as reference_router
@@ -125,6 +125,9 @@ def weightless_checks(shape: Shape) -> Iterator[Check]:
         for step, tokens in [("decode", 1), ("prefill", shape.tokens)]:
             trial = Attention(1, tokens, _GROUP * key_heads, key_heads, head, shape.keys)
             yield Check(f"{kernel}_{step}", "BF16", trial.case)
+    recurrent = Heads(4 * shape.key_heads, 2, _HEAD, _HEAD, alternate=True)
+    yield Check("delta_rule_decode", "F32", DeltaRule(1, 1, recurrent).case)
+    yield Check("delta_rule_prefill", "F32", DeltaRule(-(-shape.tokens // 32), 32, recurrent).case)
     normal: Any = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     x, logits, bias = normal((shape.tokens, shape.hidden)), normal((shape.tokens, shape.experts)), normal(shape.experts)
     operands = x, np.argsort(logits)[:, : shape.k].astype(np.int32), logits

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, Kernels, KeysAndValues
+from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, Heads, Kernels, KeysAndValues
 from moejax.kernels.attention import CACHE_BLOCK
 from moejax.kernels.decode_layer import OPERATION, LayerSettings, Places
 from moejax.kernels.decode_layer import reference as reference_layer
@@ -230,28 +230,25 @@ class DeltaRule:
 
     rows: int
     tokens: int
-    key_heads: int
-    group: int
-    head: int
+    heads: Heads
     taps: int = 4
 
     def _run(self, kernels: Kernels, _: Array, __: Any, *operands: Any) -> list[Array]:
-        return jax.tree.leaves(kernels.run("delta_rule", *operands, None))
+        return jax.tree.leaves(kernels.run("delta_rule", self.heads, *operands, None))
 
     def case(self) -> Case:
-        heads, channels = self.key_heads, (2 + self.group) * self.head
+        heads, each = self.heads, (self.rows, self.tokens)
         gates, starts = (
-            (self.rows, self.tokens, heads, self.group),
-            5 + self.tokens * np.arange(self.rows, dtype=np.int32),
+            _normal(1, 2, *each, heads.count * heads.group),
+            5 + self.tokens * np.arange(self.rows, dtype="i"),
         )
-        inputs = _normal(0, *gates[:3], channels), -np.exp(2 * _normal(1, *gates) - 3), np.sin(_normal(2, *gates)) ** 2
-        state = (
-            _normal(3, 1, heads, self.group, self.head, self.head) / 4,
-            _normal(4, 1, heads, self.taps - 1, channels),
+        inputs = DeltaInputs._make(
+            [_normal(0, *each, heads.channels), -np.exp(2 * gates[0] - 3), np.sin(gates[1]) ** 2]
         )
-        operands = DeltaInputs._make(inputs), _normal(5, heads, self.taps, channels) / 2, DeltaState._make(state)
-        moved, work = 2 * state[0].nbytes + inputs[0].nbytes, 7 * self.rows * self.tokens * state[0].size
-        return Case(self._run, (), (*operands, starts, starts + self.tokens, 0 * starts), moved, work)
+        state = jax.tree.map(lambda like: _normal(2, *like.shape) / 4, DeltaState.shapes(heads, self.taps, 1))
+        operands = inputs, _normal(3, self.taps, heads.channels) / 2, state, starts, starts + self.tokens, 0 * starts
+        moved, work = 2 * state.memory.nbytes + inputs.channels.nbytes, 7 * self.rows * self.tokens * state.memory.size
+        return Case(self._run, (), operands, moved, work)
 
 
 Trial = Products | Attention | DecodeLayer

@@ -1,59 +1,67 @@
 """The gated delta rule, with the convolution and norms before it. Each key head works alone, with its value heads."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float32, Int32
 
+from moejax.kernels.delta_rule.heads import Heads
 from moejax.kernels.dispatch import Kernels
 from moejax.kernels.reference_gradient import with_reference_gradient
 from moejax.kernels.shapes import require_places, require_shape
-
-OPERATION = "delta_rule"
 
 
 class DeltaState(NamedTuple):
     """Float32 whatever the activations are: in 16 bits, a head that remembers for long would drift."""
 
     memory: Float32[Array, "batch key_heads group key value"]
-    recent: Float32[Array, "batch key_heads taps-1 channels"]  # the last tokens, from before the convolution
+    recent: Float32[Array, "batch key_heads taps-1 share"]  # the last tokens' channels, from before the convolution
+
+    @classmethod
+    def shapes(cls, heads: Heads, taps: int, batch: int) -> "DeltaState":
+        sizes = (heads.group, heads.key_size, heads.value_size), (taps - 1, heads.channels // heads.count)
+        return cls._make(jax.ShapeDtypeStruct((batch, heads.count, *own), jnp.float32) for own in sizes)
 
 
 class DeltaInputs(NamedTuple):
-    channels: Float32[Array, "batch tokens key_heads channels"]  # a query, a key, and then the group's values
-    log_decays: Float32[Array, "batch tokens key_heads group"]
-    strengths: Float32[Array, "batch tokens key_heads group"]
+    channels: Float32[Array, "batch tokens channels"]
+    log_decays: Float32[Array, "batch tokens value_heads"]
+    strengths: Float32[Array, "batch tokens value_heads"]
 
 
-def _call(run: Callable[..., Any], *operands: Any) -> Any:
-    return run(*operands)
+def _call(heads: Heads, run: Callable[..., Any], *arrays: Any) -> Any:
+    return run(heads, *arrays)
 
 
 def delta_rule(
     kernels: Kernels,
+    heads: Heads,
     inputs: DeltaInputs,
-    filters: Float32[Array, "key_heads taps channels"],
+    filters: Float32[Array, "taps channels"],
     state: DeltaState,
     starts: Int32[Array, " batch"],
     stops: Int32[Array, " batch"],
     slots: Int32[Array, " batch"] | None = None,
     firsts: Int32[Array, "batch tokens"] | None = None,
-) -> tuple[Float32[Array, "batch tokens key_heads group value"], DeltaState]:
+) -> tuple[Float32[Array, "batch tokens values"], DeltaState]:
     """The places are as in `attention`. A sequence's first token sees no state, whatever its slot holds.
 
     Rows that share a slot are neighbours, no shorter than the convolution, and full but for the last.
     """
-    (batch, tokens, heads, channels), taps = inputs.channels.shape, filters.shape[1]
-    sequences, (group, key, value) = batch if slots is None else len(state.memory), state.memory.shape[-3:]
-    require_shape("the convolution", filters, (heads, taps, channels))
-    require_shape("the cache", state.memory, (sequences, heads, group, key, value))
-    require_shape("the cache", state.recent, (sequences, heads, taps - 1, channels))
-    require_shape("the array of channels", inputs.channels, (batch, tokens, heads, 2 * key + group * value))
-    for gates in inputs[1:]:
-        require_shape("the array of gates", gates, (batch, tokens, heads, group))
+    batch, tokens, _ = inputs.channels.shape
+    require_shape("the convolution", filters, (len(filters), heads.channels))
+    for array, like in zip(
+        state, DeltaState.shapes(heads, len(filters), batch if slots is None else len(state.memory)), strict=True
+    ):
+        require_shape("the cache", array, like.shape)
+    for array, width in zip(inputs, (heads.channels, *[heads.count * heads.group] * 2), strict=True):
+        require_shape("the input", array, (batch, tokens, width))
     require_places(batch, tokens, starts, stops, slots, firsts)
     if not batch * tokens:
-        return jnp.zeros((batch, tokens, heads, group, value), jnp.float32), state
-    return with_reference_gradient(kernels, OPERATION, _call, inputs, filters, state, starts, stops, slots, firsts)
+        return jnp.zeros((batch, tokens, heads.count * heads.group * heads.value_size), jnp.float32), state
+    arrays = inputs, filters, state, starts, stops, slots, firsts
+    return with_reference_gradient(kernels, "delta_rule", partial(_call, heads), *arrays)

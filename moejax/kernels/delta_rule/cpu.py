@@ -3,7 +3,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moejax.kernels import native
-from moejax.kernels.delta_rule import DeltaInputs, DeltaState
+from moejax.kernels.delta_rule import DeltaInputs, DeltaState, Heads
 from moejax.kernels.dispatch import Target
 
 
@@ -13,6 +13,7 @@ def decline(target: Target, *_: object) -> None:
 
 def run(
     target: Target,
+    heads: Heads,
     inputs: DeltaInputs,
     filters: Array,
     state: DeltaState,
@@ -21,7 +22,10 @@ def run(
     slots: Array | None,
     firsts: Array | None,
 ) -> tuple[Array, DeltaState]:
-    heads = jax.ShapeDtypeStruct((*inputs.strengths.shape, state.memory.shape[-1]), jnp.float32)
-    kernel = native.kernel("moejax_delta_rule", [heads, *state], input_output_aliases={4: 1, 5: 2})
-    results, *after = kernel(*inputs, filters, *state, *native.places(starts, stops, slots, firsts))
+    values = jax.ShapeDtypeStruct(
+        (*inputs.channels.shape[:2], heads.count * heads.group * heads.value_size), jnp.float32
+    )
+    kernel = native.kernel("moejax_delta_rule", [values, *state], input_output_aliases={4: 1, 5: 2})
+    places = native.places(starts, stops, slots, firsts)
+    results, *after = kernel(*inputs, filters, *state, *places, alternate=heads.alternate)
     return results, DeltaState(*after)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moejax.kernels.chunks import pad_to
-from moejax.kernels.delta_rule import DeltaInputs, DeltaState
+from moejax.kernels.delta_rule import DeltaInputs, DeltaState, Heads
 
 _CHUNK = 64
 _EPSILON = 1e-6  # kNormEpsilon in native/loops/recur.h
@@ -27,14 +27,31 @@ class _Chunks(NamedTuple):
     scores: Array
 
 
-def _convolved(channels: Array, recent: Array, filters: Array, positions: Array, counts: Array) -> tuple[Array, Array]:
-    """And the rows to keep. Tokens come before heads, also in `recent`."""
-    line, tokens, held = jnp.concatenate([recent, channels], axis=1), channels.shape[1], recent.shape[1]
+def _convolved(
+    channels: Array, filters: Array, kept: Array, positions: Array, counts: Array, slots: Array | None
+) -> tuple[Array, Array]:
+    """And what `kept` becomes. In the channels, tokens come before heads."""
+    (batch, tokens), held, live = positions.shape, len(filters) - 1, counts > 0
+    own = jnp.arange(batch) if slots is None else slots
+    continues = live & jnp.roll(live, 1) & (own == jnp.roll(own, 1)) & (jnp.arange(batch) > 0)
+    before = jnp.where(positions[:, :1, None, None] > 0, kept[own], 0).swapaxes(1, 2)
+    if slots is not None and tokens >= held:
+        before = jnp.where(continues[:, None, None, None], jnp.roll(channels[:, -held:], 1, axis=0), before)
+    line = jnp.concatenate([before, channels], axis=1)
     total: Any = sum(
-        jnp.where((positions >= held - tap)[..., None, None], line[:, tap : tap + tokens], 0) * filters[:, tap]
+        jnp.where((positions >= held - tap)[..., None, None], line[:, tap : tap + tokens], 0) * filters[tap]
         for tap in range(held + 1)
     )
-    return jax.nn.silu(total), jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, held))(line, counts)
+    last = jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, held))(line, counts).swapaxes(1, 2)
+    ends = jnp.where(live & ~jnp.roll(continues, -1), own, len(kept))
+    return jax.nn.silu(total), kept.at[ends].set(last, mode="drop")
+
+
+def _chunked(array: Array) -> Array:
+    """From [batch, tokens, heads, group, ...] to [batch, chunks, heads, group, tokens, ...]."""
+    size = min(array.shape[1], _CHUNK)
+    whole = pad_to(array, size, *[1] * (array.ndim - 2))
+    return jnp.moveaxis(whole.reshape(len(array), -1, size, *array.shape[2:]), 2, 4)
 
 
 def _unit(x: Array) -> Array:
@@ -93,6 +110,7 @@ def _through_slots(memory: Array, slots: Array, chunks: _Chunks, starts: Array, 
 
 
 def run(
+    heads: Heads,
     inputs: DeltaInputs,
     filters: Array,
     state: DeltaState,
@@ -101,37 +119,21 @@ def run(
     slots: Array | None,
     firsts: Array | None,
 ) -> tuple[Array, DeltaState]:
-    (batch, tokens, heads, _), (group, key, value) = inputs.channels.shape, state.memory.shape[2:]
+    (batch, tokens, _), parts, size = inputs.channels.shape, heads.count, heads.key_size
     places, live = starts[:, None] + jnp.arange(tokens), stops > starts
-    real, positions = places < stops[:, None], places if firsts is None else places - firsts
+    real, positions = (places < stops[:, None])[..., None, None], places if firsts is None else places - firsts
     # Padding neither decays nor writes.
-    channels, log_decays, strengths = (jnp.where(real[..., None, None], array, 0) for array in inputs)
-
-    own = jnp.arange(batch) if slots is None else slots
-    continues = live & jnp.roll(live, 1) & (own == jnp.roll(own, 1)) & (jnp.arange(batch) > 0)
-    recent = jnp.where((starts > 0)[:, None, None, None], state.recent[own], 0).swapaxes(1, 2)
-    if slots is not None and tokens >= (held := recent.shape[1]):
-        recent = jnp.where(continues[:, None, None, None], jnp.roll(channels[:, -held:], 1, axis=0), recent)
-    mixed, recent = _convolved(channels, recent, filters, positions, stops - starts)
-    recent = state.recent.at[jnp.where(live & ~jnp.roll(continues, -1), own, len(state.recent))].set(
-        recent.swapaxes(1, 2), mode="drop"
-    )
-
-    def chunked(array: Array) -> Array:
-        """From [batch, tokens, heads, group, ...] to [batch, chunks, heads, group, tokens, ...]."""
-        size = min(tokens, _CHUNK)
-        return jnp.moveaxis(
-            pad_to(array, size, *[1] * (array.ndim - 2)).reshape(batch, -1, size, *array.shape[2:]), 2, 4
-        )
-
-    queries, keys, values = jnp.split(
-        jnp.where(real[..., None, None], mixed, 0)[:, :, :, None], [key, 2 * key], axis=-1
-    )
-    values, begins = values.reshape(batch, tokens, heads, group, value), (real & (positions == 0))[..., None, None]
-    chunks = _prepared(*map(chunked, (queries, keys, values, log_decays, strengths, begins)))
+    channels = jnp.where(real, heads.parted_channels(inputs.channels, parts), 0)
+    log_decays, strengths = (jnp.where(real, heads.parted(gates, parts), 0) for gates in inputs[1:])
+    filters = heads.parted_channels(filters, parts)
+    mixed, recent = _convolved(channels, filters, state.recent, positions, stops - starts, slots)
+    queries, keys, values = jnp.split(jnp.where(real, mixed, 0)[:, :, :, None], [size, 2 * size], axis=-1)
+    values, begins = values.reshape(batch, tokens, parts, heads.group, -1), real & (positions == 0)[..., None, None]
+    chunks = _prepared(*map(_chunked, (queries, keys, values, log_decays, strengths, begins)))
     if slots is None:
         memory, results = _through_rows(state.memory, chunks, starts, live)
         memory = jnp.where(jnp.expand_dims(live, range(1, 5)), memory, state.memory)
     else:
         memory, results = _through_slots(state.memory, slots, chunks, starts, live)
-    return lax.collapse(jnp.moveaxis(results, 4, 2), 1, 3)[:, :tokens], DeltaState(memory, recent)
+    results = jnp.moveaxis(results, 4, 2).reshape(batch, -1, parts, heads.group * heads.value_size)
+    return heads.joined(results[:, :tokens]), DeltaState(memory, recent)

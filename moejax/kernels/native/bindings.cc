@@ -1,4 +1,6 @@
 // The XLA foreign-function handlers. Python has checked the shapes; values that index memory are checked here.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 #include <limits>
@@ -18,6 +20,18 @@ namespace ffi = xla::ffi;
 using FloatBuffer = ffi::Buffer<ffi::F32>;
 using IntBuffer = ffi::Buffer<ffi::S32>;
 using Descriptions = ffi::Span<const int32_t>;
+
+// XLA maps a program's temporaries anew for each call. In small pages, the faults would take a tenth of a prefill.
+float* fresh(FloatBuffer& buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 4 << 10, kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(buffer.untyped_data()), first = start + -start % kPage;
+  if (buffer.size_bytes() >= 2 * kHugePage) {
+    madvise(reinterpret_cast<void*>(first), (start + buffer.size_bytes() - first) / kPage * kPage, MADV_HUGEPAGE);
+  }
+#endif
+  return buffer.typed_data();
+}
 
 // A codebook follows its description.
 std::vector<Matrices> read_weights(Descriptions descriptions, const ffi::RemainingArgs& buffers) {
@@ -45,7 +59,7 @@ ffi::Error matmul(FloatBuffer x, IntBuffer ids, ffi::RemainingArgs buffers, ffi:
   const Description& is = weights[0].is;
   if (ffi::Error error = check_ids(ids, is.experts); error.failure()) return error;
   std::vector<float*> results;
-  for (size_t i = 0; i < weights.size(); ++i) results.push_back((*outputs.get<FloatBuffer>(i))->typed_data());
+  for (size_t i = 0; i < weights.size(); ++i) results.push_back(fresh(**outputs.get<FloatBuffer>(i)));
   const int sharing = ids.element_count() * is.columns / x.element_count();
   multiply(Schedule(ids.typed_data(), ids.element_count(), is.experts), {x.typed_data(), sharing}, weights, results);
   return ffi::Error::Success();
@@ -78,8 +92,8 @@ ffi::Error experts(FloatBuffer x, IntBuffer ids, FloatBuffer shares, ffi::Remain
   if (ffi::Error error = check_ids(ids, gate.is.experts); error.failure()) return error;
   const int per_token = ids.dimensions().back();
   const Schedule schedule(ids.typed_data(), ids.element_count(), gate.is.experts);
-  multiply_gated(schedule, {x.typed_data(), per_token}, gate, up, hidden->typed_data());
-  multiply(schedule, {hidden->typed_data(), 1}, {down}, {unweighted->typed_data()});
+  multiply_gated(schedule, {x.typed_data(), per_token}, gate, up, fresh(*hidden));
+  multiply(schedule, {hidden->typed_data(), 1}, {down}, {fresh(*unweighted)});
   combine(unweighted->typed_data(), shares.typed_data(), ids.element_count() / per_token, per_token, down.is.rows,
           result->typed_data());
   return ffi::Error::Success();
@@ -128,14 +142,15 @@ ffi::Error attention(FloatBuffer queries, FloatBuffer new_keys, FloatBuffer new_
 
 ffi::Error delta_rule(FloatBuffer channels, FloatBuffer log_decays, FloatBuffer strengths, FloatBuffer filters, FloatBuffer,
                       FloatBuffer, IntBuffer starts, IntBuffer stops, IntBuffer slots, ffi::RemainingArgs packed,
-                      ffi::Result<FloatBuffer> results, ffi::Result<FloatBuffer> memory, ffi::Result<FloatBuffer> recent) {
+                      ffi::Result<FloatBuffer> results, ffi::Result<FloatBuffer> memory, ffi::Result<FloatBuffer> recent,
+                      bool alternate) {
   const auto shape = memory->dimensions();
   const int tokens = channels.dimensions()[1];
   const std::vector<Row> rows = read_rows(starts, stops, slots, packed, tokens, shape[0], std::numeric_limits<int>::max());
   if (rows.empty()) return no_room();
   apply_delta_rule({channels.typed_data(), log_decays.typed_data(), strengths.typed_data(), filters.typed_data(),
-                    memory->typed_data(), recent->typed_data(), results->typed_data(), tokens, int(shape[1]), int(shape[2]),
-                    int(shape[3]), int(shape[4]), int(filters.dimensions()[1])},
+                    memory->typed_data(), recent->typed_data(), fresh(*results), tokens, int(shape[1]), int(shape[2]),
+                    int(shape[3]), int(shape[4]), int(filters.dimensions()[0]), alternate},
                    rows);
   return ffi::Error::Success();
 }
@@ -169,7 +184,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     moejax_delta_rule, delta_rule,
     ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>()
         .Arg<FloatBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().RemainingArgs()
-        .Ret<FloatBuffer>().Ret<FloatBuffer>().Ret<FloatBuffer>());
+        .Ret<FloatBuffer>().Ret<FloatBuffer>().Ret<FloatBuffer>().Attr<bool>("alternate"));
 
 }  // namespace moejax
 

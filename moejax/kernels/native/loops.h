@@ -81,11 +81,12 @@ struct Row {
   const int32_t* firsts;  // if given: for each token, the position at which its own sequence begins
 };
 
-// The arrays of delta_rule/__init__.py.
+// The operands of delta_rule/__init__.py.
 struct DeltaLayer {
   const float *channels, *log_decays, *strengths, *filters;
   float *memory, *recent, *results;
   int tokens, key_heads, group, key_size, value_size, taps;
+  bool alternate;
 };
 
 struct Loops {

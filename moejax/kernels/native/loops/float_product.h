@@ -60,7 +60,7 @@ ALWAYS_INLINE void dot_rows(const void* weights, const int64_t* starts, int colu
 template <Storage S, int Tokens>
 void dot_tile(const Matrices& matrices, int expert, int tile, const float* const* x, float* sums) {
   const Description& is = matrices.is;
-  for (int first = 0; first < kTileRows; first += kDotRows) {
+  for (int first = 0; first < smaller(kTileRows, is.rows - tile * kTileRows); first += kDotRows) {
     int64_t starts[kDotRows];  // rows past the end repeat the last
     for (int r = 0; r < kDotRows; ++r) {
       starts[r] = (int64_t{expert} * is.rows + smaller(tile * kTileRows + first + r, is.rows - 1)) * is.columns;

@@ -3,9 +3,15 @@
 
 #include "unpack.h"
 
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+#define MOEJAX_HAS_WIDE_PRODUCT
+#include "wide_product.h"
+#endif
+
 namespace moejax {
 namespace {
 
+constexpr int kFewestWideTokens = 4;
 constexpr int kPrefetchBytes = 6144;  // past the next span, whose scales are its last words and the first to be read
 
 void round_block(const float* x, ActivationBlock& block) {
@@ -79,10 +85,18 @@ void multiply_packed(const Matrices& matrices, int expert, int tile, const Token
   SpanWords span = span_words(matrices, expert, tile, 0);
   __builtin_memset(sums, 0, sizeof(float) * batch.count * kTileRows);
   for (int s = 0; s < spans; ++s) {
-    for (int row = 0; row < kTileRows; row += kRowVectors * kLanes) {
-      const uint32_t* upcoming = span.codes + (kTileRows + row) * is.span_words + kPrefetchBytes / 4;
-      multiply_span<Bits, GroupSize>(matrices, span.from_row(row), unpack, upcoming,
-                                     batch.blocks + int64_t{s} * kSpanBlocks * batch.count, batch.count, sums + row);
+    const ActivationBlock* blocks = batch.blocks + int64_t{s} * kSpanBlocks * batch.count;
+    const auto upcoming = [&](int row) { return span.codes + (kTileRows + row) * is.span_words + kPrefetchBytes / 4; };
+    int row = 0;
+#ifdef MOEJAX_HAS_WIDE_PRODUCT
+    if (Bits <= 4 && GroupSize == kBlock && batch.count >= kFewestWideTokens) {
+      for (; row < kTileRows; row += kWideVectors * kLanes) {
+        multiply_wide_span(matrices, span.from_row(row), unpack, upcoming(row), blocks, batch.count, sums + row);
+      }
+    }
+#endif
+    for (; row < kTileRows; row += kRowVectors * kLanes) {
+      multiply_span<Bits, GroupSize>(matrices, span.from_row(row), unpack, upcoming(row), blocks, batch.count, sums + row);
     }
     span = span.from_row(is.span_words * kTileRows);
   }

@@ -48,7 +48,7 @@ class Recurrence {
     const int64_t at = int64_t{rows->slot} * is_.key_heads + head_;
     float* kept_memory = is_.memory + at * is_.group * is_.key_size * is_.value_size;
     float* kept_recent = is_.recent + at * (is_.taps - 1) * channels_;
-    copy_rows(filters(), stride_, is_.filters + int64_t{head_} * is_.taps * channels_, channels_, is_.taps);
+    gather(filters(), is_.filters, is_.taps);
     copy_rows(window(), stride_, kept_recent, channels_, is_.taps - 1);
     each_strip(kept_memory, [](float* strip, float* kept, int width) { copy_strip(strip, kept, width); });
     for (const Row* row = rows; row < rows + count; ++row) run_row(*row);
@@ -67,6 +67,19 @@ class Recurrence {
     for (int i = 0; i < count; ++i) copy_floats(to + i * to_stride, from + i * from_stride, channels_);
   }
 
+  int value_head(int member) const { return is_.alternate ? member * is_.key_heads + head_ : head_ * is_.group + member; }
+
+  // This head's query, key and values, from rows of all the channels.
+  void gather(float* to, const float* from, int rows) const {
+    const int64_t keys = is_.key_size, values = is_.value_size, all_keys = is_.key_heads * keys;
+    for (int row = 0; row < rows; ++row, to += stride_, from += int64_t{is_.key_heads} * channels_) {
+      for (int cue = 0; cue < 2; ++cue) copy_floats(to + cue * keys, from + cue * all_keys + head_ * keys, keys);
+      for (int member = 0; member < is_.group; ++member) {
+        copy_floats(to + 2 * keys + member * values, from + 2 * all_keys + value_head(member) * values, values);
+      }
+    }
+  }
+
   template <typename Visit>
   void each_strip(float* kept, Visit visit) const {
     for (int member = 0; member < is_.group; ++member) {
@@ -81,17 +94,17 @@ class Recurrence {
     for (int first = 0, end; first < row.live; first = end) {
       for (end = first + 1; end < smaller(row.live, first + kBlockTokens) && !begins(end);) ++end;
       if (begins(first)) clear_floats(memory(), memory_size_), clear_floats(window(), (is_.taps - 1) * stride_);
-      const int64_t at = (row.first_token + first) * is_.key_heads + head_;
+      const int64_t at = (row.first_token + first) * is_.key_heads;
       convolve(is_.channels + at * channels_, end - first);
       for (int member = 0; member < is_.group; ++member) {
-        for (int s = 0; s < strips_; ++s) run_strip(at * is_.group + member, member, s, end - first);
+        for (int s = 0; s < strips_; ++s) run_strip(at * is_.group + value_head(member), member, s, end - first);
       }
     }
   }
 
   void convolve(const float* channels, int tokens) const {
     const int held = is_.taps - 1;
-    copy_rows(window() + held * stride_, stride_, channels, int64_t{is_.key_heads} * channels_, tokens);
+    gather(window() + held * stride_, channels, tokens);
     for (int t = 0; t < tokens; ++t) {
       const float *inputs = window() + t * stride_, *weights = filters();
       float* out = mixed() + t * stride_;
