@@ -1,18 +1,14 @@
 """The real compilers, at the real shapes, for devices that are not there."""
 
-import os
 import re
-import subprocess
-import sys
 
-import jax
 import pytest
 
 from moejax.checkpoints.presets import PRESETS
-from moejax.kernels.check.comparing import program_of
-from moejax.kernels.check.trials import Attention
+from moejax.inference.plan import make_plan
 from moejax.kernels.mosaic_gpu import CAPABILITIES
-from tests.support.absent_devices import CARDS, _site, assert_compiles_well, compile_for, count_bundles, count_launches
+from tests.support.absent_devices import CARDS, assert_compiles_well, compile_for, count_bundles, count_launches
+from tests.support.full_size import CONTEXT, outline_of
 from tests.support.weights import DISTINCT, FLOAT_TYPES, KINDS
 
 pytestmark = pytest.mark.compile
@@ -36,27 +32,12 @@ def test_two_layer_steps_and_gradients(device):
     assert_compiles_well(device, "30b", [*cases(["step"], ["Q4_K_M"], [1, 512]), *backward])
 
 
-def compile_heads_of_256(device):
-    """Decoding, and packed rows, which take the most registers."""
-    kernels = _site(device).kernels
-    for trial in Attention(1, 1, 16, 2, 256, 1024), Attention(1, 512, 16, 2, 256, 1024, packed=True):
-        case, sharding = trial.case(), jax.sharding.SingleDeviceSharding(kernels.target.device)
-        operands = jax.tree.map(
-            lambda x, at=sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), case.operands
-        )
-        with jax.default_device(kernels.target.device):
-            program_of(kernels, case, 1).lower((), *operands).compile()
-    assert kernels.used == {"attention": "gpu"}
-
-
 @pytest.mark.parametrize("device", [pytest.param(card, marks=() if card == "h100" else exhaustive) for card in CARDS])
-def test_heads_of_256_stay_in_registers(device):
-    code = f"from tests.kernels.test_compile import compile_heads_of_256; compile_heads_of_256({device!r})"
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0", "MOSAIC_GPU_DUMP_PTXAS": "1"}
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | settings, text=True, capture_output=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert set(re.findall(r"(\d+) bytes spill", log := done.stdout + done.stderr)) == {"0"}
-    assert "Potential Performance Loss" not in log
+def test_a_recurrent_layer_and_one_with_heads_of_256(device):
+    """Packed rows take the most registers."""
+    steps = cases(["step"], ["Q4_K_M"], [1, 512])
+    results = assert_compiles_well(device, "next-80b", [*steps, "packed_attention:Q4_K_M:512"])
+    assert results[steps[1]].kernels == {"attention": "gpu", "delta_rule": "xla", "experts": "gpu", "matmul": "gpu"}
 
 
 def test_decoding_is_one_cuda_graph_of_few_launches():
@@ -91,9 +72,9 @@ def test_looking_up_tokens_leaves_the_embedding_where_it_is():
     assert_compiles_well("v5e", "30b", cases(["embed"], ["Q8_0", "IQ2_XS"], [1, 512]))
 
 
-@pytest.mark.parametrize("model", PRESETS)
+@pytest.mark.parametrize("model", [pytest.param(n, marks=[exhaustive] * bool(c.delta)) for n, c in PRESETS.items()])
 @pytest.mark.parametrize("device", ["h100", "a100"])
-def test_the_usual_files_at_both_sizes(device, model):
+def test_the_usual_files_at_every_size(device, model):
     assert_compiles_well(device, model, ["experts:Q4_K_M:1", "experts:Q4_K_M:2048", "experts:Q8_0:128"])
 
 
@@ -148,6 +129,16 @@ def test_every_tiling_at_the_235b_size(device):
 @pytest.mark.parametrize("tokens", [1, 2048])
 def test_all_48_layers(device, tokens):
     assert_compiles_well(device, "30b", [f"whole_step:Q4_K_M:{tokens}"])
+
+
+@exhaustive
+@pytest.mark.parametrize("device", ["h100", "h100:4"])
+@pytest.mark.parametrize("tokens", [1, 2048])
+def test_all_of_qwen3_next_compiles_and_fits_as_planned(device, tokens):
+    (step,) = assert_compiles_well(device, "next-80b", [f"whole_step:Q4_K_M:{tokens}"]).values()
+    plan = make_plan(outline_of("next-80b", "Q4_K_M", None), device, None, CONTEXT, 1)
+    print(device, tokens, plan.bytes_per_device, step[1:6])
+    assert plan.bytes_per_device == pytest.approx(step.bytes_per_device, rel=0.03)
 
 
 @exhaustive

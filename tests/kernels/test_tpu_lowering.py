@@ -6,8 +6,6 @@ import pytest
 from moejax.api.assembly import Site
 from moejax.checkpoints.presets import PRESETS
 from moejax.kernels import Kernels
-from moejax.kernels.check.comparing import program_of
-from moejax.kernels.check.trials import Attention
 from moejax.kernels.dispatch import Target
 from tests.support.full_size import operation, outline_of
 from tests.support.tpu_rules import CHIPS, AbsentTpu, absent_mesh, broken_rules, lower
@@ -24,11 +22,13 @@ def assert_lowers_well(chip, outline, name, tokens, count=None):
         operands = jax.tree.map(lambda leaf: leaf.update(sharding=None), operands)  # no device to be on
     lowered = lower(chip, function, operands, count)
     assert not broken_rules(chip, lowered)
-    assert {label for name, label in kernels.used.items() if name != "exchange"} == {"tpu"}
+    assert {label for name, label in kernels.used.items() if name not in ("exchange", "delta_rule")} == {"tpu"}
     return lowered.as_text()
 
 
-@pytest.mark.parametrize("model", PRESETS)
+@pytest.mark.parametrize(
+    "model", [pytest.param(n, marks=[pytest.mark.exhaustive] * bool(c.delta)) for n, c in PRESETS.items()]
+)
 @pytest.mark.parametrize(
     ("name", "tokens"),
     [
@@ -45,10 +45,10 @@ def test_every_kernel(chip, model, name, tokens):
     assert_lowers_well(chip, outline_of(model, "Q4_K_M"), name, tokens)
 
 
-@pytest.mark.parametrize("trial", [Attention(1, 1, 1, 1, 256, 1024), Attention(1, 32, 32, 2, 256, 1024, True)], ids=str)
-def test_heads_of_256(chip, trial):
-    kernels, case = Kernels("tpu", Target(AbsentTpu(CHIPS[chip][0]))), trial.case()
-    assert not broken_rules(chip, lower(chip, program_of(kernels, case, 1), ((), *case.operands)))
+@pytest.mark.parametrize("tokens", [1, 2048])
+def test_the_whole_80b_steps_on_4_chips(chip, tokens):
+    text = assert_lowers_well(chip, outline_of("next-80b", "Q4_K_M", None), "step", tokens, count=4)
+    assert "mhlo.num_partitions = 4" in text
 
 
 @pytest.mark.parametrize(

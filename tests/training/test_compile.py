@@ -14,9 +14,12 @@ def test_two_layers_compile_with_the_kernels(device):
     assert step.temporary_bytes < 2.5e9
 
 
-@pytest.mark.parametrize(("devices", "model", "gibibytes"), [("a100", "30b", 39.4), ("h100:4", "235b", 79.2)])
-def test_the_whole_model_fits_in_what_jax_takes_by_default(devices, model, gibibytes):
+@pytest.mark.parametrize(
+    ("devices", "model", "gibibytes", "programs"),
+    [("a100", "30b", 39.4, 9), ("h100:4", "235b", 79.2, 9), ("h100", "3.5-35b", 79.2, 17)],
+)
+def test_the_whole_model_fits_in_what_jax_takes_by_default(devices, model, gibibytes, programs):
     (step,) = compile_for(devices, model, ["whole_lora_step:Q4_K_M:2048"]).values()
     print(devices, model, step[1:5])
     assert step.bytes_per_device < 0.75 * gibibytes * 2**30
-    assert step.programs == 9
+    assert step.programs == programs
