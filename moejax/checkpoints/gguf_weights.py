@@ -12,7 +12,7 @@ from moejax.checkpoints.published import head_order, rows_when_joined
 from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.validation import MERGED, Found, Merged, Shape, validated_weights
-from moejax.checkpoints.views import Reordered
+from moejax.checkpoints.views import Mapped, Reordered
 from moejax.model import ModelConfig
 from moejax.model.weights import WeightName
 from moejax.quant.packed import FLOAT_TYPES
@@ -47,10 +47,18 @@ def _find(config: ModelConfig, pool: TensorPool, layer: int | None, role: str, s
     return replace(tensor, shape=shape) if (1, *tensor.shape) == shape else tensor
 
 
+def _decaying(tensor: StoredTensor, rates: np.ndarray) -> np.ndarray:
+    if not (rates <= 0).all():
+        raise tensor.error("must be negative, as -exp(A_log) is")
+    return rates
+
+
 def gguf_weights(config: ModelConfig, pool: TensorPool, heads_reordered: bool) -> dict[WeightName, StoredTensor]:
     tensors = validated_weights(config, partial(_find, config, pool))
     pool.require_all_taken()
     for (layer, role), tensor in tensors.items():
+        if role == "delta_rate":
+            tensors[layer, role] = tensor = Mapped.of(tensor, partial(_decaying, tensor))
         if config.traits.gguf_interleaves_rope and role in ("query", "key"):
             tensors[layer, role] = Reordered.of(tensor, interleaved_order(tensor.shape[0], config.head_size))
         elif not heads_reordered:

@@ -41,7 +41,8 @@ def _rope(settings: Settings, family: Family, head_size: int) -> dict[str, Any]:
     if family.hybrid:
         share = rope.get("partial_rotary_factor", float, settings.get("partial_rotary_factor", float, 0.25))
         require_number("partial_rotary_factor", share, 0, 1)
-        found["rotary_size"] = None if share == 1 else int(min(head_size, 1 << 30) * share)
+        require_integer("head_dim", head_size, 1, 1 << 30)
+        found["rotary_size"] = None if share == 1 else int(head_size * share)
     if not rope.one_of("rope_type", {"default": False, "mrope": False, "yarn": True}, rope.get("type", str, "default")):
         return found
     rope.one_of("truncate", {True: None}, True)

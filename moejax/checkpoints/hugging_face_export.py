@@ -87,7 +87,10 @@ def _expert_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
 def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
     keys: dict[str, Any] = {key: getattr(delta, field) for field, key in DELTA_KEYS.items()}
     keys["layer_types"] = [LAYER_TYPES[layer in delta.layers] for layer in range(config.layer_count)]
-    keys["partial_rotary_factor"] = config.turned_size / config.head_size
+    share = config.turned_size / config.head_size  # whose product with the head's size will be rounded down
+    keys["partial_rotary_factor"] = (
+        share if share * config.head_size >= config.turned_size else math.nextafter(share, 1)
+    )
     return keys | ({"shared_expert_intermediate_size": config.shared_width} if config.shared_width else {})
 
 

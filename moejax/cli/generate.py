@@ -11,14 +11,16 @@ if TYPE_CHECKING:
     from moejax import Completion
     from moejax.inference.generation import Generation
 
-Which = Literal["30b", "235b"]
+Which = Literal["30b", "235b", "next-80b", "3.5-35b", "3.5-122b", "3.5-397b"]
 
 
 def _source(model: str | None, which: Which | None) -> str:
     if model is not None and which is None:
         return model
     if model is not None or which is None:
-        raise MoejaxError("give either a MODEL or --which 30b|235b; `granite` is a small model to start with")
+        raise MoejaxError(
+            "give either a MODEL or --which 30b or another alias; `granite` is a small model to start with"
+        )
     from moejax.checkpoints.sources import ALIASES
 
     return ALIASES[which]

@@ -60,6 +60,10 @@ class Engine:
         # An accelerator is given its next step before this one's tokens are read, or it would idle in between.
         self.look_ahead = runner.device.platform != "cpu"
         self._start_afresh()
+        if interactive and (size := self.slots.irreversible_bytes):
+            splits = runner.partition.splits
+            size = size * snapshots_per_slot(size) // (splits.devices if splits.recurrent_heads else 1)
+            runner.partition.require_memory(size, "the room for snapshots of the cache", "use fewer slots")
 
     def _start_afresh(self) -> None:
         self._launched: deque[_Launched] = deque()
@@ -190,7 +194,9 @@ class Engine:
     def _keep_snapshot(self, seat: Seat) -> None:
         seat.marks.remove(seat.fed)
         most = snapshots_per_slot(self.slots.irreversible_bytes)
-        seat.snapshots = thinned(seat.snapshots | {seat.fed: self.slots.snapshot(seat.slot)}, most)
+        seat.snapshots = thinned(
+            seat.snapshots | {seat.fed: self.slots.snapshot(seat.slot)}, most, self.runner.largest_chunk
+        )
 
     def _launch(self, rows: list[Row], tokens: int) -> None:
         self.prepare(len(rows), tokens)

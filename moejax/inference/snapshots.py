@@ -27,9 +27,9 @@ def likely_branches(prompt: Int32[np.ndarray, " tokens"], end_ids: Set[int], str
     return {*places, *range(stride, len(prompt), stride)}
 
 
-def thinned(snapshots: Snapshots, most: int) -> Snapshots:
-    """Without the one that spares the fewest tokens, if there are too many. The newest always stays."""
+def thinned(snapshots: Snapshots, most: int, stride: int) -> Snapshots:
+    """Of too many, the one that spares the fewest tokens goes, a merely regular one first, and never the last."""
     if len(snapshots) <= most:
         return snapshots
-    _, dropped = min((place - before, place) for before, place in pairwise([0, *list(snapshots)[:-1]]))
+    *_, dropped = min((at % stride > 0, at - before, at) for before, at in pairwise([0, *list(snapshots)[:-1]]))
     return {place: state for place, state in snapshots.items() if place != dropped}

@@ -106,7 +106,9 @@ class DeltaNet:
     taps: int = 4  # of the convolution
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "layers", tuple(self.layers))
+        for layer in self.layers:
+            require_integer("each of the delta rule's layers", layer, 0, MAX_LAYERS - 1)
+        object.__setattr__(self, "layers", tuple(sorted(set(map(int, self.layers)))))
         for name in ("key_head_count", "value_head_count", "key_size", "value_size"):
             require_integer(f"the delta rule's {name}", getattr(self, name), 1, _LIMITS["head_size"])
         require_integer("the convolution's taps", self.taps, 2, _MAX_TAPS)
@@ -189,8 +191,9 @@ class ModelConfig:
             name = "rotary_size" if self.rotary_size else "head_size"
             raise MoejaxError(f"{name} must be even for RoPE, not {self.turned_size}")
         require_integer("shared_width", self.shared_width, 0, _MAX_WIDTH)
-        if (self.delta is not None) != self.traits.hybrid:
-            raise MoejaxError(f"the family {self.family} {'needs' if self.traits.hybrid else 'takes no'} `delta`")
+        if not isinstance(self.delta, DeltaNet if self.traits.hybrid else type(None)):
+            wanted = "a moejax.DeltaNet" if self.traits.hybrid else "None"
+            raise MoejaxError(f"in the family {self.family}, delta must be {wanted}, not {self.delta!r:.60}")
         for layer in self.recurrent_layers:
             require_integer("each of the delta rule's layers", layer, 0, self.layer_count - 1)
         if len(self.rope_sections) not in (0, 3):

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
+from jax import Array, lax
 
 from moejax.kernels import DeltaInputs, DeltaState, KeysAndValues
 from moejax.model.activations import Activations
@@ -49,28 +49,29 @@ class GatedDeltaNet(nnx.Module):
     def __init__(self, setup: Setup, weights: Weights) -> None:
         self.setup = setup
         self.norm = RMSNorm(setup, weights, "delta_norm")
-        self.held = nnx.Dict(
-            {role: hold(weights[role]) for role in DELTA_ROLES if role in weights and role != "delta_norm"}
-        )
+        roles = (role for role in DELTA_ROLES if role in weights and role != "delta_norm")
+        self.held = nnx.Dict({role: hold(weights[role]) for role in roles})
 
     def weights(self) -> dict[str, AnyWeight]:
         return values_of(**self.held) | self.norm.weights()
 
+    def _inputs(self, channels: Array, *by_head: Array) -> DeltaInputs:
+        heads = self.setup.config.delta_heads
+        if len(by_head) == 1:  # for each key head, its strengths and then its steps
+            by_head = tuple(map(heads.joined, jnp.split(heads.parted(by_head[0], heads.count), 2, axis=-1)))
+        strengths, steps = by_head
+        rate, bias = self.held["delta_rate"].get_value(), self.held["delta_step_bias"].get_value()
+        return DeltaInputs(channels, rate * jax.nn.softplus(steps + bias), jax.nn.sigmoid(strengths))
+
     def __call__(self, x: Hidden, state: DeltaState, trip: Trip, seen: Activations) -> tuple[Hidden, DeltaState]:
-        heads, held, tokens = self.setup.config.delta_heads, self.held, x.shape[:-1]
-        channels, gates, *by_head = project(
-            self.setup, x, **{role: held[role] for role in DELTA_INPUTS if role in held}
-        )
-        if "delta_strength_step" in held:
-            by_head = [heads.joined(each) for each in jnp.split(heads.parted(by_head[0], heads.count), 2, axis=-1)]
-        rate, bias, filters = (held[role].get_value() for role in ("delta_rate", "delta_step_bias", "delta_filters"))
-        inputs = DeltaInputs(channels, rate * jax.nn.softplus(by_head[1] + bias), jax.nn.sigmoid(by_head[0]))
-        inputs, filters = jax.tree.map(trip.padding_last, inputs), filters.T.astype(jnp.float32)
+        heads, held = self.setup.config.delta_heads, self.held
+        inward = {role: held[role] for role in DELTA_INPUTS if role in held}
+        channels, gates, *by_head = project(self.setup, x, **inward)
+        inputs = jax.tree.map(trip.padding_last, self._inputs(channels, *by_head))
+        filters = held["delta_filters"].get_value().T.astype(jnp.float32)
         found, state = self.setup.partition.recur(heads, inputs, filters, state, trip.places)
-        hidden = lax.collapse(self.norm(trip.as_given(found).reshape(*tokens, -1, heads.value_size)), -2) * jax.nn.silu(
-            gates
-        )
-        # Users see the heads in transformers' order.
-        in_order = seen("heads", heads.parted(hidden, heads.count).reshape(*tokens, -1, heads.value_size))
-        hidden = seen("mixer_hidden", heads.joined(in_order.reshape(*tokens, heads.count, -1)))
-        return project(self.setup, hidden, delta_output=held["delta_output"])[0], state
+        each_head = *x.shape[:-1], -1, heads.value_size
+        hidden = self.norm(trip.as_given(found).reshape(each_head)).reshape(gates.shape) * jax.nn.silu(gates)
+        parted = heads.parted(hidden, heads.count)  # users see the heads in transformers' order
+        hidden = heads.joined(seen("heads", parted.reshape(each_head)).reshape(parted.shape))
+        return project(self.setup, seen("mixer_hidden", hidden), delta_output=held["delta_output"])[0], state

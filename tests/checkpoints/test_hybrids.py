@@ -127,11 +127,21 @@ def test_quantized_folders_stay_packed(tmp_path, config, scheme):
 
 
 def test_layers_in_any_pattern_are_written_and_read(tmp_path, hybrid):
-    delta = replace(hybrid.config.delta, layers=(1,))
-    moejax.init(replace(hybrid.config, delta=delta)).save(tmp_path / "model.gguf")
+    delta = replace(hybrid.config.delta, layers=[1, 1])
+    lm = moejax.init(replace(hybrid.config, delta=delta, head_size=88, rotary_size=30))  # 30 / 88 * 88 < 30
+    lm.save(tmp_path / "model.gguf")
+    lm.save(tmp_path / "folder", "safetensors")
     checkpoint = open_checkpoint(tmp_path / "model.gguf")
-    assert checkpoint.config.delta == delta
+    assert checkpoint.config == open_checkpoint(tmp_path / "folder").config == lm.config
     assert list(checkpoint.metadata["qwen35moe.attention.recurrent_layers"].value) == [False, True, False]
+
+
+def test_a_head_that_would_grow_without_end_is_refused(tmp_path):
+    def with_logarithms(writer, tensors):
+        tensors["blk.0.ssm_a"] = np.ones(12, "f").view(np.uint8), (12,), "F32"
+
+    with pytest.raises(CheckpointError, match=r"blk\.0\.ssm_a must be negative"):
+        moejax.load(write_hybrid_gguf(tmp_path / "model.gguf", QWEN35 | TINY, edit=with_logarithms))
 
 
 def test_a_draft_head_alone_is_refused_and_never_chosen(tmp_path):
@@ -157,6 +167,7 @@ def test_a_draft_head_alone_is_refused_and_never_chosen(tmp_path):
         ({"linear_conv_kernel_dim": 3}, r"conv1d\.weight has shape"),
         ({"partial_rotary_factor": 0.1}, "rotary_size must be even"),
         ({"partial_rotary_factor": float("nan")}, "partial_rotary_factor must"),
+        ({"head_dim": -(10**400)}, "head_dim must"),
         ({"attn_output_gate": False}, "attn_output_gate is False"),
     ],
 )

@@ -78,10 +78,17 @@ def test_a_cancelled_request_leaves_nothing_behind(hybrid):
     assert_as_if_cold(*answered(engine, ask(short), ask(long[:500]), ask(long[:600])))
 
 
+def test_a_server_without_room_for_its_snapshots_is_refused_as_it_starts(hybrid, monkeypatch):
+    monkeypatch.setattr(snapshots, "_FEWEST", 10**9)
+    monkeypatch.setattr(snapshots, "_MOST", 10**9)
+    with pytest.raises(moejax.MoejaxError, match=r"snapshots.*fewer slots"):
+        new_engine(hybrid, 2, interactive=True)
+
+
 def test_snapshots_are_bounded_and_the_most_useful_stay(hybrid, monkeypatch):
     monkeypatch.setattr(snapshots, "_BUDGET_BYTES", 0)
-    engine, said = new_engine(hybrid, 2, interactive=True), [*prompts(200)[0], END]
+    engine, said = new_engine(hybrid, 2, interactive=True), [*prompts(900)[0], END]
     for turn in prompts(10, 11, 12):
         said += [*turn, END]
         answered(engine, ask([*said, START, 9]))
-    assert [list(seat.snapshots) for seat in engine._seats] == [[201, len(said)], []]
+    assert [list(seat.snapshots) for seat in engine._seats] == [[901, len(said)], []]

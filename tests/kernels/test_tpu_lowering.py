@@ -45,7 +45,7 @@ def test_every_kernel(chip, model, name, tokens):
     assert_lowers_well(chip, outline_of(model, "Q4_K_M"), name, tokens)
 
 
-@pytest.mark.parametrize("tokens", [1, 2048])
+@pytest.mark.parametrize("tokens", [pytest.param(1, marks=pytest.mark.exhaustive), 2048])
 def test_the_whole_80b_steps_on_4_chips(chip, tokens):
     text = assert_lowers_well(chip, outline_of("next-80b", "Q4_K_M", None), "step", tokens, count=4)
     assert "mhlo.num_partitions = 4" in text
