@@ -134,12 +134,23 @@ class MeshPartition(MeshHolding):
     def recur(
         self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places
     ) -> tuple[Array, DeltaState]:
+        """A device's rows of the matrices are not its heads', so each takes all the channels, and picks its own."""
         parts = self.splits.devices if self.splits.recurrent_heads else 1
-        channels, filters = (lax.collapse(heads.parted_channels(x, parts), -2) for x in (inputs.channels, filters))
-        inputs = DeltaInputs(channels, *(lax.collapse(heads.parted(gates, parts), -2) for gates in inputs[1:]))
-        recur = partial(Partition.recur, self, replace(heads, count=heads.count // parts))
-        values, state = self._mix(recur, state, True, places, (inputs, _BY_HEAD), (filters, P(None, EXPERT)))
-        return heads.joined(values.reshape(*values.shape[:2], parts, -1)), state
+
+        def own(parted: Array) -> Array:
+            return lax.dynamic_index_in_dim(parted, lax.axis_index(EXPERT) % parts, parted.ndim - 2, keepdims=False)
+
+        def recur(inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places) -> Any:
+            channels, filters = (own(heads.parted_channels(x, parts)) for x in (inputs.channels, filters))
+            inputs = DeltaInputs(channels, *(own(heads.parted(gates, parts)) for gates in inputs[1:]))
+            values, state = Partition.recur(
+                self, replace(heads, count=heads.count // parts), inputs, filters, state, places
+            )
+            if heads.alternate and parts > 1:  # nor are its columns of the last matrix
+                values = own(heads.joined(every := lax.all_gather(values, EXPERT, axis=2)).reshape(every.shape))
+            return values, state
+
+        return self._mix(recur, state, True, places, (inputs, P(DATA)), (filters, P()))
 
     def project_by_expert(self, x: Array, weights: Weights, ids: Array, slots: Slots) -> dict[str, Array]:
         whole = P(self._batch_axis(len(x)))

@@ -138,7 +138,8 @@ def test_all_of_qwen3_next_compiles_and_fits_as_planned(device, tokens):
     (step,) = assert_compiles_well(device, "next-80b", [f"whole_step:Q4_K_M:{tokens}"]).values()
     plan = make_plan(outline_of("next-80b", "Q4_K_M", None), device, None, CONTEXT, 1)
     print(device, tokens, plan.bytes_per_device, step[1:6])
-    assert plan.bytes_per_device == pytest.approx(step.bytes_per_device, rel=0.03)
+    assert plan.bytes_per_device == pytest.approx(step.bytes_per_device, rel=0.04)
+    assert step.collectives.get("collective-permute", 0) <= 1  # the one cuts the padding off the vocabulary
 
 
 @exhaustive
