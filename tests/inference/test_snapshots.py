@@ -27,6 +27,7 @@ def assert_as_if_cold(*replies):
         assert [score.logprob for score in scores] == pytest.approx(want[-len(scores) :], abs=2e-4)
 
 
+@pytest.mark.slow
 def test_a_chats_third_turn_feeds_only_the_last_exchange(tmp_path, data_folder):
     """Qwen3.5's template ends a prompt with `<think>`, and drops that from the next."""
     vocabulary = *byte_vocabulary(300), (data_folder / "Qwen3.5-4B.jinja").read_text()
@@ -44,7 +45,7 @@ def test_a_chats_third_turn_feeds_only_the_last_exchange(tmp_path, data_folder):
     )
 
 
-@pytest.mark.parametrize("look_ahead", [False, True])
+@pytest.mark.parametrize("look_ahead", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(("end", "cached"), [([END], [0, 301, 322]), ([], [0, 256, 256])], ids=["messages", "text"])
 def test_turns_that_share_a_system_prompt(hybrid, look_ahead, end, cached):
     engine, (system, first, second) = new_engine(hybrid, 2, interactive=True), prompts(300, 20, 25)

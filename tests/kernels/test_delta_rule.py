@@ -104,6 +104,7 @@ def test_thousands_of_tokens_with_a_long_run_of_one(kernels, rng, scale):
     assert nmse(*(each.reshape(3000, -1, VALUE) for each in (got, expected(cut(inputs, 0)))), axis=(0, 2)).max() < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_gradients_are_those_of_the_recurrent_form_even_where_a_head_forgets_at_once(rng, backend):
     inputs, probe = random_inputs(rng, 70), rng.normal(size=(70, HEADS * GROUP * VALUE)).astype("f")

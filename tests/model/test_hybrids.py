@@ -61,7 +61,7 @@ def test_prompts_of_any_length_decode_as_the_equations_say(placed):
         assert reply.logprobs == pytest.approx(want[np.arange(len(want)), reply.token_ids], abs=2e-4)
 
 
-@slow
+@exhaustive
 def test_gradients_reach_every_new_tensor(placed):
     """Against the equations' own slope, along a random direction in all of them at once."""
     tensors, rng = placed.tensors(r"ssm_|shexp|attn_(qkv|gate|q\.)|post_"), np.random.default_rng(0)
@@ -77,6 +77,7 @@ def test_gradients_reach_every_new_tensor(placed):
     assert slope == pytest.approx((value(1e-7) - value(-1e-7)) / 2e-7, rel=1e-3)
 
 
+@slow
 def test_the_points_are_those_of_the_equations_and_can_be_edited(hybrid):
     seen = {}
 
@@ -102,6 +103,7 @@ def test_tensors_are_as_transformers_has_them_both_ways(hybrid):
     assert nmse(hybrid.replace(tensors).logits(IDS), WANT) < 1e-10
 
 
+@slow
 def test_an_adapters_factors_follow_its_weights_order(hybrid):
     adapted = with_random_adapter(hybrid, lambda layer, role: layer == 0 and "delta" in role)[0]
     factors = adapted.tensors("lora")
@@ -147,7 +149,7 @@ def test_a_lora_learns_and_is_saved(hybrid, hybrid_file, tmp_path):
     assert nmse(moejax.load(hybrid_file, adapter=tmp_path / "lora.gguf").logits(ids), tuned.logits(ids)) < 1e-10
 
 
-@slow
+@exhaustive
 def test_training_from_scratch_keeps_every_head_decaying(hybrid):
     lm = moejax.init(replace(hybrid.config, family="qwen3next", rope_sections=()), tokenizer="bytes")
     tuned = moejax.finetune(

@@ -74,7 +74,7 @@ def test_transformers_and_peft_read_ours_and_we_theirs(exchange, name):
     assert min(nmse(lm.logits(FEW), answers[f"{key} {name}"]) for key in ("our", "their")) > 1e-4
 
 
-@pytest.mark.parametrize("family", EACH)
+@pytest.mark.parametrize("family", ["3.5", *(pytest.param(name, marks=exhaustive) for name in ("next", "dense"))])
 def test_mlx_folders(tmp_path, family):
     """In groups of 64, which for Qwen3.5 move with their heads."""
     config = FAMILIES[family] | {"num_hidden_layers": 4, "decoder_sparse_step": 1, "mlp_only_layers": []}

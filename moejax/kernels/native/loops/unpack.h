@@ -96,12 +96,13 @@ ALWAYS_INLINE void decode_scales(const Description& is, const uint32_t* words, F
   for (int g = 0; g < Groups; ++g) offsets[g] = scales[g] * float(-is.zero_point);
 }
 
-// Four weights of each row, one in each byte, from a plane of Width bits.
-template <int Width>
+// Four weights of each row, one in each byte, from a plane of Width bits. They are moved to bit Lowest.
+template <int Width, int Lowest = 0>
 ALWAYS_INLINE Words plane_step(const uint32_t* plane, int block, int step) {
   constexpr int kSlots = 8 / Width;
   const Words words = load<Words>(plane + (block * Width + step / kSlots) * kTileRows);
-  return words >> (step % kSlots * Width) & kEveryByte * ((1u << Width) - 1);
+  const int shift = step % kSlots * Width - Lowest;
+  return (shift < 0 ? words << -shift : words >> shift) & kEveryByte * ((1u << Width) - 1) << Lowest;
 }
 
 // Every coding unpacks a block of 32 weights, for kRowVectors * kLanes rows, to unsigned bytes.
@@ -120,7 +121,7 @@ ALWAYS_INLINE void unpack_linear(const Matrices&, SpanWords span, int block, Blo
   constexpr int kLow = Bits >= 8 ? 8 : Bits >= 4 ? 4 : Bits >= 2 ? 2 : 1;
   for_each_step(span, bytes, [&](SpanWords rows, int s) {
     Words codes = plane_step<kLow>(rows.codes, block, s);
-    if constexpr (Bits > kLow) codes |= plane_step<Bits - kLow>(rows.codes + kLow * kSpanBlocks * kTileRows, block, s) << kLow;
+    if constexpr (Bits > kLow) codes |= plane_step<Bits - kLow, kLow>(rows.codes + kLow * kSpanBlocks * kTileRows, block, s);
     return codes;
   });
 }
