@@ -90,9 +90,10 @@ def _packed_types(config: ModelConfig, given: Mapping[WeightName, Any], quantize
 
 
 def _partition_for(old: Partition, outline: Outline) -> Partition:
-    """On a mesh, matrices that no longer divide are replicated."""
-    possible = outline.splits(old.kernels.backend, old.splits.devices).roles | {"embedding", "head"}
-    return replace(old, splits=replace(old.splits, roles=old.splits.roles & possible))
+    """On a mesh, matrices and states that no longer divide are replicated."""
+    possible = outline.splits(old.kernels.backend, old.splits.devices)
+    roles, heads = old.splits.roles & (possible.roles | {"embedding", "head"}), old.splits.recurrent_heads
+    return replace(old, splits=replace(old.splits, roles=roles, recurrent_heads=heads and possible.recurrent_heads))
 
 
 @dataclass(frozen=True)

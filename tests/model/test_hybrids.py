@@ -123,6 +123,19 @@ def test_the_config_follows_replaced_layers_and_heads(hybrid):
         hybrid.replace({"blk.0.ssm_a": np.zeros(5)})
 
 
+@exhaustive
+def test_fewer_heads_than_a_mesh_can_share(placed):
+    """The first three key heads of four, with their value heads."""
+    values = np.arange(9 * 16)
+    channels = np.concatenate([np.arange(48), 64 + np.arange(48), 128 + values])
+    rows = {"attn_qkv": channels, "ssm_conv1d": channels, "attn_gate": values, "ssm_out": np.s_[:, values]}
+    rows |= dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt.bias"), np.arange(9))
+    cut = {f"blk.{layer}.{name}": VALUES[f"blk.{layer}.{name}"][own] for layer in (0, 2) for name, own in rows.items()}
+    fewer = placed.replace({name + ".weight" * (own.ndim > 1): own for name, own in cut.items()})
+    config = CONFIG | {"linear_num_key_heads": 3, "linear_num_value_heads": 9}
+    assert nmse(fewer.logits(IDS), forward(config, VALUES | cut, IDS)) < 1e-10
+
+
 @slow
 def test_pruning_and_routing_leave_the_shared_expert_alone(hybrid):
     gone = [(layer, expert) for layer in range(3) for expert in (0, 4)]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import moejax
 from moejax.checkpoints.presets import PRESETS, q4_k_m
+from moejax.model.weights import DELTA_ROLES
 from moejax.parallel.placement import expert_slots
 
 VOCABULARY, HEADS = {"embedding", "head"}, {"query", "output"}
@@ -26,7 +27,7 @@ VOCABULARY, HEADS = {"embedding", "head"}, {"query", "output"}
 def test_the_235b_is_split_where_its_shapes_allow(devices, roles, cached_heads):
     """It has 64 heads of 128 and 4 key heads. On 64 devices, one head is half a block of the output's columns."""
     splits = q4_k_m(PRESETS["235b"]).splits("tpu", devices)
-    assert splits.roles - {"gate", "up", "down"} == roles
+    assert splits.roles - {"gate", "up", "down", *DELTA_ROLES} == roles
     assert splits.cached_heads(4) == cached_heads
 
 
