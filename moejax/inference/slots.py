@@ -6,7 +6,6 @@ any lengths share a step with little padding.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int32
 
+from moejax.inference.programs import run_program
 from moejax.inference.runner import Runner
 from moejax.inference.step import Row, States, Step, as_table
 from moejax.model.activations import NOTHING, Observer
@@ -29,15 +29,13 @@ def rows_of(slot: int, start: int, ids: Int32[np.ndarray, " tokens"], experts_pe
     ]
 
 
-@partial(jax.jit, static_argnums=3, donate_argnums=0)
-def _copied(layers: Any, source: Array, target: Array, sharding: Any) -> Any:
-    return jax.lax.with_sharding_constraint(jax.tree.map(lambda a: a.at[target].set(a[source]), layers), sharding)
+def _copied(slots: tuple[Array, Array], layers: States) -> States:
+    source, target = slots
+    return jax.tree.map(lambda array: array.at[target].set(array[source]), layers)
 
 
-@partial(jax.jit, static_argnums=2, donate_argnums=0)
-def _filled(layers: Any, smaller: Any, sharding: Any) -> Any:
-    filled = jax.tree.map(lambda new, old: new.at[tuple(map(slice, old.shape))].set(old), layers, smaller)
-    return jax.lax.with_sharding_constraint(filled, sharding)
+def _filled(smaller: States, layers: States) -> States:
+    return jax.tree.map(lambda new, old: new.at[tuple(map(slice, old.shape))].set(old), layers, smaller)
 
 
 def _irreversible(layers: States) -> States:
@@ -49,14 +47,13 @@ def _taken(layers: States, slot: Array) -> States:
     return jax.tree.map(lambda array: array[slot], layers)
 
 
-@partial(jax.jit, static_argnums=3, donate_argnums=0)
-def _restored(layers: States, snapshot: States, slot: Array, sharding: Any) -> States:
+def _restored(given: tuple[States, Array], layers: States) -> States:
+    snapshot, slot = given
+
     def put(kept: Array | None, whole: Any) -> Any:
         return whole if kept is None else whole.at[slot].set(kept)
 
-    return jax.lax.with_sharding_constraint(
-        jax.tree.map(put, snapshot, layers, is_leaf=lambda node: node is None), sharding
-    )
+    return jax.tree.map(put, snapshot, layers, is_leaf=lambda node: node is None)
 
 
 def doublings(most: int) -> list[int]:
@@ -89,10 +86,14 @@ class Slots:
         self._cache = replace(self._cache, layers=step.states)
         return step
 
-    def copy(self, source: int, target: int) -> None:
-        sharding = self._runner.partition.shardings_of(self._cache.layers)
-        layers = run_watched(_copied, self._cache.layers, np.int32(source), np.int32(target), sharding)
+    def _change(self, function: Callable[[Any, States], States], given: Any) -> None:
+        """In place."""
+        partition, layers = self._runner.partition, self._cache.layers
+        layers = run_program(partition, function, given, layers, shardings=partition.shardings_of(layers), donated=(0,))
         self._cache = replace(self._cache, layers=layers)
+
+    def copy(self, source: int, target: int) -> None:
+        self._change(_copied, (np.int32(source), np.int32(target)))
 
     @property
     def irreversible_bytes(self) -> int:
@@ -103,13 +104,10 @@ class Slots:
         return run_watched(_taken, _irreversible(self._cache.layers), np.int32(slot))
 
     def restore(self, slot: int, snapshot: States) -> None:
-        sharding = self._runner.partition.shardings_of(self._cache.layers)
-        layers = run_watched(_restored, self._cache.layers, snapshot, np.int32(slot), sharding)
-        self._cache = replace(self._cache, layers=layers)
+        self._change(_restored, (snapshot, np.int32(slot)))
 
     def grown(self, tokens: int) -> "Slots":
         """With room for so many tokens in each slot, and all that these hold."""
         grown = Slots(self._runner, self.count, tokens, self._observer)
-        sharding = self._runner.partition.shardings_of(self._cache.layers)
-        grown._cache = replace(grown._cache, layers=_filled(grown._cache.layers, self._cache.layers, sharding))
+        grown._change(_filled, self._cache.layers)
         return grown
