@@ -13,6 +13,7 @@ from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.selection import select_files
 from moejax.quant import dequantize
 from tests.support import schemes
+from tests.support.hybrid_folders import write_hybrid_folder
 from tests.support.hybrids import (
     FAMILIES,
     NEXT,
@@ -20,7 +21,6 @@ from tests.support.hybrids import (
     TINY,
     in_transformers_order,
     joined,
-    write_hybrid_folder,
     write_hybrid_gguf,
 )
 

@@ -9,12 +9,12 @@ from safetensors.numpy import save_file
 import moejax
 from tests.support import peers
 from tests.support.exports import with_random_adapter
+from tests.support.hybrid_folders import write_hybrid_folder
 from tests.support.hybrids import (
     FAMILIES,
     TINY,
     hybrid_values,
     long_ids,
-    write_hybrid_folder,
     write_hybrid_gguf,
 )
 from tests.support.numpy_model import forward
