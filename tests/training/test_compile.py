@@ -15,11 +15,12 @@ def test_two_layers_compile_with_the_kernels(device):
 
 
 @pytest.mark.parametrize(
-    ("devices", "model", "gibibytes", "programs"),
-    [("a100", "30b", 39.4, 9), ("h100:4", "235b", 79.2, 9), ("h100", "3.5-35b", 79.2, 17)],
+    ("devices", "model", "gibibytes", "mixers"),
+    [("a100", "30b", 39.4, 1), ("h100:4", "235b", 79.2, 1), ("h100", "3.5-35b", 79.2, 2)],
 )
-def test_the_whole_model_fits_in_what_jax_takes_by_default(devices, model, gibibytes, programs):
+def test_the_whole_model_fits_in_what_jax_takes_by_default(devices, model, gibibytes, mixers):
     (step,) = compile_for(devices, model, ["whole_lora_step:Q4_K_M:2048"]).values()
     print(devices, model, step[1:5])
     assert step.bytes_per_device < 0.75 * gibibytes * 2**30
-    assert step.programs == programs
+    # The two ends; for each mixer, the two layers of Q4_K_M forward and back, and three programs of the optimizer.
+    assert step.programs == 2 + mixers * (2 * 2 + 3)
