@@ -1,7 +1,7 @@
 """Measuring a model on a text."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,25 +16,32 @@ from moejax.api.language_model import LanguageModel, require_model, require_voca
 from moejax.errors import MoejaxError
 from moejax.kernels import NO_EXPERT
 from moejax.model.inputs import as_array
+from moejax.text import Tokenizer
 from moejax.text.corpus import read_corpus, split_into_chunks
 
 Text = str | os.PathLike[str] | Sequence[int] | Int[ArrayLike, " tokens"]
-_CONTEXT = 512
+CONTEXT = 512
+
+
+def ids_of(text: Text, tokenizer: Callable[[], Tokenizer]) -> tuple[list[int], Int[np.ndarray, " tokens"]]:
+    """What each chunk of it begins with, and its tokens."""
+    beginning, ids = [], text
+    if isinstance(text, str | os.PathLike):
+        corpus = text if isinstance(text, str) else read_corpus(Path(text))
+        beginning, ids = tokenizer().encode(""), tokenizer().encode(corpus.removesuffix("\n"), parse_special=False)
+    ids = as_array(ids, "the text")
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu") or (ids >= 2**31).any():
+        raise MoejaxError(f"a text is a str, a Path to a UTF-8 file, or a list of token ids, not {text!r:.60}")
+    return beginning, ids
 
 
 def chunks_of(
     lm: LanguageModel, text: Text, context: int | None, chunks: int | None, keep_rest: bool = False
 ) -> list[Int[np.ndarray, " tokens"]]:
     """Unless a context is given, a short text is one chunk."""
-    beginning, ids = [], text
-    if isinstance(text, str | os.PathLike):
-        corpus = text if isinstance(text, str) else read_corpus(Path(text))
-        beginning, ids = lm.tokenizer.encode(""), lm.tokenizer.encode(corpus.removesuffix("\n"), parse_special=False)
-    ids = as_array(ids, "the text")
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu") or (ids >= 2**31).any():
-        raise MoejaxError(f"a text is a str, a Path to a UTF-8 file, or a list of token ids, not {text!r:.60}")
+    beginning, ids = ids_of(text, lambda: lm.tokenizer)
     if context is None:
-        context = min(_CONTEXT, lm.context or lm.config.max_positions, max(4, len(ids)))
+        context = min(CONTEXT, lm.context or lm.config.max_positions, max(4, len(ids)))
     return split_into_chunks(ids, context, chunks, beginning, keep_rest)
 
 

@@ -1,20 +1,23 @@
 """Making a GGUF file, and the importance that guides it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from moejax.api.analysing import Text, chunks_of
+from moejax.api.calibrating import CALIBRATION_TOKENS, as_texts, quantize_calibrated, walk_of
 from moejax.api.language_model import LanguageModel, require_model
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.imatrix_file import Imatrix
+from moejax.compress.budget import candidates, parse_size
 from moejax.compress.imatrix import measure_importance
 from moejax.compress.queue import CHUNK_WEIGHTS
-from moejax.compress.recipe import REQUANTIZING, make_recipe, preset_named
+from moejax.compress.recipe import REQUANTIZING, Recipe, file_type, make_recipe, require_one_request
 from moejax.compress.report import QuantizeReport
-from moejax.compress.to_gguf import write_gguf
-from moejax.errors import require_integer
-from moejax.quant.mixes import MIXES
+from moejax.compress.to_gguf import GGUFWriting
+from moejax.compress.type_plan import read_plan
+from moejax.errors import MoejaxError, require_integer
 
 
 def imatrix(lm: LanguageModel, text: Text, *, context: int | None = None, chunks: int | None = None) -> Imatrix:
@@ -33,8 +36,12 @@ def imatrix(lm: LanguageModel, text: Text, *, context: int | None = None, chunks
 def quantize(
     source: str | os.PathLike[str] | LanguageModel,
     output: str | os.PathLike[str],
-    preset: str,
+    preset: str | None = None,
     *,
+    size: int | str | None = None,
+    types: Mapping[str, str] | str | os.PathLike[str] | None = None,
+    calibration: Text | Sequence[Text] | None = None,
+    calibration_tokens: int = CALIBRATION_TOKENS,
     imatrix: Imatrix | str | os.PathLike[str] | None = None,
     tensor_types: Mapping[str, str] | None = None,
     allow_requantize: bool = False,
@@ -45,8 +52,15 @@ def quantize(
 ) -> QuantizeReport:
     """Writes a GGUF file, from whatever `load` opens or from a loaded model as it is now.
 
+    Give one of `preset`, `size` and `types`.
+
     Args:
         preset: one of llama-quantize's, such as "Q4_K_M" or "IQ3_XXS", or "BF16", "F16" or "F32".
+        size: the most bytes that the file may have, or such as "12GB". Types are then chosen by measurement.
+        types: an earlier report's `types`, or a JSON file of them.
+        calibration: a text as `imatrix` takes it, or a list of texts. Rounding errors are compensated for what each
+            matrix sees of them, and the same call resumes one that was stopped.
+        calibration_tokens: the most that are used, in equal shares from the texts.
         imatrix: from `moejax.imatrix`, or a file in either of llama.cpp's forms.
         tensor_types: overrides, from a regular expression for GGUF's names to a type. The first that matches wins.
         allow_requantize: convert weights that are quantized already, which adds a second error to the first.
@@ -54,7 +68,10 @@ def quantize(
         threads, chunk_weights: how the work is shared out. Neither changes the file.
         dry_run: only report the types and sizes.
     """
-    preset = preset_named(preset)
+    require_one_request(preset, size, types, calibrated := calibration is not None)
+    if calibrated and imatrix is not None:
+        raise MoejaxError("calibration measures all that an imatrix holds, and more; give only one of them")
+    budget = None if size is None else parse_size("size", size)
     require_integer("chunk_weights", chunk_weights, 1, 1 << 30)
     for name, value, most in [("threads", threads, 1024), ("the size of a part", split_bytes, 1 << 60)]:
         if value is not None:
@@ -62,21 +79,28 @@ def quantize(
     if imatrix is not None and not isinstance(imatrix, Imatrix):
         imatrix = Imatrix.load(imatrix)
     checkpoint = source._checkpoint() if isinstance(source, LanguageModel) else open_checkpoint(source)
-    recipe = make_recipe(checkpoint, preset, imatrix, tensor_types, None if allow_requantize else REQUANTIZING)
-    labels = {"general.file_type": MIXES[preset].file_type}
+    if types is not None:
+        wanted: Any = read_plan(checkpoint, types)
+    else:
+        wanted = {name: own[0] for name, own in candidates(checkpoint).items()} if budget else str(preset)
+    recipe = make_recipe(checkpoint, wanted, imatrix, tensor_types, None if allow_requantize else REQUANTIZING, calibrated)
+    path, labels = Path(output).expanduser(), {}
     if imatrix:
-        labels |= {
-            "quantize.imatrix.entries_count": len(imatrix.entries),
-            "quantize.imatrix.chunks_count": imatrix.chunks,
-        }
-    return write_gguf(
-        checkpoint,
-        recipe,
-        Path(output).expanduser(),
-        labels=labels,
-        sources=imatrix._files if imatrix else (),
-        split_bytes=split_bytes or 0,
-        threads=threads,
-        chunk_weights=chunk_weights,
-        dry_run=dry_run,
-    )
+        labels = {"quantize.imatrix.entries_count": len(imatrix.entries), "quantize.imatrix.chunks_count": imatrix.chunks}
+
+    def writing(recipe: Recipe) -> GGUFWriting:
+        return GGUFWriting(
+            checkpoint,
+            recipe,
+            path,
+            labels={"general.file_type": file_type(checkpoint, recipe)} | labels,
+            sources=imatrix._files if isinstance(imatrix, Imatrix) else (),
+            split_bytes=split_bytes or 0,
+            threads=threads,
+            chunk_weights=chunk_weights,
+        )
+
+    if calibrated:
+        walk = walk_of(checkpoint, as_texts(calibration), calibration_tokens)
+        return quantize_calibrated(walk, recipe, budget, path, writing, dry_run)
+    return writing(recipe).report(written=False) if dry_run else writing(recipe).write()

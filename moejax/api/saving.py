@@ -16,7 +16,7 @@ from moejax.checkpoints.peft_writer import write_peft
 from moejax.checkpoints.saving import save_model
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
-from moejax.compress.to_gguf import write_gguf
+from moejax.compress.to_gguf import GGUFWriting
 from moejax.errors import MoejaxError, require_one_of
 from moejax.model import Decoder
 from moejax.parallel.job import wait_for_all
@@ -70,7 +70,7 @@ def save(
     elif format == "gguf":
         recipe = make_recipe(now, None, refusal=None if allow_requantize else _GGUF_LACKS_IT)
         label = now.metadata.get("general.file_type")
-        write_gguf(now, recipe, path, labels={"general.file_type": label and label.value})
+        GGUFWriting(now, recipe, path, labels={"general.file_type": label and label.value}).write()
         wait_for_all()
     else:
         save_model(path, model, now)

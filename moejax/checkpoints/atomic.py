@@ -1,5 +1,6 @@
 """Small files that appear whole or not at all. In a job, only process 0 writes them."""
 
+import fcntl
 import json
 import os
 import secrets
@@ -10,7 +11,7 @@ from typing import Any, BinaryIO
 
 import jax
 
-from moejax.errors import CheckpointError
+from moejax.errors import CheckpointError, MoejaxError
 
 
 @contextmanager
@@ -46,6 +47,22 @@ def require_unused(folder: Path) -> None:
     """What a killed process left half written does not count."""
     if folder.exists() and (not folder.is_dir() or any(".partial-" not in path.name for path in folder.iterdir())):
         raise CheckpointError(f"{folder} exists already, and nothing is overwritten; remove it or choose another name")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Under a name that `require_unused` overlooks.
+        handle = os.open(folder / ".partial-lock", os.O_CREAT | os.O_WRONLY)
+    except OSError as error:
+        raise MoejaxError(f"cannot write {folder}: {error.strerror}") from error
+    with open(handle, "wb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise MoejaxError(f"another process is running in {folder}") from None
+        yield
 
 
 def claim_folder(manifest: Path, version: int, facts: dict[str, Any]) -> None:

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import gguf
 import jax
 import numpy as np
-from gguf import GGUFValue, GGUFValueType
+from gguf import GGUFValue, GGUFValueType, WriterState
 
 from moejax.checkpoints.disk import flush, require_space, write_at
 from moejax.errors import CheckpointError
@@ -49,43 +50,62 @@ def require_writable(path: Path, sources: Iterable[Path]) -> None:
     raise CheckpointError(f"{path} exists and is not a GGUF file, so it is not replaced; choose another name")
 
 
+def _padded(size: int) -> int:
+    return gguf.GGUFWriter.ggml_pad(size, gguf.GGUF_DEFAULT_ALIGNMENT)
+
+
+def padded_bytes(type_name: str, shape: tuple[int, ...]) -> int:
+    return _padded(stored_bytes(type_name, shape))
+
+
 class GGUFOutput:
     def __init__(self, path: Path, metadata: Mapping[str, GGUFValue], table: Table, split_bytes: int = 0) -> None:
-        self._path, self._writer = path, gguf.GGUFWriter(None, "")
-        self._writer.kv_data = [{key: entry for key, entry in metadata.items() if entry.value != []}]
-        self._writer.split_max_size = split_bytes
+        self._path, writer = path, gguf.GGUFWriter(None, "")
+        writer.kv_data = [{key: entry for key, entry in metadata.items() if entry.value != []}]
+        writer.split_max_size = split_bytes
         for name, (type_name, shape) in table.items():
             kind = gguf.GGMLQuantizationType[type_name]
-            self._writer.add_tensor_info(name, shape, np.dtype(np.float32), stored_bytes(type_name, shape), kind)
-        self._writer.split_max_size = 0  # or it complains of a model that fits in one part
-        self.paths = self._writer.format_shard_names(path)
-        self.size = sum(stored_bytes(*entry) for entry in table.values())
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), stored_bytes(type_name, shape), kind)
+        writer.split_max_size = 0  # or it complains of a model that fits in one part
+        self.paths = writer.format_shard_names(path)
+        self._headers = [BytesIO() for _ in self.paths]
+        writer.fout, writer.state = self._headers, WriterState.EMPTY  # type: ignore[assignment]
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        self._places, self._ends = {}, []
+        for part, header, tensors in zip(self.paths, self._headers, writer.tensors, strict=True):
+            end = _padded(header.tell())
+            for name in tensors:
+                self._places[name], end = (part.name, end), end + padded_bytes(*table[name])
+            self._ends.append(end)
+        self.size = sum(self._ends)
 
-    def _lay_out(self, folder: Path) -> dict[str, tuple[Path, int]]:
-        """Writes the headers. Returns where each tensor starts."""
-        writer, places = self._writer, {}
-        try:
-            writer.write_header_to_file(folder / self._path.name)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        finally:
-            writer.close()
-        for final, tensors in zip(self.paths, writer.tensors, strict=True):
-            end = writer.ggml_pad((part := folder / final.name).stat().st_size, writer.data_alignment)
-            for name, tensor in tensors.items():
-                places[name], end = (part, end), end + writer.ggml_pad(tensor.nbytes, writer.data_alignment)
+    @property
+    def layout(self) -> list[tuple[str, int]]:
+        """Each tensor's part, and where it starts."""
+        return list(self._places.values())
+
+    def _lay_out(self, folder: Path) -> None:
+        """Tensors that are there already stay."""
+        folder.mkdir(exist_ok=True)
+        taken = sum(512 * part.stat().st_blocks for part in folder.iterdir())
+        require_space(self._path, self.size - taken, self._path.parent)
+        for final, header, end in zip(self.paths, self._headers, self._ends, strict=True):
+            (part := folder / final.name).touch()
+            write_at(part, 0, np.frombuffer(header.getbuffer(), np.uint8))
             os.truncate(part, end)
-        return places
 
     @contextmanager
-    def opened(self) -> Iterator[Write]:
+    def opened(self, kept: Path | None = None) -> Iterator[Write]:
+        """The file grows in a temporary folder, or in one that is `kept` if the work stops."""
+
         def write(name: str, start: int, data: np.ndarray) -> None:
-            write_at(places[name][0], places[name][1] + start, data)
+            write_at(Path(folder, self._places[name][0]), self._places[name][1] + start, data)
 
         try:
-            require_space(self._path, self.size, self._path.parent)
-            with TemporaryDirectory(prefix=".moejax-partial-", dir=self._path.parent) as folder:
-                places = self._lay_out(Path(folder))
+            with nullcontext(kept) if kept else TemporaryDirectory("", ".moejax-partial-", self._path.parent) as folder:
+                self._lay_out(Path(folder))
                 yield write
                 flush(Path(folder, final.name) for final in self.paths)
                 for final in reversed(self.paths):

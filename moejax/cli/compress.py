@@ -2,7 +2,6 @@
 
 import json
 import operator
-import re
 import signal
 import sys
 from collections import Counter
@@ -15,12 +14,6 @@ from moejax.cli.options import Json, Loading, Model, keep_compiled_programs
 from moejax.errors import MoejaxError
 
 _FEW_TOKENS = 32
-
-
-def _parse_size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([KMG])B?", text.strip().upper())):
-        raise MoejaxError(f"--split is a size such as 500M or 40G, not {text!r:.60}")
-    return int(float(match[1]) * 1000 ** (1 + "KMG".index(match[2])))
 
 
 def _parse_overrides(given: list[str]) -> dict[str, str]:
@@ -36,8 +29,13 @@ def _parse_overrides(given: list[str]) -> dict[str, str]:
 def quantize(
     source: Model,
     output: Path,
-    preset: str,
+    preset: str | None = None,
     *,
+    size: str | None = None,
+    types: Path | None = None,
+    calibration: list[Path] | None = None,
+    calibration_tokens: int | None = None,
+    save_types: Path | None = None,
     imatrix: Path | None = None,
     tensor_type: list[str] | None = None,
     allow_requantize: bool = False,
@@ -47,11 +45,16 @@ def quantize(
     as_json: Json = False,
     hosts: Hosts = Hosts(),
 ) -> None:
-    """Write a GGUF file in one of llama-quantize's presets.
+    """Write a GGUF file in one of llama-quantize's presets, or with the best types for a size.
 
     Args:
         output: The GGUF file to write.
         preset: Such as Q4_K_M or IQ3_XXS; or BF16, F16 or F32.
+        size: In place of a preset, the largest file, such as 12GB or 7.5GiB. Needs --calibration.
+        types: In place of a preset, a plan from --save-types.
+        calibration: A UTF-8 text, for which rounding errors are compensated. Repeat it with several kinds of text.
+        calibration_tokens: The most that are used; 32,768 unless given.
+        save_types: Write the plan to this JSON file, in a dry run too.
         imatrix: From `moejax imatrix` or llama-imatrix.
         tensor_type: NAME=TYPE, where NAME is a regular expression for GGUF's names. May be repeated; the first wins.
         allow_requantize: Convert weights that are quantized already.
@@ -60,25 +63,36 @@ def quantize(
         dry_run: Only print the types and sizes.
     """
     import moejax
+    from moejax.api.calibrating import CALIBRATION_TOKENS
+    from moejax.compress.budget import parse_size
+    from moejax.compress.type_plan import require_plan_writable, write_plan
 
+    if save_types:
+        require_plan_writable(save_types, output)
     keep_compiled_programs()
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the partial file is removed
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up
     try:
         report = moejax.quantize(
             source,
             output,
             preset,
+            size=size,
+            types=types,
+            calibration=calibration,
+            calibration_tokens=CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens,
             imatrix=imatrix,
             tensor_types=_parse_overrides(tensor_type or []),
             allow_requantize=allow_requantize,
-            split_bytes=None if split is None else _parse_size(split),
+            split_bytes=None if split is None else parse_size("--split", split),
             threads=threads,
             dry_run=dry_run,
         )
     finally:
         signal.signal(signal.SIGTERM, before)
+    if save_types:
+        write_plan(save_types.expanduser(), report.types)
     if as_json:
-        print(json.dumps(asdict(report) | {"bytes": report.bytes}, default=str))
+        print(json.dumps(asdict(report) | {"types": report.types}, default=str))
         return
     for tensor in report.tensors if dry_run else ():
         print(f"{tensor.name:<32}{tensor.type:<9}{tensor.bytes / 1e6:>12,.2f} MB")

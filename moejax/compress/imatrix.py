@@ -11,13 +11,11 @@ from tqdm.auto import tqdm
 
 from moejax.checkpoints.gguf_names import label_of
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
+from moejax.compress.walk import INTO_MIXER, OUT_OF_MIXER
 from moejax.errors import MoejaxError
 from moejax.inference.runner import Runner
 from moejax.model import weight_shapes
 from moejax.model.activations import Activations, Observer
-from moejax.model.weights import DELTA_INPUTS
-
-_INTO_MIXER = " ".join(("query", "key", "value", *DELTA_INPUTS))
 
 
 def _squared_inputs(seen: Activations) -> dict[str, tuple[Array, Array]]:
@@ -30,7 +28,7 @@ def _squared_inputs(seen: Activations) -> dict[str, tuple[Array, Array]]:
         return squares(x).sum(axis=(0, 1))[None], seen.real.sum()[None]
 
     x = seen["mlp_in"]
-    found = {_INTO_MIXER: dense(seen["mixer_in"]), "output delta_output": dense(seen["mixer_hidden"])}
+    found = {" ".join(INTO_MIXER): dense(seen["mixer_in"]), " ".join(OUT_OF_MIXER): dense(seen["mixer_hidden"])}
     if "expert_ids" not in seen:
         return found | {"gate up": dense(x), "down": dense(seen["dense_hidden"])}
     if "shared_out" in seen:

@@ -16,6 +16,7 @@ from jaxtyping import Float
 from moejax.checkpoints.stored import StoredTensor
 from moejax.kernels.native.library import thread_count
 from moejax.quant import FORMATS, PackedWeight, Weight, dequantize
+from moejax.quant.compensate import Feedback, encode_compensated
 from moejax.quant.encode import Encoded, encode
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 
@@ -27,6 +28,8 @@ class Job(NamedTuple):
     type_name: str
     importance: Float[np.ndarray, "matrices columns"] | None
     write: Callable[[int, np.ndarray], None]  # bytes, from an offset into the packed tensor
+    only: int | None = None  # of its matrices
+    feedback: Feedback | None = None  # of that one's errors, in place of importance
 
 
 class Done(NamedTuple):
@@ -38,12 +41,15 @@ class Done(NamedTuple):
     squared_weights: float
 
 
-def convert(weight: Weight, type_name: str, importance: Float[np.ndarray, " columns"] | None = None) -> Encoded:
+def convert(weight: Weight, type_name: str, guide: Float[np.ndarray, " columns"] | Feedback | None = None) -> Encoded:
+    """A `guide` that is an array is each column's importance."""
     if isinstance(weight, PackedWeight) and weight.format.name == type_name:
         return Encoded(np.asarray(weight.planes[0]), 0, 0)
     values = np.asarray(dequantize(weight) if isinstance(weight, PackedWeight) else weight)
+    if isinstance(guide, Feedback):
+        return encode_compensated(values, FORMATS[type_name], guide)
     if type_name in FORMATS:
-        return encode(values, FORMATS[type_name], importance)
+        return encode(values, FORMATS[type_name], guide)
     with np.errstate(all="ignore"):
         rounded, exact = values.astype(FLOAT_TYPES[type_name], copy=False), np.asarray(values, np.float32).ravel()
         misses = exact[:0] if rounded is values else rounded.ravel() - exact
@@ -52,7 +58,7 @@ def convert(weight: Weight, type_name: str, importance: Float[np.ndarray, " colu
 
 def _work(index: int, job: Job, matrix: int, rows: range, weight: Weight) -> Done:
     shape = job.tensor.shape
-    data, *sums = convert(weight, job.type_name, None if job.importance is None else job.importance[matrix])
+    data, *sums = convert(weight, job.type_name, job.feedback if job.importance is None else job.importance[matrix])
     if not np.isfinite(sums).all():
         where = f"expert {matrix}, " * (len(shape) == 3) + f"rows {rows.start} to {rows.stop - 1}"
         raise job.tensor.error(f"has NaN or infinite weights, or ones too large for {job.type_name} ({where})")
@@ -64,7 +70,7 @@ def _chunks(jobs: Iterable[Job], chunk_weights: int) -> Iterator[tuple[Any, ...]
     for index, job in enumerate(jobs):
         matrices, rows, columns = (1, 1, *job.tensor.shape)[-3:]
         step = max(1, chunk_weights // columns)
-        for matrix in range(matrices):
+        for matrix in range(matrices) if job.only is None else [job.only]:
             for first in range(0, rows, step):
                 run = range(first, min(first + step, rows))
                 yield index, job, matrix, run, job.tensor.read_rows(matrix, run)

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,6 +30,7 @@ class Recipe:
     preset: str | None
     types: Mapping[WeightName, str]
     importance: Mapping[WeightName, Entry] = field(default_factory=dict)
+    pinned: Collection[WeightName] = ()  # whose types overrides have set
 
 
 def preset_named(name: str) -> str:
@@ -37,19 +39,36 @@ def preset_named(name: str) -> str:
     return preset
 
 
+def require_one_request(preset: str | None, size: object, types: object, calibrated: bool) -> None:
+    if sum(each is not None for each in (preset, size, types)) != 1:
+        raise MoejaxError("give exactly one of a preset such as Q4_K_M, a size such as 12GB, and the types of a plan")
+    if size is not None and not calibrated:
+        raise MoejaxError("a size needs calibration text, on which to measure what each tensor's error costs")
+    if preset is not None:
+        preset_named(preset)
+
+
+def file_type(checkpoint: Checkpoint, recipe: Recipe) -> int:
+    """GGUF's label. Without a preset, that of one built on the type that most weights have."""
+    weights = Counter[str]()
+    for name, type_name in recipe.types.items():
+        weights[type_name] += math.prod(checkpoint.tensors[name].shape)
+    ((commonest, _),) = weights.most_common(1)
+    nearest = MIXES.get(recipe.preset or ALIASES.get(commonest, commonest))
+    return (nearest or next(mix for mix in MIXES.values() if mix.base == commonest)).file_type
+
+
 def gguf_names(checkpoint: Checkpoint) -> dict[WeightName, str]:
     return {name: label_of(checkpoint.config, name, tensor.shape) for name, tensor in checkpoint.tensors.items()}
 
 
-def _fits(type_name: str, columns: int) -> bool:
+def fits(type_name: str, columns: int) -> bool:
     return type_name in FLOAT_TYPES or columns % FORMATS[type_name].block_size == 0
 
 
-def _overridden(
-    checkpoint: Checkpoint, types: Mapping[WeightName, str], overrides: Mapping[str, str]
-) -> dict[WeightName, str]:
+def _overridden(checkpoint: Checkpoint, overrides: Mapping[str, str]) -> dict[WeightName, str]:
     """The first pattern that matches wins."""
-    names, chosen = gguf_names(checkpoint), dict(types)
+    names, chosen = gguf_names(checkpoint), {}
     matrices = {names[name]: name for name in checkpoint.tensors if is_packable(name[1])}
     for pattern, type_name in reversed(list(overrides.items())):
         found = matching(pattern, matrices, "matrix that is quantized")
@@ -60,10 +79,10 @@ def _overridden(
 def fitted(checkpoint: Checkpoint, types: Mapping[WeightName, str]) -> dict[WeightName, str]:
     changed = {}
     for name, type_name in types.items():
-        if not _fits(type_name, columns := checkpoint.tensors[name].shape[-1]):
+        if not fits(type_name, columns := checkpoint.tensors[name].shape[-1]):
             is_head = name[1] == ("embedding" if checkpoint.config.tied_embeddings else "head")
             shorter = "Q8_0" if is_head else SHORTER_BLOCKS.get(type_name, "IQ4_NL")
-            changed[name] = shorter if _fits(shorter, columns) else "F16"
+            changed[name] = shorter if fits(shorter, columns) else "F16"
     if changed:
         name, tensor = next((name, checkpoint.tensors[name]) for name in changed)
         warnings.warn(
@@ -103,7 +122,8 @@ def _require_importance(checkpoint: Checkpoint, recipe: Recipe, given: bool) -> 
         raise MoejaxError(
             f"the imatrix has no entry for {names[name]}, which needs one to be {recipe.types[name]}"
             if given
-            else f"{recipe.preset} needs an imatrix, since {need}; `moejax imatrix` makes one for `moejax quantize`"
+            else f"{recipe.preset or 'this plan'} needs an imatrix, since {need}; `moejax imatrix` makes one for "
+            "`moejax quantize`, which takes calibration text too"
         )
     if given and lacking:
         warnings.warn(f"the imatrix has no entry for {len(lacking)} tensors, such as {names[lacking[0]]}", stacklevel=2)
@@ -128,13 +148,22 @@ def _require_floats(checkpoint: Checkpoint, types: Mapping[WeightName, str], rem
 
 def make_recipe(
     checkpoint: Checkpoint,
-    preset: str | None,
+    wanted: str | Mapping[WeightName, str] | None,
     imatrix: Imatrix | None = None,
     overrides: Mapping[str, str] | None = None,
     refusal: str | None = None,
+    calibrated: bool = False,
 ) -> Recipe:
-    """With no preset, matrices keep their types if GGUF has them. A `refusal` forbids requantizing, with advice."""
-    if preset is None:
+    """From a preset or from types. With neither, matrices keep their own if GGUF has them.
+
+    A `refusal` forbids requantizing, with advice.
+    """
+    preset = preset_named(wanted) if isinstance(wanted, str) else None
+    if preset:
+        types = preset_types(preset, checkpoint.config, with_imatrix=calibrated or imatrix is not None)
+    elif isinstance(wanted, Mapping):
+        types = dict(wanted)
+    else:
         plain = preset_types("Q8_0", checkpoint.config, with_imatrix=False)
         kept = {name: tensor.type_name for name, tensor in checkpoint.tensors.items() if plain[name] != "F32"}
         merged = {*ENCODED_TYPES, *FLOAT_TYPES} - NEED_IMPORTANCE
@@ -143,12 +172,10 @@ def make_recipe(
             for name, kind in kept.items()
             if kind in (merged if name in checkpoint.adapter else (*GGUF_FORMATS, *FLOAT_TYPES))
         }
-    else:
-        preset = preset_named(preset)
-        types = preset_types(preset, checkpoint.config, with_imatrix=imatrix is not None)
-    types = fitted(checkpoint, _overridden(checkpoint, types, overrides or {}))
-    recipe = Recipe(preset, types, _matched_entries(checkpoint, imatrix) if imatrix else {})
+    types = fitted(checkpoint, types | (pinned := _overridden(checkpoint, overrides or {})))
+    recipe = Recipe(preset, types, _matched_entries(checkpoint, imatrix) if imatrix else {}, list(pinned))
     if refusal:
         _require_floats(checkpoint, types, refusal)
-    _require_importance(checkpoint, recipe, given=imatrix is not None)
+    if not calibrated:
+        _require_importance(checkpoint, recipe, given=imatrix is not None)
     return recipe

@@ -22,12 +22,13 @@ class QuantizeReport:
 
     files: list[Path]
     tensors: list[TensorReport]
+    bytes: int  # of the files, headers and all
     written: bool
 
     @property
-    def bytes(self) -> int:
-        """Without the headers."""
-        return sum(tensor.bytes for tensor in self.tensors)
+    def types(self) -> dict[str, str]:
+        """By GGUF's names: the plan that `quantize` takes as `types`."""
+        return {tensor.name: tensor.type for tensor in self.tensors}
 
     def __repr__(self) -> str:
         kinds = defaultdict(list)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext
-from dataclasses import replace
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,12 @@ from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf_export import gguf_metadata, in_gguf_order
-from moejax.checkpoints.gguf_writer import GGUFOutput, Write, require_writable, typed
+from moejax.checkpoints.gguf_writer import GGUFOutput, require_writable, typed
+from moejax.checkpoints.stored import StoredTensor
 from moejax.compress.queue import CHUNK_WEIGHTS, Job, run_queue
 from moejax.compress.recipe import Recipe, gguf_names
 from moejax.compress.report import QuantizeReport, TensorReport
+from moejax.model.weights import WeightName
 from moejax.parallel.job import wait_for_all
 from moejax.quant.packed import stored_bytes
 
@@ -36,50 +37,73 @@ def _table(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, tuple[str, tuple
     return table
 
 
-def _jobs(checkpoint: Checkpoint, recipe: Recipe, write: Write) -> Iterator[Job]:
-    for name, label in gguf_names(checkpoint).items():
-        wait_for_all()  # or over a long search, a fast host would get far enough ahead to time out
-        tensor, entry = in_gguf_order(checkpoint.config, name, checkpoint.tensors[name]), recipe.importance.get(name)
-        if tensor.multipliers and tensor.type_name == recipe.types[name]:
-            write(_scale_name(label), 0, tensor.read_multipliers())
-        yield Job(tensor, recipe.types[name], entry.importance if entry else None, partial(write, label))
-
-
-def write_gguf(
-    checkpoint: Checkpoint,
-    recipe: Recipe,
-    path: Path,
-    *,
-    labels: Mapping[str, Any],
-    sources: Iterable[Path] = (),
-    split_bytes: int = 0,
-    threads: int | None = None,
-    chunk_weights: int = CHUNK_WEIGHTS,
-    dry_run: bool = False,
-) -> QuantizeReport:
+class GGUFWriting:
     """`labels` are more metadata, and `sources` the files that must survive. In a job, only process 0 writes."""
-    checkpoint = checkpoint.merged()
-    table, sources = _table(checkpoint, recipe), [*sources, *checkpoint.files]
-    output = GGUFOutput(path, gguf_metadata(checkpoint) | typed(labels), table, split_bytes)
-    for part in output.paths:
-        require_writable(part, sources)
-    tensors = [
-        TensorReport(label, table[label][0], math.prod(table[label][1]), stored_bytes(*table[label]))
-        for label in gguf_names(checkpoint).values()
-    ]
-    if dry_run:
-        return QuantizeReport(output.paths, tensors, written=False)
-    sums, total = np.zeros((len(tensors), 2)), sum(tensor.weights for tensor in tensors)
-    searched = [new for name, new in recipe.types.items() if new != checkpoint.tensors[name].type_name]
-    with (
-        output.opened() if jax.process_index() == 0 else nullcontext(lambda *_: None) as write,
-        tqdm(
-            desc="Writing", total=total, unit="weight", unit_scale=True, leave=False, disable=None, smoothing=0.02
-        ) as bar,
-        closing(run_queue(_jobs(checkpoint, recipe, write), threads, chunk_weights, searched)) as chunks,  # type: ignore[type-var]
-    ):
-        for done in chunks:
-            sums[done.job] += done.squared_error, done.squared_weights
-            bar.update(done.weights)
-    tensors = [replace(t, squared_error=a, squared_weights=b) for t, (a, b) in zip(tensors, sums.tolist(), strict=True)]
-    return QuantizeReport(output.paths, tensors, written=True)
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        recipe: Recipe,
+        path: Path,
+        *,
+        labels: Mapping[str, Any],
+        sources: Iterable[Path] = (),
+        split_bytes: int = 0,
+        threads: int | None = None,
+        chunk_weights: int = CHUNK_WEIGHTS,
+    ) -> None:
+        self.checkpoint, self.recipe, self._sharing = checkpoint.merged(), recipe, (threads, chunk_weights)
+        self._table, self._labels = _table(self.checkpoint, recipe), gguf_names(checkpoint)
+        self.output = GGUFOutput(path, gguf_metadata(checkpoint) | typed(labels), self._table, split_bytes)
+        sources = [*sources, *checkpoint.files]
+        for part in self.output.paths:
+            require_writable(part, sources)
+        self.sums = np.zeros((len(self._labels), 2))
+
+    def report(self, written: bool) -> QuantizeReport:
+        tensors = [
+            TensorReport(label, kind, math.prod(shape), stored_bytes(kind, shape), *sums)
+            for label, sums in zip(self._labels.values(), self.sums.tolist(), strict=True)
+            for kind, shape in [self._table[label]]
+        ]
+        return QuantizeReport(self.output.paths, tensors, self.output.size, written)
+
+    @contextmanager
+    def opened(self, kept: Path | None = None, done: Iterable[WeightName] = ()) -> Iterator[None]:
+        """`done` are in the folder that is `kept` already."""
+        total, initial = (sum(math.prod(self.checkpoint.tensors[n].shape) for n in names) for names in (self._labels, done))
+        style: Any = {"unit": "weight", "unit_scale": True, "leave": False, "disable": None, "smoothing": 0}
+        with (
+            self.output.opened(kept) if jax.process_index() == 0 else nullcontext(lambda *_: None) as self._write,
+            tqdm(desc="Writing", total=total, initial=initial, **style) as self._bar,
+        ):
+            yield
+
+    def job(self, name: WeightName, tensor: StoredTensor | None = None) -> Job:
+        """`tensor` stands in for the checkpoint's."""
+        tensor = in_gguf_order(self.checkpoint.config, name, tensor or self.checkpoint.tensors[name])
+        label, entry = self._labels[name], self.recipe.importance.get(name)
+        if _scale_name(label) in self._table:
+            self._write(_scale_name(label), 0, tensor.read_multipliers())
+        return Job(tensor, self.recipe.types[name], entry.importance if entry else None, partial(self._write, label))
+
+    def run(self, jobs: Iterable[tuple[WeightName, Job]], searched: Iterable[str] = ()) -> None:
+        rows, taken = {name: row for row, name in enumerate(self._labels)}, []
+
+        def noted() -> Iterator[Job]:
+            for name, job in jobs:
+                taken.append(rows[name])
+                yield job
+                wait_for_all()  # or over a long search, a fast host would get far enough ahead to time out
+
+        with closing(run_queue(noted(), *self._sharing, searched)) as chunks:  # type: ignore[type-var]
+            for done in chunks:
+                self.sums[taken[done.job]] += done.squared_error, done.squared_weights
+                self._bar.update(done.weights)
+
+    def write(self) -> QuantizeReport:
+        tensors, types = self.checkpoint.tensors, self.recipe.types
+        with self.opened():
+            searched = [new for name, new in types.items() if new != tensors[name].type_name]
+            self.run(((name, self.job(name)) for name in self._labels), searched)
+        return self.report(written=True)

@@ -16,7 +16,7 @@ from moejax.jax_settings import numpy_rules
 from moejax.quant.blocks import PARITY, BlockFormat
 from moejax.quant.packed import FLOAT_TYPES, aligned_empty
 from moejax.quant.search import EFFORTS, search
-from moejax.quant.search.steps import kept
+from moejax.quant.search.steps import KEEPING, kept
 
 ENCODED_TYPES = ("Q8_0", *EFFORTS)
 # Weights searched together, and how many such tiles a call has room for. A CPU's tile stays in its cache, and is no
@@ -50,7 +50,7 @@ def _placements(block_format: BlockFormat) -> Int32[np.ndarray, "3 pieces bytes"
     return table
 
 
-def _pack(block_format: BlockFormat, fields: dict[str, Int32[Array, "count blocks"]]) -> UInt8[Array, "blocks bytes"]:
+def pack(block_format: BlockFormat, fields: dict[str, Int32[Array, "count blocks"]]) -> UInt8[Array, "blocks bytes"]:
     stacked = kept(jnp.concatenate([fields[name] ^ field.flip for name, field in block_format.fields.items()]))
     packed: Any = 0
     for rows, shifts, masks in zip(*_placements(block_format), strict=True):
@@ -77,12 +77,11 @@ def _round_q8_0(values: Float32[Array, "blocks 32"]) -> tuple[Array, ...]:
 def _encode_tile(block_format: BlockFormat, values: Array, importance: Array) -> tuple[Array, ...]:
     if block_format.name == "Q8_0":
         return _round_q8_0(values)
-    fields, *sums = search(block_format, values, importance)
-    return _pack(block_format, fields), *sums
+    found = search(block_format, values, importance)
+    return pack(block_format, found.bits), found.error, found.energy
 
 
-# JAX 0.10 would otherwise drop the barriers of `kept` before they have had their effect.
-@partial(jax.jit, static_argnums=0, compiler_options={"xla_disable_hlo_passes": "cse_barrier_expander"})
+@partial(jax.jit, static_argnums=0, compiler_options=KEEPING)
 @numpy_rules()
 def encode_tiles(
     block_format: BlockFormat,

@@ -14,12 +14,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from moejax.errors import MoejaxError, require_known
 from moejax.model.fingerprint import digest
-from moejax.runs.schema import Experiment, Step
+from moejax.runs.schema import TASK_FILE, Experiment, Step
 from moejax.runs.yaml_text import LARGEST_CONFIG, Lines, parse_yaml
 from moejax.text.corpus import read_corpus
 
 SAMPLES = ("sample:train", "sample:test")
-TASK_FILE = (".yaml", ".yml")
 _MOST_POINTS = 1024
 _SCHEMA = TypeAdapter(Experiment)
 
@@ -162,6 +161,7 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
 def _from_here(dotted: str, value: Any) -> Any:
     """A file named on the command line is found from the working folder."""
     names_file = dotted in ("model.source", "model.adapter", "model.tokenizer") or dotted.startswith("data.")
+    names_file |= dotted.endswith("quantize.types")
     return str(Path(value).absolute()) if names_file and isinstance(value, str) and value and exists(value) else value
 
 
@@ -194,4 +194,6 @@ def _located(config: RunConfig, experiment: Experiment) -> Experiment:
         if step.lm_eval:
             tasks = [abspath(config.path(name)) if name.endswith(TASK_FILE) else name for name in step.lm_eval.tasks]
             steps[place] = replace(step, lm_eval=replace(step.lm_eval, tasks=tasks))
+        if step.quantize and step.quantize.types:
+            steps[place] = replace(step, quantize=replace(step.quantize, types=abspath(config.path(step.files[0]))))
     return replace(experiment, model=model, data=data, steps=steps)

@@ -1,8 +1,6 @@
 """A run's folder, which belongs to one config and one set of inputs. Only process 0 writes in it."""
 
-import fcntl
 import json
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +11,7 @@ from typing import Any
 import jax
 
 from moejax import __version__
-from moejax.checkpoints.atomic import claim_folder, require_unused, write_text
+from moejax.checkpoints.atomic import claim_folder, locked, require_unused, write_text
 from moejax.checkpoints.settings import read_json
 from moejax.errors import MoejaxError
 from moejax.parallel.job import from_first_process, wait_for_all
@@ -55,29 +53,13 @@ def require_own(config: RunConfig, inputs: dict[str, Any] | None = None) -> None
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Under a name that `require_unused` overlooks.
-        handle = os.open(folder / ".partial-lock", os.O_CREAT | os.O_WRONLY)
-    except OSError as error:
-        raise MoejaxError(f"cannot write {folder}: {error.strerror}") from error
-    with open(handle, "wb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise MoejaxError(f"another process is running in {folder}") from None
-        yield
-
-
-@contextmanager
 def claimed(config: RunConfig, inputs: dict[str, Any]) -> Iterator[None]:
     if jax.process_index():
         wait_for_all()
         yield
         return
     require_own(config, inputs)
-    with _locked(folder := config.folder):
+    with locked(folder := config.folder):
         require_own(config, inputs)
         facts = {"experiments": config.described(defaults=False), "inputs": inputs, "environment": _environment()}
         claim_folder(folder / _MANIFEST, _FORMAT_VERSION, facts)

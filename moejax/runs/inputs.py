@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.peft_reader import is_peft, peft_files
 from moejax.checkpoints.stored import open_file
-from moejax.runs.config import SAMPLES, TASK_FILE
+from moejax.runs.config import SAMPLES
 from moejax.runs.schema import Experiment
 
 _PIECES, _PIECE_BYTES = 64, 1 << 16
@@ -50,12 +50,8 @@ def _adapter_files(name: str | None) -> list[str]:
 def data_files(experiments: Iterable[Experiment]) -> list[str]:
     names: list[str | None] = []
     for each in experiments:
-        tasks = (name for step in each.steps if step.lm_eval for name in step.lm_eval.tasks)
-        names += [
-            *each.data.values(),
-            *_adapter_files(each.model.adapter),
-            *(name for name in tasks if name.endswith(TASK_FILE)),
-        ]
+        own = (name for step in each.steps for name in step.files)
+        names += [*each.data.values(), *_adapter_files(each.model.adapter), *own]
     return list(dict.fromkeys(filter(None, names)))
 
 

@@ -31,7 +31,7 @@ def step_names(config: RunConfig) -> list[list[str]]:
     for number, (point, described) in enumerate(zip(config.points, config.described(), strict=True)):
         key, row = digest([described["model"], described["mesh"]]), []
         for place, step in enumerate(point.experiment.steps):
-            key = digest([key, described["steps"][place], described["data"].get(getattr(step.settings, "data", None))])
+            key = digest([key, described["steps"][place], [described["data"][name] for name in step.texts]])
             row.append(names.setdefault(key, f"{place}-{step.kind}" + f"-point{number}" * bool(config.sweep)))
         table.append(row)
     return table

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from moejax.compress.recipe import preset_named
+from moejax.api.calibrating import CALIBRATION_TOKENS
+from moejax.compress.budget import parse_size
+from moejax.compress.recipe import preset_named, require_one_request
 from moejax.errors import MoejaxError, require_known
 from moejax.model import ModelConfig
 from moejax.parallel.mesh import axis_sizes
@@ -14,6 +16,7 @@ from moejax.training.settings import Training
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Pairs = list[tuple[int, int]]
+TASK_FILE = (".yaml", ".yml")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,12 +72,18 @@ class Prune:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantize:
-    preset: str
+    preset: str | None = None
+    size: int | str | None = None
+    types: str | None = None  # a JSON file
+    calibration: str | Annotated[list[str], Field(min_length=1)] | None = None  # names in `data`
+    calibration_tokens: Count = CALIBRATION_TOKENS
     tensor_types: dict[str, str] | None = None
     allow_requantize: bool = False
 
     def __post_init__(self) -> None:
-        preset_named(self.preset)
+        require_one_request(self.preset, self.size, self.types, self.calibration is not None)
+        if self.size is not None:
+            parse_size("size", self.size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +154,19 @@ class Step:
     def settings(self) -> Any:
         return getattr(self, self.kind)
 
+    @property
+    def texts(self) -> list[str]:
+        """The names in `data` that it reads."""
+        names = self.quantize.calibration if self.quantize else getattr(self.settings, "data", None)
+        return [names] if isinstance(names, str) else names or []
+
+    @property
+    def files(self) -> list[str]:
+        """Any others that it reads."""
+        if self.lm_eval:
+            return [name for name in self.lm_eval.tasks if name.endswith(TASK_FILE)]
+        return [self.quantize.types] if self.quantize and self.quantize.types else []
+
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
@@ -160,8 +182,8 @@ class Experiment:
         axis_sizes(self.mesh or {})
         measured = False
         for index, step in enumerate(self.steps):
-            if hasattr(step.settings, "data"):
-                require_known(f"in steps.{index}, the data", step.settings.data, self.data)
+            for name in step.texts:
+                require_known(f"in steps.{index}, the data", name, self.data)
             if step.prune and step.prune.fraction is not None and step.prune.by != "random" and not measured:
                 raise MoejaxError(f"steps.{index} prunes by {step.prune.by}, and so needs a stats step before it")
             measured = bool(step.stats) or (measured and not step.prune)

@@ -17,6 +17,7 @@ from moejax.api.training import finetune
 from moejax.checkpoints.atomic import replacing, write_text
 from moejax.checkpoints.imatrix_file import Imatrix
 from moejax.checkpoints.stored import open_file
+from moejax.compress.type_plan import write_plan
 from moejax.model import Routing
 from moejax.parallel.job import from_first_process, wait_for_all
 from moejax.runs import schema
@@ -92,7 +93,10 @@ def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
     path, before, measures = task.folder / "model.gguf", bench.lm, {}
     if not task.done:
         plain = replace(before, model=before.model.with_routing(Routing()))
-        report = quantize(plain, path, imatrix=bench.imatrix, **asdict(step))
+        texts = [bench.text(name) for name in schema.Step(quantize=step).texts]
+        guide: Any = {"calibration": texts} if texts else {"imatrix": bench.imatrix}
+        report = quantize(plain, path, **asdict(step) | guide)
+        write_plan(task.folder / "types.json", report.types)
         measures = {"bytes": report.bytes, "bits_per_weight": 8 * report.bytes / sum(t.weights for t in report.tensors)}
         wait_for_all()
     quantized = load(path, context=before.context, **bench.site).model

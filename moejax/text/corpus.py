@@ -34,6 +34,20 @@ def read_corpus(path: Path, most: int = LARGEST_TEXT) -> str:
     return text
 
 
+def equal_shares(texts: Sequence[Int[np.ndarray, " _"]], most: int, run: int) -> Int[np.ndarray, " tokens"]:
+    """At most so many tokens, in runs spread over each text. What a short text leaves of its share goes to the others.
+
+    Whole runs come first, so that chunks of that length do not cut them.
+    """
+    runs = []
+    for place, ids in enumerate(sorted(texts, key=len)):
+        most -= (share := min(len(ids), most // (len(texts) - place)))
+        taken = np.arange(0, share, run)
+        starts = taken + np.linspace(0, len(ids) - share, len(taken), dtype=int)
+        runs += [ids[start : start + min(run, share - before)] for start, before in zip(starts, taken, strict=True)]
+    return np.concatenate([np.zeros(0, np.int32), *sorted(runs, key=len, reverse=True)])
+
+
 def split_into_chunks(
     ids: Int[np.ndarray, " tokens"], context: int, chunks: int | None, beginning: Sequence[int], keep_rest: bool = False
 ) -> list[Int[np.ndarray, " context"]]:

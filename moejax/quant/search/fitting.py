@@ -16,7 +16,7 @@ from jaxtyping import Float32, Int32
 
 from moejax.quant.blocks import BlockFormat, Field
 from moejax.quant.numbers import read_number
-from moejax.quant.search.grids import Grid, Run, Weights, grid_of
+from moejax.quant.search.grids import Fields, Grid, Run, Weights, grid_of
 from moejax.quant.search.steps import GROUPS, RUNS, Combine, along, best_of, kept, ratio, total
 
 
@@ -51,6 +51,7 @@ EFFORTS = {
     "IQ1_S": Effort(_around(1.2, 2.4, 4), 2, (4, 16)),
 }
 _LEAST_IMPORTANCE = 1e-6  # beside a block's greatest
+_HEADROOM = 1.05
 
 
 class Line(NamedTuple):
@@ -133,6 +134,10 @@ def _trial_lines(groups: _Groups, reaches: tuple[float, ...]) -> Line:
     return Line(scale, least + scale * (high / 2 * (below - 1)))
 
 
+def _stored_names(block_format: BlockFormat) -> list[str]:
+    return ["scales", "offsets"][: 1 + bool(block_format.offsets)]
+
+
 def _as_stored(field: Field, value: Array, size: Array) -> tuple[Array, Array]:
     """A float16's bits, and what they mean for a block that was divided by `size`."""
     half = (kept(value) * size / field.step).astype(jnp.float16)
@@ -141,26 +146,33 @@ def _as_stored(field: Field, value: Array, size: Array) -> tuple[Array, Array]:
     return bits, kept(ratio(read_number(field, bits, has_float16=False), size) + overflowed)
 
 
-def _multiple_below(field: Field, unit_field: Field, wanted: Array, size: Array) -> tuple[Array, Array]:
-    """A unit for the block, and the multiple of it just below each group's wanted value."""
-    top = 2**field.width - 1
+def _unit(field: Field, unit_field: Field, wanted: Array, size: Array) -> Array:
+    """For a block, so that its multiples reach every group's wanted value."""
     extreme = _further(along(wanted, GROUPS, jnp.minimum), along(wanted, GROUPS, jnp.maximum))
-    reach = max(-field.zero_point, top * field.step - field.zero_point, key=abs)
-    _, unit = _as_stored(unit_field, extreme / reach, size)
+    reach = max(-field.zero_point, (2**field.width - 1) * field.step - field.zero_point, key=abs)
+    return _as_stored(unit_field, extreme / reach, size)[1]
+
+
+def _units(block_format: BlockFormat, line: Line, size: Array) -> Line:
+    fields = block_format.fields
+    named = zip(_stored_names(block_format), line, strict=False)
+    return Line(*(_unit(fields[f"sub_{name}"], fields[name], wanted, size) for name, wanted in named))
+
+
+def _multiple_below(field: Field, unit: Array, wanted: Array) -> Array:
     below = jnp.floor((wanted * kept(ratio(1, unit)) + field.zero_point) / field.step)
-    return unit, kept(jnp.clip(below, 0, top - 1) * field.step - field.zero_point)
+    return kept(jnp.clip(below, 0, 2**field.width - 2) * field.step - field.zero_point)
 
 
-def _in_multiples(groups: _Groups, line: Line, size: Array, care: int) -> tuple[Line, Line]:
-    """The block's units, and each group's multiples of them."""
+def _in_multiples(groups: _Groups, line: Line, units: Line, care: int) -> Line:
     fields = groups.grid.format.fields
-    unit, scale = _multiple_below(fields["sub_scales"], fields["scales"], line.scale, size)
-    units, trials = Line(unit), Line(scale + _as_trials([0, fields["sub_scales"].step]))
+    scale = _multiple_below(fields["sub_scales"], units.scale, line.scale)
+    trials = Line(scale + _as_trials([0, fields["sub_scales"].step]))
     if line.offset is not None:
-        other, offset = _multiple_below(fields["sub_offsets"], fields["offsets"], line.offset, size)
-        units, trials = Line(unit, other), Line(scale + _as_trials([0, 0, 1, 1]), offset + _as_trials([0, 1, 0, 1]))
+        offset = _multiple_below(fields["sub_offsets"], units.offset, line.offset)
+        trials = Line(scale + _as_trials([0, 0, 1, 1]), offset + _as_trials([0, 1, 0, 1]))
     lines = units.times(trials)
-    return units, trials.best(groups.error(lines, groups.rounded(lines, care)))
+    return trials.best(groups.error(lines, groups.rounded(lines, care)))
 
 
 def _refit_units(groups: _Groups, units: Line, multiples: Line, values: Run) -> Line:
@@ -176,42 +188,80 @@ def _refit_units(groups: _Groups, units: Line, multiples: Line, values: Run) -> 
     return Line(*(jnp.where(determinant > 1e-3 * weight * qq, *pair) for pair in zip(solved, units, strict=True)))
 
 
-def search(
-    block_format: BlockFormat, values: Float32[Array, "blocks weights"], importance: Float32[Array, "blocks weights"]
-) -> tuple[dict[str, Int32[Array, "count blocks"]], Float32[Array, " blocks"], Float32[Array, " blocks"]]:
-    """The bits of each field, and the sums of importance times the squared error, and times the squared weight."""
-    grid, effort, count = grid_of(block_format), EFFORTS[block_format.name], len(values)
-    shape = count, -1, block_format.group_size // grid.run, grid.run
-    raw, given = (_transposed(each.reshape(shape)) for each in (values, importance))
-    # Each block is brought to size 1, so that no sum below can overflow or vanish.
-    size, most = kept((_over_block(map(jnp.abs, raw), jnp.maximum), _over_block(given, jnp.maximum)))
+def _size_of(raw: Weights) -> Array:
+    """Each block is brought to size 1, so that no sum can overflow or vanish."""
+    return kept(_over_block(map(jnp.abs, raw), jnp.maximum))
+
+
+def _grouped(block_format: BlockFormat, raw: Weights, given: Weights, size: Array) -> tuple[_Groups, Fields]:
+    grid, most = grid_of(block_format), kept(_over_block(given, jnp.maximum))
     x = kept(raw * kept(ratio(1, size)))
-    floor = kept(effort.spread / block_format.block_size * _over_block(map(jnp.square, x)))
+    floor = kept(EFFORTS[block_format.name].spread / x[..., 0].size * _over_block(map(jnp.square, x)))
     w = kept((given * kept(ratio(1, most)) + _LEAST_IMPORTANCE) * jnp.sqrt(floor + x * x))
     x, fields = grid.fold(x, w)
-    groups = _Groups(grid, x, w)
+    return _Groups(grid, x, w), fields
 
-    trials = kept(_trial_lines(groups, effort.reaches))
-    line = trials.best(groups.fit(groups.rounded(trials, effort.care[0]))[1])
-    line = kept(groups.fit(groups.rounded(line, effort.care[0]))[0])
+
+def _best_line(groups: _Groups, reaches: tuple[float, ...], care: int) -> Line:
+    trials = kept(_trial_lines(groups, reaches))
+    line = trials.best(groups.fit(groups.rounded(trials, care))[1])
+    return kept(groups.fit(groups.rounded(line, care))[0])
+
+
+class Units(NamedTuple):
+    """Of blocks whose groups are fitted a few at a time."""
+
+    line: Line
+    size: Array
+
+
+def units_for(block_format: BlockFormat, raw: Weights, given: Weights) -> Units:
+    """From a rough fit, since the weights will move before they are rounded."""
+    effort, size = EFFORTS[block_format.name], _size_of(raw)
+    line = _best_line(_grouped(block_format, raw, given, size)[0], (float(np.median(effort.reaches)),), effort.care[0])
+    return Units(_units(block_format, jax.tree.map(lambda wanted: wanted * _HEADROOM, line), size), size)
+
+
+class Fitted(NamedTuple):
+    bits: dict[str, Int32[Array, "count blocks"]]  # of each field
+    decoded: Weights
+    error: Float32[Array, " blocks"]  # the sum of importance times the squared error
+    energy: Float32[Array, " blocks"]  # and times the squared weight
+
+
+def fit_groups(block_format: BlockFormat, raw: Weights, given: Weights, fixed: Units | None = None) -> Fitted:
+    """Of whole blocks, or with `fixed` units, of some of their groups."""
+    effort, size = EFFORTS[block_format.name], fixed.size if fixed else _size_of(raw)
+    groups, fields = _grouped(block_format, raw, given, size)
+    grid, x, w = groups
+    line = _best_line(groups, effort.reaches, effort.care[0])
     if block_format.sub_scales:
-        units, multiples = _in_multiples(groups, line, size, effort.care[1])
+        units = fixed.line if fixed else _units(block_format, line, size)
+        multiples = _in_multiples(groups, line, units, effort.care[1])
         line = units.times(multiples)
     rounded, codes = grid.encode(line.shifted(x) * kept(ratio(1, line.scale)), w, effort.care[1])
-    units = _refit_units(groups, units, multiples, rounded) if block_format.sub_scales else groups.fit(rounded)[0]
+    if not fixed:
+        units = _refit_units(groups, units, multiples, rounded) if block_format.sub_scales else groups.fit(rounded)[0]
 
     fields, stored = fields | codes, []
-    for index, name in enumerate(["scales", "offsets"][: 1 + bool(block_format.offsets)]):
+    for index, name in enumerate(_stored_names(block_format)):
         fields[name], value = _as_stored(block_format.fields[name], units[index], size)
         if sub := block_format.fields.get(f"sub_{name}"):
             fields[f"sub_{name}"] = ((multiples[index] + sub.zero_point) / sub.step).astype(jnp.int32)
             value = kept(value * multiples[index])
         stored.append(value)
-    bits = {}
+    bits, parts = {}, block_format.block_size // x[..., 0].size
     for name, field in block_format.fields.items():
-        in_order = jnp.moveaxis(fields[name].T, 0, -1).reshape(-1, count)
-        bits[name] = in_order[:: len(in_order) // field.count]
-    plain = groups._replace(w=given)
-    sums = plain.error(Line(*stored), rounded), plain.dot(x, x)
+        in_order = jnp.moveaxis(fields[name].T, 0, -1).reshape(-1, x.shape[-1])
+        bits[name] = in_order[:: len(in_order) // max(1, field.count // parts)]
+    plain, line = groups._replace(w=given), Line(*stored)
+    sums = plain.error(line, rounded), plain.dot(x, x)
     error, energy = ((along(each, GROUPS) * size * size).ravel() for each in sums)
-    return bits, error, energy
+    return Fitted(bits, grid.unfold(sum(stored[1:], line.scale * rounded), fields) * size, error, energy)
+
+
+def search(
+    block_format: BlockFormat, values: Float32[Array, "blocks weights"], importance: Float32[Array, "blocks weights"]
+) -> Fitted:
+    shape = len(values), -1, *grid_of(block_format).group_shape
+    return fit_groups(block_format, *(_transposed(each.reshape(shape)) for each in (values, importance)))

@@ -43,6 +43,10 @@ class Grid:
         return self.format.group_size
 
     @property
+    def group_shape(self) -> tuple[int, int]:
+        return self.format.group_size // self.run, self.run
+
+    @property
     def ends(self) -> tuple[int, int]:
         assert self.format.codes
         return -self.format.codes.zero_point, 2**self.format.code_bits - 1 - self.format.codes.zero_point
@@ -50,6 +54,9 @@ class Grid:
     def fold(self, x: Weights, w: Weights) -> tuple[Weights, Fields]:
         """Takes out whatever does not depend on the scale."""
         return x, {}
+
+    def unfold(self, x: Weights, fields: Fields) -> Weights:
+        return x
 
     def nearest(self, y: Run, w: Run, care: int) -> Run:
         """Good enough to compare scales by. `care` is how many of a codebook's entries are tried."""
@@ -144,6 +151,9 @@ class SignedEntries(Entries):
             odd = over_runs(total(negative, jnp.bitwise_xor), runs, jnp.bitwise_xor)
             negative = kept(negative ^ odd & (costs == over_runs(total(costs, jnp.minimum), runs, jnp.minimum)))
         return kept(x * (1 - 2 * negative)), {"codes": negative}
+
+    def unfold(self, x: Weights, fields: Fields) -> Weights:
+        return x * (1 - 2 * fields["codes"])
 
 
 class NudgedEntries(Entries):

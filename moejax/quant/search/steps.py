@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 RUNS, GROUPS = -3, -2
+# JAX 0.10 would otherwise drop the barriers of `kept` before they have had their effect.
+KEEPING = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 Tree = TypeVar("Tree")
 Combine = Callable[[Array, Array], Array]
 

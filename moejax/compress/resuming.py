@@ -1,0 +1,100 @@
+"""What a long quantization has done so far, kept in a folder beside its output until that is whole."""
+
+import glob
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+import xxhash
+from jaxtyping import Float, Float32
+
+from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.atomic import locked, replacing
+from moejax.checkpoints.disk import flush
+from moejax.compress.queue import CHUNK_WEIGHTS
+from moejax.errors import CheckpointError, MoejaxError
+from moejax.model.fingerprint import digest
+from moejax.version import __version__
+
+_FORMAT_VERSION, _KEY_LENGTH = 1, 12
+
+
+class State(NamedTuple):
+    layers: int  # that are written
+    hidden: Float32[np.ndarray, "chunks tokens hidden"]  # the next one's input
+    sums: Float[np.ndarray, "tensors 2"]  # for the report
+
+
+@dataclass(frozen=True)
+class Progress:
+    folder: Path
+
+    @property
+    def parts(self) -> Path:
+        """The folder of the file so far."""
+        return self.folder / "parts"
+
+    @property
+    def plan(self) -> Path:
+        return self.folder / "types.json"
+
+    @property
+    def _state(self) -> Path:
+        return self.folder / "state.npz"
+
+    @property
+    def begun(self) -> bool:
+        return self.plan.exists() or self._state.exists()
+
+    def save(self, state: State) -> None:
+        flush(self.parts.iterdir())  # before anything says that it is written
+        with replacing(self._state) as file:
+            np.savez(file, **state._asdict())
+
+    def load(self, outputs: list[Path]) -> State | None:
+        if not all((self.parts / path.name).exists() for path in outputs):
+            self._state.unlink(missing_ok=True)
+        if not self._state.exists():
+            return None
+        try:
+            with np.load(self._state) as saved:
+                return State(int(saved["layers"]), saved["hidden"], saved["sums"])
+        except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+            raise CheckpointError(f"{self._state} is damaged; remove {self.folder} to begin again") from None
+
+
+def weights_digest(checkpoint: Checkpoint) -> str:
+    """Reads every weight, so this is also where a damaged one is found, in minutes and not hours."""
+    summary = xxhash.xxh3_128()
+    for tensor in checkpoint.tensors.values():
+        matrices, rows, columns = (1, 1, *tensor.shape)[-3:]
+        for matrix, first in np.ndindex(matrices, -(-rows // (step := max(1, CHUNK_WEIGHTS // columns)))):
+            weight: Any = tensor.read_rows(matrix, range(first * step, min(rows, (first + 1) * step)))
+            if isinstance(weight, np.ndarray) and not np.isfinite(weight).all():
+                raise tensor.error("has NaN or infinite weights" + f" (expert {matrix})" * (len(tensor.shape) == 3))
+            summary.update((weight if isinstance(weight, np.ndarray) else weight.planes[0]).view(np.uint8).data)
+        if tensor.multipliers:
+            summary.update(tensor.read_multipliers().tobytes())
+    return summary.hexdigest()
+
+
+@contextmanager
+def resumable(output: Path, facts: Any) -> Iterator[Progress]:
+    """`facts` are all that the file depends on. They name the folder, so one request never spoils another's work."""
+    prefix = f"{output.name}.partial-"
+    progress = Progress(output.with_name(prefix + digest([_FORMAT_VERSION, __version__, facts])[:_KEY_LENGTH]))
+    with locked(progress.folder):
+        try:
+            yield progress
+        except BaseException:
+            if not progress.begun:
+                shutil.rmtree(progress.folder, ignore_errors=True)
+            raise
+    for folder in output.parent.glob(glob.escape(prefix) + "[0-9a-f]" * _KEY_LENGTH):
+        with suppress(MoejaxError), locked(folder):  # unless it is still in use
+            shutil.rmtree(folder, ignore_errors=True)
