@@ -61,7 +61,7 @@ def test_each_expert_gets_its_own_importance_and_one_never_visited_gets_1(source
     for expert, importance in enumerate(imatrix.entries[UP].sums):
         want = encode(values[expert], FORMATS["Q4_K"], None if expert == 3 else importance).data
         np.testing.assert_array_equal(written.data[expert], want)
-    assert report.bytes == sum(tensor.n_bytes for tensor in tensors_of(out).values())
+    assert report.bytes == out.stat().st_size
     assert re.search(r"ffn_up_exps +Q4_K +1 +0\.4 +4\.50 +0\.0[4-7]", str(report))
     fields = gguf.GGUFReader(out).fields
     assert [fields[f"general.{key}"].contents() for key in ("license", "file_type")] == ["MIT", 15]
