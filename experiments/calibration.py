@@ -10,9 +10,10 @@ The second times one layer of the 30B shape.
 import json
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import cyclopts
@@ -34,7 +35,7 @@ def measuring_once() -> Iterator[None]:
     """What is measured on the float model is the same for every size. Granite's covariances take 4 GB."""
     pass_layer, measure_costs, known = calibrated.pass_layer, calibrating.measure_costs, {}
 
-    def once(key, compute):
+    def once(key: object, compute: Callable[[], Any]) -> Any:
         return known[key] if key in known else known.setdefault(key, compute())
 
     with (
@@ -60,7 +61,9 @@ def ours(folder: Path, preset: str, method: str = "both", kinds: tuple[str, ...]
 
 def _row(label: str, theirs: dict, *found: dict) -> str:
     gains = [" / ".join(f"{each[kind][0] / theirs[kind][0] - 1:+.0%}" for kind in KINDS) for each in found]
-    ends = [f"{each['bytes'] / 1e6:,.1f} | {each['prose'][0]:.4f} / {each['code'][0]:.4f}" for each in (theirs, found[0])]
+    ends = [
+        f"{each['bytes'] / 1e6:,.1f} | {each['prose'][0]:.4f} / {each['code'][0]:.4f}" for each in (theirs, found[0])
+    ]
     return f"| {' | '.join([label, *ends, *gains])} |"
 
 
@@ -76,7 +79,9 @@ def _plot(path: Path, lines: dict[str, list[dict]], weights: int) -> None:
     for preset, file in zip(_PRESETS, lines["llama-quantize"], strict=True):
         axes.annotate(preset, (file["bytes"] / 1e6, file["prose"][0]), (3, 5), textcoords="offset points", size=8)
     axes.set(xlabel="MB", ylabel="KL divergence from BF16", yscale="log", xmargin=0.07)
-    axes.secondary_xaxis("top", (lambda mb: mb * 8e6 / weights, lambda bits: bits * weights / 8e6), xlabel="bits per weight")
+    axes.secondary_xaxis(
+        "top", (lambda mb: mb * 8e6 / weights, lambda bits: bits * weights / 8e6), xlabel="bits per weight"
+    )
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, metadata={"Date": None, "Creator": None})
@@ -107,7 +112,7 @@ def layer(folder: Path, size: str = "300MB") -> None:
     ids, times = np.random.default_rng(0).integers(0, 4096, calibrating.CALIBRATION_TOKENS), {}
     read = calibrating.Walk.read
 
-    def timed_read(walk, layer, *rest):
+    def timed_read(walk: calibrating.Walk, layer: int | None, *rest: str) -> dict:
         times[len(times), layer] = time.perf_counter()
         return read(walk, layer, *rest)
 

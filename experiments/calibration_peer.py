@@ -14,7 +14,7 @@ from tests.support.peers import llama_cpp
 
 CONTEXT, TEST_CHUNKS, KINDS = 512, 16, ("prose", "code")
 CALIBRATION_CHUNKS = {"prose": 40, "code": 24}
-_OPTIONS = "-c", CONTEXT, "-b", CONTEXT, "-t", os.cpu_count(), "--no-warmup"
+_OPTIONS = "-c", CONTEXT, "-b", CONTEXT, "-t", os.cpu_count()
 
 
 def _passages(documents: list[str], count: int) -> str:

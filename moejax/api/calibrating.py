@@ -92,4 +92,6 @@ def quantize_calibrated(
     with resumable(output, [model, request]) as progress:
         if budget and not progress.plan.exists():
             write_plan(progress.plan, planned(budget).types)
-        return write_compensated(with_types(read_plan(checkpoint, progress.plan)) if budget else unplanned, walk, progress)
+        return write_compensated(
+            with_types(read_plan(checkpoint, progress.plan)) if budget else unplanned, walk, progress
+        )

@@ -83,10 +83,15 @@ def quantize(
         wanted: Any = read_plan(checkpoint, types)
     else:
         wanted = {name: own[0] for name, own in candidates(checkpoint).items()} if budget else str(preset)
-    recipe = make_recipe(checkpoint, wanted, imatrix, tensor_types, None if allow_requantize else REQUANTIZING, calibrated)
+    recipe = make_recipe(
+        checkpoint, wanted, imatrix, tensor_types, None if allow_requantize else REQUANTIZING, calibrated
+    )
     path, labels = Path(output).expanduser(), {}
     if imatrix:
-        labels = {"quantize.imatrix.entries_count": len(imatrix.entries), "quantize.imatrix.chunks_count": imatrix.chunks}
+        labels = {
+            "quantize.imatrix.entries_count": len(imatrix.entries),
+            "quantize.imatrix.chunks_count": imatrix.chunks,
+        }
 
     def writing(recipe: Recipe) -> GGUFWriting:
         return GGUFWriting(

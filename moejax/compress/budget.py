@@ -30,7 +30,9 @@ def parse_size(what: str, size: object) -> int:
     found: Decimal | float = 0
     if isinstance(size, Real) and not isinstance(size, bool):
         found = size  # type: ignore[assignment]
-    elif match := re.fullmatch(r"(\d{4,19})|(\d{1,19}(?:\.\d{1,19})?|\.\d{1,19})\s*(?:([KMGT])(I?)B?|B)", str(size).strip().upper()):
+    elif match := re.fullmatch(
+        r"(\d{4,19})|(\d{1,19}(?:\.\d{1,19})?|\.\d{1,19})\s*(?:([KMGT])(I?)B?|B)", str(size).strip().upper()
+    ):
         found = Decimal(match[1] or match[2]) * (1024 if match[4] else 1000) ** " KMGT".index(match[3] or " ")
     if not 1 <= found <= _LARGEST_SIZE:
         raise MoejaxError(f"{what} is a size such as 500MB, 12GB or 7.5GiB, not {size!r:.60}")
@@ -102,7 +104,9 @@ class Budget:
         room = min(room, largest := sum(own[-1] for own in extras))
         while True:
             least = room - (0 if room == largest else int((1 - _FILLED) * self.size))
-            types = {name: options[name][at] for name, at in zip(options, cheapest(extras, prices, least, room), strict=True)}
+            types = {
+                name: options[name][at] for name, at in zip(options, cheapest(extras, prices, least, room), strict=True)
+            }
             # Larger tensors may need more parts, each with a header.
             if (excess := self.file_bytes(types) - self.size) <= 0:
                 return types

@@ -85,7 +85,9 @@ def _moments(
         terms = zip(sums, (jax.nn.silu(gates) * ups, rows), strict=False)
         return tuple(total + _gram(each * factors[tile][:, None]) for total, each in terms)
 
-    return lax.fori_loop(0, count, add_tile, tuple(jnp.zeros((n, n), jnp.float32) for n in gate.shape[: 1 + with_inputs]))
+    return lax.fori_loop(
+        0, count, add_tile, tuple(jnp.zeros((n, n), jnp.float32) for n in gate.shape[: 1 + with_inputs])
+    )
 
 
 def _moments_of(x: Array, gate: Any, up: Any, picks: np.ndarray, factors: Any, with_inputs: bool = False) -> Any:
@@ -110,7 +112,9 @@ def _of_experts(floats: Mapping[str, Any], seen: dict[str, Any], layer: Covarian
         steadying = effective / (effective + _LAYER_COUNTS_AS), _DAMPING, len(x)
         hidden, inputs = _moments_of(x, gate, up, picks, factors, with_inputs=True)
         yield Shared(("gate", "up"), expert, feedback_for(_steadied(inputs, layer, *steadying)))
-        yield Shared(("down",), expert, feedback_for(_steadied(hidden, *_moments_of(x, gate, up, sample, 1), *steadying)))
+        yield Shared(
+            ("down",), expert, feedback_for(_steadied(hidden, *_moments_of(x, gate, up, sample, 1), *steadying))
+        )
 
 
 def _of_layer(floats: Mapping[str, Any], sums: dict[str, Covariance], seen: dict[str, Any]) -> Iterator[Shared]:

@@ -74,7 +74,9 @@ def _gradients(walk: Walk) -> Iterator[tuple[int | None, Mapping[str, Any], Any,
     ids, setup, count = walk.chunks[chosen, :_TOKENS], walk.setup, walk.setup.config.layer_count
     x, trip, _ = begin(Ends(setup, walk.placed(walk.read(None, "BF16"))), tokens := Tokens(ids))  # type: ignore[arg-type]
     inputs = []
-    with tqdm(desc="Measuring", total=4 * count, bar_format="{l_bar}{bar}| {remaining}", leave=False, disable=None) as bar:
+    with tqdm(
+        desc="Measuring", total=4 * count, bar_format="{l_bar}{bar}| {remaining}", leave=False, disable=None
+    ) as bar:
         for layer in range(count):
             inputs.append(x.astype(jnp.bfloat16))
             x = _forward(setup, walk.placed(walk.read(layer, "BF16")), x, trip)

@@ -71,7 +71,9 @@ class GGUFWriting:
     @contextmanager
     def opened(self, kept: Path | None = None, done: Iterable[WeightName] = ()) -> Iterator[None]:
         """`done` are in the folder that is `kept` already."""
-        total, initial = (sum(math.prod(self.checkpoint.tensors[n].shape) for n in names) for names in (self._labels, done))
+        total, initial = (
+            sum(math.prod(self.checkpoint.tensors[n].shape) for n in names) for names in (self._labels, done)
+        )
         style: Any = {"unit": "weight", "unit_scale": True, "leave": False, "disable": None, "smoothing": 0}
         with (
             self.output.opened(kept) if jax.process_index() == 0 else nullcontext(lambda *_: None) as self._write,

@@ -63,7 +63,9 @@ def test_a_size_is_filled_but_never_exceeded(header_only, tmp_path, rng, split_b
     options = candidates(checkpoint)
 
     def file_bytes(types):
-        return GGUFWriting(checkpoint, Recipe(None, types), tmp_path / "o.gguf", labels={}, split_bytes=split_bytes).output.size
+        return GGUFWriting(
+            checkpoint, Recipe(None, types), tmp_path / "o.gguf", labels={}, split_bytes=split_bytes
+        ).output.size
 
     def bits(kind):
         return 8 * FORMATS[kind].block_bytes / FORMATS[kind].block_size if kind in FORMATS else 32

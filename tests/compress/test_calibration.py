@@ -36,7 +36,9 @@ def plan(small_file, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def compensated(small_file, plan, tmp_path_factory):
-    moejax.quantize(small_file, path := tmp_path_factory.mktemp("compensated") / "out.gguf", types=plan, calibration=TEXT)
+    moejax.quantize(
+        small_file, path := tmp_path_factory.mktemp("compensated") / "out.gguf", types=plan, calibration=TEXT
+    )
     return path
 
 
@@ -79,9 +81,10 @@ def test_a_stopped_run_resumes_and_writes_the_same_file(small_file, plan, compen
 
 @pytest.mark.slow
 def test_work_for_another_text_is_not_resumed(small_file, plan, compensated, out, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(calibrated, "pass_layer", lambda *given: 1 / 0 if given[1] else pass_layer(*given))
+    monkeypatch.setattr(calibrated, "pass_layer", lambda *given: 1 / 0 if given[1] else pass_layer(*given))
+    with pytest.raises(ZeroDivisionError):
         moejax.quantize(small_file, out, types=plan, calibration=TEXT[::-1])
+    monkeypatch.undo()
     moejax.quantize(small_file, out, types=plan, calibration=TEXT)
     assert out.read_bytes() == compensated.read_bytes()
     assert list(out.parent.iterdir()) == [out]
@@ -91,8 +94,8 @@ def test_work_for_another_text_is_not_resumed(small_file, plan, compensated, out
 def test_variances_are_those_of_the_loaded_model_and_an_unvisited_expert_takes_its_layers(small_file, small):
     walk = walk_of(open_checkpoint(small_file), [ids := np.array([5, 9] * 8)], 512)
     found = {(roles[0], expert): each for roles, expert, each in pass_layer(walk, 0, walk.read(0), embedded(walk))}
-    seen = small.activations(ids, ["mlp_in", "expert_ids", "expert_weights"])
-    x, chosen, weights = (np.asarray(seen[point])[0].reshape(16, -1) for point in seen)
+    trace = small.trace(ids, record=["mlp_in"])
+    x, chosen, weights = (np.asarray(trace[point, 0]) for point in ("mlp_in", "expert_ids", "expert_weights"))
     assert len(np.unique(chosen)) < 10
     for expert in range(10):
         squares = np.square(weights * (chosen == expert)).sum(axis=1)
@@ -112,7 +115,9 @@ def test_estimated_costs_follow_the_true_divergence(tmp_path, out):
     costs = measure_costs(walk_of(checkpoint, [rng.integers(0, 256, 8192)], 8192), options)
     for name in [(0, "value"), (1, "query"), (1, "down"), (2, "gate"), (None, "head")]:
         moejax.quantize(source, out, "F32", tensor_types={f"^{names[name]}": "Q4_0"})
-        true = moejax.compare(moejax.load(out, backend="reference", dtype="float32"), base, rng.integers(0, 256, 2048)).kl
+        true = moejax.compare(
+            moejax.load(out, backend="reference", dtype="float32"), base, rng.integers(0, 256, 2048)
+        ).kl
         assert 0.25 < costs[name]["Q4_0"] / true < 1.5, name  # the estimate counts on compensation
 
 
@@ -128,7 +133,9 @@ def test_a_size_from_the_command_line_and_its_plan_again(small_file, tmp_path, o
     report = json.loads(capsys.readouterr().out)
     assert report["bytes"] == again.stat().st_size
     assert contents(again) == contents(out)
-    assert {"format_version": 1} | {name: kind for name, (kind, _) in contents(out).items()} == json.loads(saved.read_text())
+    assert {"format_version": 1} | {name: kind for name, (kind, _) in contents(out).items()} == json.loads(
+        saved.read_text()
+    )
     assert report["types"]["blk.0.attn_v.weight"] == "Q8_0"
 
 
@@ -186,7 +193,9 @@ def test_a_plan_writes_what_its_preset_writes(small_file, tmp_path, out):
     ],
 )
 def test_a_spoiled_plan(small_file, plan, tmp_path, out, change, complaint):
-    (path := tmp_path / "plan.json").write_text(json.dumps({key: kind for key, kind in (plan | change).items() if kind}))
+    (path := tmp_path / "plan.json").write_text(
+        json.dumps({key: kind for key, kind in (plan | change).items() if kind})
+    )
     with pytest.raises(MoejaxError, match=rf"plan\.json.*{complaint}"):
         moejax.quantize(small_file, out, types=path)
 

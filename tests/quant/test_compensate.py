@@ -10,14 +10,19 @@ from tests.support.weights import decode
 
 every_type = pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=() if name == "IQ4_NL" else pytest.mark.exhaustive) for name in sorted(COMPENSATED_TYPES)],
+    [
+        pytest.param(name, marks=() if name == "IQ4_NL" else pytest.mark.exhaustive)
+        for name in sorted(COMPENSATED_TYPES)
+    ],
 )
 
 
 def problem(rng, name, rows=300):
     """Inputs with a few strong directions and uneven sizes. Where it can be, the width is no whole number of spans."""
     columns = 768 if FORMATS[name].block_size == 256 else 544
-    mixing = rng.normal(size=(columns, columns)) / np.arange(1, columns + 1) ** 0.7 * rng.lognormal(0, 0.5, (columns, 1))
+    mixing = (
+        rng.normal(size=(columns, columns)) / np.arange(1, columns + 1) ** 0.7 * rng.lognormal(0, 0.5, (columns, 1))
+    )
     covariance = mixing @ mixing.T
     return np.float32(rng.normal(0, 0.02, (rows, columns))), np.float32(covariance / np.diag(covariance).mean())
 
@@ -31,7 +36,9 @@ def output_error(data, name, values, covariance):
 def test_outputs_err_less_than_with_importance_alone(rng, name):
     values, covariance = problem(rng, name)
     plain = encode(values, FORMATS[name], np.diag(covariance)).data
-    found = encode_compensated(values, FORMATS[name], feedback_for(covariance + 0.01 * np.eye(len(covariance), dtype="f4")))
+    found = encode_compensated(
+        values, FORMATS[name], feedback_for(covariance + 0.01 * np.eye(len(covariance), dtype="f4"))
+    )
     ours, theirs = (output_error(data, name, values, covariance) for data in (found.data, plain))
     assert found.data.shape == plain.shape
     assert ours < 0.5 * theirs
