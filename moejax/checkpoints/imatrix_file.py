@@ -109,6 +109,9 @@ def _read_gguf(path: Path) -> Imatrix:
         entries[name] = Entry(
             np.asarray(sums.read(), float).reshape(matrices, -1), np.asarray(counts.read(), float).ravel()
         )
+    for name in pool:  # newer versions of llama-imatrix keep more about each weight, for their own statistics
+        if name.rpartition(".")[0] in entries:
+            pool.take(name)
     pool.require_all_taken()
     sizes = [settings.get(f"imatrix.chunk_{key}", int) for key in ("count", "size")]
     datasets = tuple(settings.get_list("imatrix.datasets", str, []))

@@ -1,7 +1,7 @@
 """The covariance of each matrix's inputs over a text, made safe to rely on for other texts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -124,7 +124,8 @@ def _of_layer(floats: Mapping[str, Any], sums: dict[str, Covariance], seen: dict
     gate, up, down = ("shared_" * sparse + role for role in ("gate", "up", "down"))
     if gate in floats:
         yield _plain((gate, up), sums["mlp_in"], _DAMPING, len(x))
-        yield _plain((down,), *_moments_of(x, floats[gate], floats[up], np.arange(len(x)), 1), _DAMPING, len(x))
+        (hidden,) = _moments_of(x, floats[gate], floats[up], np.arange(len(x)), 1)
+        yield _plain((down,), hidden, _DAMPING, len(x))
     if sparse:
         yield from _of_experts(floats, seen, sums["mlp_in"])
 
@@ -145,7 +146,7 @@ def pass_layer(
     weights, sums, seen = walk.placed(floats), None, []
     if layer is None:
         norm = Ends(walk.setup, weights).norm
-        total: Any = sum(_gram(norm(hidden[batch])) for batch in _batches(walk))  # type: ignore[arg-type]
+        total = reduce(jnp.add, (_gram(norm(jnp.asarray(hidden[batch]))) for batch in _batches(walk)))
         return iter([_plain((walk.head,), total, _DAMPING, walk.chunks.size)])
     for batch in _batches(walk):
         starts = np.zeros(len(ids := walk.chunks[batch]), np.int32)

@@ -68,7 +68,7 @@ def fits(type_name: str, columns: int) -> bool:
 
 def _overridden(checkpoint: Checkpoint, overrides: Mapping[str, str]) -> dict[WeightName, str]:
     """The first pattern that matches wins."""
-    names, chosen = gguf_names(checkpoint), {}
+    names, chosen = gguf_names(checkpoint), dict[WeightName, str]()
     matrices = {names[name]: name for name in checkpoint.tensors if is_packable(name[1])}
     for pattern, type_name in reversed(list(overrides.items())):
         found = matching(pattern, matrices, "matrix that is quantized")

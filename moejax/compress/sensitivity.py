@@ -46,7 +46,7 @@ def _forward(setup: Setup, weights: Weights, x: Hidden, trip: Trip) -> Hidden:
 @partial(jax.jit, static_argnums=0)
 @numpy_rules()
 def _backward(setup: Setup, weights: Weights, x: Hidden, trip: Trip, from_above: Hidden) -> tuple[Weights, Hidden]:
-    return jax.vjp(lambda *both: through_layer(setup, *both, trip).x, weights, x.astype(jnp.float32))[1](from_above)
+    return jax.vjp(partial(_forward, setup, trip=trip), weights, x.astype(jnp.float32))[1](from_above)
 
 
 @partial(jax.jit, static_argnums=0)

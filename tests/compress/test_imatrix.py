@@ -7,6 +7,7 @@ import pytest
 
 import moejax
 from moejax import Imatrix, MoejaxError
+from moejax.checkpoints.gguf_writer import typed, write_arrays
 from moejax.cli import main
 from tests.support.models import VARIANTS, tensor_values, write_gguf
 from tests.support.numpy_model import forward
@@ -78,6 +79,13 @@ def test_the_older_form_whose_stand_ins_never_enter_a_sum(measured, tmp_path):
     for name, entry in measured.entries.items():
         np.testing.assert_allclose((old + measured).entries[name].importance, entry.importance, rtol=1e-6)
     assert old.rare_experts(1) == measured.rare_experts(1)
+
+
+def test_the_statistics_of_a_newer_llama_imatrix_are_passed_over(tmp_path):
+    parts = {"in_sum2": [2, 6], "counts": [2], "in_sum": [-1, 3], "stats": [7] * 12}
+    metadata = typed({"general.type": "imatrix", "imatrix.chunk_count": 1, "imatrix.chunk_size": 2})
+    write_arrays(tmp_path / "new.gguf", metadata, {f"a.weight.{key}": np.float32(own) for key, own in parts.items()})
+    assert Imatrix.load(tmp_path / "new.gguf").entries["a.weight"].importance.tolist() == [[1, 3]]
 
 
 @pytest.mark.parametrize(

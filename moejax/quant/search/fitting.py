@@ -264,4 +264,4 @@ def search(
     block_format: BlockFormat, values: Float32[Array, "blocks weights"], importance: Float32[Array, "blocks weights"]
 ) -> Fitted:
     shape = len(values), -1, *grid_of(block_format).group_shape
-    return fit_groups(block_format, *(_transposed(each.reshape(shape)) for each in (values, importance)))
+    return fit_groups(block_format, _transposed(values.reshape(shape)), _transposed(importance.reshape(shape)))
