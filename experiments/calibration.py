@@ -27,7 +27,7 @@ from tests.support.models import QWEN3_30B, write_gguf
 
 app = cyclopts.App()
 _PRESETS = "IQ2_XXS", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"
-_DISSECTED = _PRESETS[:4]
+_DISSECTED = _PRESETS[1:4]
 
 
 @contextmanager

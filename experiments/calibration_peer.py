@@ -58,7 +58,7 @@ def _divergence(folder: Path, model: Path, kind: str) -> list[float]:
     options = "-f", text, "--chunks", TEST_CHUNKS, "--kl-divergence-base", logits, *_OPTIONS
     if not logits.exists():
         llama_cpp("llama-perplexity", "-m", floats(folder), *options)
-    log = llama_cpp("llama-perplexity", "-m", model, "--kl-divergence", *options)
+    log = llama_cpp("llama-perplexity", "-m", model, "--kl-divergence", "--no-repack", *options)  # a VM may bar AMX
     return list(map(float, re.search(r"Mean +KLD: +(\S+) ± +(\S+)", log).groups()))
 
 
