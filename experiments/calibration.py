@@ -104,12 +104,12 @@ def compare(folder: Path, *, wikitext: Path, plot: Path | None = None) -> None:
 
 
 @app.command
-def layer(folder: Path, size: str = "300MB") -> None:
-    """Random weights, and a small vocabulary. The first layer pays for compiling, so the second is timed."""
-    config = QWEN3_30B | {"num_hidden_layers": 2, "vocab_size": 4096}
+def layer(folder: Path, size: str = "900MB") -> None:
+    """Two layers, of random weights. The first layer pays for compiling, so the second is timed."""
+    config = QWEN3_30B | {"num_hidden_layers": 2}
     if not (source := folder / "30B-two-layers.gguf").exists():
         write_gguf(source, config, "BF16")
-    ids, times = np.random.default_rng(0).integers(0, 4096, calibrating.CALIBRATION_TOKENS), {}
+    ids, times = np.random.default_rng(0).integers(0, config["vocab_size"], calibrating.CALIBRATION_TOKENS), {}
     read = calibrating.Walk.read
 
     def timed_read(walk: calibrating.Walk, layer: int | None, *rest: str) -> dict:

@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import gguf
 import pytest
 
 import moejax
@@ -26,6 +27,7 @@ RESULTS = {
     "usage": lambda names: names["logits"].shape == names["change"].shape and names["change"].any(),
     "serving": lambda names: len(names["replies"]) == 4 and names["reply"].usage.completion_tokens,
     "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
+    "calibration": lambda names: "Q6_K" in {t.tensor_type.name for t in gguf.GGUFReader("out.gguf").tensors},
     "sharding": lambda names: names["lm"].mesh.size == 4,
     "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
     "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,
@@ -65,8 +67,10 @@ def run_command(words, stack):
     return {}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)])
+@pytest.mark.parametrize(
+    "page",  # planning compiles the search of every type
+    [pytest.param(page, marks=pytest.mark.exhaustive if page == "calibration" else pytest.mark.slow) for page in PAGES if samples(page)],
+)
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
@@ -74,6 +78,7 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     Path("configs").symlink_to(".")  # a config looks for its model beside itself
     Path("235b").symlink_to(write_gguf(Path("granite"), SMALL))
     Path("sample.txt").write_text(PAGES["README"].read_text()[:2100])
+    Path("code.txt").write_text(Path(__file__).read_text()[:2100])
     Path("chats.jsonl").write_text('{"text": "Hello"}\n')
     names, changes = {}, {}
     with ExitStack() as stack:

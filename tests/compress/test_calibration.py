@@ -126,8 +126,8 @@ def test_a_size_from_the_command_line_and_its_plan_again(small_file, tmp_path, o
     (text := tmp_path / "text.txt").write_text(TEXT)
     saved, again, calibration = tmp_path / "plan.json", tmp_path / "again.gguf", ["--calibration", str(text)]
     pinned = ["--tensor-type", "blk.[12]|attn=Q8_0", "--tensor-type", "ffn_(gate|down)=IQ4_NL"]
-    main(["quantize", str(small_file), str(out), "--size", "575kB", "--save-types", str(saved), *calibration, *pinned])
-    assert 0.98 * 575_000 <= out.stat().st_size <= 575_000
+    main(["quantize", str(small_file), str(out), "--size", "540kB", "--save-types", str(saved), *calibration, *pinned])
+    assert 0.98 * 540_000 <= out.stat().st_size <= 540_000
     capsys.readouterr()
     main(["quantize", str(small_file), str(again), "--types", str(saved), *calibration, "--json"])
     report = json.loads(capsys.readouterr().out)

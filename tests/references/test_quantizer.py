@@ -78,6 +78,15 @@ def test_llama_cpp_runs_the_result(tmp_path, preset):
     assert_llama_cpp_runs(report.files[0], tmp_path)
 
 
+@exhaustive
+@pytest.mark.parametrize("size", [3_000_000, 5_000_000])
+def test_llama_cpp_runs_a_file_planned_for_a_size(rng, tmp_path, size):
+    source, out = write_gguf(tmp_path / "source.gguf"), tmp_path / "out.gguf"
+    moejax.quantize(source, out, size=size, calibration=rng.integers(0, 256, 2048))
+    assert 0.98 * size <= out.stat().st_size <= size
+    assert_llama_cpp_runs(out, tmp_path)
+
+
 @pytest.mark.parametrize("config", [VARIANTS["yarn"], VL | {"rope_theta": 5e6}], ids=["yarn", "vl"])
 def test_llama_cpp_runs_a_file_whose_metadata_is_all_ours(tmp_path, config):
     moejax.load(write_gguf(tmp_path / "source.gguf", config)).save(tmp_path / "orbax")
