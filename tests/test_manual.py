@@ -69,7 +69,11 @@ def run_command(words, stack):
 
 @pytest.mark.parametrize(
     "page",  # planning compiles the search of every type
-    [pytest.param(page, marks=pytest.mark.exhaustive if page == "calibration" else pytest.mark.slow) for page in PAGES if samples(page)],
+    [
+        pytest.param(page, marks=pytest.mark.exhaustive if page == "calibration" else pytest.mark.slow)
+        for page in PAGES
+        if samples(page)
+    ],
 )
 def test_the_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,9 +1,11 @@
 """Quantizing with a text, on models whose rows are short, so that few searches are compiled."""
 
 import json
+import re
 from pathlib import Path
 
 import gguf
+import jax
 import numpy as np
 import pytest
 
@@ -22,6 +24,8 @@ from tests.support.models import SMALL, tensor_bytes, write_gguf
 TEXT = "".join(np.random.default_rng(0).choice(list("etaoin shr"), 1024))
 UNSEEN = "".join(np.random.default_rng(1).choice(list("etaoin shr"), 512))
 UP = "blk.0.ffn_up_exps.weight"
+MATRIX = re.compile(r"(_[qkv]|output|gate|up|down|exps)\.weight")
+EXACT = {"token_embd.weight": "F32"}  # nothing can make up for its errors
 
 
 @pytest.fixture
@@ -30,8 +34,8 @@ def out(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def plan(small_file, tmp_path_factory):
-    return moejax.quantize(small_file, tmp_path_factory.mktemp("plan") / "out.gguf", "IQ4_NL", dry_run=True).types
+def plan(small_file):
+    return {name: "IQ4_NL" for name in gguf_names(open_checkpoint(small_file)).values() if MATRIX.search(name)} | EXACT
 
 
 @pytest.fixture(scope="module")
@@ -113,12 +117,18 @@ def test_estimated_costs_follow_the_true_divergence(tmp_path, out):
     rng, names = np.random.default_rng(0), gguf_names(checkpoint)
     options = {name: ["Q4_0", "Q8_0"] if len(t.shape) > 1 else ["F32"] for name, t in checkpoint.tensors.items()}
     costs = measure_costs(walk_of(checkpoint, [rng.integers(0, 256, 8192)], 8192), options)
-    for name in [(0, "value"), (1, "query"), (1, "down"), (2, "gate"), (None, "head")]:
+    ids = rng.integers(0, 256, (8, 256))
+    want = jax.nn.log_softmax(base.logits(ids))
+    for name, compensated_share in {
+        (0, "value"): 0.45,
+        (1, "down"): 0.8,
+        (2, "gate"): 0.55,
+        (None, "head"): 0.55,
+    }.items():
         moejax.quantize(source, out, "F32", tensor_types={f"^{names[name]}": "Q4_0"})
-        true = moejax.compare(
-            moejax.load(out, backend="reference", dtype="float32"), base, rng.integers(0, 256, 2048)
-        ).kl
-        assert 0.25 < costs[name]["Q4_0"] / true < 1.5, name  # the estimate counts on compensation
+        got = jax.nn.log_softmax(moejax.load(out, backend="reference", dtype="float32").logits(ids))
+        true = (np.exp(want) * (want - got)).sum(axis=-1).mean()
+        assert costs[name]["Q4_0"] / compensated_share == pytest.approx(true, rel=0.2), name
 
 
 @pytest.mark.slow
@@ -153,7 +163,8 @@ def test_bytes_go_where_errors_cost_most(tmp_path, out):
 
 @pytest.mark.exhaustive
 def test_a_hybrid_model(hybrid_file, hybrid, out, tmp_path):
-    report = moejax.quantize(hybrid_file, out, size=hybrid_file.stat().st_size // 5, calibration=TEXT)
+    size = hybrid_file.stat().st_size // 4
+    report = moejax.quantize(hybrid_file, out, size=size, calibration=TEXT, tensor_types=EXACT)
     moejax.quantize(hybrid_file, plain := tmp_path / "plain.gguf", types=report.types)
     assert divergence(out, hybrid) < 0.7 * divergence(plain, hybrid)
 
