@@ -53,19 +53,20 @@ def _backward(setup: Setup, weights: Weights, x: Hidden, trip: Trip, from_above:
 @numpy_rules()
 def _from_sampled_labels(setup: Setup, weights: Weights, x: Hidden) -> tuple[Weights, Hidden]:
     def add_chunk(total: Weights, chunk: tuple[Array, Array]) -> tuple[Weights, Array]:
-        logits, pull = jax.vjp(lambda weights, x: Ends(setup, weights).logits(x), weights, chunk[0])
+        logits, pull = jax.vjp(lambda used, x: Ends(setup, {**weights, **used}).logits(x), used, chunk[0])
         labels = jax.nn.one_hot(jax.random.categorical(chunk[1], logits), logits.shape[-1], dtype=logits.dtype)
         own, below = pull(jax.nn.softmax(logits) - labels)
         return jax.tree.map(jnp.add, total, own), below
 
-    return lax.scan(add_chunk, jax.tree.map(jnp.zeros_like, weights), (x, jax.random.split(jax.random.key(0), len(x))))
+    used = {role: weights[role] for role in weights if role != "embedding" or setup.config.tied_embeddings}
+    return lax.scan(add_chunk, jax.tree.map(jnp.zeros_like, used), (x, jax.random.split(jax.random.key(0), len(x))))
 
 
 @partial(jax.jit, static_argnums=0)
 @numpy_rules()
 def _with_look_up(setup: Setup, weights: Weights, tokens: Tokens, from_above: Hidden, of_head: Weights) -> Weights:
     (of_table,) = jax.vjp(lambda weights: begin(Ends(setup, weights), tokens)[0], weights)[1](from_above)
-    return jax.tree.map(jnp.add, of_head, of_table)
+    return {role: gradient + of_head.get(role, 0) for role, gradient in of_table.items()}
 
 
 def _gradients(walk: Walk) -> Iterator[tuple[int | None, Mapping[str, Any], Any, int]]:
