@@ -3,7 +3,7 @@
 python -m experiments.calibration compare FOLDER --wikitext DATA [--plot docs/calibration.svg]
 python -m experiments.calibration layer FOLDER
 
-The first takes two hours on two cores, and resumes. MOEJAX_LLAMA_CPP names a llama.cpp compiled for this CPU.
+The first takes about two hours on two cores, and resumes. MOEJAX_LLAMA_CPP names a llama.cpp compiled for this CPU.
 The second times one layer of the 30B shape.
 """
 
