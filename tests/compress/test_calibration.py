@@ -127,7 +127,7 @@ def test_estimated_costs_follow_the_true_divergence(tmp_path, out):
     }.items():
         moejax.quantize(source, out, "F32", tensor_types={f"^{names[name]}": "Q4_0"})
         got = jax.nn.log_softmax(moejax.load(out, backend="reference", dtype="float32").logits(ids))
-        true = (np.exp(want) * (want - got)).sum(axis=-1).mean()
+        true = float((np.exp(want) * (want - got)).sum(axis=-1).mean())
         assert costs[name]["Q4_0"] / compensated_share == pytest.approx(true, rel=0.2), name
 
 
