@@ -64,6 +64,6 @@ class Walk:
         return {role: self.partition.kernels.place(weight) for role, weight in floats.items()}
 
     def require_finite(self, array: Array | np.ndarray, layer: int | None) -> None:
-        if not np.isfinite(array).all():
+        if not np.isfinite(np.asarray(array)).all():
             where = "outside the layers" if layer is None else f"in layer {layer}"
             raise MoejaxError(f"{self.checkpoint.path} overflows {where}; its weights may be damaged")
