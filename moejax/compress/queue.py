@@ -66,14 +66,21 @@ def _work(index: int, job: Job, matrix: int, rows: range, weight: Weight) -> Don
     return Done(index, len(rows) * shape[-1], *sums)
 
 
+def read_in_runs(
+    tensor: StoredTensor, chunk_weights: int = CHUNK_WEIGHTS, only: int | None = None
+) -> Iterator[tuple[int, range, Any]]:
+    """Each run's matrix, rows and weights."""
+    matrices, rows, columns = (1, 1, *tensor.shape)[-3:]
+    step = max(1, chunk_weights // columns)
+    for matrix in range(matrices) if only is None else [only]:
+        for first in range(0, rows, step):
+            run = range(first, min(first + step, rows))
+            yield matrix, run, tensor.read_rows(matrix, run)
+
+
 def _chunks(jobs: Iterable[Job], chunk_weights: int) -> Iterator[tuple[Any, ...]]:
     for index, job in enumerate(jobs):
-        matrices, rows, columns = (1, 1, *job.tensor.shape)[-3:]
-        step = max(1, chunk_weights // columns)
-        for matrix in range(matrices) if job.only is None else [job.only]:
-            for first in range(0, rows, step):
-                run = range(first, min(first + step, rows))
-                yield index, job, matrix, run, job.tensor.read_rows(matrix, run)
+        yield from ((index, job, *run) for run in read_in_runs(job.tensor, chunk_weights, job.only))
 
 
 def run_queue(

@@ -16,7 +16,7 @@ from jaxtyping import Float, Float32
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.atomic import locked, replacing
 from moejax.checkpoints.disk import flush
-from moejax.compress.queue import CHUNK_WEIGHTS
+from moejax.compress.queue import read_in_runs
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.model.fingerprint import digest
 from moejax.version import __version__
@@ -72,9 +72,7 @@ def weights_digest(checkpoint: Checkpoint) -> str:
     """Reads every weight, so this is also where a damaged one is found, in minutes and not hours."""
     summary = xxhash.xxh3_128()
     for tensor in checkpoint.tensors.values():
-        matrices, rows, columns = (1, 1, *tensor.shape)[-3:]
-        for matrix, first in np.ndindex(matrices, -(-rows // (step := max(1, CHUNK_WEIGHTS // columns)))):
-            weight: Any = tensor.read_rows(matrix, range(first * step, min(rows, (first + 1) * step)))
+        for matrix, _, weight in read_in_runs(tensor):
             if isinstance(weight, np.ndarray) and not np.isfinite(weight).all():
                 raise tensor.error("has NaN or infinite weights" + f" (expert {matrix})" * (len(tensor.shape) == 3))
             summary.update((weight if isinstance(weight, np.ndarray) else weight.planes[0]).view(np.uint8).data)
