@@ -31,7 +31,7 @@ def _take(pool: TensorPool, name: str) -> RawTensor:
     if f"{stem}input_scale" in pool:  # for rounding activations to FP4, which no kernel here does
         pool.take(f"{stem}input_scale")
     if f"{stem}scale" in pool:
-        return replace(tensor, multipliers=pool.take_multipliers(f"{stem}scale", tensor.shape))
+        return replace(tensor, extras={"multipliers": pool.take_multipliers(f"{stem}scale", tensor.shape)})
     return tensor
 
 

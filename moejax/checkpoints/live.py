@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.stored import StoredTensor, extra_shape
 from moejax.model import Decoder, weight_shapes
 from moejax.model.weights import SLOTS, WeightName
 from moejax.parallel import WeightSpec
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 from moejax.quant.adapted import base_of
-from moejax.quant.packed import type_name
+from moejax.quant.packed import EXTRAS, extras_of, type_name
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,12 @@ def unplaced(model: Decoder, weights: dict[WeightName, AnyWeight], name: WeightN
     return model.setup.partition.unplace(spec, base_of(weights[name]), slots)
 
 
+def stored_arrays(weight: Weight) -> dict[str, jax.Array]:
+    """Of one that is unplaced: its values or bytes under "", and its extras in the shapes that checkpoints have."""
+    extras = {name: array.reshape(extra_shape(name, weight.shape)) for name, array in extras_of(weight).items()}
+    return {"": weight.planes[0] if isinstance(weight, PackedWeight) else weight, **extras}
+
+
 def live_adapter(model: Decoder) -> dict[WeightName, LowRank]:
     weights, partition, adapter = model.weights(), model.setup.partition, {}
     for name, shape in weight_shapes(model.config).items():
@@ -72,20 +78,21 @@ def live_tensors(model: Decoder) -> dict[WeightName, StoredTensor]:
     weights, shapes, partition = model.weights(), weight_shapes(model.config), model.setup.partition
 
     @lru_cache(maxsize=1)
-    def on_host(name: WeightName) -> list[np.ndarray]:
-        """Its values or bytes, and its multipliers if it has any."""
-        arrays = jax.tree.leaves(unplaced(model, weights, name, shapes[name]))
-        return [partition.to_host(array) for array in arrays]
+    def on_host(name: WeightName) -> dict[str, np.ndarray]:
+        arrays = stored_arrays(unplaced(model, weights, name, shapes[name]))
+        return {extra: partition.to_host(array) for extra, array in arrays.items()}
 
-    def part(name: WeightName, index: int) -> np.ndarray:
-        return np.atleast_1d(on_host(name)[index])
+    def part(name: WeightName, extra: str) -> np.ndarray:
+        return on_host(name)[extra]
 
     def tensor(name: WeightName) -> StoredTensor:
         label = name[1] + f" of layer {name[0]}" * (name[0] is not None)
         weight, shape = base_of(weights[name]), shapes[name]
-        scaled = isinstance(weight, PackedWeight) and weight.multipliers is not None
-        multipliers = (_LiveTensor(label, "F32", shape[:-2] or (1,), partial(part, name, 1)),) * scaled
-        return _LiveTensor(label, type_name(weight), shape, partial(part, name, 0), multipliers=multipliers)
+        extras = {
+            extra: _LiveTensor(label, EXTRAS[extra], extra_shape(extra, shape), partial(part, name, extra))
+            for extra in extras_of(weight)
+        }
+        return _LiveTensor(label, type_name(weight), shape, partial(part, name, ""), extras=extras)
 
     return {name: tensor(name) for name in shapes}
 

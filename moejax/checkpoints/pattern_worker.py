@@ -1,4 +1,4 @@
-"""Matches an adapter's regular expressions in a process of its own, since Python cannot interrupt one.
+"""Matches a config's regular expressions in a process of its own, since Python cannot interrupt one.
 
 This file runs as a script and imports nothing from moejax.
 """
@@ -13,9 +13,9 @@ SECONDS = 5
 MEMORY_BYTES = 1 << 30
 
 
-def _first_matches(patterns: list[str], names: list[str]) -> list[int | None]:
-    compiled = [re.compile(pattern) for pattern in patterns]
-    return [next((index for index, each in enumerate(compiled) if each.fullmatch(name)), None) for name in names]
+def _first_matches(patterns: list[str], names: list[str], whole: bool) -> list[int | None]:
+    tests = [each.fullmatch if whole else each.match for each in map(re.compile, patterns)]
+    return [next((index for index, matches in enumerate(tests) if matches(name)), None) for name in names]
 
 
 if __name__ == "__main__":

@@ -1,16 +1,13 @@
 """The settings of a PEFT adapter: which can be honoured, and the rank and scale that they give each weight."""
 
-import json
 import math
 import re
-import subprocess
-import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from moejax.checkpoints import pattern_worker
+from moejax.checkpoints.patterns import first_matches
 from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.stored import printable
 from moejax.errors import require_integer, require_number
@@ -40,9 +37,7 @@ def read_settings(folder: Path) -> Settings:
     settings.one_of("bias", {"none": None}, "none")
     if (start := settings.values.get("init_lora_weights")) not in _STARTS_THAT_KEEP_THE_BASE:
         raise settings.error("init_lora_weights", f"is {start!r:.60}, so the adapter may need changed base weights")
-    for key, value in settings.values.items():
-        if value and key not in _UNDERSTOOD:
-            raise settings.error(printable(key), f"is {value!r:.60}, and moejax supports only plain LoRA")
+    settings.refuse_others(_UNDERSTOOD, "moejax supports only plain LoRA")
     return settings
 
 
@@ -57,16 +52,6 @@ def require_known_layout(settings: Settings, square: bool) -> None:
         )
 
 
-def _first_matches(settings: Settings, key: str, patterns: list[str], names: Sequence[str]) -> list[int | None]:
-    if not patterns:
-        return [None] * len(names)
-    worker = [sys.executable, "-I", "-S", pattern_worker.__file__]
-    if (done := subprocess.run(worker, input=json.dumps([patterns, names]), capture_output=True, text=True)).returncode:
-        reason = done.stderr.strip().rpartition("\n")[2] or f"it takes over {pattern_worker.SECONDS} seconds"
-        raise settings.error(key, f"cannot be matched: {printable(reason)}")
-    return list(json.loads(done.stdout))
-
-
 def listed(settings: Settings, key: str) -> Callable[[str], bool]:
     """An entry stands for a whole name, or for all of it after some dot."""
     entries = set(settings.get_list(key, str, []))
@@ -76,7 +61,7 @@ def listed(settings: Settings, key: str) -> Callable[[str], bool]:
 def _selected(settings: Settings, key: str, modules: Sequence[str]) -> list[bool]:
     if isinstance(pattern := settings.values.get(key), str):
         patterns = [".*" if pattern == "all-linear" else pattern]
-        return [index is not None for index in _first_matches(settings, key, patterns, modules)]
+        return [index is not None for index in first_matches(settings, key, patterns, modules)]
     return list(map(listed(settings, key), modules))
 
 
@@ -95,7 +80,7 @@ def require_targeted(settings: Settings, modules: Sequence[str]) -> None:
 def _overridden(settings: Settings, key: str, usual: float, names: Sequence[str]) -> list[Any]:
     table = settings.get(key, dict, {})
     patterns, values = [rf"(.*\.)?({ending})" for ending in table], list(table.values())
-    return [usual if index is None else values[index] for index in _first_matches(settings, key, patterns, names)]
+    return [usual if index is None else values[index] for index in first_matches(settings, key, patterns, names)]
 
 
 def ranks_and_scales(settings: Settings, names: Sequence[str]) -> list[tuple[int, float]]:

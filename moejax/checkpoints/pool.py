@@ -30,12 +30,12 @@ class TensorPool:
         self._taken.add(name)
         return self._tensors[name]
 
-    def take_multipliers(self, name: str, weight_shape: tuple[int, ...]) -> tuple[RawTensor]:
+    def take_multipliers(self, name: str, weight_shape: tuple[int, ...]) -> RawTensor:
         """A float for each matrix of a weight."""
         tensor, shape = self.take(name), weight_shape[:-2] or (1,)
         if (tensor.shape or (1,)) != shape or tensor.type_name not in FLOAT_TYPES:
             raise tensor.error(f"is {tensor.type_name} of shape {tensor.shape}, where floats of shape {shape} belong")
-        return (replace(tensor, shape=shape),)
+        return replace(tensor, shape=(*shape, 1))
 
     def require_all_taken(self) -> None:
         if spare := [name for name in self._tensors if name not in self._taken]:

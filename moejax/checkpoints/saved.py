@@ -16,16 +16,19 @@ from moejax.checkpoints.adapter_file import read_adapter
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
 from moejax.checkpoints.settings import Settings, read_json
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor, extra_shape
 from moejax.checkpoints.validation import Shape, validated_weights
 from moejax.checkpoints.vocabulary import tokenizer_from_saved
 from moejax.errors import CheckpointError
 from moejax.quant import FORMATS
-from moejax.quant.packed import FLOAT_TYPES, aligned_empty, stored_bytes
+from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty
 
 MANIFEST, TOKENIZER, ADAPTER = "moejax.json", "tokenizer.json", "adapter.gguf"
 FORMAT_VERSION = 1
-MULTIPLIERS = "{}_multipliers"
+
+
+def array_name(weight: str, extra: str) -> str:
+    return f"{weight}_{extra}" if extra else weight
 
 
 def group_name(layer: int | None) -> str:
@@ -53,8 +56,8 @@ class _SavedTensor(StoredTensor):
             raise CheckpointError(f"{self.folder}: tensor {self.name} is missing or damaged: {reason}") from error
 
     def require_whole(self) -> None:
-        dtype = FLOAT_TYPES.get(self.type_name, np.dtype(np.uint8))
-        shape = (*self.shape[:-1], stored_bytes(self.type_name, self.shape[-1:]) // dtype.itemsize)
+        dtype = ELEMENT_TYPES.get(self.type_name, np.dtype(np.uint8))
+        shape = (*self.shape[:-1], self.row_bytes // dtype.itemsize)
         with self.opened() as store:
             found = store.dtype.numpy_dtype, store.shape
         if found != (dtype, shape):
@@ -86,9 +89,12 @@ def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Sh
     tensor = _SavedTensor(name, types.one_of(name, {kind: kind for kind in [*FLOAT_TYPES, *FORMATS]}), shape, folder)
     with tensor.opened() as store:
         tensor = replace(tensor, shape=(*store.shape[:-1], shape[-1]))  # `require_whole` checks the rows' length
-    if MULTIPLIERS.format(name) in types.values:
-        return replace(tensor, multipliers=(_SavedTensor(MULTIPLIERS.format(name), "F32", shape[:-2] or (1,), folder),))
-    return tensor
+    extras = {
+        extra: _SavedTensor(array_name(name, extra), kind, extra_shape(extra, shape), folder)
+        for extra, kind in EXTRAS.items()
+        if array_name(name, extra) in types.values and tensor.type_name in FORMATS
+    }
+    return replace(tensor, extras=extras)
 
 
 def open_saved(folder: Path) -> Checkpoint:
@@ -99,7 +105,7 @@ def open_saved(folder: Path) -> Checkpoint:
         config = config_from_table(manifest.table("config"))
     types = manifest.table("types")
     tensors = validated_weights(config, partial(_find, folder, types))
-    names = {name for tensor in tensors.values() for name in (tensor.name, MULTIPLIERS.format(tensor.name))}
+    names = {array.name for tensor in tensors.values() for array in (tensor, *tensor.extras.values())}
     if spare := sorted(types.values.keys() - names):
         raise types.error(spare[0], "is an array that the config has no place for")
     load_tokenizer = None

@@ -15,14 +15,13 @@ import jax
 from moejax.checkpoints.adapter_file import write_adapter
 from moejax.checkpoints.atomic import require_unused, write_json, write_text
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.live import unplaced
-from moejax.checkpoints.saved import ADAPTER, FORMAT_VERSION, MANIFEST, MULTIPLIERS, TOKENIZER, group_name
+from moejax.checkpoints.live import stored_arrays, unplaced
+from moejax.checkpoints.saved import ADAPTER, FORMAT_VERSION, MANIFEST, TOKENIZER, array_name, group_name
 from moejax.errors import CheckpointError
 from moejax.model import Decoder, weight_shapes
 from moejax.parallel.job import from_first_process, wait_for_all
 from moejax.parallel.watchdog import watched
-from moejax.quant import PackedWeight
-from moejax.quant.packed import type_name
+from moejax.quant.packed import EXTRAS, type_name
 
 _CHUNK_BYTES = 1 << 22  # the least that is read to get any of it
 
@@ -49,11 +48,9 @@ def _write_weights(folder: Path, model: Decoder) -> dict[str, str]:
         arrays: dict[str, Any] = {}
         for (_, role), shape in entries:
             weight = unplaced(model, weights, (layer, role), shape)
-            arrays[role] = weight.planes[0] if isinstance(weight, PackedWeight) else weight
-            types[f"{group_name(layer)}/{role}"] = type_name(weight)
-            if isinstance(weight, PackedWeight) and weight.multipliers is not None:
-                arrays[MULTIPLIERS.format(role)] = weight.multipliers.reshape(-1)
-                types[f"{group_name(layer)}/{MULTIPLIERS.format(role)}"] = "F32"
+            for extra, array in stored_arrays(weight).items():
+                arrays[name := array_name(role, extra)] = array
+                types[f"{group_name(layer)}/{name}"] = EXTRAS[extra] if extra else type_name(weight)
         write_with_orbax(folder / group_name(layer), arrays)
     return types
 

@@ -11,6 +11,7 @@ from moejax.errors import CheckpointError
 _HUGGING_FACE_FILES = (
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "model*.safetensors",
     "model.safetensors.index.json",
     "tokenizer.json",

@@ -1,12 +1,12 @@
 """Typed access to GGUF metadata and JSON configs, with errors that name the file and key."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moejax.checkpoints.stored import open_file, refuse_placeholder
+from moejax.checkpoints.stored import open_file, printable, refuse_placeholder
 from moejax.errors import CheckpointError, MoejaxError
 
 MAX_HEADER_BYTES = 1 << 27  # of any header, config or vocabulary; Qwen3's largest is 11 MB
@@ -41,7 +41,14 @@ class Settings:
         return value
 
     def table(self, key: str) -> "Settings":
-        return Settings(self.path, self.get(key, dict), parents=f"{self._parents}{key}.")
+        return Settings(self.path, self.get(key, dict), parents=f"{self._parents}{printable(key)}.")
+
+    def overridden(self, by: "Settings") -> "Settings":
+        return Settings(self.path, {**self.values, **by.values}, parents=by._parents)
+
+    def tables(self, key: str) -> "list[Settings]":
+        entries = enumerate(self.get_list(key, dict, []))
+        return [Settings(self.path, entry, parents=f"{self._parents}{key}.{index}.") for index, entry in entries]
 
     def get_list(self, key: str, kind: type, default: Any = _NEEDED) -> Any:
         """A single value counts as a list of one."""
@@ -57,6 +64,12 @@ class Settings:
         if value not in choices:
             raise self.error(key, f"is {value!r:.60}; moejax supports {', '.join(map(str, choices))}")
         return choices[value]
+
+    def refuse_others(self, understood: Collection[str], why: str) -> None:
+        """If they are set."""
+        for key, value in self.values.items():
+            if value and key not in understood:
+                raise self.error(printable(key), f"is {value!r:.60}, and {why}")
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

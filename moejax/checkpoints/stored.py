@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +16,7 @@ from jaxtyping import Int, Shaped, UInt8
 from moejax.errors import CheckpointError
 from moejax.parallel import Part
 from moejax.quant import FORMATS, PackedWeight, Weight
-from moejax.quant.packed import FLOAT_TYPES, aligned_empty, stored_bytes
+from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty, stored_bytes
 
 # By safetensors' names. Only the floats are weights by themselves.
 ELEMENT_TYPES = FLOAT_TYPES | {
@@ -51,6 +51,11 @@ def printable(name: str) -> str:
     return repr(name)[1:-1][:200]
 
 
+def extra_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    """In `StoredTensor.extras`, for a weight of this shape."""
+    return math.prod(shape[:-2]), shape[-1] if name == "column_order" else 1
+
+
 @dataclass(frozen=True)
 class StoredTensor(ABC):
     """A stack of matrices, a matrix or one row, of which any rectangle can be read alone."""
@@ -59,8 +64,7 @@ class StoredTensor(ABC):
     type_name: str
     shape: tuple[int, ...]
     _: KW_ONLY
-    multipliers: "tuple[StoredTensor, ...]" = ()  # between them, one number for each matrix
-    multiplier_unit: float = 1
+    extras: "Mapping[str, StoredTensor]" = field(default_factory=dict)  # `EXTRAS`, with a row for each matrix
 
     @property
     def size(self) -> int:
@@ -111,13 +115,17 @@ class StoredTensor(ABC):
         if self.type_name in FLOAT_TYPES:
             return data.view(FLOAT_TYPES[self.type_name])
         planes: Any = (data,)
-        weight = PackedWeight(planes, FORMATS[self.type_name], math.prod(data.shape[-2:-1]), columns)
-        return replace(weight, multipliers=self.read_multipliers()[matrices]) if self.multipliers else weight
+        extras = {name: self.read_extra(name, matrices) for name in self.extras}
+        return PackedWeight(planes, FORMATS[self.type_name], math.prod(data.shape[-2:-1]), columns, **extras)
 
-    def read_multipliers(self) -> Any:
-        """One for each matrix."""
-        found = np.concatenate([np.asarray(tensor.read(), np.float32) for tensor in self.multipliers])
-        return found * np.float32(self.multiplier_unit)
+    def read_extra(self, name: str, matrices: np.ndarray | int | None = None) -> Any:
+        """Of these matrices, or of all. The zeros that -1 stands for get the first's."""
+        tensor = self.extras[name]
+        rows = np.maximum(np.arange(tensor.shape[0]) if matrices is None else matrices, 0)
+        found = tensor.window(0, range(rows.min(), rows.max() + 1), range(tensor.shape[1]))[rows - rows.min()]
+        if name == "column_order" and (np.sort(found) != np.arange(self.shape[-1])).any():
+            raise tensor.error("does not name each column once")
+        return np.asarray(found[..., 0] if name == "multipliers" else found, ELEMENT_TYPES[EXTRAS[name]])
 
     def read_rows(self, matrix: int, rows: range) -> Weight:
         data = aligned_empty((len(rows), self.row_bytes), np.uint8)

@@ -9,6 +9,7 @@ from moejax.checkpoints.views import Reordered, Rows, Stack
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
 from moejax.model.weights import WeightName, axes_of, axis_name
+from moejax.quant.packed import described
 
 Shape = tuple[int, ...]
 MERGED = {  # the parts, in the order of their rows
@@ -55,7 +56,7 @@ def _as_runs(numbers: Collection[int]) -> str:
 
 
 def _kind(matrix: StoredTensor) -> str:
-    return matrix.type_name + " with a scale for the whole matrix" * bool(matrix.multipliers)
+    return described(matrix.type_name, matrix.extras)
 
 
 def _stacked(experts: Numbered, shape: Shape, role: str) -> Stack:
@@ -99,5 +100,5 @@ def validated_weights(
 
 def require_whole(tensors: Iterable[StoredTensor]) -> None:
     for tensor in tensors:
-        for piece in (tensor, *tensor.multipliers):
+        for piece in (tensor, *tensor.extras.values()):
             piece.require_whole()

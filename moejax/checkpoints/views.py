@@ -1,15 +1,17 @@
 """Tensors seen another way: cut, reordered, transposed, stacked or changed. Making a view reads nothing."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, Shaped
 
 from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor
 from moejax.quant import FORMATS, LowRank, dequantize
+from moejax.quant.packed import EXTRAS
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,7 @@ class View(StoredTensor):
 
     @classmethod
     def _over(cls, source: StoredTensor, shape: tuple[int, ...], *rest: Any) -> Self:
-        scaling: Any = {"multipliers": source.multipliers, "multiplier_unit": source.multiplier_unit}
-        return cls(source.name, source.type_name, shape, (source,), *rest, **scaling)
+        return cls(source.name, source.type_name, shape, (source,), *rest, extras=source.extras)
 
     @property
     def files(self) -> set[Path]:
@@ -28,6 +29,33 @@ class View(StoredTensor):
     def require_whole(self) -> None:
         for source in self.sources:
             source.require_whole()
+
+
+@dataclass(frozen=True)
+class Elements(View):
+    """Of plain elements, which are worked out from the sources'."""
+
+    @abstractmethod
+    def _values(self, matrix: int, rows: range, columns: range) -> Shaped[np.ndarray, "rows columns"]: ...
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        elements = out.view(ELEMENT_TYPES[self.type_name])
+        first = byte // elements.itemsize
+        elements[:] = self._values(matrix, range(row, row + len(out)), range(first, first + elements.shape[1]))
+
+
+@dataclass(frozen=True)
+class Changed(Elements):
+    """A function of each element."""
+
+    function: Callable[[np.ndarray], np.ndarray]
+
+    @classmethod
+    def of(cls, source: StoredTensor, type_name: str, function: Callable[[np.ndarray], np.ndarray]) -> Self:
+        return cls(source.name, type_name, source.shape, (source,), function)
+
+    def _values(self, matrix: int, rows: range, columns: range) -> np.ndarray:
+        return self.function(self.sources[0].window(matrix, rows, columns))
 
 
 @dataclass(frozen=True)
@@ -86,6 +114,9 @@ class _MovedBlocks(View):
 
 def with_columns(source: StoredTensor, order: Int[np.ndarray, " columns"]) -> StoredTensor:
     """`order` is where each column lies in the source. If that would part a block, the tensor is decoded."""
+    if packed_order := source.extras.get("column_order"):
+        composed = Changed.of(packed_order, "I32", np.argsort(order).take)
+        return replace(source, extras={**source.extras, "column_order": composed})
     size = FORMATS[source.type_name].block_size if source.type_name in FORMATS else 1
     blocks = order[::size] // size
     if np.array_equal(order, (size * blocks[:, None] + np.arange(size)).ravel()):
@@ -128,12 +159,23 @@ class Updated(View):
 
 
 @dataclass(frozen=True)
+class _Piled(Elements):
+    """Each source is one row."""
+
+    def _values(self, matrix: int, rows: range, columns: range) -> np.ndarray:
+        return np.vstack([self.sources[row].window(0, range(1), columns) for row in rows])
+
+
+@dataclass(frozen=True)
 class Stack(View):
     @classmethod
     def of(cls, matrices: Sequence[StoredTensor]) -> Self:
-        first, multipliers = matrices[0], tuple(tensor for matrix in matrices for tensor in matrix.multipliers)
-        shape, unit = (len(matrices), *first.shape), first.multiplier_unit
-        return cls(first.name, first.type_name, shape, tuple(matrices), multipliers=multipliers, multiplier_unit=unit)
+        first, count = matrices[0], len(matrices)
+        extras = {
+            name: _Piled(row.name, EXTRAS[name], (count, row.shape[1]), tuple(each.extras[name] for each in matrices))
+            for name, row in first.extras.items()
+        }
+        return cls(first.name, first.type_name, (count, *first.shape), tuple(matrices), extras=extras)
 
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         self.sources[matrix].fill(out, 0, row, byte)

@@ -76,8 +76,8 @@ def weights_digest(checkpoint: Checkpoint) -> str:
             if isinstance(weight, np.ndarray) and not np.isfinite(weight).all():
                 raise tensor.error("has NaN or infinite weights" + f" (expert {matrix})" * (len(tensor.shape) == 3))
             summary.update((weight if isinstance(weight, np.ndarray) else weight.planes[0]).view(np.uint8).data)
-        if tensor.multipliers:
-            summary.update(tensor.read_multipliers().tobytes())
+        for name in tensor.extras:
+            summary.update(tensor.read_extra(name).tobytes())
     return summary.hexdigest()
 
 

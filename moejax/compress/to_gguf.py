@@ -32,7 +32,7 @@ def _table(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, tuple[str, tuple
     for name, label in gguf_names(checkpoint).items():
         tensor = checkpoint.tensors[name]
         table[label] = recipe.types[name], tensor.shape
-        if tensor.multipliers and tensor.type_name == recipe.types[name]:
+        if "multipliers" in tensor.extras and tensor.type_name == recipe.types[name]:
             table[_scale_name(label)] = "F32", tensor.shape[:-2] or (1,)
     return table
 
@@ -86,7 +86,7 @@ class GGUFWriting:
         tensor = in_gguf_order(self.checkpoint.config, name, tensor or self.checkpoint.tensors[name])
         label, entry = self._labels[name], self.recipe.importance.get(name)
         if _scale_name(label) in self._table:
-            self._write(_scale_name(label), 0, tensor.read_multipliers())
+            self._write(_scale_name(label), 0, tensor.read_extra("multipliers"))
         return Job(tensor, self.recipe.types[name], entry.importance if entry else None, partial(self._write, label))
 
     def run(self, jobs: Iterable[tuple[WeightName, Job]], searched: Iterable[str] = ()) -> None:

@@ -18,10 +18,10 @@ from moejax.parallel.job import from_first_process
 from moejax.parallel.mesh import EXPERT
 from moejax.parallel.partition import Partition, Slots, Weights
 from moejax.parallel.rules import Part, WeightSpec
-from moejax.parallel.shards import factor_axes, join, resized, shard_on, specs_of
+from moejax.parallel.shards import factor_axes, is_replicated_extra, join, resized, shard_on, specs_of
 from moejax.parallel.watchdog import run_watched, watched
 from moejax.quant import PackedWeight, Weight
-from moejax.quant.packed import as_in_file, dequantize_by_expert
+from moejax.quant.packed import as_in_file, dequantize_by_expert, extras_of, in_matrix_order
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
@@ -101,10 +101,12 @@ class MeshHolding(Partition):
             return weight
 
         def in_order(plane: Array) -> Array:
+            if is_replicated_extra(weight, plane):
+                return plane
             shape = (spec.shape[0], *plane.shape[1:])
             even = next(([None] * index + [EXPERT] for index, size in enumerate(shape) if size % count == 0), [])
             sharding = NamedSharding(self.mesh, P(*even))
-            return run_watched(_in_order, plane, slots, 0, shape[0], sharding) if plane.ndim else plane
+            return run_watched(_in_order, plane, slots, 0, shape[0], sharding)
 
         weight = jax.tree.map(in_order, weight)
         return replace(weight, rows=spec.shape[-2]) if isinstance(weight, PackedWeight) else weight
@@ -130,6 +132,8 @@ class MeshHolding(Partition):
 
     @partial(jax.jit, static_argnums=(0, 1, 4))
     def _decoded(self, spec: WeightSpec, weight: Any, slots: Any, axis: int | None) -> Array:
+        if weight.ndim == 2 and (order := extras_of(weight).get("column_order")) is not None:  # it spans the devices
+            return in_matrix_order(self._decoded(spec, replace(weight, column_order=None), slots, axis), order)
         if isinstance(weight, PackedWeight):
             split = P() if axis is None else P(*[None] * axis, EXPERT)
             weight = self._on_devices(lambda own: dequantize_by_expert(own[spec.role]), split, {spec.role: weight})

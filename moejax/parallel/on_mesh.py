@@ -22,13 +22,26 @@ from moejax.parallel.holding import MeshHolding
 from moejax.parallel.mesh import DATA, EXPERT
 from moejax.parallel.partition import Partition, Places, Slots, Weights
 from moejax.parallel.rules import COLUMNS, FEWEST_TOKENS_TO_EXCHANGE, sequences_per_device
-from moejax.quant import AnyWeight
+from moejax.quant import AdaptedWeight, AnyWeight
+from moejax.quant.adapted import base_of
+from moejax.quant.packed import extras_of
 
 _BY_HEAD = P(DATA, None, EXPERT)
 
 
 def _in_slots(ids: Array, slots: Slots) -> Array:
     return jnp.where(ids == NO_EXPERT, NO_EXPERT, jnp.asarray(slots)[ids])
+
+
+def _column_order(weight: AnyWeight) -> Array | None:
+    return extras_of(base_of(weight)).get("column_order")
+
+
+def _as_packed(weight: Any, order: Array) -> AnyWeight:
+    """The weight for inputs that are already in its order."""
+    if isinstance(weight, AdaptedWeight):
+        return AdaptedWeight(_as_packed(weight.base, order), replace(weight.update, a=weight.update.a[:, order]))  # type: ignore[arg-type]
+    return replace(weight, column_order=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +93,9 @@ class MeshPartition(MeshHolding):
         if not split & set(weights):
             return self._on_devices(lambda w, x: Partition.project(self, x, w), spread, weights, (x, spread))
         if any(self.splits.axis(role, 2) == COLUMNS for role in weights):
+            ((role, weight),) = weights.items()
+            if (order := _column_order(weight)) is not None:  # a device's columns then want other devices' inputs
+                x, weights = x[..., order], {role: _as_packed(weight, order)}
 
             def summed(shards: Weights, x: Array) -> Any:
                 return jax.tree.map(lambda part: self._total(part, spread), Partition.project(self, x, shards))
@@ -164,6 +180,9 @@ class MeshPartition(MeshHolding):
     def feed_forward(self, x: Array, weights: Weights, choice: ExpertChoice | None, slots: Slots = None) -> Array:
         if choice is not None:
             return self._experts(x, weights, choice._replace(ids=_in_slots(choice.ids, slots)))
+        if "down" in self.splits.roles & set(weights) and _column_order(weights["down"]) is not None:
+            inner = self.project(x, {role: weights[role] for role in ("gate", "up")})
+            return self.project(jax.nn.silu(inner["gate"]) * inner["up"], {"down": weights["down"]})["down"]
         spread = self._spec(x.shape[:-1], spread=True)
 
         def dense(shards: Weights, x: Array) -> Array:

@@ -19,12 +19,17 @@ def factor_axes(ndim: int, axis: int | None) -> tuple[int | None, int | None]:
     return (axis, axis) if ndim == 3 else (axis, None) if axis == COLUMNS else (None, axis)
 
 
+def is_replicated_extra(weight: Weight, leaf: Array) -> bool:
+    return weight.ndim == 2 and leaf.ndim < 2
+
+
 def specs_of(weight: AnyWeight, axis: int | None) -> Any:
-    """In every layout a plane's axes begin as the weight's do. A matrix's one multiplier is replicated."""
+    """In every layout a plane's axes begin as the weight's do. A single matrix's extras are replicated."""
     if isinstance(weight, AdaptedWeight):
         factors = map(specs_of, (weight.update.a, weight.update.b), factor_axes(weight.ndim, axis))
         return AdaptedWeight(specs_of(weight.base, axis), LowRank(next(factors), next(factors), weight.update.scale))
-    return jax.tree.map(lambda plane: P() if axis is None or not plane.ndim else P(*[None] * axis, EXPERT), weight)
+    split = P() if axis is None else P(*[None] * axis, EXPERT)
+    return jax.tree.map(lambda plane: P() if is_replicated_extra(weight, plane) else split, weight)
 
 
 def resized(weight: AnyWeight, axis: int | None, times: int = 1, over: int = 1) -> Any:
@@ -42,7 +47,7 @@ def join(mesh: Mesh, axis: int | None, shards: Sequence[Weight]) -> Weight:
     devices = mesh.shape[EXPERT]
 
     def join_plane(spec: P, *planes: Array) -> Array:
-        shape = tuple(size * (devices if index == axis else 1) for index, size in enumerate(planes[0].shape))
+        shape = tuple(size * (devices if spec and index == axis else 1) for index, size in enumerate(planes[0].shape))
         return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), planes)
 
     return resized(jax.tree.map(join_plane, specs_of(shards[0], axis), *shards), axis, times=devices)

@@ -1,6 +1,6 @@
 """The terms in which a block format is described: where its bits lie, and what they mean.
 
-    weight = scale * sub_scale * value(code) + offset * sub_offset
+    weight = scale * sub_scale * (value(code) - zero_point) + offset * sub_offset
 
 Decoding, repacking and the kernels of every backend are all driven by such descriptions.
 """
@@ -74,6 +74,7 @@ class BlockFormat:
     high_indices: Field | None = None
     nudges: Field | None = None  # 0 adds 1, and 1 subtracts it
     trits: Field | None = None
+    zero_points: Field | None = None  # a byte for each group, in a linear format with no offsets
 
     @property
     def fields(self) -> dict[str, Field]:

@@ -67,6 +67,8 @@ def decode_blocks(
         return ((bits(block_format.trits)[..., TRIT_BYTES] * TRIT_POWERS & 255) * 3 >> 8) - 1
 
     weights, scales = values().astype(jnp.float32).reshape(*blocks.shape[:-1], groups, -1), block_format.scales
+    if block_format.zero_points:
+        weights -= per_group(block_format.zero_points, None)
     if scales.number == Number.E8M0:
         weights = _times_power_of_two(weights, bits(scales)[..., None] + int(np.log2(scales.step)) - 127)
     else:

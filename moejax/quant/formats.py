@@ -176,30 +176,34 @@ _CODEBOOKS = (
     ),
 )  # fmt: skip
 
-# Formats from outside GGUF keep scales in tensors of their own. Here a block is its codes, then its scale and offset.
-# FP8's scale, which 128 rows share, is repeated in each, and a row's last block may be part padding.
-_FLOAT8 = (
-    BlockFormat("MXFP8", 32, 33, _floats(0, Number.E4M3, count=32), _floats(32, Number.E8M0)),
-    BlockFormat("FP8_BLOCK", 128, 132, _floats(0, Number.E4M3, count=128), _floats(128, Number.F32)),
-)
+# Formats from outside GGUF keep scales in tensors of their own. Here a block is its codes, then its other fields.
+# A scale that is shared more widely is repeated in each block, and a row's last block of FP8 may be part padding.
+_MXFP8 = BlockFormat("MXFP8", 32, 33, _floats(0, Number.E4M3, count=32), _floats(32, Number.E8M0))
+FLOAT8_NAMES = {128: "FP8_BLOCK", 64: "FP8_BLOCK64", 32: "FP8_BLOCK32", 16: "FP8_BLOCK16"}
+_FLOAT8 = [
+    BlockFormat(name, size, size + 4, _floats(0, Number.E4M3, count=size), _floats(size, Number.F32))
+    for size, name in FLOAT8_NAMES.items()
+]
+
+AFFINE_BITS, INTEGER_BITS, GROUPS = (1, 2, 3, 4, 5, 6, 8), (2, 3, 4, 8), (32, 64, 128)
 
 
-AFFINE_BITS, AFFINE_GROUPS = (1, 2, 3, 4, 5, 6, 8), (32, 64, 128)
+def grouped_name(family: str, bits: int, group: int, number: Number) -> str:
+    """The family "AFFINE" has a float offset beside each scale, and "INT" a zero point."""
+    return f"{family}{bits}_G{group}" + ("" if number == Number.BF16 else f"_{number.name}")
 
 
-def affine_name(bits: int, group: int, number: Number) -> str:
-    return f"AFFINE{bits}_G{group}" + ("" if number == Number.BF16 else f"_{number.name}")
-
-
-def _affine() -> Iterator[BlockFormat]:
-    for bits, group, number in product(AFFINE_BITS, AFFINE_GROUPS, _FLOAT_BITS):
-        name = affine_name(bits, group, number)
+def _grouped(family: str, widths: tuple[int, ...]) -> Iterator[BlockFormat]:
+    for bits, group, number in product(widths, GROUPS, _FLOAT_BITS):
         code_bytes, float_bytes = bits * group // 8, _FLOAT_BITS[number] // 8
-        yield BlockFormat(
-            name, group, code_bytes + 2 * float_bytes, _integers(_run(0, width=bits, count=group)),
-            _floats(code_bytes, number), offsets=_floats(code_bytes + float_bytes, number),
-        )  # fmt: skip
+        end, codes = code_bytes + float_bytes, _integers(_run(0, width=bits, count=group))
+        scaled = BlockFormat(grouped_name(family, bits, group, number), group, end, codes, _floats(code_bytes, number))
+        if family == "INT":
+            yield replace(scaled, block_bytes=end + 1, zero_points=Field(_run(end, width=8, count=1)))
+        else:
+            yield replace(scaled, block_bytes=end + float_bytes, offsets=_floats(end, number))
 
 
 GGUF_FORMATS = {block_format.name: block_format for block_format in (*_LINEAR, *_TERNARY, *_TABLES, *_CODEBOOKS)}
-FORMATS = GGUF_FORMATS | {block_format.name: block_format for block_format in (*_FLOAT8, *_affine())}
+_OTHERS = (_MXFP8, *_FLOAT8, *_grouped("AFFINE", AFFINE_BITS), *_grouped("INT", INTEGER_BITS))
+FORMATS = GGUF_FORMATS | {block_format.name: block_format for block_format in _OTHERS}

@@ -1,7 +1,7 @@
 """A quantized matrix, or stack of matrices, as a pytree with an ordinary shape."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Float32, Int, UInt8, UInt32
+from jaxtyping import Float, Float32, Int, Int32, UInt8, UInt32
 from numpy.typing import DTypeLike
 
 from moejax.jax_settings import numpy_rules
@@ -20,6 +20,7 @@ from moejax.quant.formats import FORMATS
 from moejax.quant.layouts import TPU_TILES, BitMoves, TileLayout, bit_moves, file_span, plane_shapes, tiled_span
 
 FLOAT_TYPES = {"F32": jnp.dtype(jnp.float32), "F16": jnp.dtype(jnp.float16), "BF16": jnp.dtype(jnp.bfloat16)}
+EXTRAS = {"multipliers": "F32", "column_order": "I32"}  # the arrays that a packed weight may have beside its planes
 _REPACKED_BYTES = 1 << 22  # at a time, which bounds the temporaries
 
 
@@ -38,6 +39,7 @@ class PackedWeight:
     columns: int = field(metadata={"static": True})
     layout: TileLayout | None = field(default=None, metadata={"static": True})
     multipliers: Float32[Array, "*experts"] | None = None  # of whole matrices, as NVFP4 has
+    column_order: Int32[Array, "*experts columns"] | None = None  # which of the matrix's each packed column is
 
     @classmethod
     def from_bytes(cls, data: UInt8[Array, "*experts rows bytes"], block_format: BlockFormat) -> "PackedWeight":
@@ -61,6 +63,24 @@ def type_name(weight: Weight) -> str:
     if isinstance(weight, PackedWeight):
         return weight.format.name
     return weight.dtype.name.replace("bfloat", "BF").replace("float", "F")
+
+
+def extras_of(weight: Weight) -> dict[str, Array]:
+    return {name: array for name in EXTRAS if (array := getattr(weight, name, None)) is not None}
+
+
+def described(type_name: str, extras: Iterable[str]) -> str:
+    words = {"multipliers": "a scale for each matrix", "column_order": "reordered columns"}
+    return " with ".join([type_name, *(words[name] for name in extras)])
+
+
+def without_extras(weight: Weight) -> Weight:
+    """As kernels take it."""
+    return replace(weight, multipliers=None, column_order=None) if isinstance(weight, PackedWeight) else weight
+
+
+def in_matrix_order(values: Float[Array, "*experts rows columns"], order: Int32[Array, "*experts columns"]) -> Array:
+    return jnp.take_along_axis(values, jnp.argsort(order)[..., None, :], axis=-1)
 
 
 def stored_bytes(type_name: str, shape: Sequence[int], layout: TileLayout | None = None) -> int:
@@ -172,6 +192,8 @@ def as_in_file(weight: Weight) -> Weight:
 
 def _decode(weight: PackedWeight, block_format: BlockFormat, blocks: UInt8[Array, "*rows blocks bytes"]) -> Array:
     values = lax.collapse(decode_blocks(block_format, blocks), -2)[..., : weight.columns]
+    if weight.column_order is not None:
+        values = in_matrix_order(values, weight.column_order)
     return values if weight.multipliers is None else values * weight.multipliers[..., None, None]
 
 

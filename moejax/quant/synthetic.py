@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Real, UInt8
 
 from moejax.quant.blocks import BlockFormat, Coding, Field, Number
 from moejax.quant.formats import FORMATS
@@ -14,6 +14,7 @@ from moejax.quant.packed import FLOAT_TYPES, PackedWeight, Weight, dequantize
 _DISTINCT_BLOCKS = 1 << 10
 _DISTINCT_ROWS = 1 << 12
 _DTYPES = {
+    Number.INTEGER: np.uint8,
     Number.F16: np.float16,
     Number.BF16: jnp.bfloat16,
     Number.F32: np.float32,
@@ -22,7 +23,7 @@ _DTYPES = {
 }
 
 
-def _write(blocks: UInt8[np.ndarray, "blocks bytes"], field: Field, values: Float[np.ndarray, "blocks 1"]) -> None:
+def _write(blocks: UInt8[np.ndarray, "blocks bytes"], field: Field, values: Real[np.ndarray, "blocks 1"]) -> None:
     bits = np.unpackbits(blocks, axis=1, bitorder="little")
     stored = np.broadcast_to(values / field.step, (len(blocks), field.count)).astype(_DTYPES[field.number], order="C")
     bits[:, field.positions.ravel()] = np.unpackbits(stored.view(np.uint8), axis=1, bitorder="little")
@@ -37,6 +38,9 @@ def random_packed(
 
     if block_format.coding == Coding.FLOAT8:
         blocks[blocks & 0x7F == 0x7F] = 0  # E4M3's NaN
+    if block_format.zero_points:
+        middle = 2 ** (block_format.code_bits - 1)
+        _write(blocks, block_format.zero_points, rng.integers(middle // 2, middle + middle // 2 + 1, (len(blocks), 1)))
 
     def scaled(scale: np.ndarray | float, offset: np.ndarray | float) -> np.ndarray:
         for field, value in [(block_format.scales, scale), (block_format.offsets, offset)]:

@@ -1,4 +1,4 @@
-"""transformers, mlx-lm and llama.cpp, each in its own installation. One that is missing fails the test."""
+"""transformers, mlx-lm, llama.cpp and the packing libraries, each in its own place. One that is missing fails the test."""
 
 import ctypes
 import json
@@ -33,7 +33,7 @@ def _call(peer, function, **arguments):
         return json.load(answer)
 
 
-transformers, mlx = partial(_call, "transformers"), partial(_call, "mlx")
+transformers, mlx, packers = (partial(_call, peer) for peer in ("transformers", "mlx", "packers"))
 
 
 def llama_cpp(program, *arguments):

@@ -13,9 +13,14 @@ from moejax.quant.synthetic import random_packed
 FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
 # A format for each way of decoding.
-KINDS = ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XS", "IQ1_M", "TQ1_0", "MXFP8", "AFFINE3_G64"]
-# All but the affine formats that differ from another only in their scales' type.
-DISTINCT = [name for name in FORMATS if not name.endswith(("_F16", "_F32"))] + ["AFFINE4_G32_F16", "AFFINE8_G128_F32"]
+KINDS = ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XS", "IQ1_M", "TQ1_0", "MXFP8", "AFFINE3_G64", "INT4_G32_F16"]
+# All but the formats that differ from another only in their scales' type.
+DISTINCT = [name for name in FORMATS if not name.endswith(("_F16", "_F32"))] + [
+    "AFFINE4_G32_F16",
+    "AFFINE8_G128_F32",
+    "INT4_G32_F16",
+    "INT8_G128_F32",
+]
 
 
 def _decode_float8(data, size, scale_type):
@@ -23,19 +28,32 @@ def _decode_float8(data, size, scale_type):
     return np.float32(blocks[:, :size].view(jnp.float8_e4m3fn)) * np.float32(blocks[:, size:].view(scale_type))
 
 
+def _codes(stream, bits):
+    return np.unpackbits(stream, axis=1, bitorder="little").reshape(len(stream), -1, bits) @ (1 << np.arange(bits))
+
+
 def _decode_affine(data, bits, group, scale_type):
     blocks = data.reshape(-1, bits * group // 8 + 2 * np.dtype(scale_type).itemsize)
     stream, floats = np.hsplit(blocks, [bits * group // 8])
-    codes = np.unpackbits(stream, axis=1, bitorder="little").reshape(-1, group, bits) @ (1 << np.arange(bits))
     scale, bias = np.hsplit(np.float64(floats.view(scale_type)), 2)
-    return codes * scale + bias
+    return _codes(stream, bits) * scale + bias
+
+
+def _decode_integers(data, bits, group, scale_type):
+    stream, scale, zero = np.hsplit(
+        data.reshape(-1, bits * group // 8 + np.dtype(scale_type).itemsize + 1), [bits * group // 8, -1]
+    )
+    return (_codes(stream, bits) - zero) * np.float64(scale.view(scale_type))
 
 
 def decode(data, type_name):
-    if affine := re.fullmatch(r"AFFINE(\d)_G(\d+)_?(.*)", type_name):
-        values = _decode_affine(data, int(affine[1]), int(affine[2]), FLOAT_TYPES[affine[3] or "BF16"])
-    elif "FP8" in type_name:
-        values = _decode_float8(data, *((32, jnp.float8_e8m0fnu) if type_name == "MXFP8" else (128, np.float32)))
+    if parts := re.fullmatch(r"(AFFINE|INT)(\d)_G(\d+)_?(.*)", type_name):
+        decoder = _decode_affine if parts[1] == "AFFINE" else _decode_integers
+        values = decoder(data, int(parts[2]), int(parts[3]), FLOAT_TYPES[parts[4] or "BF16"])
+    elif type_name == "MXFP8":
+        values = _decode_float8(data, 32, jnp.float8_e8m0fnu)
+    elif type_name.startswith("FP8_BLOCK"):
+        values = _decode_float8(data, int(type_name.removeprefix("FP8_BLOCK") or 128), np.float32)
     else:
         values = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
     return values.reshape(*data.shape[:-1], -1).astype(np.float64)

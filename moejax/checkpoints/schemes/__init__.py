@@ -1,23 +1,30 @@
 """How safetensors checkpoints store a matrix: as floats, or quantized into several tensors that we join into blocks."""
 
+from collections.abc import Callable
+
 from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.schemes.fp8 import BlockFP8
+from moejax.checkpoints.schemes.awq import AWQ
+from moejax.checkpoints.schemes.compressed_tensors import CompressedTensors
+from moejax.checkpoints.schemes.fp8 import FP8
 from moejax.checkpoints.schemes.gptq import GPTQ
 from moejax.checkpoints.schemes.mlx import MLX
+from moejax.checkpoints.schemes.modelopt import ModelOpt
 from moejax.checkpoints.schemes.scheme import Scheme
-from moejax.checkpoints.settings import Settings
+from moejax.checkpoints.settings import Settings, read_json
 
-_METHODS = {"fp8": BlockFP8, "gptq": GPTQ, "mlx": MLX}
+_METHODS: dict[str, Callable[[TensorPool, Settings], Scheme]] = {
+    "awq": AWQ, "compressed-tensors": CompressedTensors, "fp8": FP8, "gptq": GPTQ, "mlx": MLX,
+    "modelopt": ModelOpt, "modelopt_fp4": ModelOpt,
+}  # fmt: skip
 
 
 def choose_scheme(pool: TensorPool, *configs: Settings) -> Scheme:
-    """By the first config that names one. MLX's names no method."""
-    for config in configs:
-        for key in ("quantization", "quantization_config"):
-            if config.get(key, dict, {}):
-                settings = config.table(key)
-                return settings.one_of("quant_method", _METHODS, "mlx")(pool, settings)
-    return Scheme(pool, configs[0])
+    """By the first config that names one. MLX's names no method, and ModelOpt's may be in a file of its own."""
+    tables = (c.table(key) for c in configs for key in ("quantization", "quantization_config") if c.get(key, dict, {}))
+    settings, own = next(tables, None), read_json(pool.origin / "hf_quant_config.json", optional=True)
+    if own.values and not (settings and {"quant_method", "bits"} & settings.values.keys()):
+        return ModelOpt(pool, own.table("quantization"))
+    return settings.one_of("quant_method", _METHODS, "mlx")(pool, settings) if settings else Scheme(pool, configs[0])
 
 
 __all__ = ["Scheme", "choose_scheme"]

@@ -1,44 +1,34 @@
-"""Block FP8, as in Qwen's -FP8 releases: E4M3 weights, and one scale for each block of rows and columns."""
-
-from dataclasses import dataclass
-
-import numpy as np
+"""`quant_method: fp8`, as in Qwen's -FP8 releases: a scale for each block of rows and columns, or for each matrix."""
 
 from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.schemes.scheme import Joined, Scheme, require_plane, scaled
+from moejax.checkpoints.schemes.float8 import float8_matrices
+from moejax.checkpoints.schemes.method import Method
+from moejax.checkpoints.schemes.module_lists import by_parts
+from moejax.checkpoints.schemes.planes import WHOLE, Tile
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Transposed
-from moejax.quant import FORMATS
-from moejax.quant.packed import FLOAT_TYPES
 
-_FORMAT = FORMATS["FP8_BLOCK"]
-_SIDE = _FORMAT.block_size
+_LISTS = "modules_to_not_convert", "ignored_layers"
 
 
-@dataclass(frozen=True)
-class _Blocks(Joined):
-    def _fields(self, matrix: int, rows: range, blocks: range) -> list[np.ndarray]:
-        (weight, scales), columns = self.sources, scaled(blocks, _SIDE)
-        codes = weight.window(matrix, rows, range(columns.start, min(columns.stop, self.shape[-1]))).view(np.uint8)
-        bands = np.arange(rows.start, rows.stop) // _SIDE
-        factors = scales.window(matrix, range(bands[0], bands[-1] + 1), blocks).astype(np.float32)
-        return [np.pad(codes, ((0, 0), (0, len(columns) - codes.shape[1]))), factors[bands - bands[0]]]
+class FP8(Method):
+    KEYS = (
+        *_LISTS, "weight_block_size", "fmt", "expert_dtype", "activation_scheme", "kv_cache_scheme",
+        "modules_to_convert", "scale_fmt", "dequantize", "weight_per_tensor", "act_per_tensor",
+    )  # fmt: skip
 
-
-class BlockFP8(Scheme):
     def __init__(self, pool: TensorPool, settings: Settings) -> None:
         super().__init__(pool, settings)
-        if (size := settings.get_list("weight_block_size", int, [])) != [_SIDE, _SIDE]:
-            raise settings.error("weight_block_size", f"is {size or None!r:.60}; moejax reads fp8 in {[_SIDE, _SIDE]}")
+        settings.one_of("fmt", dict.fromkeys(["e4m3", "float8_e4m3fn"]), "e4m3")
+        settings.one_of("expert_dtype", {"fp8": None}, "fp8")
+        self._tile = Tile.stated(settings, "weight_block_size", [WHOLE, WHOLE])
+        self.note_activations(settings, "activation_scheme", "kv_cache_scheme")
+        for key in _LISTS:
+            self.leave_out(key, by_parts(settings, key, self.modules))
 
-    def matrices(self, name: str, columns: int, transposed: bool = False) -> StoredTensor:
-        weight, scales_name = self.pool.take(name), f"{name}_scale_inv"  # it multiplies, despite the name
-        if weight.type_name in FLOAT_TYPES and scales_name not in self.pool:
-            return super().matrices(name, columns, transposed)
-        require_plane(weight, ["F8_E4M3"], None, weight)
-        scales = self.pool.take(scales_name, f"{name} is {weight.type_name}, and needs its scales")
-        grid = (*weight.shape[:-2], *(-(-size // _SIDE) for size in weight.shape[-2:]))
-        require_plane(scales, [*FLOAT_TYPES, "F8_E8M0"], grid, weight)
-        planes = tuple(Transposed.of(plane) if transposed else plane for plane in (weight, scales))
-        return _Blocks(name, _FORMAT.name, planes[0].shape, planes)
+    def _packed(self, module: str, columns: int, transposed: bool) -> StoredTensor:
+        weight = self.pool.take(module if module in self.pool else f"{module}.weight")  # fused experts have no suffix
+        scales = f"{weight.name}_scale"
+        scales += "_inv" * (scales not in self.pool)  # which multiplies too, despite the name
+        why = f"{weight.name} is {weight.type_name}, and needs its scales"
+        return float8_matrices(weight, self.pool.take(scales, why), self._tile, transposed)

@@ -2,18 +2,21 @@
 
 import re
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.schemes.scheme import Joined, Scheme, require_plane, scaled
+from moejax.checkpoints.schemes.float4 import float4_matrices
+from moejax.checkpoints.schemes.planes import Joined, require_plane, scaled
+from moejax.checkpoints.schemes.scheme import Scheme
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.views import Changed
 from moejax.quant import FORMATS
-from moejax.quant.blocks import Coding, Number
-from moejax.quant.formats import AFFINE_BITS, AFFINE_GROUPS, affine_name
+from moejax.quant.blocks import Number
+from moejax.quant.formats import AFFINE_BITS, GROUPS, grouped_name
 from moejax.quant.packed import FLOAT_TYPES
 
 _GLOBAL_SCALE_UNIT = 1 / (448 * 6)  # the largest E4M3 times the largest E2M1
@@ -34,7 +37,7 @@ _MODES = {
     for mode, bits, group in [("affine", 4, 64), ("mxfp4", 4, 32), ("nvfp4", 4, 16), ("mxfp8", 8, 32)]
 }
 _POSSIBLE = (
-    f"MLX has {', '.join(map(str, AFFINE_BITS))} bits in groups of {', '.join(map(str, AFFINE_GROUPS))} with float "
+    f"MLX has {', '.join(map(str, AFFINE_BITS))} bits in groups of {', '.join(map(str, GROUPS))} with float "
     f"scales, and with U8 scales {', '.join(map(str, [*_MODES.values()][1:]))}"
 )
 
@@ -45,16 +48,7 @@ class _Blocks(Joined):
         (codes, *others), block = self.sources, FORMATS[self.type_name]
         stream = codes.window(matrix, rows, scaled(blocks, block.block_size * block.code_bits // 32))
         floats = [plane.window(matrix, rows, scaled(blocks, block.scales.count)) for plane in others]
-        if block.coding != Coding.TABLE:
-            return [stream, *floats]
-        # GGUF has the 4-bit floats too, with a group's first half in the low nibbles and its second in the high.
-        halves = stream.view(np.uint8).reshape(len(rows), -1, 2, block.group_size // 4)
-        low, high = halves[:, :, 0], halves[:, :, 1]
-        nibbles = np.stack([low & 15 | high << 4, low >> 4 | high & 240], axis=-1)
-        if block.scales.number == Number.UE4M3:  # GGUF's scale has no sign, so the codes take it
-            nibbles ^= (floats[0] >> 7)[..., None, None] * np.uint8(0x88)
-            floats[0] &= 0x7F
-        return [*floats, nibbles]
+        return [stream, *floats]
 
 
 def _solve(weight: StoredTensor, scales: StoredTensor, columns: int) -> _Packing:
@@ -62,7 +56,7 @@ def _solve(weight: StoredTensor, scales: StoredTensor, columns: int) -> _Packing
     if scales.type_name == "U8":
         packings = [*_MODES.values()][1:]
     else:
-        packings = [_Packing("affine", width, size) for width in AFFINE_BITS for size in AFFINE_GROUPS]
+        packings = [_Packing("affine", width, size) for width in AFFINE_BITS for size in GROUPS]
     for packing in packings:
         if packing[1:] == (bits, group):
             return packing
@@ -113,17 +107,17 @@ class MLX(Scheme):
         packing, planes = _solve(weight, scales, columns), [weight, scales]
         self._check_against_config(weight, packing)
         type_name = packing.mode.upper()
+        if packing.mode.endswith("fp4"):
+            multipliers = None
+            if packing.mode == "nvfp4" and f"{stem}global_scale" in self.pool:
+                stored = self.pool.take_multipliers(f"{stem}global_scale", weight.shape)
+                multipliers = Changed.of(stored, "F32", lambda scales: scales.astype(np.float32) * _GLOBAL_SCALE_UNIT)
+            return float4_matrices(type_name, weight, scales, columns, multipliers)
         if packing.mode == "affine":
             planes.append(self.pool.take(f"{stem}biases", f"{name} holds {packing}, and needs its biases"))
             require_plane(planes[2], [scales.type_name], scales.shape, scales)
-            type_name = affine_name(packing.bits, packing.group_size, Number[scales.type_name])
-        blocks = _Blocks(name, type_name, (*weight.shape[:-1], columns), tuple(planes))
-        if columns % (size := FORMATS[type_name].block_size):
-            raise weight.error(f"has {columns} columns, where moejax needs a multiple of {size} for {packing.mode}")
-        if packing.mode == "nvfp4" and f"{stem}global_scale" in self.pool:
-            multipliers = self.pool.take_multipliers(f"{stem}global_scale", blocks.shape)
-            return replace(blocks, multipliers=multipliers, multiplier_unit=_GLOBAL_SCALE_UNIT)
-        return blocks
+            type_name = grouped_name("AFFINE", packing.bits, packing.group_size, Number[scales.type_name])
+        return _Blocks(name, type_name, (*weight.shape[:-1], columns), tuple(planes))
 
     def report(self) -> None:
         if self._unlisted:

@@ -12,6 +12,7 @@ from moejax.kernels.experts import pallas as experts
 from moejax.kernels.matmul import pallas as matmul
 from moejax.kernels.tile_sizes import plan_tiles
 from moejax.quant import PackedWeight
+from moejax.quant.packed import extras_of
 
 _MOST_ROWS = 32  # past this the experts take nearly all the time
 _MATRICES = ("query", "key", "value", "output", "gate", "up", "down")
@@ -22,8 +23,8 @@ def decline(target: Target, x: Array, weights: Mapping[str, Any], cache: KeysAnd
     if len(x) > _MOST_ROWS or head != line or x.shape[1] % line or capacity % CACHE_BLOCK:
         return f"it takes up to {_MOST_ROWS} rows, heads of {line}, and a hidden size that they divide"
     packed = {role: weight for role, weight in weights.items() if isinstance(weight, PackedWeight)}
-    if _MATRICES - packed.keys() or any(weight.multipliers is not None for weight in packed.values()):
-        return "it takes packed weights, with no scale for each matrix"
+    if _MATRICES - packed.keys() or any(map(extras_of, packed.values())):
+        return "it takes packed weights, with no scale for each matrix and no reordered columns"
     return target.pallas.unsupported([weights[role] for role in _MATRICES])
 
 

@@ -14,7 +14,8 @@ from moejax.kernels.experts.reference import unfused
 from moejax.kernels.matmul import matmul
 from moejax.kernels.router import ExpertChoice
 from moejax.kernels.shapes import require_product, require_shape
-from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight
+from moejax.quant import AdaptedWeight, AnyWeight
+from moejax.quant.packed import described, extras_of, type_name
 
 FUSED = "fused"
 
@@ -32,8 +33,8 @@ def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
     for weight in weights:
         if isinstance(weight, AdaptedWeight):
             return "unfused: it has an adapter"
-        if isinstance(weight, PackedWeight) and weight.multipliers is not None:
-            return f"unfused: the fused kernels lack {weight.format.name} with a scale for each matrix"
+        if extras_of(weight):
+            return f"unfused: the fused kernels lack {described(type_name(weight), extras_of(weight))}"
     reason = kernels.reason_to_decline("experts", None, weights, None)
     return f"unfused: {reason}" if reason else FUSED
 

@@ -1,11 +1,11 @@
 """Activations times packed or float weights, dense or by expert."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Float32, Int32
 
@@ -17,6 +17,7 @@ from moejax.kernels.shapes import require_product
 from moejax.kernels.weight_gradient import weight_gradient
 from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight, Weight
 from moejax.quant.adapted import base_of
+from moejax.quant.packed import extras_of, without_extras
 
 
 def _product(kernels: Kernels, x: Array, weights: tuple[Weight, ...], ids: Array | None) -> list[Array]:
@@ -58,9 +59,23 @@ def matmul(
     return results
 
 
+def _in_packed_order(x: Array, weight: Weight, ids: Array | None) -> Array:
+    if (order := extras_of(weight).get("column_order")) is None:
+        return x
+    if ids is None:
+        return jnp.take(x, order, axis=-1, mode="clip")
+    return jnp.take_along_axis(x.reshape(len(x), -1, x.shape[-1]), jnp.asarray(order)[ids], axis=-1, mode="clip")
+
+
 def _without_updates(kernels: Kernels, x: Array, weights: Sequence[Weight], ids: Array | None) -> list[Array]:
     require_product(x, weights, ids)
-    plain = tuple(replace(w, multipliers=None) if isinstance(w, PackedWeight) else w for w in weights)
+    if any("column_order" in extras_of(weight) for weight in weights):  # so each has its own input
+        return [_scaled(kernels, _in_packed_order(x, weight, ids), [weight], ids)[0] for weight in weights]
+    return _scaled(kernels, x, weights, ids)
+
+
+def _scaled(kernels: Kernels, x: Array, weights: Sequence[Weight], ids: Array | None) -> list[Array]:
+    plain = tuple(map(without_extras, weights))
     product = _product if kernels.backend == "reference" else _product_by_kernels  # which leaves it forward mode
     results = product(kernels, lax.collapse(x, 0, -1) if ids is None else x, plain, ids)
     for index, weight in enumerate(weights):

@@ -113,5 +113,8 @@ def unpack_span(
     }
     for step, weights in enumerate(GPU_TILES.steps):
         first = step * STEP // span.group_size * span.group_size
-        values = decoders[span.coding](step, weights[::2]) * factor(span.scales, span.sub_scales, first)
+        values = decoders[span.coding](step, weights[::2])
+        if span.zero_points:
+            values -= factor(span.zero_points, None, first)
+        values *= factor(span.scales, span.sub_scales, first)
         yield values + factor(span.offsets, span.sub_offsets, first) if span.offsets else values

@@ -103,6 +103,8 @@ def unpack_span(block_format: BlockFormat, code_words: Any, field_words: Any, ta
         assert span.codes
         if span.offsets:
             return fields.factor(span.offsets, span.sub_offsets, TPU_TILES.steps[first])
+        if span.zero_points:
+            return scale(first, 0) * -fields.factor(span.zero_points, None, TPU_TILES.steps[first])
         return scale(first, 0) * -span.codes.zero_point
 
     def weights(step: int) -> Array:

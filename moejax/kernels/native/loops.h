@@ -36,7 +36,7 @@ struct Description {
   int32_t code_bits, group_size, span_words, codebook_words;
   int32_t byte_bits, zero_point;  // every weight unpacks to a byte: its value plus the zero point
   uint8_t table[16];
-  Field scales, sub_scales, offsets, sub_offsets, indices, high_indices, nudges;
+  Field scales, sub_scales, offsets, sub_offsets, indices, high_indices, nudges, zero_points;
 };
 
 struct Matrices {

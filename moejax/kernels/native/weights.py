@@ -17,7 +17,7 @@ from moejax.quant.layouts import bit_moves, file_span, plane_shapes, spacing, ti
 from moejax.quant.packed import aligned_empty, type_name, wrong_layout
 
 _STORAGE = {"F32": 1, "BF16": 2, "F16": 3}  # `Storage` in loops.h, where 0 is packed
-_DESCRIPTION_WORDS = 57
+_DESCRIPTION_WORDS = 63
 
 
 class _Repacking(ctypes.Structure):
@@ -91,6 +91,7 @@ def describe(weight: Weight) -> list[int]:
         span.indices,
         span.high_indices,
         span.nudges,
+        span.zero_points,
     )
     places = [number for field in fields for number in _describe_field(span, field)]
     return [0, *shape, span.coding, *sizes, *_describe_bytes(span), *places, *book]

@@ -31,6 +31,13 @@ ALWAYS_INLINE void add_products(Line* sums, int count, int depth, Scalar scalar,
   for (; m < count; ++m) add_to_lines<1>(sums, m, depth, scalar, lines);
 }
 
+// Byte b of each word, over kFloat8Unit. Its subnormals may be flushed, but those are under 1/28,000 of the largest value.
+constexpr float kRootOfFloat8Unit = 0x1p60f, kFloat8Unit = kRootOfFloat8Unit * kRootOfFloat8Unit;
+ALWAYS_INLINE Floats from_float8(Words four, int b) {
+  const Words halves = Words(Shorts(b % 2 ? four : four << 8) >> 4);
+  return Floats((b / 2 ? halves : halves << 16) & 0x87F00000);
+}
+
 template <int GroupSize>
 void decode_packed(const Matrices& matrices, SpanWords span, Line* columns) {
   const Unpack unpack = choose_unpack(matrices.is);
@@ -49,9 +56,7 @@ void decode_packed(const Matrices& matrices, SpanWords span, Line* columns) {
         for (int s = 0; s < kBlockSteps; ++s) {
           const int column = block * kBlock + 4 * s, group = column / GroupSize;
           UNROLL for (int b = 0; b < 4; ++b) {
-            const Words on_top = bytes[v][s] << (24 - 8 * b);
-            // Its subnormals may be flushed, but those are under 1/28,000 of the largest value.
-            const Floats value = float8 ? Floats(Words(Ints(on_top) >> 4) & 0x87F00000) * 0x1p120f : to_floats(Ints(on_top >> 24));
+            const Floats value = float8 ? from_float8(bytes[v][s], b) * kFloat8Unit : to_floats(Ints(bytes[v][s] >> 8 * b & 0xFF));
             store(columns[column + b] + row + v * kLanes, value * scales[v][group] + offsets[v][group]);
           }
         }
@@ -93,6 +98,45 @@ void multiply_decoded(const Matrices& matrices, int expert, int tile, const Toke
     decode_span(matrices, expert, tile, first / kSpan, columns);
     add_products(reinterpret_cast<Line*>(sums), batch.count, smaller(kSpan, matrices.is.columns - first),
                  [&](int token, int c) { return batch.rows[token][first + c]; }, columns);
+  }
+}
+
+// For so few tokens that storing the decoded weights would cost more than decoding them again.
+// The unit is shared between activations and scales, so that neither overflows.
+template <int GroupSize>
+void multiply_float8(const Matrices& matrices, int expert, int tile, const TokenBatch& batch, float* sums) {
+  constexpr int kMostTokens = 3, kVectors = 2, kGroups = kSpan / GroupSize;
+  if (batch.count > kMostTokens) return multiply_decoded(matrices, expert, tile, batch, sums);
+  const Description& is = matrices.is;
+  __builtin_memset(sums, 0, sizeof(Line) * batch.count);
+  for (int first = 0; first < is.columns; first += kSpan) {
+    const SpanWords span = span_words(matrices, expert, tile, first / kSpan);
+    const int width = smaller(kSpan, is.columns - first), share = is.span_words * kVectors * kLanes / kGroups;
+    for (int token = 0; token < batch.count; ++token) {
+      alignas(64) float x[kSpan];
+      for (int c = 0; c < width; ++c) x[c] = batch.rows[token][first + c] * kRootOfFloat8Unit;
+      for (int c = width; c < kSpan; ++c) x[c] = 0;
+      for (int row = 0; row < kTileRows; row += kVectors * kLanes) {
+        Floats scales[kVectors][kGroups], totals[kVectors] = {};
+        for (int v = 0; v < kVectors; ++v) decode_factors<kGroups>(span.fields + row + v * kLanes, is.scales, {}, scales[v]);
+        for (int group = 0; group < kGroups; ++group) {
+          prefetch(span.codes + (kTileRows + row) * is.span_words + kPrefetchBytes / 4 + group * share, 4 * share);
+          Floats dots[kVectors][4] = {};
+          UNROLL for (int s = 0; s < GroupSize / 4; ++s) {
+            const int step = group * GroupSize / 4 + s;
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              const Words four = load<Words>(span.codes + step * kTileRows + row + v * kLanes);
+              UNROLL for (int b = 0; b < 4; ++b) dots[v][b] += from_float8(four, b) * x[4 * step + b];
+            }
+          }
+          UNROLL for (int v = 0; v < kVectors; ++v) {
+            totals[v] += (dots[v][0] + dots[v][1] + (dots[v][2] + dots[v][3])) * (scales[v][group] * kRootOfFloat8Unit);
+          }
+        }
+        float* sum = sums + token * kTileRows + row;
+        UNROLL for (int v = 0; v < kVectors; ++v) store(sum + v * kLanes, load<Floats>(sum + v * kLanes) + totals[v]);
+      }
+    }
   }
 }
 

@@ -12,7 +12,6 @@ namespace moejax {
 namespace {
 
 constexpr int kFewestWideTokens = 4;
-constexpr int kPrefetchBytes = 6144;  // past the next span, whose scales are its last words and the first to be read
 
 void round_block(const float* x, ActivationBlock& block) {
   constexpr int kVectors = kBlock / kLanes;

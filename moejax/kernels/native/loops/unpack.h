@@ -10,6 +10,7 @@ namespace {
 constexpr int kRowVectors = kRegisters / 16;  // a block's codes take 8 registers for each
 constexpr int kSpanBlocks = kSpan / kBlock;
 constexpr int kBlockSteps = kBlock / 4;
+constexpr int kPrefetchBytes = 6144;  // past the next span, whose scales are its last words and the first to be read
 constexpr uint32_t kEveryByte = 0x01010101;
 
 // Some rows of one span of one tile.
@@ -93,6 +94,11 @@ template <int Groups>
 ALWAYS_INLINE void decode_scales(const Description& is, const uint32_t* words, Floats* scales, Floats* offsets) {
   decode_factors<Groups>(words, is.scales, is.sub_scales, scales);
   if (is.offsets.values) return decode_factors<Groups>(words, is.offsets, is.sub_offsets, offsets);
+  if (is.zero_points.values) {
+    spread_factors<Groups>(words, is.zero_points, {}, offsets, [](Words bits) { return to_floats(Ints(bits & 0xFF)); });
+    for (int g = 0; g < Groups; ++g) offsets[g] *= -scales[g];
+    return;
+  }
   for (int g = 0; g < Groups; ++g) offsets[g] = scales[g] * float(-is.zero_point);
 }
 

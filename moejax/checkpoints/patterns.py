@@ -1,0 +1,25 @@
+"""Matching names against the regular expressions in a config, which are untrusted."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from moejax.checkpoints import pattern_worker
+from moejax.checkpoints.settings import Settings
+from moejax.checkpoints.stored import printable
+
+
+def first_matches(
+    settings: Settings, key: str, patterns: list[str], names: Sequence[str], whole: bool = True
+) -> list[int | None]:
+    """For each name, the first pattern that matches all of it, or without `whole` its start."""
+    if not patterns:
+        return [None] * len(names)
+    worker = [sys.executable, "-I", "-S", pattern_worker.__file__]
+    if (
+        done := subprocess.run(worker, input=json.dumps([patterns, names, whole]), capture_output=True, text=True)
+    ).returncode:
+        reason = done.stderr.strip().rpartition("\n")[2] or f"it takes over {pattern_worker.SECONDS} seconds"
+        raise settings.error(key, f"cannot be matched: {printable(reason)}")
+    return list(json.loads(done.stdout))

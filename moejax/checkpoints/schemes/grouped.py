@@ -1,0 +1,95 @@
+"""What AWQ and GPTQ share: their planes' names, their many harmless keys, and GPTQModel's settings by module."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.schemes.integers import group_width, require_whole_blocks
+from moejax.checkpoints.schemes.method import Method, require_understood
+from moejax.checkpoints.schemes.module_lists import by_parts, matched_from_start
+from moejax.checkpoints.schemes.planes import Tile, require_plane
+from moejax.checkpoints.settings import Settings
+from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.views import Transposed
+from moejax.quant.packed import FLOAT_TYPES
+
+_HONOURED = (
+    "bits", "group_size", "desc_act", "static_groups", "version", "format", "checkpoint_format", "pack_dtype",
+    "data_type", "backend", "modules_to_not_convert", "dynamic", "activation",
+)  # fmt: skip
+_TOLD_BY_TENSORS = (
+    "sym", "zero_point", "lm_head", "scale_dtype", "block_name_to_quantize", "modules_in_block_to_quantize",
+    "to_quant_block_names", "quant_block_list",
+)  # fmt: skip
+_OF_THE_RUN = (
+    "meta", "method", "provider", "model_name_or_path", "model_file_base_name", "dataset", "tokenizer", "batch_size",
+    "model_seqlen", "pad_token_id", "cache_block_outputs", "module_name_preceding_first_block", "true_sequential",
+    "damp_percent", "damp_auto_increment", "act_group_aware", "mse", "pack_impl", "autoround_version", "iters", "lr",
+    "minmax_lr", "nsamples", "seqlen", "train_bs", "amp", "gradient_accumulate_steps", "low_gpu_mem_usage",
+    "enable_minmax_tuning", "enable_quanted_input", "enable_norm_bias_tuning", "enable_alg_ext",
+)  # fmt: skip
+_OF_OTHER_KERNELS = (
+    "use_cuda_fp16", "use_exllama", "disable_exllama", "exllama_config", "max_input_length", "do_fuse",
+    "fuse_max_seq_len", "modules_to_fuse",
+)  # fmt: skip
+
+
+class Grouped(Method):
+    KEYS = (*_HONOURED, *_TOLD_BY_TENSORS, *_OF_THE_RUN, *_OF_OTHER_KERNELS)
+    BITS: ClassVar[tuple[int, ...]]
+    LAYOUTS: ClassVar[tuple[str, ...]]  # the usual one first
+
+    def __init__(self, pool: TensorPool, settings: Settings) -> None:
+        super().__init__(pool, settings)
+        self.note_activations(settings, "activation")
+        self.leave_out("modules_to_not_convert", by_parts(settings, "modules_to_not_convert", self.modules))
+        rules = list(settings.get("dynamic", dict, {}))
+        patterns = [rule[2:] if rule.startswith(("+:", "-:")) else rule for rule in rules]
+        matched = matched_from_start(settings, "dynamic", patterns, self.modules)
+        self.leave_out("dynamic", (module for module, index in matched.items() if rules[index].startswith("-:")))
+        changed = [settings.overridden(settings.table("dynamic").table(rule)) for rule in rules]
+        self._own_settings = {module: changed[index] for module, index in matched.items()}
+        for each in (settings, *changed):
+            require_understood(each, {"quant_method", *self.KEYS})
+            each.one_of("pack_dtype", {"int32": None}, "int32")
+            each.one_of("data_type", {"int": None}, "int")
+            if each.get("backend", str, "").lower() == "llm-awq":
+                raise each.error("backend", "is llm-awq, whose layout moejax does not read")
+            self._layout(each)
+
+    def _layout(self, settings: Settings) -> str:
+        """Under any of its three keys."""
+        stated = {key: settings.get(key, str, "") for key in ("checkpoint_format", "format", "version")}
+        for key, layout in stated.items():
+            if layout and layout.lower() not in self.LAYOUTS:
+                raise settings.error(key, f"is {layout!r:.60}; moejax supports {', '.join(self.LAYOUTS)}")
+        return next(filter(None, stated.values()), self.LAYOUTS[0]).lower()
+
+    @abstractmethod
+    def _shape_of_codes(self, rows: int, columns: int, bits: int) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def _joined(
+        self,
+        module: str,
+        settings: Settings,
+        codes: RawTensor,
+        scales: StoredTensor,
+        zeros: RawTensor,
+        bits: int,
+        tile: Tile,
+    ) -> StoredTensor:
+        """`scales` are [rows, groups]. The others are as in the file, and checked."""
+
+    def _packed(self, module: str, columns: int, transposed: bool) -> StoredTensor:
+        settings = self._own_settings.get(module, self.settings)
+        bits = settings.one_of("bits", {bits: bits for bits in self.BITS})
+        tile = Tile(1, group_width(settings, "group_size", settings.get("group_size", int, 128)))
+        codes, scales, zeros = (self.plane(module, name) for name in ("qweight", "scales", "qzeros"))
+        require_whole_blocks(codes, columns)
+        rows, groups = (1, *scales.shape)[-1], tile.grid((1, columns))[1]
+        require_plane(scales, FLOAT_TYPES, (groups, rows), codes)
+        require_plane(codes, ["I32"], self._shape_of_codes(rows, columns, bits), scales)
+        require_plane(zeros, ["I32"], (groups, -(-rows * bits // 32)), codes)
+        return self._joined(module, settings, codes, Transposed.of(scales), zeros, bits, tile)
