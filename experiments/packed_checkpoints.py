@@ -48,7 +48,9 @@ def _write(folder: Path, scheme: schemes.Scheme, config: dict) -> tuple[int, int
     @cache
     def planes(name: str, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
         repeats = shape[0] // _DISTINCT_ROWS if shape[0] == config["vocab_size"] else 1
-        values = np.random.default_rng(list(name.encode())).normal(0, 0.02, (shape[0] // repeats, *shape[1:]))
+        values = np.random.default_rng(list(name.encode())).normal(
+            0, 1 if "embed" in name else 0.02, (shape[0] // repeats, *shape[1:])
+        )
         found = (scheme if len(shape) > 1 else schemes.FLOATS).pack(name, values)[0]
         if list(found) == [name]:
             found[name] = found[name].astype(jnp.bfloat16)

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from jaxtyping import Int
 
+from moejax.checkpoints.activation_scales import take_activation_scales, warn_of_activations
 from moejax.checkpoints.gguf_names import label_of, tensor_name
 from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.published import head_order, rows_when_joined
@@ -28,8 +29,6 @@ def _take(pool: TensorPool, name: str) -> RawTensor:
     tensor, stem = pool.take(name), name.removesuffix("weight")
     if tensor.type_name in FLOAT_TYPES:
         return tensor
-    if f"{stem}input_scale" in pool:  # for rounding activations to FP4, which no kernel here does
-        pool.take(f"{stem}input_scale")
     if f"{stem}scale" in pool:
         return replace(tensor, extras={"multipliers": pool.take_multipliers(f"{stem}scale", tensor.shape)})
     return tensor
@@ -55,7 +54,9 @@ def _decaying(tensor: StoredTensor, rates: np.ndarray) -> np.ndarray:
 
 def gguf_weights(config: ModelConfig, pool: TensorPool, heads_reordered: bool) -> dict[WeightName, StoredTensor]:
     tensors = validated_weights(config, partial(_find, config, pool))
+    unused = take_activation_scales(pool)
     pool.require_all_taken()
+    warn_of_activations(pool.origin, unused)
     for (layer, role), tensor in tensors.items():
         if role == "delta_rate":
             tensors[layer, role] = tensor = Mapped.of(tensor, partial(_decaying, tensor))

@@ -71,7 +71,7 @@ def test_end_tokens_come_from_every_source(folder):
     [
         ({"model_type": "llama"}, "model_type is 'llama'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": "256"}, "hidden_size must be a whole number"),

@@ -116,7 +116,9 @@ def test_every_format_holds_the_same_model_through_saving(tmp_path, family):
 
 
 @pytest.mark.parametrize("config", [NEXT, QWEN35], ids=["next", "3.5"])
-@pytest.mark.parametrize("scheme", [schemes.fp8(), schemes.gptq()], ids=["fp8", "gptq"])
+@pytest.mark.parametrize(
+    "scheme", [schemes.fp8(), schemes.awq(), schemes.gptq(group=32, desc_act=True)], ids=["fp8", "awq", "reordered"]
+)
 def test_quantized_folders_stay_packed(tmp_path, config, scheme):
     packed, floats = (
         write_hybrid_folder(tmp_path / name, config | SHORT, scheme=own)

@@ -21,6 +21,9 @@ FORMS = {
     "mlx-separate": {"layout": "separate", "scheme": schemes.mlx()},
     "fp8": {"layout": "separate", "scheme": schemes.fp8()},
     "gptq": {"layout": "separate", "scheme": schemes.gptq()},
+    "awq": {"layout": "separate", "scheme": schemes.awq()},
+    "compressed": {"layout": "separate", "scheme": schemes.compressed(symmetric=False, actorder="group")},
+    "nvfp4": {"layout": "separate", "scheme": schemes.nvfp4()},
 }
 MLX, SEPARATE = ["mlx", "mlx-separate"], ["separate", "mlx-separate", "fp8"]
 UP = r"(2|switch_mlp)\.up_proj\."
@@ -37,7 +40,7 @@ def cut(axis, size):
 # The forms; which tensors are spoilt, and how; and what the message must say.
 FAULTS = {
     "no biases": (MLX, UP + "biases", lose, UP + "biases is missing: .* needs its biases"),
-    "no scales": ([*MLX, "gptq"], UP + "scales", lose, UP + "scales is missing"),
+    "no scales": ([*MLX, "gptq", "awq"], UP + "scales", lose, UP + "scales is missing"),
     "no FP8 scales": (["fp8"], UP + "weight_scale", lose, UP + "weight_scale_inv is missing: .* F8_E4M3"),
     "no codes": (MLX, UP + "weight", lose, UP + "weight is missing"),
     "impossible bits": (MLX, UP + "weight", cut(-1, 14), UP + r"weight has shape .* 3\.5 bits .* MLX has 1, 2, 3"),
@@ -47,7 +50,11 @@ FAULTS = {
     "biases disagree": (MLX, UP + "biases", cut(-1, 2), UP + r"biases is BF16 of shape .*256, 2\), .*256, 4\)"),
     "biases of another type": (MLX, UP + "biases", np.float32, UP + "biases is F32 .* needs BF16"),
     "FP8 scales disagree": (["fp8"], UP + "weight_scale", cut(0, 1), r"scale_inv is F32 of shape \(1, 1\), .*\(2, 1\)"),
-    "zeros disagree": (["gptq"], UP + "qzeros", cut(1, 31), UP + r"qzeros is I32 of shape \(1, 31\), .*\(1, 32\)"),
+    "zeros disagree": (["gptq", "awq"], UP + "qzeros", cut(1, 31), UP + r"qzeros .* shape \(1, 31\), .*\(1, 32\)"),
+    "no zero points": (["compressed"], UP + "weight_zero", lose, UP + "weight_zero_point is missing"),
+    "no order": (["compressed"], UP + "weight_g_idx", lose, UP + "weight_g_idx is missing"),
+    "no scale for the matrix": (["nvfp4"], UP + "weight_scale_2", lose, UP + "weight_scale_2 is missing"),
+    "short rows": (["compressed", "nvfp4"], UP + "weight(_packed)?$", cut(1, 8), UP + r"weight.* shape \(256, 8\)"),
     "up is narrower": (["separate", *MLX], r"up_proj\.", cut(-2, 128), r"up_proj\.weight .* its width is 128, not 256"),
     "down is narrower": (
         MLX, r"down_proj\.", lambda array: array[..., : array.shape[-1] // 2],

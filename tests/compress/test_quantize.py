@@ -238,7 +238,9 @@ def test_only_an_older_output_is_ever_replaced(source, tmp_path):
     assert (path.read_bytes(), notes.read_text()) == (source.read_bytes(), "mine")
 
 
-@pytest.mark.parametrize("scheme", [schemes.mlx(), schemes.fp8(), schemes.gptq()], ids=["mlx", "fp8", "gptq"])
+@pytest.mark.parametrize(
+    "scheme", [schemes.mlx(), schemes.fp8(), schemes.gptq(desc_act=True)], ids=["mlx", "fp8", "gptq"]
+)
 def test_requantizing_takes_a_flag(tmp_path, out, scheme):
     folder = write_hugging_face(tmp_path / "folder", SMALL, scheme=scheme)
     packed = moejax.load(folder)

@@ -1,6 +1,6 @@
 """Packs a float checkpoint with each format's own library. Runs in their environment, as `transformers_peer` does.
 
-A packer takes the matrices by module, and gives their planes, the library's decoding of them, and config files' contents.
+A packer takes the matrices by module, and gives their planes, the library's decoding of them, and its config.
 Scales are widened before decoding, since the libraries round their results to the scales' type.
 """
 

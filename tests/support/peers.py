@@ -1,4 +1,4 @@
-"""transformers, mlx-lm, llama.cpp and the packing libraries, each in its own place. One that is missing fails the test."""
+"""transformers, mlx-lm, llama.cpp and the packing libraries, installed apart. One that is missing fails the test."""
 
 import ctypes
 import json

@@ -21,6 +21,7 @@ FLOATS = Scheme({}, lambda name, values: ({name: np.float32(values)}, values))
 
 
 def _words(codes, bits):
+    codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % (32 // np.gcd(bits, 32)))])
     stream = codes.astype(np.uint8)[..., None] >> np.arange(bits, dtype=np.uint8) & 1
     return np.ascontiguousarray(np.packbits(stream.reshape(*codes.shape[:-1], -1), -1, "little")).view(np.uint32)
 

@@ -1,10 +1,10 @@
 """What the methods in a `quantization_config` share."""
 
-import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 
+from moejax.checkpoints.activation_scales import take_activation_scales, warn_of_activations
 from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.schemes.scheme import Scheme
@@ -12,10 +12,6 @@ from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.stored import StoredTensor
 from moejax.quant.formats import FLOAT8_NAMES
 from moejax.quant.packed import FLOAT_TYPES
-
-_FOR_ACTIVATIONS = re.compile(
-    r".*([._](input|output|activation)_(global_scale|scale|zero_point)|\.(q|k|v|kv|prob)_(scale|zero_point|bias))"
-)
 
 
 def require_understood(settings: Settings, keys: Collection[str]) -> None:
@@ -33,7 +29,7 @@ class Method(Scheme, ABC):
         self._modules = dict.fromkeys(name.rpartition(".")[0] for name in pool)
         self._listed_in: dict[str, str] = {}
         self._decoded: list[str] = []
-        self._activations = [pool.take(name).name for name in pool if _FOR_ACTIVATIONS.fullmatch(name)][:1]
+        self._activations = take_activation_scales(pool)
 
     @property
     def modules(self) -> list[str]:
@@ -65,12 +61,7 @@ class Method(Scheme, ABC):
         return packed
 
     def report(self) -> None:
-        if self._activations:
-            warnings.warn(
-                f"{self.pool.origin} was made to run with quantized activations ({self._activations[0]}). moejax uses "
-                "its weights and does not quantize activations that way, so logits will differ a little from vLLM's",
-                stacklevel=2,
-            )
+        warn_of_activations(self.pool.origin, self._activations)
         if self._decoded:
             warnings.warn(
                 f"{self.pool.origin}: {len(self._decoded)} matrices are held as float32, at four times the size, since "

@@ -82,6 +82,8 @@ def describe(weight: Weight) -> list[int]:
     for multipliers in filter(None, (span.sub_scales, span.sub_offsets)):  # as `spread_factors` reads them
         first, stride = spacing(span, multipliers)
         assert (first % 32, span.scales.count, stride in (4, 8)) == (0, 1, True)
+    for field in filter(None, (span.scales, span.offsets, span.zero_points)):  # likewise
+        assert field.count < 8 or spacing(span, field).first % 32 == 0
     sizes = [span.code_bits, span.group_size, weight.planes[0].shape[-2], len(book)]
     fields = (
         span.scales,

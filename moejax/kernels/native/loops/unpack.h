@@ -33,10 +33,10 @@ ALWAYS_INLINE Words field_bits(const uint32_t* words, const Field& field, unsign
   return load<Words>(words + bit / 32 * kTileRows) >> bit % 32;
 }
 
-// Seven bits of E4M3. Subnormals go through an integer: XLA's threads flush them as floats.
+// Seven bits of E4M3. A subnormal is worked out from the normal with its bits, since XLA's threads would flush it.
 ALWAYS_INLINE Floats from_unsigned_float8(Words bits) {
-  const Words magnitude = bits & 0x7F;
-  return Ints(magnitude) < 8 ? to_floats(Ints(magnitude)) * 0x1p-9f : Floats((magnitude << 20) + (120u << 23));
+  const Floats normal = Floats((bits << 20 & 0x7F << 20) + (120u << 23));
+  return smaller(normal, 2 * normal - 0x1p-6f);
 }
 
 // Calls `use` with a number from the list as a compile-time constant.
@@ -52,10 +52,22 @@ auto with_constant(int value, Use use) {
   __builtin_trap();
 }
 
+// Calls `use(group, bits)` for a field that starts a word and has a value for each group. Other bits lie above them.
+template <int Groups, int Stride, typename Use>
+ALWAYS_INLINE void for_each_group(const uint32_t* words, const Field& field, Use use) {
+  const uint32_t* const first = words + field.first / 32 * kTileRows;
+  UNROLL for (int group = 0, bit = 0; group < Groups; ++group, bit += Stride) {
+    use(group, load<Words>(first + bit / 32 * kTileRows) >> bit % 32);
+  }
+}
+
 // A field of floats, for every group of a span. If it has integer multipliers, it is one float for them all.
-template <int Groups, typename Read>
+template <int Groups, int Stride, typename Read>
 ALWAYS_INLINE void spread_factors(const uint32_t* words, const Field floats, const Field multipliers, Floats* factors,
                                   Read read) {
+  if (floats.values == Groups) {
+    return for_each_group<Groups, Stride>(words, floats, [&](int group, Words bits) { factors[group] = read(bits) * floats.step; });
+  }
   if (multipliers.values == 0) {
     const unsigned sharing = Groups >> __builtin_ctz(floats.values);
     for (unsigned f = 0, group = 0; group < Groups; ++f) {
@@ -66,25 +78,25 @@ ALWAYS_INLINE void spread_factors(const uint32_t* words, const Field floats, con
   }
   const Floats value = read(field_bits(words, floats, 0)) * floats.step;
   const Floats unit = value * multipliers.step, zero = value * float(-multipliers.zero_point);
-  const uint32_t* const first = words + multipliers.first / 32 * kTileRows;
   with_constant<4, 8>(multipliers.stride, [&](auto stride) {
-    UNROLL for (int group = 0, bit = 0; group < Groups; ++group, bit += stride.value) {
-      const Words raw = load<Words>(first + bit / 32 * kTileRows) >> bit % 32 & ((1u << stride.value) - 1);
-      factors[group] = to_floats(Ints(raw)) * unit + zero;
-    }
+    for_each_group<Groups, stride.value>(words, multipliers, [&](int group, Words bits) {
+      factors[group] = to_floats(Ints(bits & ((1u << stride.value) - 1))) * unit + zero;
+    });
   });
 }
 
 template <int Groups>
 void decode_factors(const uint32_t* words, const Field& floats, const Field& multipliers, Floats* factors) {
-  const auto with = [&](auto read) { spread_factors<Groups>(words, floats, multipliers, factors, read); };
+  const auto with = [&](auto width, auto read) { spread_factors<Groups, width.value>(words, floats, multipliers, factors, read); };
   switch (floats.number) {
-    case Number::kFloat16: return with([](Words bits) { return from_float16(__builtin_convertvector(bits, Halves)); });
-    case Number::kBfloat16: return with([](Words bits) { return Floats(bits << 16); });
-    case Number::kFloat32: return with([](Words bits) { return Floats(bits); });
-    case Number::kE8M0: return with([](Words bits) { return Floats((bits & 0xFF) << 23); });
+    case Number::kInteger: return with(Constant<8>{}, [](Words bits) { return to_floats(Ints(bits & 0xFF)); });
+    case Number::kFloat16:
+      return with(Constant<16>{}, [](Words bits) { return from_float16(__builtin_convertvector(bits, Halves)); });
+    case Number::kBfloat16: return with(Constant<16>{}, [](Words bits) { return Floats(bits << 16); });
+    case Number::kFloat32: return with(Constant<32>{}, [](Words bits) { return Floats(bits); });
+    case Number::kE8M0: return with(Constant<8>{}, [](Words bits) { return Floats((bits & 0xFF) << 23); });
     case Number::kUnsignedE4M3:  // ggml reads its NaN as zero
-      return with([](Words bits) { return from_unsigned_float8((bits & 0xFF) == 0x7F ? Words{} : bits); });
+      return with(Constant<8>{}, [](Words bits) { return (bits & 0xFF) == 0x7F ? Floats{} : from_unsigned_float8(bits); });
     default: __builtin_trap();
   }
 }
@@ -95,7 +107,7 @@ ALWAYS_INLINE void decode_scales(const Description& is, const uint32_t* words, F
   decode_factors<Groups>(words, is.scales, is.sub_scales, scales);
   if (is.offsets.values) return decode_factors<Groups>(words, is.offsets, is.sub_offsets, offsets);
   if (is.zero_points.values) {
-    spread_factors<Groups>(words, is.zero_points, {}, offsets, [](Words bits) { return to_floats(Ints(bits & 0xFF)); });
+    decode_factors<Groups>(words, is.zero_points, {}, offsets);
     for (int g = 0; g < Groups; ++g) offsets[g] *= -scales[g];
     return;
   }
