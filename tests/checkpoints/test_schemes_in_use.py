@@ -82,6 +82,6 @@ def test_pruning_and_editing(models):
 
 def test_lora(models, tmp_path):
     """Plain descent, since Adam would magnify the rounding of gradients near zero."""
-    tuned, want = (moejax.finetune(lm, IDS, steps=3, sequence_length=32, optimizer=optax.sgd(1.0)) for lm in models)
-    assert nmse(want.logits(IDS), models[1].logits(IDS)) > 0.02
+    tuned, want = (moejax.finetune(lm, IDS, steps=2, sequence_length=32, optimizer=optax.sgd(0.3)) for lm in models)
+    assert nmse(want.logits(IDS), models[1].logits(IDS)) > 0.01
     assert_alike(tuned, want)

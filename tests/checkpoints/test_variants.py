@@ -40,8 +40,10 @@ def test_nvfp4s_scales_for_each_matrix(rng, tmp_path):
             extras[f"{name}.input_scale"] = 7 * scale
             values[name] *= scale.reshape(*shape[:-2], 1, 1)
     path, want = write_with(tmp_path / "model.gguf", "NVFP4", extras), forward(LOPSIDED, values, IDS)
-    assert nmse(moejax.load(path, **EXACT).logits(IDS), want) < 1e-9
-    assert np.median(nmse(moejax.load(path).logits(IDS), want, axis=-1)) < 1e-3
+    with pytest.warns(UserWarning, match="quantized activations"):
+        exact, fast = moejax.load(path, **EXACT), moejax.load(path)
+    assert nmse(exact.logits(IDS), want) < 1e-9
+    assert np.median(nmse(fast.logits(IDS), want, axis=-1)) < 1e-3
 
 
 def test_both_file_formats_select_a_router(rng, tmp_path):

@@ -119,3 +119,20 @@ def test_a_scale_for_each_expert_is_applied_by_the_unfused_path(rng, kernels, to
     x, choice = rng.standard_normal((2, HIDDEN), np.float32), routed(rng, 2, 3, 2)
     assert nmse(run(kernels, x, weights, choice), by_loop(x, values, choice)) < 5 * tolerance
     assert "lack NVFP4" in expert_path(kernels, weights)
+
+
+@pytest.mark.parametrize("name", ["INT4_G32_F16"])
+def test_each_expert_has_its_own_order_of_columns(rng, kernels, tolerance, name):
+    packed, stacks = make_layer(rng, (3,), [name] * 3)
+    orders = [np.argsort(rng.random((3, stack.shape[-1]))).astype(np.int32) for stack in stacks]
+    weights = [replace(weight, column_order=order) for weight, order in zip(packed, orders, strict=True)]
+    values = [np.empty_like(stack) for stack in stacks]
+    for matrices, stack, order in zip(values, stacks, orders, strict=True):
+        np.put_along_axis(matrices, order[:, None], stack, axis=-1)
+    x, choice = rng.standard_normal((2, HIDDEN), np.float32), routed(rng, 2, 3, 2)
+    got, backward = jax.vjp(lambda x: run(kernels, x, weights, choice), x)
+    assert nmse(got, want := by_loop(x, values, choice)) < 5 * tolerance
+    # With this cotangent and direction, the derivative is a sum of squares, far from zero.
+    (gradient,) = map(np.float64, backward(np.float32(want)))
+    slope = (want * (by_loop(x + 1e-6 * gradient, values, choice) - want)).sum() / 1e-6
+    assert slope == pytest.approx(np.square(gradient).sum(), rel=0.02)

@@ -61,6 +61,14 @@ def test_skewed_and_empty_experts_with_a_row_for_each_assignment(rng, kernels, t
     assert nmse(got, np.einsum("tkc,tkrc->tkr", x, values[ids]), axis=-1).max() < 3 * tolerance
 
 
+@pytest.mark.parametrize("name", ["FP8_BLOCK", "FP8_BLOCK16"])
+@pytest.mark.parametrize(("tokens", "size"), [(1, 1e-9), (3, 1e9), (4, 1)])
+def test_float8_takes_tiny_and_huge_activations(rng, kernels, tolerance, name, tokens, size):
+    weight, values = random_weight(rng, (40, 384), name)
+    x = np.float32(size) * rng.standard_normal((tokens, 384), np.float32)
+    assert nmse(multiply(kernels, x, [weight])[0], x @ values.T) < tolerance
+
+
 def test_nan_stays_in_its_row_and_zero_rows_give_zero(rng, kernels, tolerance):
     weight, values = random_weight(rng, (64, 256), "Q4_K")
     x = rng.standard_normal((5, 256), np.float32)
