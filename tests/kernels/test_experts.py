@@ -131,7 +131,8 @@ def test_each_expert_has_its_own_order_of_columns(rng, kernels, tolerance, name)
         np.put_along_axis(matrices, order[:, None], stack, axis=-1)
     x, choice = rng.standard_normal((2, HIDDEN), np.float32), routed(rng, 2, 3, 2)
     got, backward = jax.vjp(lambda x: run(kernels, x, weights, choice), x)
-    assert nmse(got, want := by_loop(x, values, choice)) < 5 * tolerance
+    want = by_loop(x, values, choice)
+    assert nmse(got, want) < 5 * tolerance
     # With this cotangent and direction, the derivative is a sum of squares, far from zero.
     (gradient,) = map(np.float64, backward(np.float32(want)))
     slope = (want * (by_loop(x + 1e-6 * gradient, values, choice) - want)).sum() / 1e-6

@@ -14,7 +14,7 @@ FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
 # A format for each way of decoding.
 KINDS = ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XS", "IQ1_M", "TQ1_0", "MXFP8", "AFFINE3_G64", "INT4_G32_F16"]
-# All but the formats that differ from another only in their scales' type, or in a group size that an affine one has too.
+# All but the formats that differ from another only in their scales' type, or for integers in their groups' size.
 DISTINCT = [name for name in FORMATS if not re.search("_F16$|_F32$|^INT.*G(32|128)", name)]
 DISTINCT += ["AFFINE4_G32_F16", "AFFINE8_G128_F32", "INT4_G32_F16", "INT8_G128_F32"]
 
