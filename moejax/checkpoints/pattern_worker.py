@@ -9,7 +9,6 @@ import resource
 import signal
 import sys
 
-SECONDS = 5
 MEMORY_BYTES = 1 << 30
 
 
@@ -19,8 +18,8 @@ def _first_matches(patterns: list[str], names: list[str], whole: bool) -> list[i
 
 
 if __name__ == "__main__":
-    request = json.load(sys.stdin)
+    seconds, *request = json.load(sys.stdin)
     if sys.platform == "linux":  # others do not enforce it
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    signal.alarm(SECONDS)
+    signal.alarm(seconds)
     print(json.dumps(_first_matches(*request)))

@@ -60,6 +60,15 @@ def test_every_weight_and_every_devices_share_of_it(tmp_path, scheme, config, la
             np.testing.assert_allclose(dequantize(got), want, rtol=1e-6, atol=1e-7)
 
 
+def test_nvfp4_goes_to_gguf_as_it_is(tmp_path):
+    packed, floats = both(tmp_path, SMALL, schemes.nvfp4())
+    moejax.load(packed).save(tmp_path / "model.gguf")
+    for role in ("query", "down"):
+        got, want = (open_checkpoint(path).tensors[0, role] for path in (tmp_path / "model.gguf", floats))
+        assert got.type_name == "NVFP4"
+        np.testing.assert_allclose(dequantize(got.read()), want.read(), rtol=1e-6)
+
+
 def test_fp8_blocks_that_no_format_has_are_decoded_with_a_warning(tmp_path):
     packed, floats = both(tmp_path, RAGGED, schemes.fp8(block=(7, 100)))
     with pytest.warns(UserWarning, match="19 matrices are held as float32"):

@@ -80,8 +80,12 @@ def test_pruning_and_editing(models):
     assert nmse(edited[1].logits(IDS), pruned[1].logits(IDS)) > 0.01
 
 
-def test_lora(models, tmp_path):
+def test_lora(models):
     """Plain descent, since Adam would magnify the rounding of gradients near zero."""
     tuned, want = (moejax.finetune(lm, IDS, steps=2, sequence_length=32, optimizer=optax.sgd(0.3)) for lm in models)
     assert nmse(want.logits(IDS), models[1].logits(IDS)) > 0.01
     assert_alike(tuned, want)
+    merged = tuned.merge_adapter()
+    for name in ("blk.0.ffn_down.weight", "blk.1.ffn_up_exps.weight"):
+        base, a, b = map(np.asarray, tuned.tensors(name).values())
+        np.testing.assert_allclose(merged.tensors(name)[name], base + 2 * b @ a, atol=1e-6)

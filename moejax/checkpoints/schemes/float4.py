@@ -18,14 +18,14 @@ class _Blocks(Joined):
             matrix, rows, scaled(blocks, block.block_size // 2 // ELEMENT_TYPES[codes.type_name].itemsize)
         )
         factors = scales.window(matrix, rows, scaled(blocks, block.scales.count)).view(np.uint8)
-        # GGUF has a group's first half in the low nibbles, and its second in the high.
-        halves = stream.view(np.uint8).reshape(len(rows), -1, 2, block.group_size // 4)
-        low, high = halves[:, :, 0], halves[:, :, 1]
-        nibbles = np.stack([low & 15 | high << 4, low >> 4 | high & 240], axis=-1)
+        groups = stream.view(np.uint32).reshape(len(rows), -1, 2, block.group_size // 16)
         if block.scales.number == Number.UE4M3:  # GGUF's scale has no sign, so the codes take it
-            nibbles ^= (factors >> 7)[..., None, None] * np.uint8(0x88)
+            groups[factors > 0x7F] ^= 0x88888888
             factors &= 0x7F
-        return [factors, nibbles]
+        # GGUF has a group's first half in the low nibbles, and its second in the high.
+        (low, high), nibbles = np.moveaxis(groups, 2, 0), 0x0F0F0F0F
+        even, odd = low & nibbles | (high & nibbles) << 4, low >> 4 & nibbles | high & nibbles << 4
+        return [factors, np.stack([np.ravel(words).view(np.uint8) for words in (even, odd)], axis=-1)]
 
 
 def float4_matrices(

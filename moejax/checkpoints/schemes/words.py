@@ -8,9 +8,11 @@ def from_words(
     words: UInt32[np.ndarray, "words streams"], bits: int, places: Int[np.ndarray, " count"]
 ) -> UInt32[np.ndarray, "count streams"]:
     word, shift = np.divmod(np.uint32(bits * places), np.uint32(32))
-    values, split = words[word] >> shift[:, None], shift + bits > 32
+    values, split = words[word], shift + bits > 32
+    values >>= shift[:, None]
     values[split] |= words[word[split] + 1] << 32 - shift[split, None]
-    return values & 2**bits - 1
+    values &= 2**bits - 1
+    return values
 
 
 def to_words(values: UInt32[np.ndarray, "count streams"], bits: int) -> UInt32[np.ndarray, "words streams"]:
