@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moejax.checkpoints.raw import RawTensor
-from moejax.checkpoints.schemes.grouped import Grouped
+from moejax.checkpoints.schemes.grouped import Grouped, Planes
 from moejax.checkpoints.schemes.integers import ZeroPoints, integer_matrix
-from moejax.checkpoints.schemes.planes import Tile, scaled
+from moejax.checkpoints.schemes.planes import scaled
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.views import Elements, Transposed
@@ -35,16 +34,8 @@ class AWQ(Grouped):
     def _shape_of_codes(self, rows: int, columns: int, bits: int) -> tuple[int, int]:
         return columns, -(-rows // 8)
 
-    def _joined(
-        self,
-        module: str,
-        settings: Settings,
-        codes: RawTensor,
-        scales: StoredTensor,
-        zeros: RawTensor,
-        bits: int,
-        tile: Tile,
-    ) -> StoredTensor:
+    def _joined(self, module: str, settings: Settings, planes: Planes) -> StoredTensor:
+        codes, scales, zeros, bits, tile = planes
         rows = scales.shape[0]
         by_row = _CodesByRow(codes.name, "U8", (rows, codes.shape[0] // 2), (codes,))
         return integer_matrix(by_row, scales, ZeroPoints.of(Transposed.of(zeros), rows, bits, _nibbles_of), bits, tile)

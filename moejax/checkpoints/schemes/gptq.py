@@ -4,10 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from moejax.checkpoints.raw import RawTensor
-from moejax.checkpoints.schemes.grouped import Grouped
+from moejax.checkpoints.schemes.grouped import Grouped, Planes
 from moejax.checkpoints.schemes.integers import Groups, ZeroPoints, integer_matrix
-from moejax.checkpoints.schemes.planes import Tile
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.views import Changed, Transposed
@@ -32,21 +30,16 @@ class GPTQ(Grouped):
     def _shape_of_codes(self, rows: int, columns: int, bits: int) -> tuple[int, int]:
         return columns * bits // 32, rows
 
-    def _joined(
-        self,
-        module: str,
-        settings: Settings,
-        codes: RawTensor,
-        scales: StoredTensor,
-        zeros: RawTensor,
-        bits: int,
-        tile: Tile,
-    ) -> StoredTensor:
+    def _joined(self, module: str, settings: Settings, planes: Planes) -> StoredTensor:
+        codes, scales, zeros, bits, tile = planes
         read_zeros = _first_formats_zeros if self._layout(settings) == "gptq" else ZeroPoints.of
-        in_order_by = "static_groups" * settings.get("static_groups", bool, False)
-        in_order_by = in_order_by if settings.get("desc_act", bool, False) else "desc_act"
-        groups = None
-        if f"{module}.g_idx" in self.pool or not (in_order_by or scales.shape[1] == 1):
-            groups = Groups(self.plane(module, "g_idx"), in_order_by or "group_size" * (scales.shape[1] == 1))
+        keeping_order = {
+            "desc_act": not settings.get("desc_act", bool, False),
+            "static_groups": settings.get("static_groups", bool, False),
+            "group_size": scales.shape[1] == 1,
+        }
+        in_order_by, groups = next(filter(keeping_order.get, keeping_order), ""), None
+        if f"{module}.g_idx" in self.pool or not in_order_by:
+            groups = Groups(self.plane(module, "g_idx"), in_order_by)
         points = read_zeros(Transposed.of(zeros), scales.shape[0], bits)
         return integer_matrix(Transposed.of(codes), scales, points, bits, tile, groups)

@@ -1,7 +1,7 @@
 """What AWQ and GPTQ share: their planes' names, their many harmless keys, and GPTQModel's settings by module."""
 
 from abc import abstractmethod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.raw import RawTensor
@@ -33,6 +33,16 @@ _OF_OTHER_KERNELS = (
     "use_cuda_fp16", "use_exllama", "disable_exllama", "exllama_config", "max_input_length", "do_fuse",
     "fuse_max_seq_len", "modules_to_fuse",
 )  # fmt: skip
+
+
+class Planes(NamedTuple):
+    """Checked, and as in the file, but that `scales` are [rows, groups]."""
+
+    codes: RawTensor
+    scales: StoredTensor
+    zeros: RawTensor
+    bits: int
+    tile: Tile
 
 
 class Grouped(Method):
@@ -70,17 +80,7 @@ class Grouped(Method):
     def _shape_of_codes(self, rows: int, columns: int, bits: int) -> tuple[int, int]: ...
 
     @abstractmethod
-    def _joined(
-        self,
-        module: str,
-        settings: Settings,
-        codes: RawTensor,
-        scales: StoredTensor,
-        zeros: RawTensor,
-        bits: int,
-        tile: Tile,
-    ) -> StoredTensor:
-        """`scales` are [rows, groups]. The others are as in the file, and checked."""
+    def _joined(self, module: str, settings: Settings, planes: Planes) -> StoredTensor: ...
 
     def _packed(self, module: str, columns: int, transposed: bool) -> StoredTensor:
         settings = self._own_settings.get(module, self.settings)
@@ -92,4 +92,4 @@ class Grouped(Method):
         require_plane(scales, FLOAT_TYPES, (groups, rows), codes)
         require_plane(codes, ["I32"], self._shape_of_codes(rows, columns, bits), scales)
         require_plane(zeros, ["I32"], (groups, -(-rows * bits // 32)), codes)
-        return self._joined(module, settings, codes, Transposed.of(scales), zeros, bits, tile)
+        return self._joined(module, settings, Planes(codes, Transposed.of(scales), zeros, bits, tile))
