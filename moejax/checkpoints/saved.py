@@ -18,6 +18,7 @@ from moejax.checkpoints.config_table import config_from_table
 from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor, extra_shape
 from moejax.checkpoints.validation import Shape, validated_weights
+from moejax.checkpoints.views import Transposed
 from moejax.checkpoints.vocabulary import tokenizer_from_saved
 from moejax.errors import CheckpointError
 from moejax.quant import FORMATS
@@ -84,14 +85,21 @@ class _SavedTensor(StoredTensor):
         return data
 
 
+def _extra(folder: Path, name: str, extra: str, weight_shape: Shape) -> StoredTensor:
+    kind, shape = EXTRAS[extra], extra_shape(extra, weight_shape)
+    if extra != "multipliers":
+        return _SavedTensor(name, kind, shape, folder)
+    return Transposed(name, kind, shape, (_SavedTensor(name, kind, shape[:1], folder),))  # a vector, as a column
+
+
 def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Shape) -> StoredTensor:
     name = f"{group_name(layer)}/{role}"
     tensor = _SavedTensor(name, types.one_of(name, {kind: kind for kind in [*FLOAT_TYPES, *FORMATS]}), shape, folder)
     with tensor.opened() as store:
         tensor = replace(tensor, shape=(*store.shape[:-1], shape[-1]))  # `require_whole` checks the rows' length
     extras = {
-        extra: _SavedTensor(array_name(name, extra), kind, extra_shape(extra, shape), folder)
-        for extra, kind in EXTRAS.items()
+        extra: _extra(folder, array_name(name, extra), extra, shape)
+        for extra in EXTRAS
         if array_name(name, extra) in types.values and tensor.type_name in FORMATS
     }
     return replace(tensor, extras=extras)

@@ -49,7 +49,7 @@ def _write_weights(folder: Path, model: Decoder) -> dict[str, str]:
         for (_, role), shape in entries:
             weight = unplaced(model, weights, (layer, role), shape)
             for extra, array in stored_arrays(weight).items():
-                arrays[name := array_name(role, extra)] = array
+                arrays[name := array_name(role, extra)] = array.reshape(-1) if extra == "multipliers" else array
                 types[f"{group_name(layer)}/{name}"] = EXTRAS[extra] if extra else type_name(weight)
         write_with_orbax(folder / group_name(layer), arrays)
     return types

@@ -33,6 +33,10 @@ def group(weights=INT4, **rest):
     return {"config_groups": {"g": {"targets": ["Linear"], "weights": weights, **rest}}}
 
 
+def mixed(**algorithms):
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": {m: {"quant_algo": a} for m, a in algorithms.items()}}
+
+
 def transform(*locations):
     return {"transform_config": {"config_groups": {"R": {"apply": [{"location": place} for place in locations]}}}}
 
@@ -52,6 +56,8 @@ def test_an_mlx_module_that_the_config_does_not_list_is_read_by_its_shapes(tmp_p
         (schemes.gptq(), {"group_size": 16}, "group_size is 16"),
         (schemes.gptq(), {"group_size": 64}, "q_proj.scales is F16 of shape (1, 256), where"),
         (schemes.gptq(), {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        (schemes.gptq(), {"format": "gptq_v2"}, "checkpoint_format and format disagree: gptq, gptq_v2"),
+        (schemes.gptq(), {"checkpoint_format": "gptq_v2"}, "qzeros holds the zero point 7, where sym and the format"),
         (schemes.gptq(), {"is_marlin_format": True}, "is_marlin_format is True"),
         (schemes.gptq(), {"pack_dtype": "int16"}, "pack_dtype is 'int16'"),
         (schemes.gptq(), {"rotation": "hadamard"}, "rotation is 'hadamard', and moejax does not implement it"),
@@ -77,6 +83,8 @@ def test_an_mlx_module_that_the_config_does_not_list_is_read_by_its_shapes(tmp_p
         (schemes.gptq(4, 32, desc_act=True), {"desc_act": False}, "g_idx reorders the columns, which by desc_act"),
         (schemes.nvfp4(), {"quant_algo": "NVFP4_AWQ", "pre_quant_scale": True}, "quant_algo is 'NVFP4_AWQ'"),
         (schemes.nvfp4(), {"pre_quant_scale": True}, "pre_quant_scale is True"),
+        (schemes.nvfp4(), mixed(model="W4A8_AWQ"), "quantized_layers.model.quant_algo is 'W4A8_AWQ'"),
+        (schemes.nvfp4(), mixed(lm_head="FP8"), "quantized_layers leaves out model.layers.0.self_attn.q_proj"),
         (schemes.nvfp4(), {"group_size": 32}, "group_size is 32"),
         (schemes.fp8(), {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         (schemes.fp8(), {"weight_block_size": [0, 128]}, "weight_block_size is [0, 128]"),
@@ -117,6 +125,7 @@ def test_settings_that_change_no_weight_pass_in_silence(tmp_path, scheme, change
     [
         (schemes.awq(), "modules_to_not_convert", ["self_attn"]),
         (schemes.awq(), "modules_to_not_convert", [r"model\.layers\.\d+\.self_attn"]),
+        (schemes.awq(), "modules_to_not_convert", ["*.self_attn.*"]),
         (schemes.fp8(), "ignored_layers", ["model.layers.0.self_attn."]),
         (schemes.gptq(), "dynamic", {"+:.*mlp": {}, "-:model": {}}),
         (schemes.compressed(), "ignore", ["re:.*[qkvo]_proj$"]),
@@ -175,8 +184,18 @@ def test_a_tensor_that_would_change_the_values_is_not_passed_over(tmp_path, sche
         moejax.load(tmp_path)
 
 
-def test_modelopts_own_file_is_downloaded_and_read_as_editors_save_it(tmp_path):
-    restate(write_hugging_face(tmp_path, SMALL, scheme=schemes.nvfp4()), None)
+def test_fused_experts_are_refused_in_a_format_that_has_them_apart(tmp_path):
+    def experts_in_fp8(name, values):
+        return (schemes.fp8() if "experts" in name else schemes.FLOATS).pack(name, values)
+
+    write_hugging_face(tmp_path, SMALL, scheme=schemes.nvfp4()._replace(pack=experts_in_fp8), layout="fused")
+    with pytest.raises(CheckpointError, match="gate_up_proj holds a layer's experts"):
+        open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("left", [None, {"quant_algo": None}], ids=["nothing", "the method"])
+def test_modelopts_own_file_is_downloaded_and_read_as_editors_save_it(tmp_path, left):
+    restate(write_hugging_face(tmp_path, SMALL, scheme=schemes.nvfp4()), left)
     text = json.dumps({"quantization": {"quant_algo": "W4A16_NVFP4"}}, indent=2)
     (tmp_path / "hf_quant_config.json").write_text(text, "utf-8-sig", newline="\r\n")
     assert "hf_quant_config.json" in select_files("", [path.name for path in tmp_path.iterdir()], None)

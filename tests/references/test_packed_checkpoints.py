@@ -36,6 +36,10 @@ FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size":
 NVFP4 = {"weights": FP4, "input_activations": FP4 | {"dynamic": "local"}}
 EXCLUDED = {"exclude_modules": ["lm_head", "*.mlp.gate", "model.layers.1.self_attn*"], "group_size": 16}
 DYNAMIC = {r"-:.*\.v_proj": {}, r"+:.*\.0\..*down": {"bits": 8, "group_size": 32}, ".*q_proj": {"desc_act": False}}
+BY_MODULE = {
+    "model.layers.0.mlp.experts": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+    "model.layers": {"quant_algo": "FP8"},
+}
 USUAL = {
     "awq": ("awq", {"group_size": 128, "modules_to_not_convert": ["k_proj", "layers.1.mlp"]}),
     "gptq reordered": (
@@ -64,6 +68,7 @@ OTHERS = {
     "fp8 1 x 256": ("fp8", {"weight_block_size": [1, 256]}),
     "modelopt in its own file": ("modelopt", {"quant_algo": "NVFP4", "own_file": True, **EXCLUDED}),
     "modelopt fp8": ("modelopt", {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", **EXCLUDED}),
+    "modelopt mixed": ("modelopt", {"quant_algo": "MIXED_PRECISION", "quantized_layers": BY_MODULE, **EXCLUDED}),
     "int4": compressed(integers(4, 128, actorder="weight")),
     "int4 asymmetric": compressed(integers(4, 64, symmetric=False), dtype="float16"),
     "int4 by channel": compressed(integers(4, symmetric=False), dtype="float32"),

@@ -108,7 +108,8 @@ def modelopt(matrices, own_file=False, **settings):
     for module, weight in matrices.items():
         if any(fnmatch.fnmatch(module, pattern) for pattern in ["*embed_tokens", *settings["exclude_modules"]]):
             continue
-        if settings["quant_algo"] == "FP8":
+        listed = (own for holder, own in settings.get("quantized_layers", {}).items() if module.startswith(holder))
+        if next(listed, settings)["quant_algo"] == "FP8":
             codes, scale = FP8QTensor.quantize(weight)
             scales, decoded[module] = {"weight_scale": scale}, codes.dequantize(scale=scale)
         else:

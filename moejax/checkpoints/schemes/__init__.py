@@ -14,7 +14,8 @@ from moejax.checkpoints.settings import Settings, read_json
 
 _METHODS: dict[str, Callable[[TensorPool, Settings], Scheme]] = {
     "awq": AWQ, "compressed-tensors": CompressedTensors, "fp8": FP8, "gptq": GPTQ, "mlx": MLX,
-    "modelopt": ModelOpt, "modelopt_fp4": ModelOpt,
+    "modelopt": ModelOpt,
+    "awq_marlin": AWQ, "gptq_marlin": GPTQ, "modelopt_fp4": ModelOpt,  # which name vLLM's kernels, and not a layout
 }  # fmt: skip
 
 
@@ -22,7 +23,12 @@ def choose_scheme(pool: TensorPool, *configs: Settings) -> Scheme:
     """By the first config that names one. MLX's names no method, and ModelOpt's may be in a file of its own."""
     tables = (c.table(key) for c in configs for key in ("quantization", "quantization_config") if c.get(key, dict, {}))
     settings, own = next(tables, None), read_json(pool.origin / "hf_quant_config.json", optional=True)
-    if own.values and not (settings and {"quant_method", "bits"} & settings.values.keys()):
+    stated = settings.values if settings else {}
+    if (
+        own.values
+        and stated.get("quant_method", "modelopt") == "modelopt"
+        and not (stated.get("quant_algo") or "bits" in stated)
+    ):
         return ModelOpt(pool, own.table("quantization"))
     return settings.one_of("quant_method", _METHODS, "mlx")(pool, settings) if settings else Scheme(pool, configs[0])
 

@@ -16,6 +16,7 @@ class FP8(Method):
         *_LISTS, "weight_block_size", "fmt", "expert_dtype", "activation_scheme", "kv_cache_scheme",
         "modules_to_convert", "scale_fmt", "dequantize", "weight_per_tensor", "act_per_tensor",
     )  # fmt: skip
+    FUSES_EXPERTS = True
 
     def __init__(self, pool: TensorPool, settings: Settings) -> None:
         super().__init__(pool, settings)

@@ -24,6 +24,13 @@ def _first_formats_zeros(words: StoredTensor, rows: int, bits: int) -> StoredTen
     return ZeroPoints.of(Changed.of(words, "I32", partial(_add_one_to_each, bits)), rows, bits)
 
 
+def _in_the_middle(plane: StoredTensor, middle: int, points: np.ndarray) -> np.ndarray:
+    """This catches a file that is labelled with the wrong format, in which all are off by one."""
+    if (wrong := points[points != middle]).size:
+        raise plane.error(f"holds the zero point {wrong[0]}, where sym and the format in the config give {middle}")
+    return points
+
+
 class GPTQ(Grouped):
     BITS, LAYOUTS = INTEGER_BITS, ("gptq", "gptq_v2")
 
@@ -42,4 +49,6 @@ class GPTQ(Grouped):
         if f"{module}.g_idx" in self.pool or not in_order_by:
             groups = Groups(self.plane(module, "g_idx"), in_order_by)
         points = read_zeros(Transposed.of(zeros), scales.shape[0], bits)
+        if settings.get("sym", bool, False):
+            points = Changed.of(points, "U8", partial(_in_the_middle, zeros, 2 ** (bits - 1)))
         return integer_matrix(Transposed.of(codes), scales, points, bits, tile, groups)

@@ -15,11 +15,11 @@ from moejax.checkpoints.views import Transposed
 from moejax.quant.packed import FLOAT_TYPES
 
 _HONOURED = (
-    "bits", "group_size", "desc_act", "static_groups", "version", "format", "checkpoint_format", "pack_dtype",
+    "bits", "group_size", "sym", "desc_act", "static_groups", "version", "format", "checkpoint_format", "pack_dtype",
     "data_type", "backend", "modules_to_not_convert", "dynamic", "activation",
 )  # fmt: skip
 _TOLD_BY_TENSORS = (
-    "sym", "zero_point", "lm_head", "scale_dtype", "block_name_to_quantize", "modules_in_block_to_quantize",
+    "zero_point", "lm_head", "scale_dtype", "block_name_to_quantize", "modules_in_block_to_quantize",
     "to_quant_block_names", "quant_block_list",
 )  # fmt: skip
 _OF_THE_RUN = (
@@ -27,7 +27,7 @@ _OF_THE_RUN = (
     "model_seqlen", "pad_token_id", "cache_block_outputs", "module_name_preceding_first_block", "true_sequential",
     "damp_percent", "damp_auto_increment", "act_group_aware", "mse", "pack_impl", "autoround_version", "iters", "lr",
     "minmax_lr", "nsamples", "seqlen", "train_bs", "amp", "gradient_accumulate_steps", "low_gpu_mem_usage",
-    "enable_minmax_tuning", "enable_quanted_input", "enable_norm_bias_tuning", "enable_alg_ext",
+    "enable_minmax_tuning", "enable_quanted_input", "enable_norm_bias_tuning", "enable_alg_ext", "hyb_act",
 )  # fmt: skip
 _OF_OTHER_KERNELS = (
     "use_cuda_fp16", "use_exllama", "disable_exllama", "exllama_config", "max_input_length", "do_fuse",
@@ -74,7 +74,9 @@ class Grouped(Method):
         for key, layout in stated.items():
             if layout and layout.lower() not in self.LAYOUTS:
                 raise settings.error(key, f"is {layout!r:.60}; moejax supports {', '.join(self.LAYOUTS)}")
-        return next(filter(None, stated.values()), self.LAYOUTS[0]).lower()
+        if len(layouts := {layout.lower() for layout in stated.values() if layout}) > 1:
+            raise settings.error(" and ".join(filter(stated.get, stated)), f"disagree: {', '.join(sorted(layouts))}")
+        return min(layouts, default=self.LAYOUTS[0])
 
     @abstractmethod
     def _shape_of_codes(self, rows: int, columns: int, bits: int) -> tuple[int, int]: ...

@@ -22,6 +22,7 @@ class Method(Scheme, ABC):
     """A module's tensors tell whether it is packed, since libraries pass over some that no config lists."""
 
     KEYS: Collection[str]  # those that are honoured, or that change no weight
+    FUSES_EXPERTS = False
 
     def __init__(self, pool: TensorPool, settings: Settings) -> None:
         super().__init__(pool, settings)
@@ -56,6 +57,10 @@ class Method(Scheme, ABC):
             return super().matrices(name, columns, transposed)
         if key := self._listed_in.get(module := name.removesuffix(".weight")):
             raise self.settings.error(key, f"says that {module} is not quantized, but it has no float weight")
+        if module == name and not self.FUSES_EXPERTS:
+            raise self.pool.take(name).error(
+                "holds a layer's experts, which moejax reads in this format only one by one"
+            )
         packed = self._packed(module, columns, transposed)
         self._decoded += [module] * (packed.type_name in FLOAT_TYPES)
         return packed

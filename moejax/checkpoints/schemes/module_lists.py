@@ -23,7 +23,11 @@ def by_parts(settings: Settings, key: str, modules: Sequence[str]) -> set[str]:
     """An entry is whole parts of a name, so "mlp.gate" is not "mlp.gate_proj"; or a pattern for its start."""
     entries = settings.get_list(key, str, [])
     plain = {tuple(entry.strip(".").split(".")) for entry in entries if re.fullmatch(r"[\w.]*", entry)}
-    patterns = [rf"(?:{entry})(?:(?<=\.)|(?=\.|$))" for entry in entries if not re.fullmatch(r"[\w.]*", entry)]
+    patterns = [
+        fnmatch.translate(entry) if entry.startswith("*") else rf"(?:{entry})(?:(?<=\.)|(?=\.|$))"
+        for entry in entries
+        if not re.fullmatch(r"[\w.]*", entry)
+    ]
 
     def is_named(module: str) -> bool:
         parts = tuple(module.split(".", _DEEPEST))
