@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from moejax.compress.report import QuantizeReport
     from moejax.inference.reply import Completion
     from moejax.inference.trace import Trace
+    from moejax.media.inputs import Inputs
     from moejax.model import DeltaNet, ModelConfig, RouterConfig, Yarn
     from moejax.parallel.placement import balance_experts
     from moejax.quant.rounding import rounded
@@ -31,6 +32,7 @@ __all__ = [
     "DeltaNet",
     "ExpertStats",
     "Imatrix",
+    "Inputs",
     "LanguageModel",
     "ModelConfig",
     "MoejaxError",
@@ -57,6 +59,7 @@ _HOMES = {
     "DeltaNet": "model",
     "ExpertStats": "analysis.stats",
     "Imatrix": "checkpoints.imatrix_file",
+    "Inputs": "media.inputs",
     "LanguageModel": "api.language_model",
     "ModelConfig": "model",
     "QuantizeReport": "compress.report",

@@ -41,3 +41,28 @@ def heat_map(
     axes.set(xlabel=across, ylabel="layer", title=label, yticks=shown, yticklabels=[layers[row] for row in shown])
     whole_ticks(axes.xaxis)
     axes.figure.colorbar(image, ax=axes)
+
+
+def over_picture(
+    picture: Real[np.ndarray, "height width 3"], values: Real[np.ndarray, "rows columns"], label: str
+) -> Any:
+    """Beside the plain picture. Whole numbers are names, of which the ten commonest get a colour."""
+    figure, (plain, covered) = new_figure(2)
+    height, width, _ = picture.shape
+    style = {"extent": (0, width, height, 0), "interpolation": "nearest"}
+    plain.imshow(picture, **style)
+    covered.imshow(picture.mean(axis=-1), cmap="gray", vmin=0, vmax=1, **style)
+    covered.set_title(label)
+    if values.dtype.kind == "f":
+        figure.colorbar(covered.imshow(values, alpha=0.6, vmin=0, **style), ax=covered)
+    else:
+        names, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+        order, colours = np.argsort(-counts, kind="stable"), _optional("matplotlib").colormaps["tab10"]
+        ranks = np.argsort(order)[places].reshape(values.shape)
+        covered.imshow(np.ma.masked_greater_equal(ranks, colours.N), cmap=colours, vmin=0, vmax=9, alpha=0.6, **style)
+        patch = _optional("matplotlib.patches").Patch
+        shown = [patch(color=colours(rank), label=name) for rank, name in enumerate(names[order][: colours.N])]
+        covered.legend(handles=shown, loc="center left", bbox_to_anchor=(1, 0.5))
+    for axes in (plain, covered):
+        axes.set(xticks=[], yticks=[])
+    return figure

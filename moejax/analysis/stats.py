@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float64, Int
-from tqdm.auto import tqdm
 
 from moejax.display import data_frame, heat_map, new_figure
 from moejax.errors import MoejaxError, require_number, require_one_of
 from moejax.inference.runner import Runner
 from moejax.inference.trace import stack_layers
 from moejax.kernels.router import RouterConfig, log_scores_of
+from moejax.media.layout import Media
+from moejax.model import ModelConfig
 from moejax.model.activations import Activations, Observer
+from moejax.model.inputs import MODALITIES
 
 _MEASURES = ("reap", "frequency", "mean_weight", "largest_output")
 
@@ -44,6 +47,7 @@ class ExpertStats:
     largest_output: Float64[np.ndarray, "layers experts"]  # in magnitude, before it is weighted
     coactivation: Int[np.ndarray, "layers experts experts"]  # the tokens routed to both
     entropy: Float64[np.ndarray, " layers"]  # of the router's distribution for a token, in nats: the mean
+    by_modality: "dict[str, ExpertStats]" = field(default_factory=dict)  # of each that occurs, such as "image"
 
     @property
     def frequency(self) -> Float64[np.ndarray, "layers experts"]:
@@ -112,10 +116,16 @@ class _Summing:
     router: RouterConfig
 
     def __call__(self, seen: Activations) -> _Sums | None:
+        """With a leading axis for the modalities, of which text comes first."""
         if "expert_ids" not in seen:
             return None
+        if seen.modalities is None:
+            return jax.tree.map(lambda array: array[None], self._sums(seen, seen.real))
+        return jax.vmap(lambda own: self._sums(seen, seen.real & (seen.modalities == own)))(jnp.arange(len(MODALITIES)))
+
+    def _sums(self, seen: Activations, counted: Array) -> _Sums:
         ids, weights, logits = seen["expert_ids"], seen["expert_weights"], seen["router_logits"]
-        chosen = (ids[..., None] == jnp.arange(logits.shape[-1])) & seen.real[..., None, None]
+        chosen = (ids[..., None] == jnp.arange(logits.shape[-1])) & counted[..., None, None]
 
         def by_expert(values: Array) -> Array:
             return jnp.where(chosen, values[..., None], 0).reshape(-1, chosen.shape[-1])
@@ -126,23 +136,32 @@ class _Summing:
             by_expert(weights).sum(axis=0),
             by_expert(weights * jnp.linalg.norm(seen["expert_outputs"], axis=-1)).sum(axis=0),
             jnp.einsum("bte,btf->ef", used, used, precision="highest"),
-            entropies.sum(where=seen.real),
+            entropies.sum(where=counted),
             by_expert(jnp.abs(seen["expert_outputs"]).max(axis=-1)).max(axis=0),
         )
 
 
-def measure_experts(runner: Runner, chunks: list[Int[np.ndarray, " tokens"]]) -> ExpertStats:
-    config, totals = runner.model.config, None
-    for chunk in tqdm(chunks, desc="Measuring", unit="chunk", leave=False, disable=None):
-        for step in runner.observe(runner.check_ids(chunk, "a chunk"), Observer(_Summing(config.router), True)):
-            fields = zip(*jax.device_get(step.observations), strict=True)
-            fresh = [stack_layers(layers, np.nan).astype(float) for layers in fields]
-            totals = fresh if totals is None else [*map(np.add, totals[:-1], fresh), np.maximum(totals[-1], fresh[-1])]
-    assert totals
+def _added(totals: list[np.ndarray], fresh: list[np.ndarray]) -> list[np.ndarray]:
+    return [*map(np.add, totals[:-1], fresh), np.maximum(totals[-1], fresh[-1])]
+
+
+def _from_totals(config: ModelConfig, totals: list[np.ndarray], tokens: int) -> ExpertStats:
     weight, saliency, together, entropy, peak = totals
     if np.isfinite(saliency).sum() < sum(map(config.experts_in, config.sparse_layers)):
         raise MoejaxError("the experts' outputs are not finite; the model's weights may be damaged")
-    together, tokens = np.nan_to_num(together).astype(int), sum(map(len, chunks))
+    together = np.nan_to_num(together).astype(int)
     load = together.diagonal(axis1=1, axis2=2).copy()
     means = (total / np.maximum(load, 1) for total in (weight, saliency))
     return ExpertStats(config.sparse_layers, tokens, load, next(means), next(means), peak, together, entropy / tokens)
+
+
+def measure_experts(runner: Runner, chunks: Iterable[tuple[Int[np.ndarray, " tokens"], Media | None]]) -> ExpertStats:
+    config, totals, counts = runner.model.config, dict[int, list[np.ndarray]](), np.zeros(len(MODALITIES), int)
+    for ids, media in chunks:
+        counts += np.bincount(media.modality if media else np.zeros(len(ids), int), minlength=len(counts))
+        for step in runner.observe(runner.check_ids(ids, "a chunk"), Observer(_Summing(config.router), True), media):
+            fields = (stack_layers(layers, np.nan) for layers in zip(*jax.device_get(step.observations), strict=True))
+            for modality, fresh in enumerate(zip(*(each.swapaxes(0, 1).astype(float) for each in fields), strict=True)):
+                totals[modality] = _added(totals[modality], list(fresh)) if modality in totals else list(fresh)
+    each = {MODALITIES[at]: _from_totals(config, totals[at], int(counts[at])) for at in totals if counts[at]}
+    return replace(_from_totals(config, reduce(_added, totals.values()), int(counts.sum())), by_modality=each)

@@ -4,16 +4,19 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Int
+from tqdm.auto import tqdm
 
 from moejax.analysis.comparison import Comparison, Reference, compare_on
 from moejax.analysis.reference_cache import ReferenceCache
 from moejax.analysis.scoring import predict
 from moejax.analysis.stats import ExpertStats, measure_experts
 from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
-from moejax.errors import MoejaxError
+from moejax.api.prompts import Chat, is_chat
+from moejax.errors import MoejaxError, require_integer
 from moejax.kernels import NO_EXPERT
 from moejax.model.inputs import as_array
 from moejax.text import Tokenizer
@@ -46,19 +49,29 @@ def chunks_of(
 
 
 def expert_stats(
-    lm: LanguageModel, text: Text, *, context: int | None = None, chunks: int | None = None
+    lm: LanguageModel, text: Text | Chat | Sequence[Chat], *, context: int | None = None, chunks: int | None = None
 ) -> ExpertStats:
-    """What each expert does over a text, which is cut into separate chunks.
+    """What each expert does over a text, which is cut into separate chunks; or over chats, each of which is one.
 
     Args:
-        text: a str is the text itself, a Path a UTF-8 file, and ints are token ids.
-        context: tokens in a chunk; 512 unless given.
+        text: a str is the text itself, a Path a UTF-8 file, and ints are token ids. A chat is messages or `Inputs`.
+        context: tokens in a chunk of a text; 512 unless given.
         chunks: use only the first so many.
     """
     require_model("expert_stats", lm)
     if not lm.config.sparse_layers:
         raise MoejaxError("there is nothing to measure: this model has no experts")
-    return measure_experts(lm._runner(), chunks_of(lm, text, context, chunks, keep_rest=True))
+    given: Any = [text] if is_chat(text) else text
+    if isinstance(given, list | tuple) and given and all(map(is_chat, given)):
+        if context is not None:
+            raise MoejaxError("a chat is measured whole, so context goes only with a text")
+        if chunks is not None:
+            require_integer("chunks", chunks, 1, 2**31 - 1)
+        given = given[:chunks]
+    else:
+        given = chunks_of(lm, given, context, chunks, keep_rest=True)
+    reader, progress = lm._reader(), tqdm(given, desc="Measuring", unit="chunk", leave=False, disable=None)
+    return measure_experts(reader.runner, map(reader.tokens, progress))
 
 
 def _same_experts(lm: LanguageModel, experts: Sequence[int]) -> list[np.ndarray] | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -20,8 +20,9 @@ from jaxtyping import ArrayLike, Float, Float32, Int
 from moejax.analysis.stats import lowest_in_each_layer
 from moejax.api import saving
 from moejax.api.assembly import Site
-from moejax.api.prompts import Prompt, make_request
+from moejax.api.prompts import Prompt, Reader, make_request
 from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.live import live_adapter, live_tensors, with_adapter
 from moejax.checkpoints.named import decoded_tensors, named_tensors
 from moejax.compress.on_load import outline_after_merging, read_weight
@@ -33,16 +34,19 @@ from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session
 from moejax.inference.reply import Completion, Request
 from moejax.inference.runner import Runner
 from moejax.inference.trace import Trace, stack_layers
+from moejax.media.encoders import Encoders
+from moejax.media.inputs import Inputs
+from moejax.media.preparing import with_float_pixels
 from moejax.model import Cache, Decoder, ModelConfig, Routing
 from moejax.model.edits import Edit
 from moejax.model.points import points_to_record
 from moejax.model.routing import expert_table
 from moejax.quant import AdaptedWeight
-from moejax.text import Tokenizer
+from moejax.text import Message, Tokenizer
 from moejax.training.history import History
 from moejax.training.parameters import matched_adapter
 
-Ids = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | str
+Ids = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | str | Inputs
 Segments = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | None
 Pairs = Iterable[tuple[int, int]]  # (layer, expert)
 
@@ -73,6 +77,7 @@ class LanguageModel:
     _files: frozenset[Path] = frozenset()
     _prunings: tuple[list[np.ndarray], ...] = ()  # for each model that this was pruned from, which experts are left
     history: History | None = None  # of the fine-tuning that made it
+    _encoders: Encoders = field(default_factory=lambda: Encoders(EncoderFiles(), None, None, None))
 
     def tree_flatten(self) -> tuple[tuple[Decoder], Any]:
         return (self.model,), _Same([getattr(self, each.name) for each in fields(self)[1:]])
@@ -134,8 +139,11 @@ class LanguageModel:
             warnings.warn(f"the reply will have ids but no text: {error}", stacklevel=3)
         return Session(self._runner(), tokenizer, self._end_ids | (tokenizer.end_ids if tokenizer else set()), keep)
 
+    def _reader(self, runner: Runner | None = None) -> Reader:
+        return Reader(runner or self._runner(), lambda: self.tokenizer, self._encoders)
+
     def _request(self, session: Session, prompt: Prompt, **settings: Any) -> Request:
-        return make_request(session.runner, lambda: self.tokenizer, prompt, **settings)
+        return make_request(self._reader(session.runner), prompt, **settings)
 
     def route(
         self,
@@ -237,16 +245,36 @@ class LanguageModel:
         """As llama.cpp's GGUF LoRA, or with `format="peft"` as a new folder. In a job, every process calls this."""
         saving.save_adapter(self._checkpoint(), Path(path).expanduser(), format)
 
-    def _ids(self, given: Ids) -> Any:
-        return self.tokenizer.encode(given) if isinstance(given, str) else given
+    def prepare(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        enable_thinking: bool = True,
+        add_generation_prompt: bool | None = None,
+        max_pixels: int | None = None,
+        fps: float | None = None,
+    ) -> Inputs:
+        """A chat's token ids, with its images, videos and sounds decoded, for `logits`, `trace` or `generate`.
+
+        Args:
+            add_generation_prompt: unless given, it is added if the last message is not the assistant's.
+            max_pixels: the most in an image, or in a frame. Unless given, 2,048 tokens' worth, or 768 for a frame.
+            fps: how many frames are taken from each second of a video. Unless given, the checkpoint's, which is 2.
+        """
+        inputs = self._reader().inputs(messages, tools, enable_thinking, add_generation_prompt, max_pixels, fps)
+        return with_float_pixels(self._encoders, inputs)
 
     def logits(self, ids: Ids, segments: Segments = None) -> Float32[Array, "*batch tokens vocabulary"]:
-        """A str is raw text. In `segments`, 0 is padding, and a new number begins a new sequence."""
-        return reading.logits(self._runner(), self._ids(ids), segments)
+        """A str is raw text, and dicts are messages. In `segments`, 0 is padding, and a new number a new sequence."""
+        tokens, media = self._reader(runner := self._runner()).tokens(ids)
+        return reading.logits(runner, tokens, segments, media)
 
     def trace(self, ids: Ids, record: str | Sequence[str] = (), segments: Segments = None) -> Trace:
         """Each token's log-probability and routing, and its activations at the points named in `record`."""
-        return reading.trace(self._runner(), self._ids(ids), segments, points_to_record(self.config, record))
+        points = points_to_record(self.config, record)
+        tokens, media = self._reader(runner := self._runner()).tokens(ids)
+        return reading.trace(runner, tokens, segments, media, points)
 
     def unembed(self, residual: Float[ArrayLike, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
         """Logits, through the final norm, the head and the family's scale."""
@@ -269,7 +297,8 @@ class LanguageModel:
 
     def _described(self, config: ModelConfig) -> Checkpoint:
         described = frozenset(self._end_ids), self._load_tokenizer, self._metadata, self._files
-        return Checkpoint(Path("the model"), config, live_tensors(self.model), *described, live_adapter(self.model))
+        adapter, encoders = live_adapter(self.model), cast(EncoderFiles, self._encoders.source)
+        return Checkpoint(Path("the model"), config, live_tensors(self.model), *described, adapter, encoders)
 
     def save(
         self,
@@ -290,10 +319,10 @@ class LanguageModel:
         saving.save(self.model, self._checkpoint(), Path(path).expanduser(), format, dtype, allow_requantize)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
-        """A str is raw text, ints are token ids, and dicts are chat messages.
+        """A str is raw text, ints are token ids, and dicts are chat messages; or it is what `prepare` made.
 
-        Settings: max_tokens, stop, enable_thinking, tools, experts_per_token, record, temperature, top_k, top_p,
-        min_p, repetition_penalty, presence_penalty, frequency_penalty and seed.
+        Settings: max_tokens, stop, experts_per_token, record, temperature, top_k, top_p, min_p, repetition_penalty,
+        presence_penalty, frequency_penalty and seed; and for messages, those of `prepare`.
         """
         session = self._session()
         return session.stream(self._request(session, prompt, **settings)).finish()

@@ -13,11 +13,13 @@ from moejax.api.language_model import LanguageModel
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.adapter_file import read_adapter
 from moejax.checkpoints.live import with_adapter
+from moejax.checkpoints.mmproj_search import given_mmproj
 from moejax.checkpoints.peft_reader import is_peft, read_peft
 from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.compress.on_load import outline_after_packing, read_weight
 from moejax.errors import MoejaxError, require_integer
 from moejax.kernels.dispatch import FUSED_MAX_WIDTH
+from moejax.media.encoders import Encoders
 from moejax.model import ModelConfig
 from moejax.model.outline import Outline
 from moejax.model.weights import random_weight, weight_shapes
@@ -33,6 +35,7 @@ def load(
     mesh: Mapping[str, int] | None = None,
     placement: Int[ArrayLike, "*layers experts"] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    mmproj: str | os.PathLike[str] | None = None,
     context: int | None = None,
     experts_per_token: int | None = None,
     fused: bool = True,
@@ -47,6 +50,7 @@ def load(
         mesh: the sizes of its axes, such as {"data": 1, "expert": 4}. Unless given, the model is on one device.
         placement: each expert's device on the `expert` axis, as from `balance_experts`; for all sparse layers or each.
         adapter: a LoRA, as llama.cpp's GGUF file or as PEFT's folder.
+        mmproj: llama.cpp's file of encoders, in place of those that are in the checkpoint or beside it.
         experts_per_token: as `route` sets it, but checked before the weights are read.
         context: the cache's size, and the limit on prompt plus reply. Unless given, each
             call sizes its own cache, and the limit is the model's.
@@ -58,6 +62,7 @@ def load(
         require_integer("for this model, the context", context, 1, checkpoint.config.max_positions)
     if experts_per_token is not None:
         checkpoint.config.check_experts_per_token(experts_per_token)
+    encoders = checkpoint.encoders if mmproj is None else given_mmproj(Path(mmproj).expanduser(), checkpoint)
     updates = checkpoint.adapter
     if adapter is not None:
         if updates:
@@ -74,6 +79,7 @@ def load(
         _end_ids=checkpoint.end_ids,
         _metadata=checkpoint.metadata,
         _files=frozenset(checkpoint.files),
+        _encoders=Encoders(encoders, load_tokenizer, site.kernels.target.device, site.dtype),
     )
     return lm.route(experts_per_token)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from gguf import GGUFValue
 
+from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.views import Updated
 from moejax.model import ModelConfig
@@ -30,6 +31,7 @@ class Checkpoint:
     metadata: Mapping[str, GGUFValue] = field(default_factory=dict)  # of a GGUF file, to be carried into the next
     read_from: frozenset[Path] = frozenset()  # for a model in memory, the files that it was loaded from
     adapter: Mapping[WeightName, LowRank] = field(default_factory=dict)
+    encoders: EncoderFiles = field(default_factory=EncoderFiles)
 
     def merged(self) -> "Checkpoint":
         """With its adapter in its weights."""

@@ -10,9 +10,11 @@ import numpy as np
 from gguf import GGUFValue
 
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.gguf_model import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION
 from moejax.checkpoints.gguf_weights import interleaved_order
 from moejax.checkpoints.gguf_writer import typed
+from moejax.checkpoints.mmproj_writer import deepstack_in_llama_cpp
 from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.views import Reordered
 from moejax.checkpoints.vocabulary import tokenizer_as_gguf
@@ -134,6 +136,14 @@ def gguf_metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
         own["dense_width"] = config.dense_width
         keys |= {OWN_VERSION: 1, OWN_SETTINGS: json.dumps(own, default=lambda number: number.item())}
     return typed({"general.architecture": family.gguf_name, "general.type": "model"}) | carried | typed(keys)
+
+
+def keys_for_decoder(checkpoint: Checkpoint, encoders: StoredEncoders | None) -> dict[str, Any]:
+    """What llama.cpp's decoder must know of the encoders."""
+    family = family_in_gguf(checkpoint.config)
+    if not encoders or not family.multimodal or family.hybrid:
+        return {}
+    return {f"{family.gguf_name}.n_deepstack_layers": len(deepstack_in_llama_cpp(encoders))}
 
 
 def in_gguf_order(config: ModelConfig, name: WeightName, tensor: StoredTensor) -> StoredTensor:

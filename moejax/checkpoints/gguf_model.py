@@ -156,7 +156,7 @@ def _decoder_tensors(model: Settings, family: Family, stored: list[RawTensor]) -
 
 def open_gguf(path: Path) -> Checkpoint:
     settings, stored = read_gguf(path)
-    if (kind := settings.get("general.type", str, "model")) in ("adapter", "imatrix"):
+    if (kind := settings.get("general.type", str, "model")) in ("adapter", "imatrix", "mmproj"):
         raise settings.error("general.type", f"is {kind!r}, so this is not a model; pass it with --{kind}")
     family = settings.one_of("general.architecture", {family.gguf_name: family for family in FAMILIES})
     model = settings.under(f"{family.gguf_name}.")

@@ -3,13 +3,16 @@
 import shutil
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from moejax.checkpoints.selection import Approval, select_files
+from moejax.checkpoints.selection import Approval
 from moejax.errors import CheckpointError, MoejaxError
+
+Selection = Callable[[list[str]], list[str]]  # from the names of all a repository's files
 
 
 def _reason(error: Exception) -> str:
@@ -38,21 +41,21 @@ def _announce(repository: str, size: int) -> None:
     print(f"Downloading {size / 1e9:.2f} GB of {repository} to {cache}", file=sys.stderr, flush=True)
 
 
-def _download(repository: str, tag: str | None, approve: Approval) -> Path:
+def _download(repository: str, select: Selection, approve: Approval) -> Path | None:
     entries = hub.HfApi().list_repo_tree(repository, recursive=True)
     sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
-    names = select_files(repository, sizes, tag)
+    names = select(list(sizes))
     if missing := [name for name in names if not isinstance(hub.try_to_load_from_cache(repository, name), str)]:
         approve(repository, sum(sizes[name] for name in names))
         _announce(repository, sum(sizes[name] for name in missing))
     paths = [Path(hub.hf_hub_download(repository, name)) for name in names]
-    return paths[0].parents[names[0].count("/")]
+    return paths[0].parents[names[0].count("/")] if names else None
 
 
-def fetch(repository: str, tag: str | None, approve: Approval) -> Path:
-    """The folder that holds the model's files."""
+def fetch(repository: str, select: Selection, approve: Approval) -> Path | None:
+    """The folder that holds the selected files; None if there are none."""
     try:
-        return _download(repository, tag, approve)
+        return _download(repository, select, approve)
     except MoejaxError:
         raise
     except Exception as error:  # the client lets its HTTP library's exceptions through, and that library varies

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.hugging_face_encoders import NOT_TEXT, encoders_in_folder
 from moejax.checkpoints.hugging_face_weights import WeightFinder
 from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.raw import RawTensor
@@ -18,7 +19,6 @@ from moejax.errors import require_integer, require_number
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
 from moejax.model.config import MAX_LAYERS, Family
 
-_NOT_TEXT = re.compile(r"(?:thinker\.)?(?:model\.)?(visual|vision_tower|audio_tower|talker|code2wav)\.")
 _DRAFT_HEAD = re.compile(r"(^|\.)mtp\.")  # no logit depends on it
 LAYER_TYPES = ("full_attention", "linear_attention")
 DELTA_KEYS = {
@@ -153,17 +153,15 @@ def _nested_configs(folder: Path) -> list[Settings]:
     return configs
 
 
-def _text_tensors(folder: Path, family: Family) -> tuple[list[RawTensor], str]:
-    """And what to say of the others, if there are any."""
-    kept, parts, size = [], set(), 0
+def _by_part(folder: Path, family: Family) -> dict[str, list[RawTensor]]:
+    """The text decoder's tensors, and those of each other part that the checkpoint has."""
+    parts: dict[str, list[RawTensor]] = {"text": []}
     for tensor in read_safetensors(folder):
-        if family.multimodal and (match := _NOT_TEXT.match(tensor.name)):
-            parts.add(match[1])
-            size += tensor.size
+        if family.multimodal and (match := NOT_TEXT.match(tensor.name)):
+            parts.setdefault(match[1], []).append(tensor)
         elif not (family.hybrid and _DRAFT_HEAD.search(tensor.name)):
-            kept.append(tensor)
-    notice = f"{folder}: only the text decoder is loaded; skipping {', '.join(sorted(parts))} ({size / 1e6:,.0f} MB)"
-    return kept, notice if parts else ""
+            parts["text"].append(tensor)
+    return parts
 
 
 def open_hugging_face(folder: Path) -> Checkpoint:
@@ -172,8 +170,8 @@ def open_hugging_face(folder: Path) -> Checkpoint:
         "model_type", {name: family for family in FAMILIES for name in family.hugging_face_names}
     )
     _refuse_unsupported(configs[-1])
-    tensors, notice = _text_tensors(folder, family)
-    pool = TensorPool(folder, tensors)
+    parts = _by_part(folder, family)
+    pool = TensorPool(folder, parts.pop("text"))
     finder = WeightFinder(choose_scheme(pool, *configs))
     # transformers 5 writes a wrong value into Qwen3-VL's inner config.
     ties = (tied for level in configs if (tied := level.get("tie_word_embeddings", bool, None)) is not None)
@@ -182,9 +180,12 @@ def open_hugging_face(folder: Path) -> Checkpoint:
     weights = finder.weights(config)
     pool.require_all_taken()
     finder.scheme.report()
-    if notice:
-        warnings.warn(notice, stacklevel=2)
+    encoders, unused = encoders_in_folder(folder, configs, family, parts)
+    if size := sum(tensor.size for part in unused for tensor in parts[part]):
+        warnings.warn(
+            f"{folder}: skipping {', '.join(unused)} ({size / 1e6:,.0f} MB), which moejax cannot run", stacklevel=2
+        )
     generation = read_json(folder / "generation_config.json", optional=True)
     end_ids = frozenset(id_ for source in (*configs, generation) for id_ in source.get_list("eos_token_id", int, []))
     load_tokenizer = partial(tokenizer_from_folder, folder) if has_vocabulary(folder) else None
-    return Checkpoint(folder, config, weights, end_ids, load_tokenizer)
+    return Checkpoint(folder, config, weights, end_ids, load_tokenizer, encoders=encoders)

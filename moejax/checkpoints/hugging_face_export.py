@@ -1,6 +1,7 @@
 """A checkpoint as its family is published for transformers: the inverse of `hugging_face`."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,6 +12,8 @@ import numpy as np
 
 from moejax.checkpoints.atomic import write_json, write_text
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.encoder_export import encoder_keys, encoder_tensors, processor_files, token_names
+from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.gguf_export import family_in_gguf
 from moejax.checkpoints.hugging_face import DELTA_KEYS, LAYER_TYPES
 from moejax.checkpoints.hugging_face_names import Names, mixture_of
@@ -33,6 +36,10 @@ _CLASSES = {
     "qwen3_next": "Qwen3NextForCausalLM",
     "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
     "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
+    "qwen3_omni_moe": "Qwen3OmniMoeForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
 }
 
 
@@ -58,17 +65,42 @@ def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
             yield f"a router with {name}={value}"
 
 
-def family_in_transformers(config: ModelConfig) -> Family:
+def family_in_transformers(config: ModelConfig, encoders: StoredEncoders | None = None) -> Family:
     """The family whose class computes what this model does. Without its encoders, a multimodal one is Qwen3-MoE."""
     family = family_in_gguf(config)
     if family.multimodal and not family.hybrid:
-        family = next(plain for plain in FAMILIES if plain.has_experts and not plain.multimodal)
+        model_type = "qwen3_moe" if not encoders else "qwen3_omni_moe" if encoders.is_omni else "qwen3_vl_moe"
+        family = next(each for each in FAMILIES if model_type in each.hugging_face_names)
     if beyond := list(_beyond_transformers(config, family)):
         raise MoejaxError(
             f"transformers' {_CLASSES[family.hugging_face_names[0]]} cannot express {' or '.join(beyond)}; "
             'saving with the format "orbax" keeps any model'
         )
     return family
+
+
+def _encoders_to_write(checkpoint: Checkpoint) -> StoredEncoders | None:
+    family, encoders = family_in_gguf(checkpoint.config), checkpoint.encoders.to_keep()
+    if not encoders:
+        return None
+    omni = bool(encoders.audio) and not family.hybrid
+    if not (family.multimodal and encoders.vision and encoders.is_omni == omni):
+        warnings.warn("the model is written without its encoders: transformers has no class for both", stacklevel=2)
+        return None
+    return encoders
+
+
+def _around(
+    text: dict[str, Any], family: Family, encoders: StoredEncoders, tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    """The config of the whole model, from its decoder's."""
+    model_type = family.hugging_face_names[family.hybrid]
+    inner = {key: value for key, value in text.items() if key != "architectures"} | {"model_type": f"{model_type}_text"}
+    shared = {key: text[key] for key in ("tie_word_embeddings", "torch_dtype")}
+    keys = shared | encoder_keys(encoders, tokenizer) | {"text_config": inner}
+    if encoders.is_omni:
+        keys = shared | {"thinker_config": keys, "enable_audio_output": False}
+    return {"architectures": [_CLASSES[model_type]], "model_type": model_type} | keys
 
 
 def _expert_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
@@ -150,8 +182,8 @@ class _Home(NamedTuple):
     rows: Order | None = None  # where each goes, if they do not stay together
 
 
-def _homes(config: ModelConfig, family: Family, name: WeightName, shape: tuple[int, ...]) -> list[_Home]:
-    (layer, role), names, mixture = name, Names(), mixture_of(family)
+def _homes(config: ModelConfig, family: Family, names: Names, name: WeightName, shape: tuple[int, ...]) -> list[_Home]:
+    (layer, role), mixture = name, mixture_of(family)
     if len(shape) < 3:
         home = home_of(config, role, shape)
         return [_Home(names.single(layer, home.role, mixture)[0], home.shape, rows=home.rows)]
@@ -173,12 +205,15 @@ def published_tensors(checkpoint: Checkpoint) -> dict[WeightName, StoredTensor]:
 def writing_hugging_face(
     checkpoint: Checkpoint, path: Path, type_name: str
 ) -> Iterator[Callable[[WeightName, int, np.ndarray], None]]:
-    """Writes all but the weights. Those of `published_tensors` are to be given in runs of rows, by their first byte."""
-    family, shapes = family_in_transformers(checkpoint.config), weight_shapes(checkpoint.config)
+    """Writes all but the `published_tensors`, which are to be given in runs of rows, by their first byte."""
+    encoders = _encoders_to_write(checkpoint)
+    family, shapes = family_in_transformers(checkpoint.config, encoders), weight_shapes(checkpoint.config)
+    names, others = (Names.beside_encoders(encoders.is_omni), encoder_tensors(encoders)) if encoders else (Names(), {})
     tokenizer = checkpoint.load_tokenizer() if checkpoint.load_tokenizer else None
     tokenizer_files, tokens = tokenizer and tokenizer_as_files(tokenizer), _token_keys(checkpoint, tokenizer)
-    homes = {name: _homes(checkpoint.config, family, name, shape) for name, shape in shapes.items()}
+    homes = {name: _homes(checkpoint.config, family, names, name, shape) for name, shape in shapes.items()}
     table = {home.tensor: (type_name, home.shape) for own in homes.values() for home in own}
+    table |= {name: (type_name, shape) for name, (shape, _) in others.items()}
 
     def write_rows(name: WeightName, start: int, data: np.ndarray) -> None:
         matrix, within = divmod(start, size := stored_bytes(type_name, shapes[name][-2:]))
@@ -190,9 +225,14 @@ def writing_hugging_face(
 
     with writing_folder(path) as folder, writing_shards(folder, table) as write:
         settings = _config_keys(checkpoint.config, family) | tokens | {"torch_dtype": FLOAT_TYPES[type_name].name}
-        write_json(folder / "config.json", settings)
+        write_json(folder / "config.json", _around(settings, family, encoders, tokenizer) if encoders else settings)
         write_json(folder / "generation_config.json", tokens)
         if tokenizer_files:
             write_text(folder / "tokenizer.json", tokenizer_files[0])
-            write_json(folder / "tokenizer_config.json", tokenizer_files[1])
+            markers = token_names(encoders, tokenizer) if encoders and tokenizer else {}
+            write_json(folder / "tokenizer_config.json", tokenizer_files[1] | markers)
+        for name, values in processor_files(encoders).items() if encoders else ():
+            write_json(folder / name, values)
+        for name, (_, read) in others.items():
+            write(name, 0, np.ascontiguousarray(read(), FLOAT_TYPES[type_name]).view(np.uint8))
         yield write_rows

@@ -66,6 +66,11 @@ class Names:
         found = (pair for pair in _PREFIXES if any(name.startswith(f"{pair[0]}layers.") for name in tensors))
         return cls(*next(found, ()))
 
+    @classmethod
+    def beside_encoders(cls, omni: bool) -> Self:
+        """As published."""
+        return cls("thinker.model.", "thinker.") if omni else cls("model.language_model.", "")
+
     def _prefix(self, layer: int | None) -> str:
         return self.body + ("" if layer is None else f"layers.{layer}.")
 

@@ -15,6 +15,8 @@ import numpy as np
 from moejax.checkpoints.adapter_file import read_adapter
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
+from moejax.checkpoints.encoder_files import EncoderFiles
+from moejax.checkpoints.mmproj_file import read_mmproj
 from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor, extra_shape
 from moejax.checkpoints.validation import Shape, validated_weights
@@ -24,7 +26,7 @@ from moejax.errors import CheckpointError
 from moejax.quant import FORMATS
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty
 
-MANIFEST, TOKENIZER, ADAPTER = "moejax.json", "tokenizer.json", "adapter.gguf"
+MANIFEST, TOKENIZER, ADAPTER, ENCODERS = "moejax.json", "tokenizer.json", "adapter.gguf", "mmproj.gguf"
 FORMAT_VERSION = 1
 
 
@@ -121,4 +123,7 @@ def open_saved(folder: Path) -> Checkpoint:
         load_tokenizer = partial(tokenizer_from_saved, folder / TOKENIZER, manifest.table("tokenizer"))
     adapter = read_adapter(folder / ADAPTER, config) if manifest.get("adapter", bool, False) else {}
     end_ids = frozenset(manifest.get_list("end_ids", int))
-    return Checkpoint(folder, config, tensors, end_ids, load_tokenizer, adapter=adapter)
+    encoders = EncoderFiles()
+    if manifest.get("encoders", bool, False):
+        encoders = EncoderFiles(partial(read_mmproj, folder.absolute() / ENCODERS))
+    return Checkpoint(folder, config, tensors, end_ids, load_tokenizer, adapter=adapter, encoders=encoders)

@@ -16,7 +16,8 @@ from moejax.checkpoints.adapter_file import write_adapter
 from moejax.checkpoints.atomic import require_unused, write_json, write_text
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.live import stored_arrays, unplaced
-from moejax.checkpoints.saved import ADAPTER, FORMAT_VERSION, MANIFEST, TOKENIZER, array_name, group_name
+from moejax.checkpoints.mmproj_writer import write_mmproj
+from moejax.checkpoints.saved import ADAPTER, ENCODERS, FORMAT_VERSION, MANIFEST, TOKENIZER, array_name, group_name
 from moejax.errors import CheckpointError
 from moejax.model import Decoder, weight_shapes
 from moejax.parallel.job import from_first_process, wait_for_all
@@ -78,10 +79,13 @@ def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
     """`now` describes the model."""
     tokenizer = now.load_tokenizer() if now.load_tokenizer else None
     manifest = {"format_version": FORMAT_VERSION, "config": asdict(now.config), "end_ids": sorted(now.end_ids)}
+    manifest["encoders"] = bool(encoders := now.encoders.to_keep())
     with writing_folder(path) as partial:
         manifest |= {"adapter": bool(now.adapter), "types": _write_weights(partial, model)}
         if now.adapter:
             write_adapter(partial / ADAPTER, now.config, now.adapter)
+        if encoders:
+            write_mmproj(partial / ENCODERS, encoders)
         if tokenizer:
             vocabulary, manifest["tokenizer"] = tokenizer.serialise()
             write_text(partial / TOKENIZER, vocabulary)

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from moejax.checkpoints.gguf_file import PART_SUFFIX
 from moejax.errors import CheckpointError
@@ -18,6 +19,9 @@ _HUGGING_FACE_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
     "vocab.json",
     "merges.txt",
 )
@@ -32,13 +36,22 @@ def _tagged(stems: Iterable[str], tag: str) -> list[str]:
     return [stem for stem in found if not stem.upper().endswith(f"-UD-{tag.upper()}")] or found
 
 
-def select_files(origin: str, names: Iterable[str], tag: str | None) -> list[str]:
-    """The parts of one GGUF model, in order, or else the files of a Hugging Face one."""
-    names = sorted(names)
+def names_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*.gguf"))]
+
+
+def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
+    """The parts of each, by its name without any suffix."""
     models = defaultdict(list)
-    for name in names:
+    for name in sorted(names):
         if name.endswith(".gguf") and not re.search("mmproj|imatrix|(^|/)([.]|mtp-)", name):
             models[PART_SUFFIX.sub("", name).removesuffix(".gguf")].append(name)
+    return models
+
+
+def select_files(origin: str, names: Iterable[str], tag: str | None) -> list[str]:
+    """The parts of one GGUF model, in order, or else the files of a Hugging Face one."""
+    models = gguf_models(names := sorted(names))
     if not tag and "config.json" in names and (not models or any(name.endswith(".safetensors") for name in names)):
         return [name for name in names if any(fnmatchcase(name, pattern) for pattern in _HUGGING_FACE_FILES)]
     if not models:

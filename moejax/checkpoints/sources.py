@@ -2,14 +2,18 @@
 
 import os
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.gguf_model import open_gguf
 from moejax.checkpoints.hugging_face import open_hugging_face
+from moejax.checkpoints.mmproj_search import find_mmproj
 from moejax.checkpoints.presets import PRESETS, q4_k_m
 from moejax.checkpoints.saved import MANIFEST, open_saved
-from moejax.checkpoints.selection import Approval, select_files
+from moejax.checkpoints.selection import Approval, names_in, select_files
 from moejax.checkpoints.validation import require_whole
 from moejax.errors import CheckpointError
 from moejax.model.outline import Outline
@@ -26,12 +30,21 @@ ALIASES = {
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)")
 
 
-def _open_folder(folder: Path, tag: str | None) -> Checkpoint:
+def _open_gguf(path: Path, folder: Path, repository: str | None = None) -> Checkpoint:
+    """Its encoders are looked for in the folder or repository, once they are needed."""
+    checkpoint = open_gguf(path)
+    if not checkpoint.config.rope_sections:
+        return checkpoint
+    find = partial(find_mmproj, folder.absolute(), path.relative_to(folder).as_posix(), repository)
+    absence = f"no mmproj file was found beside {repository or path}; give one with mmproj= or --mmproj"
+    return replace(checkpoint, encoders=EncoderFiles(find, absence))
+
+
+def _open_folder(folder: Path, tag: str | None, repository: str | None = None) -> Checkpoint:
     if (folder / MANIFEST).exists():
         return open_saved(folder)
-    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
-    first = select_files(str(folder), [path.relative_to(folder).as_posix() for path in paths], tag)[0]
-    return open_gguf(folder / first) if first.endswith(".gguf") else open_hugging_face(folder)
+    first = select_files(str(folder), names_in(folder), tag)[0]
+    return _open_gguf(folder / first, folder, repository) if first.endswith(".gguf") else open_hugging_face(folder)
 
 
 def _open_headers(source: str | os.PathLike[str], approve: Approval) -> Checkpoint:
@@ -39,7 +52,11 @@ def _open_headers(source: str | os.PathLike[str], approve: Approval) -> Checkpoi
     if os.path.isdir(path) and source != "":
         return _open_folder(path, None)
     if os.path.isfile(path):
-        return open_hugging_face(path.parent) if path.suffix in (".safetensors", ".json") else open_gguf(path)
+        return (
+            open_hugging_face(path.parent)
+            if path.suffix in (".safetensors", ".json")
+            else _open_gguf(path, path.parent)
+        )
     if isinstance(source, str):
         name, _, tag = source.partition(":")
         if os.path.isdir(folder := os.path.expanduser(name)):
@@ -48,7 +65,9 @@ def _open_headers(source: str | os.PathLike[str], approve: Approval) -> Checkpoi
         if _HUB_ID.fullmatch(name):
             from moejax.checkpoints.hub import fetch  # the hub's client is slow to import
 
-            return _open_folder(fetch(name, tag or usual_tag, approve), tag or usual_tag)
+            fetched = fetch(name, partial(select_files, name, tag=tag or usual_tag), approve)
+            assert fetched
+            return _open_folder(fetched, tag or usual_tag, name)
     raise CheckpointError(
         f"{os.fspath(source)!r} is not a file or folder, nor a hub id (owner/name), nor one of {', '.join(ALIASES)}"
     )

@@ -1,10 +1,10 @@
 """The commands that write text."""
 
 import sys
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from moejax.cli.job import Hosts
-from moejax.cli.options import Json, Loading, Model, Reply, Text, print_json
+from moejax.cli.options import Attachments, Json, Loading, Model, Reply, Sizes, Text, print_json
 from moejax.errors import MoejaxError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def _source(model: str | None, which: Which | None) -> str:
     return ALIASES[which]
 
 
-def _system_turn(system: str | None) -> list[dict[str, str]]:
+def _system_turn(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
@@ -52,6 +52,8 @@ def generate(
     raw: bool = False,
     system: Text | None = None,
     as_json: Json = False,
+    attachments: Attachments = Attachments(),
+    sizes: Sizes = Sizes(),
     reply: Reply = Reply(),
     loading: Loading = Loading(),
     hosts: Hosts = Hosts(),
@@ -64,16 +66,18 @@ def generate(
         raw: Continue the prompt as it is, without the chat template.
         system: A system message.
     """
-    if raw and system is not None:
-        raise MoejaxError("--system needs the chat template, which --raw turns off")
+    parts, settings = attachments.parts(), reply.settings() | sizes.settings()
+    if raw and (system is not None or parts):
+        raise MoejaxError(f"--{parts[0]['type'] if parts else 'system'} needs the chat template, which --raw turns off")
     lm = loading.load(_source(model, which))
-    request = prompt if raw else [*_system_turn(system), {"role": "user", "content": prompt}]
+    content = [*parts, {"type": "text", "text": prompt}]
+    request: Any = prompt if raw else [*_system_turn(system), {"role": "user", "content": content}]
     if as_json:
-        done = lm.generate(request, **reply.settings())
+        done = lm.generate(request, **settings)
         facts = {name: value for name, value in vars(done).items() if name not in ("prompt_ids", "trace")}
         print_json(facts | {"prompt_tokens": len(done.prompt_ids), "logprobs": done.logprobs.tolist()}, lm)
     else:
-        _print_reply(lm.stream(request, **reply.settings()))
+        _print_reply(lm.stream(request, **settings))
 
 
 def chat(
@@ -81,11 +85,15 @@ def chat(
     *,
     which: Which | None = None,
     system: Text | None = None,
+    attachments: Attachments = Attachments(),
+    sizes: Sizes = Sizes(),
     reply: Reply = Reply(),
     loading: Loading = Loading(),
     hosts: Hosts = Hosts(),
 ) -> None:
     """Hold a conversation, a line for each turn. /clear forgets it; /exit or Ctrl-D ends it.
+
+    Any image, video or sound goes with the first turn.
 
     Args:
         which: Instead of MODEL, Qwen3-30B-A3B (19 GB) or 235B-A22B (142 GB) at Q4_K_M, from the hub.
@@ -96,6 +104,7 @@ def chat(
     from moejax.parallel.job import from_first_process, read_on_first_process
     from moejax.text.message import assistant_turn, opens_reasoning
 
+    parts, settings = attachments.parts(), reply.settings() | sizes.settings()
     lm = loading.load(_source(model, which))
     session = lm._session(keep=True)
     messages, interactive = _system_turn(system), bool(from_first_process(b"yes" * sys.stdin.isatty()))
@@ -108,9 +117,10 @@ def chat(
         if line == "/clear":
             messages = _system_turn(system)
         elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+            content = [*(parts if messages == _system_turn(system) else []), {"type": "text", "text": line}]
+            asked = [*messages, {"role": "user", "content": content}]
             try:
-                answer = _print_reply(session.stream(lm._request(session, asked, **reply.settings())))
+                answer = _print_reply(session.stream(lm._request(session, asked, **settings)))
                 messages = [*asked, assistant_turn(answer.text or "", opens_reasoning(lm.tokenizer, answer.prompt_ids))]
             except (MoejaxError, KeyboardInterrupt) as error:
                 # An interruption reaches one process only, which would leave it out of step.

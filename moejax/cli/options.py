@@ -54,6 +54,8 @@ class Loading:
     "Such as expert=4 or data=2,expert=4. Default: one device; with several hosts, all of theirs on expert."
     adapter: Path | None = None
     "A LoRA adapter: llama.cpp's GGUF file, or PEFT's folder."
+    mmproj: Path | None = None
+    "llama.cpp's file of encoders. Default: those in the checkpoint, or the file beside it."
     context: int | None = None
     "The most tokens in a sequence. For perplexity and imatrix, the size of a chunk (default 512)."
     experts_per_token: int | None = None
@@ -101,6 +103,42 @@ class Reply:
 
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+@Parameter(name="*", group="Media")
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    max_pixels: int | None = None
+    "The most in an image or a frame. A token is 1,024. Default: 2,097,152 for an image, 786,432 for a frame."
+    fps: float | None = None
+    "Frames taken from each second of a video. Default: 2."
+
+    def settings(self) -> dict[str, Any]:
+        from moejax.media.preparing import require_sizes
+
+        require_sizes(self.max_pixels, self.fps)
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+@Parameter(name="*", group="Media")
+@dataclass(frozen=True, kw_only=True)
+class Attachments:
+    image: list[str] | None = None
+    "A file that comes before the prompt. May be repeated."
+    video: list[str] | None = None
+    "Likewise, after any images. Its sound is not used."
+    audio: list[str] | None = None
+    "Likewise, after any videos."
+
+    def parts(self) -> list[dict[str, Any]]:
+        """A missing file is found before the model loads."""
+        parts = [{"type": kind, kind: name} for kind, names in asdict(self).items() for name in names or ()]
+        for part in parts:
+            if not os.path.isfile(os.path.expanduser(name := part[part["type"]])):
+                raise MoejaxError(
+                    f"--{part['type']} {name!r:.200} is not a file" + "; no URL is fetched" * ("://" in name)
+                )
+        return parts
 
 
 def print_json(result: dict[str, Any], lm: "LanguageModel") -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from moejax.cli.job import Hosts
-from moejax.cli.options import Loading, Model
+from moejax.cli.options import Loading, Model, Sizes
 from moejax.errors import require_extra
 
 
@@ -18,6 +18,7 @@ def serve(
     api_key: Annotated[str | None, Parameter(env_var="MOEJAX_API_KEY")] = None,
     slots: int = 16,
     max_queue: int = 256,
+    sizes: Sizes = Sizes(),
     loading: Loading = Loading(),
     hosts: Hosts = Hosts(),
 ) -> None:
@@ -33,6 +34,6 @@ def serve(
     require_extra("serve", "fastapi", "uvicorn")
     from moejax.server import serving
 
-    listener = serving.listen(host, port, api_key)
+    listener, sizing = serving.listen(host, port, api_key), sizes.settings()
     name = Path(model).resolve().name if Path(model).exists() else model
-    serving.serve(loading.load(model), name, listener, api_key, slots, max_queue)
+    serving.serve(loading.load(model), name, listener, api_key, slots, max_queue, sizing)

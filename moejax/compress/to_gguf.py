@@ -12,8 +12,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.gguf_export import gguf_metadata, in_gguf_order
+from moejax.checkpoints.gguf_export import gguf_metadata, in_gguf_order, keys_for_decoder
 from moejax.checkpoints.gguf_writer import GGUFOutput, require_writable, typed
+from moejax.checkpoints.mmproj_search import mmproj_name
+from moejax.checkpoints.mmproj_writer import write_mmproj
 from moejax.checkpoints.stored import StoredTensor
 from moejax.compress.queue import CHUNK_WEIGHTS, Job, run_queue
 from moejax.compress.recipe import Recipe, gguf_names
@@ -54,9 +56,13 @@ class GGUFWriting:
     ) -> None:
         self.checkpoint, self.recipe, self._sharing = checkpoint.merged(), recipe, (threads, chunk_weights)
         self._table, self._labels = _table(self.checkpoint, recipe), gguf_names(checkpoint)
-        self.output = GGUFOutput(path, gguf_metadata(checkpoint) | typed(labels), self._table, split_bytes)
-        sources = [*sources, *checkpoint.files]
-        for part in self.output.paths:
+        self._encoders, self._mmproj = checkpoint.encoders.to_keep(), path.with_name(mmproj_name(path.name))
+        metadata = gguf_metadata(checkpoint) | typed({**labels, **keys_for_decoder(checkpoint, self._encoders)})
+        self.output = GGUFOutput(path, metadata, self._table, split_bytes)
+        sources = [*sources, *checkpoint.files, *(self._encoders.files if self._encoders else ())]
+        if self._encoders and self._mmproj.exists() and all(map(self._mmproj.samefile, self._encoders.files)):
+            self._encoders = None  # they are in their place already
+        for part in (*self.output.paths, *([self._mmproj] if self._encoders else [])):
             require_writable(part, sources)
         self.sums = np.zeros((len(self._labels), 2))
 
@@ -80,6 +86,8 @@ class GGUFWriting:
             tqdm(desc="Writing", total=total, initial=initial, **style) as self._bar,
         ):
             yield
+        if self._encoders:
+            write_mmproj(self._mmproj, self._encoders)
 
     def job(self, name: WeightName, tensor: StoredTensor | None = None) -> Job:
         """`tensor` stands in for the checkpoint's."""

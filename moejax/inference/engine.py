@@ -5,7 +5,8 @@ Nothing here depends on the clock, so processes that are given the same requests
 
 import time
 from collections import deque
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from moejax.inference.sampling import NOT_FINITE, Drawn, Sampler, Sampling
 from moejax.inference.seating import Place, Seat, find_place
 from moejax.inference.slots import ROW_TOKENS, Slots, rows_of
 from moejax.inference.snapshots import likely_branches, snapshots_per_slot, thinned
-from moejax.inference.step import SAMPLED, Row, Step
+from moejax.inference.step import SAMPLED, Row, Step, depths_of, row_at
 from moejax.model.activations import recording
 from moejax.model.steering import refuse_strays
 from moejax.text import Tokenizer
@@ -70,7 +71,7 @@ class Engine:
         self.slots = Slots(self.runner, self.slot_count, self._tokens, self._observer)
         self._seats = [Seat(slot, rewinds=not self.slots.irreversible_bytes) for slot in range(self.slot_count)]
         self._sampler = Sampler(self.slots.count, self.runner.model.config.vocabulary_size, self.runner.partition)
-        self._prepared: set[tuple[int, int]] = set()
+        self._prepared: set[tuple[int, ...]] = set()
         self._preparing_seconds = 0.0
 
     @property
@@ -104,17 +105,23 @@ class Engine:
         if tokens > self.slots.capacity:
             self.slots, self._tokens, self._prepared = self.slots.grown(tokens), tokens, set()
 
-    def prepare(self, rows: int, tokens: int) -> None:
-        """Compiles a step, outside the times that replies report."""
-        if (shape := (self.slots.height(rows, tokens), tokens)) not in self._prepared:
-            start = time.perf_counter()
-            self.slots.program(*shape)
-            self._sampler.prepare(shape[0])
+    @contextmanager
+    def _untimed(self) -> Iterator[None]:
+        """Compiling and encoding stay outside the times that replies report."""
+        start = time.perf_counter()
+        yield
+        self._preparing_seconds += time.perf_counter() - start
+
+    def prepare(self, rows: int, tokens: int, depths: int = 0) -> None:
+        """Compiles a step."""
+        if (shape := (height := self.slots.height(rows, tokens), tokens, depths)) not in self._prepared:
+            with self._untimed():
+                self.slots.program(height, tokens, depths=depths)
+                self._sampler.prepare(height)
             self._prepared.add(shape)
-            self._preparing_seconds += time.perf_counter() - start
 
     def warm_up(self) -> None:
-        """Compiles all that requests may need, short of more experts than usual. Call it before any are added."""
+        """Compiles all that requests may need, short of media or more experts. Call it before any are added."""
         shapes = [(rows, tokens) for tokens, heights in self.slots.heights.items() for rows in heights]
         for shape in tqdm(shapes, desc="Compiling", unit="shape", leave=False, disable=None):
             self.prepare(*shape)
@@ -145,7 +152,8 @@ class Engine:
     def _decode_row(self, seat: Seat) -> Row:
         assert seat.reply
         seat.fed += 1
-        return Row(seat.slot, seat.fed - 1, [SAMPLED], seat.reply.request.experts_per_token)
+        request = seat.reply.request
+        return row_at(seat.slot, seat.fed - 1, [SAMPLED], request.experts_per_token, request.media)
 
     def _prefill_rows(self, others_wait: bool) -> list[Row]:
         """First come, first served. A request gets its slot only when there is room to feed it."""
@@ -157,7 +165,10 @@ class Engine:
             assert seat.reply
             request, start = seat.reply.request, seat.fed
             seat.fed = min(request.tokens_to_feed, start + (room - len(rows)) * ROW_TOKENS, *seat.marks)
-            rows += rows_of(seat.slot, start, seat.prompt[start : seat.fed], request.experts_per_token)
+            with self._untimed():
+                rows += rows_of(
+                    seat.slot, start, seat.prompt[start : seat.fed], request.experts_per_token, request.media
+                )
             filling.append(seat)
         return rows
 
@@ -175,7 +186,7 @@ class Engine:
         seat.reply, seat.prompt, seat.fed, seat.last_used = reply, prompt, place.shared, self._steps
         reply.cached_tokens = place.shared
         if not seat.rewinds:
-            marks = place.forks(prompt, (later.request for later in islice(self.waiting, 1)))
+            marks = place.forks(prompt, request.media, (later.request for later in islice(self.waiting, 1)))
             marks |= likely_branches(prompt, self._end_ids, self.runner.largest_chunk) if self._interactive else set()
             seat.marks = {mark for mark in marks if seat.fed < mark <= request.tokens_to_feed}
         if request.max_tokens:
@@ -199,7 +210,7 @@ class Engine:
         )
 
     def _launch(self, rows: list[Row], tokens: int) -> None:
-        self.prepare(len(rows), tokens)
+        self.prepare(len(rows), tokens, depths_of(rows))
         seats = [self._seats[row.slot] for row in rows]
         step = self.slots.advance(rows, tokens, self._sampler.latest)
         for seat in seats:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32
 
+from moejax.errors import MoejaxError
 from moejax.inference.reply import Reply
 from moejax.inference.runner import SMALLEST_CHUNK, Runner, bucket
 from moejax.inference.step import Row, Step
@@ -17,6 +18,7 @@ from moejax.inference.trace import Trace
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.memory import require_memory
 from moejax.kernels.shapes import require_shape
+from moejax.media.layout import Media
 from moejax.model.activations import recording
 from moejax.model.decoder import begin
 from moejax.model.ends import Ends
@@ -30,8 +32,10 @@ from moejax.quant.packed import aligned_empty
 Shape = tuple[int, ...]
 
 
-def _checked(runner: Runner, ids: Any, segments: Any) -> tuple[Tokens, Shape]:
+def _checked(runner: Runner, ids: Any, segments: Any, media: Media | None) -> tuple[Tokens, Shape]:
     """Padding may hold any id. Of traced ids only the shape and type can be checked."""
+    if media and segments is not None:
+        raise MoejaxError("a prompt with images, video or sound is one sequence, and takes no segments")
     ids = as_array(ids, "the input")
     if ids.ndim not in (1, 2) or not ids.size or ids.dtype.kind not in "iu":
         runner.check_ids(np.zeros(ids.shape, ids.dtype), "the input")
@@ -52,15 +56,16 @@ def _in_a_bucket(tokens: Tokens) -> Tokens:
     spare = size - count if size <= 512 else -count % (size // 8)
     ids, segments = jax.tree.map(lambda array: np.pad(array, ((0, 0), (0, spare))), (tokens.ids, tokens.segments))
     counts: Any = np.full(batch, count, np.int32)
-    return Tokens(ids, segments, counts)
+    return Tokens(ids, segments, counts, overlay=tokens.overlay and tokens.overlay.padded(count + spare))
 
 
-def _run(runner: Runner, tokens: Tokens, points: tuple[str, ...] = ()) -> tuple[Tokens, Passed]:
+def _run(runner: Runner, tokens: Tokens, media: Media | None, points: tuple[str, ...] = ()) -> tuple[Tokens, Passed]:
     """An edit sees the very shape that was given. Otherwise padding costs less than compiling would."""
+    tokens = tokens._replace(overlay=media.overlay(0, tokens.ids.size)) if media else tokens
     if not runner.model.edits and not is_traced((tokens, runner.model)):
         tokens = _in_a_bucket(tokens)
     with watched():
-        return tokens, runner.placed.run(tokens, observer=recording(points))[0]
+        return tokens._replace(overlay=None), runner.placed.run(tokens, observer=recording(points))[0]
 
 
 def _as_given(runner: Runner, shape: Shape, arrays: Any) -> Any:
@@ -90,11 +95,11 @@ def _require_room_for_logits(runner: Runner, tokens: int) -> None:
     require_memory(runner.device, size, f"the array of logits for {tokens:,} tokens", "pass fewer")
 
 
-def logits(runner: Runner, ids: Any, segments: Any) -> Float32[Array, "*batch tokens vocabulary"]:
-    tokens, shape = _checked(runner, ids, segments)
+def logits(runner: Runner, ids: Any, segments: Any, media: Media | None) -> Float32[Array, "*batch tokens vocabulary"]:
+    tokens, shape = _checked(runner, ids, segments, media)
     if not is_traced((tokens, runner.model)):
         _require_room_for_logits(runner, tokens.ids.size)
-    return unembed(runner, _as_given(runner, shape, _run(runner, tokens)[1].x))
+    return unembed(runner, _as_given(runner, shape, _run(runner, tokens, media)[1].x))
 
 
 @jax.jit
@@ -107,14 +112,17 @@ def _scores(ends: Ends, tokens: Tokens, hidden: Array) -> tuple[Array, Array, Ar
     return jnp.where(trip.real & (trip.positions > 0), own, 0), trip.modality, trip.real
 
 
-def _assembled(runner: Runner, tokens: Tokens, shape: Shape, hidden: Any, layers: Sequence[dict[str, Any]]) -> Trace:
+def _assembled(
+    runner: Runner, tokens: Tokens, shape: Shape, hidden: Any, layers: Sequence[dict[str, Any]], media: Media | None
+) -> Trace:
     layers = [*layers, {"residual": hidden} if layers and "residual" in layers[0] else {}]
     points = dict.fromkeys(point for layer in layers for point in layer)
     recorded = {point: {at: layer[point] for at, layer in enumerate(layers) if point in layer} for point in points}
     with watched():
         scores = _scores(runner.placed.ends, tokens, hidden)
     arrays = _as_given(runner, shape, (*scores, recorded))
-    return Trace(arrays[0], arrays[1], arrays[2], arrays[3], runner.model.config)
+    modality = media.modality_of(0, shape[0]) if media else arrays[1]
+    return Trace(arrays[0], modality, arrays[2], arrays[3], runner.model.config, media)
 
 
 def require_room_for_trace(runner: Runner, tokens: int, points: Sequence[str]) -> None:
@@ -123,12 +131,12 @@ def require_room_for_trace(runner: Runner, tokens: int, points: Sequence[str]) -
     require_memory(runner.device, 12 * tokens * width, "the trace", "pass fewer tokens, or record fewer points")
 
 
-def trace(runner: Runner, ids: Any, segments: Any, points: tuple[str, ...]) -> Trace:
-    tokens, shape = _checked(runner, ids, segments)
+def trace(runner: Runner, ids: Any, segments: Any, media: Media | None, points: tuple[str, ...]) -> Trace:
+    tokens, shape = _checked(runner, ids, segments, media)
     if not is_traced((tokens, runner.model)):
         require_room_for_trace(runner, tokens.ids.size, points)
-    tokens, passed = _run(runner, tokens, points)
-    return _assembled(runner, tokens, shape, passed.x, passed.observations)
+    tokens, passed = _run(runner, tokens, media, points)
+    return _assembled(runner, tokens, shape, passed.x, passed.observations, media)
 
 
 def recorded_row(runner: Runner, step: Step, index: int, row: Row, points: Sequence[str]) -> Any:
@@ -150,4 +158,4 @@ def trace_of_reply(runner: Runner, reply: Reply) -> Trace:
     hidden, layers = jax.tree.map(lambda *pieces: np.concatenate(pieces)[None, : ids.size], *reply.recorded)
     tokens = _in_a_bucket(Tokens(ids))
     hidden = np.pad(hidden, ((0, 0), (0, tokens.ids.size - ids.size), (0, 0)))
-    return _assembled(runner, tokens, (ids.size,), hidden, layers)
+    return _assembled(runner, tokens, (ids.size,), hidden, layers, reply.request.media)

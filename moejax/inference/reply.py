@@ -10,6 +10,7 @@ from jaxtyping import Float, Float32
 from moejax.errors import MoejaxError, require_integer
 from moejax.inference.sampling import Sampling
 from moejax.inference.trace import Trace
+from moejax.media.layout import Media
 from moejax.text import TextStream, Tokenizer
 
 _MAX_STOP_STRINGS = 256
@@ -30,7 +31,7 @@ def stop_strings(stop: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class Request:
-    """Plain data, checked against the model already."""
+    """Checked against the model already. All but the media are plain data."""
 
     prompt: list[int]
     max_tokens: int = 0
@@ -40,6 +41,7 @@ class Request:
     alternatives: int | None = None  # if given, tokens are scored, each beside so many of the likeliest
     score_from: int | None = None  # the prompt's tokens are scored too, from this place (at least 1) on
     record: tuple[str, ...] = ()  # points
+    media: Media | None = None
 
     def __post_init__(self) -> None:
         require_integer("the number of likeliest tokens", self.alternatives or 0, 0, MOST_ALTERNATIVES)

@@ -1,17 +1,17 @@
 """Runs a model in a few fixed shapes, each compiled once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 from jaxtyping import Float32, Int, Int32
 
 from moejax.errors import ContextError, MoejaxError
 from moejax.inference.programs import compile_program
-from moejax.inference.step import Row, States, Step, Table, as_table, compile_step
+from moejax.inference.step import CompiledStep, Step, as_overlay, as_table, compile_step, depths_of, row_at
 from moejax.kernels.attention import CACHE_BLOCK
+from moejax.media.layout import Media
 from moejax.model import Cache, Decoder, Routing
 from moejax.model.activations import NOTHING, Observer
 from moejax.model.ends import Ends
@@ -42,7 +42,7 @@ class Runner:
         self.limit = context or model.config.max_positions
         self.largest_chunk = largest_chunk(self.device.platform)
         self.placed = model.placed()
-        self._steps: dict[Any, Callable[[States, Table, Array], Step]] = {}
+        self._steps: dict[Any, CompiledStep] = {}
 
     def rerouted(self, routing: Routing) -> "Runner":
         return Runner(self.model.with_routing(routing), self._context)
@@ -64,28 +64,39 @@ class Runner:
         return self.model.new_cache(capacity + -capacity % CACHE_BLOCK, sequences)
 
     def compiled_step(
-        self, cache: Cache, height: int, tokens: int, most_experts: int, observer: Observer, logits: bool = True
-    ) -> Callable[[States, Table, Array], Step]:
-        """For tables of this size and caches like this one."""
-        key = cache.capacity, len(cache.lengths), height, tokens, most_experts, observer, logits
+        self,
+        cache: Cache,
+        height: int,
+        tokens: int,
+        most_experts: int,
+        observer: Observer,
+        depths: int = 0,
+        logits: bool = True,
+    ) -> CompiledStep:
+        """For tables of this size, caches like this one, and overlays with so many `depths`."""
+        key = cache.capacity, len(cache.lengths), height, tokens, most_experts, observer, depths, logits
         if key not in self._steps:
             if is_traced(self.model):
                 raise MoejaxError("under jit or grad a model can be run only by logits, trace, unembed and lm.model")
             if (replay := self.model.routing.replay) is not None and len(replay.absent) > 1:
                 raise MoejaxError("a recording of several sequences can be replayed only by logits, trace and lm.model")
             stages = self.placed.stages(observer, most_experts)
-            operands = cache.layers, as_table([], height, tokens), cache.lengths
+            overlay = as_overlay([], height, tokens, depths, self.model.config.hidden_size)
+            operands = cache.layers, as_table([], height, tokens), cache.lengths, overlay
             self._steps[key] = compile_step(self.placed.ends, stages, *operands, logits=logits)
         return self._steps[key]
 
-    def observe(self, ids: Int[np.ndarray, " tokens"], observer: Observer = NOTHING) -> Iterator[Step]:
+    def observe(
+        self, ids: Int[np.ndarray, " tokens"], observer: Observer = NOTHING, media: Media | None = None
+    ) -> Iterator[Step]:
         """A step for each chunk of a new sequence."""
         states = (cache := self.new_cache(len(ids))).layers
         for start in range(0, len(ids), self.largest_chunk):
-            row = Row(0, start, ids[start : start + self.largest_chunk])
-            size = 1, bucket(len(row.ids), SMALLEST_CHUNK)
-            program = self.compiled_step(cache, *size, 0, observer, logits=False)
-            step = program(states, as_table([row], *size), cache.lengths)
+            row = row_at(0, start, ids[start : start + self.largest_chunk], media=media)
+            size, depths = (1, bucket(len(row.ids), SMALLEST_CHUNK)), depths_of([row])
+            program = self.compiled_step(cache, *size, 0, observer, depths, logits=False)
+            overlay = as_overlay([row], *size, depths, self.model.config.hidden_size)
+            step = program(states, as_table([row], *size), cache.lengths, overlay)
             refuse_strays(step.strays)
             states = step.states
             yield step

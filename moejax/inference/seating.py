@@ -8,14 +8,16 @@ import numpy as np
 
 from moejax.inference.reply import Reply, Request
 from moejax.inference.snapshots import Snapshots
+from moejax.media.layout import Media, first_difference
 
 _FEWEST_WORTH_COPYING = 64  # tokens. A whole slot is copied, which takes as long as feeding a few
 _REWRITTEN = 8  # tokens at the end of a chat's prompt that its next turn may write differently
 
 
-def _in_common(tokens: np.ndarray, request: Request) -> int:
+def _in_common(tokens: np.ndarray, media: Media | None, request: Request) -> int:
     """How many of these the request begins with, short of those whose logits it needs."""
     most = max(0, min(len(tokens), request.tokens_to_feed - 1, (request.score_from or len(request.prompt)) - 1))
+    most = int(min(most, first_difference(media, request.media)))
     return int(np.append(np.not_equal(tokens[:most], request.prompt[:most]), True).argmax())
 
 
@@ -38,7 +40,8 @@ class Seat:
         """How many of the request's tokens this slot has been fed."""
         if not self.reply or self.reply.error or self.reply.request.experts_per_token != request.experts_per_token:
             return 0
-        return 0 if request.record else _in_common(np.append(self.prompt, self.reply.token_ids)[: self.fed], request)
+        fed = np.append(self.prompt, self.reply.token_ids)[: self.fed]
+        return 0 if request.record else _in_common(fed, self.reply.request.media, request)
 
     def resumable(self, alike: int) -> int:
         """How many of those it can spare the request."""
@@ -53,9 +56,9 @@ class Place(NamedTuple):
     shared: int
     alike: int  # the most that any slot has in common with the prompt, which it may have been unable to go back to
 
-    def forks(self, prompt: np.ndarray, later: Iterable[Request]) -> set[int]:
+    def forks(self, prompt: np.ndarray, media: Media | None, later: Iterable[Request]) -> set[int]:
         """Where other prompts are known to part from this one."""
-        places = self.alike, *(_in_common(prompt, request) for request in later)
+        places = self.alike, *(_in_common(prompt, media, request) for request in later)
         return {place for place in places if place >= self.shared + _FEWEST_WORTH_COPYING}
 
 

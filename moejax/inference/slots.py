@@ -15,7 +15,8 @@ from jaxtyping import Int32
 
 from moejax.inference.programs import run_program
 from moejax.inference.runner import Runner
-from moejax.inference.step import Row, States, Step, as_table
+from moejax.inference.step import CompiledStep, Row, States, Step, as_overlay, as_table, depths_of, row_at
+from moejax.media.layout import Media
 from moejax.model.activations import NOTHING, Observer
 from moejax.parallel.watchdog import run_watched
 
@@ -23,10 +24,11 @@ ROW_TOKENS = 32
 _EXACT_ROWS = 4
 
 
-def rows_of(slot: int, start: int, ids: Int32[np.ndarray, " tokens"], experts_per_token: int = 0) -> list[Row]:
-    return [
-        Row(slot, start + at, ids[at : at + ROW_TOKENS], experts_per_token) for at in range(0, len(ids), ROW_TOKENS)
-    ]
+def rows_of(
+    slot: int, start: int, ids: Int32[np.ndarray, " tokens"], experts_per_token: int = 0, media: Media | None = None
+) -> list[Row]:
+    places = range(0, len(ids), ROW_TOKENS)
+    return [row_at(slot, start + at, ids[at : at + ROW_TOKENS], experts_per_token, media) for at in places]
 
 
 def _copied(slots: tuple[Array, Array], layers: States) -> States:
@@ -74,15 +76,16 @@ class Slots:
     def height(self, rows: int, tokens: int) -> int:
         return next(height for height in self.heights[tokens] if height >= rows)
 
-    def program(self, height: int, tokens: int, most_experts: int = 0) -> Callable[..., Step]:
-        return self._runner.compiled_step(self._cache, height, tokens, most_experts, self._observer)
+    def program(self, height: int, tokens: int, most_experts: int = 0, depths: int = 0) -> CompiledStep:
+        return self._runner.compiled_step(self._cache, height, tokens, most_experts, self._observer, depths)
 
     def advance(self, rows: Sequence[Row], tokens: int, latest: Int32[Array, " slots"] | None = None) -> Step:
         """Fewer experts than usual compile nothing: a row's unused places are skipped."""
         height, most = self.height(len(rows), tokens), max(row.experts_per_token for row in rows)
-        program = self.program(height, tokens, most if most > self._usual else 0)
+        program = self.program(height, tokens, most if most > self._usual else 0, depths := depths_of(rows))
+        overlay = as_overlay(rows, height, tokens, depths, self._runner.model.config.hidden_size)
         latest = self._cache.lengths if latest is None else latest  # which stay zero: rows say where they start
-        step = program(self._cache.layers, as_table(rows, height, tokens), latest)
+        step = program(self._cache.layers, as_table(rows, height, tokens), latest, overlay)
         self._cache = replace(self._cache, layers=step.states)
         return step
 

@@ -11,12 +11,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float32, Int, Int32
 
-from moejax.display import data_frame, heat_map, new_figure
-from moejax.errors import MoejaxError
+from moejax.display import data_frame, heat_map, new_figure, over_picture
+from moejax.errors import MoejaxError, require_integer
 from moejax.jax_settings import numpy_rules
 from moejax.kernels import NO_EXPERT
+from moejax.media.layout import Media
+from moejax.media.patches import first_frame
 from moejax.model import ModelConfig
-from moejax.model.inputs import is_traced
+from moejax.model.inputs import MODALITIES, is_traced
 from moejax.model.losses import RouterSums
 from moejax.model.points import ROUTING, checked_layers
 
@@ -48,10 +50,11 @@ class Trace:
     """
 
     logprobs: Float32[np.ndarray, "*batch tokens"]  # of each token after those before it; 0 for a first one or padding
-    modality: Int32[np.ndarray, "*batch tokens"]  # 0 is text
+    modality: Int32[np.ndarray, "*batch tokens"]  # 0 is text, 1 an image, 2 video and 3 sound
     _real: Bool[np.ndarray, "*batch tokens"]
     _recorded: dict[str, dict[int, Any]]  # by point and layer
     _config: ModelConfig = field(metadata={"static": True})
+    _media: Media | None = field(default=None, metadata={"static": True})
 
     def __repr__(self) -> str:
         tokens = " x ".join(f"{size:,}" for size in self._real.shape)
@@ -113,6 +116,8 @@ class Trace:
         place = {"layer": np.array(self.layers)[index]} | dict(
             zip(["sequence", "token"][-len(token) :], token, strict=True)
         )
+        if self._media:
+            place["modality"] = np.array(MODALITIES)[self.modality[token[0]]]
         found = {"rank": rank, "expert": (expert := self.expert_ids[where]), "weight": self.expert_weights[where]}
         return data_frame(place | found | {"logit": self.router_logits[index, *token, expert]})
 
@@ -126,3 +131,25 @@ class Trace:
             weights, self.expert_weights.max(axis=-1)[:, self._real], self.layers, "token", "Largest routing weight"
         )
         return figure
+
+    def plot_image(self, layer: int | None = None, *, index: int = 0, expert: int | None = None) -> Any:
+        """A matplotlib figure of a picture, beside each token's first expert or the weight that it gives to `expert`.
+
+        Args:
+            layer: numbered among all layers. The first sparse one unless given.
+            index: counts the prompt's images and its videos' pairs of frames, in their order.
+        """
+        spans = [span for span in self._media.spans if span.piece.grid] if self._media else []
+        if not self._media or not spans or not self.layers:
+            raise MoejaxError("there is nothing to plot: that needs a prompt with an image or video, and experts")
+        require_integer(f"with {len(spans)} pictures, the index", index, 0, len(spans) - 1)
+        layer, (start, stop, piece) = self.layers[0] if layer is None else layer, spans[index]
+        ids, weights = (self[point, layer][start:stop] for point in ROUTING[1:])
+        vision = self._media.encoders.vision
+        if expert is None:
+            values, label = ids[np.arange(len(ids)), weights.argmax(axis=1)], f"First expert in layer {layer}"
+        else:
+            require_integer(f"in layer {layer}, the expert", expert, 0, self._config.experts_in(layer) - 1)
+            values, label = (weights * (ids == expert)).sum(axis=1), f"Weight of expert {expert} in layer {layer}"
+        picture = first_frame(vision, piece.values, piece.grid or (0, 0))
+        return over_picture(picture, values.reshape(len(picture) // vision.token_side, -1), label)

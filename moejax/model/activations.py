@@ -50,7 +50,7 @@ class Activations(dict[str, Array]):
 
     def __init__(self, layer: Int32[Array, ""], trip: Trip, changes: Sequence[Change], opens_experts: bool) -> None:
         self._layer, self._trip, self._changes = layer, trip, changes
-        self.real = trip.real
+        self.real, self.modalities = trip.real, trip.modalities
         self.opens_experts = opens_experts or any(point in IN_EXPERTS for point, _ in changes)
 
     def _at(self) -> At:

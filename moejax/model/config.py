@@ -47,7 +47,15 @@ _QWEN35 = {"qk_norm": True, "fuses_experts": True, "multimodal": True, "hybrid":
 FAMILIES = (
     Family("qwen3moe", ("qwen3_moe",), has_experts=True, qk_norm=True),
     Family("qwen3", ("qwen3",), has_experts=False, qk_norm=True),
-    Family("qwen3vlmoe", ("qwen3_vl_moe",), has_experts=True, qk_norm=True, always_renormalises=True, multimodal=True),
+    Family(
+        "qwen3vlmoe",
+        ("qwen3_vl_moe",),
+        has_experts=True,
+        qk_norm=True,
+        always_renormalises=True,
+        multimodal=True,
+        fuses_experts=True,
+    ),
     Family("qwen3vlmoe", ("qwen3_omni_moe", "qwen3_omni_moe_thinker"), has_experts=True, qk_norm=True, multimodal=True),
     Family(
         "granitemoe",

@@ -54,15 +54,13 @@ def begin(
         segments = Segments.of(tokens.segments, packed=lengths is None)
         ids, counts = jnp.where(segments.real, ids, 0), segments.real.sum(axis=1, dtype=jnp.int32)
     starts, capacity = (jnp.zeros(batch, jnp.int32), width) if lengths is None else (lengths, capacity)
-    trip = Trip.of(ends.setup.config, ids, starts, jnp.minimum(starts + counts, capacity), segments, tokens.turns)
-    x, refused = (
-        ends.enter(ends.embed(ids) if tokens.embeddings is None else tokens.embeddings),
-        starts + counts > capacity,
-    )
+    stops, refused = jnp.minimum(starts + counts, capacity), starts + counts > capacity
+    trip = Trip.of(ends.setup.config, ids, starts, stops, segments, tokens.turns, tokens.overlay)
+    x = ends.enter(ends.embed(ids) if tokens.embeddings is None else tokens.embeddings, tokens.overlay)
     if tokens.segments is not None:
         x = jnp.where(trip.real[..., None], x, 0)
         refused |= (lengths is not None) & (tokens.segments != trip.real).any(axis=1)
-    return x, trip._replace(deepstack=tokens.deepstack), refused
+    return x, trip if tokens.overlay else trip._replace(deepstack=tokens.deepstack), refused
 
 
 class Decoder(nnx.Module):

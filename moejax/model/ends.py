@@ -6,6 +6,7 @@ from jax import Array
 from jaxtyping import Float, Float32, Int
 
 from moejax.jax_settings import numpy_rules
+from moejax.model.inputs import Overlay
 from moejax.model.parts import RMSNorm, Setup, Weights, project
 from moejax.model.variables import hold, values_of
 from moejax.quant import AnyWeight
@@ -26,8 +27,12 @@ class Ends(nnx.Module):
         rows = self.setup.partition.embed(self.embedding.get_value(), ids)
         return jnp.where(((ids >= 0) & (ids < self.setup.config.vocabulary_size))[..., None], rows, jnp.nan)
 
-    def enter(self, embeddings: Float[Array, "*tokens hidden"]) -> Float32[Array, "*tokens hidden"]:
+    def enter(
+        self, embeddings: Float[Array, "*tokens hidden"], overlay: Overlay | None = None
+    ) -> Float32[Array, "*tokens hidden"]:
         """The start of the residual stream."""
+        if overlay:
+            embeddings = jnp.where(overlay.modality[..., None] > 0, overlay.features[0], embeddings)
         return embeddings.astype(jnp.float32) * self.setup.config.embedding_scale
 
     @numpy_rules()

@@ -14,6 +14,21 @@ from moejax.kernels.shapes import require_shape
 from moejax.model.config import ModelConfig
 
 NO_ID = -1  # of a token that came as an embedding
+MODALITIES = ("text", "image", "video", "audio")
+
+
+class Overlay(NamedTuple):
+    """What images, video and sound make of some rows of tokens."""
+
+    modality: Int32[Array, "batch tokens"]  # an index into `MODALITIES`
+    features: Float32[Array, "depths batch tokens hidden"]  # embeddings, and then DeepStack's; zeros for text
+    turns: Float32[Array, "3 batch tokens"]  # RoPE's positions, of the text too
+
+    def padded(self, tokens: int, depths: int = 0) -> "Overlay":
+        """On the host, with more tokens of text."""
+        spare, deeper = (0, tokens - self.modality.shape[1]), (0, max(0, depths - len(self.features)))
+        gaps = [(0, 0), spare], [deeper, (0, 0), spare, (0, 0)], [(0, 0), (0, 0), spare]
+        return Overlay._make(map(np.pad, self, gaps))
 
 
 class Tokens(NamedTuple):
@@ -23,6 +38,7 @@ class Tokens(NamedTuple):
     embeddings: Float[Array, "batch tokens hidden"] | None = None
     turns: Int[Array, "*axes batch tokens"] | None = None  # RoPE's positions
     deepstack: Float32[Array, "layers batch tokens hidden"] | None = None
+    overlay: Overlay | None = None  # in place of those three
 
 
 def is_traced(arrays: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Float32, Float64, Int
+from jaxtyping import Float, Float32, Float64, Int, Real
 
 from moejax.kernels.formulas import rotate
 from moejax.model.config import ModelConfig
@@ -39,7 +39,7 @@ class Rotation(NamedTuple):
     sin: Float32[Array, "batch tokens 1 pairs"]
 
     @classmethod
-    def at(cls, config: ModelConfig, positions: Int[Array, "*axes batch tokens"]) -> "Rotation":
+    def at(cls, config: ModelConfig, positions: Real[Array, "*axes batch tokens"]) -> "Rotation":
         of_pairs = positions[..., None] if positions.ndim == 2 else jnp.moveaxis(positions[_axes(config)], 0, -1)
         angles = of_pairs[..., None, :].astype(jnp.float32) * _frequencies(config).astype(np.float32)
         size = config.yarn.amplitude if config.yarn else 1.0

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float32, Int, Int32, Shaped
+from jaxtyping import Bool, Float32, Int32, Real, Shaped
 
 from moejax.model.config import ModelConfig
+from moejax.model.inputs import Overlay
 from moejax.model.rope import Rotation
 from moejax.parallel import Places
 
@@ -43,6 +44,7 @@ class Trip(NamedTuple):
     slots: Int32[Array, " batch"] | None = None  # each row's sequence in the cache, unless it has its own
     experts_per_token: Int32[Array, " batch"] | None = None  # each row's own, or 0 for the routing's
     deepstack: Float32[Array, "layers batch tokens hidden"] | None = None  # added to the first layers' outputs
+    modalities: Int32[Array, "batch tokens"] | None = None  # unless all is text
 
     @classmethod
     def of(
@@ -52,10 +54,13 @@ class Trip(NamedTuple):
         starts: Int32[Array, " batch"],
         stops: Int32[Array, " batch"],
         segments: Segments | None = None,
-        turns: Int[Array, "*axes batch tokens"] | None = None,
+        turns: Real[Array, "*axes batch tokens"] | None = None,
+        overlay: Overlay | None = None,
     ) -> "Trip":
         """`turns` are RoPE's positions, if they are not the tokens' own."""
         trip = cls(ids, starts, stops, Rotation(ids, ids), segments)  # whose rotation only holds the place
+        if overlay:
+            trip, turns = trip._replace(deepstack=overlay.features[1:], modalities=overlay.modality), overlay.turns
         return trip._replace(rotation=Rotation.at(config, trip.positions if turns is None else turns))
 
     @property
@@ -93,8 +98,7 @@ class Trip(NamedTuple):
 
     @property
     def modality(self) -> Int32[Array, "batch tokens"]:
-        """0 is text, which is all that there is an encoder for."""
-        return jnp.zeros_like(self.ids)
+        return jnp.zeros_like(self.ids) if self.modalities is None else self.modalities
 
     def padding_last(self, x: Shaped[Array, "batch tokens *rest"]) -> Shaped[Array, "batch tokens *rest"]:
         return at_columns(x, self.segments.order) if self.segments else x

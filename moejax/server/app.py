@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -20,8 +20,9 @@ from moejax.api.prompts import make_request
 from moejax.errors import MoejaxError
 from moejax.inference.reply import Reply, Request
 from moejax.server.choices import ChatChoice, Choice, Json, ReplyFailed, TextChoice, usage
+from moejax.server.inline import with_inline_media
 from moejax.server.protocol import MOST_CHOICES, Body, ChatBody, CompletionBody
-from moejax.server.refusals import describe, read_body, require_permission
+from moejax.server.refusals import LARGEST_BODY, LARGEST_BODY_WITH_MEDIA, describe, read_body, require_permission
 from moejax.server.service import QueueFull, Service
 from moejax.text import Tokenizer
 from moejax.text.message import MessageParser, opens_reasoning
@@ -96,8 +97,12 @@ class _Exchange:
         yield "data: [DONE]\n\n"
 
 
-def make_app(service: Service, tokenizer: Tokenizer, name: str, api_key: str | None) -> FastAPI:
+def make_app(
+    service: Service, tokenizer: Tokenizer, name: str, api_key: str | None, sizing: Mapping[str, Any] | None = None
+) -> FastAPI:
+    """`sizing` has keywords of `prepare`."""
     runner = service.engine.runner
+    largest_chat = LARGEST_BODY_WITH_MEDIA if runner.model.config.rope_sections else LARGEST_BODY
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "moejax"}
     card |= {"max_model_len": runner.limit}
 
@@ -115,7 +120,7 @@ def make_app(service: Service, tokenizer: Tokenizer, name: str, api_key: str | N
 
     async def checked(body: Body, prompts: Sequence[Any], **settings: Any) -> list[Request]:
         service.require_room(1)  # before the work of tokenizing
-        make = partial(make_request, runner, lambda: tokenizer, **body.settings(), **settings)
+        make = partial(make_request, service.reader, **body.settings(), **settings)
         return await asyncio.to_thread(lambda: list(map(make, prompts)))
 
     async def answer(http: Http, body: Body, requests: list[Request], make_choice: MakeChoice) -> Response:
@@ -157,14 +162,16 @@ def make_app(service: Service, tokenizer: Tokenizer, name: str, api_key: str | N
 
     @routes.post("/chat/completions")
     async def chat_completions(http: Http) -> Response:
-        body = await read_body(http, ChatBody)
+        body = await read_body(http, ChatBody, largest_chat)
         tools = body.tools if body.tool_choice == "auto" else []
         (request,) = await checked(
             body,
-            [body.messages],
+            [list(map(with_inline_media, body.messages))],
+            add_generation_prompt=True,
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             tools=tools or None,
             enable_thinking=body.enable_thinking and body.chat_template_kwargs.enable_thinking,
+            **sizing or {},
         )
         request = replace(request, alternatives=body.top_logprobs if body.logprobs or body.top_logprobs else None)
         thinking = opens_reasoning(tokenizer, request.prompt)

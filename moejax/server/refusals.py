@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from moejax.errors import ContextError, MoejaxError, require_known
 from moejax.server.service import QueueFull
 
-LARGEST_BODY = 8 << 20
+LARGEST_BODY, LARGEST_BODY_WITH_MEDIA = 8 << 20, 64 << 20
 _LOCAL_PAGES = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
 _KINDS = {
     QueueFull: (429, "queue_full"),
@@ -34,15 +34,15 @@ def require_permission(request: Request, api_key: str | None) -> None:
         raise HTTPException(403, "web pages from other hosts are served only if the server has an API key")
 
 
-async def read_body(request: Request, shape: type[Parsed]) -> Parsed:
+async def read_body(request: Request, shape: type[Parsed], largest: int = LARGEST_BODY) -> Parsed:
     data, announced = bytearray(), int(request.headers.get("content-length", 0))
-    if announced <= LARGEST_BODY:
+    if announced <= largest:
         async for chunk in request.stream():
             data += chunk
-            if len(data) > LARGEST_BODY:
+            if len(data) > largest:
                 break
-    if max(announced, len(data)) > LARGEST_BODY:
-        raise HTTPException(413, f"the body is over the limit of {LARGEST_BODY >> 20} MiB")
+    if max(announced, len(data)) > largest:
+        raise HTTPException(413, f"the body is over the limit of {largest >> 20} MiB")
     try:
         given = from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:

@@ -4,18 +4,25 @@ import json
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from io import BytesIO
 from itertools import count
+from typing import Any
 
 import jax
+import numpy as np
 
+from moejax.api.prompts import Reader
 from moejax.errors import MoejaxError
 from moejax.inference.engine import Engine
 from moejax.inference.reply import Reply, Request
 from moejax.inference.sampling import Sampling
+from moejax.media.inputs import Inputs
+from moejax.media.layout import Media
 from moejax.parallel.job import IDLE_SECONDS, from_first_process
 
 _log = logging.getLogger("moejax")
+_MOST_MEDIA_BYTES = 2 << 30  # decoded, in all open requests: 350,000 tokens of images
 
 
 class QueueFull(MoejaxError):
@@ -23,8 +30,8 @@ class QueueFull(MoejaxError):
 
 
 class Service:
-    def __init__(self, engine: Engine, max_queue: int) -> None:
-        self.engine, self._max_queue = engine, max_queue
+    def __init__(self, engine: Engine, reader: Reader, max_queue: int) -> None:
+        self.engine, self.reader, self._max_queue = engine, reader, max_queue
         self._changed, self._numbers = threading.Condition(), count()
         self._open: dict[int, tuple[Reply, Callable[[], object]]] = {}
         self._arrived: list[int] = []
@@ -44,6 +51,9 @@ class Service:
         """`wake` is called from the engine's thread whenever the replies may have grown."""
         with self._changed:
             self.require_room(len(requests))
+            held = {reply.request.media for reply, _ in self._open.values()} - {None}
+            if any(each.media for each in requests) and sum(media.size for media in held if media) > _MOST_MEDIA_BYTES:
+                raise QueueFull(f"the queue holds over {_MOST_MEDIA_BYTES >> 30} GiB of media; try again later")
             replies = {next(self._numbers): self.engine.reply_to(request) for request in requests}
             self._open |= {number: (reply, wake) for number, reply in replies.items()}
             self._arrived += replies
@@ -84,12 +94,27 @@ class Service:
         return not stopping
 
     def _shared(self, arrived: list[int], left: list[int], stopping: bool) -> tuple[list[int], list[int], bool]:
-        news = [(number, asdict(self._open[number][0].request)) for number in arrived], left, stopping
-        requests, left, stopping = json.loads(from_first_process(json.dumps(news).encode()))
+        own = {number: self._open[number][0].request for number in arrived}
+        media = list(dict.fromkeys(request.media for request in own.values() if request.media))
+        plain = [
+            (number, asdict(replace(request, media=None)) | {"media": request.media and media.index(request.media)})
+            for number, request in own.items()
+        ]
+        news = from_first_process(json.dumps([plain, len(media), left, stopping]).encode())
+        requests, media_count, left, stopping = json.loads(news)
+        shared = [self._shared_media(media[index] if media else None) for index in range(media_count)]
         for number, fields in requests if jax.process_index() else ():
+            fields["media"] = None if fields["media"] is None else shared[fields["media"]]
             request = Request(**fields | {"sampling": Sampling(**fields["sampling"])})
             self._open[number] = self.engine.reply_to(request), lambda: None
         return [number for number, _ in requests], left, stopping
+
+    def _shared_media(self, own: Media | None) -> Media | None:
+        """Process 0's. Each process encodes them for itself."""
+        arrays: Any = own.inputs._arrays if own else {}
+        np.savez(buffer := BytesIO(), **arrays)
+        data = from_first_process(buffer.getvalue())
+        return own or self.reader.tokens(Inputs(**np.load(BytesIO(data), allow_pickle=False)))[1]
 
     def _step(self) -> None:
         try:

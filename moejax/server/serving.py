@@ -5,8 +5,10 @@ import signal
 import socket
 import sys
 import warnings
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import jax
 import uvicorn
@@ -40,19 +42,26 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket | None:
 def make_service(lm: LanguageModel, slots: int, max_queue: int) -> Service:
     require_integer("the queue's length", max_queue, 0, 1 << 16)
     context = lm.context or min(_DEFAULT_CONTEXT, lm.config.max_positions)
-    return Service(replace(lm, context=context)._session().engine(slots, context, interactive=True), max_queue)
+    engine = replace(lm, context=context)._session().engine(slots, context, interactive=True)
+    return Service(engine, lm._reader(engine.runner), max_queue)
 
 
 def serve(
-    lm: LanguageModel, name: str, listener: socket.socket | None, api_key: str | None, slots: int, max_queue: int
+    lm: LanguageModel,
+    name: str,
+    listener: socket.socket | None,
+    api_key: str | None,
+    slots: int,
+    max_queue: int,
+    sizing: Mapping[str, Any],
 ) -> None:
-    """Until SIGINT or SIGTERM. In a job, every process calls this."""
+    """Until SIGINT or SIGTERM. In a job, every process calls this. `sizing` has keywords of `prepare`."""
     tokenizer, service = lm.tokenizer, make_service(lm, slots, max_queue)
     service.engine.warm_up()
     wait_for_all()
     if not listener:
         return service.run()
-    app = make_app(service, tokenizer, name, api_key)
+    app = make_app(service, tokenizer, name, api_key, sizing)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH))
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again, which would skip telling the others
         signal.signal(number, server.handle_exit)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any
 
 from moejax.errors import MoejaxError
 from moejax.text import template_worker
+from moejax.text.placeholders import KINDS, MARKERS, is_media, media_parts
 
 Message = Mapping[str, Any]
 
@@ -62,15 +64,27 @@ def _with_parsed_arguments(call: Any) -> Any:
     return call
 
 
+def _bare_part(part: Any) -> dict[str, str]:
+    """A template needs only the kind of an image, a video or a sound."""
+    if is_media(part):
+        return {"type": part["type"], part["type"]: ""}
+    if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+        raise MoejaxError(
+            f"a message's content must be text, or parts of type {', '.join(KINDS)} or text, not {part!r:.80}"
+        )
+    return {"type": "text", "text": part["text"]}
+
+
 def _as_templates_expect(message: Message) -> Message:
     """OpenAI's format also has nulls, content in parts, arguments as JSON text, and another name for the system."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise MoejaxError(f"a chat message is a dict with a role and content, not {message!r:.80}")
     content = message.get("content")
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str | None):
-        raise MoejaxError(f"a message's content must be text, not {content!r:.80}")
+    if isinstance(content, list):
+        parts = list(map(_bare_part, content))
+        content = parts if any(map(is_media, parts)) else "".join(part["text"] for part in parts)
+    elif not isinstance(content, str | None):
+        raise MoejaxError(f"a message's content must be text, or a list of parts, not {content!r:.80}")
     plain = {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
     if isinstance(calls := message.get("tool_calls"), list):
         plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
@@ -99,4 +113,10 @@ class ChatTemplate:
             raise MoejaxError(f"the checkpoint's chat template refuses these messages: {answer['refusal']}")
         if "error" in answer:
             raise MoejaxError(f"the checkpoint's chat template failed: {answer['error']}")
+        for kind, count in Counter(part["type"] for part in media_parts(messages)).items():
+            if (written := answer["text"].count(MARKERS[kind])) < count:
+                raise MoejaxError(
+                    f"the checkpoint's chat template leaves out {count - written} of the chat's {kind} parts; "
+                    "it may take none, or only in a user's turn"
+                )
         return answer["text"]

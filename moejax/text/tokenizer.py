@@ -37,6 +37,9 @@ class Tokenizer:
     def size(self) -> int:
         return self._bpe.get_vocab_size()
 
+    def added_id(self, token: str) -> int | None:
+        return next((id_ for id_, added in self._added.items() if added.content == token), None)
+
     def serialise(self) -> tuple[str, dict[str, Any]]:
         """The text of a tokenizer.json, and as plain data what that leaves out."""
         template = {"chat_template": self._template.source, "special_tokens": dict(self._template.special_tokens)}

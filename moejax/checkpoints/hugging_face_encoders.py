@@ -1,0 +1,139 @@
+"""The encoders in a Hugging Face folder, as transformers or MLX writes them."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from moejax.checkpoints.encoder_files import EncoderFiles, EncoderTensor, StoredEncoders, flattened, require_dimensions
+from moejax.checkpoints.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
+from moejax.checkpoints.mmproj_file import stated_ids
+from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.schemes import Scheme, choose_scheme
+from moejax.checkpoints.settings import Settings, read_json
+from moejax.media.config import AS_OMNI, FRAMES_PER_PATCH, AudioConfig, VisionConfig
+from moejax.media.spectrogram import HOP, SAMPLING_RATE, WINDOW
+from moejax.model.config import Family
+
+NOT_TEXT = re.compile(r"(?:thinker\.)?(?:model\.)?(visual|vision_tower|audio_tower|talker|code2wav)\.")
+_SENSES = {"visual": "vision", "vision_tower": "vision", "audio_tower": "audio"}
+_PROCESSOR_FILES = {
+    "image_processor": "preprocessor_config.json",
+    "video_processor": "video_preprocessor_config.json",
+    "feature_extractor": "preprocessor_config.json",
+}
+
+
+def _processor(folder: Path, part: str) -> Settings:
+    nested = read_json(folder / "processor_config.json", optional=True)
+    return (
+        nested.table(part) if nested.get(part, dict, {}) else read_json(folder / _PROCESSOR_FILES[part], optional=True)
+    )
+
+
+def _areas(processor: Settings, usual: Sequence[int]) -> tuple[int, ...]:
+    """The keys that speak of edges give areas too."""
+    size = Settings(processor.path, processor.get("size", dict, {}), parents="size.")
+    keys = zip(("min_pixels", "max_pixels"), ("shortest_edge", "longest_edge"), usual, strict=True)
+    return tuple(
+        processor.get(area, int, size.get(edge, int, size.get(area, int, plain))) for area, edge, plain in keys
+    )
+
+
+def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
+    own, omni = outer.table("vision_config"), bool(outer.get("audio_config", dict, {}))
+    own.one_of("hidden_act", {"gelu_pytorch_tanh": None}, "gelu_pytorch_tanh")
+    own.one_of("temporal_patch_size", {FRAMES_PER_PATCH: None}, FRAMES_PER_PATCH)
+    sizes = {
+        name: own.get(key, int, *filter(None, [getattr(VisionConfig, name, 0)])) for name, key in VISION_KEYS.items()
+    }
+    deepstack = [] if family.hybrid else own.get_list("deepstack_visual_indexes", int, [8, 16, 24])
+    side = math.isqrt(max(0, own.get("num_position_embeddings", int, VisionConfig.table_side**2)))
+    with own.blamed():
+        config = VisionConfig(**sizes, norm_epsilon=1e-6, table_side=side, deepstack=tuple(deepstack))
+        if omni:
+            rate = outer.get("position_id_per_seconds", float, AS_OMNI["positions_per_second"])
+            config = replace(config, **AS_OMNI | {"positions_per_second": rate})
+    images, videos = _processor(folder, "image_processor"), _processor(folder, "video_processor")
+    with images.blamed():
+        config = replace(
+            config,
+            mean=tuple(images.get_list("image_mean", float, config.mean)),
+            deviation=tuple(images.get_list("image_std", float, config.deviation)),
+            image_pixels=_areas(images, config.image_pixels),
+        )
+    if omni:  # whose processor overrides what its files say of video
+        return config
+    with videos.blamed():
+        frames = (
+            videos.get(f"{end}_frames", int, usual)
+            for end, usual in zip(("min", "max"), config.video_frames, strict=True)
+        )
+        areas, fps = _areas(videos, config.video_pixels), videos.get("fps", float, config.fps)
+        return replace(config, video_pixels=areas, video_frames=tuple(frames), fps=fps)
+
+
+def _audio(folder: Path, outer: Settings) -> AudioConfig:
+    own, extractor = outer.table("audio_config"), _processor(folder, "feature_extractor")
+    own.one_of("activation_function", {"gelu": None}, "gelu")
+    for key, value in {"sampling_rate": SAMPLING_RATE, "n_fft": WINDOW, "hop_length": HOP}.items():
+        extractor.one_of(key, {value: None}, value)
+    sizes = {
+        name: own.get(key, int, *filter(None, [getattr(AudioConfig, name, 0)])) for name, key in AUDIO_KEYS.items()
+    }
+    chunk = 2 * own.get("n_window", int, AudioConfig.chunk_frames // 2)
+    window = own.get("n_window_infer", int, AudioConfig.window_chunks * AudioConfig.chunk_frames)
+    with own.blamed():
+        return AudioConfig(**sizes, norm_epsilon=1e-5, chunk_frames=chunk, window_chunks=window // max(1, chunk))
+
+
+def _convolution(tensor: Any, shape: tuple[int, ...], pick: Any) -> EncoderTensor:
+    """MLX has the channels last."""
+    require_dimensions(tensor, shape, (shape[0], *shape[2:], shape[1]))
+    order = range(len(shape)) if tensor.shape == shape else (0, len(shape) - 1, *range(1, len(shape) - 1))
+    return flattened(tensor, lambda values: values.transpose(order)[pick])
+
+
+def _tensor(scheme: Scheme, own: str, name: str, shape: tuple[int, ...]) -> EncoderTensor:
+    if name.endswith(PATCH_KERNEL):
+        frame = slice(None), slice(None), int(own.endswith(".1"))
+        return _convolution(scheme.floats(name), (*shape[:2], FRAMES_PER_PATCH, *shape[2:]), frame)
+    if len(shape) > 2:
+        return _convolution(scheme.floats(name), shape, ...)
+    tensor = scheme.matrices(name, shape[1]) if len(shape) == 2 else scheme.floats(name)
+    require_dimensions(tensor, shape)
+    return EncoderTensor(tensor)
+
+
+def _open(
+    folder: Path, configs: Sequence[Settings], outer: Settings, family: Family, raw: Mapping[str, list[RawTensor]]
+) -> StoredEncoders:
+    pool = TensorPool(folder, [tensor for tensors in raw.values() for tensor in tensors])
+    scheme, tensors = choose_scheme(pool, *configs), {}
+    vision = _vision(folder, outer, family) if "vision" in raw else None
+    audio = _audio(folder, outer) if "audio" in raw else None
+    for sense, config in [("vision", vision), ("audio", audio)]:
+        if config and (prefix := NOT_TEXT.match(raw[sense][0].name)):
+            as_omni = f"{prefix[0]}merger.ln_q.weight" in pool
+            for own, shape in config.shapes.items():
+                tensors[own] = _tensor(scheme, own, prefix[0] + published_name(own, vision, as_omni), shape)
+    pool.require_all_taken()
+    return StoredEncoders(folder, vision, audio, tensors)
+
+
+def encoders_in_folder(
+    folder: Path, configs: Sequence[Settings], family: Family, parts: Mapping[str, list[RawTensor]]
+) -> tuple[EncoderFiles, list[str]]:
+    """And which of the checkpoint's `parts`, beside its decoder, are no encoder that its config describes."""
+    outer = configs[-2] if len(configs) > 1 else configs[0]
+    used = [part for part in parts if part in _SENSES and outer.get(f"{_SENSES[part]}_config", dict, {})]
+    files = EncoderFiles(stated_ids=stated_ids(outer) if family.multimodal else {})
+    if raw := {_SENSES[part]: [replace(each, path=each.path.absolute()) for each in parts[part]] for part in used}:
+        files = replace(files, find=partial(_open, folder.absolute(), configs, outer, family, raw))
+    elif family.multimodal:
+        files = replace(files, absence=f"{folder} holds only the text decoder; give one with mmproj= or --mmproj")
+    return files, sorted(parts.keys() - used)

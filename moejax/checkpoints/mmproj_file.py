@@ -1,0 +1,104 @@
+"""Reading llama.cpp's `mmproj`: a GGUF file with a model's encoders."""
+
+import warnings
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from moejax.checkpoints.encoder_files import EncoderTensor, StoredEncoders, flattened, require_dimensions
+from moejax.checkpoints.gguf_file import read_gguf
+from moejax.checkpoints.gguf_model import OWN_SETTINGS, OWN_VERSION
+from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.settings import Settings, parse_json
+from moejax.errors import CheckpointError
+from moejax.media.config import AS_OMNI, AudioConfig, VisionConfig
+from moejax.quant.packed import FLOAT_TYPES
+from moejax.text.placeholders import MARKERS
+
+PROJECTORS = {"vision": "qwen3vl_merger", "audio": "qwen3a"}
+SIZE_KEYS = {
+    "layer_count": "block_count",
+    "width": "embedding_length",
+    "head_count": "attention.head_count",
+    "mlp_width": "feed_forward_length",
+    "output_size": "projection_dim",
+}
+EPSILON_KEY = "attention.layer_norm_epsilon"
+HIDDEN_FROM_LLAMA_CPP = "moejax."  # before the names of Omni's DeepStack, for which it would refuse the file
+SINUSOIDS = "a.position_embd.weight"
+
+
+def _sizes(clip: Settings, sense: str) -> dict[str, Any]:
+    own = clip.under(f"clip.{sense}.")
+    (own if own.get("projector_type", str, "") else clip).one_of("projector_type", {PROJECTORS[sense]: None})
+    return {name: own.get(key, int) for name, key in SIZE_KEYS.items()} | {"norm_epsilon": own.get(EPSILON_KEY, float)}
+
+
+def _vision(clip: Settings, pool: TensorPool, omni: bool) -> VisionConfig:
+    own, config = clip.under("clip.vision."), VisionConfig(**_sizes(clip, "vision"))
+    # By the tensors, since the key that should say may be set where there are none.
+    parts = [name.split(".")[2] for name in pool if name.startswith("v.deepstack.")]
+    return replace(
+        config,
+        patch_size=(patch := own.get("patch_size", int)),
+        merge_size=own.get("spatial_merge_size", int, config.merge_size),
+        table_side=own.get("image_size", int) // max(1, patch),
+        deepstack=tuple(block for block in range(config.layer_count) if str(block) in parts),
+        mean=tuple(own.get_list("image_mean", float, config.mean)),
+        deviation=tuple(own.get_list("image_std", float, config.deviation)),
+        **(AS_OMNI if omni else {}),
+    )
+
+
+def _audio(clip: Settings, pool: TensorPool) -> AudioConfig:
+    channels = (*pool.take("a.conv2d.1.weight").shape, 0)[0]
+    return AudioConfig(**_sizes(clip, "audio"), mel_bins=clip.get("audio.num_mel_bins", int), channels=channels)
+
+
+def _with_own_settings(config: Any, own: Settings, sense: str) -> Any:
+    if not config or not own.get(sense, dict, {}):
+        return config
+    table = own.table(sense)
+    table.refuse_others([each.name for each in fields(config)], "is not a known setting")
+    try:
+        return replace(config, **{k: tuple(v) if isinstance(v, list) else v for k, v in table.values.items()})
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"{own.path}: {OWN_SETTINGS} is damaged: {error}") from None
+
+
+def _tensor(raw: RawTensor, shape: tuple[int, ...]) -> EncoderTensor:
+    require_dimensions(raw, shape, *[(*shape, 1, 1)] * (len(shape) == 1))
+    if len(raw.shape) <= 2:
+        return EncoderTensor(raw)
+    if raw.type_name not in FLOAT_TYPES:
+        raise raw.error(f"is {raw.type_name}, where floats are needed")
+    return flattened(raw, lambda values: values.reshape(shape))
+
+
+def read_mmproj(path: Path) -> StoredEncoders:
+    settings, stored = read_gguf(path)
+    if (kind := settings.get("general.architecture", str)) != "clip":
+        raise settings.error("general.architecture", f"is {kind!r:.60}, so this is not an mmproj file")
+    clip, own = settings.under("clip."), parse_json(path, settings.get(OWN_SETTINGS, str, "{}"))
+    if own.values:
+        settings.one_of(OWN_VERSION, {1: None})
+    kept = (tensor for tensor in stored if tensor.name != SINUSOIDS)
+    pool = TensorPool(path, (replace(each, name=each.name.removeprefix(HIDDEN_FROM_LLAMA_CPP)) for each in kept))
+    sees, hears = (clip.get(f"has_{sense}_encoder", bool, False) for sense in PROJECTORS)
+    with settings.blamed():
+        vision = _with_own_settings(_vision(clip, pool, omni=hears) if sees else None, own, "vision")
+        audio = _with_own_settings(_audio(clip, pool) if hears else None, own, "audio")
+    shapes = {name: shape for config in (vision, audio) if config for name, shape in config.shapes.items()}
+    tensors = {name: _tensor(pool.take(name), shape) for name, shape in shapes.items()}
+    pool.require_all_taken()
+    if vision and audio and not vision.deepstack and not own.values:
+        message = f"{path} lacks Omni's DeepStack, as llama.cpp's do: on images and video it differs from the original"
+        warnings.warn(message, stacklevel=2)
+    return StoredEncoders(path, vision, audio, tensors, stated_ids(own))
+
+
+def stated_ids(*configs: Settings) -> dict[str, int]:
+    """Of the markers."""
+    ids = ((marker, config.get(f"{marker}_token_id", int, -1)) for config in configs for marker in MARKERS)
+    return {marker: id_ for marker, id_ in ids if id_ in range(2**31)}

@@ -1,0 +1,108 @@
+"""A model's encoders, which are read at first use, and the features that they made last."""
+
+import math
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jaxtyping import Float32
+
+from moejax.errors import MoejaxError
+from moejax.kernels.memory import require_memory
+from moejax.media.config import AudioConfig, VisionConfig
+from moejax.text import Tokenizer
+from moejax.text.placeholders import MARKERS
+
+_KEPT_BYTES = 1 << 29  # of features: 16,000 tokens of the 30B's
+
+
+class Piece(NamedTuple):
+    """What an encoder takes at once: an image, two frames of a video, or a sound."""
+
+    kind: str
+    values: np.ndarray  # patches, or a spectrogram
+    grid: tuple[int, int] | None
+    digest: bytes  # of the values, their type and their shape
+
+
+class Source(Protocol):
+    """The encoders' files. Its methods raise if those are damaged."""
+
+    @property
+    def token_ids(self) -> Mapping[str, int]:
+        """Those of the `MARKERS` that the files give."""
+
+    def config(self, sense: str) -> Any:
+        """Of "vision" or "audio". It raises if there is no such encoder."""
+
+    def floats(self, name: str) -> np.ndarray: ...
+
+
+class Encoders:
+    """All views of a model share these. On a mesh, each process runs them on its own first device."""
+
+    def __init__(self, source: Source, tokenizer: Callable[[], Tokenizer] | None, device: Any, dtype: Any) -> None:
+        self.source, self._tokenizer, self._device, self._dtype = source, tokenizer, device, dtype
+        self._modules: dict[str, Any] = {}
+        self._features: dict[bytes, np.ndarray] = {}  # oldest first
+        self._loading, self._encoding = threading.Lock(), threading.Lock()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Encoders":
+        return self
+
+    @property
+    def vision(self) -> VisionConfig:
+        return self.source.config("vision")
+
+    @property
+    def audio(self) -> AudioConfig:
+        return self.source.config("audio")
+
+    def token_id(self, marker: str) -> int:
+        if marker in self.source.token_ids:
+            return self.source.token_ids[marker]
+        if self._tokenizer is None or (found := self._tokenizer().added_id(MARKERS[marker])) is None:
+            raise MoejaxError(f"this checkpoint has no token {MARKERS[marker]}, and its config no {marker}_token_id")
+        return found
+
+    def _read(self, config: Any) -> dict[str, jax.Array]:
+        size = sum(map(math.prod, config.shapes.values())) * np.dtype(self._dtype).itemsize
+        require_memory(self._device, size, "the encoder", "try a smaller quantization of the model")
+
+        def placed(name: str) -> jax.Array:
+            values = self.source.floats(name)
+            wide = values.ndim > 1 and values.itemsize > np.dtype(self._dtype).itemsize
+            return jax.device_put(values.astype(self._dtype) if wide else values, self._device)
+
+        return {name: placed(name) for name in config.shapes}
+
+    def module(self, kind: str) -> Any:
+        """For an "image", a "video" or "audio"."""
+        from moejax.media.audio import AudioEncoder
+        from moejax.media.vision import VisionEncoder
+
+        sense, build = ("audio", AudioEncoder) if kind == "audio" else ("vision", VisionEncoder)
+        with self._loading:
+            if sense not in self._modules:
+                config = self.source.config(sense)
+                self._modules[sense] = _untraced(lambda: build(config, self._read(config), self._dtype))
+        return self._modules[sense]
+
+    def features(self, piece: Piece) -> Float32[np.ndarray, "depths tokens hidden"]:
+        """A chat's later turns, other views of the model and each chunk of a prefill ask for the same ones."""
+        module, operands = self.module(piece.kind), (piece.values, piece.grid) if piece.grid else (piece.values,)
+        with self._encoding:
+            if (features := self._features.pop(piece.digest, None)) is None:
+                features = _untraced(lambda: module(*operands))
+                while self._features and features.nbytes + sum(f.nbytes for f in self._features.values()) > _KEPT_BYTES:
+                    del self._features[next(iter(self._features))]
+            self._features[piece.digest] = features
+        return features
+
+
+def _untraced(function: Callable[[], Any]) -> Any:
+    """Under a user's `jit` the encoders still run, and their features are constants."""
+    with jax.core.eval_context():
+        return function()

@@ -1,0 +1,43 @@
+"""OpenAI's content parts as ours. A client's media are only ever bytes that it sent: never an address or a path."""
+
+import base64
+import re
+from typing import Any
+
+from moejax.errors import MoejaxError
+from moejax.text.placeholders import is_media
+
+# By a part's type: its kind, and the key of its data. vLLM and llama.cpp added those that OpenAI lacks.
+_PARTS = {
+    "image_url": ("image", "url"),
+    "video_url": ("video", "url"),
+    "audio_url": ("audio", "url"),
+    "input_audio": ("audio", "data"),
+    "input_video": ("video", "data"),
+}
+_DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
+
+
+def _inline(part: Any) -> Any:
+    if is_media(part):
+        raise MoejaxError(f"a part's type is text, {', '.join(_PARTS)}; not {part['type']!r}")
+    if not isinstance(part, dict) or (name := str(part.get("type"))) not in _PARTS:
+        return part
+    kind, key = _PARTS[name]
+    text = given.get(key) if isinstance(given := part.get(name), dict) else given
+    if not isinstance(text, str):
+        raise MoejaxError(f"a part of type {name} needs {name}.{key}")
+    if not (header := _DATA_URL.match(text)) and key == "url":
+        raise MoejaxError(f"{name}.url must be inline, as data:TYPE;base64,DATA; the server fetches and opens nothing")
+    try:
+        return {
+            "type": kind,
+            kind: base64.b64decode("".join(text[header.end() if header else 0 :].split()), validate=True),
+        }
+    except ValueError:
+        raise MoejaxError(f"{name}.{key} is not valid base64; the server takes inline data only") from None
+
+
+def with_inline_media(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return message | {"content": list(map(_inline, content))} if isinstance(content, list) else message
