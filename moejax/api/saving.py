@@ -81,7 +81,7 @@ def save_adapter(now: Checkpoint, path: Path, format: str | None) -> None:
     if not now.adapter:
         raise MoejaxError("this model has no adapter; a fully trained one is kept with `save`")
     if format == "peft":
-        write_peft(path, now.config, now.adapter)
+        write_peft(path, now.config, now.adapter, now.encoders.to_keep())
     else:
         write_adapter(path, now.config, now.adapter, now.read_from)
         wait_for_all()

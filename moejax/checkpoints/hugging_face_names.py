@@ -71,6 +71,11 @@ class Names:
         """As published."""
         return cls("thinker.model.", "thinker.") if omni else cls("model.language_model.", "")
 
+    @classmethod
+    def of_modules(cls, omni: bool) -> Self:
+        """Beside encoders, once transformers 5 has loaded them."""
+        return cls("thinker.model.language_model.", "thinker.") if omni else cls.beside_encoders(omni)
+
     def _prefix(self, layer: int | None) -> str:
         return self.body + ("" if layer is None else f"layers.{layer}.")
 

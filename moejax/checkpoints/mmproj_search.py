@@ -25,6 +25,11 @@ def mmproj_name(model: str) -> str:
     return f"mmproj-{_stem(model)}.gguf"
 
 
+def home_of(model: Path) -> Path:
+    """Publishers put a split model in a folder named for its type, and its mmproj one above."""
+    return model.parent.parent if _TYPE.fullmatch(model.parent.name.lower()) else model.parent
+
+
 def _model_named(name: str) -> str:
     """Without its type or punctuation. Empty for a name such as mmproj-model-f16.gguf, which names none."""
     return re.sub(r"[\W_]|mmproj", "", _TYPE.sub("", _stem(name).lower())).removeprefix("model")

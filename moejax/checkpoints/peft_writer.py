@@ -10,6 +10,7 @@ import numpy as np
 
 from moejax.checkpoints.adapter_file import Adapter
 from moejax.checkpoints.atomic import write_json
+from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.hugging_face_export import family_in_transformers
 from moejax.checkpoints.hugging_face_names import Names, mixture_of
 from moejax.checkpoints.peft_config import CONFIG, settings_for
@@ -32,9 +33,9 @@ def _joined(rows: int, parts: list[tuple[LowRank, Any]]) -> LowRank:
     return LowRank(factors[0], factors[1], scale)
 
 
-def _targets(config: ModelConfig, adapter: Adapter) -> Iterator[tuple[Target, LowRank, Any]]:
+def _targets(config: ModelConfig, adapter: Adapter, names: Names) -> Iterator[tuple[Target, LowRank, Any]]:
     """Each update with the rows of its target that it is for."""
-    names, mixture, shapes = Names(), mixture_of(family_in_transformers(config)), weight_shapes(config)
+    mixture, shapes = mixture_of(family_in_transformers(config)), weight_shapes(config)
     for (layer, role), update in adapter.items():
         if len(shape := shapes[layer, role]) == 3:
             weights, first = names.fused(layer, mixture)[0], shape[1] * (role == "up")
@@ -50,10 +51,11 @@ def _targets(config: ModelConfig, adapter: Adapter) -> Iterator[tuple[Target, Lo
             yield target, update, slice(None) if home.rows is None else home.rows
 
 
-def write_peft(path: Path, config: ModelConfig, adapter: Adapter) -> None:
+def write_peft(path: Path, config: ModelConfig, adapter: Adapter, encoders: StoredEncoders | None) -> None:
     """As float32, for the model that `writing_hugging_face` would write. In a job, every process calls this."""
-    parts = defaultdict(list)
-    for target, update, rows in _targets(config, adapter):
+    whole = encoders and not config.delta  # Qwen3.5's folders also load as a class of text alone
+    names, parts = Names.of_modules(encoders.is_omni) if encoders and whole else Names(), defaultdict(list)
+    for target, update, rows in _targets(config, adapter, names):
         parts[target].append((update, rows))
     updates = {target: _joined(target.shape[-2], own) for target, own in parts.items()}
     modules = {target.name: update for target, update in updates.items() if not target.is_parameter}

@@ -10,7 +10,7 @@ from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.gguf_model import open_gguf
 from moejax.checkpoints.hugging_face import open_hugging_face
-from moejax.checkpoints.mmproj_search import find_mmproj
+from moejax.checkpoints.mmproj_search import find_mmproj, home_of
 from moejax.checkpoints.presets import PRESETS, q4_k_m
 from moejax.checkpoints.saved import MANIFEST, open_saved
 from moejax.checkpoints.selection import Approval, names_in, select_files
@@ -55,7 +55,7 @@ def _open_headers(source: str | os.PathLike[str], approve: Approval) -> Checkpoi
         return (
             open_hugging_face(path.parent)
             if path.suffix in (".safetensors", ".json")
-            else _open_gguf(path, path.parent)
+            else _open_gguf(path, home_of(path))
         )
     if isinstance(source, str):
         name, _, tag = source.partition(":")

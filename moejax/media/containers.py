@@ -24,7 +24,8 @@ def require_duration(seconds: float) -> None:
 
 def stated_seconds(stream: Any) -> float:
     """0 if the header does not say. It may also lie."""
-    return float((stream.duration or 0) * (stream.time_base or 0))
+    alone = len(stream.container.streams) == 1
+    return float((stream.duration or 0) * (stream.time_base or 0)) or (stream.container.duration or 0) / 1e6 * alone
 
 
 def shortfall(stated: float, found: float) -> str | None:

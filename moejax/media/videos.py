@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from moejax.errors import MoejaxError
-from moejax.media.containers import opened_stream, require_duration, shortfall, stated_seconds
+from moejax.media.containers import MOST_SECONDS, opened_stream, require_duration, shortfall, stated_seconds
 from moejax.media.images import MOST_SOURCE_PIXELS, require_size
 
 MOST_DECODED_PIXELS = 1 << 38  # in all frames: an hour of 1080p
@@ -26,13 +26,20 @@ class Video(NamedTuple):
 
 def _times(stream: Any) -> list[float]:
     """Of its frames, from the packets, which takes no decoding. Headers often have no count, or a wrong one."""
-    times: list[float] = []
-    for packet in stream.container.demux(stream):
-        if packet.size and not packet.is_discard:
-            times.append(float((packet.dts or 0 if packet.pts is None else packet.pts) * stream.time_base))
-            require_duration(times[-1] - times[0])
+    container, times, end = stream.container, list[float](), 0.0
+    for packet in (packet for packet in container.demux() if packet.size and not packet.is_discard):
+        time = float((packet.dts or 0 if packet.pts is None else packet.pts) * packet.time_base)
+        end = max(end, time + float((packet.duration or 0) * packet.time_base))
+        if packet.stream_index == stream.index:
+            times.append(time)
+            require_duration(time - times[0])
             if len(times) > _MOST_SOURCE_FRAMES:
                 raise MoejaxError(f"it has more than the limit of {_MOST_SOURCE_FRAMES:,} frames")
+    if not times:
+        raise MoejaxError("it has no frames")
+    last_frame = (max(times) - min(times)) / (len(times) - 1) if times[1:] else MOST_SECONDS  # which may not be given
+    if problem := shortfall((container.duration or 0) / 1e6, max(end, max(times) + last_frame)):
+        raise MoejaxError(problem)
     return sorted(times)
 
 
@@ -46,10 +53,10 @@ def _decoded(stream: Any, count: int) -> Iterator[Any]:
     stream.thread_type, pixels = "AUTO", 0
     stream.codec_context.options = {"max_pixels": str(MOST_SOURCE_PIXELS)}
     for number, frame in enumerate(stream.container.decode(stream)):
-        if (pixels := pixels + frame.height * frame.width) + (
-            count - number - 1
-        ) * frame.height * frame.width > MOST_DECODED_PIXELS:
+        own = frame.height * frame.width
+        if pixels + own * max(1, count - number) > MOST_DECODED_PIXELS:  # if the rest are like this one
             raise MoejaxError(f"its frames together have more than the limit of {MOST_DECODED_PIXELS:,} pixels")
+        pixels += own
         yield frame
 
 
@@ -71,13 +78,9 @@ def _frames(file: BinaryIO, count: int, rate: float, wanted: Sequence[int]) -> I
 
 def read_video(file: BinaryIO) -> Video:
     with opened_stream(file, "video") as stream:
-        require_duration(stated := stated_seconds(stream))
+        require_duration(stated_seconds(stream))
         require_size(stream.height or 1, stream.width or 1)
-        if not (times := _times(stream)):
-            raise MoejaxError("it has no frames")
-        count, rate = len(times), _rate(stream, times)
-        if stream.frames > count and (problem := shortfall(stated, count / rate)):
-            raise MoejaxError(problem)
+        count, rate = len(times := _times(stream)), _rate(stream, times)
     with opened_stream(file, "video") as stream:
         if (first := next(_decoded(stream, count), None)) is None:
             raise MoejaxError("none of its frames decodes")

@@ -11,6 +11,7 @@ import numpy as np
 
 from moejax.errors import MoejaxError
 from moejax.text.corpus import LARGEST_TEXT, open_text, read_corpus
+from moejax.text.placeholders import media_parts
 
 _MOST_RECORDS = 1 << 24
 _MOST_MESSAGES = 1024  # in a chat
@@ -45,6 +46,8 @@ def _record(place: str, item: Any) -> Record:
     if _is_chat(messages := fields.get("messages")):
         if len(messages) > _MOST_MESSAGES:  # type: ignore[arg-type]
             raise MoejaxError(f"{place}: the chat is over the limit of {_MOST_MESSAGES:,} messages")
+        if media_parts(messages):  # type: ignore[arg-type]
+            raise MoejaxError(f"{place}: fine-tuning takes only text, and this chat has an image, a video or a sound")
         return Record(place, Chat(list(messages), fields.get("tools")))  # type: ignore[arg-type]
     if "messages" not in fields and isinstance(text := fields.get("text"), str):
         return Record(place, text)

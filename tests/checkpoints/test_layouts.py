@@ -78,7 +78,7 @@ def test_an_index_left_over_from_before_a_conversion(tmp_path):
         ),
     ],
 )
-def test_only_the_text_decoder_loads_and_the_user_is_told_once(tmp_path, config, others, said):
+def test_parts_that_cannot_run_are_skipped_and_the_user_is_told_once(tmp_path, config, others, said):
     extra = {name: np.zeros((2, 2, 2, 2, 2), np.int64) for name in others}
     write_hugging_face(tmp_path, config, layout="transposed", edit=lambda tensors: tensors.update(extra))
     with pytest.warns(UserWarning, match=f"skipping {said} ") as caught:

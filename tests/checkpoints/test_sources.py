@@ -10,10 +10,13 @@ from urllib.parse import unquote, urlparse
 
 import pytest
 
+import moejax
 from moejax import CheckpointError
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.selection import select_files
+from tests.support.media_files import image_file, picture
 from tests.support.models import write_gguf
+from tests.support.multimodal import write_mmproj, write_multimodal
 
 LISTING = [
     "README.md", "config.json", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K.gguf", "m-BF16.gguf", "mmproj-F16.gguf",
@@ -105,6 +108,19 @@ def test_a_split_model_is_announced_fetched_once_and_kept(hub, tmp_path):
     later = hub.run(*arguments)
     assert later.stdout == first.stdout
     assert "using the cached copy" in later.stderr
+
+
+@pytest.mark.slow
+def test_an_mmproj_is_fetched_only_for_an_image(hub, tmp_path):
+    moejax.load(folder := write_multimodal(tmp_path / "source")).save(tmp_path / "m.gguf")
+    write_mmproj(tmp_path / "encoders", folder)
+    (tmp_path / "a.png").write_bytes(image_file(picture(64, 96)))
+    hub.files = {"m-Q8_0.gguf": (tmp_path / "m.gguf").read_bytes(), "mmproj-m-Q8_0.gguf": b"x"}
+    hub.files["mmproj-m-F16.gguf"] = (tmp_path / "encoders").read_bytes()
+    arguments = "generate", "owner/name:Q8_0", "--prompt", "hi", "--max-tokens", "1"
+    for more, want in [([], []), (["--image", tmp_path / "a.png"], ["mmproj-m-F16.gguf"])]:
+        assert (done := hub.run(*arguments, *more)).returncode == 0, done.stderr
+        assert [path.name for path in (tmp_path / "hub").rglob("mmproj*")] == want
 
 
 @pytest.mark.parametrize("status", [403, 404])

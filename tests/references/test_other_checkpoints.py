@@ -70,8 +70,7 @@ def test_multimodal_text_decoders_equal_transformers(rng, tmp_path, kind):
     lists = {name: array.tolist() for name, array in inputs.items()}
     wanted = peers.transformers("write_multimodal", kind=kind, text=text_config(VL), folders=folders, ids=IDS, **lists)
     for folder in folders:
-        with pytest.warns(UserWarning, match="skipping .*visual"):
-            lm = moejax.load(folder, backend="reference", dtype="float32")
+        lm = moejax.load(folder, backend="reference", dtype="float32")
         errors = nmse(lm.logits(IDS), wanted[0]), nmse(lm.model(**inputs).logits, wanted[1])
         print(kind, errors)
         assert max(errors) < 1e-6

@@ -50,7 +50,7 @@ def complete(client, **settings):
         ("completions", {"prompt": "x", "logit_bias": {"1": 5}}, 400, "logit_bias"),
         ("chat/completions", {"messages": []}, 400, "messages"),
         ("chat/completions", {"messages": [{"role": "robot", "content": "x"}]}, 400, "role"),
-        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, 400, "text"),
         ("chat/completions", HELLO | {"tool_choice": "required"}, 400, "tool_choice"),
         ("chat/completions", HELLO | {"tools": [{}]}, 400, "tools"),
         ("embeddings", {}, 404, "Not Found"),

@@ -26,14 +26,15 @@ def _run(command, stdin=""):
     return done.stdout + done.stderr
 
 
-def _call(peer, function, **arguments):
-    python, script = _location(f"MOEJAX_{peer.upper()}_PYTHON"), Path(__file__).with_name(f"{peer}_peer.py")
+def _call(environment, peer, function, **arguments):
+    python, script = _location(f"MOEJAX_{environment.upper()}_PYTHON"), Path(__file__).with_name(f"{peer}_peer.py")
     with tempfile.NamedTemporaryFile() as answer:
         _run([python, "-P", script, function, answer.name], json.dumps(arguments, default=str))
         return json.load(answer)
 
 
-transformers, mlx, packers = (partial(_call, peer) for peer in ("transformers", "mlx", "packers"))
+transformers, mlx, packers = (partial(_call, peer, peer) for peer in ("transformers", "mlx", "packers"))
+media = partial(_call, "transformers", "media")
 
 
 def llama_cpp(program, *arguments):
