@@ -16,7 +16,9 @@ import moejax
 from moejax import cli
 from moejax.runs.config import read_config
 from tests.support import servers
+from tests.support.media_files import image_file, picture, sound, sound_file
 from tests.support.models import LOPSIDED, write_gguf
+from tests.support.multimodal import write_multimodal
 from tests.support.tasks import write_tasks
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +30,7 @@ RESULTS = {
     "serving": lambda names: len(names["replies"]) == 4 and names["reply"].usage.completion_tokens,
     "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
     "calibration": lambda names: "Q6_K" in {t.tensor_type.name for t in gguf.GGUFReader("out.gguf").tensors},
+    "media": lambda names: names["preference"].any() and names["reply"].usage.prompt_tokens > 60,
     "sharding": lambda names: names["lm"].mesh.size == 4,
     "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
     "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,
@@ -84,6 +87,10 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     Path("sample.txt").write_text(PAGES["README"].read_text()[:2100])
     Path("code.txt").write_text(Path(__file__).read_text()[:2100])
     Path("chats.jsonl").write_text('{"text": "Hello"}\n')
+    if page == "media":
+        moejax.load(write_multimodal(Path("folder"), "omni")).save("omni.gguf")
+        Path("photo.jpg").write_bytes(image_file(picture(300, 400), "JPEG"))
+        Path("question.wav").write_bytes(sound_file(sound(1)))
     names, changes = {}, {}
     with ExitStack() as stack:
         for language, sample in samples(page):

@@ -50,7 +50,7 @@ def _rate(stream: Any, times: list[float]) -> float:
 
 
 def _decoded(stream: Any, count: int) -> Iterator[Any]:
-    stream.thread_type, pixels = "AUTO", 0
+    stream.codec_context.thread_type, pixels = "AUTO", 0
     stream.codec_context.options = {"max_pixels": str(MOST_SOURCE_PIXELS)}
     for number, frame in enumerate(stream.container.decode(stream)):
         own = frame.height * frame.width
@@ -79,7 +79,7 @@ def _frames(file: BinaryIO, count: int, rate: float, wanted: Sequence[int]) -> I
 def read_video(file: BinaryIO) -> Video:
     with opened_stream(file, "video") as stream:
         require_duration(stated_seconds(stream))
-        require_size(stream.height or 1, stream.width or 1)
+        require_size(stream.codec_context.height or 1, stream.codec_context.width or 1)
         count, rate = len(times := _times(stream)), _rate(stream, times)
     with opened_stream(file, "video") as stream:
         if (first := next(_decoded(stream, count), None)) is None:

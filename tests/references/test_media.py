@@ -147,12 +147,12 @@ def test_transformers_runs_what_we_export(written, models, tmp_path, rng):
 
 @pytest.mark.parametrize(("kind", "medium"), [("vl", "image"), ("omni", "audio")])
 def test_llama_cpp_says_the_same_from_our_two_files(written, models, tmp_path, kind, medium):
+    """It pads a sound to whole seconds, after adding a frame."""
     models[kind].save(tmp_path / "m.gguf")
-    (tmp_path / "file").write_bytes(image_file(picture(96, 160)) if medium == "image" else sound_file(sound(2)))
+    (tmp_path / "file").write_bytes(image_file(picture(96, 160)) if medium == "image" else sound_file(sound(1.99)))
     files = "-m", tmp_path / "m.gguf", "--mmproj", tmp_path / "mmproj-m.gguf", f"--{medium}", tmp_path / "file"
     exact = "--temp", 0, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"
     said = peers.llama_cpp("llama-mtmd-cli", *files, *exact, "-p", "Hi", "-n", 12)
     want = models[kind].generate(chat({"type": medium, medium: tmp_path / "file"}, "Hi"), max_tokens=12, temperature=0)
-    print(repr(want.text), want.token_ids, repr(said[:200]))
     assert len(want.token_ids) == 12
-    assert want.text in said
+    assert models[kind].tokenizer.decode(want.token_ids) in said

@@ -42,7 +42,8 @@ def sound_file(channels, rate=16_000, format="wav", codec="pcm_s16le"):
 def video_file(frames, rate=10, format="mp4", codec="libx264", pixels="yuv444p", rotation=0):
     with av.open(file := BytesIO(), "w", format) as container:
         stream = container.add_stream(codec, rate, options={"crf": "4"} if codec != "ffv1" else {})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
+        coder = stream.codec_context
+        coder.height, coder.width, coder.pix_fmt = *frames.shape[1:3], pixels
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in frames:
