@@ -345,8 +345,8 @@ class LanguageModel:
         Args:
             each: for every prompt, settings of its own that override the shared ones, such as {"seed": 3}.
         """
-        if isinstance(prompts, str):
-            raise MoejaxError("generate_batch takes a list of prompts, not one string")
+        if isinstance(prompts, str | Inputs):
+            raise MoejaxError("generate_batch takes a list of prompts, not one string or one `Inputs`")
         prompts, session = list(prompts), self._session()
         each = [{}] * len(prompts) if each is None else list(each)
         if len(each) != len(prompts) or not all(isinstance(own, Mapping) for own in each):

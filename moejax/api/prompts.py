@@ -76,6 +76,8 @@ class Reader:
         """Ids that were given as such are left as they are."""
         if isinstance(prompt, str):
             return self._encode(prompt, add_bos=True), None
+        if isinstance(prompt, list | tuple) and prompt and is_chat(prompt[0]):
+            raise MoejaxError("this takes one chat at a time; `generate_batch` and `expert_stats` take several")
         if not is_chat(prompt):
             return prompt, None
         inputs = prompt if isinstance(prompt, Inputs) else self.inputs(prompt, **chat)
@@ -105,8 +107,8 @@ def make_request(
         runner.model.routing.changed(runner.model.config, experts_per_token, None)
     if strings:
         reader.tokenizer()  # stop strings need one
-    if isinstance(prompt, Inputs) and (late := chat.keys() & {"max_pixels", "fps"}):
-        raise MoejaxError(f"these inputs have their size already; give {min(late)} to `prepare`")
+    if isinstance(prompt, Inputs) and chat:
+        raise MoejaxError(f"these inputs are prepared already; give {min(chat)} to `prepare`")
     ids, media = reader.tokens(prompt, **chat)
     checked = runner.check_ids(ids, "the prompt", spare=1).tolist()
     max_tokens = min(max_tokens, runner.limit - len(checked))

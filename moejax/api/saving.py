@@ -81,7 +81,8 @@ def save_adapter(now: Checkpoint, path: Path, format: str | None) -> None:
     if not now.adapter:
         raise MoejaxError("this model has no adapter; a fully trained one is kept with `save`")
     if format == "peft":
-        write_peft(path, now.config, now.adapter, now.encoders.to_keep())
+        # Qwen3.5's folders also load as a class of text alone, so its adapters are for that.
+        write_peft(path, now.config, now.adapter, None if now.config.delta else now.encoders.to_keep())
     else:
         write_adapter(path, now.config, now.adapter, now.read_from)
         wait_for_all()

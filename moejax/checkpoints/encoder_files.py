@@ -1,7 +1,7 @@
 """A checkpoint's encoders as its files hold them. Nothing is looked for, checked or read until it is needed."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.stored import StoredTensor
 from moejax.checkpoints.validation import require_whole
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.media.config import AudioConfig, VisionConfig
 from moejax.quant import dequantize
+from moejax.text.placeholders import MARKERS
 
 
 class EncoderTensor(NamedTuple):
@@ -24,8 +26,6 @@ class EncoderTensor(NamedTuple):
         """In their own type, or as float32 if they were packed."""
         weight = self.stored.read()
         values = weight if isinstance(weight, np.ndarray) else np.asarray(dequantize(weight))
-        if not np.isfinite(values).all():
-            raise self.stored.error("has NaN or infinite weights")
         return self.arrange(values) if self.arrange else values
 
 
@@ -59,19 +59,39 @@ class StoredEncoders:
 
     @property
     def is_omni(self) -> bool:
-        return bool(self.audio or (self.vision and self.vision.positions_per_second))
+        return bool(self.audio or (self.vision and not self.vision.writes_times))
+
+
+def stated_ids(config: Settings) -> dict[str, int]:
+    """Of the markers."""
+    ids = {marker: config.get(f"{marker}_token_id", int, -1) for marker in MARKERS}
+    return {marker: id_ for marker, id_ in ids.items() if id_ in range(2**31)}
+
+
+def stamps_of(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+    """Of those that exist."""
+    return {path.absolute(): (path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()}
 
 
 @dataclass(frozen=True, eq=False)
 class EncoderFiles:
     find: Callable[[], StoredEncoders | None] = lambda: None
     absence: str = "it takes only text"  # what to say if there are none
-    stated_ids: Mapping[str, int] = field(default_factory=dict)  # by the checkpoint's config
+    stated: Settings | None = None  # the checkpoint's config, which may give the markers' ids
+    stamps: dict[Path, Any] = field(default_factory=dict)  # of the files, when the model or their headers were read
 
     @cached_property
     def stored(self) -> StoredEncoders | None:
-        found = self.find()
-        return found and replace(found, token_ids={**found.token_ids, **self.stated_ids})
+        self._require_unchanged()
+        if not (found := self.find()):
+            return None
+        self.stamps.update(stamps_of(found.files) | self.stamps)
+        return replace(found, token_ids={**found.token_ids, **(stated_ids(self.stated) if self.stated else {})})
+
+    def _require_unchanged(self) -> None:
+        for path, stamp in stamps_of(self.stamps).items():
+            if stamp != self.stamps[path]:
+                raise CheckpointError(f"{path} has changed since the model was loaded; load it again")
 
     @property
     def token_ids(self) -> Mapping[str, int]:
@@ -86,12 +106,16 @@ class EncoderFiles:
 
     def floats(self, name: str) -> np.ndarray:
         assert self.stored
-        return self.stored.tensors[name].floats()
+        self._require_unchanged()
+        if not np.isfinite(values := self.stored.tensors[name].floats()).all():
+            raise self.stored.tensors[name].stored.error("has NaN or infinite weights")
+        return values
 
     def to_keep(self) -> StoredEncoders | None:
         """For saving. Encoders that could not have run must not cost a user the model."""
         try:
             if self.stored:
+                self._require_unchanged()
                 require_whole(tensor.stored for tensor in self.stored.tensors.values())
             return self.stored
         except (CheckpointError, OSError) as error:

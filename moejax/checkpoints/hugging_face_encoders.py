@@ -8,9 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from moejax.checkpoints.encoder_files import EncoderFiles, EncoderTensor, StoredEncoders, flattened, require_dimensions
+from moejax.checkpoints.encoder_files import (
+    EncoderFiles,
+    EncoderTensor,
+    StoredEncoders,
+    flattened,
+    require_dimensions,
+    stamps_of,
+)
 from moejax.checkpoints.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
-from moejax.checkpoints.mmproj_file import stated_ids
 from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.schemes import Scheme, choose_scheme
@@ -44,13 +50,16 @@ def _areas(processor: Settings, usual: Sequence[int]) -> tuple[int, ...]:
     )
 
 
+def _sizes(own: Settings, keys: Mapping[str, str], config: type) -> dict[str, Any]:
+    """Those that have a default may be absent."""
+    return {name: own.get(key, int) for name, key in keys.items() if key in own.values or not hasattr(config, name)}
+
+
 def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
     own, omni = outer.table("vision_config"), bool(outer.get("audio_config", dict, {}))
     own.one_of("hidden_act", {"gelu_pytorch_tanh": None}, "gelu_pytorch_tanh")
     own.one_of("temporal_patch_size", {FRAMES_PER_PATCH: None}, FRAMES_PER_PATCH)
-    sizes = {
-        name: own.get(key, int, *filter(None, [getattr(VisionConfig, name, 0)])) for name, key in VISION_KEYS.items()
-    }
+    sizes = _sizes(own, VISION_KEYS, VisionConfig)
     deepstack = [] if family.hybrid else own.get_list("deepstack_visual_indexes", int, [8, 16, 24])
     side = math.isqrt(max(0, own.get("num_position_embeddings", int, VisionConfig.table_side**2)))
     with own.blamed():
@@ -59,6 +68,8 @@ def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
             rate = outer.get("position_id_per_seconds", float, AS_OMNI["positions_per_second"])
             config = replace(config, **AS_OMNI | {"positions_per_second": rate})
     images, videos = _processor(folder, "image_processor"), _processor(folder, "video_processor")
+    for key in ("do_rescale", "do_normalize"):
+        images.one_of(key, {True: None}, True)
     with images.blamed():
         config = replace(
             config,
@@ -82,9 +93,7 @@ def _audio(folder: Path, outer: Settings) -> AudioConfig:
     own.one_of("activation_function", {"gelu": None}, "gelu")
     for key, value in {"sampling_rate": SAMPLING_RATE, "n_fft": WINDOW, "hop_length": HOP}.items():
         extractor.one_of(key, {value: None}, value)
-    sizes = {
-        name: own.get(key, int, *filter(None, [getattr(AudioConfig, name, 0)])) for name, key in AUDIO_KEYS.items()
-    }
+    sizes = _sizes(own, AUDIO_KEYS, AudioConfig)
     chunk = 2 * own.get("n_window", int, AudioConfig.chunk_frames // 2)
     window = own.get("n_window_infer", int, AudioConfig.window_chunks * AudioConfig.chunk_frames)
     with own.blamed():
@@ -130,10 +139,11 @@ def encoders_in_folder(
 ) -> tuple[EncoderFiles, list[str]]:
     """And which of the checkpoint's `parts`, beside its decoder, are no encoder that its config describes."""
     outer = configs[-2] if len(configs) > 1 else configs[0]
-    used = [part for part in parts if part in _SENSES and outer.get(f"{_SENSES[part]}_config", dict, {})]
-    files = EncoderFiles(stated_ids=stated_ids(outer) if family.multimodal else {})
+    used = [part for part in parts if part in _SENSES and outer.values.get(f"{_SENSES[part]}_config")]
+    files = EncoderFiles(stated=outer)
     if raw := {_SENSES[part]: [replace(each, path=each.path.absolute()) for each in parts[part]] for part in used}:
-        files = replace(files, find=partial(_open, folder.absolute(), configs, outer, family, raw))
+        stamps = stamps_of({tensor.path for tensors in raw.values() for tensor in tensors})
+        files = replace(files, find=partial(_open, folder.absolute(), configs, outer, family, raw), stamps=stamps)
     elif family.multimodal:
         files = replace(files, absence=f"{folder} holds only the text decoder; give one with mmproj= or --mmproj")
     return files, sorted(parts.keys() - used)

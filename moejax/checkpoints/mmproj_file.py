@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from moejax.checkpoints.encoder_files import EncoderTensor, StoredEncoders, flattened, require_dimensions
+from moejax.checkpoints.encoder_files import EncoderTensor, StoredEncoders, flattened, require_dimensions, stated_ids
 from moejax.checkpoints.gguf_file import read_gguf
 from moejax.checkpoints.gguf_model import OWN_SETTINGS, OWN_VERSION
 from moejax.checkpoints.pool import TensorPool
@@ -14,7 +14,6 @@ from moejax.checkpoints.settings import Settings, parse_json
 from moejax.errors import CheckpointError
 from moejax.media.config import AS_OMNI, AudioConfig, VisionConfig
 from moejax.quant.packed import FLOAT_TYPES
-from moejax.text.placeholders import MARKERS
 
 PROJECTORS = {"vision": "qwen3vl_merger", "audio": "qwen3a"}
 SIZE_KEYS = {
@@ -96,9 +95,3 @@ def read_mmproj(path: Path) -> StoredEncoders:
         message = f"{path} lacks Omni's DeepStack, as llama.cpp's do: on images and video it differs from the original"
         warnings.warn(message, stacklevel=2)
     return StoredEncoders(path, vision, audio, tensors, stated_ids(own))
-
-
-def stated_ids(*configs: Settings) -> dict[str, int]:
-    """Of the markers."""
-    ids = ((marker, config.get(f"{marker}_token_id", int, -1)) for config in configs for marker in MARKERS)
-    return {marker: id_ for marker, id_ in ids if id_ in range(2**31)}

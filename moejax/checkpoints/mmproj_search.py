@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders
+from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, stamps_of
 from moejax.checkpoints.gguf_file import PART_SUFFIX
 from moejax.checkpoints.mmproj_file import read_mmproj
 from moejax.checkpoints.selection import gguf_models, names_in
@@ -89,4 +89,4 @@ def given_mmproj(path: Path, checkpoint: Checkpoint) -> EncoderFiles:
                 f"{path} is another model's: it makes rows of {encoder.output_size:,}, and {checkpoint.path} takes "
                 f"{config.hidden_size:,}"
             )
-    return EncoderFiles(lambda: stored, stated_ids=checkpoint.encoders.stated_ids)
+    return EncoderFiles(lambda: stored, stated=checkpoint.encoders.stated, stamps=stamps_of([path]))

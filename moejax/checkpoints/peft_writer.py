@@ -53,8 +53,7 @@ def _targets(config: ModelConfig, adapter: Adapter, names: Names) -> Iterator[tu
 
 def write_peft(path: Path, config: ModelConfig, adapter: Adapter, encoders: StoredEncoders | None) -> None:
     """As float32, for the model that `writing_hugging_face` would write. In a job, every process calls this."""
-    whole = encoders and not config.delta  # Qwen3.5's folders also load as a class of text alone
-    names, parts = Names.of_modules(encoders.is_omni) if encoders and whole else Names(), defaultdict(list)
+    names, parts = Names.of_modules(encoders.is_omni) if encoders else Names(), defaultdict(list)
     for target, update, rows in _targets(config, adapter, names):
         parts[target].append((update, rows))
     updates = {target: _joined(target.shape[-2], own) for target, own in parts.items()}

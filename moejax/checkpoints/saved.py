@@ -15,7 +15,7 @@ import numpy as np
 from moejax.checkpoints.adapter_file import read_adapter
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
-from moejax.checkpoints.encoder_files import EncoderFiles
+from moejax.checkpoints.encoder_files import EncoderFiles, stamps_of
 from moejax.checkpoints.mmproj_file import read_mmproj
 from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor, extra_shape
@@ -125,5 +125,7 @@ def open_saved(folder: Path) -> Checkpoint:
     end_ids = frozenset(manifest.get_list("end_ids", int))
     encoders = EncoderFiles()
     if manifest.get("encoders", bool, False):
-        encoders = EncoderFiles(partial(read_mmproj, folder.absolute() / ENCODERS))
+        encoders = EncoderFiles(
+            partial(read_mmproj, folder.absolute() / ENCODERS), stamps=stamps_of([folder / ENCODERS])
+        )
     return Checkpoint(folder, config, tensors, end_ids, load_tokenizer, adapter=adapter, encoders=encoders)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.encoder_files import EncoderFiles
+from moejax.checkpoints.encoder_files import EncoderFiles, stamps_of
 from moejax.checkpoints.gguf_model import open_gguf
 from moejax.checkpoints.hugging_face import open_hugging_face
 from moejax.checkpoints.mmproj_search import find_mmproj, home_of
@@ -37,7 +37,7 @@ def _open_gguf(path: Path, folder: Path, repository: str | None = None) -> Check
         return checkpoint
     find = partial(find_mmproj, folder.absolute(), path.relative_to(folder).as_posix(), repository)
     absence = f"no mmproj file was found beside {repository or path}; give one with mmproj= or --mmproj"
-    return replace(checkpoint, encoders=EncoderFiles(find, absence))
+    return replace(checkpoint, encoders=EncoderFiles(find, absence, stamps=stamps_of([path])))
 
 
 def _open_folder(folder: Path, tag: str | None, repository: str | None = None) -> Checkpoint:

@@ -1,6 +1,7 @@
 """A checkpoint and a recipe, into a GGUF file."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
@@ -60,6 +61,8 @@ class GGUFWriting:
         metadata = gguf_metadata(checkpoint) | typed({**labels, **keys_for_decoder(checkpoint, self._encoders)})
         self.output = GGUFOutput(path, metadata, self._table, split_bytes)
         sources = [*sources, *checkpoint.files, *(self._encoders.files if self._encoders else ())]
+        if not self._encoders and checkpoint.config.rope_sections and self._mmproj.exists():
+            warnings.warn(f"{self._mmproj} is not this model's, but will be taken for its encoders", stacklevel=2)
         if self._encoders and self._mmproj.exists() and all(map(self._mmproj.samefile, self._encoders.files)):
             self._encoders = None  # they are in their place already
         for part in (*self.output.paths, *([self._mmproj] if self._encoders else [])):

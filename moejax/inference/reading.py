@@ -122,7 +122,7 @@ def _assembled(
         scores = _scores(runner.placed.ends, tokens, hidden)
     arrays = _as_given(runner, shape, (*scores, recorded))
     modality = media.modality_of(0, shape[0]) if media else arrays[1]
-    return Trace(arrays[0], modality, arrays[2], arrays[3], runner.model.config, media)
+    return Trace(arrays[0], modality, arrays[2], arrays[3], runner.model.config, media.gallery if media else None)
 
 
 def require_room_for_trace(runner: Runner, tokens: int, points: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from moejax.display import data_frame, heat_map, new_figure, over_picture
 from moejax.errors import MoejaxError, require_integer
 from moejax.jax_settings import numpy_rules
 from moejax.kernels import NO_EXPERT
-from moejax.media.layout import Media
+from moejax.media.layout import Gallery
 from moejax.media.patches import first_frame
 from moejax.model import ModelConfig
 from moejax.model.inputs import MODALITIES, is_traced
@@ -54,7 +54,7 @@ class Trace:
     _real: Bool[np.ndarray, "*batch tokens"]
     _recorded: dict[str, dict[int, Any]]  # by point and layer
     _config: ModelConfig = field(metadata={"static": True})
-    _media: Media | None = field(default=None, metadata={"static": True})
+    _gallery: Gallery | None = field(default=None, metadata={"static": True})
 
     def __repr__(self) -> str:
         tokens = " x ".join(f"{size:,}" for size in self._real.shape)
@@ -116,7 +116,7 @@ class Trace:
         place = {"layer": np.array(self.layers)[index]} | dict(
             zip(["sequence", "token"][-len(token) :], token, strict=True)
         )
-        if self._media:
+        if self.modality.any():
             place["modality"] = np.array(MODALITIES)[self.modality[token[0]]]
         found = {"rank": rank, "expert": (expert := self.expert_ids[where]), "weight": self.expert_weights[where]}
         return data_frame(place | found | {"logit": self.router_logits[index, *token, expert]})
@@ -139,13 +139,12 @@ class Trace:
             layer: numbered among all layers. The first sparse one unless given.
             index: counts the prompt's images and its videos' pairs of frames, in their order.
         """
-        spans = [span for span in self._media.spans if span.piece.grid] if self._media else []
-        if not self._media or not spans or not self.layers:
+        if not self._gallery or not self.layers:
             raise MoejaxError("there is nothing to plot: that needs a prompt with an image or video, and experts")
+        vision, spans = self._gallery.config, self._gallery.spans
         require_integer(f"with {len(spans)} pictures, the index", index, 0, len(spans) - 1)
         layer, (start, stop, piece) = self.layers[0] if layer is None else layer, spans[index]
         ids, weights = (self[point, layer][start:stop] for point in ROUTING[1:])
-        vision = self._media.encoders.vision
         if expert is None:
             values, label = ids[np.arange(len(ids)), weights.argmax(axis=1)], f"First expert in layer {layer}"
         else:

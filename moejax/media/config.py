@@ -64,7 +64,7 @@ class VisionConfig(EncoderConfig):
     video_pixels: tuple[int, ...] = (4096, 25_165_824)  # in all frames together
     video_frames: tuple[int, ...] = (4, 768)
     fps: float = 2.0
-    positions_per_second: float = 0.0  # Omni tells a video's time by positions. With 0, the prompt does in words
+    positions_per_second: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,6 +85,11 @@ class VisionConfig(EncoderConfig):
             require_integer(f"the most of {name}", high, 1, 1 << 62)
         require_number("a video's fps", self.fps, 1e-3, 1e3)
         require_number("a video's positions per second", self.positions_per_second, 0, 1e3)
+
+    @property
+    def writes_times(self) -> bool:
+        """Of a video, into the prompt. Omni does not, and tells them by positions."""
+        return not self.positions_per_second
 
     @property
     def token_side(self) -> int:

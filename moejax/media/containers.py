@@ -22,12 +22,6 @@ def require_duration(seconds: float) -> None:
         raise MoejaxError(f"it lasts longer than the limit of {MOST_SECONDS:,} seconds")
 
 
-def stated_seconds(stream: Any) -> float:
-    """0 if the header does not say. It may also lie."""
-    alone = len(stream.container.streams) == 1
-    return float((stream.duration or 0) * (stream.time_base or 0)) or (stream.container.duration or 0) / 1e6 * alone
-
-
 def shortfall(stated: float, found: float) -> str | None:
     if found < stated * (1 - _SLACK_SHARE) - _SLACK_SECONDS:
         return f"it is cut short: it holds {found:.1f} of the {stated:.1f} seconds that its header gives"
@@ -38,11 +32,12 @@ def shortfall(stated: float, found: float) -> str | None:
 def opened_stream(file: BinaryIO, kind: str) -> Iterator[Any]:
     """The file's main stream of "audio" or "video", from its start."""
     file.seek(0)
+    problem = f"it does not decode as any of {', '.join(_FORMATS)}"
     try:
         with av.open(file, "r", container_options=dict(_SEALED), **_ANY_TAGS) as container:
             if (stream := container.streams.best(kind)) is None or stream.codec_context is None:  # type: ignore[arg-type]
                 raise MoejaxError(f"it has no {kind} stream that can be decoded")
+            problem = "it does not decode to its end"
             yield stream
     except (av.FFmpegError, ValueError, OSError) as error:
-        reason = getattr(error, "strerror", error)
-        raise MoejaxError(f"it does not decode as any of {', '.join(_FORMATS)} (FFmpeg: {reason})") from error
+        raise MoejaxError(f"{problem} (FFmpeg: {getattr(error, 'strerror', error)})") from error

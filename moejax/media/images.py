@@ -4,12 +4,17 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from moejax.errors import MoejaxError
 
 MOST_SOURCE_PIXELS = 1 << 27
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow has others, and one runs Ghostscript
+_TURNS = dict(  # by EXIF's orientation
+    enumerate(
+        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
+    )
+)
 _TOO_LARGE = f"over the limit of {MOST_SOURCE_PIXELS:,} pixels"
 
 
@@ -31,27 +36,39 @@ def _with_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.where(grey == image.info.get("transparency", -1), 255, levels[grey]))
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """`exif_transpose` also rewrites the other tags, and fails on odd ones. A viewer ignores EXIF that is damaged."""
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return image
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
 def as_rgb(image: Image.Image) -> Image.Image:
     """What is transparent becomes white."""
     require_size(image.height, image.width)
-    image = _with_8_bits(ImageOps.exif_transpose(image))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image.load()  # which turns a TIFF, and takes its tag away
+    if not (image := _with_8_bits(_upright(image))).has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(clear := image.convert("RGBA"), mask=clear)
+    return white
 
 
-def read_image(file: BinaryIO) -> Image.Image:
+def read_image(given: BinaryIO | Image.Image) -> Image.Image:
     Image.init()
     try:
-        return as_rgb(Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]))
+        formats = [name for name in _FORMATS if name in Image.OPEN]
+        return as_rgb(given if isinstance(given, Image.Image) else Image.open(given, formats=formats))
     except MoejaxError:
         raise
     except Image.DecompressionBombError:
         raise MoejaxError(f"it is {_TOO_LARGE}") from None
     except UnidentifiedImageError:
-        raise MoejaxError(f"it does not decode as any of {', '.join(_FORMATS)}") from None
+        raise MoejaxError(f"it does not decode as any of {', '.join(_FORMATS)}; convert others, such as HEIC") from None
     except Exception as error:  # each of Pillow's decoders has its own
-        raise MoejaxError(f"it does not decode: {error}") from error
+        raise MoejaxError(f"it does not decode: {str(error) or 'its file may be closed'}") from error
 
 
 def resized(image: Any, size: tuple[int, int]) -> UInt8[np.ndarray, "height width 3"]:

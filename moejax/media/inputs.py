@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
+from moejax.model.inputs import as_array
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Inputs:
@@ -24,7 +26,7 @@ class Inputs:
 
     @property
     def _arrays(self) -> dict[str, np.ndarray]:
-        return {name: np.asarray(array) for name, array in vars(self).items() if array is not None}
+        return {name: as_array(array, name, "numbers") for name, array in vars(self).items() if array is not None}
 
     def __repr__(self) -> str:
         return f"<moejax inputs: {', '.join(f'{name} {list(array.shape)}' for name, array in self._arrays.items())}>"

@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ from jaxtyping import Float32, Float64, Int, Int32
 
 from moejax.errors import MoejaxError
 from moejax.kernels.shapes import require_shape
-from moejax.media.config import MOST_PIXELS
+from moejax.media.config import MOST_PIXELS, VisionConfig
 from moejax.media.encoders import Encoders, Piece
 from moejax.media.inputs import Inputs
-from moejax.model.inputs import MODALITIES, Overlay
+from moejax.model.inputs import MODALITIES, Overlay, is_traced
 
 _FIELDS = {
     "image": ("pixel_values", "image_grid_thw"),
@@ -55,7 +55,7 @@ def _seconds_per_pair(arrays: dict[str, np.ndarray], videos: int) -> np.ndarray:
 
 def _pictures(encoders: Encoders, kind: str, arrays: dict[str, np.ndarray]) -> Iterator[_Run]:
     config, (patches, grids) = encoders.vision, map(arrays.__getitem__, names := _FIELDS[kind])
-    merge, timed = config.merge_size, kind == "video" and config.positions_per_second
+    merge, timed = config.merge_size, kind == "video" and not config.writes_times
     require_shape(names[1], grids, (max(1, grids.size // 3), 3))
     if grids.dtype.kind not in "iu" or ((grids < 1) | (grids >= 1 << 20)).any() or (grids[:, 1:] % merge).any():
         raise MoejaxError(f"{names[1]} must hold positive whole numbers, with rows and columns divisible by {merge}")
@@ -139,8 +139,23 @@ class Media:
         arrays: Any = self.modality[None, start:stop], features, np.float32(self.turns[:, None, start:stop])
         return Overlay(*arrays)
 
+    @property
+    def gallery(self) -> "Gallery | None":
+        spans = [span for span in self.spans if span.piece.grid]
+        places = tuple((span.start, span.piece.digest) for span in spans)
+        return Gallery(self.encoders.vision, places, spans) if spans else None
+
     def _identities(self) -> Iterator[tuple[Any, ...]]:
         return ((start, piece.kind, piece.digest, self.turns[0, start]) for start, _, piece in self.spans)
+
+
+@dataclass(frozen=True, repr=False)
+class Gallery:
+    """A prompt's pictures, without the model. Equal for equal pictures."""
+
+    config: VisionConfig
+    places: tuple[tuple[int, bytes], ...]
+    spans: list[Span] = field(compare=False)
 
 
 def first_difference(*both: Media | None) -> float:
@@ -152,6 +167,8 @@ def first_difference(*both: Media | None) -> float:
 def lay_out(encoders: Encoders, inputs: Inputs, ids: Int[np.ndarray, " tokens"], hidden_size: int) -> Media | None:
     """`ids` are the inputs' own, checked. None if there are no media."""
     arrays, spans, shift = inputs._arrays, [], 0.0
+    if is_traced(arrays):
+        raise MoejaxError("the encoders take no traced arrays; close over the inputs")
     runs = sorted((run for kind in _FIELDS for run in _placed(encoders, kind, arrays, ids)), key=lambda run: run[0])
     modality, changes = np.zeros(len(ids), np.int32), np.zeros(len(ids))
     turns = np.full((3, len(ids)), np.nan)

@@ -4,17 +4,16 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from io import BytesIO
-from pathlib import Path
+from io import BytesIO, TextIOBase
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float32, Float64, UInt8
 
-from moejax.errors import MoejaxError, require_extra, require_integer, require_number
-from moejax.media.config import AudioConfig, VisionConfig
+from moejax.errors import MoejaxError, require_extra, require_number
+from moejax.media.config import VisionConfig
 from moejax.media.patches import as_patches, frame_size, image_size, in_pairs, sampled_frames
-from moejax.media.spectrogram import log_mel
+from moejax.media.spectrogram import SAMPLING_RATE, WINDOW
 
 Part = Mapping[str, Any]
 _BYTES = (bytes, bytearray, memoryview)
@@ -23,6 +22,7 @@ _ARRAYS = {
     "video": 'uint8 [frames, height, width, 3] with "fps"',
     "audio": 'float [samples] with "sampling_rate"',
 }
+_LOUDEST = 100  # far past any clipping, and short of what integers reach if they are not scaled
 _BESIDE_ARRAYS = {"image": None, "video": "fps", "audio": "sampling_rate"}
 
 
@@ -64,8 +64,12 @@ def _opened(part: Part, number: int) -> Iterator[Any]:
             )
         if isinstance(given, str) and re.match(r"\w+://|data:", given):
             raise MoejaxError("no URL is fetched; give a path, or the file's bytes")
+        if isinstance(given, TextIOBase):
+            raise MoejaxError('its file is open as text; open it with "rb"')
         if isinstance(given, str | os.PathLike):
-            with Path(given).expanduser().open("rb") as file:
+            if "\0" in (path := os.path.expanduser(given)):
+                raise MoejaxError("a path has no NUL; give a file's content as bytes")
+            with open(path, "rb") as file:
                 yield file
         else:
             yield BytesIO(given) if isinstance(given, _BYTES) else given
@@ -78,12 +82,8 @@ def image_part(config: VisionConfig, part: Part, number: int, max_pixels: int | 
     from moejax.media import images
 
     with _opened(part, number) as given:
-        if hasattr(given, "read"):
-            image = images.read_image(given)
-        else:
-            image = images.as_rgb(
-                given if hasattr(given, "getexif") else images.Image.fromarray(_array("image", given))
-            )
+        decodes = hasattr(given, "read") or isinstance(given, images.Image.Image)
+        image = images.read_image(given if decodes else images.Image.fromarray(_array("image", given)))
         frame = images.resized(image, size := image_size(config, (image.height, image.width), max_pixels))
     grid = 1, size[0] // config.patch_size, size[1] // config.patch_size
     return Pictures(as_patches(config, np.stack([frame, frame])), grid)
@@ -109,17 +109,19 @@ def video_part(config: VisionConfig, part: Part, number: int, max_pixels: int | 
     return Pictures(as_patches(config, frames), grid, (pairs / video.rate).mean(axis=1), seconds_per_pair)
 
 
-def audio_part(config: AudioConfig, part: Part, number: int) -> Float32[np.ndarray, "bins frames"]:
+def audio_part(part: Part, number: int) -> Float32[np.ndarray, " samples"]:
     require_extra("media", "av")
-    from moejax.media.sounds import at_our_rate, read_sound
+    from moejax.media.sounds import at_our_rate, read_sound, require_rate
 
     with _opened(part, number) as given:
         if hasattr(given, "read"):
             samples = read_sound(given)
         else:
             array = _array("audio", given)
-            require_integer('beside an array, "sampling_rate"', part.get("sampling_rate"), 1000, 768_000)
+            require_rate('beside an array, "sampling_rate"', part.get("sampling_rate"))
             samples = at_our_rate(array, int(part["sampling_rate"]))
-        if not np.isfinite(samples).all():
-            raise MoejaxError("it has samples that are NaN or infinite")
-        return log_mel(samples, config.mel_bins)
+        if len(samples) <= WINDOW // 2:
+            raise MoejaxError(f"it must last more than {WINDOW / 2 / SAMPLING_RATE * 1000} ms")
+        if not (peak := max(samples.max(), -samples.min())) <= _LOUDEST:
+            raise MoejaxError(f"its samples belong between -1 and 1, and reach {peak:g}")
+    return samples

@@ -39,7 +39,7 @@ def image_size(config: VisionConfig, size: Size, max_pixels: int | None) -> Size
 
 def frame_size(config: VisionConfig, size: Size, frames: int, max_pixels: int | None) -> Size:
     side, (least, most) = config.token_side, (min(total, 1 << 29) / frames for total in config.video_pixels)
-    if config.positions_per_second:
+    if not config.writes_times:
         least = _FEWEST_IN_OMNIS_FRAME * side**2
     elif min(size) < side:
         size = int(size[0] * (side / min(size))), int(size[1] * (side / min(size)))

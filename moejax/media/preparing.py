@@ -14,6 +14,7 @@ from moejax.media.encoders import Encoders
 from moejax.media.inputs import Inputs
 from moejax.media.parts import Part, Pictures, audio_part, image_part, video_part
 from moejax.media.patches import normalised
+from moejax.media.spectrogram import HOP, log_mel
 from moejax.text import Message
 from moejax.text.placeholders import KINDS, MARKERS, media_parts
 
@@ -26,9 +27,16 @@ _START, _END = MARKERS["vision_start"], MARKERS["vision_end"]
 class _Gathering:
     """A prompt's tokens and items, as far as they have been read."""
 
-    def __init__(self, encoders: Encoders, encode: Callable[[str], list[int]], limit: int, **sizes: Any) -> None:
+    def __init__(
+        self,
+        encoders: Encoders,
+        encode: Callable[[str], list[int]],
+        limit: int,
+        max_pixels: int | None,
+        fps: float | None,
+    ) -> None:
         self._encoders, self._encode, self._limit = encoders, encode, limit
-        self._max_pixels, self._fps = sizes["max_pixels"], sizes["fps"]
+        self._max_pixels, self._fps = max_pixels, fps
         self._ids: list[int] = []
         self.items: dict[str, list[Any]] = {kind: [] for kind in KINDS}
 
@@ -40,14 +48,16 @@ class _Gathering:
         if len(self._ids) > self._limit:
             advice = "a shorter one" if kind == "audio" else "a lower max_pixels" + " or fps" * (kind == "video")
             raise ContextError(
-                f"with {kind} {len(self.items[kind])} the prompt has {len(self._ids):,} tokens, too many for the "
+                f"with {kind} {len(self.items[kind]) + 1} the prompt has {len(self._ids):,} tokens, too many for the "
                 f"context of {self._limit:,}; try {advice}"
             )
 
-    def _pad_video(self, video: Pictures, tokens: int) -> None:
-        if self._encoders.vision.positions_per_second:
-            return self._pad("video", video.grid[0] * tokens)
-        for time in np.asarray(video.times):
+    def _pad_pictures(self, kind: str, item: Pictures) -> None:
+        config = self._encoders.vision
+        tokens = item.grid[1] * item.grid[2] // config.merge_size**2
+        if item.times is None or not config.writes_times:
+            return self._pad(kind, item.grid[0] * tokens)
+        for time in item.times:
             self.write(f"<{time:.1f} seconds>{_START}")
             self._pad("video", tokens)
             self.write(_END)
@@ -55,15 +65,16 @@ class _Gathering:
     def add(self, part: Part) -> None:
         own = self.items[kind := part["type"]]
         if kind == "audio":
-            own.append(audio_part(self._encoders.audio, part, len(own)))
-            return self._pad(kind, self._encoders.audio.tokens_for(own[-1].shape[1]))
+            audio, samples = self._encoders.audio, audio_part(part, len(own))
+            self._pad(kind, audio.tokens_for(len(samples) // HOP))
+            return own.append(log_mel(samples, audio.mel_bins))
         config = self._encoders.vision
         if kind == "image":
-            own.append(image_part(config, part, len(own), self._max_pixels))
+            item = image_part(config, part, len(own), self._max_pixels)
         else:
-            own.append(video_part(config, part, len(own), self._max_pixels, self._fps or config.fps))
-        tokens = own[-1].grid[1] * own[-1].grid[2] // config.merge_size**2
-        return self._pad(kind, tokens) if kind == "image" else self._pad_video(own[-1], tokens)
+            item = video_part(config, part, len(own), self._max_pixels, self._fps or config.fps)
+        self._pad_pictures(kind, item)
+        own.append(item)
 
     def inputs(self) -> Inputs:
         (images, videos, sounds), arrays = self.items.values(), dict[str, Any]()
@@ -71,7 +82,7 @@ class _Gathering:
             if pictures:
                 arrays[names[0]] = np.concatenate([each.patches for each in pictures])
                 arrays[f"{names[1]}_grid_thw"] = np.array([each.grid for each in pictures])
-        if videos and self._encoders.vision.positions_per_second:
+        if videos and not self._encoders.vision.writes_times:
             arrays["video_second_per_grid"] = np.array([video.seconds_per_pair for video in videos])
         if sounds:
             lengths = np.array([sound.shape[1] for sound in sounds])
@@ -109,11 +120,11 @@ def prepare_media(
         encoders.source.config("audio" if kind == "audio" else "vision")  # a missing encoder is the first thing to say
     seam = secrets.token_hex(16)
     text = render(_with_pads_broken(list(messages), seam), _with_pads_broken(tools, seam))
-    if waiting["video"] and not encoders.vision.positions_per_second:  # each pair of frames gets its own markers
+    if waiting["video"] and encoders.vision.writes_times:  # each pair of frames gets its own markers
         text = text.replace(_START + MARKERS["video"] + _END, MARKERS["video"])
     if spare := [pad for pad, kind in _KIND_OF.items() if text.count(pad) > len(waiting[kind])]:
         raise MoejaxError(f"the chat's text has a {spare[0]} that stands for no part")
-    gathering = _Gathering(encoders, encode, limit, max_pixels=max_pixels, fps=fps)
+    gathering = _Gathering(encoders, encode, limit, max_pixels, fps)
     for stretch in re.split(f"({_ANY_PAD})|{seam}", text):
         if stretch in _KIND_OF:
             gathering.add(waiting[_KIND_OF[stretch]].pop(0))

@@ -1,27 +1,36 @@
 """Sound as people have it, to one channel at 16 kHz."""
 
+import struct
 import warnings
 from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from typing import Any, BinaryIO
 
 import av
 import numpy as np
 from jaxtyping import Float, Float32
 
-from moejax.errors import MoejaxError
-from moejax.media.containers import opened_stream, require_duration, shortfall, stated_seconds
+from moejax.errors import MoejaxError, require_integer
+from moejax.media.containers import opened_stream, require_duration, shortfall
 from moejax.media.spectrogram import SAMPLING_RATE
 
-_GUESSED_DURATIONS = ("mp3", "aac")  # FFmpeg may have only the bit rate to go by
+_LOOSE_FORMATS = ("mp3", "aac")  # bare runs of packets, often with junk between, whose length may be a guess
 _UNKNOWN_SIZE = 0x7FFF0000  # and above: what programs that write to a pipe put in a WAV's header
+_MISCOUNTED_BYTES = 256  # some programs count a WAV's header twice
+
+
+def require_rate(what: str, rate: Any) -> None:
+    require_integer(what, rate, 1000, 768_000)
 
 
 def _resampled(frames: Iterable[Any]) -> Iterator[Any]:
-    resampler, seconds = av.AudioResampler("flt", rate=SAMPLING_RATE), 0.0
-    for frame in frames:
-        require_duration(round(seconds := seconds + frame.samples / frame.sample_rate, 3))
-        yield from resampler.resample(frame)
-    yield from resampler.resample(None)
+    seconds = 0.0
+    for (rate, *_), alike in groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.name)):
+        require_rate("its sampling rate", rate)
+        resampler = av.AudioResampler("flt", rate=SAMPLING_RATE)
+        for frame in chain(alike, [None]):
+            require_duration(round(seconds := seconds + (frame.samples / rate if frame else 0), 3))
+            yield from resampler.resample(frame)
 
 
 def _mono(frames: Iterable[Any]) -> Float32[np.ndarray, " samples"]:
@@ -32,22 +41,42 @@ def _mono(frames: Iterable[Any]) -> Float32[np.ndarray, " samples"]:
 
 def _require_whole_wav(file: BinaryIO) -> None:
     """FFmpeg takes such a file's duration from what is there."""
-    header, size = file.read(12), file.seek(0, 2)
-    if (
-        header[:4] + header[8:] == b"RIFFWAVE"
-        and size < (stated := int.from_bytes(header[4:8], "little")) < _UNKNOWN_SIZE
-    ):
+    (first, stated, kind), size = struct.unpack("<4sI4s", file.read(12).ljust(12)), file.seek(0, 2)
+    if first + kind == b"RIFFWAVE" and size + _MISCOUNTED_BYTES < stated < _UNKNOWN_SIZE:
         raise MoejaxError(f"it is cut short: it holds {size:,} of the {stated + 8:,} bytes that its header gives")
+
+
+def _stated_seconds(stream: Any) -> float:
+    """0 if the header does not say. It may also lie."""
+    container = stream.container
+    if stream.duration or len(container.streams) > 1:
+        return float((stream.duration or 0) * stream.time_base)
+    return max(0, (container.duration or 0) - (container.start_time or 0)) / av.time_base
+
+
+def _decoded(stream: Any, skipped: list[int] | None) -> Iterator[Any]:
+    """With a list, packets that do not decode are noted there by their size."""
+    for packet in stream.container.demux(stream):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if skipped is None:
+                raise
+            skipped.append(packet.size)
 
 
 def read_sound(file: BinaryIO) -> Float32[np.ndarray, " samples"]:
     _require_whole_wav(file)
     with opened_stream(file, "audio") as stream:
-        require_duration(stated := stated_seconds(stream))
-        samples, guessed = _mono(stream.container.decode(stream)), stream.container.format.name in _GUESSED_DURATIONS
-    if problem := shortfall(stated, len(samples) / SAMPLING_RATE):
-        if not guessed:
-            raise MoejaxError(problem)
+        require_duration(stated := _stated_seconds(stream))
+        skipped = list[int]() if stream.container.format.name in _LOOSE_FORMATS else None
+        samples = _mono(_decoded(stream, skipped))
+    problem = shortfall(stated, len(samples) / SAMPLING_RATE)
+    if not len(samples) or (problem and skipped is None):
+        raise MoejaxError(problem or "it does not decode to any sound")
+    if skipped:
+        warnings.warn(f"{sum(skipped):,} bytes of a sound do not decode, and are left out", stacklevel=2)
+    elif problem:
         warnings.warn(f"a sound may have lost its end, for it seems that {problem}", stacklevel=2)
     return samples
 

@@ -3,8 +3,6 @@
 import numpy as np
 from jaxtyping import Float32, Float64
 
-from moejax.errors import MoejaxError
-
 SAMPLING_RATE, WINDOW, HOP = 16_000, 400, 160
 _DECADES = 8  # that are kept below the loudest
 _FRAMES_AT_ONCE = 4096
@@ -19,8 +17,6 @@ def _triangles(bins: int) -> Float64[np.ndarray, "bins frequencies"]:
 
 
 def log_mel(samples: Float32[np.ndarray, " samples"], bins: int) -> Float32[np.ndarray, "bins frames"]:
-    if len(samples) <= WINDOW // 2:
-        raise MoejaxError(f"it must last more than {WINDOW / 2 / SAMPLING_RATE * 1000} ms")
     padded, filters, hann = np.pad(samples, WINDOW // 2, mode="reflect"), _triangles(bins), np.hanning(WINDOW + 1)[:-1]
     frames = np.lib.stride_tricks.sliding_window_view(padded, WINDOW)[::HOP][: len(samples) // HOP]
     result = np.empty((bins, len(frames)), np.float32)

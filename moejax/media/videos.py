@@ -1,58 +1,67 @@
 """Video as people have it, to the upright frames that are asked for. Only those are ever held."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from itertools import dropwhile
 from typing import Any, BinaryIO, NamedTuple
 
+import av
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Float64, UInt8
+from PIL import Image
 
 from moejax.errors import MoejaxError
-from moejax.media.containers import MOST_SECONDS, opened_stream, require_duration, shortfall, stated_seconds
-from moejax.media.images import MOST_SOURCE_PIXELS, require_size
+from moejax.media.containers import MOST_SECONDS, opened_stream, require_duration, shortfall
+from moejax.media.images import MOST_SOURCE_PIXELS, as_rgb, require_size
 
 MOST_DECODED_PIXELS = 1 << 38  # in all frames: an hour of 1080p
 _MOST_SOURCE_FRAMES = 1 << 19
+_JITTER_SECONDS = 0.1  # frames that are all this near to an even pace are taken to keep it
+_EVEN_RATE = 30  # at which any others are seen
 
 Frame = UInt8[np.ndarray, "height width 3"]
 
 
 class Video(NamedTuple):
+    """At an even pace."""
+
     frame_count: int
     rate: float
     size: tuple[float, float]  # height and width, as it is shown
     frames: Callable[[Sequence[int]], Iterator[Frame]]  # by their numbers, which never fall
 
 
-def _times(stream: Any) -> list[float]:
-    """Of its frames, from the packets, which takes no decoding. Headers often have no count, or a wrong one."""
-    container, times, end = stream.container, list[float](), 0.0
-    for packet in (packet for packet in container.demux() if packet.size and not packet.is_discard):
-        time = float((packet.dts or 0 if packet.pts is None else packet.pts) * packet.time_base)
+def _times(stream: Any) -> Float64[np.ndarray, " frames"]:
+    """From the first keyframe. They come from the packets, which takes no decoding: headers often have no count."""
+    container, times, end, begun = stream.container, list[float](), 0.0, False
+    for packet in (packet for packet in container.demux() if packet.size):
+        time = float(((packet.dts if packet.pts is None else packet.pts) or 0) * packet.time_base)
         end = max(end, time + float((packet.duration or 0) * packet.time_base))
-        if packet.stream_index == stream.index:
+        if packet.stream_index == stream.index and (begun := begun or packet.is_keyframe) and not packet.is_discard:
             times.append(time)
             require_duration(time - times[0])
             if len(times) > _MOST_SOURCE_FRAMES:
                 raise MoejaxError(f"it has more than the limit of {_MOST_SOURCE_FRAMES:,} frames")
     if not times:
         raise MoejaxError("it has no frames")
-    last_frame = (max(times) - min(times)) / (len(times) - 1) if times[1:] else MOST_SECONDS  # which may not be given
-    if problem := shortfall((container.duration or 0) / 1e6, max(end, max(times) + last_frame)):
+    require_duration(span := max(times) - min(times))
+    last_frame = span / (len(times) - 1) if times[1:] else MOST_SECONDS  # whose length may not be given
+    if problem := shortfall((container.duration or 0) / av.time_base, max(end, max(times) + last_frame)):
         raise MoejaxError(problem)
-    return sorted(times)
+    return np.sort(times) - min(times)
 
 
-def _rate(stream: Any, times: list[float]) -> float:
-    """The header's is exact, where times are rounded; but it is wrong for a recording whose rate varies."""
-    stated, span = float(stream.average_rate or stream.guessed_rate or 1), times[-1] - times[0]
-    return stated if not span or abs(span * stated - (len(times) - 1)) < 1 else (len(times) - 1) / span
+def _even_rate(stream: Any, times: np.ndarray) -> float | None:
+    """The header's is exact, where times are rounded."""
+    stated = float(stream.average_rate or stream.guessed_rate or 1)
+    rate = stated if not times[-1] or abs(times[-1] * stated - (len(times) - 1)) < 1 else (len(times) - 1) / times[-1]
+    return rate if np.abs(times - np.arange(len(times)) / rate).max() < _JITTER_SECONDS or not times[-1] else None
 
 
 def _decoded(stream: Any, count: int) -> Iterator[Any]:
     stream.codec_context.thread_type, pixels = "AUTO", 0
     stream.codec_context.options = {"max_pixels": str(MOST_SOURCE_PIXELS)}
-    for number, frame in enumerate(stream.container.decode(stream)):
+    packets = dropwhile(lambda packet: not packet.is_keyframe, stream.container.demux(stream))
+    for number, frame in enumerate(frame for packet in packets for frame in packet.decode()):
         own = frame.height * frame.width
         if pixels + own * max(1, count - number) > MOST_DECODED_PIXELS:  # if the rest are like this one
             raise MoejaxError(f"its frames together have more than the limit of {MOST_DECODED_PIXELS:,} pixels")
@@ -60,31 +69,44 @@ def _decoded(stream: Any, count: int) -> Iterator[Any]:
         yield frame
 
 
-def _upright(frame: Any) -> Frame:
-    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+def _orientation(frame: Any) -> tuple[bool, int, int]:
+    """Whether its rows are shown as columns, and then the direction of each: down and to the right is 1."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    x_to_x, x_to_y, _, y_to_x, y_to_y = np.frombuffer(matrix, np.int32, 5).tolist() if matrix else (1, 0, 0, 0, 1)
+    down, across = (x_to_y, y_to_x) if (turned := abs(x_to_y) > abs(x_to_x)) else (y_to_y, x_to_x)
+    return turned, -1 if down < 0 else 1, -1 if across < 0 else 1
 
 
-def _frames(file: BinaryIO, count: int, rate: float, wanted: Sequence[int]) -> Iterator[Frame]:
-    """A few packets may give no frame, such as those before the first keyframe. The last frame then stands in."""
+def _shown(frame: Any) -> Frame:
+    clear, (turned, down, across) = any(part.is_alpha for part in frame.format.components), _orientation(frame)
+    pixels = frame.to_ndarray(format="rgba" if clear else "rgb24")
+    pixels = np.asarray(as_rgb(Image.fromarray(pixels))) if clear else pixels
+    return (pixels.swapaxes(0, 1) if turned else pixels)[::down, ::across]
+
+
+def _frames(file: BinaryIO, times: np.ndarray, wanted: Sequence[int]) -> Iterator[Frame]:
+    """A few packets may give no frame. The last one then stands in."""
     with opened_stream(file, "video") as stream:
-        decoded, number, frame = enumerate(_decoded(stream, count)), -1, None
+        decoded, number, frame = enumerate(_decoded(stream, len(times))), -1, None
         for target in wanted:
             while number < target and (following := next(decoded, None)):
                 number, frame = following
-            if problem := shortfall(target / rate, number / rate):
+            if problem := shortfall(times[target], times[number]):
                 raise MoejaxError(problem)
-            yield _upright(frame)
+            yield _shown(frame)
 
 
 def read_video(file: BinaryIO) -> Video:
     with opened_stream(file, "video") as stream:
-        require_duration(stated_seconds(stream))
+        if stream.disposition & av.stream.Disposition.attached_pic:
+            raise MoejaxError("it has no video stream, but only a cover")
         require_size(stream.codec_context.height or 1, stream.codec_context.width or 1)
-        count, rate = len(times := _times(stream)), _rate(stream, times)
+        rate = _even_rate(stream, times := _times(stream))
     with opened_stream(file, "video") as stream:
-        if (first := next(_decoded(stream, count), None)) is None:
+        if (first := next(_decoded(stream, len(times)), None)) is None:
             raise MoejaxError("none of its frames decodes")
         size = first.height, first.width * float(stream.sample_aspect_ratio or 1)
-        return Video(
-            count, rate, size[::-1] if round(first.rotation / 90) % 2 else size, partial(_frames, file, count, rate)
-        )
+        size = size[::-1] if _orientation(first)[0] else size
+    moments = (np.arange(round(times[-1] * _EVEN_RATE) + 1) + 0.5) / _EVEN_RATE
+    on_show = np.arange(len(times)) if rate else np.searchsorted(times, moments, "right") - 1
+    return Video(len(on_show), rate or _EVEN_RATE, size, lambda wanted: _frames(file, times, on_show[wanted].tolist()))

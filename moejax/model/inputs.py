@@ -38,7 +38,7 @@ class Tokens(NamedTuple):
     embeddings: Float[Array, "batch tokens hidden"] | None = None
     turns: Int[Array, "*axes batch tokens"] | None = None  # RoPE's positions
     deepstack: Float32[Array, "layers batch tokens hidden"] | None = None
-    overlay: Overlay | None = None  # in place of those three
+    overlay: Overlay | None = None  # which brings its own embeddings, turns and deepstack
 
 
 def is_traced(arrays: Any) -> bool:

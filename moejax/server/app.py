@@ -5,7 +5,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,7 +26,9 @@ from moejax.server.refusals import LARGEST_BODY, LARGEST_BODY_WITH_MEDIA, descri
 from moejax.server.service import QueueFull, Service
 from moejax.text import Tokenizer
 from moejax.text.message import MessageParser, opens_reasoning
+from moejax.text.placeholders import media_parts
 
+_DECODED_AT_ONCE = 2  # chats with media, since a small file may take a gigabyte to decode
 MakeChoice = Callable[[int, Reply], Choice]
 
 
@@ -118,10 +120,13 @@ def make_app(
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
     routes = APIRouter(prefix="/v1", dependencies=[Depends(permitted)])
 
+    decoding = asyncio.Semaphore(_DECODED_AT_ONCE)
+
     async def checked(body: Body, prompts: Sequence[Any], **settings: Any) -> list[Request]:
         service.require_room(1)  # before the work of tokenizing
         make = partial(make_request, service.reader, **body.settings(), **settings)
-        return await asyncio.to_thread(lambda: list(map(make, prompts)))
+        async with decoding if isinstance(body, ChatBody) and media_parts(prompts[0]) else nullcontext():
+            return await asyncio.to_thread(lambda: list(map(make, prompts)))
 
     async def answer(http: Http, body: Body, requests: list[Request], make_choice: MakeChoice) -> Response:
         chat = isinstance(body, ChatBody)

@@ -19,10 +19,10 @@ _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 
 
 def _inline(part: Any) -> Any:
-    if is_media(part):
-        raise MoejaxError(f"a part's type is text, {', '.join(_PARTS)}; not {part['type']!r}")
-    if not isinstance(part, dict) or (name := str(part.get("type"))) not in _PARTS:
+    if isinstance(part, dict) and isinstance(part.get("text"), str) and not is_media(part):
         return part
+    if (name := str(part.get("type")) if isinstance(part, dict) else "") not in _PARTS:
+        raise MoejaxError(f"a part has text, or its type is one of {', '.join(_PARTS)}; not {name or part!r:.60}")
     kind, key = _PARTS[name]
     text = given.get(key) if isinstance(given := part.get(name), dict) else given
     if not isinstance(text, str):

@@ -115,9 +115,9 @@ def test_an_mmproj_is_fetched_only_for_an_image(hub, tmp_path):
     moejax.load(folder := write_multimodal(tmp_path / "source")).save(tmp_path / "m.gguf")
     write_mmproj(tmp_path / "encoders", folder)
     (tmp_path / "a.png").write_bytes(image_file(picture(64, 96)))
-    hub.files = {"m-Q8_0.gguf": (tmp_path / "m.gguf").read_bytes(), "mmproj-m-Q8_0.gguf": b"x"}
+    hub.files = {"m-Q6_K.gguf": (tmp_path / "m.gguf").read_bytes(), "mmproj-m-Q8_0.gguf": b"x"}
     hub.files["mmproj-m-F16.gguf"] = (tmp_path / "encoders").read_bytes()
-    arguments = "generate", "owner/name:Q8_0", "--prompt", "hi", "--max-tokens", "1"
+    arguments = "generate", "owner/name:Q6_K", "--prompt", "hi", "--max-tokens", "1"
     for more, want in [([], []), (["--image", tmp_path / "a.png"], ["mmproj-m-F16.gguf"])]:
         assert (done := hub.run(*arguments, *more)).returncode == 0, done.stderr
         assert [path.name for path in (tmp_path / "hub").rglob("mmproj*")] == want

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from dataclasses import replace
 
 import gguf
@@ -167,6 +168,18 @@ def test_the_mmproj_that_a_model_came_from_is_never_rewritten(vl_folder, text_fi
     assert given.read_bytes() == before
 
 
+def test_files_that_were_replaced_are_not_mixed_up(vl, omni, text_file, tmp_path):
+    vl.save(path := tmp_path / "m.gguf")
+    untouched, prepared = moejax.load(path), moejax.load(path)
+    prepared.prepare(SEEN)
+    omni.save(path)
+    for lm in (untouched, prepared):
+        with pytest.raises(CheckpointError, match="has changed since the model was loaded"):
+            lm.logits(SEEN)
+    with pytest.warns(UserWarning, match="mmproj-m.gguf is not this model's"):
+        moejax.load(text_file).save(path)
+
+
 def test_settings_from_a_resaved_processor_and_ids_without_a_tokenizer(vl, vl_folder, tmp_path):
     folder = shutil.copytree(vl_folder, tmp_path / "folder", ignore=shutil.ignore_patterns("prep*", "tokenizer*"))
     videos = {"size": {"shortest_edge": 5000, "longest_edge": 9000}, "fps": 1, "max_frames": 6}
@@ -192,5 +205,7 @@ def test_a_damaged_encoder_is_named_and_leaves_text_alone(vl, vl_folder, tmp_pat
     change_tensors(folder := shutil.copytree(vl_folder, tmp_path / "folder"), {f"model.visual.{name}": values})
     lm = moejax.load(folder)
     assert (lm.logits("text") == vl.logits("text")).all()
+    with warnings.catch_warnings(action="ignore"):
+        lm.save(tmp_path / "still.gguf")
     with pytest.raises(CheckpointError, match=complaint):
         lm.logits(SEEN)

@@ -4,10 +4,11 @@ import struct
 import subprocess
 import sys
 import zlib
+from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from moejax import MoejaxError
 from moejax.media import containers, videos
@@ -42,6 +43,8 @@ def _half_hidden(channels):
     return image_file(np.uint8(stored)), np.uint8(np.where(hidden[..., None], 255, CLEAN[..., :channels] * np.ones(3)))
 
 
+# Turned, and with text for a resolution.
+ODD_EXIF = b"Exif\0\0II*\0" + struct.pack("<IH" + "HHII" * 2 + "I", 8, 2, 0x112, 3, 1, 6, 0x11A, 2, 3, 0x3237, 0)
 PALETTE = Image.fromarray(CLEAN).quantize(16)
 IMAGES = {
     "PNG": (image_file(CLEAN), CLEAN, 0),
@@ -50,6 +53,8 @@ IMAGES = {
     "turned JPEG": (_turned(6, np.rot90(CLEAN), "JPEG"), CLEAN, 1e-3),
     "mirrored PNG": (_turned(2, CLEAN[:, ::-1], "PNG"), CLEAN, 0),
     "turned TIFF": (image_file(np.ascontiguousarray(np.rot90(CLEAN, -1)), "TIFF", tiffinfo={0x0112: 8}), CLEAN, 0),
+    "odd EXIF": (image_file(np.ascontiguousarray(np.rot90(CLEAN)), exif=ODD_EXIF), CLEAN, 0),
+    "junk for EXIF": (image_file(CLEAN, exif=b"Exif\0\0no such thing"), CLEAN, 0),
     "alpha": (*_half_hidden(3), 0),
     "grey with alpha": (*_half_hidden(1), 0),
     "transparent GIF": (
@@ -79,6 +84,8 @@ def test_images(vl, name):
         lambda: video_file(FRAMES, format="webm", codec="libvpx-vp9"),
         lambda: video_file(FRAMES, format="matroska", codec="ffv1", pixels="bgr0"),
         lambda: video_file(FRAMES, format="mpegts"),
+        lambda: video_file(FRAMES, format="matroska", ticks=range(40_000, 40_025)),
+        lambda: video_file(FRAMES[:, :, ::-1], mirrored=True),
         *(
             lambda turns=turns: video_file(np.rot90(FRAMES, -turns, (1, 2)), rotation=90 * turns)
             for turns in (1, 2, -1)
@@ -89,6 +96,30 @@ def test_videos(vl, file):
     got, want = (vl.prepare(chat(video(each))) for each in (file(), FRAMES))
     assert got.input_ids.tolist() == want.input_ids.tolist()
     assert nmse(got.pixel_values_videos, want.pixel_values_videos) < 2e-3
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_pillows(vl, orientation):
+    data = _turned(orientation, CLEAN, "PNG")
+    want = np.asarray(ImageOps.exif_transpose(Image.open(BytesIO(data))))
+    assert nmse(*(vl.prepare(chat(image(each))).pixel_values for each in (data, want))) == 0
+
+
+def test_a_recording_whose_rate_varies_is_sampled_by_time(vl):
+    ticks = [*range(20), *range(30, 151, 30)]
+    steady = FRAMES[np.searchsorted(ticks, range(151), "right") - 1]
+    got, want = (vl.prepare(chat(part)) for part in (video(video_file(FRAMES, 30, ticks=ticks)), video(steady, 30)))
+    assert got.input_ids.tolist() == want.input_ids.tolist()
+    assert nmse(got.pixel_values_videos, want.pixel_values_videos) < 2e-3
+
+
+def test_a_capture_begins_at_its_first_keyframe_and_alpha_is_white(vl):
+    capture, hidden = video_file(FRAMES, format="mpegts"), np.pad(FRAMES, [(0, 0)] * 3 + [(0, 1)])
+    for data, clean in [
+        (capture[len(capture) // 188 // 5 * 188 :], FRAMES[10:]),
+        (video_file(hidden, format="mov", codec="qtrle", pixels="argb"), FRAMES | 255),
+    ]:
+        assert nmse(*(vl.prepare(chat(video(each))).pixel_values_videos for each in (data, clean))) < 2e-3
 
 
 def _stereo(rate):
@@ -105,6 +136,7 @@ SOUNDS = {
     "WAV": (lambda: audio(sound_file(sound(3))), 1e-5),
     "old tags": (lambda: audio(_with_latin_1_title(sound_file(sound(3)))), 1e-5),
     "from a pipe": (lambda: audio(b"RIFF\xff\xff\xff\xff" + sound_file(sound(3))[8:]), 1e-5),
+    "miscounted": (lambda: audio(b"RIFF" + struct.pack("<I", 96_200) + sound_file(sound(3))[8:]), 1e-5),
     "stereo": (lambda: audio(sound_file(_stereo(16_000))), 1e-5),
     "44.1 kHz": (lambda: audio(sound_file(_stereo(44_100), 44_100, codec="pcm_s24le")), 1e-3),
     "an array at 48 kHz": (lambda: audio(sound(3, 48_000), 48_000), 1e-3),
@@ -161,11 +193,16 @@ REFUSED = [
     (lambda: audio(_half(sound_file(sound(3)))), "cut short"),
     (lambda: audio(_half(sound_file(sound(3), 16_000, "flac", "flac"))), "cut short|does not decode"),
     (lambda: audio(sound(0.01)), "more than 12.5 ms"),
-    (lambda: audio(sound(1) * np.nan), "NaN"),
+    (lambda: audio(sound(1) * np.nan), "reach nan"),
+    (lambda: audio(sound(1) * 32768), "between -1 and 1"),
+    (lambda: audio(sound_file(np.zeros(999), 10**8)), "its sampling rate must be"),
+    (lambda: image(Image.new("La", (64, 64))), "does not decode"),
+    (lambda: image("~no one.png"), "No such file"),
+    (lambda: image("a\0"), "no NUL"),
     (lambda: audio(np.int16(sound(1) * 30_000)), "float .samples."),
     (lambda: {"type": "audio", "audio": sound(1)}, '"sampling_rate" must be a whole number'),
     (lambda: audio(np.zeros(3_601_000), 1000), "limit of 3,600 seconds"),
-    (lambda: audio(sound_file(np.zeros(3601), 1)), "limit of 3,600 seconds"),
+    (lambda: audio(sound_file(np.zeros(3_601_000), 1000, "flac", "flac")), "limit of 3,600 seconds"),
 ]
 
 
@@ -181,14 +218,20 @@ def test_half_an_mp3_is_a_warning_since_its_length_may_be_a_guess(omni):
         omni.prepare(chat(audio(_half(sound_file(sound(3), 16_000, "mp3", "libmp3lame")))))
 
 
+def test_sounds_that_were_joined_as_bytes(omni):
+    mono, stereo = (sound_file(each, 16_000, "mp3", "libmp3lame") for each in (sound(3), _stereo(16_000)))
+    with pytest.warns(UserWarning, match="do not decode, and are left out"):
+        frames = omni.prepare(chat(audio(mono + stereo + bytes(2000)))).feature_attention_mask.sum()
+    assert abs(frames - 600) < 25
+
+
 def test_limits_hold_where_a_header_gives_no_length(omni, monkeypatch):
     moving, heard = video_file(FRAMES, format="matroska"), sound_file(sound(3), 16_000, "matroska", "flac")
     monkeypatch.setattr(videos, "MOST_DECODED_PIXELS", FRAMES[..., 0].size - 1)
     with pytest.raises(MoejaxError, match="frames together"):
         omni.prepare(chat(video(moving)))
     monkeypatch.setattr(containers, "MOST_SECONDS", 2)
-    monkeypatch.setattr("moejax.media.videos.stated_seconds", lambda _: 0)
-    monkeypatch.setattr("moejax.media.sounds.stated_seconds", lambda _: 0)
+    monkeypatch.setattr("moejax.media.sounds._stated_seconds", lambda _: 0)
     for part in (video(moving), audio(heard)):
         with pytest.raises(MoejaxError, match="limit of 2 seconds"):
             omni.prepare(chat(part))

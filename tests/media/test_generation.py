@@ -1,5 +1,6 @@
 """Chunks, batches, decoding and reused prefixes each equal one whole pass."""
 
+import pickle
 from dataclasses import replace
 
 import jax
@@ -95,6 +96,11 @@ def test_traces_edits_and_statistics_know_the_modality(omni):
     assert trace.to_pandas().query("modality == 'audio'").token.nunique() == 13
     blind = omni.edit("expert_weights", lambda x, at: x * (at.modality != 1)[..., None]).trace(inputs)
     assert (blind.expert_weights.any(axis=(0, 2)) == (want != 1)).all()
+
+
+def test_traces_of_one_prompt_can_be_pickled_and_subtracted(omni):
+    first, second = (omni.trace(chat(TALL)) for _ in range(2))
+    assert not jax.tree.map(np.not_equal, first, pickle.loads(pickle.dumps(second))).logprobs.any()
 
 
 def test_routing_is_drawn_over_the_picture(omni):

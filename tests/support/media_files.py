@@ -39,15 +39,22 @@ def sound_file(channels, rate=16_000, format="wav", codec="pcm_s16le"):
     return file.getvalue()
 
 
-def video_file(frames, rate=10, format="mp4", codec="libx264", pixels="yuv444p", rotation=0):
+def video_file(
+    frames, rate=10, format="mp4", codec="libx264", pixels="yuv444p", rotation=0, mirrored=False, ticks=None
+):
+    """`ticks` are the frames' times, in steps of the rate."""
     with av.open(file := BytesIO(), "w", format) as container:
-        stream = container.add_stream(codec, rate, options={"crf": "4"} if codec != "ffv1" else {})
+        stream = container.add_stream(
+            codec, rate, options={"crf": "4", "g": "10", "sc_threshold": "0"} if codec.startswith("lib") else {}
+        )
         coder = stream.codec_context
         coder.height, coder.width, coder.pix_fmt = *frames.shape[1:3], pixels
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
+        for values, tick in zip(frames, ticks or range(len(frames)), strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(values), ("rgb24", "rgba")[values.shape[-1] - 3])
+            frame.pts = tick
+            container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return file.getvalue()
 
