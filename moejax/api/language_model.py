@@ -77,7 +77,11 @@ class LanguageModel:
     _files: frozenset[Path] = frozenset()
     _prunings: tuple[list[np.ndarray], ...] = ()  # for each model that this was pruned from, which experts are left
     history: History | None = None  # of the fine-tuning that made it
-    _encoders: Encoders = field(default_factory=lambda: Encoders(EncoderFiles(), None, None, None))
+    _encoders: Encoders = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self._encoders is None:
+            object.__setattr__(self, "_encoders", Encoders(EncoderFiles(), None, self.model.setup))
 
     def tree_flatten(self) -> tuple[tuple[Decoder], Any]:
         return (self.model,), _Same([getattr(self, each.name) for each in fields(self)[1:]])

@@ -79,7 +79,7 @@ def load(
         _end_ids=checkpoint.end_ids,
         _metadata=checkpoint.metadata,
         _files=frozenset(checkpoint.files),
-        _encoders=Encoders(encoders, load_tokenizer, site.kernels.target.device, site.dtype),
+        _encoders=Encoders(encoders, load_tokenizer, model.setup),
     )
     return lm.route(experts_per_token)
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float32, Float64
 
 from moejax.jax_settings import numpy_rules
-from moejax.media.blocks import MLP, Block, Part, Tiles, Weights, product
+from moejax.media.blocks import MLP, Block, Numerics, Part, Tiles, Weights, product
 from moejax.media.config import CONVOLUTIONS, AudioConfig
 
 
@@ -54,10 +54,11 @@ def _projected(head: MLP, x: Tiles, dtype: Any) -> Array:
 
 
 class AudioEncoder(nnx.Module):
-    def __init__(self, config: AudioConfig, weights: Weights, dtype: Any) -> None:
-        self.config, self.dtype, self.convolutions = config, dtype, Convolutions(weights, dtype)
+    def __init__(self, config: AudioConfig, weights: Weights, numerics: Numerics) -> None:
+        self.config, self.dtype = config, numerics.dtype
+        self.convolutions = Convolutions(weights, self.dtype)
         names = (f"a.blk.{layer}" for layer in range(config.layer_count))
-        self.blocks = nnx.List([Block(config, weights, name, dtype, tanh_gelu=False) for name in names])
+        self.blocks = nnx.List([Block(config, weights, name, numerics, tanh_gelu=False) for name in names])
         self.head = MLP(weights, ("a.post_ln", "mm.a.mlp.1", "mm.a.mlp.2"), config.norm_epsilon)
 
     def __call__(self, spectrogram: Float32[np.ndarray, "bins frames"]) -> Float32[np.ndarray, "1 tokens hidden"]:

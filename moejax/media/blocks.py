@@ -5,6 +5,7 @@ its own, and does no work for the rest.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
@@ -14,11 +15,25 @@ from jax import Array, lax
 from jaxtyping import Float, Float32, Int32
 
 from moejax.jax_settings import numpy_rules
+from moejax.kernels import Kernels, KeysAndValues, attention
+from moejax.kernels.attention.cpu import takes_heads_of
 from moejax.kernels.formulas import rotate
 from moejax.media.config import EncoderConfig
 
 Weights = Mapping[str, Array]  # by the names in `config.shapes`
 Tiles = Float32[Array, "tiles rows width"]
+
+
+@dataclass(frozen=True)
+class Numerics:
+    kernels: Kernels  # for attention
+    dtype: Any  # of what enters a product
+
+    @classmethod
+    def beside(cls, kernels: Kernels, dtype: Any, config: EncoderConfig) -> Self:
+        """From the decoder's. An accelerator's kernels are made for a few heads to a key, and for other sizes."""
+        fits = kernels.backend == "cpu" and takes_heads_of(config.width // config.head_count)
+        return cls(kernels if fits else Kernels("reference", kernels.target), dtype)
 
 
 def product(subscripts: str, left: Array, right: Array) -> Float32[Array, "..."]:
@@ -29,18 +44,24 @@ def product(subscripts: str, left: Array, right: Array) -> Float32[Array, "..."]
     )
 
 
-def over_live_tiles(function: Callable[..., Any], count: Int32[Array, ""], *arrays: Any) -> Any:
-    """`function` of each tile that has any of the first `count` rows. The other tiles give zeros."""
+def through_live_tiles(function: Callable[..., Any], carried: Any, count: Int32[Array, ""], *arrays: Any) -> Any:
+    """`lax.scan` over each tile that has any of the first `count` rows. The other tiles give zeros."""
     tiles, rows = jax.tree.leaves(arrays)[0].shape[:2]
 
-    def of_tile(index: Any) -> Any:
-        return function(*jax.tree.map(lambda array: array[index], arrays))
+    def of_tile(index: Any, carried: Any) -> Any:
+        return function(carried, *jax.tree.map(lambda array: array[index], arrays))
 
-    def fill(index: Array, results: Any) -> Any:
-        return jax.tree.map(lambda whole, tile: whole.at[index].set(tile), results, of_tile(index))
+    def fill(index: Array, state: Any) -> Any:
+        carried, own = of_tile(index, state[0])
+        return carried, jax.tree.map(lambda whole, tile: whole.at[index].set(tile), state[1], own)
 
-    zeros = jax.tree.map(lambda like: jnp.zeros((tiles, *like.shape), like.dtype), jax.eval_shape(of_tile, 0))
-    return lax.fori_loop(0, -(-count // rows), fill, zeros)
+    like = jax.eval_shape(of_tile, 0, carried)[1]
+    zeros = jax.tree.map(lambda tile: jnp.zeros((tiles, *tile.shape), tile.dtype), like)
+    return lax.fori_loop(0, -(-count // rows), fill, (carried, zeros))[1]
+
+
+def over_live_tiles(function: Callable[..., Any], count: Int32[Array, ""], *arrays: Any) -> Any:
+    return through_live_tiles(lambda _, *tiles: (None, function(*tiles)), None, count, *arrays)
 
 
 class Part(nnx.Module):
@@ -82,32 +103,20 @@ class MLP(Part):
 
 
 def _attend(
-    queries: Float[Array, "heads rows head"],
-    keys: Float[Array, "tiles heads rows head"],
-    values: Float[Array, "tiles heads rows head"],
-    count: Int32[Array, ""],
-) -> Float32[Array, "heads rows head"]:
-    """To the first `count` keys, with a running softmax."""
-    rows = keys.shape[2]
-
-    def absorb(tile: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, result = state
-        scores = jnp.where(
-            tile * rows + jnp.arange(rows) < count, product("hqd,hkd->hqk", queries, keys[tile]), -jnp.inf
-        )
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        shares, keep = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        mixed = product("hqk,hkd->hqd", shares.astype(values.dtype), values[tile])
-        return new_peak, total * keep + shares.sum(axis=-1, keepdims=True), result * keep + mixed
-
-    result = jnp.zeros(queries.shape, jnp.float32)
-    _, total, result = lax.fori_loop(0, -(-count // rows), absorb, (result[..., :1] - jnp.inf, result[..., :1], result))
-    return result / total
+    kernels: Kernels, queries: Float[Array, "rows heads head"], seen: KeysAndValues, count: Int32[Array, ""]
+) -> tuple[Float32[Array, "rows heads head"], KeysAndValues]:
+    """To the first `count` keys. Causal attention does that for the last of them, so all rows pass as its heads."""
+    (rows, heads, head), last = queries.shape, jnp.reshape(count - 1, 1)
+    keys, values = (part[:, None, :, last[0]] for part in seen)  # written again where they are
+    firsts = jnp.zeros((1, 1), jnp.int32)  # without which a CPU would share out the keys, as for decoding
+    grouped = queries.swapaxes(0, 1).reshape(1, 1, -1, head)
+    result, seen = attention(kernels, grouped, keys, values, seen, last, last + 1, head**-0.5, firsts=firsts)
+    return result.reshape(heads, rows, head).swapaxes(0, 1), seen
 
 
 class Block(Part):
-    def __init__(self, config: EncoderConfig, weights: Weights, name: str, dtype: Any, tanh_gelu: bool) -> None:
-        self.head_count, self.dtype = config.head_count, dtype
+    def __init__(self, config: EncoderConfig, weights: Weights, name: str, numerics: Numerics, tanh_gelu: bool) -> None:
+        self.head_count, self.numerics = config.head_count, numerics
         self.norm = LayerNorm(weights, f"{name}.ln1", config.norm_epsilon)
         parts = (f"{name}.attn_{part}" for part in ("qkv", "q", "k", "v"))
         self.projections = nnx.List([Linear(weights, part) for part in parts if f"{part}.weight" in weights])
@@ -121,17 +130,19 @@ class Block(Part):
         queries, keys, values = jnp.unstack(joined.reshape(len(x), 3, self.head_count, -1), axis=1)
         if rotation:
             queries, keys = rotate(queries, *rotation), rotate(keys, *rotation)
-        return [part.swapaxes(0, 1).astype(self.dtype) for part in (queries * queries.shape[-1] ** -0.5, keys, values)]
+        return [part.astype(self.numerics.dtype) for part in (queries, keys, values)]
 
     @jax.jit
     @numpy_rules()
     def __call__(self, x: Tiles, count: Int32[Array, ""], rotation: tuple[Array, Array] | None = None) -> Tiles:
         """Each of the first `count` rows sees all of those."""
-        own = self.cast(self.dtype)
-        queries, keys, values = over_live_tiles(own._heads, count, x, rotation)
+        own = self.cast(self.numerics.dtype)
+        queries, *others = over_live_tiles(own._heads, count, x, rotation)
 
-        def finish(x: Array, queries: Array) -> Array:
-            x += own.output(_attend(queries, keys, values, count).swapaxes(0, 1).reshape(x.shape))
-            return x + own.mlp(x)
+        def finish(seen: KeysAndValues, x: Array, queries: Array) -> tuple[KeysAndValues, Array]:
+            mixed, seen = _attend(self.numerics.kernels, queries, seen, count)
+            x += own.output(mixed.reshape(x.shape))
+            return seen, x + own.mlp(x)
 
-        return over_live_tiles(finish, count, x, queries)
+        seen = KeysAndValues._make(lax.collapse(part, 0, 2).swapaxes(0, 1)[None] for part in others)
+        return through_live_tiles(finish, seen, count, x, queries)

@@ -11,7 +11,11 @@ from jaxtyping import Float32
 
 from moejax.errors import MoejaxError
 from moejax.kernels.memory import require_memory
+from moejax.media.audio import AudioEncoder
+from moejax.media.blocks import Numerics
 from moejax.media.config import AudioConfig, VisionConfig
+from moejax.media.vision import VisionEncoder
+from moejax.model.parts import Setup
 from moejax.text import Tokenizer
 from moejax.text.placeholders import MARKERS
 
@@ -43,8 +47,9 @@ class Source(Protocol):
 class Encoders:
     """All views of a model share these. On a mesh, each process runs them on its own first device."""
 
-    def __init__(self, source: Source, tokenizer: Callable[[], Tokenizer] | None, device: Any, dtype: Any) -> None:
-        self.source, self._tokenizer, self._device, self._dtype = source, tokenizer, device, dtype
+    def __init__(self, source: Source, tokenizer: Callable[[], Tokenizer] | None, setup: Setup) -> None:
+        self.source, self._tokenizer, self._kernels = source, tokenizer, setup.kernels
+        self._device, self._dtype = setup.partition.device, setup.dtype
         self._modules: dict[str, Any] = {}
         self._features: dict[bytes, np.ndarray] = {}  # oldest first
         self._loading, self._encoding = threading.Lock(), threading.Lock()
@@ -80,14 +85,12 @@ class Encoders:
 
     def module(self, kind: str) -> Any:
         """For an "image", a "video" or "audio"."""
-        from moejax.media.audio import AudioEncoder
-        from moejax.media.vision import VisionEncoder
-
         sense, build = ("audio", AudioEncoder) if kind == "audio" else ("vision", VisionEncoder)
         with self._loading:
             if sense not in self._modules:
                 config = self.source.config(sense)
-                self._modules[sense] = _untraced(lambda: build(config, self._read(config), self._dtype))
+                numerics = Numerics.beside(self._kernels, self._dtype, config)
+                self._modules[sense] = _untraced(lambda: build(config, self._read(config), numerics))
         return self._modules[sense]
 
     def features(self, piece: Piece) -> Float32[np.ndarray, "depths tokens hidden"]:

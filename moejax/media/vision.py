@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float32, Shaped
 
 from moejax.jax_settings import numpy_rules
-from moejax.media.blocks import MLP, Block, Part, Tiles, Weights, over_live_tiles, product
+from moejax.media.blocks import MLP, Block, Numerics, Part, Tiles, Weights, over_live_tiles, product
 from moejax.media.config import VisionConfig
 from moejax.media.patches import normalised, patch_places
 
@@ -60,10 +60,11 @@ def _merged(merger: MLP, x: Tiles, count: Array, dtype: Any) -> Array:
 
 
 class VisionEncoder(nnx.Module):
-    def __init__(self, config: VisionConfig, weights: Weights, dtype: Any) -> None:
-        self.config, self.dtype, self.embedding = config, dtype, PatchEmbedding(config, weights, dtype)
+    def __init__(self, config: VisionConfig, weights: Weights, numerics: Numerics) -> None:
+        self.config, self.dtype = config, numerics.dtype
+        self.embedding = PatchEmbedding(config, weights, self.dtype)
         names = (f"v.blk.{layer}" for layer in range(config.layer_count))
-        self.blocks = nnx.List([Block(config, weights, name, dtype, tanh_gelu=True) for name in names])
+        self.blocks = nnx.List([Block(config, weights, name, numerics, tanh_gelu=True) for name in names])
         self.mergers = nnx.List([MLP(weights, names, config.norm_epsilon) for names in config.mergers])
 
     def _tiled(self, rows: np.ndarray) -> np.ndarray:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax.media.blocks import Block
+from moejax.kernels import Kernels
+from moejax.media.blocks import Block, Numerics
 from moejax.media.config import VisionConfig
 from tests.support.compiling import compilations
 from tests.support.media_files import audio, chat, film, image, picture, sound, video
@@ -61,11 +62,11 @@ def test_new_sizes_seldom_compile(omni):
 
 
 @pytest.mark.slow
-def test_a_full_size_blocks_memory_is_linear_in_the_patches():
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_full_size_blocks_memory_is_linear_in_the_patches(backend):
     config = VisionConfig(layer_count=1, width=1152, head_count=16, mlp_width=4304, output_size=8, norm_epsilon=1e-6)
-    block = Block(
-        config, {n: jnp.zeros(s) for n, s in config.shapes.items() if "blk" in n}, "v.blk.0", jnp.float32, True
-    )
+    weights = {name: jnp.zeros(shape) for name, shape in config.shapes.items() if "blk" in name}
+    block = Block(config, weights, "v.blk.0", Numerics(Kernels(backend), jnp.float32), tanh_gelu=True)
 
     def scratch(patches):
         x, turns = (jax.ShapeDtypeStruct((patches // 256, 256, *rest), jnp.float32) for rest in ([1152], [1, 36]))
@@ -76,11 +77,13 @@ def test_a_full_size_blocks_memory_is_linear_in_the_patches():
             .temp_size_in_bytes
         )
 
-    assert scratch(65_536) < 4.1 * scratch(16_384) < 4.1 * 16_384 * 1152 * 4 * 5
+    assert scratch(65_536) < 4.1 * scratch(16_384) < 4.1 * 16_384 * 1152 * 4 * 8
 
 
 @pytest.mark.slow
-def test_bfloat16(omni, omni_folder):
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-11), ("bfloat16", 1e-3)])
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_backends_and_types(omni, omni_folder, backend, dtype, limit):
     parts = image(picture(300, 500)), audio(sound(2))
-    got = features(moejax.load(omni_folder, dtype="bfloat16"), *parts)
-    assert 0 < max(map(nmse, got, features(omni, *parts))) < 1e-3
+    got = features(moejax.load(omni_folder, backend=backend, dtype=dtype), *parts)
+    assert max(map(nmse, got, features(omni, *parts))) < limit

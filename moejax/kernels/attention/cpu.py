@@ -9,9 +9,12 @@ from moejax.kernels.dispatch import Target
 _WIDEST_HEAD = 256  # kWidestHead in native/loops.h
 
 
+def takes_heads_of(size: int) -> bool:
+    return size % 8 == 0 and size <= _WIDEST_HEAD
+
+
 def decline(target: Target, queries: Array, keys: Array, values: Array, cache: KeysAndValues, *_: object) -> str | None:
-    head = queries.shape[-1]
-    if head % 8 or head > _WIDEST_HEAD:
+    if not takes_heads_of(head := queries.shape[-1]):
         return f"the head size is {head}, not a multiple of 8 up to {_WIDEST_HEAD}"
     if cache.keys.dtype not in (jnp.float32, jnp.bfloat16):
         return f"the cache is {cache.keys.dtype}, not float32 or bfloat16"
