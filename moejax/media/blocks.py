@@ -32,8 +32,10 @@ class Numerics:
     @classmethod
     def beside(cls, kernels: Kernels, dtype: Any, config: EncoderConfig) -> Self:
         """From the decoder's. An accelerator's kernels are made for a few heads to a key, and for other sizes."""
-        fits = kernels.backend == "cpu" and takes_heads_of(config.width // config.head_count)
-        return cls(kernels if fits else Kernels("reference", kernels.target), dtype)
+        if kernels.backend == "cpu" and takes_heads_of(config.width // config.head_count):
+            return cls(kernels, dtype)
+        kernels.record("encoder_attention", "reference")
+        return cls(Kernels("reference", kernels.target), dtype)
 
 
 def product(subscripts: str, left: Array, right: Array) -> Float32[Array, "..."]:

@@ -106,6 +106,6 @@ class Encoders:
 
 
 def _untraced(function: Callable[[], Any]) -> Any:
-    """Under a user's `jit` the encoders still run, and their features are constants."""
-    with jax.core.eval_context():
+    """Under a user's `jit` or mesh the encoders still run, on their own device, and their features are constants."""
+    with jax.core.eval_context(), jax.set_mesh(None):
         return function()

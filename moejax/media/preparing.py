@@ -42,6 +42,8 @@ class _Gathering:
 
     def write(self, text: str) -> None:
         self._ids += self._encode(text)
+        if len(self._ids) > self._limit:
+            raise ContextError(f"the prompt has more tokens than the context of {self._limit:,}")
 
     def _pad(self, kind: str, count: int) -> None:
         self._ids += [self._encoders.token_id(kind)] * count

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from moejax.kernels import KeysAndValues, attention
+from moejax.kernels.native.library import instruction_sets, library
 from tests.support.weights import nmse
 
 SCALE = 0.11
@@ -50,6 +51,16 @@ def test_matches_a_loop_whatever_lies_in_the_padding(rng, kernels, heads, key_he
         if stop > start:
             want = by_loop(queries[b, : stop - start], *truth[:, b], start)
             assert nmse(got[b, : stop - start], want) < (1e-4 if kernels.backend in ("gpu", "tpu") else 1e-11)
+
+
+@pytest.mark.parametrize("kernels", ["reference", *instruction_sets(library())], indirect=True)
+@pytest.mark.parametrize("count", [3, 128, 200, 203])
+def test_an_encoders_rows_as_the_heads_of_one_token(rng, kernels, count):
+    """Its float32 keys are read in place."""
+    truth, queries = rng.standard_normal((2, count, 2, 72), np.float32), rng.standard_normal((1, 140, 72), np.float32)
+    cache, last = KeysAndValues(*jnp.asarray(truth).swapaxes(1, 2)[:, None]), np.int32([count - 1])
+    got, _ = attention(kernels, queries[None], *truth[:, None, -1:], cache, last, last + 1, SCALE)
+    assert nmse(got[0], by_loop(queries, *truth, count - 1)) < 1e-11
 
 
 @pytest.mark.parametrize("size", [128, pytest.param(256, marks=pytest.mark.exhaustive)])

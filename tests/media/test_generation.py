@@ -116,6 +116,15 @@ def test_routing_is_drawn_over_the_picture(omni):
 
 
 @pytest.mark.slow
+def test_under_the_users_settings_and_mesh(omni, omni_folder):
+    lm, messages = moejax.load(omni_folder, mesh={"expert": 2}), chat(TALL, audio(sound(1)))
+    strict = jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict")
+    with jax.set_mesh(lm.mesh), jax.enable_x64(), strict[0], strict[1]:
+        got = lm.generate(messages, **GREEDY)
+    np.testing.assert_allclose(got.logprobs, omni.generate(messages, **GREEDY).logprobs, atol=2e-5)
+
+
+@pytest.mark.slow
 def test_under_jit_and_grad_the_features_are_constants(omni_folder):
     lm = moejax.load(omni_folder)
     inputs = lm.prepare(chat(TALL, audio(sound(1))))

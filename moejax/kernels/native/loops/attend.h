@@ -78,8 +78,15 @@ void attend_lanes(const QueryBlock& block, int first_query, int count) {
   const int begin = larger(block.first_key, int{firsts[0][0]});
   for (int first = begin; first < stop; first += kBlockKeys) {
     const int keys = smaller(kBlockKeys, stop - first);
-    widen_cache(block, block.keys, first, keys, rows);
-    multiply_queries<Vectors, Width>(rows, kCacheRowStride, Width, keys, size / Width, queries, nullptr, scores,
+    // Rows that need no widening or padding are read where they are, unless their stride would crowd a few cache sets.
+    const bool in_place = Vectors > 1 && block.storage == Storage::kFloat32 && keys % kRowMultiple == 0 && size % 32;
+    const int stride = in_place ? size : kCacheRowStride;
+    const auto rows_of = [&](const void* cache) -> const float* {
+      if (in_place) return static_cast<const float*>(cache) + int64_t{first} * size;
+      widen_cache(block, cache, first, keys, rows);
+      return rows;
+    };
+    multiply_queries<Vectors, Width>(rows_of(block.keys), stride, Width, keys, size / Width, queries, nullptr, scores,
                                      block_after(block.keys, first));
     for (int v = 0; v < Vectors; ++v) {
       // For the softmax, a query's lanes are Width keys.
@@ -100,8 +107,7 @@ void attend_lanes(const QueryBlock& block, int first_query, int count) {
       total[v] = total[v] * keep[v] + reduce_runs<Width>(sum, kAdd);
       largest[v] = peak;
     }
-    widen_cache(block, block.values, first, keys, rows);
-    multiply_queries<Vectors, Width>(rows, Width, kCacheRowStride, size / Width, keys, scores,
+    multiply_queries<Vectors, Width>(rows_of(block.values), Width, stride, size / Width, keys, scores,
                                      first > begin ? keep : nullptr, results, block_after(block.values, first));
   }
 
