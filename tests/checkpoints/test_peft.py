@@ -53,7 +53,7 @@ def test_an_adapter_on_every_matrix_comes_back(tmp_path, variant, mesh):
 
 def test_factors_in_any_memory_order_are_saved_by_their_rows(source, tmp_path):
     lm, adapter = with_random_adapter(moejax.load(source))
-    write_peft(tmp_path / "out", lm.config, adapter)
+    write_peft(tmp_path / "out", lm.config, adapter, encoders=None)
     saved, query, down = load_file(tmp_path / "out/adapter_model.safetensors"), adapter[0, "query"], adapter[1, "down"]
     assert not query.a.flags.c_contiguous
     np.testing.assert_array_equal(saved[f"{QUERY}.lora_A.weight"], query.a)
