@@ -57,8 +57,9 @@ def _stats(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
         bench.stats = ExpertStats(tuple(arrays.pop("layers").tolist()), int(arrays.pop("tokens")), **arrays)
         return {}
     bench.stats = expert_stats(bench.lm, bench.text(step.data), context=step.context, chunks=step.chunks)
+    arrays = {name: value for name, value in vars(bench.stats).items() if name != "by_modality"}  # it is all text
     with replacing(path) as file:
-        np.savez_compressed(file, **asdict(bench.stats))
+        np.savez_compressed(file, **arrays)
     save_plot(task.folder / "stats.png", bench.stats.plot)
     return bench.stats.summary()
 
