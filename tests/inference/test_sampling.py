@@ -88,7 +88,7 @@ def test_bad_settings_are_named(name, value):
         Sampling(**{name: value})
 
 
-@pytest.mark.parametrize("vocabulary", [3, 200, pytest.param(9001, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("vocabulary", [3, 200, pytest.param(9001, marks=pytest.mark.exhaustive)])
 def test_a_gpu_draws_the_same_tokens_without_sorting(rng, vocabulary):
     """The other way is held to the distribution above."""
     rows = 96

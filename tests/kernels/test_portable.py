@@ -56,7 +56,7 @@ def test_an_expert_layers_gradient_holds_few_decoded_experts(layout):
     assert size < 256 * MB  # decoded, the layer has 2,416
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_decoding_48_layers_in_one_program_holds_few_decoded_matrices():
     print(size := temporary_bytes(*on_the_reference("step", 1, layers=48)))
     assert size < 256 * MB

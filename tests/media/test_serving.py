@@ -94,7 +94,7 @@ def test_media_that_wait_are_limited(client, monkeypatch):
     assert ask(client, "text").choices
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_across_two_hosts(omni, omni_folder):
     with by_command(omni_folder, "--context", 128, "--slots", 2, processes=2) as (client, processes):
         got = ask(client, by_url("image", FILES["image"]), HEARD, n=2)

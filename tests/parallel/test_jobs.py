@@ -163,7 +163,7 @@ def test_when_one_is_killed_the_other_says_so(packed_file, victim):
     assert "Traceback" not in errors
 
 
-@slow
+@pytest.mark.exhaustive
 def test_a_chat_waits_for_a_person_but_not_for_a_frozen_process(packed_file):
     command = ["-m", "moejax", "chat", packed_file, "--max-tokens", 2, "--timeout", 20]
     with jobs.started(command, command) as processes:

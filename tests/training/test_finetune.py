@@ -148,7 +148,7 @@ moejax.finetune(moejax.init(SMALL), IDS, steps=6, checkpoint_dir=sys.argv[1], ch
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_killed_while_saving_resumes_from_the_last_whole_checkpoint_on_another_mesh(tmp_path):
     assert subprocess.run([sys.executable, "-c", _KILLED_WHILE_SAVING, tmp_path]).returncode == -signal.SIGKILL
     assert len(list(tmp_path.glob("step_4.partial-*"))) == 1
