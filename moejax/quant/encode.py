@@ -74,28 +74,27 @@ def _round_q8_0(values: Float32[Array, "blocks 32"]) -> tuple[Array, ...]:
     return data, *(jnp.square(each).sum()[None] for each in (misses, values))
 
 
-def _encode_tile(block_format: BlockFormat, values: Array, importance: Array) -> tuple[Array, ...]:
-    if block_format.name == "Q8_0":
+def _encode_tile(block_format: BlockFormat, values: Array, importance: Array | None) -> tuple[Array, ...]:
+    if block_format.name not in EFFORTS:
         return _round_q8_0(values)
-    found = search(block_format, values, importance)
+    found = search(block_format, values, kept(jnp.ones_like(values)) if importance is None else importance)
     return pack(block_format, found.bits), found.error, found.energy
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=KEEPING)
 @numpy_rules()
-def encode_tiles(
+def _encode_tiles(
     block_format: BlockFormat,
     values: Float32[Array, "tiles blocks weights"],
-    importance: Float32[Array, "tiles blocks weights"],
+    importance: Float32[Array, "tiles blocks weights"] | None,
     count: Int32[Array, ""],
 ) -> tuple[UInt8[Array, "tiles blocks bytes"], Float32[Array, " 2"]]:
     """Only the first `count` tiles are read."""
 
     def step(tile: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        data, *sums = _encode_tile(block_format, values[tile], importance[tile])
-        return lax.dynamic_update_index_in_dim(state[0], kept(data), tile, 0), state[1] + jnp.stack(kept(sums)).sum(
-            axis=1
-        )
+        data, *sums = _encode_tile(block_format, values[tile], None if importance is None else importance[tile])
+        totals = state[1] + jnp.stack(kept(sums)).sum(axis=1)
+        return lax.dynamic_update_index_in_dim(state[0], kept(data), tile, 0), totals
 
     empty = jnp.zeros((*values.shape[:2], block_format.block_bytes), jnp.uint8)
     return lax.fori_loop(0, count, step, (empty, jnp.zeros(2, jnp.float32)))
@@ -109,8 +108,17 @@ def encode_traced(values: Float32[Array, "rows columns"], block_format: BlockFor
     """`encode` inside someone else's program, whose compiler may break a tie between two roundings the other way."""
     tile, size = _tile_and_room()[0], block_format.block_size
     tiles = jnp.pad(values.ravel(), (0, -values.size % tile)).reshape(-1, tile // size, size)
-    data = lax.map(lambda each: _encode_tile(block_format, each, kept(jnp.ones_like(each)))[0], tiles)
+    data = lax.map(lambda each: _encode_tile(block_format, each, None)[0], tiles)
     return lax.collapse(data, 0, 2)[: values.size // size].reshape(len(values), -1)
+
+
+def _as_tiles(pattern: np.ndarray, size: int, block_size: int) -> Float32[np.ndarray, "tiles blocks weights"]:
+    """Repeats the pattern for `size` weights, and ends the last tile with zeros. The tiles after it are not touched."""
+    tile, room = _tile_and_room()
+    flat, whole = aligned_empty((room * tile,), np.float32), size - size % len(pattern)
+    flat[:whole].reshape(-1, len(pattern))[:] = pattern
+    flat[whole:size], flat[size : size + -size % tile] = pattern[: size - whole], 0
+    return flat.reshape(room, -1, block_size)
 
 
 def encode(
@@ -119,17 +127,13 @@ def encode(
     importance: Float[np.ndarray, " columns"] | None = None,
 ) -> Encoded:
     """The bytes that a GGUF file would hold. Each block is searched alone, and always by the same program."""
-    tile, room = _tile_and_room()
-    flat, columns, parts, sums = values.reshape(-1), values.shape[-1], [], np.zeros(2)
-    row = np.ones(columns, np.float32) if importance is None else importance.astype(np.float32)
+    (tile, room), block_size = _tile_and_room(), block_format.block_size
+    flat, parts, sums = values.reshape(-1), [], np.zeros(2)
+    row = np.ones(values.shape[-1], np.float32) if importance is None else importance.astype(np.float32)
     for start in range(0, len(flat), tile * room):
-        size = min(tile * room, len(flat) - start)
-        count, operands = math.ceil(size / tile), aligned_empty((2, tile * room), np.float32)
-        whole = size // columns * columns
-        operands[0, :size], operands[:, size : count * tile] = flat[start : start + size], 0
-        operands[1, :whole].reshape(-1, columns)[:] = turned = np.roll(row, -start)
-        operands[1, whole:size] = turned[: size - whole]
-        data, found = encode_tiles(block_format, *operands.reshape(2, room, -1, block_format.block_size), count)
-        parts.append(np.asarray(data).reshape(-1, block_format.block_bytes)[: size // block_format.block_size])
+        size = len(piece := flat[start : start + tile * room])
+        weighting = _as_tiles(np.roll(row, -start), size, block_size) if block_format.name in EFFORTS else None
+        data, found = _encode_tiles(block_format, _as_tiles(piece, size, block_size), weighting, math.ceil(size / tile))
+        parts.append(np.asarray(data).reshape(-1, block_format.block_bytes)[: size // block_size])
         sums += np.asarray(found)
     return Encoded(np.concatenate(parts).reshape(*values.shape[:-1], -1), *sums.tolist())
