@@ -15,7 +15,7 @@ from moejax.inference.survey import survey_kernels
 from moejax.kernels import BACKENDS, Kernels
 from moejax.kernels.check.self_check import SelfCheck
 from moejax.kernels.dispatch import Target, devices_for, first_local
-from moejax.model import Decoder
+from moejax.model import Decoder, ModelConfig
 from moejax.model.outline import Outline
 from moejax.model.weights import SLOTS, WeightName
 from moejax.parallel import MeshPartition, Part, Partition, Splits
@@ -24,6 +24,16 @@ from moejax.parallel.mesh import EXPERT, make_mesh
 from moejax.parallel.placement import expert_slots
 
 _ADVICE = "try a smaller quantization, or more devices on the mesh's expert axis"
+
+
+def _slots_by_layer(config: ModelConfig, placement: Any, devices: int) -> dict[int | None, Any]:
+    if not config.expert_counts:
+        table: Any = expert_slots(placement, len(config.sparse_layers), config.expert_count, devices)
+    elif placement is None:
+        table = [expert_slots(None, 1, count, devices)[0] for count in config.expert_counts]
+    else:
+        raise MoejaxError("a placement needs as many experts in every layer")
+    return dict(zip(config.sparse_layers, table, strict=True))
 
 
 @dataclass(frozen=True)
@@ -75,23 +85,14 @@ class Site:
     ) -> Decoder:
         """A tensor at a time, and of each only what this process's devices hold."""
         config, partition, backend = outline.config, self.partition(outline), self.kernels.backend
-        slots: dict[int | None, Any] = {}
-        if self.mesh is not None:
-            devices = partition.splits.devices
-            table: Any = expert_slots(placement, len(config.sparse_layers), config.expert_count, devices)
-            if config.expert_counts and placement is not None:
-                raise MoejaxError("a placement needs as many experts in every layer")
-            if config.expert_counts:
-                table = [expert_slots(None, 1, count, devices)[0] for count in config.expert_counts]
-            slots = dict(zip(config.sparse_layers, table, strict=True))
-        elif placement is not None:
+        if self.mesh is None and placement is not None:
             raise MoejaxError("a placement needs a mesh")
+        slots = {} if self.mesh is None else _slots_by_layer(config, placement, partition.splits.devices)
         sizes = outline.weight_bytes(backend, partition.splits)
         cache = outline.cache_bytes(backend, partition.splits, 1, context or 0, self.dtype)
         total = sum(sizes.values())
-        partition.require_memory(
-            total + max(cache, *sizes.values()), what, _ADVICE + ", or a shorter context" * bool(context)
-        )
+        advice = f"{_ADVICE}, or a shorter context" if context else _ADVICE
+        partition.require_memory(total + max(cache, *sizes.values()), what, advice)
         weights = {(layer, SLOTS): partition.replicate(row) for layer, row in slots.items()}
         with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
             for name, spec in outline.specs.items():

@@ -12,7 +12,6 @@ from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.imatrix_file import Imatrix
 from moejax.compress.budget import candidates, parse_size
 from moejax.compress.imatrix import measure_importance
-from moejax.compress.queue import CHUNK_WEIGHTS
 from moejax.compress.recipe import REQUANTIZING, Recipe, file_type, make_recipe, require_one_request
 from moejax.compress.report import QuantizeReport
 from moejax.compress.to_gguf import GGUFWriting
@@ -45,9 +44,8 @@ def quantize(
     imatrix: Imatrix | str | os.PathLike[str] | None = None,
     tensor_types: Mapping[str, str] | None = None,
     allow_requantize: bool = False,
-    split_bytes: int | None = None,
+    split: int | str | None = None,
     threads: int | None = None,
-    chunk_weights: int = CHUNK_WEIGHTS,
     dry_run: bool = False,
 ) -> QuantizeReport:
     """Writes a GGUF file, from whatever `load` opens or from a loaded model as it is now.
@@ -64,18 +62,17 @@ def quantize(
         imatrix: from `moejax.imatrix`, or a file in either of llama.cpp's forms.
         tensor_types: overrides, from a regular expression for GGUF's names to a type. The first that matches wins.
         allow_requantize: convert weights that are quantized already, which adds a second error to the first.
-        split_bytes: the most bytes of tensors in one part. Unless given, there is one file.
-        threads, chunk_weights: how the work is shared out. Neither changes the file.
+        split: the most bytes of tensors in one part, or such as "40GB". Unless given, there is one file.
+        threads: two for each core unless given. The file does not depend on it.
         dry_run: only report the types and sizes.
     """
     require_one_request(preset, size, types, calibrated := calibration is not None)
     if calibrated and imatrix is not None:
         raise MoejaxError("calibration measures all that an imatrix holds, and more; give only one of them")
     budget = None if size is None else parse_size("size", size)
-    require_integer("chunk_weights", chunk_weights, 1, 1 << 30)
-    for name, value, most in [("threads", threads, 1024), ("the size of a part", split_bytes, 1 << 60)]:
-        if value is not None:
-            require_integer(name, value, 1, most)
+    split_bytes = 0 if split is None else parse_size("split", split)
+    if threads is not None:
+        require_integer("threads", threads, 1, 1024)
     if imatrix is not None and not isinstance(imatrix, Imatrix):
         imatrix = Imatrix.load(imatrix)
     checkpoint = source._checkpoint() if isinstance(source, LanguageModel) else open_checkpoint(source)
@@ -100,9 +97,8 @@ def quantize(
             path,
             labels={"general.file_type": file_type(checkpoint, recipe)} | labels,
             sources=imatrix._files if isinstance(imatrix, Imatrix) else (),
-            split_bytes=split_bytes or 0,
+            split_bytes=split_bytes,
             threads=threads,
-            chunk_weights=chunk_weights,
         )
 
     if calibrated:

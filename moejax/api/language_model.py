@@ -64,7 +64,10 @@ class _Same:
         return hash(tuple(map(id, self.objects)))
 
 
-@jax.tree_util.register_pytree_node_class
+def _range_of(counts: Sequence[int]) -> str:
+    return f"{min(counts)} to {max(counts)}" if len(set(counts)) > 1 else str(counts[0])
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class LanguageModel:
     """Made by `moejax.load` or `moejax.init`. It is a pytree: pass it to `jax.jit`, and never close over it."""
@@ -83,24 +86,19 @@ class LanguageModel:
         if self._encoders is None:
             object.__setattr__(self, "_encoders", Encoders(EncoderFiles(), None, self.model.setup))
 
-    def tree_flatten(self) -> tuple[tuple[Decoder], Any]:
-        return (self.model,), _Same([getattr(self, each.name) for each in fields(self)[1:]])
-
-    @classmethod
-    def tree_unflatten(cls, rest: Any, children: tuple[Decoder]) -> "LanguageModel":
-        return cls(*children, *rest.objects)
-
     def __repr__(self) -> str:
-        config = self.config
-        used, held = (
-            " to ".join(map(str, sorted({min(counts, default=0), max(counts, default=0)})))
-            for counts in (self.model.routing.counts(config), config.expert_counts or [config.expert_count])
-        )
-        experts = f", {used} of {held} experts" * bool(config.sparse_layers)
-        experts += ", steered" * (self.model.routing.steering is not None or self.model.routing.replay is not None)
-        experts += ", edited" * bool(self.model.edits)
-        experts += ", with an adapter" * any(isinstance(w, AdaptedWeight) for w in self.model.weights().values())
-        return f"<moejax {config.family}: {config.layer_count} layers{experts}, on {self.model.setup.kernels.backend}>"
+        config, routing = self.config, self.model.routing
+        facts = [f"{config.layer_count} layers"]
+        if config.sparse_layers:
+            held = config.expert_counts or [config.expert_count]
+            facts.append(f"{_range_of(routing.counts(config))} of {_range_of(held)} experts")
+        if routing.steering is not None or routing.replay is not None:
+            facts.append("steered")
+        if self.model.edits:
+            facts.append("edited")
+        if any(isinstance(weight, AdaptedWeight) for weight in self.model.weights().values()):
+            facts.append("with an adapter")
+        return f"<moejax {config.family}: {', '.join(facts)}, on {self.model.setup.kernels.backend}>"
 
     @property
     def config(self) -> ModelConfig:
@@ -357,6 +355,13 @@ class LanguageModel:
             raise MoejaxError(f"each must be a list of {len(prompts)} dicts of settings, one for every prompt")
         requests = [self._request(session, p, **settings | dict(own)) for p, own in zip(prompts, each, strict=True)]
         return list(map(session.completion, session.answer(requests, batch_size, "Generating")))
+
+
+jax.tree_util.register_pytree_node(
+    LanguageModel,
+    lambda lm: ([lm.model], _Same([getattr(lm, each.name) for each in fields(lm)[1:]])),
+    lambda rest, children: LanguageModel(*children, *rest.objects),
+)
 
 
 def require_model(function: str, *given: Any) -> None:

@@ -64,7 +64,8 @@ def check(
     else:
         (written := Report(checker, report.expanduser(), announce)).write(names)
         errors, skipped = written.facts["errors"], len(written.facts["skipped"])
-        print(f"Wrote {report}" + f"; there was no time for {skipped} steps" * bool(skipped), file=sys.stderr)
+        unfinished = f"; there was no time for {skipped} steps" if skipped else ""
+        print(f"Wrote {report}{unfinished}", file=sys.stderr)
     if as_json:
         print(json.dumps({"device": checker.target.device.device_kind, "results": list(map(asdict, results))}))
     failures = {f"{result.kernel} on {result.type}": result.fault for result in results if result.fault} | errors

@@ -64,7 +64,6 @@ def quantize(
     """
     import moejax
     from moejax.api.calibrating import CALIBRATION_TOKENS
-    from moejax.compress.budget import parse_size
     from moejax.compress.type_plan import require_plan_writable, write_plan
 
     if save_types:
@@ -83,7 +82,7 @@ def quantize(
             imatrix=imatrix,
             tensor_types=_parse_overrides(tensor_type or []),
             allow_requantize=allow_requantize,
-            split_bytes=None if split is None else parse_size("--split", split),
+            split=split,
             threads=threads,
             dry_run=dry_run,
         )
@@ -96,7 +95,7 @@ def quantize(
         return
     for tensor in report.tensors if dry_run else ():
         print(f"{tensor.name:<32}{tensor.type:<9}{tensor.bytes / 1e6:>12,.2f} MB")
-    parts = f", the first of {len(report.files)} parts" * (len(report.files) > 1)
+    parts = f", the first of {len(report.files)} parts" if len(report.files) > 1 else ""
     print(f"{report}\n{'Would write' if dry_run else 'Wrote'} {report.files[0]}{parts}: {report.bytes / 1e9:.2f} GB")
 
 

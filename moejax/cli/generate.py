@@ -4,23 +4,21 @@ import sys
 from typing import TYPE_CHECKING, Any, Literal
 
 from moejax.cli.job import Hosts
-from moejax.cli.options import Attachments, Json, Loading, Model, Reply, Sizes, Text, print_json
+from moejax.cli.options import Attachments, Json, Loading, Model, Reply, Sizes, Text, given, print_json
 from moejax.errors import MoejaxError
 
 if TYPE_CHECKING:
     from moejax import Completion
     from moejax.inference.generation import Generation
 
-Which = Literal["30b", "235b", "next-80b", "3.5-35b", "3.5-122b", "3.5-397b"]
+Which = Literal["30b", "235b"]
 
 
 def _source(model: str | None, which: Which | None) -> str:
     if model is not None and which is None:
         return model
     if model is not None or which is None:
-        raise MoejaxError(
-            "give either a MODEL or --which 30b or another alias; `granite` is a small model to start with"
-        )
+        raise MoejaxError("give either a MODEL or --which 30b or 235b; `granite` is a small model to start with")
     from moejax.checkpoints.sources import ALIASES
 
     return ALIASES[which]
@@ -66,7 +64,7 @@ def generate(
         raw: Continue the prompt as it is, without the chat template.
         system: A system message.
     """
-    parts, settings = attachments.parts(), reply.settings() | sizes.settings()
+    parts, settings = attachments.parts(), given(reply) | sizes.settings()
     if raw and (system is not None or parts):
         raise MoejaxError(f"--{parts[0]['type'] if parts else 'system'} needs the chat template, which --raw turns off")
     lm = loading.load(_source(model, which))
@@ -81,9 +79,8 @@ def generate(
 
 
 def chat(
-    model: Model | None = None,
+    model: Model,
     *,
-    which: Which | None = None,
     system: Text | None = None,
     attachments: Attachments = Attachments(),
     sizes: Sizes = Sizes(),
@@ -96,7 +93,6 @@ def chat(
     Any image, video or sound goes with the first turn.
 
     Args:
-        which: Instead of MODEL, Qwen3-30B-A3B (19 GB) or 235B-A22B (142 GB) at Q4_K_M, from the hub.
         system: A system message.
     """
     import jax
@@ -104,10 +100,10 @@ def chat(
     from moejax.parallel.job import from_first_process, read_on_first_process
     from moejax.text.message import assistant_turn, opens_reasoning
 
-    parts, settings = attachments.parts(), reply.settings() | sizes.settings()
-    lm = loading.load(_source(model, which))
+    parts, settings = attachments.parts(), given(reply) | sizes.settings()
+    lm = loading.load(model)
     session = lm._session(keep=True)
-    messages, interactive = _system_turn(system), bool(from_first_process(b"yes" * sys.stdin.isatty()))
+    messages, interactive = _system_turn(system), bool(from_first_process(b"yes" if sys.stdin.isatty() else b""))
     while True:
         print("> " if interactive else "", end="", file=sys.stderr, flush=True)
         typed = read_on_first_process(lambda: sys.stdin.readline().encode(errors="surrogateescape"))

@@ -19,7 +19,7 @@ def inspect(model: Model, *, as_json: Json = False, hosts: Hosts = Hosts()) -> N
         print(json.dumps(summary))
         return
     rows = {
-        "path": f"{summary['path']} ({summary['files']} weight file{'s' * (summary['files'] > 1)})",
+        "path": f"{summary['path']} ({summary['files']} weight file{'s' if summary['files'] > 1 else ''})",
         "parameters": f"{summary['parameters']:,}, of which {summary['active_parameters']:,} active",
         "size": f"{summary['bytes'] / 1e9:.2f} GB, {summary['bits_per_weight']:.2f} bits per weight",
         "tokenizer": "present" if summary["has_tokenizer"] else "none",

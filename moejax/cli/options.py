@@ -22,6 +22,11 @@ Model = Annotated[
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
 
 
+def given(flags: Any) -> dict[str, Any]:
+    """The rest are left to the library, which has their defaults."""
+    return {name: value for name, value in asdict(flags).items() if value is not None}
+
+
 def parse_mesh(text: str) -> dict[str, int]:
     pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d{1,9})\s*", item) for item in text.split(",")]
     sizes = {pair[1]: int(pair[2]) for pair in pairs if pair}
@@ -70,9 +75,8 @@ class Loading:
         from moejax.parallel.job import default_mesh
 
         keep_compiled_programs()
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        given["mesh"] = default_mesh() if self.mesh is None else parse_mesh(self.mesh)
-        return load(model, **given)
+        mesh = default_mesh() if self.mesh is None else parse_mesh(self.mesh)
+        return load(model, **given(self) | {"mesh": mesh})
 
 
 @Parameter(name="*", group="Reply")
@@ -101,9 +105,6 @@ class Reply:
     enable_thinking: Annotated[bool, Parameter(name="--thinking", negative="--no-thinking")] = True
     "Let a model that has the switch think before it answers."
 
-    def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
-
 
 @Parameter(name="*", group="Media")
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +118,7 @@ class Sizes:
         from moejax.media.preparing import require_sizes
 
         require_sizes(self.max_pixels, self.fps)
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        return given(self)
 
 
 @Parameter(name="*", group="Media")
@@ -135,9 +136,8 @@ class Attachments:
         parts = [{"type": kind, kind: name} for kind, names in asdict(self).items() for name in names or ()]
         for part in parts:
             if not os.path.isfile(os.path.expanduser(name := part[part["type"]])):
-                raise MoejaxError(
-                    f"--{part['type']} {name!r:.200} is not a file" + "; no URL is fetched" * ("://" in name)
-                )
+                hint = "; no URL is fetched" if "://" in name else ""
+                raise MoejaxError(f"--{part['type']} {name!r:.200} is not a file{hint}")
         return parts
 
 

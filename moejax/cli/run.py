@@ -34,4 +34,5 @@ def run(config: Path, *overrides: str, dry_run: bool = False, as_json: Json = Fa
     print(f"{as_yaml(plan.resolved())}\n# Would run in {plan.folder}:")
     for point, steps in zip(plan.points, done, strict=True):
         swept = "".join(f"{key}={json.dumps(value)} " for key, value in point.swept.items())
-        print(f"#   {swept}{', '.join(name + ' (done)' * finished for name, finished in steps.items())}")
+        names = (f"{name} (done)" if finished else name for name, finished in steps.items())
+        print(f"#   {swept}{', '.join(names)}")

@@ -100,10 +100,11 @@ def make_plan(outline: Outline, devices: str, mesh: dict[str, int] | None, conte
         if name[1] != "embedding" or config.tied_embeddings
     )
     total, available = sum(weights.values()) + cache + temporaries, _available_bytes(hardware)
-    split = {spec.role for spec in outline.specs.values() if len(spec.shape) == 2} & splits.roles
+    matrices = sorted({spec.role for spec in outline.specs.values() if len(spec.shape) == 2} & splits.roles)
+    split = ["experts", *matrices] if config.sparse_layers else matrices
     return Plan(
         {"data": data, "expert": expert},
-        ["experts"] * bool(config.sparse_layers) + sorted(split) if expert > 1 else [],
+        split if expert > 1 else [],
         sum(weights.values()),
         cache,
         temporaries,

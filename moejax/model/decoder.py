@@ -134,19 +134,27 @@ class Decoder(nnx.Module):
 
     def stages(self, observer: Observer = NOTHING, most_experts: int = 0) -> list[Stage]:
         """`most_experts` makes room for rows that ask for more than the routing gives."""
-        config, routing, stages = self.config, self.routing, []
-        counts = dict(zip(config.sparse_layers, routing.counts(config), strict=True))
+        config, stages = self.config, []
+        counts = dict(zip(config.sparse_layers, self.routing.counts(config), strict=True))
         edits: list[tuple[Edit, ...]] = [()] * (config.layer_count + 1)
         for edit in self.edits:
             for number in checked_layers(config, edit.point, edit.layers):
                 edits[number] += (replace(edit, layers=None),)  # so that a program serves the edit in any layer
         for number, layer in enumerate(self.layers):
-            usual, own = counts.get(number, 0), (edits[number], edits[-1] * (number == config.layer_count - 1))
-            numbers: Any = np.int32(number), np.int32(bisect_left(config.sparse_layers, number))
-            most = usual and max(usual, most_experts)
-            stages.append(
-                Stage(layer, numbers[0], numbers[1], routing, own[0], own[1], usual, most, observer, Label(number))
+            usual = counts.get(number, 0)
+            stage = Stage(
+                layer,
+                number=np.int32(number),
+                sparse_index=np.int32(bisect_left(config.sparse_layers, number)),
+                routing=self.routing,
+                edits=edits[number],
+                closing_edits=edits[-1] if number == config.layer_count - 1 else (),
+                usual_experts=usual,
+                most_experts=usual and max(usual, most_experts),
+                observer=observer,
+                label=Label(number),
             )
+            stages.append(stage)
         return stages
 
     @numpy_rules()

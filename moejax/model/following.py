@@ -50,6 +50,8 @@ def _implied(config: ModelConfig, shapes: Shapes, label: Naming, experts_per_tok
     counts = {layer: count for layer in layers if (count := sizes.get(("expert_count", layer)))}
     if counts and experts_per_token is None and not config.experts_per_token:
         raise MoejaxError("the model gains experts, so `replace` needs experts_per_token")
+    if experts_per_token is None:
+        experts_per_token = config.experts_per_token
     plain = "vocabulary_size", "hidden_size", "head_size", "expert_width", "dense_width"
     found: dict[str, Any] = {axis: sizes.get((axis, None), getattr(config, axis)) for axis in plain}
     for axis, width in {"head_count": "query_width", "key_head_count": "key_width"}.items():
@@ -62,10 +64,8 @@ def _implied(config: ModelConfig, shapes: Shapes, label: Naming, experts_per_tok
         shared_width=sizes.get(("shared_width", None), 0),
         layer_count=len(layers),
         expert_count=max(counts.values(), default=0),
-        expert_counts=tuple(counts.values()) * (len(set(counts.values())) > 1),
-        experts_per_token=(config.experts_per_token if experts_per_token is None else experts_per_token)
-        if counts
-        else 0,
+        expert_counts=tuple(counts.values()) if len(set(counts.values())) > 1 else (),
+        experts_per_token=experts_per_token if counts else 0,
         dense_layers=tuple(layer for layer in layers if counts and layer not in counts),
         router=replace(config.router, biased="router_bias" in roles),
         qk_norm="query_norm" in roles if "query" in roles else config.qk_norm,

@@ -17,27 +17,24 @@ from moejax.parallel import Partition
 _STOCK_MODULES = {Layer, RMSNorm, Attention, Router, SwitchGLU}
 
 
+def _is_plain_qwen3_moe(layer: Layer) -> bool:
+    config = layer.setup.config
+    return (
+        config.router == RouterConfig(scale=config.router.scale)
+        and not (config.attention_gate or config.rotary_size)
+        and {type(module) for _, module in nnx.iter_modules(layer)} == _STOCK_MODULES
+        and layer.feed_forward.path == FUSED
+    )
+
+
 def decode_fused(
     layer: Layer, x: Hidden, state: MixerState, trip: Trip, count: int, limits: Int32[Array, "batch tokens"]
 ) -> tuple[Hidden, MixerState] | None:
     """None if the layer must run as it is written."""
     config, kernels = layer.setup.config, layer.setup.kernels
-    # Only the engine's steps have slots, and they are never differentiated.
-    if (
-        kernels.backend != "gpu"
-        or x.shape[1] != 1
-        or trip.slots is None
-        or type(layer.setup.partition) is not Partition
-    ):
-        return None
-    if (
-        not count
-        or config.router != RouterConfig(scale=config.router.scale)
-        or config.attention_gate
-        or config.rotary_size
-    ):
-        return None
-    if {type(module) for _, module in nnx.iter_modules(layer)} != _STOCK_MODULES or layer.feed_forward.path != FUSED:
+    on_one_gpu = kernels.backend == "gpu" and type(layer.setup.partition) is Partition
+    decoding = x.shape[1] == 1 and trip.slots is not None  # only the engine's steps have slots, and never a gradient
+    if not (on_one_gpu and decoding and count and _is_plain_qwen3_moe(layer)):
         return None
     settings = LayerSettings(config.norm_epsilon, config.score_scale, config.residual_scale, config.router.scale, count)
     cos, sin = (turn[:, 0] for turn in trip.rotation)

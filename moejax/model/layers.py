@@ -46,7 +46,7 @@ class SwitchGLU(nnx.Module):
     """The feed-forward part of every layer: a stack of experts, or with no choice a single dense one."""
 
     def __init__(self, setup: Setup, weights: Weights, shared: bool = False) -> None:
-        self.setup, self.prefix = setup, "shared_" * shared  # of its roles
+        self.setup, self.prefix = setup, "shared_" if shared else ""  # of its roles
         self.gate, self.up, self.down = (hold(weights[self.prefix + role]) for role in FEED_FORWARD)
         # On a mesh, where each expert lies in the stacks.
         self.slots = nnx.Variable(weights[SLOTS]) if SLOTS in weights and not shared else None

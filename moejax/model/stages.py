@@ -47,8 +47,8 @@ class Passed(NamedTuple):
 @dataclass(frozen=True)
 class Stage:
     layer: Layer
-    number: Int32[Array, ""]  # among all layers
-    sparse_index: Int32[Array, ""]
+    number: Any  # among all layers. This and the next are int32 scalars
+    sparse_index: Any
     routing: Routing
     edits: tuple[Edit, ...]
     closing_edits: tuple[Edit, ...]  # of what leaves the last layer
@@ -111,8 +111,8 @@ class Stage:
         if strays.tokens is not None:
             x = jnp.where(strays.tokens[..., None], jnp.nan, x)
         after = LayerState(mixer, tuple(editing.state for editing in editings if editing.state is not None))
-        reports = ([] if report is None else [report] for report in (observed, strays.example))
-        return Passed(x, (state and after,), next(reports), next(reports))
+        observations = [] if observed is None else [observed]
+        return Passed(x, (state and after,), observations, [] if strays.example is None else [strays.example])
 
 
 @lru_cache(maxsize=32)

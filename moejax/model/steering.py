@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,9 +79,12 @@ def routed(
 ) -> list[Change]:
     """All the changes of a sparse layer, around the user's edits. `limits` says how many experts a token may take."""
     edited, limited = {point for point, _ in edits}, partial(_limited, limits)
-    of_ids: list[Any] = [] if replay is None else [partial(_replayed, replay)]
-    of_ids += [_without_barred] * bool(steering or "router_logits" in edited) + [limited]
-    changes: list[Change] = [("expert_ids", change) for change in of_ids]
+    changes: list[Change] = []
+    if replay is not None:
+        changes.append(("expert_ids", partial(_replayed, replay)))
+    if steering or "router_logits" in edited:
+        changes.append(("expert_ids", _without_barred))
+    changes.append(("expert_ids", limited))
     if steering:
         changes += [
             ("router_logits", lambda logits, at: jnp.where(steering.mask, -jnp.inf, logits + steering.bias)),

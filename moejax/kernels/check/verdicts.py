@@ -39,7 +39,7 @@ def circumstances(target: Target) -> dict[str, Any]:
     """All that a kernel's behaviour may depend on, besides its operands."""
     return {
         "device": target.device.device_kind,
-        "backend": target.backend + " (interpreted)" * bool(target.interpret),
+        "backend": f"{target.backend} (interpreted)" if target.interpret else target.backend,
         "moejax": __version__,
         "kernel_source": _source_digest(),
         "jax": jax.__version__,
