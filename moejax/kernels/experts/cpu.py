@@ -15,5 +15,4 @@ def run(target: Target, x: Array, weights: tuple[Weight, ...], choice: ExpertCho
     if choice is None:
         choice = ExpertChoice(jnp.zeros((len(x), 1), jnp.int32), jnp.ones((len(x), 1), jnp.float32))
     x = x.astype(jnp.float32)
-    scratch = [jnp.zeros((choice.ids.size, width), jnp.float32) for width in weights[0].shape[-2:]]
-    return native.call_with_weights("moejax_experts", [x, *scratch], x, *choice, weights=weights)[0]
+    return native.call_with_weights("moejax_experts", [x], x, *choice, weights=weights)[0]

@@ -1,6 +1,4 @@
 // The XLA foreign-function handlers. Python has checked the shapes; values that index memory are checked here.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 #include <limits>
@@ -9,6 +7,7 @@
 #include "attention.h"
 #include "delta_rule.h"
 #include "product.h"
+#include "scratch.h"
 
 #pragma GCC visibility push(default)
 #include "xla/ffi/api/ffi.h"
@@ -21,15 +20,9 @@ using FloatBuffer = ffi::Buffer<ffi::F32>;
 using IntBuffer = ffi::Buffer<ffi::S32>;
 using Descriptions = ffi::Span<const int32_t>;
 
-// XLA maps a program's temporaries anew for each call. In small pages, the faults would take a tenth of a prefill.
+// XLA maps a program's temporaries anew for each call.
 float* fresh(FloatBuffer& buffer) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 4 << 10, kHugePage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(buffer.untyped_data()), first = start + -start % kPage;
-  if (buffer.size_bytes() >= 2 * kHugePage) {
-    madvise(reinterpret_cast<void*>(first), (start + buffer.size_bytes() - first) / kPage * kPage, MADV_HUGEPAGE);
-  }
-#endif
+  prefer_huge_pages(buffer.untyped_data(), buffer.size_bytes());
   return buffer.typed_data();
 }
 
@@ -83,19 +76,19 @@ ffi::Error weight_gradient(FloatBuffer x, FloatBuffer gradients, IntBuffer ids, 
   return ffi::Error::Success();
 }
 
-// `hidden` and `unweighted` are scratch, which XLA plans along with its own buffers.
 ffi::Error experts(FloatBuffer x, IntBuffer ids, FloatBuffer shares, ffi::RemainingArgs buffers,
-                   ffi::Result<FloatBuffer> result, ffi::Result<FloatBuffer> hidden, ffi::Result<FloatBuffer> unweighted,
-                   Descriptions descriptions) {
+                   ffi::Result<FloatBuffer> result, Descriptions descriptions) {
   const std::vector<Matrices> weights = read_weights(descriptions, buffers);
   const Matrices &gate = weights[0], &up = weights[1], &down = weights[2];
   if (ffi::Error error = check_ids(ids, gate.is.experts); error.failure()) return error;
   const int per_token = ids.dimensions().back();
   const Schedule schedule(ids.typed_data(), ids.element_count(), gate.is.experts);
-  multiply_gated(schedule, {x.typed_data(), per_token}, gate, up, fresh(*hidden));
-  multiply(schedule, {hidden->typed_data(), 1}, {down}, {fresh(*unweighted)});
-  combine(unweighted->typed_data(), shares.typed_data(), ids.element_count() / per_token, per_token, down.is.rows,
-          result->typed_data());
+  const Scratch scratch(ids.element_count() * (down.is.rows + gate.is.rows));
+  if (!scratch.data()) return {ffi::ErrorCode::kResourceExhausted, "there is no memory for the experts' outputs"};
+  float *const unweighted = scratch.data(), *const hidden = unweighted + ids.element_count() * down.is.rows;
+  multiply_gated(schedule, {x.typed_data(), per_token}, gate, up, hidden);
+  multiply(schedule, {hidden, 1}, {down}, {unweighted});
+  combine(unweighted, shares.typed_data(), ids.element_count() / per_token, per_token, down.is.rows, result->typed_data());
   return ffi::Error::Success();
 }
 
@@ -172,7 +165,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     moejax_experts, experts,
     ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<IntBuffer>().Arg<FloatBuffer>().RemainingArgs()
-        .Ret<FloatBuffer>().Ret<FloatBuffer>().Ret<FloatBuffer>().Attr<Descriptions>("descriptions"));
+        .Ret<FloatBuffer>().Attr<Descriptions>("descriptions"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     moejax_attention, attention,

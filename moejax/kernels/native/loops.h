@@ -56,6 +56,7 @@ struct TokenBatch {
   int count;
   const float* rows[kBatchTokens];
   ActivationBlock* blocks;  // [block of a row][token]
+  int experts_skipped = 0;  // between this one and the next batch's, whose first weights are fetched in advance
 };
 
 // Query j of a key head is head j % group of token j / group.

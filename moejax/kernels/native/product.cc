@@ -50,6 +50,7 @@ class Worker {
       rounded_ = rounded_ && batch.count == 1 && tokens_.count == 1 && tokens_.rows[0] == row_of(0);
       batch_ = &batch;
       tokens_.count = batch.count;
+      tokens_.experts_skipped = batch_ == &schedule_.batches.back() ? 0 : batch_[1].expert - batch.expert - 1;
       for (int t = 0; t < batch.count; ++t) tokens_.rows[t] = row_of(t);
     }
     if (matrices.is.storage == Storage::kPacked && matrices.is.coding != Coding::kFloat8 && !rounded_) {

@@ -64,6 +64,11 @@ void attend_lanes(const QueryBlock& block, int first_query, int count) {
   Ints positions[Vectors] = {}, firsts[Vectors] = {};
   alignas(Floats) float rows[kBlockKeys * kCacheRowStride];
 
+  const auto fetch_first_block = [&](const void* cache) {
+    const int keys = smaller(kBlockKeys, block.start + 1 - block.first_key);
+    prefetch(block_after(cache, block.first_key - kBlockKeys), keys * row_bytes);
+  };
+  fetch_first_block(block.keys), fetch_first_block(block.values);
   __builtin_memset(queries, 0, size / Width * sizeof queries[0]);
   for (int lane = 0; lane < count * Width; ++lane) {
     const int q = first_query + lane / Width;

@@ -82,10 +82,13 @@ void multiply_packed(const Matrices& matrices, int expert, int tile, const Token
   const Unpack unpack = Inlined ? Inlined : choose_unpack(is);
   const int spans = (is.columns + kSpan - 1) / kSpan;
   SpanWords span = span_words(matrices, expert, tile, 0);
+  const uint32_t* const end = span_words(matrices, expert + 1, 0, 0).codes;
+  const uint32_t* const next = span_words(matrices, expert + 1 + batch.experts_skipped, 0, 0).codes;
   __builtin_memset(sums, 0, sizeof(float) * batch.count * kTileRows);
   for (int s = 0; s < spans; ++s) {
     const ActivationBlock* blocks = batch.blocks + int64_t{s} * kSpanBlocks * batch.count;
-    const auto upcoming = [&](int row) { return span.codes + (kTileRows + row) * is.span_words + kPrefetchBytes / 4; };
+    const uint32_t* const ahead = span.codes + kTileRows * is.span_words + kPrefetchBytes / 4;
+    const auto upcoming = [&](int row) { return (ahead < end ? ahead : next + (ahead - end)) + row * is.span_words; };
     int row = 0;
 #ifdef MOEJAX_HAS_WIDE_PRODUCT
     if (Bits <= 4 && GroupSize == kBlock && batch.count >= kFewestWideTokens) {
