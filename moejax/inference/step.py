@@ -1,6 +1,7 @@
 """The one step that prefill, decoding and scoring all take: some rows of tokens, each at its place in a sequence."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,19 +10,19 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from moejax.inference.programs import compile_program
+from moejax.inference.programs import Program, compile_program
 from moejax.media.layout import Media
 from moejax.model.cache import LayerState
 from moejax.model.ends import Ends
 from moejax.model.inputs import Overlay
-from moejax.model.stages import Passed, Stage, joined, through_layers
+from moejax.model.stages import Stage, through_layers
 from moejax.model.steering import Stray
 from moejax.model.trip import Trip
 
 SAMPLED = -1  # an id that stands for the slot's latest token, which need not have left the device
 _FIELDS = 5  # of a row's line in the table, before its ids
 # Between two programs a CPU changes threads, which for every layer would cost a tenth of a small model's decoding.
-_LAYERS_DECODED_TOGETHER = 6
+_LAYERS_DECODED_TOGETHER = 12
 
 States = tuple[LayerState, ...]
 Table = Int32[np.ndarray, "rows fields_and_tokens"]
@@ -90,30 +91,50 @@ def _begin(ends: Ends, table: Array, latest: Array, overlay: Overlay | None) -> 
     return ends.enter(ends.embed(ids), overlay), trip._replace(slots=slots, experts_per_token=experts)
 
 
-def _finish(ends: Ends, x: Array, trip: Trip) -> tuple[Array, Array]:
-    return x, ends.logits(x[jnp.arange(len(x)), jnp.maximum(trip.stops - trip.starts - 1, 0)])
+@dataclass(frozen=True)
+class _Leg:
+    """What one program does of a step: some layers, with or without what comes before them all and after."""
 
+    opens: bool
+    closes: bool
+    logits: bool = True
 
-def _finish_without_logits(ends: Ends, x: Array, trip: Trip) -> tuple[Array, None]:
-    return x, None
-
-
-def _in_turn(begin: Any, runs: Sequence[tuple[slice, Any]], finish: Any, states: States, *operands: Any) -> Step:
-    """Each of the `runs` takes some layers."""
-    x, trip = begin(*operands)
-    passed: Any = Passed(x, (), [], [])
-    for layers, run in runs:
-        passed = joined(passed, run(passed.x, states[layers], trip))
-    hidden, logits = finish(passed.x, trip)
-    return Step(passed.states, hidden, logits, passed.observations, passed.strays)
+    def __call__(self, parts: tuple[Any, Sequence[Stage]], states: States, *operands: Any) -> tuple[Step, Trip | None]:
+        """It takes `_begin`'s operands if it opens, and then gives the trip too. Otherwise it takes x and the trip."""
+        ends, stages = parts
+        x, trip = _begin(ends, *operands) if self.opens else operands
+        passed: Any = through_layers(stages, x, states, trip)
+        logits: Any = None
+        if self.closes and self.logits:
+            logits = ends.logits(passed.x[jnp.arange(len(x)), jnp.maximum(trip.stops - trip.starts - 1, 0)])
+        step = Step(passed.states, passed.x, logits, passed.observations, passed.strays)
+        return step, trip if self.opens and not self.closes else None
 
 
 def whole_step(
     model: tuple[Ends, Sequence[Stage]], states: States, table: Table, latest: Array, overlay: Overlay | None = None
 ) -> Step:
-    ends, stages = model
-    runs = [(slice(None), partial(through_layers, stages))]
-    return _in_turn(partial(_begin, ends), runs, partial(_finish, ends), states, table, latest, overlay)
+    return _Leg(opens=True, closes=True)(model, states, table, latest, overlay)[0]
+
+
+def _layers_by_leg(count: int, tokens: int, platform: str) -> list[slice]:
+    if tokens > 1:  # a program for each mix of types, and two for the ends
+        return [slice(0), *(slice(layer, layer + 1) for layer in range(count)), slice(0)]
+    together = _LAYERS_DECODED_TOGETHER if platform == "cpu" else count  # an accelerator would outrun its host
+    return [slice(first, first + together) for first in range(0, count, together)]
+
+
+def _in_turn(legs: Sequence[tuple[slice, Program]], states: States, *operands: Any) -> Step:
+    (layers, first), *rest = legs
+    whole, trip = first(states[layers], *operands)
+    for layers, program in rest:
+        step, _ = program(states[layers], whole.hidden, trip)
+        whole = step._replace(
+            states=whole.states + step.states,
+            observations=whole.observations + step.observations,
+            strays=whole.strays + step.strays,
+        )
+    return whole
 
 
 def compile_step(
@@ -127,16 +148,17 @@ def compile_step(
 ) -> CompiledStep:
     """For operands like these. The step uses up the states that it is given."""
     partition, rows, tokens = ends.setup.partition, len(table), table.shape[1] - _FIELDS
-    compile_, everywhere = partial(compile_program, partition), partition.replicated
-    if tokens == 1 and partition.device.platform != "cpu":
-        # An accelerator decodes faster than the host launches programs, so this is a single one.
-        shardings: Any = Step._make([partition.shardings_of(states), *[everywhere] * 4])
-        return compile_(whole_step, (ends, stages), states, table, latest, overlay, shardings=shardings, donated=(0,))
-    spread, count = partition.hidden_sharding(rows, tokens), _LAYERS_DECODED_TOGETHER if tokens == 1 else 1
-    begin = compile_(_begin, ends, table, latest, overlay, shardings=(spread, everywhere))
-    (x, trip), runs = begin.results, []
-    for layers in (slice(first, first + count) for first in range(0, len(stages), count)):
-        operands = x, states[layers], trip
-        shardings = Passed._make([spread, partition.shardings_of(states[layers]), everywhere, everywhere])
-        runs.append((layers, compile_(through_layers, stages[layers], *operands, shardings=shardings, donated=(1,))))
-    return partial(_in_turn, begin, runs, compile_(_finish if logits else _finish_without_logits, ends, x, trip))
+    everywhere, spread = partition.replicated, partition.hidden_sharding(rows, tokens)
+    by_leg, legs = _layers_by_leg(len(stages), tokens, partition.device.platform), []
+    operands: Any = table, latest, overlay
+    for index, layers in enumerate(by_leg):
+        opens, closes = index == 0, index == len(by_leg) - 1
+        leg, parts = _Leg(opens, closes, closes and logits), (ends if opens or closes else None, stages[layers])
+        wanted = [partition.shardings_of(states[layers]), everywhere if closes else spread, *[everywhere] * 3]
+        program = compile_program(
+            partition, leg, parts, states[layers], *operands, shardings=(Step._make(wanted), everywhere), donated=(0,)
+        )
+        legs.append((layers, program))
+        if opens:
+            operands = program.results[0].hidden, program.results[1]
+    return partial(_in_turn, legs)

@@ -133,11 +133,6 @@ def through_layers(stages: Sequence[Stage], x: Hidden, states: Sequence[LayerSta
     passed = Passed(x, (), [], [])
     for stage, state in zip(stages, states, strict=True):
         run = _jitted(tuple(edit.structure for edit in (*stage.edits, *stage.closing_edits)), state is None)
-        passed = joined(passed, run(stage, passed.x, state, trip))
+        x, after, observations, strays = run(stage, passed.x, state, trip)
+        passed = Passed(x, passed.states + after, passed.observations + observations, passed.strays + strays)
     return passed
-
-
-def joined(first: Passed, then: Passed) -> Passed:
-    return Passed(
-        then.x, first.states + then.states, first.observations + then.observations, first.strays + then.strays
-    )

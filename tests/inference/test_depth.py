@@ -23,8 +23,8 @@ def test_prefill_has_a_program_for_each_mix_of_types_and_two_for_the_ends():
 
 def test_decoding_copies_neither_weights_nor_cache():
     usual, deeper = rehearsed("step", 1, 48, 192)
-    assert len(deeper.programs) == len(usual.programs) == 4
-    assert len(usual.calls) == 10
+    assert len(deeper.programs) == len(usual.programs) == 3
+    assert len(usual.calls) == 4
     assert usual.temporary_bytes < MB / 2  # the smallest matrix has 0.6
     outline = outline_of("30b", "Q4_K_M", 48)
     weights = sum(outline.weight_bytes("cpu", outline.splits("cpu", 1)).values())
