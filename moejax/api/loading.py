@@ -11,10 +11,10 @@ from jaxtyping import ArrayLike, Int
 from moejax.api.assembly import Site
 from moejax.api.language_model import LanguageModel
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.adapter_file import read_adapter
+from moejax.checkpoints.gguf.adapter import read_adapter
 from moejax.checkpoints.live import with_adapter
-from moejax.checkpoints.mmproj_search import given_mmproj
-from moejax.checkpoints.peft_reader import is_peft, read_peft
+from moejax.checkpoints.mmproj.search import given_mmproj
+from moejax.checkpoints.peft.reader import is_peft, read_peft
 from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.compress.on_load import outline_after_packing, read_weight
 from moejax.errors import MoejaxError, require_integer

@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.adapter_file import write_adapter
-from moejax.checkpoints.hugging_face_export import published_tensors, writing_hugging_face
-from moejax.checkpoints.peft_writer import write_peft
-from moejax.checkpoints.saving import save_model
+from moejax.checkpoints.gguf.adapter import write_adapter
+from moejax.checkpoints.hugging_face.export import published_tensors, writing_hugging_face
+from moejax.checkpoints.peft.writer import write_peft
+from moejax.checkpoints.saved.writer import save_model
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
 from moejax.compress.to_gguf import GGUFWriting

@@ -10,8 +10,8 @@ from typing import Any
 from gguf import GGUFValue
 
 from moejax.checkpoints.encoder_files import EncoderFiles
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Updated
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Updated
 from moejax.model import ModelConfig
 from moejax.model.outline import Outline
 from moejax.model.weights import WeightName, is_packable

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.validation import require_whole
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.media.config import AudioConfig, VisionConfig
 from moejax.quant import dequantize

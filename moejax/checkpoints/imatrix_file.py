@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float64
 
-from moejax.checkpoints.gguf_file import read_gguf
-from moejax.checkpoints.gguf_writer import typed, write_arrays
-from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.stored import open_file, printable, refuse_placeholder
-from moejax.checkpoints.validation import require_whole
+from moejax.checkpoints.gguf.container import read_gguf
+from moejax.checkpoints.gguf.writer import typed, write_arrays
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import open_file, printable, refuse_placeholder
+from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError, MoejaxError
 
 _LEGACY_CHUNK = 512  # which those files do not record

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from moejax.checkpoints.stored import StoredTensor, extra_shape
+from moejax.checkpoints.tensors.stored import StoredTensor, extra_shape
 from moejax.model import Decoder, weight_shapes
 from moejax.model.weights import SLOTS, WeightName
 from moejax.parallel import WeightSpec

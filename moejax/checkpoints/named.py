@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from moejax.checkpoints.gguf_names import label_of
+from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.live import holding
-from moejax.checkpoints.published import from_published
+from moejax.checkpoints.tensors.published import from_published
 from moejax.errors import MoejaxError, require_integer, require_known
 from moejax.model import Decoder, ModelConfig, weight_shapes
 from moejax.model.config import MAX_LAYERS

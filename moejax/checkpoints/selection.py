@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from moejax.checkpoints.gguf_file import PART_SUFFIX
+from moejax.checkpoints.gguf.container import PART_SUFFIX
 from moejax.errors import CheckpointError
 
 _HUGGING_FACE_FILES = (

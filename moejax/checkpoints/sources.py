@@ -8,13 +8,13 @@ from pathlib import Path
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import EncoderFiles, stamps_of
-from moejax.checkpoints.gguf_model import open_gguf
-from moejax.checkpoints.hugging_face import open_hugging_face
-from moejax.checkpoints.mmproj_search import find_mmproj, home_of
+from moejax.checkpoints.gguf.model import open_gguf
+from moejax.checkpoints.hugging_face.model import open_hugging_face
+from moejax.checkpoints.mmproj.search import find_mmproj, home_of
 from moejax.checkpoints.presets import PRESETS, q4_k_m
-from moejax.checkpoints.saved import MANIFEST, open_saved
+from moejax.checkpoints.saved.reader import MANIFEST, open_saved
 from moejax.checkpoints.selection import Approval, names_in, select_files
-from moejax.checkpoints.validation import require_whole
+from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError
 from moejax.model.outline import Outline
 

@@ -119,7 +119,7 @@ def imatrix(
         merge: An imatrix file to add. May be repeated. Without a model and text, files are only merged.
     """
     import moejax
-    from moejax.checkpoints.gguf_writer import require_writable
+    from moejax.checkpoints.gguf.writer import require_writable
     from moejax.text.corpus import read_corpus
 
     if (model is None) != (text is None) or not (model or merge):

@@ -11,7 +11,7 @@ from numbers import Real
 import numpy as np
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.gguf_writer import padded_bytes
+from moejax.checkpoints.gguf.writer import padded_bytes
 from moejax.errors import MoejaxError
 from moejax.model.weights import OUTSIDE_LAYERS, WeightName, is_packable
 from moejax.quant import FORMATS

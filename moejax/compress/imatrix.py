@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Int
 from tqdm.auto import tqdm
 
-from moejax.checkpoints.gguf_names import label_of
+from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
 from moejax.compress.walk import INTO_MIXER, OUT_OF_MIXER
 from moejax.errors import MoejaxError

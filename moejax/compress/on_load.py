@@ -7,7 +7,7 @@ import numpy as np
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.live import in_memory
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
 from moejax.model.outline import Outline

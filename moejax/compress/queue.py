@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.kernels.native.library import thread_count
 from moejax.quant import FORMATS, PackedWeight, Weight, dequantize
 from moejax.quant.compensate import Feedback, encode_compensated

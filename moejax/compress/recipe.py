@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.gguf_names import label_of, tensor_name
+from moejax.checkpoints.gguf.names import label_of, tensor_name
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
 from moejax.checkpoints.named import matching
 from moejax.checkpoints.presets import preset_types
-from moejax.checkpoints.validation import MERGED
+from moejax.checkpoints.tensors.validation import MERGED
 from moejax.errors import MoejaxError, require_one_of
 from moejax.model.weights import WeightName, is_packable
 from moejax.quant import FORMATS, GGUF_FORMATS

@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Int
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.gguf_names import label_of
+from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.live import in_memory, live_tensors
 from moejax.checkpoints.named import Named, factor_shapes, held_array, named_tensors, parsed
-from moejax.checkpoints.published import from_published
+from moejax.checkpoints.tensors.published import from_published
 from moejax.compress.on_load import read_as
 from moejax.compress.recipe import fitted
 from moejax.errors import MoejaxError, require_known

@@ -13,11 +13,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.gguf_export import gguf_metadata, in_gguf_order, keys_for_decoder
-from moejax.checkpoints.gguf_writer import GGUFOutput, require_writable, typed
-from moejax.checkpoints.mmproj_search import mmproj_name
-from moejax.checkpoints.mmproj_writer import write_mmproj
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.gguf.export import gguf_metadata, in_gguf_order, keys_for_decoder
+from moejax.checkpoints.gguf.writer import GGUFOutput, require_writable, typed
+from moejax.checkpoints.mmproj.search import mmproj_name
+from moejax.checkpoints.mmproj.writer import write_mmproj
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.compress.queue import CHUNK_WEIGHTS, Job, run_queue
 from moejax.compress.recipe import Recipe, gguf_names
 from moejax.compress.report import QuantizeReport, TensorReport

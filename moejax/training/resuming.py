@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from moejax.checkpoints.atomic import claim_folder, write_text
-from moejax.checkpoints.saving import write_with_orbax, writing_folder
+from moejax.checkpoints.saved.writer import write_with_orbax, writing_folder
 from moejax.checkpoints.settings import read_json
 from moejax.errors import CheckpointError
 from moejax.model import Decoder

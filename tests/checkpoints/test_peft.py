@@ -10,10 +10,10 @@ from safetensors.numpy import load_file
 
 import moejax
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.gguf_names import tensor_name
+from moejax.checkpoints.gguf.names import tensor_name
 from moejax.checkpoints.live import live_adapter
-from moejax.checkpoints.peft_reader import read_peft
-from moejax.checkpoints.peft_writer import write_peft
+from moejax.checkpoints.peft.reader import read_peft
+from moejax.checkpoints.peft.writer import write_peft
 from tests.support.adapters import write_module_lora
 from tests.support.exports import SMALL, with_random_adapter
 from tests.support.models import LOPSIDED, VARIANTS, tensor_values, write_gguf

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 
 import moejax
 from moejax import RouterConfig
-from moejax.checkpoints import open_checkpoint, safetensors_writer
+from moejax.checkpoints import open_checkpoint
+from moejax.checkpoints.hugging_face import safetensors_writer
 from tests.support import jobs
 from tests.support.adapters import write_lora
 from tests.support.chats import CHATS, TEXTS

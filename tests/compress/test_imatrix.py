@@ -7,7 +7,7 @@ import pytest
 
 import moejax
 from moejax import Imatrix, MoejaxError
-from moejax.checkpoints.gguf_writer import typed, write_arrays
+from moejax.checkpoints.gguf.writer import typed, write_arrays
 from moejax.cli import main
 from tests.support.models import VARIANTS, tensor_values, write_gguf
 from tests.support.numpy_model import forward

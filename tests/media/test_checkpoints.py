@@ -11,7 +11,7 @@ import pytest
 
 import moejax
 from moejax import CheckpointError, MoejaxError
-from moejax.checkpoints.mmproj_search import select_mmproj
+from moejax.checkpoints.mmproj.search import select_mmproj
 from tests.support import schemes
 from tests.support.media_files import audio, chat, film, image, picture, sound, video
 from tests.support.multimodal import IDS, PIXELS, change_tensors, encoder_values, write_mmproj, write_multimodal

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax.checkpoints import safetensors_writer
+from moejax.checkpoints.hugging_face import safetensors_writer
 from tests.support import peers
 from tests.support.chats import CHATS, TEXTS, assert_same_as_transformers
 from tests.support.exports import SMALL, with_random_adapter

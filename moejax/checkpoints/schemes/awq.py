@@ -8,8 +8,8 @@ from moejax.checkpoints.schemes.grouped import Grouped, Planes
 from moejax.checkpoints.schemes.integers import ZeroPoints, integer_matrix
 from moejax.checkpoints.schemes.planes import scaled
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Elements, Transposed
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Elements, Transposed
 
 
 def _nibbles_of(rows: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.schemes.float4 import nvfp4_matrix
 from moejax.checkpoints.schemes.float8 import float8_matrices
 from moejax.checkpoints.schemes.integers import Groups, ZeroPoints, group_width, integer_matrix, require_whole_blocks
@@ -12,8 +11,9 @@ from moejax.checkpoints.schemes.method import Method, require_understood
 from moejax.checkpoints.schemes.module_lists import by_targets
 from moejax.checkpoints.schemes.planes import WHOLE, Tile, require_plane
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Changed
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Changed
 from moejax.quant.formats import INTEGER_BITS
 from moejax.quant.packed import FLOAT_TYPES
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moejax.checkpoints.schemes.planes import Joined, require_plane, scaled
-from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor
 from moejax.quant import FORMATS
 from moejax.quant.blocks import Number
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.schemes.planes import Joined, Tile, require_plane, scaled
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Elements, Transposed
+from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Elements, Transposed
 from moejax.quant import FORMATS
 from moejax.quant.formats import FLOAT8_NAMES
 from moejax.quant.packed import FLOAT_TYPES

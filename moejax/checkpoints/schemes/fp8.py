@@ -1,12 +1,12 @@
 """`quant_method: fp8`, as in Qwen's -FP8 releases: a scale for each block of rows and columns, or for each matrix."""
 
-from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.schemes.float8 import float8_matrices
 from moejax.checkpoints.schemes.method import Method
 from moejax.checkpoints.schemes.module_lists import by_parts
 from moejax.checkpoints.schemes.planes import WHOLE, Tile
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import StoredTensor
 
 _LISTS = "modules_to_not_convert", "ignored_layers"
 

@@ -7,8 +7,8 @@ import numpy as np
 from moejax.checkpoints.schemes.grouped import Grouped, Planes
 from moejax.checkpoints.schemes.integers import Groups, ZeroPoints, integer_matrix
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Changed, Transposed
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Changed, Transposed
 from moejax.quant.formats import INTEGER_BITS
 
 

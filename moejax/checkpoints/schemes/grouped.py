@@ -3,15 +3,15 @@
 from abc import abstractmethod
 from typing import ClassVar, NamedTuple
 
-from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.schemes.integers import group_width, require_whole_blocks
 from moejax.checkpoints.schemes.method import Method, require_understood
 from moejax.checkpoints.schemes.module_lists import by_parts, matched_from_start
 from moejax.checkpoints.schemes.planes import Tile, require_plane
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Transposed
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Transposed
 from moejax.quant.packed import FLOAT_TYPES
 
 _HONOURED = (

@@ -10,8 +10,8 @@ import numpy as np
 from moejax.checkpoints.schemes.planes import WHOLE, Joined, Tile, require_plane, scaled
 from moejax.checkpoints.schemes.words import from_words, to_words
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor
-from moejax.checkpoints.views import Elements
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor
+from moejax.checkpoints.tensors.views import Elements
 from moejax.quant import FORMATS
 from moejax.quant.blocks import Number
 from moejax.quant.formats import GROUPS, grouped_name

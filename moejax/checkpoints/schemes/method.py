@@ -4,12 +4,12 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 
-from moejax.checkpoints.activation_scales import take_activation_scales, warn_of_activations
-from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.schemes.scheme import Scheme
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.tensors.activation_scales import take_activation_scales, warn_of_activations
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.quant.formats import FLOAT8_NAMES
 from moejax.quant.packed import FLOAT_TYPES
 

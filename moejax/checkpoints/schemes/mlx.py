@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.schemes.float4 import float4_matrices
 from moejax.checkpoints.schemes.planes import Joined, require_plane, scaled
 from moejax.checkpoints.schemes.scheme import Scheme
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Changed
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Changed
 from moejax.quant import FORMATS
 from moejax.quant.blocks import Number
 from moejax.quant.formats import AFFINE_BITS, GROUPS, grouped_name

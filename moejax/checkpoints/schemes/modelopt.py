@@ -1,13 +1,13 @@
 """NVIDIA's ModelOpt: NVFP4, or FP8 with a scale for each matrix, or each in some modules."""
 
-from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.schemes.float4 import nvfp4_matrix
 from moejax.checkpoints.schemes.float8 import float8_matrices
 from moejax.checkpoints.schemes.method import Method, require_understood
 from moejax.checkpoints.schemes.module_lists import by_wildcards
 from moejax.checkpoints.schemes.planes import WHOLE, Tile
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import StoredTensor
 
 _LISTS = "ignore", "exclude_modules"
 _FOR_THE_CACHE = "kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_quantized_layers"

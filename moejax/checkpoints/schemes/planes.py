@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Shaped
 
-from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import View
+from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import View
 from moejax.quant import FORMATS
 
 WHOLE = 1 << 62  # as the side of a tile

@@ -1,9 +1,9 @@
 """What the schemes share, which is also all that a float checkpoint needs."""
 
-from moejax.checkpoints.pool import TensorPool
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Transposed
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Transposed
 from moejax.quant.packed import FLOAT_TYPES
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from moejax.checkpoints.pool import TensorPool
+from moejax.checkpoints.tensors.pool import TensorPool
 
 _NAMES = re.compile(
     r".*([._](input|output|activation)_(global_scale|scale|zero_point)|\.(q|k|v|kv|prob)_(scale|zero_point|bias))"

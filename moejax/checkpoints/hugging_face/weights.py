@@ -5,12 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from moejax.checkpoints.hugging_face_names import MIXTURES, Names
-from moejax.checkpoints.published import CENTRED_NORMS, JOINED, from_published, home_of
+from moejax.checkpoints.hugging_face.names import MIXTURES, Names
 from moejax.checkpoints.schemes import Scheme
 from moejax.checkpoints.schemes.mlx import MLX
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.validation import MERGED, Found, Merged, Numbered, Shape, validated_weights
+from moejax.checkpoints.tensors.published import CENTRED_NORMS, JOINED, from_published, home_of
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, Numbered, Shape, validated_weights
 from moejax.model import ModelConfig
 from moejax.model.weights import WeightName, is_matrix
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from moejax.checkpoints.atomic import write_json
 from moejax.checkpoints.disk import flush, require_space, write_at
-from moejax.checkpoints.gguf_writer import Table, Write
-from moejax.checkpoints.safetensors_file import INDEX
+from moejax.checkpoints.gguf.writer import Table, Write
+from moejax.checkpoints.hugging_face.safetensors_reader import INDEX
 from moejax.quant.packed import stored_bytes
 
 SHARD_BYTES = 4 * 10**9  # unless one tensor is larger

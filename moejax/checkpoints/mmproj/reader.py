@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from moejax.checkpoints.encoder_files import EncoderTensor, StoredEncoders, flattened, require_dimensions, stated_ids
-from moejax.checkpoints.gguf_file import read_gguf
-from moejax.checkpoints.gguf_model import OWN_SETTINGS, OWN_VERSION
-from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.gguf.container import read_gguf
+from moejax.checkpoints.gguf.model import OWN_SETTINGS, OWN_VERSION
 from moejax.checkpoints.settings import Settings, parse_json
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.errors import CheckpointError
 from moejax.media.config import AS_OMNI, AudioConfig, VisionConfig
 from moejax.quant.packed import FLOAT_TYPES

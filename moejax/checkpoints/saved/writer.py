@@ -1,4 +1,4 @@
-"""Writing a model with Orbax, from any mesh, in the form that `saved` reads."""
+"""Writing a model with Orbax, from any mesh, in the form that `reader` reads."""
 
 import logging
 import secrets
@@ -12,12 +12,20 @@ from typing import Any
 
 import jax
 
-from moejax.checkpoints.adapter_file import write_adapter
 from moejax.checkpoints.atomic import require_unused, write_json, write_text
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.gguf.adapter import write_adapter
 from moejax.checkpoints.live import stored_arrays, unplaced
-from moejax.checkpoints.mmproj_writer import write_mmproj
-from moejax.checkpoints.saved import ADAPTER, ENCODERS, FORMAT_VERSION, MANIFEST, TOKENIZER, array_name, group_name
+from moejax.checkpoints.mmproj.writer import write_mmproj
+from moejax.checkpoints.saved.reader import (
+    ADAPTER,
+    ENCODERS,
+    FORMAT_VERSION,
+    MANIFEST,
+    TOKENIZER,
+    array_name,
+    group_name,
+)
 from moejax.errors import CheckpointError
 from moejax.model import Decoder, weight_shapes
 from moejax.parallel.job import from_first_process, wait_for_all

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from moejax.checkpoints.adapter_file import Adapter, factor_values
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.hugging_face_names import MIXTURES, Names
-from moejax.checkpoints.peft_config import (
+from moejax.checkpoints.gguf.adapter import Adapter, factor_values
+from moejax.checkpoints.hugging_face.names import MIXTURES, Names
+from moejax.checkpoints.hugging_face.safetensors_reader import read_shard
+from moejax.checkpoints.peft.config import (
     CONFIG,
     listed,
     ranks_and_scales,
@@ -19,12 +20,11 @@ from moejax.checkpoints.peft_config import (
     require_known_layout,
     require_targeted,
 )
-from moejax.checkpoints.peft_layout import PREFIX, WEIGHTS, Target, fused_targets
-from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.published import from_published, home_of
-from moejax.checkpoints.safetensors_file import read_shard
+from moejax.checkpoints.peft.layout import PREFIX, WEIGHTS, Target, fused_targets
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.published import from_published, home_of
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
 from moejax.model.weights import WeightName

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Mapped, Reordered, with_columns
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Mapped, Reordered, with_columns
 from moejax.model import DeltaNet, ModelConfig
 
 Order = Int[np.ndarray, " count"]  # for each row or column of ours, which it is of theirs

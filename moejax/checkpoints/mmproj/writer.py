@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from moejax.checkpoints.encoder_files import EncoderTensor, StoredEncoders
-from moejax.checkpoints.gguf_model import OWN_SETTINGS, OWN_VERSION
-from moejax.checkpoints.gguf_writer import GGUFOutput, typed
+from moejax.checkpoints.gguf.model import OWN_SETTINGS, OWN_VERSION
+from moejax.checkpoints.gguf.writer import GGUFOutput, typed
 from moejax.checkpoints.live import in_memory
-from moejax.checkpoints.mmproj_file import EPSILON_KEY, HIDDEN_FROM_LLAMA_CPP, PROJECTORS, SINUSOIDS, SIZE_KEYS
+from moejax.checkpoints.mmproj.reader import EPSILON_KEY, HIDDEN_FROM_LLAMA_CPP, PROJECTORS, SINUSOIDS, SIZE_KEYS
 from moejax.media.audio import sinusoids
 from moejax.quant import GGUF_FORMATS
 from moejax.quant.packed import FLOAT_TYPES

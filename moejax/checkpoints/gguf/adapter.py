@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from moejax.checkpoints.gguf_export import family_in_gguf
-from moejax.checkpoints.gguf_file import read_gguf
-from moejax.checkpoints.gguf_names import tensor_name
-from moejax.checkpoints.gguf_weights import interleaved_order
-from moejax.checkpoints.gguf_writer import typed, write_arrays
-from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.stored import StoredTensor
+from moejax.checkpoints.gguf.container import read_gguf
+from moejax.checkpoints.gguf.export import family_in_gguf
+from moejax.checkpoints.gguf.names import tensor_name
+from moejax.checkpoints.gguf.weights import interleaved_order
+from moejax.checkpoints.gguf.writer import typed, write_arrays
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
 from moejax.model.weights import WeightName, is_matrix

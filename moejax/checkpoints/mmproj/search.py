@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, stamps_of
-from moejax.checkpoints.gguf_file import PART_SUFFIX
-from moejax.checkpoints.mmproj_file import read_mmproj
+from moejax.checkpoints.gguf.container import PART_SUFFIX
+from moejax.checkpoints.mmproj.reader import read_mmproj
 from moejax.checkpoints.selection import gguf_models, names_in
 from moejax.errors import CheckpointError
 

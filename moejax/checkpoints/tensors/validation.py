@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from moejax.checkpoints.published import JOINED, Order
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Reordered, Rows, Stack
+from moejax.checkpoints.tensors.published import JOINED, Order
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Reordered, Rows, Stack
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
 from moejax.model.weights import WeightName, axes_of, axis_name

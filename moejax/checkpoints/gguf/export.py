@@ -1,4 +1,4 @@
-"""A checkpoint as GGUF wants it: the inverse of `gguf_model`."""
+"""A checkpoint as GGUF wants it: the inverse of `model`."""
 
 import json
 import warnings
@@ -11,12 +11,12 @@ from gguf import GGUFValue
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import StoredEncoders
-from moejax.checkpoints.gguf_model import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION
-from moejax.checkpoints.gguf_weights import interleaved_order
-from moejax.checkpoints.gguf_writer import typed
-from moejax.checkpoints.mmproj_writer import deepstack_in_llama_cpp
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.views import Reordered
+from moejax.checkpoints.gguf.model import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION
+from moejax.checkpoints.gguf.weights import interleaved_order
+from moejax.checkpoints.gguf.writer import typed
+from moejax.checkpoints.mmproj.writer import deepstack_in_llama_cpp
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.views import Reordered
 from moejax.checkpoints.vocabulary import tokenizer_as_gguf
 from moejax.errors import CheckpointError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn

@@ -16,11 +16,11 @@ from moejax.checkpoints.encoder_files import (
     require_dimensions,
     stamps_of,
 )
-from moejax.checkpoints.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
-from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.hugging_face.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
 from moejax.checkpoints.schemes import Scheme, choose_scheme
 from moejax.checkpoints.settings import Settings, read_json
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.media.config import AS_OMNI, FRAMES_PER_PATCH, AudioConfig, VisionConfig
 from moejax.media.spectrogram import HOP, SAMPLING_RATE, WINDOW
 from moejax.model.config import Family

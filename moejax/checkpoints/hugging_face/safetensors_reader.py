@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from moejax.checkpoints.raw import RawTensor
 from moejax.checkpoints.settings import MAX_HEADER_BYTES, parse_json, read_json
-from moejax.checkpoints.stored import ELEMENT_TYPES, open_file, printable, refuse_placeholder
+from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, open_file, printable, refuse_placeholder
 from moejax.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"

@@ -6,14 +6,14 @@ from functools import partial
 import numpy as np
 from jaxtyping import Int
 
-from moejax.checkpoints.activation_scales import take_activation_scales, warn_of_activations
-from moejax.checkpoints.gguf_names import label_of, tensor_name
-from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.published import head_order, rows_when_joined
-from moejax.checkpoints.raw import RawTensor
-from moejax.checkpoints.stored import StoredTensor
-from moejax.checkpoints.validation import MERGED, Found, Merged, Shape, validated_weights
-from moejax.checkpoints.views import Mapped, Reordered
+from moejax.checkpoints.gguf.names import label_of, tensor_name
+from moejax.checkpoints.tensors.activation_scales import take_activation_scales, warn_of_activations
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.published import head_order, rows_when_joined
+from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, Shape, validated_weights
+from moejax.checkpoints.tensors.views import Mapped, Reordered
 from moejax.model import ModelConfig
 from moejax.model.weights import WeightName
 from moejax.quant.packed import FLOAT_TYPES

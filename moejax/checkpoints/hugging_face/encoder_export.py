@@ -1,4 +1,4 @@
-"""Encoders as they are published for transformers: the inverse of `hugging_face_encoders`."""
+"""Encoders as they are published for transformers: the inverse of `encoders`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from moejax.checkpoints.encoder_files import StoredEncoders
-from moejax.checkpoints.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
+from moejax.checkpoints.hugging_face.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
 from moejax.media.config import FRAMES_PER_PATCH, AudioConfig, VisionConfig
 from moejax.media.spectrogram import HOP, SAMPLING_RATE, WINDOW
 from moejax.text import Tokenizer

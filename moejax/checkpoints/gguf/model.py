@@ -9,12 +9,12 @@ from typing import Any
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
-from moejax.checkpoints.gguf_file import read_gguf
-from moejax.checkpoints.gguf_names import tensor_name
-from moejax.checkpoints.gguf_weights import gguf_weights
-from moejax.checkpoints.pool import TensorPool
-from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.gguf.container import read_gguf
+from moejax.checkpoints.gguf.names import tensor_name
+from moejax.checkpoints.gguf.weights import gguf_weights
 from moejax.checkpoints.settings import Settings, parse_json
+from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.checkpoints.vocabulary import tokenizer_from_gguf
 from moejax.errors import CheckpointError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn

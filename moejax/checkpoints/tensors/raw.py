@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moejax.checkpoints.stored import StoredTensor, open_file
+from moejax.checkpoints.tensors.stored import StoredTensor, open_file
 from moejax.errors import CheckpointError
 
 

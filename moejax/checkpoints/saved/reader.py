@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from moejax.checkpoints.adapter_file import read_adapter
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
 from moejax.checkpoints.encoder_files import EncoderFiles, stamps_of
-from moejax.checkpoints.mmproj_file import read_mmproj
+from moejax.checkpoints.gguf.adapter import read_adapter
+from moejax.checkpoints.mmproj.reader import read_mmproj
 from moejax.checkpoints.settings import Settings, read_json
-from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor, extra_shape
-from moejax.checkpoints.validation import Shape, validated_weights
-from moejax.checkpoints.views import Transposed
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor, extra_shape
+from moejax.checkpoints.tensors.validation import Shape, validated_weights
+from moejax.checkpoints.tensors.views import Transposed
 from moejax.checkpoints.vocabulary import tokenizer_from_saved
 from moejax.errors import CheckpointError
 from moejax.quant import FORMATS

@@ -9,7 +9,7 @@ from typing import Any
 
 from moejax.checkpoints.patterns import first_matches
 from moejax.checkpoints.settings import Settings, read_json
-from moejax.checkpoints.stored import printable
+from moejax.checkpoints.tensors.stored import printable
 from moejax.errors import require_integer, require_number
 from moejax.quant import LowRank
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from moejax.checkpoints.raw import RawTensor
+from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.errors import CheckpointError
 from moejax.quant.packed import FLOAT_TYPES
 

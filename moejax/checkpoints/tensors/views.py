@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from moejax.checkpoints.stored import ELEMENT_TYPES, StoredTensor
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor
 from moejax.quant import FORMATS, LowRank, dequantize
 from moejax.quant.packed import EXTRAS
 

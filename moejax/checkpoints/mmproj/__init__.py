@@ -1,0 +1,1 @@
+"""llama.cpp's `mmproj`: a GGUF file with a model's encoders."""
