@@ -1,9 +1,10 @@
-"""Small files that appear whole or not at all. In a job, only process 0 writes them."""
+"""Small files, and folders, that appear whole or not at all. In a job, only process 0 writes them."""
 
 import fcntl
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, BinaryIO
 import jax
 
 from moejax.errors import CheckpointError, MoejaxError
+from moejax.parallel.job import from_first_process, wait_for_all
 
 
 @contextmanager
@@ -70,3 +72,22 @@ def claim_folder(manifest: Path, version: int, facts: dict[str, Any]) -> None:
     if jax.process_index() == 0 and not manifest.exists():
         require_unused(manifest.parent)
         write_json(manifest, {"format_version": version} | facts)
+
+
+@contextmanager
+def writing_folder(path: Path) -> Iterator[Path]:
+    """Gives a temporary name, renamed at the end. Every process of a job must enter, and see the same folder."""
+    folder, leads = path.expanduser().resolve(), jax.process_index() == 0
+    partial = folder.with_name(f"{folder.name}.partial-{from_first_process(secrets.token_bytes(4)).hex()}")
+    try:
+        require_unused(folder)
+        wait_for_all()  # or a slow process might find the finished folder, and take it for an older one
+        yield partial
+        if leads:
+            partial.rename(folder)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        raise CheckpointError(f"cannot write {path}: {str(error).partition(' [')[0]}") from error
+    finally:
+        if leads:
+            shutil.rmtree(partial, ignore_errors=True)
+    wait_for_all()

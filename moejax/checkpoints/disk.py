@@ -2,12 +2,15 @@
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from moejax.errors import CheckpointError
+
+Table = Mapping[str, tuple[str, tuple[int, ...]]]  # by a tensor's name, its type and shape
+Write = Callable[[str, int, np.ndarray], None]  # to this tensor, from this byte on; safe in any thread
 
 
 def require_space(what: object, size: int, folder: Path) -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moejax.checkpoints.tensors.stored import open_file, printable, refuse_placeholder
+from moejax.checkpoints.opening import open_file, printable, refuse_placeholder
 from moejax.errors import CheckpointError, MoejaxError
 
 MAX_HEADER_BYTES = 1 << 27  # of any header, config or vocabulary; Qwen3's largest is 11 MB

@@ -6,8 +6,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from moejax.checkpoints import open_checkpoint
+from moejax.checkpoints.opening import open_file
 from moejax.checkpoints.peft.reader import is_peft, peft_files
-from moejax.checkpoints.tensors.stored import open_file
 from moejax.runs.config import SAMPLES
 from moejax.runs.schema import Experiment
 

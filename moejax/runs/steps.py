@@ -16,7 +16,7 @@ from moejax.api.loading import load
 from moejax.api.training import finetune
 from moejax.checkpoints.atomic import replacing, write_text
 from moejax.checkpoints.imatrix_file import Imatrix
-from moejax.checkpoints.tensors.stored import open_file
+from moejax.checkpoints.opening import open_file
 from moejax.compress.type_plan import write_plan
 from moejax.model import Routing
 from moejax.parallel.job import from_first_process, wait_for_all

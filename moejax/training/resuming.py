@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from moejax.checkpoints.atomic import claim_folder, write_text
-from moejax.checkpoints.saved.writer import write_with_orbax, writing_folder
+from moejax.checkpoints.atomic import claim_folder, write_text, writing_folder
+from moejax.checkpoints.saved.writer import write_with_orbax
 from moejax.checkpoints.settings import read_json
 from moejax.errors import CheckpointError
 from moejax.model import Decoder

@@ -7,7 +7,7 @@ import pytest
 
 import moejax
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.vocabulary import tokenizer_from_folder
+from moejax.checkpoints.hugging_face.vocabulary import tokenizer_from_folder
 from tests.support import peers
 from tests.support.chats import CHATS, TEXTS, THAI, assert_same_as_transformers
 from tests.support.folders import write_hugging_face

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 import moejax
 from moejax import MoejaxError
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.vocabulary import tokenizer_as_files, tokenizer_as_gguf, tokenizer_from_folder
+from moejax.checkpoints.gguf.vocabulary import tokenizer_as_gguf
+from moejax.checkpoints.hugging_face.vocabulary import tokenizer_as_files, tokenizer_from_folder
 from tests.support.chats import THAI
 from tests.support.folders import write_hugging_face
 from tests.support.models import DENSE, LOPSIDED, SMALL, TEMPLATE, byte_vocabulary, write_gguf

@@ -1,39 +1,26 @@
 """LoRA adapters, in llama.cpp's GGUF form."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from moejax.checkpoints.adapters import Adapter, factor_values
 from moejax.checkpoints.gguf.container import read_gguf
-from moejax.checkpoints.gguf.export import family_in_gguf
-from moejax.checkpoints.gguf.names import tensor_name
+from moejax.checkpoints.gguf.names import family_in_gguf, tensor_name
 from moejax.checkpoints.gguf.weights import interleaved_order
 from moejax.checkpoints.gguf.writer import typed, write_arrays
 from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
-from moejax.model.weights import WeightName, is_matrix
-from moejax.quant import LowRank, dequantize
-
-Adapter = Mapping[WeightName, LowRank]  # in host memory
+from moejax.model.weights import is_matrix
+from moejax.quant import LowRank
 
 
 def _row_order(config: ModelConfig, role: str, rows: int) -> np.ndarray:
-    interleaved = family_in_gguf(config).gguf_interleaves_rope and role in ("query", "key")
-    return interleaved_order(rows, config.head_size) if interleaved else np.arange(rows)
-
-
-def factor_values(tensor: StoredTensor, shape: tuple[int, ...]) -> Any:
-    if tensor.shape != shape:
-        raise tensor.error(f"has shape {tensor.shape}, where this model needs {shape}")
-    tensor.require_whole()
-    if not np.isfinite(values := np.asarray(dequantize(tensor.read()))).all():
-        raise tensor.error("has NaN or infinite values")
-    return values
+    order = interleaved_order(family_in_gguf(config), role, rows, config.head_size)
+    return np.arange(rows) if order is None else order
 
 
 def read_adapter(path: Path, config: ModelConfig) -> Adapter:

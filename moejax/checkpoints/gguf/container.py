@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
 
+from moejax.checkpoints.opening import open_file, printable, refuse_placeholder
 from moejax.checkpoints.settings import MAX_HEADER_BYTES, Settings
 from moejax.checkpoints.tensors.raw import RawTensor
-from moejax.checkpoints.tensors.stored import open_file, printable, refuse_placeholder
 from moejax.errors import CheckpointError
 from moejax.quant import GGUF_FORMATS
 from moejax.quant.packed import FLOAT_TYPES

@@ -11,25 +11,20 @@ from gguf import GGUFValue
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import StoredEncoders
-from moejax.checkpoints.gguf.model import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION
+from moejax.checkpoints.gguf.names import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, family_in_gguf
+from moejax.checkpoints.gguf.vocabulary import tokenizer_as_gguf
 from moejax.checkpoints.gguf.weights import interleaved_order
 from moejax.checkpoints.gguf.writer import typed
 from moejax.checkpoints.mmproj.writer import deepstack_in_llama_cpp
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Reordered
-from moejax.checkpoints.vocabulary import tokenizer_as_gguf
 from moejax.errors import CheckpointError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
-from moejax.model.config import Family, family_for
+from moejax.model.config import Family
 from moejax.model.weights import WeightName
 
 _OF_THE_OLD_FILE = ("split.", "quantize.", "moejax.", "general.alignment", "general.architecture", "general.file_type")
 _OF_THE_OLD_TENSORS = ("rope.dimension_count", "nextn_", "ssm.", "attention.recurrent_", "expert_shared_", "vision.")
-
-
-def family_in_gguf(config: ModelConfig) -> Family:
-    """A model without experts is dense Qwen3 to llama.cpp, and one with them is not."""
-    return family_for(config.traits, bool(config.expert_count))
 
 
 def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
@@ -147,6 +142,5 @@ def keys_for_decoder(checkpoint: Checkpoint, encoders: StoredEncoders | None) ->
 
 
 def in_gguf_order(config: ModelConfig, name: WeightName, tensor: StoredTensor) -> StoredTensor:
-    if family_in_gguf(config).gguf_interleaves_rope and name[1] in ("query", "key"):
-        return Reordered.of(tensor, np.argsort(interleaved_order(tensor.shape[0], config.head_size)))
-    return tensor
+    order = interleaved_order(family_in_gguf(config), name[1], tensor.shape[0], config.head_size)
+    return tensor if order is None else Reordered.of(tensor, np.argsort(order))

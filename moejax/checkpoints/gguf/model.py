@@ -10,18 +10,16 @@ from typing import Any
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
 from moejax.checkpoints.gguf.container import read_gguf
-from moejax.checkpoints.gguf.names import tensor_name
+from moejax.checkpoints.gguf.names import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, tensor_name
+from moejax.checkpoints.gguf.vocabulary import tokenizer_from_gguf
 from moejax.checkpoints.gguf.weights import gguf_weights
 from moejax.checkpoints.settings import Settings, parse_json
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
-from moejax.checkpoints.vocabulary import tokenizer_from_gguf
 from moejax.errors import CheckpointError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
 from moejax.model.config import MAX_LAYERS, Family
 
-OWN_VERSION, OWN_SETTINGS, OWN_END_IDS = "moejax.format_version", "moejax.settings", "moejax.end_token_ids"
-END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _OF_OTHER_MODELS = ("v.", "mtp.")  # Ollama keeps the vision encoder and the draft head in the same file
 
 

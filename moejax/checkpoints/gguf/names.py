@@ -1,8 +1,11 @@
-"""What the weights are called in GGUF files."""
+"""What the weights, the families and our own keys are called in GGUF files."""
 
 from moejax.model import ModelConfig
+from moejax.model.config import Family, family_for
 from moejax.model.weights import WeightName
 
+OWN_VERSION, OWN_SETTINGS, OWN_END_IDS = "moejax.format_version", "moejax.settings", "moejax.end_token_ids"
+END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _NAMES = {
     "embedding": "token_embd",
     "norm": "output_norm",
@@ -52,3 +55,8 @@ def tensor_name(layer: int | None, role: str, stacked: bool = False) -> str:
 def label_of(config: ModelConfig, name: WeightName, shape: tuple[int, ...]) -> str:
     label = tensor_name(*name, stacked=len(shape) == 3)
     return label.replace("ffn_norm", "post_attention_norm") if config.traits.hybrid else label
+
+
+def family_in_gguf(config: ModelConfig) -> Family:
+    """A model without experts is dense Qwen3 to llama.cpp, and one with them is not."""
+    return family_for(config.traits, bool(config.expert_count))

@@ -4,32 +4,32 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from jaxtyping import Int
 
 from moejax.checkpoints.gguf.names import label_of, tensor_name
 from moejax.checkpoints.tensors.activation_scales import take_activation_scales, warn_of_activations
 from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.published import head_order, rows_when_joined
+from moejax.checkpoints.tensors.published import Order, head_order, rows_when_joined
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, Shape, validated_weights
 from moejax.checkpoints.tensors.views import Mapped, Reordered
 from moejax.model import ModelConfig
+from moejax.model.config import Family
 from moejax.model.weights import WeightName
 from moejax.quant.packed import FLOAT_TYPES
 
 
-def interleaved_order(rows: int, head_size: int) -> Int[np.ndarray, " rows"]:
-    """Where each query or key row lies in the files of a family whose RoPE pairs neighbours."""
+def interleaved_order(family: Family, role: str, rows: int, head_size: int) -> Order | None:
+    """Where each row lies in the file, if they move: a query's and a key's do where RoPE pairs neighbours."""
+    if not family.gguf_interleaves_rope or role not in ("query", "key"):
+        return None
     return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
 
 
 def _take(pool: TensorPool, name: str) -> RawTensor:
     """With the scale for each matrix that NVFP4 conversions add."""
     tensor, stem = pool.take(name), name.removesuffix("weight")
-    if tensor.type_name in FLOAT_TYPES:
-        return tensor
-    if f"{stem}scale" in pool:
+    if tensor.type_name not in FLOAT_TYPES and f"{stem}scale" in pool:
         return replace(tensor, extras={"multipliers": pool.take_multipliers(f"{stem}scale", tensor.shape)})
     return tensor
 
@@ -60,8 +60,8 @@ def gguf_weights(config: ModelConfig, pool: TensorPool, heads_reordered: bool) -
     for (layer, role), tensor in tensors.items():
         if role == "delta_rate":
             tensors[layer, role] = tensor = Mapped.of(tensor, partial(_decaying, tensor))
-        if config.traits.gguf_interleaves_rope and role in ("query", "key"):
-            tensors[layer, role] = Reordered.of(tensor, interleaved_order(tensor.shape[0], config.head_size))
+        if (order := interleaved_order(config.traits, role, tensor.shape[0], config.head_size)) is not None:
+            tensors[layer, role] = Reordered.of(tensor, order)
         elif not heads_reordered:
             tensors[layer, role] = head_order(config, role).of_tensor(tensor)
     return tensors

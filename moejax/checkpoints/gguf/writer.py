@@ -1,7 +1,7 @@
 """Writing GGUF files: all at once or not at all, and in any order."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from io import BytesIO
 from pathlib import Path
@@ -13,12 +13,10 @@ import jax
 import numpy as np
 from gguf import GGUFValue, GGUFValueType, WriterState
 
-from moejax.checkpoints.disk import flush, require_space, write_at
+from moejax.checkpoints.disk import Table, Write, flush, require_space, write_at
 from moejax.errors import CheckpointError
 from moejax.quant.packed import stored_bytes
 
-Table = Mapping[str, tuple[str, tuple[int, ...]]]  # by a tensor's name, its type and shape
-Write = Callable[[str, int, np.ndarray], None]  # to this tensor, from this byte on; safe in any thread
 _TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
 
 

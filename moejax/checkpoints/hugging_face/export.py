@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moejax.checkpoints.atomic import write_json, write_text
+from moejax.checkpoints.atomic import write_json, write_text, writing_folder
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import StoredEncoders
-from moejax.checkpoints.gguf.export import family_in_gguf
+from moejax.checkpoints.gguf.names import family_in_gguf
 from moejax.checkpoints.hugging_face.encoder_export import encoder_keys, encoder_tensors, processor_files, token_names
 from moejax.checkpoints.hugging_face.model import DELTA_KEYS, LAYER_TYPES
 from moejax.checkpoints.hugging_face.names import Names, mixture_of
 from moejax.checkpoints.hugging_face.safetensors_writer import writing_shards
-from moejax.checkpoints.saved.writer import writing_folder
+from moejax.checkpoints.hugging_face.vocabulary import tokenizer_as_files
 from moejax.checkpoints.tensors.published import Order, from_published, home_of
 from moejax.checkpoints.tensors.stored import StoredTensor
-from moejax.checkpoints.vocabulary import tokenizer_as_files
 from moejax.errors import MoejaxError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, weight_shapes
 from moejax.model.config import Family

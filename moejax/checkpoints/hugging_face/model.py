@@ -9,12 +9,12 @@ from typing import Any
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.hugging_face.encoders import NOT_TEXT, encoders_in_folder
 from moejax.checkpoints.hugging_face.safetensors_reader import read_safetensors
+from moejax.checkpoints.hugging_face.vocabulary import has_vocabulary, tokenizer_from_folder
 from moejax.checkpoints.hugging_face.weights import WeightFinder
 from moejax.checkpoints.schemes import choose_scheme
 from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
-from moejax.checkpoints.vocabulary import has_vocabulary, tokenizer_from_folder
 from moejax.errors import require_integer, require_number
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
 from moejax.model.config import MAX_LAYERS, Family

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from moejax.checkpoints.opening import open_file, printable, refuse_placeholder
 from moejax.checkpoints.settings import MAX_HEADER_BYTES, parse_json, read_json
 from moejax.checkpoints.tensors.raw import RawTensor
-from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, open_file, printable, refuse_placeholder
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES
 from moejax.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"

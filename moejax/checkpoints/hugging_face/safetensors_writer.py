@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from moejax.checkpoints.atomic import write_json
-from moejax.checkpoints.disk import flush, require_space, write_at
-from moejax.checkpoints.gguf.writer import Table, Write
+from moejax.checkpoints.disk import Table, Write, flush, require_space, write_at
 from moejax.checkpoints.hugging_face.safetensors_reader import INDEX
 from moejax.quant.packed import stored_bytes
 

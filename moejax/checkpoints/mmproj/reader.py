@@ -7,7 +7,7 @@ from typing import Any
 
 from moejax.checkpoints.encoder_files import EncoderTensor, StoredEncoders, flattened, require_dimensions, stated_ids
 from moejax.checkpoints.gguf.container import read_gguf
-from moejax.checkpoints.gguf.model import OWN_SETTINGS, OWN_VERSION
+from moejax.checkpoints.gguf.names import OWN_SETTINGS, OWN_VERSION
 from moejax.checkpoints.settings import Settings, parse_json
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from moejax.checkpoints.encoder_files import EncoderTensor, StoredEncoders
-from moejax.checkpoints.gguf.model import OWN_SETTINGS, OWN_VERSION
+from moejax.checkpoints.gguf.names import OWN_SETTINGS, OWN_VERSION
 from moejax.checkpoints.gguf.writer import GGUFOutput, typed
 from moejax.checkpoints.live import in_memory
 from moejax.checkpoints.mmproj.reader import EPSILON_KEY, HIDDEN_FROM_LLAMA_CPP, PROJECTORS, SINUSOIDS, SIZE_KEYS

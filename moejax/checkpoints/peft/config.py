@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from moejax.checkpoints.opening import printable
 from moejax.checkpoints.patterns import first_matches
 from moejax.checkpoints.settings import Settings, read_json
-from moejax.checkpoints.tensors.stored import printable
 from moejax.errors import require_integer, require_number
 from moejax.quant import LowRank
 

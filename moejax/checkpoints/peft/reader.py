@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from moejax.checkpoints.adapters import Adapter, factor_values
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.gguf.adapter import Adapter, factor_values
 from moejax.checkpoints.hugging_face.names import MIXTURES, Names
 from moejax.checkpoints.hugging_face.safetensors_reader import read_shard
 from moejax.checkpoints.peft.config import (

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from moejax.checkpoints.atomic import write_json
+from moejax.checkpoints.adapters import Adapter
+from moejax.checkpoints.atomic import write_json, writing_folder
 from moejax.checkpoints.encoder_files import StoredEncoders
-from moejax.checkpoints.gguf.adapter import Adapter
 from moejax.checkpoints.hugging_face.export import family_in_transformers
 from moejax.checkpoints.hugging_face.names import Names, mixture_of
 from moejax.checkpoints.hugging_face.safetensors_writer import writing_files
 from moejax.checkpoints.peft.config import CONFIG, settings_for
 from moejax.checkpoints.peft.layout import WEIGHTS, Target, fused_targets
-from moejax.checkpoints.saved.writer import writing_folder
 from moejax.checkpoints.tensors.published import from_published, home_of
 from moejax.model import ModelConfig, weight_shapes
 from moejax.model.weights import FEED_FORWARD

@@ -11,20 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
 from moejax.checkpoints.encoder_files import EncoderFiles, stamps_of
 from moejax.checkpoints.gguf.adapter import read_adapter
 from moejax.checkpoints.mmproj.reader import read_mmproj
-from moejax.checkpoints.settings import Settings, read_json
+from moejax.checkpoints.settings import Settings, read_json, read_text
 from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor, extra_shape
 from moejax.checkpoints.tensors.validation import Shape, validated_weights
 from moejax.checkpoints.tensors.views import Transposed
-from moejax.checkpoints.vocabulary import tokenizer_from_saved
+from moejax.checkpoints.vocabulary import blaming
 from moejax.errors import CheckpointError
 from moejax.quant import FORMATS
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty
+from moejax.text import ChatTemplate, Tokenizer
 
 MANIFEST, TOKENIZER, ADAPTER, ENCODERS = "moejax.json", "tokenizer.json", "adapter.gguf", "mmproj.gguf"
 FORMAT_VERSION = 1
@@ -107,6 +109,13 @@ def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Sh
     return replace(tensor, extras=extras)
 
 
+def _read_tokenizer(path: Path, settings: Settings) -> Tokenizer:
+    """Undoes `Tokenizer.serialise`."""
+    template = ChatTemplate(settings.get("chat_template", str, None), settings.get("special_tokens", dict))
+    with blaming(path):
+        return Tokenizer(tokenizers.Tokenizer.from_str(read_text(path)), template, settings.get_list("unused_ids", int))
+
+
 def open_saved(folder: Path) -> Checkpoint:
     manifest = read_json(folder / MANIFEST)
     if (version := manifest.get("format_version", int)) != FORMAT_VERSION:
@@ -120,7 +129,7 @@ def open_saved(folder: Path) -> Checkpoint:
         raise types.error(spare[0], "is an array that the config has no place for")
     load_tokenizer = None
     if manifest.get("tokenizer", dict, None):
-        load_tokenizer = partial(tokenizer_from_saved, folder / TOKENIZER, manifest.table("tokenizer"))
+        load_tokenizer = partial(_read_tokenizer, folder / TOKENIZER, manifest.table("tokenizer"))
     adapter = read_adapter(folder / ADAPTER, config) if manifest.get("adapter", bool, False) else {}
     end_ids = frozenset(manifest.get_list("end_ids", int))
     encoders = EncoderFiles()

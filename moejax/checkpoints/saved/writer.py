@@ -1,18 +1,12 @@
 """Writing a model with Orbax, from any mesh, in the form that `reader` reads."""
 
 import logging
-import secrets
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from moejax.checkpoints.atomic import require_unused, write_json, write_text
+from moejax.checkpoints.atomic import write_json, write_text, writing_folder
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.gguf.adapter import write_adapter
 from moejax.checkpoints.live import stored_arrays, unplaced
@@ -26,9 +20,7 @@ from moejax.checkpoints.saved.reader import (
     array_name,
     group_name,
 )
-from moejax.errors import CheckpointError
 from moejax.model import Decoder, weight_shapes
-from moejax.parallel.job import from_first_process, wait_for_all
 from moejax.parallel.watchdog import watched
 from moejax.quant.packed import EXTRAS, type_name
 
@@ -62,25 +54,6 @@ def _write_weights(folder: Path, model: Decoder) -> dict[str, str]:
                 types[f"{group_name(layer)}/{name}"] = EXTRAS[extra] if extra else type_name(weight)
         write_with_orbax(folder / group_name(layer), arrays)
     return types
-
-
-@contextmanager
-def writing_folder(path: Path) -> Iterator[Path]:
-    """Gives a temporary name, renamed at the end. Every process of a job must enter, and see the same folder."""
-    folder, leads = path.expanduser().resolve(), jax.process_index() == 0
-    partial = folder.with_name(f"{folder.name}.partial-{from_first_process(secrets.token_bytes(4)).hex()}")
-    try:
-        require_unused(folder)
-        wait_for_all()  # or a slow process might find the finished folder, and take it for an older one
-        yield partial
-        if leads:
-            partial.rename(folder)
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-        raise CheckpointError(f"cannot write {path}: {str(error).partition(' [')[0]}") from error
-    finally:
-        if leads:
-            shutil.rmtree(partial, ignore_errors=True)
-    wait_for_all()
 
 
 def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:

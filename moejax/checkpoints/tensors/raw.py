@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from moejax.checkpoints.tensors.stored import StoredTensor, open_file
+from moejax.checkpoints.opening import open_file
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import CheckpointError
 
 

@@ -2,12 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,28 +26,6 @@ ELEMENT_TYPES = FLOAT_TYPES | {
         "F8_E8M0": jnp.float8_e8m0fnu,
     }.items()
 }  # fmt: skip
-
-
-@contextmanager
-def open_file(path: Path) -> Iterator[BinaryIO]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise CheckpointError(f"{path}: {error.strerror}") from error
-
-
-def refuse_placeholder(path: Path, start: bytes) -> None:
-    """What failed downloads leave behind."""
-    if not start:
-        raise CheckpointError(f"{path} is empty")
-    if start.startswith(b"version https://git-lfs"):
-        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
-
-
-def printable(name: str) -> str:
-    """A name from a file may end up in a message on a terminal."""
-    return repr(name)[1:-1][:200]
 
 
 def extra_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:

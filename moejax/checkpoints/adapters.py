@@ -1,0 +1,21 @@
+"""What LoRA adapters share, whether their files are llama.cpp's or PEFT's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.model.weights import WeightName
+from moejax.quant import LowRank, dequantize
+
+Adapter = Mapping[WeightName, LowRank]  # in host memory
+
+
+def factor_values(tensor: StoredTensor, shape: tuple[int, ...]) -> Any:
+    if tensor.shape != shape:
+        raise tensor.error(f"has shape {tensor.shape}, where this model needs {shape}")
+    tensor.require_whole()
+    if not np.isfinite(values := np.asarray(dequantize(tensor.read()))).all():
+        raise tensor.error("has NaN or infinite values")
+    return values
