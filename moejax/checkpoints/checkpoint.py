@@ -47,13 +47,14 @@ class Checkpoint:
 
     @property
     def files(self) -> set[Path]:
-        return {path for tensor in self.tensors.values() for path in tensor.files} | self.read_from
+        """Absolute, since a model keeps them, and its process may change directory."""
+        return {path.absolute() for tensor in self.tensors.values() for path in tensor.files} | self.read_from
 
     def summary(self) -> dict[str, Any]:
         tensors, config = list(self.tensors.values()), self.config
         parameters = sum(math.prod(tensor.shape) for tensor in tensors)
-        in_experts = sum(math.prod(tensor.shape) for tensor in tensors if len(tensor.shape) == 3)
-        idle = in_experts - in_experts * config.experts_per_token // max(1, config.expert_count)
+        stacks = [tensor.shape for tensor in tensors if len(tensor.shape) == 3]
+        idle = sum((experts - config.experts_per_token) * rows * columns for experts, rows, columns in stacks)
         size = sum(tensor.size for tensor in tensors)
         counts = Counter(tensor.type_name for tensor in tensors)
         return {

@@ -10,7 +10,7 @@ import moejax
 from moejax import CheckpointError, MoejaxError
 from moejax.checkpoints import open_checkpoint
 from moejax.kernels import memory
-from tests.support.models import LOPSIDED, write_gguf
+from tests.support.models import LOPSIDED, YARN, write_gguf
 
 IDS = [5, 80, 299, 17]
 
@@ -150,3 +150,22 @@ def test_the_summary_counts_active_parameters(packed_file):
     idle_experts = LOPSIDED["num_experts"] - LOPSIDED["num_experts_per_tok"]
     assert summary["parameters"] - summary["active_parameters"] == 2 * idle_experts * 3 * 512 * 256
     assert {name: use["tensors"] for name, use in summary["types"].items()} == {"Q4_K": 13, "Q6_K": 3, "F32": 11}
+
+
+def test_the_summary_counts_active_parameters_in_uneven_layers(small, tmp_path):
+    config, uneven = small.config, small.prune([(0, 0), (0, 1), (0, 2)])
+    uneven.save(tmp_path / "uneven")
+    summary = open_checkpoint(tmp_path / "uneven").summary()
+    idle_experts = len(config.sparse_layers) * (config.expert_count - config.experts_per_token) - 3
+    assert (
+        summary["parameters"] - summary["active_parameters"]
+        == idle_experts * 3 * config.expert_width * config.hidden_size
+    )
+
+
+def test_yarns_own_amplitude_is_not_applied_twice_after_saving(tmp_path):
+    def with_amplitude(writer, _):
+        writer.add_float32("qwen3moe.rope.scaling.yarn_attn_factor", 1.5)
+
+    moejax.load(write_gguf(tmp_path / "model.gguf", LOPSIDED | YARN, edit=with_amplitude)).save(tmp_path / "again.gguf")
+    assert open_checkpoint(tmp_path / "again.gguf").config.yarn.amplitude == pytest.approx(1.5)

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -54,6 +55,24 @@ def test_an_existing_path_beats_an_alias(packed_file, tmp_path, monkeypatch):
     (tmp_path / "granite").symlink_to(packed_file)
     monkeypatch.chdir(tmp_path)
     assert open_checkpoint("granite").config.family == "qwen3moe"
+
+
+@pytest.mark.parametrize("format", ["safetensors", "orbax"])
+def test_the_tokenizer_is_found_after_a_change_of_directory(small, tmp_path, monkeypatch, format):
+    small.save(tmp_path / "model", format)
+    monkeypatch.chdir(tmp_path)
+    checkpoint = open_checkpoint("model")
+    monkeypatch.chdir(tmp_path.parent)
+    assert checkpoint.load_tokenizer().encode("é ab") == small.tokenizer.encode("é ab")
+
+
+def test_the_source_is_not_overwritten_after_a_change_of_directory(small_file, tmp_path, monkeypatch):
+    source = shutil.copy(small_file, tmp_path / "model.gguf")
+    monkeypatch.chdir(tmp_path)
+    lm = moejax.load("model.gguf")
+    monkeypatch.chdir(tmp_path.parent)
+    with pytest.raises(CheckpointError, match="is the source"):
+        lm.save(source)
 
 
 class MockHub(BaseHTTPRequestHandler):

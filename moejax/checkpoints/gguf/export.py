@@ -108,6 +108,7 @@ def _still_true(checkpoint: Checkpoint, family: Family) -> dict[str, GGUFValue]:
     """Of the old file's keys, those that `replace` cannot have outdated."""
     old, tokens = checkpoint.metadata, checkpoint.metadata.get("tokenizer.ggml.tokens")
     stale = [*_OF_THE_OLD_FILE, *(f"{family.gguf_name}.{key}" for key in _OF_THE_OLD_TENSORS)]
+    stale.append(f"{family.gguf_name}.rope.scaling.yarn_attn_factor")  # the new attn_factor includes it
     stale += [f"{other.gguf_name}." for other in FAMILIES if other.gguf_name != family.gguf_name]
     stale += ["tokenizer."] * bool(tokens and len(tokens.value) != checkpoint.config.vocabulary_size)
     return {key: entry for key, entry in old.items() if not key.startswith(tuple(stale))}

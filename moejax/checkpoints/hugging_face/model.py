@@ -187,5 +187,5 @@ def open_hugging_face(folder: Path) -> Checkpoint:
         )
     generation = read_json(folder / "generation_config.json", optional=True)
     end_ids = frozenset(id_ for source in (*configs, generation) for id_ in source.get_list("eos_token_id", int, []))
-    load_tokenizer = partial(tokenizer_from_folder, folder) if has_vocabulary(folder) else None
+    load_tokenizer = partial(tokenizer_from_folder, folder.absolute()) if has_vocabulary(folder) else None
     return Checkpoint(folder, config, weights, end_ids, load_tokenizer, encoders=encoders)

@@ -129,7 +129,7 @@ def open_saved(folder: Path) -> Checkpoint:
         raise types.error(spare[0], "is an array that the config has no place for")
     load_tokenizer = None
     if manifest.get("tokenizer", dict, None):
-        load_tokenizer = partial(_read_tokenizer, folder / TOKENIZER, manifest.table("tokenizer"))
+        load_tokenizer = partial(_read_tokenizer, folder.absolute() / TOKENIZER, manifest.table("tokenizer"))
     adapter = read_adapter(folder / ADAPTER, config) if manifest.get("adapter", bool, False) else {}
     end_ids = frozenset(manifest.get_list("end_ids", int))
     encoders = EncoderFiles()
