@@ -5,7 +5,7 @@ import os
 import re
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class Imatrix:
     chunks: int
     chunk_size: int
     datasets: tuple[str, ...] = ()
-    _files: tuple[Path, ...] = field(default=())
+    _files: tuple[Path, ...] = ()
 
     def __repr__(self) -> str:
         return f"<moejax imatrix: {len(self.entries)} weights, {self.chunks} chunks of {self.chunk_size} tokens>"

@@ -31,17 +31,20 @@ class _LiveTensor(StoredTensor):
 
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         data = np.ascontiguousarray(self.fetch()).view(np.uint8)
-        out[:] = data.reshape(-1, *(1, *data.shape)[-2:])[matrix, row : row + len(out), byte : byte + out.shape[1]]
+        matrices = np.array(data, copy=None, ndmin=3)
+        out[:] = matrices[matrix, row : row + len(out), byte : byte + out.shape[1]]
 
 
-def holding(weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> tuple[WeightSpec, Any]:
+def spec_and_slots(
+    weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]
+) -> tuple[WeightSpec, Any]:
     slots = weights.get((name[0], SLOTS)) if len(shape) == 3 else None
     return WeightSpec(name[1], type_name(base_of(weights[name])), shape), slots
 
 
 def unplaced(model: Decoder, weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> Weight:
     """Without any adapter, in the file's bytes, shape and order of experts. `weights` are the model's."""
-    spec, slots = holding(weights, name, shape)
+    spec, slots = spec_and_slots(weights, name, shape)
     return model.setup.partition.unplace(spec, base_of(weights[name]), slots)
 
 
@@ -55,7 +58,7 @@ def live_adapter(model: Decoder) -> dict[WeightName, LowRank]:
     weights, partition, adapter = model.weights(), model.setup.partition, {}
     for name, shape in weight_shapes(model.config).items():
         if isinstance(weight := weights[name], AdaptedWeight):
-            spec, slots = holding(weights, name, shape)
+            spec, slots = spec_and_slots(weights, name, shape)
             a, b = (partition.to_host(partition.decoded(spec, getattr(weight.update, f), slots, f)) for f in "ab")
             adapter[name] = replace(weight.update, a=a, b=b)  # type: ignore[arg-type]
     return adapter
@@ -67,7 +70,7 @@ def with_adapter(model: Decoder, adapter: Mapping[WeightName, LowRank]) -> Decod
     size = sum(factor.nbytes for factor in jax.tree.leaves(list(adapter.values())))
     partition.require_memory(size // partition.splits.devices, "the adapter", "lower its rank")
     for name, update in adapter.items():
-        spec, slots = holding(weights, name, shapes[name])
+        spec, slots = spec_and_slots(weights, name, shapes[name])
         a, b = (partition.arrange(spec, getattr(update, factor), slots, factor) for factor in "ab")
         adapted[name] = AdaptedWeight(base_of(weights[name]), replace(update, a=a, b=b))
     return model.with_weights(adapted)
@@ -86,7 +89,7 @@ def live_tensors(model: Decoder) -> dict[WeightName, StoredTensor]:
         return on_host(name)[extra]
 
     def tensor(name: WeightName) -> StoredTensor:
-        label = name[1] + f" of layer {name[0]}" * (name[0] is not None)
+        label = name[1] if name[0] is None else f"{name[1]} of layer {name[0]}"
         weight, shape = base_of(weights[name]), shapes[name]
         extras = {
             extra: _LiveTensor(label, EXTRAS[extra], extra_shape(extra, shape), partial(part, name, extra))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from moejax.checkpoints.gguf.names import label_of
-from moejax.checkpoints.live import holding
+from moejax.checkpoints.live import spec_and_slots
 from moejax.checkpoints.tensors.published import from_published
 from moejax.errors import MoejaxError, require_integer, require_known
 from moejax.model import Decoder, ModelConfig, weight_shapes
@@ -30,7 +30,7 @@ class Named(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.base + f".lora_{self.factor}" * bool(self.factor)
+        return f"{self.base}.lora_{self.factor}" if self.factor else self.base
 
 
 def held_array(weight: AnyWeight, factor: str) -> Any:
@@ -54,7 +54,8 @@ def factor_shapes(shape: tuple[int, ...], rank: int) -> dict[str, tuple[int, ...
 def parsed(config: ModelConfig, label: str, shape: tuple[int, ...], type_name: str) -> Named:
     """For a tensor that a model may not have yet."""
     match = re.match(r"blk\.(\d{1,9})\.", str(label))
-    require_integer(f"in {label}, the layer", layer := int(match[1]) if match else 0, 0, MAX_LAYERS - 1)
+    layer = int(match[1]) if match else 0
+    require_integer(f"in {label}, the layer", layer, 0, MAX_LAYERS - 1)
     known: dict[str, Named] = {}
     for role, stacked in [*product(ROLES, [False]), *product(FEED_FORWARD, [True])]:
         name, axes = (None if role in OUTSIDE_LAYERS else layer, role), (0,) * len(axes_of(role, stacked))
@@ -88,7 +89,7 @@ def decoded_tensors(model: Decoder, pattern: str) -> dict[str, Array]:
         partition.require_memory(size, f"decoding {len(chosen)} tensors", "match fewer at a time")
 
     def decoded(tensor: Named) -> Array:
-        spec, slots = holding(weights, tensor.weight, shapes[tensor.weight])
+        spec, slots = spec_and_slots(weights, tensor.weight, shapes[tensor.weight])
         held = partition.decoded(spec, held_array(weights[tensor.weight], tensor.factor), slots, tensor.factor)
         return from_published(model.config, spec.role).inverse.of_array(held, tensor.factor)
 

@@ -20,11 +20,8 @@ def first_matches(
         return [None] * len(names)
     seconds = min(_SECONDS + len(patterns) * len(names) // _MATCHES_A_SECOND, _MOST_SECONDS)
     worker = [sys.executable, "-I", "-S", pattern_worker.__file__]
-    if (
-        done := subprocess.run(
-            worker, input=json.dumps([seconds, patterns, names, whole]), capture_output=True, text=True
-        )
-    ).returncode:
+    done = subprocess.run(worker, input=json.dumps([seconds, patterns, names, whole]), capture_output=True, text=True)
+    if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"it takes over {seconds} seconds"
         raise settings.error(key, f"cannot be matched: {printable(reason)}")
     return list(json.loads(done.stdout))

@@ -38,16 +38,13 @@ PRESETS = {
 
 def preset_types(preset: str, config: ModelConfig, with_imatrix: bool) -> dict[WeightName, str]:
     """Norms, routers and convolutions stay float32, as in llama.cpp."""
-    heads_per_key, downs = config.head_count // config.key_head_count, 1 + bool(config.shared_width)
+    heads_per_key, downs = config.head_count // config.key_head_count, 2 if config.shared_width else 1
     model, mix = Traits(config.layer_count, heads_per_key, config.expert_count, with_imatrix, downs), MIXES[preset]
-    return {
-        (layer, role): mix.type_of(
-            "head" if role == "embedding" and config.tied_embeddings else role, layer or 0, model
-        )
-        if is_packable(role)
-        else "F32"
-        for layer, role in weight_shapes(config)
-    }
+    types = {}
+    for layer, role in weight_shapes(config):
+        used_as = "head" if role == "embedding" and config.tied_embeddings else role
+        types[layer, role] = mix.type_of(used_as, layer or 0, model) if is_packable(role) else "F32"
+    return types
 
 
 def q4_k_m(config: ModelConfig) -> Outline:

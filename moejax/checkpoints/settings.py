@@ -59,11 +59,16 @@ class Settings:
             raise self.error(key, f"must be a list in which each entry is {_KINDS[kind]}")
         return values
 
-    def one_of(self, key: str, choices: Mapping[Any, Any], default: Any = _NEEDED) -> Any:
+    def choice(self, key: str, choices: Collection[Any], default: Any = _NEEDED) -> Any:
+        """The value, which must be among these. Callers may want only the check."""
         value = self.get(key, type(next(iter(choices))), default)
         if value not in choices:
             raise self.error(key, f"is {value!r:.60}; moejax supports {', '.join(map(str, choices))}")
-        return choices[value]
+        return value
+
+    def look_up(self, key: str, table: Mapping[Any, Any], default: Any = _NEEDED) -> Any:
+        """What the value stands for."""
+        return table[self.choice(key, table, default)]
 
     def refuse_others(self, understood: Collection[str], why: str) -> None:
         """If they are set."""

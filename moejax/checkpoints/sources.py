@@ -10,7 +10,7 @@ from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import EncoderFiles, stamps_of
 from moejax.checkpoints.gguf.model import open_gguf
 from moejax.checkpoints.hugging_face.model import open_hugging_face
-from moejax.checkpoints.mmproj.search import find_mmproj, home_of
+from moejax.checkpoints.mmproj.search import find_mmproj, mmproj_folder
 from moejax.checkpoints.presets import PRESETS, q4_k_m
 from moejax.checkpoints.saved.reader import MANIFEST, open_saved
 from moejax.checkpoints.selection import Approval, names_in, select_files
@@ -52,11 +52,9 @@ def _open_headers(source: str | os.PathLike[str], approve: Approval) -> Checkpoi
     if os.path.isdir(path) and source != "":
         return _open_folder(path, None)
     if os.path.isfile(path):
-        return (
-            open_hugging_face(path.parent)
-            if path.suffix in (".safetensors", ".json")
-            else _open_gguf(path, home_of(path))
-        )
+        if path.suffix in (".safetensors", ".json"):
+            return open_hugging_face(path.parent)
+        return _open_gguf(path, mmproj_folder(path))
     if isinstance(source, str):
         name, _, tag = source.partition(":")
         if os.path.isdir(folder := os.path.expanduser(name)):

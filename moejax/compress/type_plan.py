@@ -58,6 +58,6 @@ def read_plan(checkpoint: Checkpoint, plan: Mapping[str, str] | str | os.PathLik
     if not isinstance(plan, str | os.PathLike):
         raise MoejaxError(f"types is an earlier report's `types` or a JSON file of them, not {plan!r:.60}")
     settings = read_json(Path(plan).expanduser())
-    settings.one_of(_VERSION_KEY, {_VERSION: None}, _VERSION)
+    settings.choice(_VERSION_KEY, [_VERSION], _VERSION)
     with settings.blamed():
         return read_plan(checkpoint, settings.values)

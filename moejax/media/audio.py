@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float32, Float64
 
 from moejax.jax_settings import numpy_rules
-from moejax.media.blocks import MLP, Block, Numerics, Part, Tiles, Weights, product
+from moejax.media.blocks import MLP, Block, Castable, Numerics, Tiles, Weights, product
 from moejax.media.config import CONVOLUTIONS, AudioConfig
 
 
@@ -19,7 +19,7 @@ def sinusoids(count: int, width: int) -> Float64[np.ndarray, "count width"]:
     return np.hstack([np.sin(angles), np.cos(angles)])
 
 
-class Convolutions(Part):
+class Convolutions(Castable):
     def __init__(self, weights: Weights, dtype: Any) -> None:
         self.kernels = nnx.List([nnx.Param(weights[f"a.conv2d.{number}.weight"]) for number in CONVOLUTIONS])
         self.biases = nnx.List([nnx.Param(weights[f"a.conv2d.{number}.bias"]) for number in CONVOLUTIONS])

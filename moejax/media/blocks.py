@@ -66,7 +66,7 @@ def over_live_tiles(function: Callable[..., Any], count: Int32[Array, ""], *arra
     return through_live_tiles(lambda _, *tiles: (None, function(*tiles)), None, count, *arrays)
 
 
-class Part(nnx.Module):
+class Castable(nnx.Module):
     def cast(self, dtype: Any) -> Self:
         """With its matrices in the activations' type, so that a loop over tiles does not convert them each time."""
         return jax.tree.map(lambda weight: weight.astype(dtype if weight.ndim > 1 else jnp.float32), self)
@@ -92,7 +92,7 @@ class LayerNorm(nnx.Module):
         return x * self.scale.get_value() + self.bias.get_value()
 
 
-class MLP(Part):
+class MLP(Castable):
     """A norm and two layers. Rows are joined to fit the norm, and then to fit the first layer."""
 
     def __init__(self, weights: Weights, names: tuple[str, ...], epsilon: float, tanh_gelu: bool = False) -> None:
@@ -116,7 +116,7 @@ def _attend(
     return result.reshape(heads, rows, head).swapaxes(0, 1), seen
 
 
-class Block(Part):
+class Block(Castable):
     def __init__(self, config: EncoderConfig, weights: Weights, name: str, numerics: Numerics, tanh_gelu: bool) -> None:
         self.head_count, self.numerics = config.head_count, numerics
         self.norm = LayerNorm(weights, f"{name}.ln1", config.norm_epsilon)

@@ -7,6 +7,7 @@ from moejax.errors import MoejaxError, require_integer, require_number
 
 FRAMES_PER_PATCH = 2
 MOST_PIXELS = 1 << 24  # that an encoder is given in one picture, which is also the most that Qwen's settings allow
+MOST_VIDEO_PIXELS = 1 << 29  # in all the frames that are taken from one video
 MOST_FRAMES = 2048  # that are taken from one video
 CONVOLUTIONS = (1, 2, 3)  # of the audio encoder. Each halves time and frequency
 AS_OMNI: dict[str, Any] = {"image_pixels": (3136, 12_845_056), "positions_per_second": 13.0}  # where it differs
@@ -19,8 +20,9 @@ def _layer(name: str, *shape: int) -> Shapes:
     return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
 
 
-def halved(size: int, times: int = len(CONVOLUTIONS)) -> int:
-    return -(-size >> times)
+def halved(size: int) -> int:
+    """After all the convolutions, each of which rounds up."""
+    return -(-size // 2 ** len(CONVOLUTIONS))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +81,8 @@ class VisionConfig(EncoderConfig):
                 raise MoejaxError(f"the pixels' {name} needs three numbers, not {values!r:.60}")
             for value in values:
                 require_number(f"the pixels' {name}", value, least, 1e3)
-        for name, most in {"image_pixels": MOST_PIXELS, "video_pixels": 1 << 29, "video_frames": MOST_FRAMES}.items():
+        ranges = {"image_pixels": MOST_PIXELS, "video_pixels": MOST_VIDEO_PIXELS, "video_frames": MOST_FRAMES}
+        for name, most in ranges.items():
             low, high = getattr(self, name)
             require_integer(f"the least of {name}", low, 1, most)
             require_integer(f"the most of {name}", high, 1, 1 << 62)

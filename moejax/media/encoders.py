@@ -20,6 +20,8 @@ from moejax.text import Tokenizer
 from moejax.text.placeholders import MARKERS
 
 _KEPT_BYTES = 1 << 29  # of features: 16,000 tokens of the 30B's
+_SENSES = {"image": "vision", "video": "vision", "audio": "audio"}
+_CLASSES = {"vision": VisionEncoder, "audio": AudioEncoder}
 
 
 class Piece(NamedTuple):
@@ -65,6 +67,10 @@ class Encoders:
     def audio(self) -> AudioConfig:
         return self.source.config("audio")
 
+    def config(self, kind: str) -> VisionConfig | AudioConfig:
+        """Of the encoder for an "image", a "video" or "audio". It raises if there is none."""
+        return self.source.config(_SENSES[kind])
+
     def token_id(self, marker: str) -> int:
         if marker in self.source.token_ids:
             return self.source.token_ids[marker]
@@ -85,12 +91,12 @@ class Encoders:
 
     def module(self, kind: str) -> Any:
         """For an "image", a "video" or "audio"."""
-        sense, build = ("audio", AudioEncoder) if kind == "audio" else ("vision", VisionEncoder)
+        sense = _SENSES[kind]
         with self._loading:
             if sense not in self._modules:
                 config = self.source.config(sense)
                 numerics = Numerics.beside(self._kernels, self._dtype, config)
-                self._modules[sense] = _untraced(lambda: build(config, self._read(config), numerics))
+                self._modules[sense] = _untraced(lambda: _CLASSES[sense](config, self._read(config), numerics))
         return self._modules[sense]
 
     def features(self, piece: Piece) -> Float32[np.ndarray, "depths tokens hidden"]:

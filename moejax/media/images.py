@@ -10,11 +10,15 @@ from moejax.errors import MoejaxError
 
 MOST_SOURCE_PIXELS = 1 << 27
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow has others, and one runs Ghostscript
-_TURNS = dict(  # by EXIF's orientation
-    enumerate(
-        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
-    )
-)
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _TOO_LARGE = f"over the limit of {MOST_SOURCE_PIXELS:,} pixels"
 
 
@@ -42,17 +46,19 @@ def _upright(image: Image.Image) -> Image.Image:
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return image
-    return image.transpose(Image.Transpose[turn]) if turn else image
+    return image if turn is None else image.transpose(turn)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """What is transparent becomes white."""
     require_size(image.height, image.width)
     image.load()  # which turns a TIFF, and takes its tag away
-    if not (image := _with_8_bits(_upright(image))).has_transparency_data:
+    image = _with_8_bits(_upright(image))
+    if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     white = Image.new("RGB", image.size, "white")
-    white.paste(clear := image.convert("RGBA"), mask=clear)
+    clear = image.convert("RGBA")
+    white.paste(clear, mask=clear)
     return white
 
 

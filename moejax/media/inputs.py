@@ -7,6 +7,12 @@ from jaxtyping import Float, Int
 
 from moejax.model.inputs import as_array
 
+FIELDS = {  # for each kind of media, the one with its values and the one with its items' sizes
+    "image": ("pixel_values", "image_grid_thw"),
+    "video": ("pixel_values_videos", "video_grid_thw"),
+    "audio": ("input_features", "feature_attention_mask"),
+}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Inputs:

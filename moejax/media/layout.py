@@ -14,14 +14,8 @@ from moejax.errors import MoejaxError
 from moejax.kernels.shapes import require_shape
 from moejax.media.config import MOST_PIXELS, VisionConfig
 from moejax.media.encoders import Encoders, Piece
-from moejax.media.inputs import Inputs
+from moejax.media.inputs import FIELDS, Inputs
 from moejax.model.inputs import MODALITIES, Overlay, is_traced
-
-_FIELDS = {
-    "image": ("pixel_values", "image_grid_thw"),
-    "video": ("pixel_values_videos", "video_grid_thw"),
-    "audio": ("input_features", "feature_attention_mask"),
-}
 
 
 class _Run(NamedTuple):
@@ -40,7 +34,7 @@ class Span(NamedTuple):
 def _piece(kind: str, values: np.ndarray, grid: tuple[int, int] | None) -> Piece:
     values = np.ascontiguousarray(values, np.uint8 if grid and values.dtype == np.uint8 else np.float32)
     if not np.isfinite(values).all():
-        raise MoejaxError(f"{_FIELDS[kind][0]} has values that are NaN or infinite")
+        raise MoejaxError(f"{FIELDS[kind][0]} has values that are NaN or infinite")
     digest = hashlib.sha256(repr((values.dtype.name, values.shape, grid)).encode())
     digest.update(values.data)
     return Piece(kind, values, grid, digest.digest())
@@ -54,41 +48,43 @@ def _seconds_per_pair(arrays: dict[str, np.ndarray], videos: int) -> np.ndarray:
 
 
 def _pictures(encoders: Encoders, kind: str, arrays: dict[str, np.ndarray]) -> Iterator[_Run]:
-    config, (patches, grids) = encoders.vision, map(arrays.__getitem__, names := _FIELDS[kind])
+    values_name, sizes_name = FIELDS[kind]
+    config, patches, grids = encoders.vision, arrays[values_name], arrays[sizes_name]
     merge, timed = config.merge_size, kind == "video" and not config.writes_times
-    require_shape(names[1], grids, (max(1, grids.size // 3), 3))
+    require_shape(sizes_name, grids, (max(1, grids.size // 3), 3))
     if grids.dtype.kind not in "iu" or ((grids < 1) | (grids >= 1 << 20)).any() or (grids[:, 1:] % merge).any():
-        raise MoejaxError(f"{names[1]} must hold positive whole numbers, with rows and columns divisible by {merge}")
-    require_shape(names[0], patches, (sum(t * h * w for t, h, w in grids.tolist()), config.patch_values))
+        raise MoejaxError(f"{sizes_name} must hold positive whole numbers, with rows and columns divisible by {merge}")
+    require_shape(values_name, patches, (sum(t * h * w for t, h, w in grids.tolist()), config.patch_values))
     steps = _seconds_per_pair(arrays, len(grids)) * config.positions_per_second if timed else np.zeros(len(grids))
-    for (pairs, *grid), step in zip(grids.tolist(), steps, strict=True):
-        if (size := grid[0] * grid[1]) * config.patch_size**2 > 2 * MOST_PIXELS or (kind == "image" and pairs > 1):
-            raise MoejaxError(f"{names[1]} has {[pairs, *grid]}, which is more than one {kind} can be")
-        own, patches = np.split(patches, [pairs * size])
-        pieces = [_piece(kind, each, (grid[0], grid[1])) for each in np.split(own, pairs)]
+    for (pairs, rows, columns), step in zip(grids.tolist(), steps, strict=True):
+        if rows * columns * config.patch_size**2 > 2 * MOST_PIXELS or (kind == "image" and pairs > 1):
+            raise MoejaxError(f"{sizes_name} has {[pairs, rows, columns]}, which is more than one {kind} can be")
+        own, patches = np.split(patches, [pairs * rows * columns])
+        pieces = [_piece(kind, each, (rows, columns)) for each in np.split(own, pairs)]
         for run in [pieces] if timed else [[piece] for piece in pieces]:
-            places = np.indices((len(run), grid[0] // merge, grid[1] // merge)).reshape(3, -1)
+            places = np.indices((len(run), rows // merge, columns // merge)).reshape(3, -1)
             yield _Run(run, places * np.array([[step], [1], [1]]))
 
 
 def _sounds(encoders: Encoders, kind: str, arrays: dict[str, np.ndarray]) -> Iterator[_Run]:
-    config, (features, masks) = encoders.audio, map(arrays.__getitem__, names := _FIELDS[kind])
+    values_name, sizes_name = FIELDS[kind]
+    config, features, masks = encoders.audio, arrays[values_name], arrays[sizes_name]
     count, frames = (1, 1, *masks.shape)[-2:]
-    require_shape(names[1], masks, (max(1, count), frames))
-    require_shape(names[0], features, (count, config.mel_bins, frames))
+    require_shape(sizes_name, masks, (max(1, count), frames))
+    require_shape(values_name, features, (count, config.mel_bins, frames))
     for spectrogram, mask in zip(features, masks != 0, strict=True):
         if not mask.any():
-            raise MoejaxError(f"{names[1]} leaves a sound no frames")
+            raise MoejaxError(f"{sizes_name} leaves a sound no frames")
         offsets = np.tile(np.arange(config.tokens_for(int(mask.sum())), dtype=float), (3, 1))
         yield _Run([_piece(kind, spectrogram[:, mask], None)], offsets)
 
 
 def _placed(encoders: Encoders, kind: str, arrays: dict[str, np.ndarray], ids: np.ndarray) -> list[tuple[int, _Run]]:
     """Each run of this kind, with its first token."""
-    if not (given := [name for name in _FIELDS[kind] if name in arrays]):
+    if not (given := [name for name in FIELDS[kind] if name in arrays]):
         return []
     if len(given) < 2 or any(arrays[name].dtype.kind not in "biuf" for name in given):
-        raise MoejaxError(f"inputs need both {' and '.join(_FIELDS[kind])}, as arrays of numbers")
+        raise MoejaxError(f"inputs need both {' and '.join(FIELDS[kind])}, as arrays of numbers")
     runs = list((_sounds if kind == "audio" else _pictures)(encoders, kind, arrays))
     sizes, places = [run.offsets.shape[1] for run in runs], np.flatnonzero(ids == encoders.token_id(kind))
     if len(places) != sum(sizes):
@@ -169,7 +165,7 @@ def lay_out(encoders: Encoders, inputs: Inputs, ids: Int[np.ndarray, " tokens"],
     arrays, spans, shift = inputs._arrays, [], 0.0
     if is_traced(arrays):
         raise MoejaxError("the encoders take no traced arrays; close over the inputs")
-    runs = sorted((run for kind in _FIELDS for run in _placed(encoders, kind, arrays, ids)), key=lambda run: run[0])
+    runs = sorted((run for kind in FIELDS for run in _placed(encoders, kind, arrays, ids)), key=lambda run: run[0])
     modality, changes = np.zeros(len(ids), np.int32), np.zeros(len(ids))
     turns = np.full((3, len(ids)), np.nan)
     for start, (pieces, offsets) in runs:
@@ -179,7 +175,7 @@ def lay_out(encoders: Encoders, inputs: Inputs, ids: Int[np.ndarray, " tokens"],
         changes[stop - 1] = offsets.max() + 1 - (stop - start)
         shift += changes[stop - 1]
     for kind in {span.piece.kind for span in spans}:
-        if (made := (encoders.audio if kind == "audio" else encoders.vision).output_size) != hidden_size:
+        if (made := encoders.config(kind).output_size) != hidden_size:
             raise MoejaxError(f"the {kind} encoder makes rows of {made:,}, and this model takes {hidden_size:,}")
         encoders.module(kind)  # so that a failure is this prompt's alone, and not a whole batch's
     shifts = changes.cumsum()

@@ -41,9 +41,8 @@ def _array(kind: str, given: Any) -> np.ndarray:
     if kind == "audio":
         fits = array.ndim == 1 and array.dtype.kind == "f"
     else:
-        fits = (
-            array.dtype == np.uint8 and array.ndim == 3 + (kind == "video") and array.shape[-1] == 3 and array.size > 0
-        )
+        axes = 4 if kind == "video" else 3
+        fits = array.dtype == np.uint8 and array.ndim == axes and array.shape[-1] == 3 and array.size > 0
     if not fits:
         found = f"{array.dtype} of shape {array.shape}" if array.dtype != object else f"{given!r:.60}"
         raise MoejaxError(f"it must be a path, a file's bytes or an array, {_ARRAYS[kind]}; not {found}")
@@ -53,7 +52,8 @@ def _array(kind: str, given: Any) -> np.ndarray:
 @contextmanager
 def _opened(part: Part, number: int) -> Iterator[Any]:
     """Gives an open file, or whatever else the part holds. Errors inside are blamed on the part."""
-    given = part.get(kind := part["type"])
+    kind = part["type"]
+    given = part.get(kind)
     is_file = isinstance(given, (str, os.PathLike, *_BYTES))
     name = f"{kind} {number + 1}" + (f" ({os.fspath(given)!r:.200})" if isinstance(given, str | os.PathLike) else "")
     try:
@@ -84,7 +84,8 @@ def image_part(config: VisionConfig, part: Part, number: int, max_pixels: int | 
     with _opened(part, number) as given:
         decodes = hasattr(given, "read") or isinstance(given, images.Image.Image)
         image = images.read_image(given if decodes else images.Image.fromarray(_array("image", given)))
-        frame = images.resized(image, size := image_size(config, (image.height, image.width), max_pixels))
+        size = image_size(config, (image.height, image.width), max_pixels)
+        frame = images.resized(image, size)
     grid = 1, size[0] // config.patch_size, size[1] // config.patch_size
     return Pictures(as_patches(config, np.stack([frame, frame])), grid)
 
@@ -101,7 +102,8 @@ def video_part(config: VisionConfig, part: Part, number: int, max_pixels: int | 
             array = _array("video", given)
             require_number('beside an array, "fps"', part.get("fps"), 1e-3, 1e4)
             video = Video(len(array), part["fps"], array.shape[1:3], lambda wanted: (array[at] for at in wanted))
-        pairs = in_pairs(taken := sampled_frames(config, video.frame_count, video.rate, fps))
+        taken = sampled_frames(config, video.frame_count, video.rate, fps)
+        pairs = in_pairs(taken)
         size = frame_size(config, (round(video.size[0]) or 1, round(video.size[1]) or 1), pairs.size, max_pixels)
         frames = np.stack([resized(frame, size) for frame in video.frames(pairs.ravel().tolist())])
     grid = len(pairs), size[0] // config.patch_size, size[1] // config.patch_size

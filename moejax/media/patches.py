@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float32, Int, Int32, Shaped, UInt8
 
 from moejax.errors import MoejaxError
-from moejax.media.config import FRAMES_PER_PATCH, MOST_FRAMES, MOST_PIXELS, VisionConfig
+from moejax.media.config import FRAMES_PER_PATCH, MOST_FRAMES, MOST_PIXELS, MOST_VIDEO_PIXELS, VisionConfig
 
 IMAGE_TOKENS, FRAME_TOKENS = 2048, 768  # the most, unless `max_pixels` is given. A 1080p image keeps its size
 _FEWEST_IN_OMNIS_FRAME = 128  # tokens
@@ -38,7 +38,8 @@ def image_size(config: VisionConfig, size: Size, max_pixels: int | None) -> Size
 
 
 def frame_size(config: VisionConfig, size: Size, frames: int, max_pixels: int | None) -> Size:
-    side, (least, most) = config.token_side, (min(total, 1 << 29) / frames for total in config.video_pixels)
+    side = config.token_side
+    least, most = (min(total, MOST_VIDEO_PIXELS) / frames for total in config.video_pixels)
     if not config.writes_times:
         least = _FEWEST_IN_OMNIS_FRAME * side**2
     elif min(size) < side:

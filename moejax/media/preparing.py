@@ -11,7 +11,7 @@ import numpy as np
 from moejax.errors import ContextError, MoejaxError, require_integer, require_number
 from moejax.media.config import MOST_PIXELS
 from moejax.media.encoders import Encoders
-from moejax.media.inputs import Inputs
+from moejax.media.inputs import FIELDS, Inputs
 from moejax.media.parts import Part, Pictures, audio_part, image_part, video_part
 from moejax.media.patches import normalised
 from moejax.media.spectrogram import HOP, log_mel
@@ -21,6 +21,7 @@ from moejax.text.placeholders import KINDS, MARKERS, media_parts
 MOST_PARTS = 1024
 _ANY_PAD = "|".join(re.escape(MARKERS[kind]) for kind in KINDS)
 _KIND_OF = {MARKERS[kind]: kind for kind in KINDS}
+_REMEDIES = {"image": "a lower max_pixels", "video": "a lower max_pixels or fps", "audio": "a shorter one"}
 _START, _END = MARKERS["vision_start"], MARKERS["vision_end"]
 
 
@@ -48,10 +49,9 @@ class _Gathering:
     def _pad(self, kind: str, count: int) -> None:
         self._ids += [self._encoders.token_id(kind)] * count
         if len(self._ids) > self._limit:
-            advice = "a shorter one" if kind == "audio" else "a lower max_pixels" + " or fps" * (kind == "video")
             raise ContextError(
                 f"with {kind} {len(self.items[kind]) + 1} the prompt has {len(self._ids):,} tokens, too many for the "
-                f"context of {self._limit:,}; try {advice}"
+                f"context of {self._limit:,}; try {_REMEDIES[kind]}"
             )
 
     def _pad_pictures(self, kind: str, item: Pictures) -> None:
@@ -65,7 +65,8 @@ class _Gathering:
             self.write(_END)
 
     def add(self, part: Part) -> None:
-        own = self.items[kind := part["type"]]
+        kind = part["type"]
+        own = self.items[kind]
         if kind == "audio":
             audio, samples = self._encoders.audio, audio_part(part, len(own))
             self._pad(kind, audio.tokens_for(len(samples) // HOP))
@@ -79,11 +80,13 @@ class _Gathering:
         own.append(item)
 
     def inputs(self) -> Inputs:
-        (images, videos, sounds), arrays = self.items.values(), dict[str, Any]()
-        for pictures, names in [(images, ("pixel_values", "image")), (videos, ("pixel_values_videos", "video"))]:
-            if pictures:
-                arrays[names[0]] = np.concatenate([each.patches for each in pictures])
-                arrays[f"{names[1]}_grid_thw"] = np.array([each.grid for each in pictures])
+        arrays: dict[str, Any] = {}
+        videos, sounds = self.items["video"], self.items["audio"]
+        for kind in ("image", "video"):
+            if pictures := self.items[kind]:
+                patches_name, grid_name = FIELDS[kind]
+                arrays[patches_name] = np.concatenate([each.patches for each in pictures])
+                arrays[grid_name] = np.array([each.grid for each in pictures])
         if videos and not self._encoders.vision.writes_times:
             arrays["video_second_per_grid"] = np.array([video.seconds_per_pair for video in videos])
         if sounds:
@@ -119,7 +122,7 @@ def prepare_media(
         raise MoejaxError(f"a chat may have at most {MOST_PARTS:,} images, videos and sounds, not {len(parts):,}")
     waiting = {kind: [part for part in parts if part["type"] == kind] for kind in KINDS}
     for kind in filter(waiting.get, KINDS):
-        encoders.source.config("audio" if kind == "audio" else "vision")  # a missing encoder is the first thing to say
+        encoders.config(kind)  # a missing encoder is the first thing to say
     seam = secrets.token_hex(16)
     text = render(_with_pads_broken(list(messages), seam), _with_pads_broken(tools, seam))
     if waiting["video"] and encoders.vision.writes_times:  # each pair of frames gets its own markers

@@ -1,5 +1,6 @@
 """Sound as people have it, to one channel at 16 kHz."""
 
+import os
 import struct
 import warnings
 from collections.abc import Iterable, Iterator
@@ -29,7 +30,8 @@ def _resampled(frames: Iterable[Any]) -> Iterator[Any]:
         require_rate("its sampling rate", rate)
         resampler = av.AudioResampler("flt", rate=SAMPLING_RATE)
         for frame in chain(alike, [None]):
-            require_duration(round(seconds := seconds + (frame.samples / rate if frame else 0), 3))
+            seconds += frame.samples / rate if frame else 0
+            require_duration(round(seconds, 3))
             yield from resampler.resample(frame)
 
 
@@ -41,7 +43,8 @@ def _mono(frames: Iterable[Any]) -> Float32[np.ndarray, " samples"]:
 
 def _require_whole_wav(file: BinaryIO) -> None:
     """FFmpeg takes such a file's duration from what is there."""
-    (first, stated, kind), size = struct.unpack("<4sI4s", file.read(12).ljust(12)), file.seek(0, 2)
+    first, stated, kind = struct.unpack("<4sI4s", file.read(12).ljust(12))
+    size = file.seek(0, os.SEEK_END)
     if first + kind == b"RIFFWAVE" and size + _MISCOUNTED_BYTES < stated < _UNKNOWN_SIZE:
         raise MoejaxError(f"it is cut short: it holds {size:,} of the {stated + 8:,} bytes that its header gives")
 

@@ -36,7 +36,10 @@ def _times(stream: Any) -> Float64[np.ndarray, " frames"]:
     for packet in (packet for packet in container.demux() if packet.size):
         time = float(((packet.dts if packet.pts is None else packet.pts) or 0) * packet.time_base)
         end = max(end, time + float((packet.duration or 0) * packet.time_base))
-        if packet.stream_index == stream.index and (begun := begun or packet.is_keyframe) and not packet.is_discard:
+        if packet.stream_index != stream.index:
+            continue
+        begun = begun or packet.is_keyframe
+        if begun and not packet.is_discard:
             times.append(time)
             require_duration(time - times[0])
             if len(times) > _MOST_SOURCE_FRAMES:
@@ -44,7 +47,7 @@ def _times(stream: Any) -> Float64[np.ndarray, " frames"]:
     if not times:
         raise MoejaxError("it has no frames")
     require_duration(span := max(times) - min(times))
-    last_frame = span / (len(times) - 1) if times[1:] else MOST_SECONDS  # whose length may not be given
+    last_frame = span / (len(times) - 1) if len(times) > 1 else MOST_SECONDS  # whose length may not be given
     if problem := shortfall((container.duration or 0) / av.time_base, max(end, max(times) + last_frame)):
         raise MoejaxError(problem)
     return np.sort(times) - min(times)
@@ -53,8 +56,11 @@ def _times(stream: Any) -> Float64[np.ndarray, " frames"]:
 def _even_rate(stream: Any, times: np.ndarray) -> float | None:
     """The header's is exact, where times are rounded."""
     stated = float(stream.average_rate or stream.guessed_rate or 1)
-    rate = stated if not times[-1] or abs(times[-1] * stated - (len(times) - 1)) < 1 else (len(times) - 1) / times[-1]
-    return rate if np.abs(times - np.arange(len(times)) / rate).max() < _JITTER_SECONDS or not times[-1] else None
+    steps, span = len(times) - 1, times[-1]
+    if not span:
+        return stated
+    rate = stated if abs(span * stated - steps) < 1 else steps / span
+    return rate if np.abs(times - np.arange(len(times)) / rate).max() < _JITTER_SECONDS else None
 
 
 def _decoded(stream: Any, count: int) -> Iterator[Any]:
@@ -73,14 +79,17 @@ def _orientation(frame: Any) -> tuple[bool, int, int]:
     """Whether its rows are shown as columns, and then the direction of each: down and to the right is 1."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     x_to_x, x_to_y, _, y_to_x, y_to_y = np.frombuffer(matrix, np.int32, 5).tolist() if matrix else (1, 0, 0, 0, 1)
-    down, across = (x_to_y, y_to_x) if (turned := abs(x_to_y) > abs(x_to_x)) else (y_to_y, x_to_x)
+    turned = abs(x_to_y) > abs(x_to_x)
+    down, across = (x_to_y, y_to_x) if turned else (y_to_y, x_to_x)
     return turned, -1 if down < 0 else 1, -1 if across < 0 else 1
 
 
 def _shown(frame: Any) -> Frame:
-    clear, (turned, down, across) = any(part.is_alpha for part in frame.format.components), _orientation(frame)
-    pixels = frame.to_ndarray(format="rgba" if clear else "rgb24")
-    pixels = np.asarray(as_rgb(Image.fromarray(pixels))) if clear else pixels
+    if any(part.is_alpha for part in frame.format.components):
+        pixels = np.asarray(as_rgb(Image.fromarray(frame.to_ndarray(format="rgba"))))
+    else:
+        pixels = frame.to_ndarray(format="rgb24")
+    turned, down, across = _orientation(frame)
     return (pixels.swapaxes(0, 1) if turned else pixels)[::down, ::across]
 
 
@@ -101,7 +110,8 @@ def read_video(file: BinaryIO) -> Video:
         if stream.disposition & av.stream.Disposition.attached_pic:
             raise MoejaxError("it has no video stream, but only a cover")
         require_size(stream.codec_context.height or 1, stream.codec_context.width or 1)
-        rate = _even_rate(stream, times := _times(stream))
+        times = _times(stream)
+        rate = _even_rate(stream, times)
     with opened_stream(file, "video") as stream:
         if (first := next(_decoded(stream, len(times)), None)) is None:
             raise MoejaxError("none of its frames decodes")

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float32, Shaped
 
 from moejax.jax_settings import numpy_rules
-from moejax.media.blocks import MLP, Block, Numerics, Part, Tiles, Weights, over_live_tiles, product
+from moejax.media.blocks import MLP, Block, Castable, Numerics, Tiles, Weights, over_live_tiles, product
 from moejax.media.config import VisionConfig
 from moejax.media.patches import normalised, patch_places
 
@@ -18,7 +18,7 @@ _TILE_TOKENS = 64
 _ROPE_THETA = 10_000
 
 
-class PatchEmbedding(Part):
+class PatchEmbedding(Castable):
     def __init__(self, config: VisionConfig, weights: Weights, dtype: Any) -> None:
         self.config, self.dtype = config, dtype
         self.first, self.second = (nnx.Param(weights[f"v.patch_embd.weight{frame}"]) for frame in ("", ".1"))

@@ -41,7 +41,8 @@ def equal_shares(texts: Sequence[Int[np.ndarray, " _"]], most: int, run: int) ->
     """
     runs = []
     for place, ids in enumerate(sorted(texts, key=len)):
-        most -= (share := min(len(ids), most // (len(texts) - place)))
+        share = min(len(ids), most // (len(texts) - place))
+        most -= share
         taken = np.arange(0, share, run)
         starts = taken + np.linspace(0, len(ids) - share, len(taken), dtype=int)
         runs += [ids[start : start + min(run, share - before)] for start, before in zip(starts, taken, strict=True)]
@@ -55,6 +56,7 @@ def split_into_chunks(
     require_integer("the context", context, 1 if keep_rest else 4, 1 << 24)
     if chunks is not None:
         require_integer("the number of chunks", chunks, 1, 2**31 - 1)
-    if not (starts := range(0, len(ids) - (0 if keep_rest else context - 1), context)[:chunks]):
+    shortest = 1 if keep_rest else context
+    if not (starts := range(0, len(ids) - shortest + 1, context)[:chunks]):
         raise MoejaxError(f"the text has {len(ids):,} tokens, too few for one chunk of {context:,}; lower the context")
     return [np.array([*beginning, *ids[start + len(beginning) : start + context]], np.int32) for start in starts]

@@ -27,7 +27,8 @@ class MessageParser:
         """`thinking` says that the prompt has opened the reasoning."""
         self._tools = {tool["function"]["name"]: tool["function"] for tool in tools}
         self._markers = {"reasoning_content": _END_THINK, "content": _CALL if tools else "", "tool_calls": _END_CALL}
-        self._state, self._after_marker = "reasoning_content" if thinking else "start", thinking
+        self._state = "reasoning_content" if thinking else "start"
+        self._after_marker = thinking
         self._half_marker, self._line_ends = "", 0  # both held back
         self._stretches: list[str] = []  # of the open call, each up to a closing marker that a value quotes
         self._pieces: list[str] = []  # since the last of those
@@ -36,9 +37,11 @@ class MessageParser:
         text, at = self._half_marker + text, 0
         if self._state == "start":
             opening = text.lstrip("\n")
-            text, self._line_ends = opening, self._line_ends + len(text) - len(opening)
+            self._line_ends += len(text) - len(opening)
+            text = opening
             if text.startswith(_THINK):
-                self._state, self._line_ends, self._after_marker, at = "reasoning_content", 0, True, len(_THINK)
+                self._enter("reasoning_content", after_marker=True)
+                at = len(_THINK)
             elif _THINK.startswith(text) and not last:
                 self._half_marker = text
                 return
@@ -55,6 +58,10 @@ class MessageParser:
             self._stretches.append("".join(self._pieces))
             yield self._close_call(closed=False)
 
+    def _enter(self, state: str, after_marker: bool) -> None:
+        """Drops the line ends that were held back."""
+        self._state, self._line_ends, self._after_marker = state, 0, after_marker
+
     def _take(self, text: str, hold_line_ends: bool) -> Iterator[Part]:
         if self._state == "tool_calls":
             self._pieces.append(text)
@@ -70,7 +77,7 @@ class MessageParser:
 
     def _pass_marker(self) -> Iterator[Part]:
         if self._state == "reasoning_content":
-            self._state, self._line_ends, self._after_marker = "content", 0, True
+            self._enter("content", after_marker=True)
         elif self._state == "content":
             self._state = "tool_calls"
         else:
@@ -82,8 +89,11 @@ class MessageParser:
     def _close_call(self, closed: bool) -> Part:
         inside, opening = _END_CALL.join(self._stretches), "\n" * self._line_ends + _CALL
         call = parse_call(inside, self._tools) if closed else None
-        self._state, self._stretches, self._line_ends, self._after_marker = "content", [], 0, bool(call)
-        return ("tool_calls", call) if call else ("content", opening + inside + _END_CALL * closed)
+        self._stretches = []
+        self._enter("content", after_marker=call is not None)
+        if call:
+            return "tool_calls", call
+        return "content", opening + inside + (_END_CALL if closed else "")
 
 
 def assistant_turn(text: str, thinking: bool) -> dict[str, str]:

@@ -10,7 +10,7 @@ from moejax.errors import MoejaxError
 from moejax.text.template import ChatTemplate, Message
 
 # Checkpoints often name only one of the tokens that end a reply.
-_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")
+_ENDS_OF_TEXT, _END_OF_TURN = ("<|endoftext|>", "<|end_of_text|>"), "<|im_end|>"
 
 # Byte-level BPE writes a printable byte as itself, and the others, in order, from U+0100 on.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
@@ -26,12 +26,11 @@ class Tokenizer:
         self._bpe, self._template, self._unused = bpe, template, frozenset(unused_ids)
         self._added = bpe.get_added_tokens_decoder()
         self._encoding = threading.Lock()
-        names = (*_END_TOKENS, template.special_tokens.get("eos_token"))
-        self.end_ids = frozenset(id_ for id_, token in self._added.items() if token.content in names)
-        ends = {self._added[id_].content: id_ for id_ in self.end_ids}
-        named = (bpe.token_to_id(template.special_tokens.get(key, "")) for key in ("bos_token", "eos_token"))
-        self.bos_id, self.eos_id = named
-        self.end_of_text = [ends[name] for name in (*names[1:], names[0]) if name in ends][:1]  # parts documents
+        bos, eos = (template.special_tokens.get(key, "") for key in ("bos_token", "eos_token"))
+        self.bos_id, self.eos_id = bpe.token_to_id(bos), bpe.token_to_id(eos)
+        ends = [id_ for name in (*_ENDS_OF_TEXT, eos, _END_OF_TURN) if (id_ := self.added_id(name)) is not None]
+        self.end_ids = frozenset(ends)
+        self.end_of_text = ends[:1]  # parts documents
 
     @property
     def size(self) -> int:

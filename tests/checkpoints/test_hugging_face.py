@@ -106,7 +106,10 @@ def test_a_config_that_cannot_be_honoured(folder, change, complaint):
 )
 def test_a_damaged_file_is_named(folder, name, spoil, complaint):
     path = folder / name
-    path.write_bytes(spoil(path.read_bytes())) if spoil else path.unlink()
+    if spoil:
+        path.write_bytes(spoil(path.read_bytes()))
+    else:
+        path.unlink()
     with pytest.raises(CheckpointError, match=f"{name}.*{complaint}"):
         moejax.load(folder)
 

@@ -48,6 +48,14 @@ def test_orbax_alone_finds_the_files_own_bytes(saved, packed_file):
     assert_same_weights(saved, packed_file)
 
 
+@pytest.mark.parametrize(
+    ("role", "matrix", "rows"), [("mixer_norm", 0, range(1)), ("query", 0, range(3, 9)), ("down", 7, range(3, 9))]
+)
+def test_rows_are_read_alone(saved, packed_file, role, matrix, rows):
+    got, want = (open_checkpoint(path).tensors[1, role].read_rows(matrix, rows) for path in (saved, packed_file))
+    jax.tree.map(np.testing.assert_array_equal, got, want)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mesh", [pytest.param(None, marks=pytest.mark.exhaustive), {"data": 2, "expert": 4}])
 def test_it_opens_on_another_mesh_and_backend(saved, exact_lm, mesh):

@@ -30,7 +30,7 @@ SCHEMES = {
     "nvfp4": schemes.nvfp4(),
 }
 CASES = [
-    pytest.param((name, backend, site), id=f"{name}-{backend}{'-mesh' * bool(site)}", marks=mark)
+    pytest.param((name, backend, site), id=f"{name}-{backend}{'-mesh' if site else ''}", marks=mark)
     for name in SCHEMES
     for backend, site in [("reference", MESH), ("cpu", MESH), ("cpu", {})]
     for mark in [slow if (name, backend) == ("gptq", "reference") else exhaustive]
@@ -50,7 +50,10 @@ def models(request, tmp_path_factory):
 def assert_alike(got, want):
     assert got.types["blk.1.ffn_down_exps.weight"] in FORMATS
     errors = nmse(got.logits(IDS), want.logits(IDS), axis=-1)
-    assert errors.max() < 1e-8 if got.model.setup.kernels.backend == "reference" else np.median(errors) < 1e-3
+    if got.model.setup.kernels.backend == "reference":
+        assert errors.max() < 1e-8
+    else:
+        assert np.median(errors) < 1e-3
 
 
 def assert_same_tensors(got, want):

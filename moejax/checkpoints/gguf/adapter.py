@@ -27,7 +27,7 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
     settings, tensors = read_gguf(path)
     if settings.get("general.type", str, "model") != "adapter":
         raise CheckpointError(f"{path} is not a LoRA adapter: its general.type is not 'adapter'")
-    settings.one_of("adapter.type", {"lora": None})
+    settings.choice("adapter.type", ["lora"])
     if (found := settings.get("general.architecture", str)) != (own := family_in_gguf(config).gguf_name):
         raise settings.error("general.architecture", f"is {found!r:.60}, and the model's is {own}")
     if not np.isfinite(alpha := settings.get("adapter.lora.alpha", float, 0)):
@@ -35,18 +35,18 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
     if norms := [tensor for tensor in tensors if tensor.name.endswith("_norm.weight")]:
         warnings.warn(f"{path} also holds {len(norms)} norms, which are ignored, as in llama.cpp", stacklevel=2)
     pool, adapter = TensorPool(path, [tensor for tensor in tensors if tensor not in norms]), {}
-    for (layer, role), (*experts, rows, columns) in (
-        (n, s) for n, s in weight_shapes(config).items() if is_matrix(n[1])
-    ):
-        name = tensor_name(layer, role, stacked=bool(experts))
-        if f"{name}.lora_a" in pool or f"{name}.lora_b" in pool:
-            first, second = (pool.take(f"{name}.lora_{factor}") for factor in "ab")
+    matrices = {name: shape for name, shape in weight_shapes(config).items() if is_matrix(name[1])}
+    for (layer, role), (*experts, rows, columns) in matrices.items():
+        label = tensor_name(layer, role, stacked=bool(experts))
+        if f"{label}.lora_a" in pool or f"{label}.lora_b" in pool:
+            first, second = pool.take(f"{label}.lora_a"), pool.take(f"{label}.lora_b")
             rank = max((1, *second.shape[-1:]))
             if role == "embedding":
                 b, a = factor_values(first, (rows, rank)), factor_values(second, (columns, rank)).T
             else:
                 a, b = factor_values(first, (*experts, rank, columns)), factor_values(second, (*experts, rows, rank))
-            adapter[layer, role] = LowRank(a, b[..., _row_order(config, role, rows), :], alpha / rank or 1.0)
+            scale = alpha / rank if alpha else 1.0
+            adapter[layer, role] = LowRank(a, b[..., _row_order(config, role, rows), :], scale)
     pool.require_all_taken()
     if not adapter:
         raise CheckpointError(f"{path} adapts no weight")

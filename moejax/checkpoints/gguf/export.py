@@ -64,7 +64,7 @@ def _standard_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
     if family.has_multipliers:
         keys["logit_scale"], keys["embedding_scale"] = float(config.logit_divisor), float(config.embedding_scale)
         keys["residual_scale"] = float(config.residual_scale)
-        keys["attention.scale"] = config.attention_scale and float(config.attention_scale)
+        keys["attention.scale"] = float(config.attention_scale) if config.attention_scale else None
     if family.multimodal:
         every_pair = [len(range(axis, config.turned_size // 2, 3)) for axis in range(3)]
         keys["rope.dimension_sections"] = [*(config.rope_sections or every_pair), 0]
@@ -99,7 +99,7 @@ def _tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.load_tokenizer:
         keys = tokenizer_as_gguf(checkpoint.load_tokenizer(), checkpoint.config)
     named = keys.get("tokenizer.ggml.eos_token_id")
-    ends = list(dict.fromkeys([named] * (named is not None) + sorted(checkpoint.end_ids)))
+    ends = sorted(checkpoint.end_ids) if named is None else [named, *sorted(checkpoint.end_ids - {named})]
     ends = [id_ for id_ in ends if id_ in range(checkpoint.config.vocabulary_size)]
     return keys | {f"tokenizer.ggml.{key}": id_ for key, id_ in zip(END_KEYS, ends, strict=False)}
 
@@ -110,7 +110,8 @@ def _still_true(checkpoint: Checkpoint, family: Family) -> dict[str, GGUFValue]:
     stale = [*_OF_THE_OLD_FILE, *(f"{family.gguf_name}.{key}" for key in _OF_THE_OLD_TENSORS)]
     stale.append(f"{family.gguf_name}.rope.scaling.yarn_attn_factor")  # the new attn_factor includes it
     stale += [f"{other.gguf_name}." for other in FAMILIES if other.gguf_name != family.gguf_name]
-    stale += ["tokenizer."] * bool(tokens and len(tokens.value) != checkpoint.config.vocabulary_size)
+    if tokens and len(tokens.value) != checkpoint.config.vocabulary_size:
+        stale.append("tokenizer.")
     return {key: entry for key, entry in old.items() if not key.startswith(tuple(stale))}
 
 

@@ -28,7 +28,7 @@ def _router(model: Settings, biased: bool) -> RouterConfig:
     if not model.get("expert_gating_func", int, 0):
         return RouterConfig(biased=biased)
     return RouterConfig(
-        scoring=model.one_of("expert_gating_func", {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}),
+        scoring=model.look_up("expert_gating_func", {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}),
         renormalise=model.get("expert_weights_norm", bool, True),
         biased=biased,
         scale=model.get("expert_weights_scale", float, 0) or 1.0,
@@ -40,7 +40,7 @@ def _router(model: Settings, biased: bool) -> RouterConfig:
 def _yarn(model: Settings) -> Yarn | None:
     factor = model.get("rope.scaling.factor", float, 1) or 1
     # To llama.cpp, a factor without a type means linear scaling.
-    if not model.one_of("rope.scaling.type", {"none": False, "yarn": True}, "none" if factor == 1 else "linear"):
+    if model.choice("rope.scaling.type", ["none", "yarn"], "none" if factor == 1 else "linear") == "none":
         return None
     yarn = Yarn(
         factor,
@@ -105,7 +105,7 @@ def _config(model: Settings, family: Family, pool: TensorPool) -> ModelConfig:
     hidden, heads = model.get("embedding_length", int), model.get("attention.head_count", int)
     head_size = model.get("attention.key_length", int, hidden // max(1, heads))
     turned = model.get("rope.dimension_count", int, head_size)
-    for key in ("attention.value_length", *["rope.dimension_count"] * (not family.hybrid)):
+    for key in ["attention.value_length"] if family.hybrid else ["attention.value_length", "rope.dimension_count"]:
         if model.get(key, int, head_size) != head_size:
             raise model.error(key, f"must equal the head size, {head_size}")
     return ModelConfig(
@@ -135,34 +135,40 @@ def _with_own_settings(config: ModelConfig, settings: Settings) -> ModelConfig:
     """Those that llama.cpp has no key for, or ignores in this family."""
     if not (text := settings.get(OWN_SETTINGS, str, "")):
         return config
-    settings.one_of(OWN_VERSION, {1: None})
-    return config_from_table(
-        parse_json(settings.path, json.dumps({**asdict(config), **parse_json(settings.path, text).values}))
-    )
+    settings.choice(OWN_VERSION, [1])
+    merged = {**asdict(config), **parse_json(settings.path, text).values}
+    return config_from_table(parse_json(settings.path, json.dumps(merged)))  # which turns tuples into lists
 
 
 def _decoder_tensors(model: Settings, family: Family, stored: list[RawTensor]) -> list[RawTensor]:
     """Without the draft head, on which no logit depends."""
     first = _layer_count(model)
-    drafts = (f"blk.{layer}." for layer in range(first, min(model.get("block_count", int), first + MAX_LAYERS)))
-    skipped = (*drafts, *_OF_OTHER_MODELS * family.hybrid)
+    skipped = tuple(f"blk.{layer}." for layer in range(first, min(model.get("block_count", int), first + MAX_LAYERS)))
+    if family.hybrid:
+        skipped += _OF_OTHER_MODELS
     kept = [tensor for tensor in stored if not tensor.name.startswith(skipped)]
     if len(kept) < len(stored) and not any(tensor.name.startswith("blk.") for tensor in kept):
         raise CheckpointError(f"{model.path} holds only a draft head; give the model's own file")
     return kept
 
 
+def _heads_are_in_our_order(model: Settings, family: Family) -> bool:
+    if family.alternates_heads:
+        return model.get("ssm.v_head_reordered", bool, True)
+    model.choice("ssm.v_head_reordered", [False], False)
+    return True
+
+
 def open_gguf(path: Path) -> Checkpoint:
     settings, stored = read_gguf(path)
     if (kind := settings.get("general.type", str, "model")) in ("adapter", "imatrix", "mmproj"):
         raise settings.error("general.type", f"is {kind!r}, so this is not a model; pass it with --{kind}")
-    family = settings.one_of("general.architecture", {family.gguf_name: family for family in FAMILIES})
+    family = settings.look_up("general.architecture", {family.gguf_name: family for family in FAMILIES})
     model = settings.under(f"{family.gguf_name}.")
     pool = TensorPool(path, _decoder_tensors(model, family, stored))
     with settings.blamed():
         config = _with_own_settings(_config(model, family, pool), settings)
-    orders = {True: True, False: False} if family.alternates_heads else {False: True}
-    tensors = gguf_weights(config, pool, model.one_of("ssm.v_head_reordered", orders, family.alternates_heads))
+    tensors = gguf_weights(config, pool, _heads_are_in_our_order(model, family))
     vocabulary = settings.under("tokenizer.ggml.")
     end_ids = [id_ for name in END_KEYS for id_ in vocabulary.get_list(name, int, [])]
     end_ids += settings.get_list(OWN_END_IDS, int, [])

@@ -48,8 +48,12 @@ _NAMES = {
 
 def tensor_name(layer: int | None, role: str, stacked: bool = False) -> str:
     """One norm's name depends on the family: for any but a matrix, use `label_of`."""
-    kind = ".bias" if role.endswith("bias") else "" if role == "delta_rate" else ".weight"
-    return f"{'' if layer is None else f'blk.{layer}.'}{_NAMES[role]}{'_exps' if stacked else ''}{kind}"
+    name = _NAMES[role] if layer is None else f"blk.{layer}.{_NAMES[role]}"
+    if stacked:
+        name += "_exps"
+    if role == "delta_rate":
+        return name
+    return f"{name}.bias" if role.endswith("bias") else f"{name}.weight"
 
 
 def label_of(config: ModelConfig, name: WeightName, shape: tuple[int, ...]) -> str:

@@ -17,8 +17,8 @@ _NAMED = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # by 
 
 def tokenizer_from_gguf(settings: Settings) -> Tokenizer:
     vocabulary = settings.under("tokenizer.ggml.")
-    vocabulary.one_of("model", {"gpt2": None})
-    pattern, then_gpt2 = vocabulary.one_of("pre", SPLITTING)
+    vocabulary.choice("model", ["gpt2"])
+    pattern, then_gpt2 = vocabulary.look_up("pre", SPLITTING)
     tokens = vocabulary.get_list("tokens", str)
     types = vocabulary.get_list("token_type", int, [TokenType.NORMAL.value] * len(tokens))
     named = {
@@ -67,11 +67,8 @@ def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, An
         raise CheckpointError(f"GGUF cannot hold this tokenizer: it must be BPE, with at most the model's {size:,} ids")
     entries |= {id_: (entries[id_][0], TokenType.UNUSED) for id_ in settings["unused_ids"] if id_ in entries}
     tokens, types = zip(*(entries.get(id_, (f"[PAD{id_}]", TokenType.UNUSED)) for id_ in range(size)), strict=True)
-    ids, named, first = (
-        {token: id_ for id_, token in enumerate(tokens)},
-        settings["special_tokens"],
-        tokenizer.encode(""),
-    )
+    ids = {token: id_ for id_, token in enumerate(tokens)}
+    named, first = settings["special_tokens"], tokenizer.encode("")
     keys = {
         "model": "gpt2",
         "pre": _splitting_name(bpe["pre_tokenizer"] or {}, config.family),
@@ -82,6 +79,5 @@ def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, An
         **{f"{key}_token_id": ids.get(named.get(f"{name}_token")) for name, key in _NAMED.items()},
         **({"bos_token_id": first[0]} if first else {}),
     }
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {
-        "tokenizer.chat_template": settings["chat_template"]
-    }
+    template = {"tokenizer.chat_template": settings["chat_template"]}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template

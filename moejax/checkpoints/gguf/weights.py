@@ -52,7 +52,7 @@ def _decaying(tensor: StoredTensor, rates: np.ndarray) -> np.ndarray:
     return rates
 
 
-def gguf_weights(config: ModelConfig, pool: TensorPool, heads_reordered: bool) -> dict[WeightName, StoredTensor]:
+def gguf_weights(config: ModelConfig, pool: TensorPool, heads_in_our_order: bool) -> dict[WeightName, StoredTensor]:
     tensors = validated_weights(config, partial(_find, config, pool))
     unused = take_activation_scales(pool)
     pool.require_all_taken()
@@ -62,6 +62,6 @@ def gguf_weights(config: ModelConfig, pool: TensorPool, heads_reordered: bool) -
             tensors[layer, role] = tensor = Mapped.of(tensor, partial(_decaying, tensor))
         if (order := interleaved_order(config.traits, role, tensor.shape[0], config.head_size)) is not None:
             tensors[layer, role] = Reordered.of(tensor, order)
-        elif not heads_reordered:
+        elif not heads_in_our_order:
             tensors[layer, role] = head_order(config, role).of_tensor(tensor)
     return tensors

@@ -75,7 +75,8 @@ class GGUFOutput:
         for part, header, tensors in zip(self.paths, self._headers, writer.tensors, strict=True):
             end = _padded(header.tell())
             for name in tensors:
-                self._places[name], end = (part.name, end), end + padded_bytes(*table[name])
+                self._places[name] = part.name, end
+                end += padded_bytes(*table[name])
             self._ends.append(end)
         self.size = sum(self._ends)
 
@@ -99,10 +100,12 @@ class GGUFOutput:
         """The file grows in a temporary folder, or in one that is `kept` if the work stops."""
 
         def write(name: str, start: int, data: np.ndarray) -> None:
-            write_at(Path(folder, self._places[name][0]), self._places[name][1] + start, data)
+            part, first = self._places[name]
+            write_at(Path(folder, part), first + start, data)
 
         try:
-            with nullcontext(kept) if kept else TemporaryDirectory("", ".moejax-partial-", self._path.parent) as folder:
+            home = nullcontext(kept) if kept else TemporaryDirectory(prefix=".moejax-partial-", dir=self._path.parent)
+            with home as folder:
                 self._lay_out(Path(folder))
                 yield write
                 flush(Path(folder, final.name) for final in self.paths)

@@ -28,13 +28,17 @@ def _both_frames(encoders: StoredEncoders) -> np.ndarray:
 
 
 def encoder_tensors(encoders: StoredEncoders) -> dict[str, Published]:
-    prefixes = ("thinker.visual.", "thinker.audio_tower.") if encoders.is_omni else ("model.visual.", "")
+    vision_prefix = "thinker.visual." if encoders.is_omni else "model.visual."
     tensors: dict[str, Published] = {}
-    for prefix, config in zip(prefixes, (encoders.vision, encoders.audio), strict=True):
-        for own, shape in config.shapes.items() if config else ():
+    for prefix, config in [(vision_prefix, encoders.vision), ("thinker.audio_tower.", encoders.audio)]:
+        if not config:
+            continue
+        for own, shape in config.shapes.items():
             name = published_name(own, encoders.vision, encoders.is_omni)
-            joined = (*shape[:2], FRAMES_PER_PATCH, *shape[2:]), partial(_both_frames, encoders)
-            tensors[prefix + name] = joined if name == PATCH_KERNEL else (shape, encoders.tensors[own].floats)
+            if name == PATCH_KERNEL:
+                tensors[prefix + name] = (*shape[:2], FRAMES_PER_PATCH, *shape[2:]), partial(_both_frames, encoders)
+            else:
+                tensors[prefix + name] = shape, encoders.tensors[own].floats
     return tensors
 
 

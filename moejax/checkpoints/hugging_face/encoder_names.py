@@ -46,7 +46,8 @@ _IN_AUDIO_BLOCKS = {"ln1": "self_attn_layer_norm", "ln2": "final_layer_norm", "f
 
 def _mergers(config: VisionConfig, as_omni: bool) -> dict[str, str]:
     members = ("ln_q", "mlp.0", "mlp.2") if as_omni else ("norm", "linear_fc1", "linear_fc2")
-    deep = (f"{'deepstack_' * (not as_omni)}merger_list.{index}" for index in range(len(config.deepstack)))
+    deep_list = "merger_list" if as_omni else "deepstack_merger_list"
+    deep = (f"{deep_list}.{index}" for index in range(len(config.deepstack)))
     mergers = zip(config.mergers, ("merger", *deep), strict=True)
     return {
         name: f"{module}.{member}" for names, module in mergers for name, member in zip(names, members, strict=True)
@@ -59,4 +60,5 @@ def published_name(name: str, vision: VisionConfig | None, as_omni: bool) -> str
     if block := re.fullmatch(r"([va])\.blk\.(\d+)\.(\w+)", module):
         stack, parts = ("blocks", _IN_VISION_BLOCKS) if block[1] == "v" else ("layers", _IN_AUDIO_BLOCKS)
         return f"{stack}.{block[2]}.{parts[block[3]]}.{kind}"
-    return f"{(_MODULES | (_mergers(vision, as_omni) if vision else {}))[module]}.{kind}"
+    modules = _MODULES | _mergers(vision, as_omni) if vision else _MODULES
+    return f"{modules[module]}.{kind}"

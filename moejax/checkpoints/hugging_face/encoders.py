@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from moejax.checkpoints.encoder_files import (
     EncoderFiles,
     EncoderTensor,
@@ -21,6 +23,7 @@ from moejax.checkpoints.schemes import Scheme, choose_scheme
 from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.media.config import AS_OMNI, FRAMES_PER_PATCH, AudioConfig, VisionConfig
 from moejax.media.spectrogram import HOP, SAMPLING_RATE, WINDOW
 from moejax.model.config import Family
@@ -36,9 +39,9 @@ _PROCESSOR_FILES = {
 
 def _processor(folder: Path, part: str) -> Settings:
     nested = read_json(folder / "processor_config.json", optional=True)
-    return (
-        nested.table(part) if nested.get(part, dict, {}) else read_json(folder / _PROCESSOR_FILES[part], optional=True)
-    )
+    if nested.get(part, dict, {}):
+        return nested.table(part)
+    return read_json(folder / _PROCESSOR_FILES[part], optional=True)
 
 
 def _areas(processor: Settings, usual: Sequence[int]) -> tuple[int, ...]:
@@ -57,8 +60,8 @@ def _sizes(own: Settings, keys: Mapping[str, str], config: type) -> dict[str, An
 
 def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
     own, omni = outer.table("vision_config"), bool(outer.get("audio_config", dict, {}))
-    own.one_of("hidden_act", {"gelu_pytorch_tanh": None}, "gelu_pytorch_tanh")
-    own.one_of("temporal_patch_size", {FRAMES_PER_PATCH: None}, FRAMES_PER_PATCH)
+    own.choice("hidden_act", ["gelu_pytorch_tanh"], "gelu_pytorch_tanh")
+    own.choice("temporal_patch_size", [FRAMES_PER_PATCH], FRAMES_PER_PATCH)
     sizes = _sizes(own, VISION_KEYS, VisionConfig)
     deepstack = [] if family.hybrid else own.get_list("deepstack_visual_indexes", int, [8, 16, 24])
     side = math.isqrt(max(0, own.get("num_position_embeddings", int, VisionConfig.table_side**2)))
@@ -69,7 +72,7 @@ def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
             config = replace(config, **AS_OMNI | {"positions_per_second": rate})
     images, videos = _processor(folder, "image_processor"), _processor(folder, "video_processor")
     for key in ("do_rescale", "do_normalize"):
-        images.one_of(key, {True: None}, True)
+        images.choice(key, [True], True)
     with images.blamed():
         config = replace(
             config,
@@ -80,19 +83,17 @@ def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
     if omni:  # whose processor overrides what its files say of video
         return config
     with videos.blamed():
-        frames = (
-            videos.get(f"{end}_frames", int, usual)
-            for end, usual in zip(("min", "max"), config.video_frames, strict=True)
-        )
+        fewest, most = config.video_frames
+        frames = videos.get("min_frames", int, fewest), videos.get("max_frames", int, most)
         areas, fps = _areas(videos, config.video_pixels), videos.get("fps", float, config.fps)
-        return replace(config, video_pixels=areas, video_frames=tuple(frames), fps=fps)
+        return replace(config, video_pixels=areas, video_frames=frames, fps=fps)
 
 
 def _audio(folder: Path, outer: Settings) -> AudioConfig:
     own, extractor = outer.table("audio_config"), _processor(folder, "feature_extractor")
-    own.one_of("activation_function", {"gelu": None}, "gelu")
+    own.choice("activation_function", ["gelu"], "gelu")
     for key, value in {"sampling_rate": SAMPLING_RATE, "n_fft": WINDOW, "hop_length": HOP}.items():
-        extractor.one_of(key, {value: None}, value)
+        extractor.choice(key, [value], value)
     sizes = _sizes(own, AUDIO_KEYS, AudioConfig)
     chunk = 2 * own.get("n_window", int, AudioConfig.chunk_frames // 2)
     window = own.get("n_window_infer", int, AudioConfig.window_chunks * AudioConfig.chunk_frames)
@@ -100,7 +101,7 @@ def _audio(folder: Path, outer: Settings) -> AudioConfig:
         return AudioConfig(**sizes, norm_epsilon=1e-5, chunk_frames=chunk, window_chunks=window // max(1, chunk))
 
 
-def _convolution(tensor: Any, shape: tuple[int, ...], pick: Any) -> EncoderTensor:
+def _convolution(tensor: StoredTensor, shape: tuple[int, ...], pick: Any) -> EncoderTensor:
     """MLX has the channels last."""
     require_dimensions(tensor, shape, (shape[0], *shape[2:], shape[1]))
     order = range(len(shape)) if tensor.shape == shape else (0, len(shape) - 1, *range(1, len(shape) - 1))
@@ -109,7 +110,7 @@ def _convolution(tensor: Any, shape: tuple[int, ...], pick: Any) -> EncoderTenso
 
 def _tensor(scheme: Scheme, own: str, name: str, shape: tuple[int, ...]) -> EncoderTensor:
     if name.endswith(PATCH_KERNEL):
-        frame = slice(None), slice(None), int(own.endswith(".1"))
+        frame = np.s_[:, :, 1 if own.endswith(".1") else 0]
         return _convolution(scheme.floats(name), (*shape[:2], FRAMES_PER_PATCH, *shape[2:]), frame)
     if len(shape) > 2:
         return _convolution(scheme.floats(name), shape, ...)

@@ -15,7 +15,7 @@ from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.gguf.names import family_in_gguf
 from moejax.checkpoints.hugging_face.encoder_export import encoder_keys, encoder_tensors, processor_files, token_names
-from moejax.checkpoints.hugging_face.model import DELTA_KEYS, LAYER_TYPES
+from moejax.checkpoints.hugging_face.model import DELTA_KEYS, FULL_ATTENTION, LINEAR_ATTENTION
 from moejax.checkpoints.hugging_face.names import Names, mixture_of
 from moejax.checkpoints.hugging_face.safetensors_writer import writing_shards
 from moejax.checkpoints.hugging_face.vocabulary import tokenizer_as_files
@@ -59,8 +59,8 @@ def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
         yield "a model without a shared expert"
     yield from (f"{name}={getattr(config, name)}" for name, value in fixed.items() if getattr(config, name) != value)
     free = {"group_ranked_by"} if family.always_renormalises else {"group_ranked_by", "renormalise"}
-    for name, value in asdict(config.router).items() if config.sparse_layers else ():
-        if name not in free and value != getattr(RouterConfig, name):
+    for name, value in asdict(config.router).items():
+        if config.sparse_layers and name not in free and value != getattr(RouterConfig, name):
             yield f"a router with {name}={value}"
 
 
@@ -68,7 +68,9 @@ def family_in_transformers(config: ModelConfig, encoders: StoredEncoders | None 
     """The family whose class computes what this model does. Without its encoders, a multimodal one is Qwen3-MoE."""
     family = family_in_gguf(config)
     if family.multimodal and not family.hybrid:
-        model_type = "qwen3_moe" if not encoders else "qwen3_omni_moe" if encoders.is_omni else "qwen3_vl_moe"
+        model_type = "qwen3_moe"
+        if encoders:
+            model_type = "qwen3_omni_moe" if encoders.is_omni else "qwen3_vl_moe"
         family = next(each for each in FAMILIES if model_type in each.hugging_face_names)
     if beyond := list(_beyond_transformers(config, family)):
         raise MoejaxError(
@@ -89,11 +91,11 @@ def _encoders_to_write(checkpoint: Checkpoint) -> StoredEncoders | None:
     return encoders
 
 
-def _around(
+def _multimodal_keys(
     text: dict[str, Any], family: Family, encoders: StoredEncoders, tokenizer: Tokenizer | None
 ) -> dict[str, Any]:
     """The config of the whole model, from its decoder's."""
-    model_type = family.hugging_face_names[family.hybrid]
+    model_type = family.hugging_face_names[1 if family.hybrid else 0]  # a hybrid's first is its decoder's alone
     inner = {key: value for key, value in text.items() if key != "architectures"} | {"model_type": f"{model_type}_text"}
     shared = {key: text[key] for key in ("tie_word_embeddings", "torch_dtype")}
     keys = shared | encoder_keys(encoders, tokenizer) | {"text_config": inner}
@@ -117,7 +119,9 @@ def _expert_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
 
 def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
     keys: dict[str, Any] = {key: getattr(delta, field) for field, key in DELTA_KEYS.items()}
-    keys["layer_types"] = [LAYER_TYPES[layer in delta.layers] for layer in range(config.layer_count)]
+    keys["layer_types"] = [
+        LINEAR_ATTENTION if layer in delta.layers else FULL_ATTENTION for layer in range(config.layer_count)
+    ]
     share = config.turned_size / config.head_size  # whose product with the head's size will be rounded down
     keys["partial_rotary_factor"] = (
         share if share * config.head_size >= config.turned_size else math.nextafter(share, 1)
@@ -172,7 +176,7 @@ def _token_keys(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str
     return {"bos_token_id": tokenizer.bos_id if tokenizer else None, "eos_token_id": in_order or None}
 
 
-class _Home(NamedTuple):
+class _Destination(NamedTuple):
     """Where one matrix goes."""
 
     tensor: str
@@ -181,18 +185,21 @@ class _Home(NamedTuple):
     rows: Order | None = None  # where each goes, if they do not stay together
 
 
-def _homes(config: ModelConfig, family: Family, names: Names, name: WeightName, shape: tuple[int, ...]) -> list[_Home]:
+def _destinations(
+    config: ModelConfig, family: Family, names: Names, name: WeightName, shape: tuple[int, ...]
+) -> list[_Destination]:
     (layer, role), mixture = name, mixture_of(family)
     if len(shape) < 3:
         home = home_of(config, role, shape)
-        return [_Home(names.single(layer, home.role, mixture)[0], home.shape, rows=home.rows)]
+        return [_Destination(names.single(layer, home.role, mixture)[0], home.shape, rows=home.rows)]
     count, rows, columns = shape
     if not family.fuses_experts:
-        return [_Home(names.numbered(layer, mixture, role).format(expert), shape[1:]) for expert in range(count)]
+        return [_Destination(names.numbered(layer, mixture, role).format(expert), shape[1:]) for expert in range(count)]
     inward, outward = names.fused(layer, mixture)[-1]
     if role == "down":
-        return [_Home(outward, shape, expert) for expert in range(count)]
-    return [_Home(inward, (count, 2 * rows, columns), 2 * expert + (role == "up")) for expert in range(count)]
+        return [_Destination(outward, shape, expert) for expert in range(count)]
+    half = 1 if role == "up" else 0  # an expert's gate comes first
+    return [_Destination(inward, (count, 2 * rows, columns), 2 * expert + half) for expert in range(count)]
 
 
 def published_tensors(checkpoint: Checkpoint) -> dict[WeightName, StoredTensor]:
@@ -207,31 +214,40 @@ def writing_hugging_face(
     """Writes all but the `published_tensors`, which are to be given in runs of rows, by their first byte."""
     encoders = _encoders_to_write(checkpoint)
     family, shapes = family_in_transformers(checkpoint.config, encoders), weight_shapes(checkpoint.config)
-    names, others = (Names.beside_encoders(encoders.is_omni), encoder_tensors(encoders)) if encoders else (Names(), {})
+    names = Names.beside_encoders(encoders.is_omni) if encoders else Names()
+    others = encoder_tensors(encoders) if encoders else {}
     tokenizer = checkpoint.load_tokenizer() if checkpoint.load_tokenizer else None
-    tokenizer_files, tokens = tokenizer and tokenizer_as_files(tokenizer), _token_keys(checkpoint, tokenizer)
-    homes = {name: _homes(checkpoint.config, family, names, name, shape) for name, shape in shapes.items()}
-    table = {home.tensor: (type_name, home.shape) for own in homes.values() for home in own}
+    tokenizer_files = tokenizer_as_files(tokenizer) if tokenizer else None
+    tokens = _token_keys(checkpoint, tokenizer)
+    destinations = {
+        name: _destinations(checkpoint.config, family, names, name, shape) for name, shape in shapes.items()
+    }
+    table = {each.tensor: (type_name, each.shape) for own in destinations.values() for each in own}
     table |= {name: (type_name, shape) for name, (shape, _) in others.items()}
 
     def write_rows(name: WeightName, start: int, data: np.ndarray) -> None:
-        matrix, within = divmod(start, size := stored_bytes(type_name, shapes[name][-2:]))
-        if (home := homes[name][matrix]).rows is None:
-            return write(home.tensor, home.place * size + within, data)
-        width = size // len(home.rows)
-        for row, values in zip(home.rows[within // width :], data.reshape(-1, width), strict=False):
-            write(home.tensor, int(row) * width, values)
+        size = stored_bytes(type_name, shapes[name][-2:])
+        matrix, within = divmod(start, size)
+        tensor, _, place, rows = destinations[name][matrix]
+        if rows is None:
+            return write(tensor, place * size + within, data)
+        width = size // len(rows)
+        for row, values in zip(rows[within // width :], data.reshape(-1, width), strict=False):
+            write(tensor, int(row) * width, values)
 
     with writing_folder(path) as folder, writing_shards(folder, table) as write:
         settings = _config_keys(checkpoint.config, family) | tokens | {"torch_dtype": FLOAT_TYPES[type_name].name}
-        write_json(folder / "config.json", _around(settings, family, encoders, tokenizer) if encoders else settings)
+        write_json(
+            folder / "config.json", _multimodal_keys(settings, family, encoders, tokenizer) if encoders else settings
+        )
         write_json(folder / "generation_config.json", tokens)
         if tokenizer_files:
             write_text(folder / "tokenizer.json", tokenizer_files[0])
             markers = token_names(encoders, tokenizer) if encoders and tokenizer else {}
             write_json(folder / "tokenizer_config.json", tokenizer_files[1] | markers)
-        for name, values in processor_files(encoders).items() if encoders else ():
-            write_json(folder / name, values)
+        if encoders:
+            for name, values in processor_files(encoders).items():
+                write_json(folder / name, values)
         for name, (_, read) in others.items():
             write(name, 0, np.ascontiguousarray(read(), FLOAT_TYPES[type_name]).view(np.uint8))
         yield write_rows

@@ -20,7 +20,7 @@ from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
 from moejax.model.config import MAX_LAYERS, Family
 
 _DRAFT_HEAD = re.compile(r"(^|\.)mtp\.")  # no logit depends on it
-LAYER_TYPES = ("full_attention", "linear_attention")
+FULL_ATTENTION, LINEAR_ATTENTION = "full_attention", "linear_attention"
 DELTA_KEYS = {
     "key_head_count": "linear_num_key_heads",
     "value_head_count": "linear_num_value_heads",
@@ -43,9 +43,9 @@ def _rope(settings: Settings, family: Family, head_size: int) -> dict[str, Any]:
         require_number("partial_rotary_factor", share, 0, 1)
         require_integer("head_dim", head_size, 1, 1 << 30)
         found["rotary_size"] = None if share == 1 else int(head_size * share)
-    if not rope.one_of("rope_type", {"default": False, "mrope": False, "yarn": True}, rope.get("type", str, "default")):
+    if rope.choice("rope_type", ["default", "mrope", "yarn"], rope.get("type", str, "default")) != "yarn":
         return found
-    rope.one_of("truncate", {True: None}, True)
+    rope.choice("truncate", [True], True)
     if rope.get("mscale", float, 0) and rope.get("mscale_all_dim", float, 0):
         raise rope.error("mscale", "is not supported; give attention_factor instead")
     yarn = Yarn(
@@ -64,7 +64,7 @@ def _router(settings: Settings, family: Family, finder: WeightFinder) -> RouterC
     """By the keys that DeepSeek's configs use."""
     scorings = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
     return RouterConfig(
-        scoring=settings.one_of("scoring_func", scorings, "softmax"),
+        scoring=settings.look_up("scoring_func", scorings, "softmax"),
         renormalise=family.always_renormalises
         or settings.get("norm_topk_prob", bool, family.multimodal or family.hybrid),
         biased=any(finder.has(layer, "router_bias") for layer in range(MAX_LAYERS)),
@@ -95,12 +95,12 @@ def _experts(settings: Settings, family: Family, finder: WeightFinder) -> dict[s
 def _delta(settings: Settings) -> DeltaNet:
     count, interval = settings.get("num_hidden_layers", int), settings.get("full_attention_interval", int, 4)
     require_integer("full_attention_interval", interval, 1, 1 << 30)
-    usual = [LAYER_TYPES[(layer + 1) % interval > 0] for layer in range(min(count, MAX_LAYERS))]
+    usual = [LINEAR_ATTENTION if (layer + 1) % interval else FULL_ATTENTION for layer in range(min(count, MAX_LAYERS))]
     kinds = settings.get_list("layer_types", str, usual)
-    if len(kinds) != len(usual) or set(kinds) - set(LAYER_TYPES):
-        raise settings.error("layer_types", f"needs {' or '.join(LAYER_TYPES)} for each of {count} layers")
+    if len(kinds) != len(usual) or set(kinds) - {FULL_ATTENTION, LINEAR_ATTENTION}:
+        raise settings.error("layer_types", f"needs {FULL_ATTENTION} or {LINEAR_ATTENTION} for each of {count} layers")
     return DeltaNet(
-        layers=tuple(layer for layer, kind in enumerate(kinds) if kind == LAYER_TYPES[True]),
+        layers=tuple(layer for layer, kind in enumerate(kinds) if kind == LINEAR_ATTENTION),
         **{field: settings.get(key, int) for field, key in DELTA_KEYS.items()},
     )
 
@@ -137,9 +137,9 @@ def _config(settings: Settings, family: Family, finder: WeightFinder, tied: bool
 
 
 def _refuse_unsupported(settings: Settings) -> None:
-    settings.one_of("attn_output_gate", {True: None}, True)
-    settings.one_of("hidden_act", {"silu": None}, "silu")
-    settings.one_of("use_sliding_window", {False: None}, False)
+    settings.choice("attn_output_gate", [True], True)
+    settings.choice("hidden_act", ["silu"], "silu")
+    settings.choice("use_sliding_window", [False], False)
     if settings.get("dual_chunk_attention_config", dict, {}):
         raise settings.error("dual_chunk_attention_config", "is not supported")
 
@@ -166,7 +166,7 @@ def _by_part(folder: Path, family: Family) -> dict[str, list[RawTensor]]:
 
 def open_hugging_face(folder: Path) -> Checkpoint:
     configs = _nested_configs(folder)
-    family = configs[0].one_of(
+    family = configs[0].look_up(
         "model_type", {name: family for family in FAMILIES for name in family.hugging_face_names}
     )
     _refuse_unsupported(configs[-1])

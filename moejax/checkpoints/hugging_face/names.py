@@ -47,11 +47,12 @@ _NAMES = {
     "shared_down": ["mlp.shared_expert.down_proj.weight"],
     "shared_router": ["mlp.shared_expert_gate.weight"],
 }
-MIXTURES = QWEN_MIXTURE, GRANITE_MIXTURE = "mlp", "block_sparse_moe"  # the module with a layer's router and experts
+_QWEN_MIXTURE, _GRANITE_MIXTURE = "mlp", "block_sparse_moe"  # the module with a layer's router and experts
+MIXTURES = _QWEN_MIXTURE, _GRANITE_MIXTURE
 
 
 def mixture_of(family: Family) -> str:
-    return GRANITE_MIXTURE if family.gguf_name == "granitemoe" else QWEN_MIXTURE
+    return _GRANITE_MIXTURE if family.gguf_name == "granitemoe" else _QWEN_MIXTURE
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ class Names:
     def fused(self, layer: int | None, mixture: str) -> list[tuple[str, str]]:
         """All of a layer's experts in two tensors: gate and up, then down. The first pair is transformers 5's."""
         pairs = [("experts.gate_up_proj", "experts.down_proj")]
-        pairs += [("input_linear.weight", "output_linear.weight")] * (mixture == GRANITE_MIXTURE)
+        if mixture == _GRANITE_MIXTURE:
+            pairs.append(("input_linear.weight", "output_linear.weight"))
         module = self._prefix(layer) + mixture
         return [(f"{module}.{inward}", f"{module}.{outward}") for inward, outward in pairs]
 

@@ -43,7 +43,8 @@ def writing_files(folder: Path, files: Mapping[str, Table]) -> Iterator[Write]:
         return
 
     def write(name: str, start: int, data: np.ndarray) -> None:
-        write_at(places[name][0], places[name][1] + start, data)
+        path, first = places[name]
+        write_at(path, first + start, data)
 
     folder.mkdir(parents=True, exist_ok=True)
     require_space("the folder", sum(map(_size, files.values())), folder)

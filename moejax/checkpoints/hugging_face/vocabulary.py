@@ -35,7 +35,7 @@ def _is_qwen35(folder: Path, settings: Settings) -> bool:
 def _qwen_from_parts(folder: Path, settings: Settings) -> tokenizers.Tokenizer:
     """For a folder without a tokenizer.json, whose rules transformers then takes from the class."""
     if not _is_qwen35(folder, settings):
-        settings.one_of("tokenizer_class", dict.fromkeys(["Qwen2Tokenizer", "Qwen2TokenizerFast"]))
+        settings.choice("tokenizer_class", ["Qwen2Tokenizer", "Qwen2TokenizerFast"])
     merges = [
         line for line in read_text(folder / "merges.txt").splitlines() if line and not line.startswith("#version")
     ]

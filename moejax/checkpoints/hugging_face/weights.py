@@ -41,12 +41,13 @@ class WeightFinder:
         return self.scheme.has(self._name(layer, role))
 
     def _fused(self, inward: str, outward: str, role: str, shape: Shape) -> StoredTensor | Merged:
-        width, hidden = shape[:0:-1] if role == "down" else shape[1:]
+        width, hidden = (shape[2], shape[1]) if role == "down" else (shape[1], shape[2])
         # Qwen3-VL's are transposed. Either tensor may be square, but not both.
         found = [self.scheme.pool.take(name).shape[1:] for name in (inward, outward)]
         plain = [(2 * width, hidden), (hidden, width)]
-        votes = [(got == want[::-1]) - (got == want) for got, want in zip(found, plain, strict=True)]
-        tensor = self.scheme.matrices(outward if role == "down" else inward, shape[-1], transposed=sum(votes) > 0)
+        fit_plain = sum(got == want for got, want in zip(found, plain, strict=True))
+        fit_transposed = sum(got == want[::-1] for got, want in zip(found, plain, strict=True))
+        tensor = self.scheme.matrices(outward if role == "down" else inward, shape[-1], fit_transposed > fit_plain)
         return tensor if role == "down" else Merged(tensor, MERGED["gate_up"])
 
     def _experts(self, layer: int | None, role: str, shape: Shape) -> Found:
@@ -61,12 +62,15 @@ class WeightFinder:
                 )
         stacked = [self._names.stacked(layer, mixture) for mixture in MIXTURES]
         present = (name for name in stacked if any(name.format(part) in self.scheme.pool for part in ("up", "down")))
-        return self.scheme.matrices(next((name.format(role) for name in present), patterns[0].format(0)), shape[-1])
+        if pattern_of_stack := next(present, None):
+            return self.scheme.matrices(pattern_of_stack.format(role), shape[-1])
+        return self.scheme.matrices(patterns[0].format(0), shape[-1])  # which reports it as missing
 
     def _find(self, config: ModelConfig, layer: int | None, role: str, shape: Shape) -> Found:
         if len(shape) == 3:
             return self._experts(layer, role, shape)
-        name = self._name(layer, (home := home_of(config, role, shape)).role)
+        home = home_of(config, role, shape)
+        name = self._name(layer, home.role)
         if is_matrix(role):
             matrix = self.scheme.matrices(name, shape[-1])
             return matrix if home.rows is None else Merged(matrix, JOINED, home.rows)

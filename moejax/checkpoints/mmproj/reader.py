@@ -30,7 +30,8 @@ SINUSOIDS = "a.position_embd.weight"
 
 def _sizes(clip: Settings, sense: str) -> dict[str, Any]:
     own = clip.under(f"clip.{sense}.")
-    (own if own.get("projector_type", str, "") else clip).one_of("projector_type", {PROJECTORS[sense]: None})
+    names_projector = own if own.get("projector_type", str, "") else clip
+    names_projector.choice("projector_type", [PROJECTORS[sense]])
     return {name: own.get(key, int) for name, key in SIZE_KEYS.items()} | {"norm_epsilon": own.get(EPSILON_KEY, float)}
 
 
@@ -38,9 +39,10 @@ def _vision(clip: Settings, pool: TensorPool, omni: bool) -> VisionConfig:
     own, config = clip.under("clip.vision."), VisionConfig(**_sizes(clip, "vision"))
     # By the tensors, since the key that should say may be set where there are none.
     parts = [name.split(".")[2] for name in pool if name.startswith("v.deepstack.")]
+    patch = own.get("patch_size", int)
     return replace(
         config,
-        patch_size=(patch := own.get("patch_size", int)),
+        patch_size=patch,
         merge_size=own.get("spatial_merge_size", int, config.merge_size),
         table_side=own.get("image_size", int) // max(1, patch),
         deepstack=tuple(block for block in range(config.layer_count) if str(block) in parts),
@@ -51,7 +53,8 @@ def _vision(clip: Settings, pool: TensorPool, omni: bool) -> VisionConfig:
 
 
 def _audio(clip: Settings, pool: TensorPool) -> AudioConfig:
-    channels = (*pool.take("a.conv2d.1.weight").shape, 0)[0]
+    kernel_shape = pool.take("a.conv2d.1.weight").shape
+    channels = kernel_shape[0] if kernel_shape else 0
     return AudioConfig(**_sizes(clip, "audio"), mel_bins=clip.get("audio.num_mel_bins", int), channels=channels)
 
 
@@ -67,7 +70,10 @@ def _with_own_settings(config: Any, own: Settings, sense: str) -> Any:
 
 
 def _tensor(raw: RawTensor, shape: tuple[int, ...]) -> EncoderTensor:
-    require_dimensions(raw, shape, *[(*shape, 1, 1)] * (len(shape) == 1))
+    if len(shape) == 1:
+        require_dimensions(raw, shape, (*shape, 1, 1))  # as a convolution's bias is stored
+    else:
+        require_dimensions(raw, shape)
     if len(raw.shape) <= 2:
         return EncoderTensor(raw)
     if raw.type_name not in FLOAT_TYPES:
@@ -81,7 +87,7 @@ def read_mmproj(path: Path) -> StoredEncoders:
         raise settings.error("general.architecture", f"is {kind!r:.60}, so this is not an mmproj file")
     clip, own = settings.under("clip."), parse_json(path, settings.get(OWN_SETTINGS, str, "{}"))
     if own.values:
-        settings.one_of(OWN_VERSION, {1: None})
+        settings.choice(OWN_VERSION, [1])
     kept = (tensor for tensor in stored if tensor.name != SINUSOIDS)
     pool = TensorPool(path, (replace(each, name=each.name.removeprefix(HIDDEN_FROM_LLAMA_CPP)) for each in kept))
     sees, hears = (clip.get(f"has_{sense}_encoder", bool, False) for sense in PROJECTORS)

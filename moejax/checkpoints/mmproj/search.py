@@ -25,7 +25,7 @@ def mmproj_name(model: str) -> str:
     return f"mmproj-{_stem(model)}.gguf"
 
 
-def home_of(model: Path) -> Path:
+def mmproj_folder(model: Path) -> Path:
     """Publishers put a split model in a folder named for its type, and its mmproj one above."""
     return model.parent.parent if _TYPE.fullmatch(model.parent.name.lower()) else model.parent
 
@@ -63,10 +63,11 @@ def find_mmproj(folder: Path, model: str, repository: str | None) -> StoredEncod
     if repository:
         from moejax.checkpoints.hub import fetch  # the hub's client is slow to import
 
-        folder = (
-            fetch(repository, lambda names: list(filter(None, select_mmproj(model, names)[:1])), lambda *_: None)
-            or folder
-        )
+        def select(names: list[str]) -> list[str]:
+            name, _ = select_mmproj(model, names)
+            return [name] if name else []
+
+        folder = fetch(repository, select, lambda *_: None) or folder
     name, sure = select_mmproj(model, names_in(folder))
     if name and not sure:
         message = (

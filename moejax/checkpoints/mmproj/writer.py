@@ -65,13 +65,11 @@ def write_mmproj(path: Path, encoders: StoredEncoders) -> None:
         table = sinusoids(_SINUSOID_ROWS, encoders.audio.width).astype(np.float32)
         tensors[SINUSOIDS], shapes[SINUSOIDS] = EncoderTensor(in_memory(SINUSOIDS, table)), table.shape
     for name, shape in shapes.items():
-        label = HIDDEN_FROM_LLAMA_CPP * (encoders.is_omni and "deepstack" in name) + name
+        label = HIDDEN_FROM_LLAMA_CPP + name if encoders.is_omni and "deepstack" in name else name
         spread = (1, 1) if name.startswith("a.conv2d") and name.endswith("bias") else ()
         entries[label] = tensors[name], (_type_of(name, tensors[name], shape), (*shape, *spread))
     layout = {label: entry for label, (_, entry) in entries.items()}
     with GGUFOutput(path, typed(_keys(encoders)), layout).opened() as write:
         for label, (tensor, (type_name, _)) in entries.items():
             data: Any = tensor.floats().astype(np.float32) if type_name == "F32" else tensor.stored.read()
-            write(
-                label, 0, np.ascontiguousarray(data if isinstance(data, np.ndarray) else data.planes[0]).view(np.uint8)
-            )
+            write(label, 0, data if isinstance(data, np.ndarray) else data.planes[0])

@@ -32,9 +32,9 @@ _STARTS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal"
 
 def read_settings(folder: Path) -> Settings:
     settings = read_json(folder / CONFIG)
-    settings.one_of("peft_type", {"LORA": None})
-    settings.one_of("task_type", {"CAUSAL_LM": None}, "CAUSAL_LM")
-    settings.one_of("bias", {"none": None}, "none")
+    settings.choice("peft_type", ["LORA"])
+    settings.choice("task_type", ["CAUSAL_LM"], "CAUSAL_LM")
+    settings.choice("bias", ["none"], "none")
     if (start := settings.values.get("init_lora_weights")) not in _STARTS_THAT_KEEP_THE_BASE:
         raise settings.error("init_lora_weights", f"is {start!r:.60}, so the adapter may need changed base weights")
     settings.refuse_others(_UNDERSTOOD, "moejax supports only plain LoRA")
@@ -73,8 +73,9 @@ def require_targeted(settings: Settings, modules: Sequence[str]) -> None:
         by_layer = layers and isinstance(targets, list) and module not in targets
         elsewhere = by_layer and not any(f".layers.{layer}." in module for layer in layers)
         faults = {"target_modules": not is_wanted, "exclude_modules": is_excluded, "layers_to_transform": elsewhere}
-        if key := next(filter(faults.get, faults), None):
-            raise settings.error(key, f"leaves out {module}, for which the adapter has tensors")
+        for key, leaves_out in faults.items():
+            if leaves_out:
+                raise settings.error(key, f"leaves out {module}, for which the adapter has tensors")
 
 
 def _overridden(settings: Settings, key: str, usual: float, names: Sequence[str]) -> list[Any]:

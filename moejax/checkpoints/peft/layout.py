@@ -30,7 +30,8 @@ class Target(NamedTuple):
     @property
     def tensors(self) -> list[str]:
         factor = "lora_embedding_{}" if self.is_table else "lora_{}.weight"
-        return [f"{PREFIX}{self.module}.{'base_layer.' * self.is_inner}{factor.format(letter)}" for letter in "AB"]
+        holder = f"{self.module}.base_layer" if self.is_inner else self.module
+        return [f"{PREFIX}{holder}.{factor.format(letter)}" for letter in "AB"]
 
     def is_in(self, tensors: Container[str]) -> bool:
         return any(name in tensors for name in self.tensors)
@@ -60,7 +61,7 @@ def fused_targets(weights: tuple[str, str], down_shape: tuple[int, ...], chosen:
     """Of a layer's gate-up and down stacks, those that are chosen."""
     (inward, outward), (count, hidden, width) = weights, down_shape
     both = (
-        Target(inward, (count, 2 * width, hidden), True, is_inner=outward in chosen),
-        Target(outward, down_shape, True),
+        Target(inward, (count, 2 * width, hidden), is_parameter=True, is_inner=outward in chosen),
+        Target(outward, down_shape, is_parameter=True),
     )
     return [target for target in both if target.weight in chosen]

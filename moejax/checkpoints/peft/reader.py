@@ -69,15 +69,18 @@ def _find(
 
     def choices(layer: int | None, role: str, shape: tuple[int, ...]) -> Iterator[list[Target]]:
         home = home_of(config, role, shape)
-        for weight in names.single(layer, home.role) if len(home.shape) == 2 else ():
-            yield [Target(weight, home.shape, is_parameter(weight), role == "embedding" and not is_parameter(weight))]
-        for mixture in MIXTURES if len(shape) == 3 else ():
-            weights = names.fused(layer, mixture)[0]
-            fused = fused_targets(weights, shapes[layer, "down"], list(filter(is_parameter, weights)))
-            yield [target for target in fused if target.weight == weights[role == "down"]]
-            # In transformers 4, each expert was a module.
-            pattern = names.numbered(layer, mixture, role)
-            yield [Target(pattern.format(expert), shape[1:], False) for expert in range(shape[0])]
+        if len(home.shape) == 2:
+            for weight in names.single(layer, home.role):
+                is_table = role == "embedding" and not is_parameter(weight)
+                yield [Target(weight, home.shape, is_parameter(weight), is_table)]
+        elif len(shape) == 3:
+            for mixture in MIXTURES:
+                inward, outward = weights = names.fused(layer, mixture)[0]
+                fused = fused_targets(weights, shapes[layer, "down"], list(filter(is_parameter, weights)))
+                yield [target for target in fused if target.weight == (outward if role == "down" else inward)]
+                # In transformers 4, each expert was a module.
+                pattern = names.numbered(layer, mixture, role)
+                yield [Target(pattern.format(expert), shape[1:], is_parameter=False) for expert in range(shape[0])]
 
     for name, shape in ({_HEAD: shapes[_EMBEDDING]} | shapes).items():
         if found := next((own for own in choices(*name, shape) if any(each.is_in(pool) for each in own)), None):
@@ -107,7 +110,7 @@ def _stacked(experts: list[LowRank]) -> LowRank:
 def _for_weight(config: ModelConfig, role: str, shape: tuple[int, ...], updates: list[LowRank]) -> LowRank:
     if len(shape) > updates[0].a.ndim:
         return _stacked(updates)
-    first = shape[1] * (role == "up" and len(shape) == 3)  # a joined update has gate's rows, and then up's
+    first = shape[1] if role == "up" and len(shape) == 3 else 0  # a joined update has gate's rows, and then up's
     rows, form, own = home_of(config, role, shape).rows, from_published(config, role), updates[0]
     b = own.b[..., slice(first, first + shape[-2]) if rows is None else rows, :]
     return replace(own, a=form.of_array(own.a, "a"), b=form.of_array(b, "b"))

@@ -37,8 +37,9 @@ def _targets(config: ModelConfig, adapter: Adapter, names: Names) -> Iterator[tu
     mixture, shapes = mixture_of(family_in_transformers(config)), weight_shapes(config)
     for (layer, role), update in adapter.items():
         if len(shape := shapes[layer, role]) == 3:
-            weights, first = names.fused(layer, mixture)[0], shape[1] * (role == "up")
-            chosen = [weights[each == "down"] for each in FEED_FORWARD if (layer, each) in adapter]
+            inward, outward = weights = names.fused(layer, mixture)[0]
+            chosen = [outward if each == "down" else inward for each in FEED_FORWARD if (layer, each) in adapter]
+            first = shape[1] if role == "up" else 0
             fused = fused_targets(weights, shapes[layer, "down"], chosen)
             yield fused[-1 if role == "down" else 0], update, slice(first, first + shape[1])
             continue
@@ -46,7 +47,8 @@ def _targets(config: ModelConfig, adapter: Adapter, names: Names) -> Iterator[tu
         update = replace(update, a=form.of_array(update.a, "a"), b=form.of_array(update.b, "b"))
         # In PEFT, a tied head does not see the embedding's update.
         for each in [role, "head"] if role == "embedding" and config.tied_embeddings else [home.role]:
-            target = Target(names.single(layer, each, mixture)[-1], home.shape, each == "router", each == "embedding")
+            weight = names.single(layer, each, mixture)[-1]
+            target = Target(weight, home.shape, is_parameter=each == "router", is_table=each == "embedding")
             yield target, update, slice(None) if home.rows is None else home.rows
 
 

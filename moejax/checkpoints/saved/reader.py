@@ -74,7 +74,9 @@ class _SavedTensor(StoredTensor):
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         with self.opened() as store:
             width = store.dtype.numpy_dtype.itemsize
-            rows = store[(None, ..., matrix)[len(self.shape) - 1]][row : row + len(out)]
+            if len(self.shape) == 3:
+                store = store[matrix]
+            rows = store[row : row + len(out)] if len(self.shape) > 1 else store[None]
             out[:] = rows[:, byte // width : (byte + out.shape[1]) // width].read().result().view(np.uint8)
 
     def _read_bytes(self, leading: np.ndarray, columns: slice) -> np.ndarray:
@@ -98,7 +100,7 @@ def _extra(folder: Path, name: str, extra: str, weight_shape: Shape) -> StoredTe
 
 def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Shape) -> StoredTensor:
     name = f"{group_name(layer)}/{role}"
-    tensor = _SavedTensor(name, types.one_of(name, {kind: kind for kind in [*FLOAT_TYPES, *FORMATS]}), shape, folder)
+    tensor = _SavedTensor(name, types.choice(name, [*FLOAT_TYPES, *FORMATS]), shape, folder)
     with tensor.opened() as store:
         tensor = replace(tensor, shape=(*store.shape[:-1], shape[-1]))  # `require_whole` checks the rows' length
     extras = {

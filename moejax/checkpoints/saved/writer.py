@@ -50,7 +50,8 @@ def _write_weights(folder: Path, model: Decoder) -> dict[str, str]:
         for (_, role), shape in entries:
             weight = unplaced(model, weights, (layer, role), shape)
             for extra, array in stored_arrays(weight).items():
-                arrays[name := array_name(role, extra)] = array.reshape(-1) if extra == "multipliers" else array
+                name = array_name(role, extra)
+                arrays[name] = array.reshape(-1) if extra == "multipliers" else array
                 types[f"{group_name(layer)}/{name}"] = EXTRAS[extra] if extra else type_name(weight)
         write_with_orbax(folder / group_name(layer), arrays)
     return types

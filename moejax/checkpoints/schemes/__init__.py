@@ -30,7 +30,7 @@ def choose_scheme(pool: TensorPool, *configs: Settings) -> Scheme:
         and not (stated.get("quant_algo") or "bits" in stated)
     ):
         return ModelOpt(pool, own.table("quantization"))
-    return settings.one_of("quant_method", _METHODS, "mlx")(pool, settings) if settings else Scheme(pool, configs[0])
+    return settings.look_up("quant_method", _METHODS, "mlx")(pool, settings) if settings else Scheme(pool, configs[0])
 
 
 __all__ = ["Scheme", "choose_scheme"]

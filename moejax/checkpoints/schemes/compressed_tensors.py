@@ -30,7 +30,7 @@ _WEIGHT_KEYS = (
     "num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "actorder",
     "scale_dtype", "zp_dtype", "observer", "observer_kwargs",
 )  # fmt: skip
-_FOLDED_INTO_WEIGHTS = dict.fromkeys(["weight_input", "weight_output"])
+_FOLDED_INTO_WEIGHTS = "weight_input", "weight_output"
 
 
 class _Packing(NamedTuple):
@@ -45,16 +45,12 @@ class _Packing(NamedTuple):
 def _tile(weights: Settings, is_float: bool) -> Tile:
     size = weights.get("group_size", int, 0)
     usual = {0: "tensor", -1: "channel"}.get(size, "group")
-    tiles = {
-        "tensor": Tile(WHOLE, WHOLE),
-        "channel": Tile(1, WHOLE),
-        "group": None,
-        "tensor_group": None,
-        "block": None,
-    }
-    if tile := weights.one_of("strategy", tiles, usual):
-        return tile
-    if weights.get("strategy", str, usual) == "block":
+    strategy = weights.choice("strategy", ["tensor", "channel", "group", "tensor_group", "block"], usual)
+    if strategy == "tensor":
+        return Tile(WHOLE, WHOLE)
+    if strategy == "channel":
+        return Tile(1, WHOLE)
+    if strategy == "block":
         tile = Tile.stated(weights, "block_structure")
         return tile if is_float else tile._replace(columns=group_width(weights, "block_structure", tile.columns))
     return Tile(1, min(size, WHOLE) if is_float and size > 0 else group_width(weights, "group_size", size))
@@ -62,13 +58,10 @@ def _tile(weights: Settings, is_float: bool) -> Tile:
 
 def _packing(settings: Settings, group: Settings) -> _Packing:
     source, weights = group if group.get("format", str, "") else settings, group.table("weights")
-    widths = weights.one_of("type", source.one_of("format", _BITS), "int")
+    widths = weights.look_up("type", source.look_up("format", _BITS), "int")
     require_understood(weights, _WEIGHT_KEYS)
     stored_as, is_float = source.get("format", str), weights.get("type", str, "int") == "float"
-    bits, symmetric = (
-        weights.one_of("num_bits", {bits: bits for bits in widths}, 8),
-        weights.get("symmetric", bool, True),
-    )
+    bits, symmetric = weights.choice("num_bits", widths, 8), weights.get("symmetric", bool, True)
     if (order := weights.values.get("actorder")) not in (None, False, True, "weight", "static", "group", "dynamic"):
         raise weights.error("actorder", f"is {order!r:.60}; moejax supports weight and group")
     reordered = order in (True, "group", "dynamic")
@@ -76,18 +69,18 @@ def _packing(settings: Settings, group: Settings) -> _Packing:
         key = "actorder" if reordered else "symmetric"
         raise weights.error(key, f"is {weights.values[key]}, which moejax supports only for integers")
     if stored_as == _NVFP4:
-        weights.one_of("group_size", {16: None})
+        weights.choice("group_size", [16])
     return _Packing(stored_as, is_float, bits, _tile(weights, is_float), symmetric, reordered)
 
 
 def _refuse_changes_at_run_time(settings: Settings) -> None:
     if settings.get("sparsity_config", dict, {}):
-        settings.table("sparsity_config").one_of("format", {"dense": None})
+        settings.table("sparsity_config").choice("format", ["dense"])
     if settings.get("transform_config", dict, {}):
         transforms = settings.table("transform_config").table("config_groups")
         for name in transforms.values:
             for place in transforms.table(name).tables("apply"):
-                place.one_of("location", _FOLDED_INTO_WEIGHTS)
+                place.choice("location", _FOLDED_INTO_WEIGHTS)
 
 
 def _unsigned(plane: StoredTensor, bits: int) -> StoredTensor:
@@ -132,7 +125,8 @@ class CompressedTensors(Method):
         """Outside words, a code of any width has a signed byte."""
         in_words, tile = packing.format == _IN_WORDS, packing.tile
         codes, bits = self.plane(module, "weight_packed" if in_words else "weight"), packing.bits if in_words else 8
-        shape = rows, _ = (*codes.shape, 1)[0], columns
+        rows = codes.shape[0] if codes.shape else 1
+        shape = rows, columns
         require_whole_blocks(codes, columns)
         require_plane(codes, ["I32" if in_words else "I8"], (rows, columns * bits // 32) if in_words else shape, codes)
         if in_words and f"{module}.weight_shape" in self.pool:

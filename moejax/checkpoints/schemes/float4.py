@@ -39,7 +39,7 @@ def float4_matrices(
 
 def nvfp4_matrix(codes: StoredTensor, scales: StoredTensor, columns: int, multiplier: StoredTensor) -> StoredTensor:
     """As PyTorch's libraries store one."""
-    rows = (*codes.shape, 1)[0]
+    rows = codes.shape[0] if codes.shape else 1
     require_plane(codes, ["U8"], (rows, columns // 2), codes)
     require_plane(scales, ["F8_E4M3"], (rows, columns // FORMATS["NVFP4"].group_size), codes)
     return float4_matrices("NVFP4", codes, scales, columns, multiplier)

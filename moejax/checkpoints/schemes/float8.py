@@ -30,10 +30,8 @@ class _Decoded(Elements):
     tile: Tile
 
     def _values(self, matrix: int, rows: range, columns: range) -> np.ndarray:
-        codes, scales = (
-            self.sources[0].window(matrix, rows, columns),
-            self.tile.spread(self.sources[1], matrix, rows, columns),
-        )
+        codes = self.sources[0].window(matrix, rows, columns)
+        scales = self.tile.spread(self.sources[1], matrix, rows, columns)
         return codes.astype(np.float32) * scales.astype(np.float32)
 
 

@@ -20,9 +20,10 @@ class FP8(Method):
 
     def __init__(self, pool: TensorPool, settings: Settings) -> None:
         super().__init__(pool, settings)
-        settings.one_of("fmt", dict.fromkeys(["e4m3", "float8_e4m3fn"]), "e4m3")
-        settings.one_of("expert_dtype", {"fp8": None}, "fp8")
-        self._tile = Tile.stated(settings, "weight_block_size", [WHOLE, WHOLE])
+        settings.choice("fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
+        settings.choice("expert_dtype", ["fp8"], "fp8")
+        in_blocks = settings.values.get("weight_block_size") is not None
+        self._tile = Tile.stated(settings, "weight_block_size") if in_blocks else Tile(WHOLE, WHOLE)
         self.note_activations(settings, "activation_scheme", "kv_cache_scheme")
         for key in _LISTS:
             self.leave_out(key, by_parts(settings, key, self.modules))
@@ -30,6 +31,7 @@ class FP8(Method):
     def _packed(self, module: str, columns: int, transposed: bool) -> StoredTensor:
         weight = self.pool.take(module if module in self.pool else f"{module}.weight")  # fused experts have no suffix
         scales = f"{weight.name}_scale"
-        scales += "_inv" * (scales not in self.pool)  # which multiplies too, despite the name
+        if scales not in self.pool:
+            scales += "_inv"  # which multiplies too, despite the name
         why = f"{weight.name} is {weight.type_name}, and needs its scales"
         return float8_matrices(weight, self.pool.take(scales, why), self._tile, transposed)

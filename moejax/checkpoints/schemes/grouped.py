@@ -62,8 +62,8 @@ class Grouped(Method):
         self._own_settings = {module: changed[index] for module, index in matched.items()}
         for each in (settings, *changed):
             require_understood(each, {"quant_method", *self.KEYS})
-            each.one_of("pack_dtype", {"int32": None}, "int32")
-            each.one_of("data_type", {"int": None}, "int")
+            each.choice("pack_dtype", ["int32"], "int32")
+            each.choice("data_type", ["int"], "int")
             if each.get("backend", str, "").lower() == "llm-awq":
                 raise each.error("backend", "is llm-awq, whose layout moejax does not read")
             self._layout(each)
@@ -86,11 +86,12 @@ class Grouped(Method):
 
     def _packed(self, module: str, columns: int, transposed: bool) -> StoredTensor:
         settings = self._own_settings.get(module, self.settings)
-        bits = settings.one_of("bits", {bits: bits for bits in self.BITS})
+        bits = settings.choice("bits", self.BITS)
         tile = Tile(1, group_width(settings, "group_size", settings.get("group_size", int, 128)))
         codes, scales, zeros = (self.plane(module, name) for name in ("qweight", "scales", "qzeros"))
         require_whole_blocks(codes, columns)
-        rows, groups = (1, *scales.shape)[-1], tile.grid((1, columns))[1]
+        rows = scales.shape[-1] if scales.shape else 1
+        _, groups = tile.grid((1, columns))
         require_plane(scales, FLOAT_TYPES, (groups, rows), codes)
         require_plane(codes, ["I32"], self._shape_of_codes(rows, columns, bits), scales)
         require_plane(zeros, ["I32"], (groups, -(-rows * bits // 32)), codes)

@@ -62,7 +62,8 @@ class Method(Scheme, ABC):
                 "holds a layer's experts, which moejax reads in this format only one by one"
             )
         packed = self._packed(module, columns, transposed)
-        self._decoded += [module] * (packed.type_name in FLOAT_TYPES)
+        if packed.type_name in FLOAT_TYPES:
+            self._decoded.append(module)
         return packed
 
     def report(self) -> None:

@@ -36,9 +36,10 @@ _MODES = {
     mode: _Packing(mode, bits, group)
     for mode, bits, group in [("affine", 4, 64), ("mxfp4", 4, 32), ("nvfp4", 4, 16), ("mxfp8", 8, 32)]
 }
+_FLOAT_PACKINGS = [packing for packing in _MODES.values() if packing.mode != "affine"]
 _POSSIBLE = (
     f"MLX has {', '.join(map(str, AFFINE_BITS))} bits in groups of {', '.join(map(str, GROUPS))} with float "
-    f"scales, and with U8 scales {', '.join(map(str, [*_MODES.values()][1:]))}"
+    f"scales, and with U8 scales {', '.join(map(str, _FLOAT_PACKINGS))}"
 )
 
 
@@ -54,11 +55,11 @@ class _Blocks(Joined):
 def _solve(weight: StoredTensor, scales: StoredTensor, columns: int) -> _Packing:
     bits, group = 32 * weight.shape[-1] / columns, columns / max(1, scales.shape[-1])
     if scales.type_name == "U8":
-        packings = [*_MODES.values()][1:]
+        packings = _FLOAT_PACKINGS
     else:
         packings = [_Packing("affine", width, size) for width in AFFINE_BITS for size in GROUPS]
     for packing in packings:
-        if packing[1:] == (bits, group):
+        if (packing.bits, packing.group_size) == (bits, group):
             return packing
     raise weight.error(
         f"has shape {weight.shape} and its scales {scales.shape}, which for the {columns} columns that the settings "
@@ -67,7 +68,7 @@ def _solve(weight: StoredTensor, scales: StoredTensor, columns: int) -> _Packing
 
 
 def _stated(settings: Settings) -> _Packing:
-    usual = settings.one_of("mode", _MODES, "affine")
+    usual = settings.look_up("mode", _MODES, "affine")
     return _Packing(
         usual.mode, settings.get("bits", int, usual.bits), settings.get("group_size", int, usual.group_size)
     )
@@ -91,9 +92,10 @@ class MLX(Scheme):
         # Then these are also the shapes of a matrix that is packed as stated, but has the wrong width.
         ambiguous = packing.mode == stated.mode and packing.bits * packing.group_size == stated.bits * stated.group_size
         if listed or ambiguous:
+            doubt = "; or else it has the wrong number of columns" if ambiguous else ""
             raise weight.error(
                 f"has shape {weight.shape}, which with its scales means {packing}, where {self.settings.path.name} "
-                f"gives {stated}" + "; or else it has the wrong number of columns" * ambiguous
+                f"gives {stated}{doubt}"
             )
         self._unlisted[module] = packing
 

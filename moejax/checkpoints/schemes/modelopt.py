@@ -15,9 +15,9 @@ _ALGORITHMS, _MIXED = ("NVFP4", "W4A16_NVFP4", "FP8"), "MIXED_PRECISION"
 
 
 def _algorithm(settings: Settings, *others: str) -> str:
-    algorithm: str = settings.one_of("quant_algo", {name: name for name in (*_ALGORITHMS, *others)})
+    algorithm: str = settings.choice("quant_algo", [*_ALGORITHMS, *others])
     if algorithm.endswith("NVFP4"):
-        settings.one_of("group_size", {16: None}, 16)
+        settings.choice("group_size", [16], 16)
     return algorithm
 
 
@@ -37,7 +37,8 @@ class ModelOpt(Method):
             for module in listed.values:
                 require_understood(listed.table(module), ("quant_algo", "group_size"))
         rounds_inputs = any("A16" not in algorithm for algorithm in self._algorithms.values())
-        self.note_activations(settings, *["quant_algo"] * rounds_inputs, *_FOR_THE_CACHE)
+        signs = ("quant_algo", *_FOR_THE_CACHE) if rounds_inputs else _FOR_THE_CACHE
+        self.note_activations(settings, *signs)
         for key in _LISTS:
             self.leave_out(key, by_wildcards(settings, key, self.modules))
 

@@ -48,7 +48,10 @@ def by_targets(settings: Settings, key: str, targets: Mapping[str, T], modules: 
     matched = matched_from_start(settings, key, [pattern.removeprefix("re:") for pattern in patterns], modules)
 
     def target_of(module: str) -> str:
-        kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
-        return module if module in targets else patterns[matched[module]] if module in matched else kind
+        if module in targets:
+            return module
+        if module in matched:
+            return patterns[matched[module]]
+        return "Embedding" if module.endswith("embed_tokens") else "Linear"
 
     return {module: targets[target] for module in modules if (target := target_of(module)) in targets}

@@ -38,13 +38,11 @@ def scaled(blocks: range, factor: int) -> range:
     return range(blocks.start * factor, blocks.stop * factor)
 
 
-def require_plane(
-    plane: StoredTensor, types: Collection[str], shape: tuple[int, ...] | None, beside: StoredTensor
-) -> None:
+def require_plane(plane: StoredTensor, types: Collection[str], shape: tuple[int, ...], beside: StoredTensor) -> None:
     """`beside` is the plane that decides what this one must be."""
-    if plane.type_name not in types or plane.shape != (shape or plane.shape):
+    if plane.type_name not in types or plane.shape != shape:
         needs = "it needs" if plane is beside else f"{beside.name}, {beside.type_name} of shape {beside.shape}, needs"
-        wanted = " or ".join(types) + (f" of shape {shape}" if shape else "")
+        wanted = f"{' or '.join(types)} of shape {shape}"
         raise plane.error(f"is {plane.type_name} of shape {plane.shape}, where {needs} {wanted}")
 
 
@@ -55,8 +53,8 @@ class Tile(NamedTuple):
     columns: int
 
     @classmethod
-    def stated(cls, settings: Settings, key: str, *default: list[int]) -> Self:
-        if len(sides := settings.get_list(key, int, *default)) != 2 or min(sides) < 1:
+    def stated(cls, settings: Settings, key: str) -> Self:
+        if len(sides := settings.get_list(key, int)) != 2 or min(sides) < 1:
             raise settings.error(key, f"is {sides!r:.60}, where a number of rows and a number of columns belong")
         return cls(*(min(side, WHOLE) for side in sides))
 

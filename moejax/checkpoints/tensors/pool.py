@@ -26,7 +26,8 @@ class TensorPool:
 
     def take(self, name: str, needed_by: str = "") -> RawTensor:
         if name not in self._tensors:
-            raise CheckpointError(f"{self.origin}: tensor {name} is missing" + f": {needed_by}" * bool(needed_by))
+            reason = f": {needed_by}" if needed_by else ""
+            raise CheckpointError(f"{self.origin}: tensor {name} is missing{reason}")
         self._taken.add(name)
         return self._tensors[name]
 

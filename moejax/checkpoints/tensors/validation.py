@@ -52,7 +52,7 @@ def _as_runs(numbers: Collection[int]) -> str:
     firsts = sorted(number for number in numbers if number - 1 not in numbers)
     lasts = sorted(number for number in numbers if number + 1 not in numbers)
     runs = [str(first) if first == last else f"{first} to {last}" for first, last in zip(firsts, lasts, strict=True)]
-    return ", ".join(runs[:8] + ["..."] * (len(runs) > 8))
+    return ", ".join(runs if len(runs) <= 8 else [*runs[:8], "..."])
 
 
 def _kind(matrix: StoredTensor) -> str:

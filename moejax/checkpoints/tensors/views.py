@@ -130,7 +130,7 @@ class Transposed(View):
 
     @classmethod
     def of(cls, source: StoredTensor) -> Self:
-        return cls._over(source, (*source.shape[:-2], *source.shape[:-3:-1]))
+        return cls._over(source, (*source.shape[:-2], *reversed(source.shape[-2:])))
 
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         width = ELEMENT_TYPES[self.type_name].itemsize
