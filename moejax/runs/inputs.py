@@ -7,11 +7,14 @@ from pydoc_data.topics import topics
 
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.peft_reader import is_peft, peft_files
+from moejax.checkpoints.saved import ADAPTER, MANIFEST
 from moejax.checkpoints.stored import open_file
 from moejax.runs.config import SAMPLES
 from moejax.runs.schema import Experiment
 
 _PIECES, _PIECE_BYTES = 64, 1 << 16
+_LEAST_STRIDE = 64 * _PIECE_BYTES  # or a model in many small files would be read whole
+_BESIDE_THE_WEIGHTS = (MANIFEST, ADAPTER, "config.json")
 
 
 def data_named(name: str) -> str | Path:
@@ -32,19 +35,23 @@ def data_identity(name: str) -> dict[str, object]:
 
 def _weights_identity(source: str) -> dict[str, object]:
     """From evenly spaced pieces of each file, since hashing 142 GB would take longer than loading it."""
-    found = open_checkpoint(source).files
+    checkpoint = open_checkpoint(source)
+    found = checkpoint.files | {checkpoint.path / name for name in _BESIDE_THE_WEIGHTS}
     paths = sorted(path for each in found for path in [each, *each.rglob("*")] if path.is_file())
     summary = hashlib.sha256()
     for path in paths:
+        size = path.stat().st_size
         with open_file(path) as file:
-            for start in range(0, size := path.stat().st_size, max(_PIECE_BYTES * _PIECES, size // _PIECES)):
+            for start in range(0, size, max(_LEAST_STRIDE, size // _PIECES)):
                 file.seek(start)
                 summary.update(file.read(_PIECE_BYTES))
     return {"bytes": sum(path.stat().st_size for path in paths), "sha256_of_pieces": summary.hexdigest()}
 
 
 def _adapter_files(name: str | None) -> list[str]:
-    return [] if name is None else list(map(str, peft_files(Path(name)))) if is_peft(Path(name)) else [name]
+    if name is None:
+        return []
+    return list(map(str, peft_files(Path(name)))) if is_peft(Path(name)) else [name]
 
 
 def data_files(experiments: Iterable[Experiment]) -> list[str]:

@@ -81,6 +81,17 @@ def test_other_results_are_never_overwritten(finished):
         (home / "text.txt").write_text(TEXT)
 
 
+def test_a_saved_source_with_another_adapter_is_another_input(small, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(f"output: {tmp_path / 'out'}\nmodel: {{source: saved}}\nsteps: [route]")
+    small.lora(seed=0).save(tmp_path / "saved")
+    moejax.run(config)
+    shutil.rmtree(tmp_path / "saved")
+    small.lora(seed=1).save(tmp_path / "saved")
+    with pytest.raises(moejax.MoejaxError, match="saved has changed"):
+        moejax.run(config)
+
+
 def test_text_in_the_table_stays_text(tmp_path):
     table = RunResults(tmp_path, [], [{"generate.text": "=1+1", "evaluate.kl": -1.0}]).to_csv()
     assert table.splitlines()[1] == "'=1+1,-1.0"
