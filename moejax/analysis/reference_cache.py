@@ -36,7 +36,7 @@ class ReferenceCache:
             claim_folder(folder / _MANIFEST, _FORMAT_VERSION, facts)
         wait_for_all()
         manifest = read_json(folder / _MANIFEST)
-        manifest.one_of("format_version", {_FORMAT_VERSION: None})
+        manifest.require_version(_FORMAT_VERSION)
         if made_by not in (None, manifest.get("model", str)):
             raise MoejaxError(f"{folder} holds the predictions of another model, routing or backend; name a new folder")
         self.vocabulary_size: int = manifest.get("vocabulary_size", int)

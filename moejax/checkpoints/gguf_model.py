@@ -137,7 +137,6 @@ def _with_own_settings(config: ModelConfig, settings: Settings) -> ModelConfig:
     """Those that llama.cpp has no key for, or ignores in this family."""
     if not (text := settings.get(OWN_SETTINGS, str, "")):
         return config
-    settings.one_of(OWN_VERSION, {1: None})
     return config_from_table(
         parse_json(settings.path, json.dumps({**asdict(config), **parse_json(settings.path, text).values}))
     )
@@ -156,6 +155,7 @@ def _decoder_tensors(model: Settings, family: Family, stored: list[RawTensor]) -
 
 def open_gguf(path: Path) -> Checkpoint:
     settings, stored = read_gguf(path)
+    settings.require_version(1, OWN_VERSION, default=1)
     if (kind := settings.get("general.type", str, "model")) in ("adapter", "imatrix", "mmproj"):
         raise settings.error("general.type", f"is {kind!r}, so this is not a model; pass it with --{kind}")
     family = settings.one_of("general.architecture", {family.gguf_name: family for family in FAMILIES})

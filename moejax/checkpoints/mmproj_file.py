@@ -77,11 +77,10 @@ def _tensor(raw: RawTensor, shape: tuple[int, ...]) -> EncoderTensor:
 
 def read_mmproj(path: Path) -> StoredEncoders:
     settings, stored = read_gguf(path)
+    settings.require_version(1, OWN_VERSION, default=1)
     if (kind := settings.get("general.architecture", str)) != "clip":
         raise settings.error("general.architecture", f"is {kind!r:.60}, so this is not an mmproj file")
     clip, own = settings.under("clip."), parse_json(path, settings.get(OWN_SETTINGS, str, "{}"))
-    if own.values:
-        settings.one_of(OWN_VERSION, {1: None})
     kept = (tensor for tensor in stored if tensor.name != SINUSOIDS)
     pool = TensorPool(path, (replace(each, name=each.name.removeprefix(HIDDEN_FROM_LLAMA_CPP)) for each in kept))
     sees, hears = (clip.get(f"has_{sense}_encoder", bool, False) for sense in PROJECTORS)

@@ -109,8 +109,7 @@ def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Sh
 
 def open_saved(folder: Path) -> Checkpoint:
     manifest = read_json(folder / MANIFEST)
-    if (version := manifest.get("format_version", int)) != FORMAT_VERSION:
-        raise manifest.error("format_version", f"is {version}, and this moejax reads {FORMAT_VERSION}; upgrade it")
+    manifest.require_version(FORMAT_VERSION)
     with manifest.blamed():
         config = config_from_table(manifest.table("config"))
     types = manifest.table("types")

@@ -65,6 +65,13 @@ class Settings:
             raise self.error(key, f"is {value!r:.60}; moejax supports {', '.join(map(str, choices))}")
         return choices[value]
 
+    def require_version(self, newest: int, key: str = "format_version", default: Any = _NEEDED) -> None:
+        """Of a format of our own. Check it first: a later version may have changed everything else."""
+        if (version := self.get(key, int, default)) > newest:
+            raise self.error(key, f"is {version}, and this moejax reads up to {newest}; upgrade it")
+        if version < 1:
+            raise self.error(key, f"is {version}, and versions begin at 1")
+
     def refuse_others(self, understood: Collection[str], why: str) -> None:
         """If they are set."""
         for key, value in self.values.items():

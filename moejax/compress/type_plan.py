@@ -7,7 +7,7 @@ from pathlib import Path
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.atomic import write_json
-from moejax.checkpoints.settings import read_json
+from moejax.checkpoints.settings import Settings, read_json
 from moejax.compress.recipe import fits, gguf_names
 from moejax.errors import CheckpointError, MoejaxError, require_known
 from moejax.model.weights import WeightName, is_packable
@@ -54,10 +54,11 @@ def _by_weight(checkpoint: Checkpoint, given: Mapping[str, str]) -> dict[WeightN
 def read_plan(checkpoint: Checkpoint, plan: Mapping[str, str] | str | os.PathLike[str]) -> dict[WeightName, str]:
     """What is always F32 may be left out, and so may the version: `json.dump(report.types)` is a plan."""
     if isinstance(plan, Mapping):
-        return _by_weight(checkpoint, {key: value for key, value in plan.items() if key != _VERSION_KEY})
-    if not isinstance(plan, str | os.PathLike):
+        settings = Settings(Path("types"), plan)
+    elif isinstance(plan, str | os.PathLike):
+        settings = read_json(Path(plan).expanduser())
+    else:
         raise MoejaxError(f"types is an earlier report's `types` or a JSON file of them, not {plan!r:.60}")
-    settings = read_json(Path(plan).expanduser())
-    settings.one_of(_VERSION_KEY, {_VERSION: None}, _VERSION)
+    settings.require_version(_VERSION, _VERSION_KEY, default=1)
     with settings.blamed():
-        return read_plan(checkpoint, settings.values)
+        return _by_weight(checkpoint, {key: value for key, value in settings.values.items() if key != _VERSION_KEY})

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from moejax.errors import MoejaxError, require_known
 from moejax.model.fingerprint import digest
-from moejax.runs.schema import TASK_FILE, Experiment, Step
+from moejax.runs.schema import CONFIG_VERSION, TASK_FILE, Experiment, Step
 from moejax.runs.yaml_text import LARGEST_CONFIG, Lines, parse_yaml
 from moejax.text.corpus import read_corpus
 
@@ -137,6 +137,9 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     table, lines = parse_yaml(str(path), read_corpus(path, LARGEST_CONFIG))
     if not isinstance(table, dict):
         raise MoejaxError(f"{path} is not a config: it needs the keys model and steps")
+    # First, or the new keys of a later version would be reported as typing mistakes.
+    if isinstance(version := table.get("version"), int) and version > CONFIG_VERSION:
+        raise MoejaxError(f"{path}: version is {version}, and this moejax reads up to {CONFIG_VERSION}; upgrade it")
     sweep, changes = dict(_sweep(path, table.pop("sweep", None) or {})), {}
     for text in overrides:
         dotted, equals, given = text.partition("=")

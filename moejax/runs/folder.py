@@ -43,7 +43,7 @@ def require_own(config: RunConfig, inputs: dict[str, Any] | None = None) -> None
     if not (path := config.folder / _MANIFEST).exists():
         return require_unused(config.folder)
     manifest = read_json(path)
-    manifest.one_of("format_version", {_FORMAT_VERSION: None})
+    manifest.require_version(_FORMAT_VERSION)
     if (old := manifest.get("experiments", list)) != (new := config.described(defaults=False)):
         key = _first_difference(old, new)[1:].partition(".")[2] if len(old) == len(new) else ""
         raise MoejaxError(f"{config.folder} holds a run whose config differs in {key or 'its sweep'}; {_ADVICE}")

@@ -16,6 +16,7 @@ from moejax.training.settings import Training
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Pairs = list[tuple[int, int]]
+CONFIG_VERSION = 1
 TASK_FILE = (".yaml", ".yml")
 
 
@@ -172,7 +173,7 @@ class Step:
 class Experiment:
     """One point of a sweep."""
 
-    version: Annotated[int, Field(ge=1, le=1)] = 1
+    version: Annotated[int, Field(ge=1, le=CONFIG_VERSION)] = 1
     model: Model
     mesh: dict[str, int] | None = None
     data: dict[str, str] = field(default_factory=dict)  # by a name that steps use, a file

@@ -43,7 +43,7 @@ class Checkpoints:
         claim_folder(path := self._folder / _MANIFEST, _FORMAT_VERSION, {"identity": identity})
         wait_for_all()
         manifest = read_json(path)
-        manifest.one_of("format_version", {_FORMAT_VERSION: None})
+        manifest.require_version(_FORMAT_VERSION)
         found = manifest.get("identity", dict)
         if differing := [key for key in found | identity if found.get(key) != identity.get(key)]:
             raise CheckpointError(
