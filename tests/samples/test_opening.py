@@ -1,0 +1,137 @@
+"""What users stored with an earlier release still opens, whole. If a test fails, mend the code, not the sample."""
+
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import moejax
+from moejax.checkpoints import open_checkpoint
+
+V1 = Path(__file__).parent / "v1"
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+TEXT = (V1 / "text.txt").read_text()
+TRAINING = {"lora_rank": 2, "targets": ["experts"], "sequence_length": 16, "learning_rate": 0.05}
+PIXELS = np.linspace(-1, 1, 96, dtype=np.float32).reshape(4, 24)
+WITH_AN_IMAGE = moejax.Inputs(np.array([14, 12, 15, 1]), PIXELS, np.array([[1, 2, 2]]))
+
+
+@pytest.fixture
+def home(tmp_path):
+    """A copy of the samples. A run names its inputs by absolute paths, which here become the copy's."""
+    home = shutil.copytree(V1, tmp_path / "v1")
+    for path in (home / "run/run.json", home / "run/config.yaml"):
+        path.write_text(path.read_text().replace("SAMPLES_FOLDER", str(home)))
+    return home
+
+
+def load(path):
+    return moejax.load(path, backend="reference")
+
+
+def assert_logits(lm, prompt, sample):
+    np.testing.assert_allclose(lm.logits(prompt)[-1, :16], EXPECTED[sample]["logits"], atol=1e-4)
+
+
+def resume_training(home, **options):
+    return moejax.finetune(
+        load(home / "saved"), TEXT, steps=4, checkpoint_dir=home / "run/0-finetune/checkpoints", **TRAINING, **options
+    )
+
+
+def continue_run(home, config="run.yaml"):
+    return moejax.run(home / config, [f"output={home / 'run'}"])
+
+
+def follow_plan(home, plan):
+    return moejax.quantize(home / "model.gguf", home / "out.gguf", types=plan, allow_requantize=True, dry_run=True)
+
+
+def compare_with_cache(home):
+    view = load(home / "saved").route(mask=[(0, 1)])
+    return moejax.compare(view, None, TEXT, context=16, cache=home / "reference_cache")
+
+
+def test_a_saved_folder(home):
+    lm, want = load(home / "saved"), EXPECTED["saved_folder"]
+    assert (lm.config.expert_counts, lm.types) == ((4, 3), want["types"])
+    assert lm.tokenizer.apply_chat_template([{"role": "user", "content": "é"}]) == want["chat"]
+    assert_logits(lm, "Experts", "saved_folder")
+
+
+def test_a_saved_folder_with_types_that_gguf_lacks(home):
+    lm = load(home / "own_blocks")
+    assert lm.types == EXPECTED["own_blocks"]["types"]
+    assert_logits(lm, [1, 2, 3], "own_blocks")
+
+
+def test_gguf_files_with_keys_of_our_own(home):
+    checkpoint = open_checkpoint(home / "model.gguf")
+    assert (checkpoint.config.router.scoring, checkpoint.end_ids) == ("sigmoid", {7, 8, 9})
+    assert checkpoint.encoders.config("vision").fps == 3
+    assert_logits(load(home / "model.gguf"), WITH_AN_IMAGE, "gguf_files")
+
+
+@pytest.mark.filterwarnings("ignore:llama.cpp cannot express")
+def test_a_plan_of_types(home):
+    stored = json.loads((home / "types.json").read_text())
+    assert stored.pop("format_version") == 1
+    assert stored["blk.0.ffn_up_exps.weight"] == "Q5_0"
+    assert follow_plan(home, home / "types.json").types == stored
+
+
+def test_a_fine_tuning_resumes(home):
+    """The fourth loss depends on the optimizer's state."""
+    taken = []
+    tuned = resume_training(home, callback=taken.append)
+    assert [row["step"] for row in taken] == [3, 4]
+    assert tuned.history.losses == pytest.approx(EXPECTED["run_folder"]["losses_of_four_steps"], rel=1e-4)
+
+
+@pytest.mark.parametrize("config", ["run.yaml", "run/config.yaml"])
+def test_a_finished_run_gives_its_results(home, config):
+    assert continue_run(home, config).rows == [EXPECTED["run_folder"]["row"]]
+    for name in ("results.csv", "metrics.jsonl"):
+        assert (home / "run" / name).read_bytes() == (V1 / "run" / name).read_bytes()
+
+
+def test_a_run_is_continued_from_its_checkpoint_and_its_statistics(home):
+    for step in ("2-prune", "3-evaluate"):
+        shutil.rmtree(home / "run" / step)
+    written = {path: path.stat().st_mtime_ns for path in home.glob("run/*/**/*")}
+    assert continue_run(home).rows == [pytest.approx(EXPECTED["run_folder"]["row"], rel=1e-4)]
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+    kept = "run/2-prune/kept_experts.json"
+    assert json.loads((home / kept).read_text()) == json.loads((V1 / kept).read_text())
+
+
+def test_a_reference_cache(home):
+    found, want = compare_with_cache(home), EXPECTED["reference_cache"]
+    assert {name: getattr(found, name) for name in want} == pytest.approx(want, rel=1e-2)
+
+
+IN_JSON = b'"format_version": 1', b'"format_version": 2'
+IN_GGUF = [b"moejax.format_version" + struct.pack("<II", 4, version) for version in (1, 2)]  # type 4 is uint32
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "use"),
+    [
+        ("saved/moejax.json", IN_JSON, lambda home: load(home / "saved")),
+        ("model.gguf", IN_GGUF, lambda home: load(home / "model.gguf")),
+        ("mmproj-model.gguf", IN_GGUF, lambda home: load(home / "model.gguf").logits(WITH_AN_IMAGE)),
+        ("types.json", IN_JSON, lambda home: follow_plan(home, home / "types.json")),
+        ("types.json", IN_JSON, lambda home: follow_plan(home, json.loads((home / "types.json").read_text()))),
+        ("run/0-finetune/checkpoints/training.json", IN_JSON, resume_training),
+        ("run/run.json", IN_JSON, continue_run),
+        ("run.yaml", (b"data: {", b"version: 2\nnew_key: 1\ndata: {"), continue_run),
+        ("reference_cache/reference.json", IN_JSON, compare_with_cache),
+    ],
+)
+def test_a_newer_version_is_refused(home, name, change, use):
+    (home / name).write_bytes((home / name).read_bytes().replace(*change, 1))
+    with pytest.raises(moejax.MoejaxError, match="version is 2, and this moejax reads up to 1; upgrade it"):
+        use(home)
