@@ -18,7 +18,7 @@ from moejax.parallel.job import from_first_process
 from moejax.parallel.mesh import EXPERT
 from moejax.parallel.partition import Partition, Slots, Weights
 from moejax.parallel.rules import Part, WeightSpec
-from moejax.parallel.shards import factor_axes, is_replicated_extra, join, resized, shard_on, specs_of
+from moejax.parallel.shards import factor_axes, is_replicated_extra, join, resized, shard_on, specs_of, split_along
 from moejax.parallel.watchdog import run_watched, watched
 from moejax.quant import PackedWeight, Weight
 from moejax.quant.packed import as_in_file, dequantize_by_expert, extras_of, in_matrix_order
@@ -33,7 +33,7 @@ def _in_order(plane: Array, slots: Array | None, axis: int, size: int, sharding:
 @partial(jax.jit, static_argnums=(2, 3, 4))
 def _spread(values: Array, slots: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
     """The inverse of `_in_order`. Spare places are zeros."""
-    padded = jnp.pad(values, [(0, (size - length) * (index == axis)) for index, length in enumerate(values.shape)])
+    padded = jnp.pad(values, [(0, size - length if index == axis else 0) for index, length in enumerate(values.shape)])
     placed = padded if slots is None else jnp.zeros_like(padded).at[slots].set(values, unique_indices=True)
     return lax.with_sharding_constraint(placed, sharding)
 
@@ -104,8 +104,8 @@ class MeshHolding(Partition):
             if is_replicated_extra(weight, plane):
                 return plane
             shape = (spec.shape[0], *plane.shape[1:])
-            even = next(([None] * index + [EXPERT] for index, size in enumerate(shape) if size % count == 0), [])
-            sharding = NamedSharding(self.mesh, P(*even))
+            first_even = next((index for index, size in enumerate(shape) if size % count == 0), None)
+            sharding = NamedSharding(self.mesh, split_along(first_even))
             return run_watched(_in_order, plane, slots, 0, shape[0], sharding)
 
         weight = jax.tree.map(in_order, weight)
@@ -119,10 +119,8 @@ class MeshHolding(Partition):
         if (axis := self._axis(spec, factor)) is None:
             return self.replicate(values)
         values = values if isinstance(values, jax.core.Tracer) or self._holds(values) else self.replicate(values)
-        size, sharding = (
-            self.splits.devices * self.splits.share(spec)[axis],
-            NamedSharding(self.mesh, specs_of(values, axis)),
-        )
+        size = self.splits.devices * self.splits.share(spec)[axis]
+        sharding = NamedSharding(self.mesh, specs_of(values, axis))
         with watched():
             return _spread(values, slots, axis, size, sharding)
 
@@ -135,15 +133,10 @@ class MeshHolding(Partition):
         if weight.ndim == 2 and (order := extras_of(weight).get("column_order")) is not None:  # it spans the devices
             return in_matrix_order(self._decoded(spec, replace(weight, column_order=None), slots, axis), order)
         if isinstance(weight, PackedWeight):
-            split = P() if axis is None else P(*[None] * axis, EXPERT)
+            split = split_along(axis)
             weight = self._on_devices(lambda own: dequantize_by_expert(own[spec.role]), split, {spec.role: weight})
-        return _in_order(
-            weight.astype(jnp.float32),
-            slots,
-            axis or 0,
-            len(weight) if axis is None else spec.shape[axis],
-            self.replicated,
-        )
+        size = len(weight) if axis is None else spec.shape[axis]
+        return _in_order(weight.astype(jnp.float32), slots, axis or 0, size, self.replicated)
 
     def pick_experts(self, stack: Array, places: np.ndarray) -> Array:
         sharding = NamedSharding(self.mesh, P(EXPERT))

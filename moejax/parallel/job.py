@@ -1,65 +1,22 @@
-"""Several processes as one job. Its settings come from flags and variables alone: nothing is ever probed for."""
+"""Several processes as one job: starting it, and what its processes tell each other."""
 
 import re
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from moejax.errors import MoejaxError, require_integer
-from moejax.parallel.mesh import MAX_DEVICES, compile_alike
+from moejax.parallel.job_settings import Job
+from moejax.parallel.mesh import compile_alike
 from moejax.parallel.watchdog import set_timeout, watched
 
 IDLE_SECONDS = 0.5  # between messages to processes that wait for work, and would otherwise time out
-_DEFAULT_PORT = 8476
 _LONGEST_TEXT = 1024  # bytes
-_ADDRESS = re.compile(r"(\[[\da-fA-F:]+\]|[\w.-]+)(?::(\d{1,5}))?")
-
-
-class Job(NamedTuple):
-    coordinator: str | None = None
-    processes: int | None = None
-    process_id: int | None = None
-
-
-def _number(variables: Mapping[str, str], name: str) -> int | None:
-    if (text := variables.get(name, "").strip()) and not text.isdecimal():
-        raise MoejaxError(f"{name} must be a whole number, not {text!r:.60}")
-    return int(text) if text else None
-
-
-def _announced(variables: Mapping[str, str]) -> Job:
-    """By the first scheduler that has started several processes."""
-    if (tasks := _number(variables, "SLURM_STEP_NUM_TASKS") or 1) > 1:  # set by srun, and not by sbatch alone
-        first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
-        port = 20000 + (_number(variables, "SLURM_JOB_ID") or 0) % 10000  # jobs may share a node
-        return Job(f"{first}:{port}" if first else None, tasks, _number(variables, "SLURM_PROCID"))
-    if (ranks := _number(variables, "OMPI_COMM_WORLD_SIZE") or 1) > 1:
-        return Job(None, ranks, _number(variables, "OMPI_COMM_WORLD_RANK"))
-    if len(hosts := variables.get("TPU_WORKER_HOSTNAMES", "").split(",")) > 1:
-        return Job(hosts[0].strip().partition(":")[0], len(hosts), _number(variables, "TPU_WORKER_ID"))
-    return Job()
-
-
-def find_job(given: Job, variables: Mapping[str, str]) -> Job | None:
-    """Flags beat JAX's variables, which beat the scheduler's. None means that this process runs alone."""
-    counts = (_number(variables, name) for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
-    sources = given, Job(variables.get("JAX_COORDINATOR_ADDRESS") or None, *counts), _announced(variables)
-    job = Job._make(next((v for v in values if v is not None), None) for values in zip(*sources, strict=True))
-    if job == Job() or job.processes == 1:
-        return None
-    if missing := [f"--{name.replace('_', '-')}" for name, value in job._asdict().items() if value is None]:
-        raise MoejaxError(f"a job of several processes also needs {' and '.join(missing)}; --processes 1 runs alone")
-    require_integer("the number of processes", job.processes, 1, MAX_DEVICES)
-    require_integer(f"with {job.processes} processes, the process id", job.process_id, 0, (job.processes or 1) - 1)
-    if not (address := _ADDRESS.fullmatch(job.coordinator or "")) or not 0 < int(address[2] or 1) < 1 << 16:
-        raise MoejaxError(f"the coordinator must be HOST or HOST:PORT, not {job.coordinator!r:.80}")
-    return job._replace(coordinator=f"{address[1]}:{address[2] or _DEFAULT_PORT}")
 
 
 def _require_free_port(port: int) -> None:
@@ -111,6 +68,11 @@ def from_first_process(data: bytes) -> bytes:
     return np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8)[:size].tobytes()
 
 
+def true_on_first_process(condition: bool) -> bool:
+    """For what processes may see differently, such as a file that is being written."""
+    return bool(from_first_process(b"1" if condition else b""))
+
+
 @watched()
 def from_any_process(text: str | None) -> str | None:
     """On all of them, the text of the first that has one, which is named unless all have."""
@@ -135,6 +97,6 @@ def read_on_first_process(read: Callable[[], bytes]) -> bytes:
 
     if leads := jax.process_index() == 0:
         threading.Thread(target=fill, daemon=True).start()
-    while not from_first_process(b"ready" * (leads and bool(wait([result], IDLE_SECONDS).done))):
+    while not true_on_first_process(leads and bool(wait([result], IDLE_SECONDS).done)):
         pass
     return from_first_process(result.result() if leads else b"")

@@ -39,7 +39,7 @@ def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
     name, needed = f"the mesh data={data}, expert={expert}", data * expert
     if needed > len(devices):
         platform = devices[0].platform
-        advice = f"; JAX_NUM_CPU_DEVICES={needed} makes virtual ones" * (platform == "cpu")
+        advice = f"; JAX_NUM_CPU_DEVICES={needed} makes virtual ones" if platform == "cpu" else ""
         raise MoejaxError(f"{name} needs {needed} devices, and JAX finds {len(devices)} ({platform}){advice}")
     if idle := {d.process_index for d in devices} - {d.process_index for d in devices[:needed]}:
         raise MoejaxError(f"{name} takes {needed} of {len(devices)} devices, which leaves process {min(idle)} none")

@@ -163,7 +163,8 @@ class MeshPartition(MeshHolding):
                 self, replace(heads, count=heads.count // parts), inputs, filters, state, places
             )
             if heads.alternate and parts > 1:  # nor are its columns of the last matrix
-                values = own(heads.joined(every := lax.all_gather(values, EXPERT, axis=2)).reshape(every.shape))
+                every = lax.all_gather(values, EXPERT, axis=2)
+                values = own(heads.joined(every).reshape(every.shape))
             return values, state
 
         return self._mix(recur, state, True, places, (inputs, P(DATA)), (filters, P()))
@@ -197,6 +198,7 @@ class MeshPartition(MeshHolding):
         route: Any = exchange.by_sum
         if tokens >= FEWEST_TOKENS_TO_EXCHANGE and devices > 1:
             route = partial(exchange.by_all_to_all, on_cpu=self.device.platform == "cpu")
+            # Padding is zeros, so the ids are shifted until it stands for no expert.
             x, ids, shares = (pad_to(array, devices, 1) for array in (x, choice.ids - NO_EXPERT, choice.weights))
             choice = ExpertChoice(ids + NO_EXPERT, shares)
         self.kernels.record("exchange", "sum" if route is exchange.by_sum else "all-to-all")

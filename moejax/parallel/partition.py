@@ -132,7 +132,8 @@ class Partition:
     def attend(
         self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, places: Places
     ) -> tuple[Array, KeysAndValues]:
-        return attention(self.kernels, queries, keys, values, cache, *places[:2], scale, *places[2:])
+        starts, stops, slots, firsts = places
+        return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, slots, firsts)
 
     def recur(
         self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places

@@ -75,7 +75,9 @@ class Splits:
         return weight.shape[axis] % (self.devices * self._unit(weight, axis)) == 0
 
     def axis(self, role: str, ndim: int) -> int | None:
-        return 0 if ndim == 3 else _AXES[role] if role in self.roles else None
+        if ndim == 3:
+            return 0
+        return _AXES[role] if role in self.roles else None
 
     def share(self, weight: WeightSpec) -> tuple[int, ...]:
         """The shape on one device."""

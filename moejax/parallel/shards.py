@@ -16,7 +16,13 @@ from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 
 def factor_axes(ndim: int, axis: int | None) -> tuple[int | None, int | None]:
     """How an update's `a` and `b` are split, if its weight is split along this axis."""
-    return (axis, axis) if ndim == 3 else (axis, None) if axis == COLUMNS else (None, axis)
+    if ndim == 3:
+        return axis, axis
+    return (axis, None) if axis == COLUMNS else (None, axis)
+
+
+def split_along(axis: int | None) -> P:
+    return P() if axis is None else P(*[None] * axis, EXPERT)
 
 
 def is_replicated_extra(weight: Weight, leaf: Array) -> bool:
@@ -26,10 +32,9 @@ def is_replicated_extra(weight: Weight, leaf: Array) -> bool:
 def specs_of(weight: AnyWeight, axis: int | None) -> Any:
     """In every layout a plane's axes begin as the weight's do. A single matrix's extras are replicated."""
     if isinstance(weight, AdaptedWeight):
-        factors = map(specs_of, (weight.update.a, weight.update.b), factor_axes(weight.ndim, axis))
-        return AdaptedWeight(specs_of(weight.base, axis), LowRank(next(factors), next(factors), weight.update.scale))
-    split = P() if axis is None else P(*[None] * axis, EXPERT)
-    return jax.tree.map(lambda plane: P() if is_replicated_extra(weight, plane) else split, weight)
+        a, b = map(specs_of, (weight.update.a, weight.update.b), factor_axes(weight.ndim, axis))
+        return AdaptedWeight(specs_of(weight.base, axis), LowRank(a, b, weight.update.scale))
+    return jax.tree.map(lambda plane: P() if is_replicated_extra(weight, plane) else split_along(axis), weight)
 
 
 def resized(weight: AnyWeight, axis: int | None, times: int = 1, over: int = 1) -> Any:

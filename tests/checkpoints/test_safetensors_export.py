@@ -168,7 +168,8 @@ def test_contradictions_are_refused(lm, tmp_path, name, options, message):
 _SAVE_IN_A_JOB = """
 import os, sys
 import moejax
-from moejax.parallel.job import Job, find_job, start_job
+from moejax.parallel.job import start_job
+from moejax.parallel.job_settings import Job, find_job
 from tests.support.exports import with_random_adapter
 
 start_job(find_job(Job(), os.environ), 120)

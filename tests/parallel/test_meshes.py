@@ -145,7 +145,6 @@ def test_other_families_and_types(tmp_path, variant, mix, devices):
 
 
 @slow
-@pytest.mark.slow
 def test_a_batch_continues_from_its_cache(load, want):
     model = load("reference", {"data": 2, "expert": 4}).model
     step = jax.jit(lambda model, ids, cache: model(ids, cache=cache))
@@ -155,7 +154,6 @@ def test_a_batch_continues_from_its_cache(load, want):
 
 
 @slow
-@pytest.mark.slow
 def test_the_module_runs_without_jit(load, want):
     assert np.median(nmse(load("cpu", {"expert": 2}).model(IDS[0]).logits, want, axis=-1)) < 1e-3
 

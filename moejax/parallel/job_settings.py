@@ -1,0 +1,52 @@
+"""Which job a process belongs to. That comes from flags and variables alone: nothing is ever probed for."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from moejax.errors import MoejaxError, require_integer
+from moejax.parallel.mesh import MAX_DEVICES
+
+_DEFAULT_PORT = 8476
+_ADDRESS = re.compile(r"(\[[\da-fA-F:]+\]|[\w.-]+)(?::(\d{1,5}))?")
+
+
+class Job(NamedTuple):
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+
+
+def _number(variables: Mapping[str, str], name: str) -> int | None:
+    if (text := variables.get(name, "").strip()) and not text.isdecimal():
+        raise MoejaxError(f"{name} must be a whole number, not {text!r:.60}")
+    return int(text) if text else None
+
+
+def _announced(variables: Mapping[str, str]) -> Job:
+    """By the first scheduler that has started several processes."""
+    if (tasks := _number(variables, "SLURM_STEP_NUM_TASKS") or 1) > 1:  # set by srun, and not by sbatch alone
+        first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
+        port = 20000 + (_number(variables, "SLURM_JOB_ID") or 0) % 10000  # jobs may share a node
+        return Job(f"{first}:{port}" if first else None, tasks, _number(variables, "SLURM_PROCID"))
+    if (ranks := _number(variables, "OMPI_COMM_WORLD_SIZE") or 1) > 1:
+        return Job(None, ranks, _number(variables, "OMPI_COMM_WORLD_RANK"))
+    if len(hosts := variables.get("TPU_WORKER_HOSTNAMES", "").split(",")) > 1:
+        return Job(hosts[0].strip().partition(":")[0], len(hosts), _number(variables, "TPU_WORKER_ID"))
+    return Job()
+
+
+def find_job(given: Job, variables: Mapping[str, str]) -> Job | None:
+    """Flags beat JAX's variables, which beat the scheduler's. None means that this process runs alone."""
+    counts = (_number(variables, name) for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
+    sources = given, Job(variables.get("JAX_COORDINATOR_ADDRESS") or None, *counts), _announced(variables)
+    job = Job._make(next((v for v in values if v is not None), None) for values in zip(*sources, strict=True))
+    if job == Job() or job.processes == 1:
+        return None
+    if missing := [f"--{name.replace('_', '-')}" for name, value in job._asdict().items() if value is None]:
+        raise MoejaxError(f"a job of several processes also needs {' and '.join(missing)}; --processes 1 runs alone")
+    require_integer("the number of processes", job.processes, 1, MAX_DEVICES)
+    require_integer(f"with {job.processes} processes, the process id", job.process_id, 0, (job.processes or 1) - 1)
+    if not (address := _ADDRESS.fullmatch(job.coordinator or "")) or not 0 < int(address[2] or 1) < 1 << 16:
+        raise MoejaxError(f"the coordinator must be HOST or HOST:PORT, not {job.coordinator!r:.80}")
+    return job._replace(coordinator=f"{address[1]}:{address[2] or _DEFAULT_PORT}")
