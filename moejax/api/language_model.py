@@ -43,8 +43,8 @@ from moejax.model.points import points_to_record
 from moejax.model.routing import expert_table
 from moejax.quant import AdaptedWeight
 from moejax.text import Message, Tokenizer
+from moejax.training.adapters import matched_adapter
 from moejax.training.history import History
-from moejax.training.parameters import matched_adapter
 
 Ids = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | str | Inputs
 Segments = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | None

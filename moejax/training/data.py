@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -67,6 +68,17 @@ def _text_ids(tokenizer: Tokenizer, text: str) -> np.ndarray:
     return np.array(ids + tokenizer.end_of_text if text else [], np.int32)
 
 
+def _windows(stream: np.ndarray, longest: int) -> Iterator[_Example]:
+    for start in range(0, len(stream) - 1, longest):
+        window = stream[start : start + longest + 1]
+        yield _Example(window[:-1], window[1:])
+
+
+def _tokens_of(examples: Iterable[_Example]) -> np.ndarray:
+    """With the last target of each, for which 0 stands if it is not scored."""
+    return np.concatenate([part for example in examples for part in (example.ids, example.targets[-1:].clip(0))])
+
+
 class Dataset:
     """Texts are joined, each with an end token, and cut into sequences. A chat is a sequence of its own."""
 
@@ -79,13 +91,13 @@ class Dataset:
             try:
                 if isinstance(content, Chat):
                     examples = list(_chat_examples(tokenizer(), content))
-                    ids = np.concatenate(
-                        [part for example in examples for part in (example.ids, example.targets[-1:].clip(0))]
-                    )
-                    cut += [place] * any(len(example.ids) > longest for example in examples)
+                    ids = _tokens_of(examples)
+                    if any(len(example.ids) > longest for example in examples):
+                        cut.append(place)
                     self._examples += [_Example(*(part[:longest].copy() for part in example)) for example in examples]
                 else:
-                    texts.append(ids := _text_ids(tokenizer(), content) if isinstance(content, str) else content)
+                    ids = _text_ids(tokenizer(), content) if isinstance(content, str) else content
+                    texts.append(ids)
                 if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
                     raise MoejaxError(f"token id {outside[0]} is outside the vocabulary of {vocabulary:,}")
                 if (total := total + len(ids)) > _MOST_TOKENS:
@@ -96,14 +108,13 @@ class Dataset:
             summary.update(json.dumps(content, default=lambda ids: ids.tolist()).encode())
         if cut:
             warnings.warn(f"{len(cut):,} chats are cut at {longest:,} tokens; the first is {cut[0]}", stacklevel=2)
-        stream = np.concatenate(texts, dtype=np.int32, casting="unsafe")
-        windows = (stream[start : start + longest + 1] for start in range(0, len(stream) - 1, longest))
-        self._examples += [_Example(window[:-1], window[1:]) for window in windows]
+        self._examples += _windows(np.concatenate(texts, dtype=np.int32, casting="unsafe"), longest)
         self._examples = [example for example in self._examples if (example.targets != UNSCORED).any()]
         if not self._examples:
-            raise MoejaxError("the data has nothing to learn" + " within sequence_length" * bool(cut))
+            raise MoejaxError(f"the data has nothing to learn{' within sequence_length' if cut else ''}")
         needed = max(len(example.ids) for example in self._examples)
-        self.length, self.digest = min(longest, needed + -needed % _LENGTH_UNIT), summary.hexdigest()
+        self.length = min(longest, _LENGTH_UNIT * math.ceil(needed / _LENGTH_UNIT))
+        self.digest = summary.hexdigest()
 
     def batch(self, step: int, shape: tuple[int, int], seed: int | None) -> Batch:
         """`shape` is batches and sequences. The data repeats, in a new order each time unless `seed` is None."""

@@ -14,11 +14,12 @@ from moejax.checkpoints.live import with_adapter
 from moejax.errors import MoejaxError
 from moejax.model import Decoder
 from moejax.model.fingerprint import fingerprint, unusual_fields
+from moejax.training.adapters import new_adapter
 from moejax.training.data import UNSCORED, Dataset
 from moejax.training.gradients import gradients
 from moejax.training.history import History
 from moejax.training.optimizing import Optimizer
-from moejax.training.parameters import new_adapter, trainable, with_parameters
+from moejax.training.parameters import trainable, with_parameters
 from moejax.training.resuming import Checkpoints
 from moejax.training.settings import Training
 
@@ -49,7 +50,8 @@ def train(
     parameters, optimizing = trainable(model, settings), Optimizer(partition, settings, optimizer)
     checkpoints = Checkpoints(folder, model, _identity(original, data, settings, teacher)) if folder else None
     size = sum(4 * math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(parameters))
-    partition.require_memory(4 * size, "the state of training", "use LoRA, a lower rank or fewer targets")
+    copies = 4  # the parameters, their gradients and AdamW's two moments
+    partition.require_memory(copies * size, "the state of training", "use LoRA, a lower rank or fewer targets")
     state, rows = optimizing.first_state(parameters), list[Any]()
     if checkpoints:
         state, rows = checkpoints.restore(state, settings.steps)

@@ -1,23 +1,19 @@
 """Which of a model's arrays are trained. The others only ever enter a step as arguments."""
 
-import math
-import zlib
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from moejax.checkpoints.named import factor_shapes, matching, named_tensors
-from moejax.errors import MoejaxError, require_integer, require_number
+from moejax.errors import MoejaxError
 from moejax.model import Decoder, ModelConfig, weight_shapes
 from moejax.model.ends import Ends
 from moejax.model.layers import Layer
 from moejax.model.weights import MIXER_ROLES, WeightName, is_matrix
-from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight
-from moejax.training.settings import MAX_RANK, Training
+from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight
+from moejax.training.settings import Training
 
 Own = dict[str, Array]  # of a layer or the ends: by role, and for an adapter's factors by "role.a" and "role.b"
 Parameters = dict[str, Own]  # by `owner`, for those that have any
@@ -28,53 +24,19 @@ _TOO_THIN_FOR_LORA = ("shared_router", "delta_strength", "delta_step", "delta_st
 _LOG_RATE = "delta_rate.log"  # trained in place of the rate itself, which must stay negative
 
 
-def _targeted(config: ModelConfig, settings: Training) -> dict[WeightName, tuple[int, ...]]:
+def targeted(config: ModelConfig, settings: Training) -> dict[WeightName, tuple[int, ...]]:
     def target(role: str, shape: tuple[int, ...]) -> str:
         return _TARGETS.get(role) or {1: "norms", 2: "dense", 3: "experts"}[len(shape)]
 
     def allowed(role: str) -> bool:
-        return is_matrix(role) and role not in _TOO_THIN_FOR_LORA if settings.lora_rank else role != "router_bias"
+        if settings.lora_rank:
+            return is_matrix(role) and role not in _TOO_THIN_FOR_LORA
+        return role != "router_bias"  # which has no gradient
 
     shapes = {name: shape for name, shape in weight_shapes(config).items() if allowed(name[1])}
     if not (chosen := {name: shape for name, shape in shapes.items() if target(name[1], shape) in settings.trained}):
         raise MoejaxError(f"this model has none of the targets {list(settings.trained)}")
     return chosen
-
-
-def _low_rank(name: WeightName, shape: tuple[int, ...], rank: int, alpha: float, seed: int) -> LowRank:
-    """One that changes nothing yet, begun as PEFT's are."""
-    shapes, rng = factor_shapes(shape, rank), np.random.default_rng([seed, zlib.crc32(repr(name).encode())])
-    a: Any = (2 * rng.random(shapes["a"], np.float32) - 1) / math.sqrt(shape[-1])
-    b: Any = np.zeros(shapes["b"], np.float32)
-    return LowRank(a, b, alpha / rank)
-
-
-def new_adapter(model: Decoder, settings: Training) -> dict[WeightName, LowRank]:
-    """For the targets that have none.
-
-    A router's is of full rank, with `b` fixed as the identity: all of it is trained, and still fits in an adapter.
-    """
-    weights, rank, adapter = model.weights(), settings.lora_rank or 0, {}
-    for name, shape in _targeted(model.config, settings).items() if rank else ():
-        if isinstance(weights[name], AdaptedWeight):
-            continue
-        if name[1] == "router":
-            factors: Any = np.zeros(shape, np.float32), np.eye(shape[0], dtype=np.float32)
-            adapter[name] = LowRank(factors[0], factors[1], 1.0)
-        else:
-            adapter[name] = _low_rank(name, shape, rank, settings.lora_alpha or 2 * rank, settings.seed)
-    return adapter
-
-
-def matched_adapter(model: Decoder, pattern: str, rank: int, alpha: float, seed: int) -> dict[WeightName, LowRank]:
-    """For the matrices whose names match, and that have none."""
-    require_integer("the rank", rank, 1, MAX_RANK)
-    require_number("alpha", alpha, 1e-6, 1e6)
-    require_integer("seed", seed, 0, 2**31 - 1)
-    tensors = named_tensors(model)
-    matrices = [label for label, tensor in tensors.items() if is_matrix(tensor.weight[1]) and not tensor.factor]
-    bare = [tensors[label] for label in matching(pattern, matrices, "matrix") if f"{label}.lora_a" not in tensors]
-    return {tensor.weight: _low_rank(tensor.weight, tensor.shape, rank, alpha, seed) for tensor in bare}
 
 
 def owner(layer: int | None) -> str:
@@ -84,7 +46,7 @@ def owner(layer: int | None) -> str:
 def trainable(model: Decoder, settings: Training) -> Parameters:
     """The model's own arrays, which a step must not be given to use up."""
     weights, parameters = model.weights(), defaultdict[str, Own](dict)
-    for layer, role in _targeted(model.config, settings):
+    for layer, role in targeted(model.config, settings):
         weight, own = weights[layer, role], parameters[owner(layer)]
         if settings.lora_rank and isinstance(weight, AdaptedWeight):
             own[f"{role}.a"] = weight.update.a

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from moejax.checkpoints.atomic import claim_folder, write_text
+from moejax.checkpoints.atomic import claim_folder, write_json
 from moejax.checkpoints.saving import write_with_orbax, writing_folder
 from moejax.checkpoints.settings import read_json
 from moejax.errors import CheckpointError
@@ -40,7 +40,8 @@ class Checkpoints:
         self._folder, self._partition = folder.expanduser().resolve(), model.setup.partition
         self._slots = {str(name[0]): np.asarray(row) for name, row in model.weights().items() if name[1] == SLOTS}
         identity = json.loads(json.dumps(identity, default=lambda number: number.item()))
-        claim_folder(path := self._folder / _MANIFEST, _FORMAT_VERSION, {"identity": identity})
+        path = self._folder / _MANIFEST
+        claim_folder(path, _FORMAT_VERSION, {"identity": identity})
         wait_for_all()
         manifest = read_json(path)
         manifest.require_version(_FORMAT_VERSION)
@@ -54,8 +55,9 @@ class Checkpoints:
         return [int(found[1]) for path in self._folder.iterdir() if (found := re.fullmatch(r"step_(\d+)", path.name))]
 
     def _slots_of(self, path: tuple[Any, ...], leaf: Any) -> Any:
-        layers = (key for step in path if (key := getattr(step, "key", "")) in self._slots)
-        return self._slots.get(next(layers, "")) if leaf.ndim == 3 else None
+        """For a stack of experts on a mesh. Its layer is one of the keys on the way to it."""
+        keys = (getattr(step, "key", None) for step in path)
+        return next((self._slots[key] for key in keys if key in self._slots), None) if leaf.ndim == 3 else None
 
     def _arrays(self, state: State) -> dict[str, Any]:
         def in_own_order(leaf: Any, slots: Any) -> Any:
@@ -69,7 +71,7 @@ class Checkpoints:
     def save(self, state: State, rows: Rows) -> None:
         with writing_folder(self._folder / f"step_{len(rows)}") as partial:
             write_with_orbax(partial / "state", self._arrays(state))
-            write_text(partial / "history.json", json.dumps({"rows": rows}))
+            write_json(partial / "history.json", {"rows": rows})
         if jax.process_index() == 0:
             older = [self._folder / f"step_{step}" for step in self._steps() if step < len(rows)]
             for path in [*older, *self._folder.glob("step_*.partial-*")]:
@@ -80,7 +82,8 @@ class Checkpoints:
         """The latest whole one, or else `like` itself."""
         import orbax.checkpoint as orbax
 
-        if not (step := int(from_first_process(b"%d" % max(self._steps(), default=0)))):
+        latest = max(self._steps(), default=0)
+        if not (step := int(from_first_process(str(latest).encode()))):
             return like, []
         if step > most_steps:
             raise CheckpointError(f"{self._folder} is at step {step} already, past the {most_steps} asked for")

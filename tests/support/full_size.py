@@ -33,7 +33,7 @@ from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 from moejax.training.data import Batch
 from moejax.training.gradients import gradients
 from moejax.training.optimizing import Optimizer
-from moejax.training.parameters import _targeted, trainable
+from moejax.training.parameters import targeted, trainable
 from moejax.training.settings import Training
 from tests.support.rehearsal import rehearse
 
@@ -101,7 +101,7 @@ def _one_tile(kernels, x, weight):
 
 def _adapted(model, outline):
     partition, settings, adapted = model.setup.partition, Training(), {}
-    targets = _targeted(outline.config, settings)
+    targets = targeted(outline.config, settings)
     for name, spec in outline.specs.items():
         if name in targets:
             *experts, rows, columns = spec.shape
