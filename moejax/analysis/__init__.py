@@ -1,1 +1,1 @@
-"""What a model does with a text: traces, statistics of experts, comparisons, and their plots."""
+"""What a model does with a text: statistics of experts, comparisons, and their plots."""

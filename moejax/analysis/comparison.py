@@ -64,7 +64,7 @@ class Comparison:
 
     def plot(self) -> Any:
         """A matplotlib figure."""
-        figure, panels = new_figure(1 + bool(self.routing_changes_by_layer))
+        figure, panels = new_figure(2 if self.routing_changes_by_layer else 1)
         for name, label in [("loss", "model"), ("reference_loss", "reference")]:
             if name in self.by_chunk:
                 panels[0].plot(np.exp(self.by_chunk[name]), marker="o", markersize=3, label=label)
@@ -89,10 +89,10 @@ def _translated(ids: np.ndarray, same_experts: Sequence[np.ndarray]) -> np.ndarr
 
 def _changed(own: np.ndarray, theirs: np.ndarray, same_experts: Sequence[np.ndarray]) -> np.ndarray:
     """For each token and layer."""
-    shared = ((own[..., None] == _translated(theirs, same_experts)[..., None, :]).any(axis=-1) & (own >= 0)).sum(
-        axis=-1
-    )
-    return (shared < np.maximum((own >= 0).sum(axis=-1), (theirs >= 0).sum(axis=-1))).T
+    in_theirs = (own[..., None] == _translated(theirs, same_experts)[..., None, :]).any(axis=-1)
+    shared = (in_theirs & (own >= 0)).sum(axis=-1)
+    most = np.maximum((own >= 0).sum(axis=-1), (theirs >= 0).sum(axis=-1))
+    return (shared < most).T
 
 
 def _score(runner: Runner, chunk: np.ndarray, reference: Reference | None, replay: bool) -> dict[str, np.ndarray]:
@@ -103,7 +103,8 @@ def _score(runner: Runner, chunk: np.ndarray, reference: Reference | None, repla
     own: Any = predict(runner, chunk, with_routing=bool(same))
     targets, scores = scored_tokens(chunk), defaultdict(list)
     for log_q, log_p in zip(own.blocks, base.blocks if base else repeat(None), strict=False):
-        wanted, targets = (np.arange(len(log_q)), targets[: len(log_q)]), targets[len(log_q) :]
+        wanted = np.arange(len(log_q)), targets[: len(log_q)]
+        targets = targets[len(log_q) :]
         scores["loss"].append(-log_q[wanted])
         if log_p is not None:
             scores["reference_loss"].append(-log_p[wanted])
@@ -127,11 +128,11 @@ def compare_on(runner: Runner, chunks: list[np.ndarray], reference: Reference | 
     each = [_score(runner, chunk, reference, replay) for chunk in bar]
     scores = {name: np.concatenate([found[name] for found in each]) for name in each[0]}
     curves = [name for name in ("loss", "reference_loss", "kl") if name in scores]
-    fields = _estimate("perplexity", scores["loss"], True)
+    fields = _estimate("perplexity", scores["loss"], exponentiated=True)
     fields["by_chunk"] = {name: [float(found[name].mean()) for found in each] for name in curves}
     if reference:
-        fields |= _estimate("reference_perplexity", scores["reference_loss"], True)
-        fields |= _estimate("perplexity_ratio", scores["loss"] - scores["reference_loss"], True)
+        fields |= _estimate("reference_perplexity", scores["reference_loss"], exponentiated=True)
+        fields |= _estimate("perplexity_ratio", scores["loss"] - scores["reference_loss"], exponentiated=True)
         fields |= _estimate("kl", scores["kl"]) | _estimate("top1", scores["top1"])
     if "changed" in scores:
         by_layer = zip(runner.model.config.sparse_layers, scores["changed"].mean(axis=0).tolist(), strict=True)

@@ -17,7 +17,7 @@ from moejax.errors import MoejaxError
 from moejax.inference.reply import log_softmax
 from moejax.inference.runner import Runner
 from moejax.model.fingerprint import fingerprint
-from moejax.parallel.job import from_first_process, wait_for_all
+from moejax.parallel.job import true_on_first_process, wait_for_all
 
 _MANIFEST = "reference.json"
 _FORMAT_VERSION = 1
@@ -44,7 +44,7 @@ class ReferenceCache:
 
     def predictions(self, chunk: np.ndarray) -> Predictions:
         path = self._folder / f"{hashlib.sha256(chunk.astype('<i4').tobytes()).hexdigest()[:32]}.arrays"
-        if not from_first_process(b"held" * path.exists()):
+        if not true_on_first_process(path.exists()):
             if not self._reference:
                 raise MoejaxError(f"{self._folder} was made with another text or context; pass the reference model too")
             self._write(path, predict(self._reference, chunk, with_routing=True))

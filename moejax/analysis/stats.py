@@ -1,26 +1,15 @@
-"""What each expert does over a text. Only running sums are kept."""
+"""What each expert did over a text, as arrays, a table and plots."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from functools import reduce
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Float64, Int
 
 from moejax.display import data_frame, heat_map, new_figure
-from moejax.errors import MoejaxError, require_number, require_one_of
-from moejax.inference.runner import Runner
-from moejax.inference.trace import stack_layers
-from moejax.kernels.router import RouterConfig, log_scores_of
-from moejax.media.layout import Media
-from moejax.model import ModelConfig
-from moejax.model.activations import Activations, Observer
-from moejax.model.inputs import MODALITIES
+from moejax.errors import require_number, require_one_of
 
 _MEASURES = ("reap", "frequency", "mean_weight", "largest_output")
 
@@ -56,7 +45,8 @@ class ExpertStats:
 
     def lowest(self, by: str, fraction: float) -> list[tuple[int, int]]:
         """For `prune` or `route`: (layer, expert) for this fraction of each layer's experts."""
-        require_one_of("the measure", by := "frequency" if by == "load" else by, _MEASURES)
+        by = "frequency" if by == "load" else by
+        require_one_of("the measure", by, _MEASURES)
         return lowest_in_each_layer(getattr(self, by), self.layers, fraction)
 
     def summary(self) -> dict[str, Any]:
@@ -90,78 +80,14 @@ class ExpertStats:
 
     def plot(self) -> Any:
         """A matplotlib figure."""
-        figure, (load, reap, largest, entropy) = new_figure(4)
+        figure, (load, reap, largest, company) = new_figure(4)
         relative = self.reap / np.maximum(np.nanmedian(self.reap, axis=1, keepdims=True), 1e-30)
         heat_map(load, self.frequency, self.layers, "expert", "Share of tokens")
         heat_map(reap, relative, self.layers, "expert", "REAP saliency over its layer's median", vmin=0, vmax=3)
         heat_map(largest, self.largest_output, self.layers, "expert", "Largest output", norm="log")
-        heat_map(entropy, self._company(), self.layers, "expert", "Share of its tokens with its closest partner")
+        heat_map(company, self._company(), self.layers, "expert", "Share of its tokens with its closest partner")
         return figure
 
     def _company(self) -> np.ndarray:
         others = self.coactivation * ~np.eye(self.load.shape[1], dtype=bool)
         return np.where(self.load > 0, others.max(axis=-1) / np.maximum(self.load, 1), np.nan)
-
-
-class _Sums(NamedTuple):
-    weight: Array
-    saliency: Array
-    together: Array
-    entropy: Array
-    peak: Array  # not a sum
-
-
-@dataclass(frozen=True)
-class _Summing:
-    router: RouterConfig
-
-    def __call__(self, seen: Activations) -> _Sums | None:
-        """With a leading axis for the modalities, of which text comes first."""
-        if "expert_ids" not in seen:
-            return None
-        if seen.modalities is None:
-            return jax.tree.map(lambda array: array[None], self._sums(seen, seen.real))
-        return jax.vmap(lambda own: self._sums(seen, seen.real & (seen.modalities == own)))(jnp.arange(len(MODALITIES)))
-
-    def _sums(self, seen: Activations, counted: Array) -> _Sums:
-        ids, weights, logits = seen["expert_ids"], seen["expert_weights"], seen["router_logits"]
-        chosen = (ids[..., None] == jnp.arange(logits.shape[-1])) & counted[..., None, None]
-
-        def by_expert(values: Array) -> Array:
-            return jnp.where(chosen, values[..., None], 0).reshape(-1, chosen.shape[-1])
-
-        used = chosen.any(axis=2).astype(jnp.float32)
-        entropies = jax.scipy.special.entr(jax.nn.softmax(log_scores_of(logits, self.router))).sum(axis=-1)
-        return _Sums(
-            by_expert(weights).sum(axis=0),
-            by_expert(weights * jnp.linalg.norm(seen["expert_outputs"], axis=-1)).sum(axis=0),
-            jnp.einsum("bte,btf->ef", used, used, precision="highest"),
-            entropies.sum(where=counted),
-            by_expert(jnp.abs(seen["expert_outputs"]).max(axis=-1)).max(axis=0),
-        )
-
-
-def _added(totals: list[np.ndarray], fresh: list[np.ndarray]) -> list[np.ndarray]:
-    return [*map(np.add, totals[:-1], fresh), np.maximum(totals[-1], fresh[-1])]
-
-
-def _from_totals(config: ModelConfig, totals: list[np.ndarray], tokens: int) -> ExpertStats:
-    weight, saliency, together, entropy, peak = totals
-    if np.isfinite(saliency).sum() < sum(map(config.experts_in, config.sparse_layers)):
-        raise MoejaxError("the experts' outputs are not finite; the model's weights may be damaged")
-    together = np.nan_to_num(together).astype(int)
-    load = together.diagonal(axis1=1, axis2=2).copy()
-    means = (total / np.maximum(load, 1) for total in (weight, saliency))
-    return ExpertStats(config.sparse_layers, tokens, load, next(means), next(means), peak, together, entropy / tokens)
-
-
-def measure_experts(runner: Runner, chunks: Iterable[tuple[Int[np.ndarray, " tokens"], Media | None]]) -> ExpertStats:
-    config, totals, counts = runner.model.config, dict[int, list[np.ndarray]](), np.zeros(len(MODALITIES), int)
-    for ids, media in chunks:
-        counts += np.bincount(media.modality if media else np.zeros(len(ids), int), minlength=len(counts))
-        for step in runner.observe(runner.check_ids(ids, "a chunk"), Observer(_Summing(config.router), True), media):
-            fields = (stack_layers(layers, np.nan) for layers in zip(*jax.device_get(step.observations), strict=True))
-            for modality, fresh in enumerate(zip(*(each.swapaxes(0, 1).astype(float) for each in fields), strict=True)):
-                totals[modality] = _added(totals[modality], list(fresh)) if modality in totals else list(fresh)
-    each = {MODALITIES[at]: _from_totals(config, totals[at], int(counts[at])) for at in totals if counts[at]}
-    return replace(_from_totals(config, reduce(_added, totals.values()), int(counts.sum())), by_modality=each)

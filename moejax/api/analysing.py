@@ -13,7 +13,8 @@ from tqdm.auto import tqdm
 from moejax.analysis.comparison import Comparison, Reference, compare_on
 from moejax.analysis.reference_cache import ReferenceCache
 from moejax.analysis.scoring import predict
-from moejax.analysis.stats import ExpertStats, measure_experts
+from moejax.analysis.stats import ExpertStats
+from moejax.analysis.summing import measure_experts
 from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
 from moejax.api.prompts import Chat, is_chat
 from moejax.errors import MoejaxError, require_integer
