@@ -41,7 +41,7 @@ class MoejaxLM(TemplateLM):
         if isinstance(pretrained, LanguageModel) and loading:
             raise MoejaxError(f"{', '.join(loading)} cannot be given with a model that is loaded already")
         self.lm = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, **loading)
-        self._slots = max_batch_size or DEFAULT_SLOTS if str(batch_size).startswith("auto") else int(batch_size)
+        self._slots = (max_batch_size or DEFAULT_SLOTS) if str(batch_size).startswith("auto") else int(batch_size)
         self._session, self._thinking, self._seed = self.lm._session(), enable_thinking, seed
         self.max_length, self._think_end = self._session.runner.limit, think_end_token
 

@@ -48,6 +48,6 @@ def measures_of(report: dict[str, Any]) -> dict[str, float]:
         for key, value in found.items():
             metric, comma, filter_ = key.partition(",")
             if comma and isinstance(value, Real):
-                name = ".".join([task, *[filter_] * (filter_ != "none"), metric.replace("_stderr", "_error")])
-                measures[name] = float(value)
+                prefix = task if filter_ == "none" else f"{task}.{filter_}"
+                measures[f"{prefix}.{metric.replace('_stderr', '_error')}"] = float(value)
     return measures

@@ -1,11 +1,10 @@
 """The routes."""
 
 import asyncio
-import json
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import aclosing, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +18,8 @@ from starlette.requests import ClientDisconnect
 from moejax.api.prompts import make_request
 from moejax.errors import MoejaxError
 from moejax.inference.reply import Reply, Request
-from moejax.server.choices import ChatChoice, Choice, Json, ReplyFailed, TextChoice, usage
+from moejax.server.answering import Answer, MakeChoice, json_response
+from moejax.server.choices import ChatChoice, Choice, Json, ReplyFailed, TextChoice
 from moejax.server.inline import with_inline_media
 from moejax.server.protocol import MOST_CHOICES, Body, ChatBody, CompletionBody
 from moejax.server.refusals import LARGEST_BODY, LARGEST_BODY_WITH_MEDIA, describe, read_body, require_permission
@@ -29,16 +29,6 @@ from moejax.text.message import MessageParser, opens_reasoning
 from moejax.text.placeholders import media_parts
 
 _DECODED_AT_ONCE = 2  # chats with media, since a small file may take a gigabyte to decode
-MakeChoice = Callable[[int, Reply], Choice]
-
-
-def _response(body: Json, status: int = 200, headers: Any = None) -> Response:
-    """In ASCII, since a model may write an escape for half a surrogate pair."""
-    return Response(json.dumps(body), status, headers, "application/json")
-
-
-def _event(body: Json) -> str:
-    return f"data: {json.dumps(body)}\n\n"
 
 
 def _repeated(requests: Sequence[Request], body: Body) -> list[Request]:
@@ -49,54 +39,12 @@ def _repeated(requests: Sequence[Request], body: Body) -> list[Request]:
     return [replace(each, sampling=replace(each.sampling, seed=seed)) for each in requests for seed in seeds]
 
 
-class _Exchange:
-    """One HTTP request, from the queue to its last byte."""
-
-    def __init__(self, service: Service, http: Http, requests: list[Request], make_choice: MakeChoice) -> None:
-        self._service, self._changed = service, asyncio.Event()
-        self._replies = service.submit(
-            requests, partial(asyncio.get_running_loop().call_soon_threadsafe, self._changed.set)
-        )
-        self._choices = [make_choice(index, reply) for index, reply in enumerate(self._replies.values())]
-        # A message comes only when the client has gone, or when the response is complete.
-        self._watch = asyncio.ensure_future(http.receive())
-        self._watch.add_done_callback(self._leave)
-
-    def _leave(self, _: object) -> None:
-        self._service.cancel(list(self._replies))
-        self._changed.set()
-
-    async def _news(self, streaming: bool) -> AsyncGenerator[Json, None]:
-        try:
-            while open_ := [choice for choice in self._choices if not choice.finished]:
-                await self._changed.wait()
-                self._changed.clear()
-                if self._watch.done():
-                    raise ClientDisconnect
-                for choice in open_:
-                    if (streaming or choice.reply.done) and (news := choice.news(streaming)):
-                        yield news
-        finally:
-            self._watch.cancel()
-
-    def _usage(self, body: Body) -> Json:
-        return {"usage": usage(list(self._replies.values()), body.n)}
-
-    async def whole(self, body: Body, head: Json) -> Response:
-        choices = sorted([news async for news in self._news(False)], key=lambda choice: choice["index"])
-        return _response(head | {"choices": choices} | self._usage(body))
-
-    async def events(self, body: Body, head: Json) -> AsyncGenerator[str, None]:
-        try:
-            async with aclosing(self._news(True)) as all_news:
-                async for news in all_news:
-                    yield _event(head | {"choices": [news]})
-        except (ReplyFailed, ClientDisconnect) as error:
-            yield _event(describe(error)[1])
-            return
-        if body.stream_options.include_usage:
-            yield _event(head | {"choices": []} | self._usage(body))
-        yield "data: [DONE]\n\n"
+def _head(body: Body, model: str) -> Json:
+    """What a response, or each event of a stream, begins with."""
+    prefix, kind = "cmpl", "text_completion"
+    if isinstance(body, ChatBody):
+        prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
 
 
 def make_app(
@@ -114,7 +62,7 @@ def make_app(
     async def refuse(_: Http, error: Exception) -> Response:
         status, body = describe(error)
         headers = {"Retry-After": "1"} if isinstance(error, QueueFull) else getattr(error, "headers", None)
-        return _response(body, status, headers)
+        return json_response(body, status, headers)
 
     handlers: Any = dict.fromkeys([HTTPException, MoejaxError, ReplyFailed, ClientDisconnect, Exception], refuse)
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
@@ -128,20 +76,11 @@ def make_app(
         async with decoding if isinstance(body, ChatBody) and media_parts(prompts[0]) else nullcontext():
             return await asyncio.to_thread(lambda: list(map(make, prompts)))
 
-    async def answer(http: Http, body: Body, requests: list[Request], make_choice: MakeChoice) -> Response:
-        chat = isinstance(body, ChatBody)
-        head = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": f"chat.completion{'.chunk' * body.stream}" if chat else "text_completion",
-            "created": int(time.time()),
-            "model": name,
-        }
-        exchange = _Exchange(service, http, _repeated(requests, body), make_choice)
+    async def respond(http: Http, body: Body, requests: list[Request], make_choice: MakeChoice) -> Response:
+        head, answer = _head(body, name), Answer(service, http, _repeated(requests, body), make_choice)
         if body.stream:
-            return StreamingResponse(
-                exchange.events(body, head), 200, {"Cache-Control": "no-cache"}, "text/event-stream"
-            )
-        return await exchange.whole(body, head)
+            return StreamingResponse(answer.events(body, head), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+        return await answer.whole(body, head)
 
     @app.get("/health")
     async def health() -> Json:
@@ -163,7 +102,7 @@ def make_app(
         scoring = {"alternatives": body.logprobs, "score_from": 1 if body.echo and body.logprobs is not None else None}
         requests = await checked(body, body.prompts, max_tokens=body.max_tokens)
         make_choice = partial(TextChoice, tokenizer=tokenizer, echo=body.echo)
-        return await answer(http, body, [replace(request, **scoring) for request in requests], make_choice)  # type: ignore[arg-type]
+        return await respond(http, body, [replace(request, **scoring) for request in requests], make_choice)  # type: ignore[arg-type]
 
     @routes.post("/chat/completions")
     async def chat_completions(http: Http) -> Response:
@@ -185,7 +124,7 @@ def make_app(
             most_calls = runner.limit if body.parallel_tool_calls else 1
             return ChatChoice(index, reply, tokenizer, MessageParser(tools, thinking), most_calls)
 
-        return await answer(http, body, [request], make_choice)
+        return await respond(http, body, [request], make_choice)
 
     app.include_router(routes)
     return app

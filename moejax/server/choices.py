@@ -87,13 +87,16 @@ class TextChoice(Choice):
         prompt = request.prompt if echoed else []
         shaped: Json = {"text": self._tokenizer.decode(prompt) + text, "logprobs": None}
         if request.alternatives is not None:
-            scores, unscored = [*self.reply.prompt_scores, *scores] if echoed else scores, [None] * echoed
+            scores = [*self.reply.prompt_scores, *scores] if echoed else scores
+            unscored = [None] if echoed else []  # nothing predicts the prompt's first token
             tokens = [*prompt[:1], *(each.token for each in scores)]
             data = (self._tokenizer.token_bytes(id_, skip_special=at >= len(prompt)) for at, id_ in enumerate(tokens))
             *offsets, self._offset = accumulate(
                 (len(self._characters.add(each)) for each in data), initial=self._offset
             )
-            likeliest = [{self._name(id_): p for id_, p in [*each.likeliest, each[:2]]} for each in scores]
+            likeliest = [
+                {self._name(id_): p for id_, p in [*each.likeliest, (each.token, each.logprob)]} for each in scores
+            ]
             shaped["logprobs"] = {
                 "tokens": list(map(self._name, tokens)),
                 "token_logprobs": [*unscored, *(each.logprob for each in scores)],

@@ -21,19 +21,19 @@ _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 def _inline(part: Any) -> Any:
     if isinstance(part, dict) and isinstance(part.get("text"), str) and not is_media(part):
         return part
-    if (name := str(part.get("type")) if isinstance(part, dict) else "") not in _PARTS:
+    name = str(part.get("type")) if isinstance(part, dict) else ""
+    if name not in _PARTS:
         raise MoejaxError(f"a part has text, or its type is one of {', '.join(_PARTS)}; not {name or part!r:.60}")
     kind, key = _PARTS[name]
-    text = given.get(key) if isinstance(given := part.get(name), dict) else given
+    given = part.get(name)
+    text = given.get(key) if isinstance(given, dict) else given
     if not isinstance(text, str):
         raise MoejaxError(f"a part of type {name} needs {name}.{key}")
     if not (header := _DATA_URL.match(text)) and key == "url":
         raise MoejaxError(f"{name}.url must be inline, as data:TYPE;base64,DATA; the server fetches and opens nothing")
+    encoded = text[header.end() :] if header else text
     try:
-        return {
-            "type": kind,
-            kind: base64.b64decode("".join(text[header.end() if header else 0 :].split()), validate=True),
-        }
+        return {"type": kind, kind: base64.b64decode("".join(encoded.split()), validate=True)}
     except ValueError:
         raise MoejaxError(f"{name}.{key} is not valid base64; the server takes inline data only") from None
 

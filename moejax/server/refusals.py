@@ -49,8 +49,9 @@ async def read_body(request: Request, shape: type[Parsed], largest: int = LARGES
         raise MoejaxError(f"the body is not JSON in UTF-8: {error}") from None
     if not isinstance(given, dict):
         raise MoejaxError("the body must be a JSON object")
-    for name in (name for name, value in given.items() if value is not None):
-        require_known("the field", name, shape.model_fields)
+    for name, value in given.items():
+        if value is not None:
+            require_known("the field", name, shape.model_fields)
     try:
         return shape.model_validate(given)
     except ValidationError as error:
@@ -61,7 +62,8 @@ async def read_body(request: Request, shape: type[Parsed], largest: int = LARGES
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """A status, and a body."""
     if isinstance(error, HTTPException):
-        status, message, code = error.status_code, error.detail, {401: "invalid_api_key"}.get(error.status_code)
+        status, message = error.status_code, error.detail
+        code = "invalid_api_key" if status == 401 else None
     else:
         known = (row for kind, row in _KINDS.items() if isinstance(error, kind))
         (status, code), message = next(known, (500, None)), str(error)

@@ -51,8 +51,8 @@ class Service:
         """`wake` is called from the engine's thread whenever the replies may have grown."""
         with self._changed:
             self.require_room(len(requests))
-            held = {reply.request.media for reply, _ in self._open.values()} - {None}
-            if any(each.media for each in requests) and sum(media.size for media in held if media) > _MOST_MEDIA_BYTES:
+            held = {reply.request.media for reply, _ in self._open.values() if reply.request.media}
+            if any(each.media for each in requests) and sum(media.size for media in held) > _MOST_MEDIA_BYTES:
                 raise QueueFull(f"the queue holds over {_MOST_MEDIA_BYTES >> 30} GiB of media; try again later")
             replies = {next(self._numbers): self.engine.reply_to(request) for request in requests}
             self._open |= {number: (reply, wake) for number, reply in replies.items()}
@@ -84,13 +84,15 @@ class Service:
         with self._changed:
             if jax.process_index() == 0 and not self._open and not self._stopping:
                 self._changed.wait(IDLE_SECONDS)
-            arrived, left, stopping, self._arrived, self._left = self._arrived, self._left, self._stopping, [], []
+            arrived, left, stopping = self._arrived, self._left, self._stopping
+            self._arrived, self._left = [], []
         if jax.process_count() > 1:
             arrived, left, stopping = self._shared(arrived, left, stopping)
         for number in arrived:
             self.engine.add(self._open[number][0])
-        for number in filter(self._open.__contains__, left):
-            self.engine.cancel(self._open[number][0])
+        for number in left:
+            if number in self._open:
+                self.engine.cancel(self._open[number][0])
         return not stopping
 
     def _shared(self, arrived: list[int], left: list[int], stopping: bool) -> tuple[list[int], list[int], bool]:
@@ -128,9 +130,12 @@ class Service:
             self._report([number for number in self._open if number not in self._arrived])
 
     def _report(self, numbers: list[int]) -> None:
-        wakes = {wake for reply, wake in map(self._open.__getitem__, numbers) if reply.times or reply.done}
+        wakes = set()
         for number in numbers:
-            if self._open[number][0].done:
+            reply, wake = self._open[number]
+            if reply.times or reply.done:
+                wakes.add(wake)
+            if reply.done:
                 del self._open[number]
         for wake in wakes:
             wake()
