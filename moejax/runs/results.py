@@ -15,6 +15,7 @@ from moejax.checkpoints.atomic import replacing
 from moejax.display import data_frame, new_figure
 from moejax.errors import MoejaxError
 
+_MOST_PANELS = 12
 _OF_LM_EVAL = ("acc", "acc_norm", "exact_match", "word_perplexity")
 _HEADLINES = (
     "perplexity",
@@ -44,6 +45,16 @@ def _shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
+def _on_one_line(value: Any) -> str:
+    escaped = repr(_shown(value))[1:-1]
+    return escaped[:60]
+
+
+def _literal(text: str) -> str:
+    """matplotlib would take what stands between dollar signs for a formula."""
+    return text.replace("$", r"\$")
+
+
 def _cell(value: Any) -> Any:
     """A spreadsheet would run text that begins like a formula."""
     text = value if isinstance(value, Real) or value is None else _shown(value)
@@ -68,7 +79,7 @@ class RunResults:
         measures = self._headlines() or [name for name in self._columns() if name not in self.swept]
         names = self.swept + measures
         labels = [name.rpartition(".")[2] for name in self.swept] + measures
-        table = [labels, *([repr(_shown(row.get(name, "")))[1:-1][:60] for name in names] for row in self.rows)]
+        table = [labels, *([_on_one_line(row.get(name, "")) for name in names] for row in self.rows)]
         if len(self.rows) == 1:
             table = [list(pair) for pair in zip(*table, strict=True)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -91,20 +102,21 @@ class RunResults:
         if not self.plottable:
             raise MoejaxError("there is nothing to plot: this run has no sweep, or no measures")
         *others, across = self.swept
-        (figure, panels), lines = new_figure(len(names := self._headlines()[:12])), defaultdict(list)
+        names, lines = self._headlines()[:_MOST_PANELS], defaultdict(list)
+        figure, panels = new_figure(len(names))
         for row in self.rows:
             lines[", ".join(f"{key.rpartition('.')[2]} {_shown(row[key])}" for key in others)].append(row)
         numeric = all(isinstance(row[across], Real) for row in self.rows)
         for panel, name in zip(panels, names, strict=True):
             for label, rows in lines.items():
                 rows = [row for row in rows if name in row]
-                places = [row[across] if numeric else _shown(row[across]).replace("$", r"\$")[:24] for row in rows]
+                places = [row[across] if numeric else _literal(_shown(row[across])[:24]) for row in rows]
                 errors = [row.get(f"{name}_error", 0) for row in rows]
                 style = {"marker": "o", "capsize": 3, "linestyle": "-" if numeric else "none"}
-                panel.errorbar(places, [row[name] for row in rows], errors, label=label.replace("$", r"\$"), **style)
+                panel.errorbar(places, [row[name] for row in rows], errors, label=_literal(label), **style)
             if numeric:
                 panel.set_xticks(sorted({row[across] for row in self.rows}))
-            panel.set(xlabel=across.rpartition(".")[2].replace("$", r"\$"), title=name)
+            panel.set(xlabel=_literal(across.rpartition(".")[2]), title=name)
         if others:
             panels[0].legend()
         return figure

@@ -1,6 +1,5 @@
 """Carrying out a config. Points of a sweep share the steps that they begin with."""
 
-import json
 import os
 import sys
 import time
@@ -20,7 +19,7 @@ from moejax.runs import folder
 from moejax.runs.config import RunConfig, read_config
 from moejax.runs.inputs import data_files, data_identity, identities
 from moejax.runs.results import RunResults, save_plot
-from moejax.runs.schema import Experiment, Model
+from moejax.runs.schema import Experiment
 from moejax.runs.steps import LEAVE_NO_MARK, STEPS, Task, Workbench
 
 
@@ -32,7 +31,8 @@ def step_names(config: RunConfig) -> list[list[str]]:
         key, row = digest([described["model"], described["mesh"]]), []
         for place, step in enumerate(point.experiment.steps):
             key = digest([key, described["steps"][place], [described["data"][name] for name in step.texts]])
-            row.append(names.setdefault(key, f"{place}-{step.kind}" + f"-point{number}" * bool(config.sweep)))
+            name = f"{place}-{step.kind}-point{number}" if config.sweep else f"{place}-{step.kind}"
+            row.append(names.setdefault(key, name))
         table.append(row)
     return table
 
@@ -45,7 +45,7 @@ class _Models:
     lm: LanguageModel | None = None
 
     def workbench(self, experiment: Experiment) -> Workbench:
-        model: Model = experiment.model
+        model = experiment.model
         mesh = experiment.mesh or default_mesh()
         site: dict[str, Any] = {"backend": model.backend, "dtype": model.dtype, "mesh": mesh}
         if self.lm is None or self.key != (model, mesh):
@@ -58,32 +58,20 @@ class _Models:
         return Workbench(experiment, site, self.lm, self.lm)
 
 
-def _write_metrics(home: Path, results: dict[str, Any]) -> None:
-    rows = [
-        {"task": name} | row
-        for name, result in results.items()
-        if result
-        for row in [*result["history"], result["measures"] | {"seconds": result["seconds"]}]
-    ]
-    write_text(home / folder.METRICS, "".join(f"{json.dumps(row)}\n" for row in rows))
-
-
 def _run_point(bench: Workbench, home: Path, names: list[str], results: dict[str, Any]) -> None:
-    def log(name: str, row: dict[str, Any]) -> None:
-        folder.append_metrics(home, {"task": name} | row)
-
     for step, name in zip(bench.experiment.steps, names, strict=True):
-        if results[name] and step.kind in LEAVE_NO_MARK:
+        done = bool(results[name])
+        if done and step.kind in LEAVE_NO_MARK:
             continue
-        print(f"{name}{' (done before)' * bool(results[name])}", file=sys.stderr)
+        print(f"{name} (done before)" if done else name, file=sys.stderr)
         (home / name).mkdir(exist_ok=True)
-        start, task = time.perf_counter(), Task(home / name, bool(results[name]), partial(log, name))
+        start, task = time.perf_counter(), Task(home / name, done, partial(folder.append_metrics, home, name))
         measures = STEPS[step.kind](bench, step.settings, task)
-        if not task.done:
+        if not done:
             facts = {"seconds": time.perf_counter() - start, "kernels": bench.lm.kernels}
             results[name] = {"history": measures.pop("history", []), "measures": measures} | facts
             folder.write_result(home / name, results[name])
-            _write_metrics(home, results)
+            folder.write_metrics(home, results)
 
 
 def _results(config: RunConfig, names: list[list[str]], results: dict[str, Any]) -> RunResults:
@@ -110,11 +98,12 @@ def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunRes
     home, names, models = plan.folder, step_names(plan), _Models()
     with folder.claimed(plan, identities([point.experiment for point in plan.points])):
         results = {name: folder.read_result(home / name) for row in names for name in row}
-        _write_metrics(home, results)
+        folder.write_metrics(home, results)
         for point, own in zip(plan.points, names, strict=True):
             if not all(results[name] for name in own):
                 _run_point(models.workbench(point.experiment), home, own, results)
-            write_text(home / "results.csv", (table := _results(plan, names, results)).to_csv())
+            table = _results(plan, names, results)
+            write_text(home / "results.csv", table.to_csv())
         if table.plottable:
             save_plot(home / "results.png", table.plot)
     return table

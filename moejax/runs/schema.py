@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from moejax.api.calibrating import CALIBRATION_TOKENS
-from moejax.compress.budget import parse_size
 from moejax.compress.recipe import preset_named, require_one_request
+from moejax.compress.sizes import parse_size
 from moejax.errors import MoejaxError, require_known
 from moejax.model import ModelConfig
 from moejax.parallel.mesh import axis_sizes
@@ -86,6 +86,10 @@ class Quantize:
         if self.size is not None:
             parse_size("size", self.size)
 
+    @property
+    def texts(self) -> list[str]:
+        return [self.calibration] if isinstance(self.calibration, str) else self.calibration or []
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finetune(Training):
@@ -96,6 +100,10 @@ class Finetune(Training):
 @dataclass(frozen=True, kw_only=True)
 class Merge:
     quantize: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.quantize:
+            preset_named(self.quantize)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,8 +166,9 @@ class Step:
     @property
     def texts(self) -> list[str]:
         """The names in `data` that it reads."""
-        names = self.quantize.calibration if self.quantize else getattr(self.settings, "data", None)
-        return [names] if isinstance(names, str) else names or []
+        if self.quantize:
+            return self.quantize.texts
+        return [self.settings.data] if isinstance(self.settings, OnText | Finetune) else []
 
     @property
     def files(self) -> list[str]:

@@ -1,10 +1,12 @@
 """What each kind of step does. A step that is done already only brings the model to where it left it."""
 
 import json
+import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -18,13 +20,15 @@ from moejax.checkpoints.atomic import replacing, write_text
 from moejax.checkpoints.imatrix_file import Imatrix
 from moejax.checkpoints.stored import open_file
 from moejax.compress.type_plan import write_plan
+from moejax.errors import CheckpointError
 from moejax.model import Routing
-from moejax.parallel.job import from_first_process, wait_for_all
+from moejax.parallel.job import true_on_first_process, wait_for_all
 from moejax.runs import schema
 from moejax.runs.inputs import data_named
 from moejax.runs.results import save_plot
 
 Measures = dict[str, Any]
+_STATS_ARRAYS = ("layers", "tokens", "load", "mean_weight", "reap", "largest_output", "coactivation", "entropy")
 
 
 @dataclass
@@ -49,17 +53,27 @@ class Task:
     log: Callable[[Measures], object]
 
 
+def _write_stats(path: Path, stats: ExpertStats) -> None:
+    with replacing(path) as file:
+        np.savez_compressed(file, **{name: getattr(stats, name) for name in _STATS_ARRAYS})
+
+
+def _read_stats(path: Path) -> ExpertStats:
+    try:
+        with open_file(path) as file, np.load(file) as saved:
+            arrays = {name: saved[name] for name in _STATS_ARRAYS}
+    except (ValueError, KeyError, EOFError, BadZipFile, zlib.error):
+        raise CheckpointError(f"{path} is damaged; remove {path.parent} to have it made again") from None
+    return ExpertStats(tuple(arrays.pop("layers").tolist()), int(arrays.pop("tokens")), **arrays)
+
+
 def _stats(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
     path = task.folder / "stats.npz"
     if task.done:
-        with open_file(path) as file, np.load(file) as saved:
-            arrays = dict(saved)
-        bench.stats = ExpertStats(tuple(arrays.pop("layers").tolist()), int(arrays.pop("tokens")), **arrays)
+        bench.stats = _read_stats(path)
         return {}
     bench.stats = expert_stats(bench.lm, bench.text(step.data), context=step.context, chunks=step.chunks)
-    arrays = {name: value for name, value in vars(bench.stats).items() if name != "by_modality"}  # it is all text
-    with replacing(path) as file:
-        np.savez_compressed(file, **arrays)
+    _write_stats(path, bench.stats)
     save_plot(task.folder / "stats.png", bench.stats.plot)
     return bench.stats.summary()
 
@@ -94,7 +108,7 @@ def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
     path, before, measures = task.folder / "model.gguf", bench.lm, {}
     if not task.done:
         plain = replace(before, model=before.model.with_routing(Routing()))
-        texts = [bench.text(name) for name in schema.Step(quantize=step).texts]
+        texts = [bench.text(name) for name in step.texts]
         guide: Any = {"calibration": texts} if texts else {"imatrix": bench.imatrix}
         report = quantize(plain, path, **asdict(step) | guide)
         write_plan(task.folder / "types.json", report.types)
@@ -107,7 +121,8 @@ def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
 
 def _finetune(bench: Workbench, step: schema.Finetune, task: Task) -> Measures:
     settings = asdict(step)
-    data, settings["teacher"] = bench.text(settings.pop("data")), bench.original if settings.pop("distil") else None
+    data = bench.text(settings.pop("data"))
+    settings["teacher"] = bench.original if settings.pop("distil") else None
     bench.lm = finetune(bench.lm, data, checkpoint_dir=task.folder / "checkpoints", callback=task.log, **settings)
     history: Any = bench.lm.history
     if not task.done:
@@ -121,7 +136,8 @@ def _merge(bench: Workbench, step: schema.Merge, task: Task) -> Measures:
 
 
 def _evaluate(bench: Workbench, step: schema.Evaluate, task: Task) -> Measures:
-    reference, text = bench.original if step.compare or step.replay else None, bench.text(step.data)
+    reference = bench.original if step.compare or step.replay else None
+    text = bench.text(step.data)
     found = compare(bench.lm, reference, text, context=step.context, chunks=step.chunks, replay=step.replay)
     save_plot(task.folder / "evaluation.png", found.plot)
     return {name: value for name, value in asdict(found).items() if isinstance(value, int | float)}
@@ -146,7 +162,7 @@ def _save(bench: Workbench, step: schema.Save, task: Task) -> Measures:
     path = task.folder / names.get(step.format, "model")
     if step.format == "adapter":
         bench.lm.save_adapter(path)
-    elif not from_first_process(b"whole" * path.exists()):  # it may have been written just before an interruption
+    elif not true_on_first_process(path.exists()):  # it may have been written just before an interruption
         if step.format == "peft":
             bench.lm.save_adapter(path, step.format)
         else:

@@ -55,11 +55,12 @@ def parse_yaml(origin: str, text: str) -> tuple[Any, Lines]:
     lines: Lines = {}
     try:
         loader = _Loader(text)
-        _note_lines(root := loader.get_single_node(), (), lines)
+        root = loader.get_single_node()
+        _note_lines(root, (), lines)
         return root and loader.construct_document(root), lines
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = "; indent with spaces, not tabs" * ("'\\t'" in str(error.problem))
+        advice = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
         if (at := text.find("\xa0")) >= 0:
             number = text.count("\n", 0, at) + 1
             advice += f"; line {number} has a no-break space, which YAML does not take for a space"

@@ -77,6 +77,7 @@ LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("{source: granite}", "{init: {router: {scorng: x}}}", "did you mean 'scoring'"),
         ("0.0001", "fast", "line 9: steps.2.finetune.learning_rate is 'fast'"),
         ("0.0001", "-1", "learning_rate must be a number from 0"),
+        ("save: {}", "merge: {quantize: Q4_X}", "the preset 'Q4_X' is not supported"),
         ("0.25", "25", "line 6: steps.1.prune.fraction is 25"),
         ("{data: train}", "{data: trian}", "did you mean 'train'"),
         ("  - stats: {data: train}\n", "", "needs a stats step"),

@@ -67,6 +67,16 @@ def test_run_again_it_does_only_what_is_left(finished, capsys):
     assert {path: path.stat().st_mtime_ns for path in written} == written
 
 
+def test_damaged_statistics_are_named(finished, tmp_path):
+    home, _ = finished
+    out = shutil.copytree(home / "out", tmp_path / "out")
+    shutil.rmtree(out / "6-save-point1")
+    path = out / "0-stats-point0/stats.npz"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(moejax.MoejaxError, match=r"stats\.npz is damaged"):
+        moejax.run(home / "config.yaml", [f"output={out}"])
+
+
 def test_other_results_are_never_overwritten(finished):
     home, _ = finished
     with pytest.raises(moejax.MoejaxError, match=r"differs in steps\.1\.prune\.fraction"):
