@@ -10,11 +10,12 @@ from moejax.api.calibrating import CALIBRATION_TOKENS, as_texts, quantize_calibr
 from moejax.api.language_model import LanguageModel, require_model
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.imatrix_file import Imatrix
-from moejax.compress.budget import candidates, parse_size
+from moejax.compress.budget import candidates
 from moejax.compress.imatrix import measure_importance
 from moejax.compress.queue import CHUNK_WEIGHTS
 from moejax.compress.recipe import REQUANTIZING, Recipe, file_type, make_recipe, require_one_request
 from moejax.compress.report import QuantizeReport
+from moejax.compress.sizes import parse_size
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.compress.type_plan import read_plan
 from moejax.errors import MoejaxError, require_integer

@@ -64,7 +64,7 @@ def quantize(
     """
     import moejax
     from moejax.api.calibrating import CALIBRATION_TOKENS
-    from moejax.compress.budget import parse_size
+    from moejax.compress.sizes import parse_size
     from moejax.compress.type_plan import require_plan_writable, write_plan
 
     if save_types:

@@ -1,17 +1,15 @@
 """Choosing types so that a file of a given size loses least."""
 
 import math
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cached_property
-from numbers import Real
 
 import numpy as np
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf_writer import padded_bytes
+from moejax.compress.recipe import fits
 from moejax.errors import MoejaxError
 from moejax.model.weights import OUTSIDE_LAYERS, WeightName, is_packable
 from moejax.quant import FORMATS
@@ -19,24 +17,9 @@ from moejax.quant.encode import ENCODED_TYPES
 from moejax.quant.mixes import NEED_IMPORTANCE
 
 Types = Mapping[WeightName, str]
-_LARGEST_SIZE = 1 << 60
 _OUTDONE = ("Q4_0", "Q4_1")  # by IQ4_NL, and by Q5_0 for its half bit more
 _BUCKETS = 4096
 _FILLED = 0.99
-
-
-def parse_size(what: str, size: object) -> int:
-    """A number is bytes. As text, one of up to three digits has more likely lost its unit."""
-    found: Decimal | float = 0
-    if isinstance(size, Real) and not isinstance(size, bool):
-        found = size  # type: ignore[assignment]
-    elif match := re.fullmatch(
-        r"(\d{4,19})|(\d{1,19}(?:\.\d{1,19})?|\.\d{1,19})\s*(?:([KMGT])(I?)B?|B)", str(size).strip().upper()
-    ):
-        found = Decimal(match[1] or match[2]) * (1024 if match[4] else 1000) ** " KMGT".index(match[3] or " ")
-    if not 1 <= found <= _LARGEST_SIZE:
-        raise MoejaxError(f"{what} is a size such as 500MB, 12GB or 7.5GiB, not {size!r:.60}")
-    return int(found)
 
 
 def candidates(checkpoint: Checkpoint) -> dict[WeightName, list[str]]:
@@ -45,7 +28,7 @@ def candidates(checkpoint: Checkpoint) -> dict[WeightName, list[str]]:
 
     def of_matrix(role: str, columns: int) -> list[str]:
         barred = {*_OUTDONE, *(NEED_IMPORTANCE if role in OUTSIDE_LAYERS else ())}
-        return [name for name in by_size if name not in barred and columns % FORMATS[name].block_size == 0] or ["F16"]
+        return [name for name in by_size if name not in barred and fits(name, columns)] or ["F16"]
 
     return {
         name: of_matrix(name[1], tensor.shape[-1]) if is_packable(name[1]) else ["F32"]
@@ -58,14 +41,18 @@ def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], l
 
     A knapsack, solved by keeping the cheapest way so far to each small range of sizes.
     """
-    width, spent, paid, ways = most // _BUCKETS + 1, np.zeros(1, np.int64), np.zeros(1), []
+    width = most // _BUCKETS + 1
+    spent, paid, ways = np.zeros(1, np.int64), np.zeros(1), []
     for own_sizes, own_costs in zip(sizes, costs, strict=True):
         spent, paid = np.add.outer(spent, own_sizes).ravel(), np.add.outer(paid, own_costs).ravel()
         fitting = np.flatnonzero(spent <= most)
         fitting = fitting[np.argsort(paid[fitting], kind="stable")]
-        ways.append(best := fitting[np.unique(-(-spent[fitting] // width), return_index=True)[1]])
+        _, first_in_bucket = np.unique(-(-spent[fitting] // width), return_index=True)
+        best = fitting[first_in_bucket]
+        ways.append(best)
         spent, paid = spent[best], paid[best]
-    way, choices = int(np.lexsort((paid, np.maximum(least - spent, 0)))[0]), []
+    shortfall = np.maximum(least - spent, 0)
+    way, choices = int(np.lexsort((paid, shortfall))[0]), []  # the cheapest of those that fall least short
     for best, own_sizes in zip(reversed(ways), reversed(sizes), strict=True):
         way, choice = divmod(int(best[way]), len(own_sizes))
         choices.append(choice)
@@ -82,9 +69,10 @@ class Budget:
 
     def __post_init__(self) -> None:
         if self.size < self._least:
+            condition = ", with the types that were set" if self.pinned else ""
             raise MoejaxError(
                 f"this model does not fit in {self.size:,} bytes: its smallest file is {self._least:,} bytes "
-                f"({math.ceil(self._least / 1e5) / 10:,} MB)" + ", with the types that were set" * bool(self.pinned)
+                f"({math.ceil(self._least / 1e5) / 10:,} MB){condition}"
             )
 
     @cached_property

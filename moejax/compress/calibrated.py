@@ -31,13 +31,17 @@ def _jobs(
 def write_compensated(writing: GGUFWriting, walk: Walk, progress: Progress) -> QuantizeReport:
     """Each layer is given the float model's activations."""
 
-    def write_layer(layer: int | None) -> None:
-        writing.run(_jobs(writing, layer, floats := walk.read(layer), pass_layer(walk, layer, floats, hidden)))
+    state = progress.load(writing.output.paths) or State(0, embedded(walk), writing.sums)
+    writing.sums = state.sums
 
-    first, hidden, writing.sums = progress.load(writing.output.paths) or (0, embedded(walk), writing.sums)
-    with writing.opened(progress.parts, done=[name for name in walk.checkpoint.tensors if name[0] in range(first)]):
-        for layer in range(first, walk.checkpoint.config.layer_count):
+    def write_layer(layer: int | None) -> None:
+        floats = walk.read(layer)
+        writing.run(_jobs(writing, layer, floats, pass_layer(walk, layer, floats, state.hidden)))
+
+    written = [(layer, role) for layer, role in walk.checkpoint.tensors if layer is not None and layer < state.layers]
+    with writing.opened(progress.parts, done=written):
+        for layer in range(state.layers, walk.checkpoint.config.layer_count):
             write_layer(layer)
-            progress.save(State(layer + 1, hidden, writing.sums))
+            progress.save(State(layer + 1, state.hidden, writing.sums))
         write_layer(None)
     return writing.report(written=True)

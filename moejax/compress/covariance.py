@@ -85,9 +85,8 @@ def _moments(
         terms = zip(sums, (jax.nn.silu(gates) * ups, rows), strict=False)
         return tuple(total + _gram(each * factors[tile][:, None]) for total, each in terms)
 
-    return lax.fori_loop(
-        0, count, add_tile, tuple(jnp.zeros((n, n), jnp.float32) for n in gate.shape[: 1 + with_inputs])
-    )
+    sides = gate.shape if with_inputs else gate.shape[:1]
+    return lax.fori_loop(0, count, add_tile, tuple(jnp.zeros((side, side), jnp.float32) for side in sides))
 
 
 def _moments_of(x: Array, gate: Any, up: Any, picks: np.ndarray, factors: Any, with_inputs: bool = False) -> Any:
@@ -112,16 +111,15 @@ def _of_experts(floats: Mapping[str, Any], seen: dict[str, Any], layer: Covarian
         steadying = effective / (effective + _LAYER_COUNTS_AS), _DAMPING, len(x)
         hidden, inputs = _moments_of(x, gate, up, picks, factors, with_inputs=True)
         yield Shared(("gate", "up"), expert, feedback_for(_steadied(inputs, layer, *steadying)))
-        yield Shared(
-            ("down",), expert, feedback_for(_steadied(hidden, *_moments_of(x, gate, up, sample, 1), *steadying))
-        )
+        (hidden_of_sample,) = _moments_of(x, gate, up, sample, 1)
+        yield Shared(("down",), expert, feedback_for(_steadied(hidden, hidden_of_sample, *steadying)))
 
 
 def _of_layer(floats: Mapping[str, Any], sums: dict[str, Covariance], seen: dict[str, Any]) -> Iterator[Shared]:
     x, sparse = seen["mlp_in"], "router" in floats
     yield _plain(INTO_MIXER, sums["mixer_in"], _MIXER_DAMPING, len(x))
     yield _plain(OUT_OF_MIXER, sums["mixer_hidden"], _MIXER_DAMPING, len(x))
-    gate, up, down = ("shared_" * sparse + role for role in ("gate", "up", "down"))
+    gate, up, down = ("shared_gate", "shared_up", "shared_down") if sparse else ("gate", "up", "down")
     if gate in floats:
         yield _plain((gate, up), sums["mlp_in"], _DAMPING, len(x))
         (hidden,) = _moments_of(x, floats[gate], floats[up], np.arange(len(x)), 1)
@@ -143,13 +141,15 @@ def pass_layer(
     walk: Walk, layer: int | None, floats: Mapping[str, Any], hidden: Float32[np.ndarray, "chunks tokens hidden"]
 ) -> Iterator[Shared]:
     """Moves `hidden` on, in place. Each covariance is built only when it is asked for. Layer None is the head."""
-    weights, sums, seen = walk.placed(floats), None, []
+    weights = walk.placed(floats)
     if layer is None:
         norm = Ends(walk.setup, weights).norm
         total = reduce(jnp.add, (_gram(norm(jnp.asarray(hidden[batch]))) for batch in _batches(walk)))
         return iter([_plain((walk.head,), total, _DAMPING, walk.chunks.size)])
+    sums, seen = None, []
     for batch in _batches(walk):
-        starts = np.zeros(len(ids := walk.chunks[batch]), np.int32)
+        ids = walk.chunks[batch]
+        starts = np.zeros(len(ids), np.int32)
         trip = Trip.of(walk.setup.config, *walk.partition.replicate((ids, starts, starts + ids.shape[1])))
         hidden[batch], fresh, by_token = _observed(walk.setup, weights, hidden[batch], trip)
         sums = fresh if sums is None else jax.tree.map(jnp.add, sums, fresh)

@@ -18,27 +18,28 @@ from moejax.model import weight_shapes
 from moejax.model.activations import Activations, Observer
 
 
-def _squared_inputs(seen: Activations) -> dict[str, tuple[Array, Array]]:
+def _squared_inputs(seen: Activations) -> dict[tuple[str, ...], tuple[Array, Array]]:
     """Sums and counts, by the roles that share an input in any layer that has them."""
 
     def squares(x: Array) -> Array:
-        return jnp.where(seen.real.reshape(*seen.real.shape, *[1] * (x.ndim - 2)), jnp.square(x.astype(jnp.float32)), 0)
+        real = jnp.expand_dims(seen.real, tuple(range(seen.real.ndim, x.ndim)))
+        return jnp.where(real, jnp.square(x.astype(jnp.float32)), 0)
 
     def dense(x: Array) -> tuple[Array, Array]:
         return squares(x).sum(axis=(0, 1))[None], seen.real.sum()[None]
 
     x = seen["mlp_in"]
-    found = {" ".join(INTO_MIXER): dense(seen["mixer_in"]), " ".join(OUT_OF_MIXER): dense(seen["mixer_hidden"])}
+    found = {INTO_MIXER: dense(seen["mixer_in"]), OUT_OF_MIXER: dense(seen["mixer_hidden"])}
     if "expert_ids" not in seen:
-        return found | {"gate up": dense(x), "down": dense(seen["dense_hidden"])}
+        return found | {("gate", "up"): dense(x), ("down",): dense(seen["dense_hidden"])}
     if "shared_out" in seen:
-        found["shared_down"] = dense(seen["dense_hidden"])
+        found[("shared_down",)] = dense(seen["dense_hidden"])
     chosen = jax.nn.one_hot(seen["expert_ids"], seen["router_logits"].shape[-1]) * seen.real[..., None, None]
     counts = chosen.sum(axis=(0, 1, 2))
     return found | {
-        "router shared_router shared_gate shared_up": dense(x),
-        "gate up": (jnp.einsum("bte,btc->ec", chosen.sum(axis=2), squares(x), precision="highest"), counts),
-        "down": (jnp.einsum("btke,btkc->ec", chosen, squares(seen["expert_hidden"]), precision="highest"), counts),
+        ("router", "shared_router", "shared_gate", "shared_up"): dense(x),
+        ("gate", "up"): (jnp.einsum("bte,btc->ec", chosen.sum(axis=2), squares(x), precision="highest"), counts),
+        ("down",): (jnp.einsum("btke,btkc->ec", chosen, squares(seen["expert_hidden"]), precision="highest"), counts),
     }
 
 
@@ -50,14 +51,12 @@ def measure_importance(runner: Runner, chunks: list[Int[np.ndarray, " tokens"]],
             totals = fresh if totals is None else jax.tree.map(np.add, totals, fresh)
     entries, config = {}, runner.model.config
     by_name = {
-        (layer, role): own
-        for layer, found in enumerate(totals)
-        for roles, own in found.items()
-        for role in roles.split()
+        (layer, role): own for layer, found in enumerate(totals) for roles, own in found.items() for role in roles
     }
     for name, shape in weight_shapes(config).items():
         if name in by_name:
-            entries[label := label_of(config, name, shape)] = Entry(*by_name[name])
-            if not np.isfinite(by_name[name][0]).all():
+            label = label_of(config, name, shape)
+            entries[label] = Entry(*by_name[name])
+            if not np.isfinite(entries[label].sums).all():
                 raise MoejaxError(f"the inputs of {label} are not finite; the model's weights may be damaged")
     return Imatrix(entries, len(chunks), len(chunks[0]), (dataset,))

@@ -1,6 +1,5 @@
 """Reading a checkpoint's weights into host memory, packing them if asked."""
 
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,7 @@ def read_weight(checkpoint: Checkpoint, outline: Outline, name: WeightName, part
 
 
 def read_as(tensor: StoredTensor, type_name: str, part: Part | None) -> Weight:
-    if len(tensor.shape) == 1 or (type_name == "F32" != tensor.type_name):
+    if len(tensor.shape) == 1 or (type_name == "F32" and tensor.type_name != "F32"):
         weight = tensor.read(part)
         return np.asarray(dequantize(weight) if isinstance(weight, PackedWeight) else weight, np.float32)  # type: ignore[return-value]
     if type_name == tensor.type_name:
@@ -48,7 +47,8 @@ def read_as(tensor: StoredTensor, type_name: str, part: Part | None) -> Weight:
     def write(start: int, packed: np.ndarray) -> None:
         data.reshape(-1)[start : start + packed.size] = packed.reshape(-1)
 
-    deque(run_queue([Job(source, type_name, None, write)]), maxlen=0)
+    for _ in run_queue([Job(source, type_name, None, write)]):
+        pass
     if type_name in FLOAT_TYPES:
         return data.view(FLOAT_TYPES[type_name])
     return PackedWeight.from_bytes(data, FORMATS[type_name])

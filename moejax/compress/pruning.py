@@ -1,5 +1,6 @@
 """Removing experts. Every layout leads with them, so their packed words are copied and never decoded."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +36,8 @@ def pruned_model(model: Decoder, experts_per_token: int, kept: Kept) -> Decoder:
     partition, of_layer = model.setup.partition, dict(zip(model.config.sparse_layers, kept, strict=True))
     routing = _pruned_routing(model.routing, kept)
     stacks = jax.tree.leaves([weight for weight in model.weights().values() if weight.ndim == 3])
-    size = sum(stack.nbytes // len(stack) for stack in stacks) * -(-max(map(len, kept)) // partition.splits.devices)
+    experts_on_a_device = math.ceil(max(map(len, kept)) / partition.splits.devices)
+    size = experts_on_a_device * sum(stack.nbytes // len(stack) for stack in stacks)
     partition.require_memory(size, "a pruned copy of the experts", "try them with `route(mask=...)`, which copies none")
     changes = {
         label: Picked(of_layer[layer])

@@ -4,7 +4,6 @@ A chunk is a run of rows of one matrix, so it has one row of importance. Rows ar
 compiled shape, so neither the chunks' size nor the number of threads can change a byte.
 """
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,6 +40,10 @@ class Done(NamedTuple):
     squared_weights: float
 
 
+def _sum_of_squares(values: Float[np.ndarray, " count"]) -> float:
+    return float(np.einsum("i,i", values, values))
+
+
 def convert(weight: Weight, type_name: str, guide: Float[np.ndarray, " columns"] | Feedback | None = None) -> Encoded:
     """A `guide` that is an array is each column's importance."""
     if isinstance(weight, PackedWeight) and weight.format.name == type_name:
@@ -52,17 +55,19 @@ def convert(weight: Weight, type_name: str, guide: Float[np.ndarray, " columns"]
         return encode(values, FORMATS[type_name], guide)
     with np.errstate(all="ignore"):
         rounded, exact = values.astype(FLOAT_TYPES[type_name], copy=False), np.asarray(values, np.float32).ravel()
-        misses = exact[:0] if rounded is values else rounded.ravel() - exact
-        return Encoded(rounded.view(np.uint8), *(float(np.einsum("i,i", each, each)) for each in (misses, exact)))
+        squared_error = 0.0 if rounded is values else _sum_of_squares(rounded.ravel() - exact)
+        return Encoded(rounded.view(np.uint8), squared_error, _sum_of_squares(exact))
 
 
 def _work(index: int, job: Job, matrix: int, rows: range, weight: Weight) -> Done:
     shape = job.tensor.shape
     data, *sums = convert(weight, job.type_name, job.feedback if job.importance is None else job.importance[matrix])
     if not np.isfinite(sums).all():
-        where = f"expert {matrix}, " * (len(shape) == 3) + f"rows {rows.start} to {rows.stop - 1}"
+        expert = f"expert {matrix}, " if len(shape) == 3 else ""
+        where = f"{expert}rows {rows.start} to {rows.stop - 1}"
         raise job.tensor.error(f"has NaN or infinite weights, or ones too large for {job.type_name} ({where})")
-    job.write((matrix * math.prod(shape[-2:-1]) + rows.start) * stored_bytes(job.type_name, shape[-1:]), data)
+    first_row = matrix * shape[-2] + rows.start if len(shape) == 3 else rows.start
+    job.write(first_row * stored_bytes(job.type_name, shape[-1:]), data)
     return Done(index, len(rows) * shape[-1], *sums)
 
 

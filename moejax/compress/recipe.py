@@ -146,6 +146,16 @@ def _require_floats(checkpoint: Checkpoint, types: Mapping[WeightName, str], rem
             )
 
 
+def _own_types(checkpoint: Checkpoint) -> dict[WeightName, str]:
+    """Q8_0 stands in for a type that GGUF lacks, or that cannot be encoded again once an adapter is merged."""
+    types = dict(preset_types("Q8_0", checkpoint.config, with_imatrix=False))
+    copyable, encodable = {*GGUF_FORMATS, *FLOAT_TYPES}, {*ENCODED_TYPES, *FLOAT_TYPES} - NEED_IMPORTANCE
+    for name, tensor in checkpoint.tensors.items():
+        if types[name] != "F32" and tensor.type_name in (encodable if name in checkpoint.adapter else copyable):
+            types[name] = tensor.type_name
+    return types
+
+
 def make_recipe(
     checkpoint: Checkpoint,
     wanted: str | Mapping[WeightName, str] | None,
@@ -164,15 +174,9 @@ def make_recipe(
     elif isinstance(wanted, Mapping):
         types = dict(wanted)
     else:
-        plain = preset_types("Q8_0", checkpoint.config, with_imatrix=False)
-        kept = {name: tensor.type_name for name, tensor in checkpoint.tensors.items() if plain[name] != "F32"}
-        merged = {*ENCODED_TYPES, *FLOAT_TYPES} - NEED_IMPORTANCE
-        types = plain | {
-            name: kind
-            for name, kind in kept.items()
-            if kind in (merged if name in checkpoint.adapter else (*GGUF_FORMATS, *FLOAT_TYPES))
-        }
-    types = fitted(checkpoint, types | (pinned := _overridden(checkpoint, overrides or {})))
+        types = _own_types(checkpoint)
+    pinned = _overridden(checkpoint, overrides or {})
+    types = fitted(checkpoint, types | pinned)
     recipe = Recipe(preset, types, _matched_entries(checkpoint, imatrix) if imatrix else {}, list(pinned))
     if refusal:
         _require_floats(checkpoint, types, refusal)

@@ -48,10 +48,10 @@ def _floats(label: str, given: Any) -> Any:
 
 def _after(config: ModelConfig, before: Mapping[str, Named], changes: Mapping[str, Any]) -> dict[str, Named]:
     """Those that stay come first. A weight that is removed takes its adapter along."""
-    for label in (label for label, value in changes.items() if value is None):
+    removed = [label for label, value in changes.items() if value is None]
+    for label in removed:
         require_known("the tensor to remove", label, before)
-    after = {label: t for label, t in before.items() if label not in changes}
-    after = {label: t for label, t in after.items() if changes.get(t.base, t) is not None}
+    after = {label: tensor for label, tensor in before.items() if label not in changes and tensor.base not in removed}
     for label, value in changes.items():
         if isinstance(value, Picked):
             after[label] = before[label]._replace(shape=(len(value.experts), *before[label].shape[1:]))
@@ -62,7 +62,9 @@ def _after(config: ModelConfig, before: Mapping[str, Named], changes: Mapping[st
 
 def _shapes(config: ModelConfig, tensors: Mapping[str, Named]) -> dict[WeightName, tuple[int, ...]]:
     shapes: dict[WeightName, tuple[int, ...]] = {}
-    for label, tensor in ((label, tensor) for label, tensor in tensors.items() if not tensor.factor):
+    for label, tensor in tensors.items():
+        if tensor.factor:
+            continue
         if (other := shapes.setdefault(tensor.weight, tensor.shape)) != tensor.shape:
             raise MoejaxError(
                 f"{label} takes the place of {label_of(config, tensor.weight, other)}; remove that with None"
@@ -71,7 +73,9 @@ def _shapes(config: ModelConfig, tensors: Mapping[str, Named]) -> dict[WeightNam
 
 
 def _require_fitting_adapters(tensors: Mapping[str, Named]) -> None:
-    for label, tensor in ((label, tensor) for label, tensor in tensors.items() if tensor.factor):
+    for label, tensor in tensors.items():
+        if not tensor.factor:
+            continue
         base = tensor.base
         if missing := [each for each in (base, f"{base}.lora_a", f"{base}.lora_b") if each not in tensors]:
             raise MoejaxError(f"{missing[0]} is missing, and {label} needs it")
@@ -135,13 +139,15 @@ class _Placing:
 def _slots(model: Decoder, old: Mapping[WeightName, Any], config: ModelConfig) -> dict[int | None, Any]:
     """A layer keeps its placement while it keeps its number of experts."""
     partition = model.setup.partition
-    return {
-        layer: old[layer, SLOTS]
-        if model.config.experts_in(layer) == config.experts_in(layer)
-        else partition.replicate(expert_slots(None, 1, config.experts_in(layer), partition.splits.devices)[0])
-        for layer in config.sparse_layers
-        if isinstance(partition, MeshPartition)
-    }
+    if not isinstance(partition, MeshPartition):
+        return {}
+
+    def of_layer(layer: int) -> Any:
+        if model.config.experts_in(layer) == config.experts_in(layer):
+            return old[layer, SLOTS]
+        return partition.replicate(expert_slots(None, 1, config.experts_in(layer), partition.splits.devices)[0])
+
+    return {layer: of_layer(layer) for layer in config.sparse_layers}
 
 
 def _routing(model: Decoder, config: ModelConfig, experts_per_token: int | None) -> Routing:
@@ -184,7 +190,8 @@ def replaced(
         weights[tensor.weight] = weight = placed(tensor)
         if f"{tensor.label}.lora_a" in tensors:
             a, b = (placed(tensors[f"{tensor.label}.lora_{factor}"]) for factor in "ab")
-            scale = was.update.scale if isinstance(was := old.get(tensor.weight), AdaptedWeight) else 1.0
+            was = old.get(tensor.weight)
+            scale = was.update.scale if isinstance(was, AdaptedWeight) else 1.0
             weights[tensor.weight] = AdaptedWeight(weight, LowRank(a, b, scale))
     new = Decoder(config, weights, place.partition, model.setup.dtype, routing, model.edits)
     new.stages()  # which fails now, and not later, if an edit's layer has lost its point

@@ -34,10 +34,13 @@ class QuantizeReport:
         kinds = defaultdict(list)
         for tensor in self.tensors:
             kinds[tensor.name.split(".")[-2], tensor.type].append(tensor)
-        lines = [f"{'tensor':<16}{'type':<9}{'count':>6}{'MB':>12}{'bits':>7}" + f"{'error':>9}" * self.written]
+        heading = f"{'tensor':<16}{'type':<9}{'count':>6}{'MB':>12}{'bits':>7}"
+        lines = [f"{heading}{'error':>9}" if self.written else heading]
         for (kind, type_name), tensors in [*sorted(kinds.items()), (("all", ""), self.tensors)]:
             size, weights = sum(t.bytes for t in tensors), sum(t.weights for t in tensors)
-            errors = [t.weights * t.squared_error / t.squared_weights for t in tensors if t.squared_weights]
             line = f"{kind:<16}{type_name:<9}{len(tensors):>6}{size / 1e6:>12,.1f}{8 * size / weights:>7.2f}"
-            lines.append(line + f"{math.sqrt(sum(errors) / weights):>9.4f}" * self.written)
+            if self.written:
+                errors = [t.weights * t.squared_error / t.squared_weights for t in tensors if t.squared_weights]
+                line += f"{math.sqrt(sum(errors) / weights):>9.4f}"
+            lines.append(line)
         return "\n".join(lines)

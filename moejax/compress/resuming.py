@@ -1,4 +1,7 @@
-"""What a long quantization has done so far, kept in a folder beside its output until that is whole."""
+"""What a long quantization has done so far, kept in a folder beside its output until that is whole.
+
+The folder is temporary, and has no format to keep: another release begins again, and removes it.
+"""
 
 import glob
 import shutil
@@ -21,7 +24,7 @@ from moejax.errors import CheckpointError, MoejaxError
 from moejax.model.fingerprint import digest
 from moejax.version import __version__
 
-_FORMAT_VERSION, _KEY_LENGTH = 1, 12
+_KEY_LENGTH = 12
 
 
 class State(NamedTuple):
@@ -74,7 +77,8 @@ def weights_digest(checkpoint: Checkpoint) -> str:
     for tensor in checkpoint.tensors.values():
         for matrix, _, weight in read_in_runs(tensor):
             if isinstance(weight, np.ndarray) and not np.isfinite(weight).all():
-                raise tensor.error("has NaN or infinite weights" + f" (expert {matrix})" * (len(tensor.shape) == 3))
+                where = f" (expert {matrix})" if len(tensor.shape) == 3 else ""
+                raise tensor.error(f"has NaN or infinite weights{where}")
             summary.update((weight if isinstance(weight, np.ndarray) else weight.planes[0]).view(np.uint8).data)
         for name in tensor.extras:
             summary.update(tensor.read_extra(name).tobytes())
@@ -85,7 +89,7 @@ def weights_digest(checkpoint: Checkpoint) -> str:
 def resumable(output: Path, facts: Any) -> Iterator[Progress]:
     """`facts` are all that the file depends on. They name the folder, so one request never spoils another's work."""
     prefix = f"{output.name}.partial-"
-    progress = Progress(output.with_name(prefix + digest([_FORMAT_VERSION, __version__, facts])[:_KEY_LENGTH]))
+    progress = Progress(output.with_name(prefix + digest([__version__, facts])[:_KEY_LENGTH]))
     with locked(progress.folder):
         try:
             yield progress

@@ -73,7 +73,8 @@ def _gradients(walk: Walk) -> Iterator[tuple[int | None, Mapping[str, Any], Any,
     """From the last layer to the first, and then the rest: weights, their gradients, and the number of tokens."""
     chosen = np.unique(np.linspace(0, len(walk.chunks) - 1, _CHUNKS).round().astype(int))
     ids, setup, count = walk.chunks[chosen, :_TOKENS], walk.setup, walk.setup.config.layer_count
-    x, trip, _ = begin(Ends(setup, walk.placed(walk.read(None, "BF16"))), tokens := Tokens(ids))  # type: ignore[arg-type]
+    tokens = Tokens(ids)  # type: ignore[arg-type]
+    x, trip, _ = begin(Ends(setup, walk.placed(walk.read(None, "BF16"))), tokens)
     inputs = []
     with tqdm(
         desc="Measuring", total=4 * count, bar_format="{l_bar}{bar}| {remaining}", leave=False, disable=None
@@ -85,7 +86,8 @@ def _gradients(walk: Walk) -> Iterator[tuple[int | None, Mapping[str, Any], Any,
             bar.update()
         of_head, x = jax.device_get(_from_sampled_labels(setup, walk.placed(walk.read(None, "BF16")), x))
         for layer in reversed(range(count)):
-            gradients, x = _backward(setup, walk.placed(floats := walk.read(layer, "BF16")), inputs.pop(), trip, x)
+            floats = walk.read(layer, "BF16")
+            gradients, x = _backward(setup, walk.placed(floats), inputs.pop(), trip, x)
             yield layer, floats, gradients, ids.size
             del floats, gradients  # before the next are read
             bar.update(3)
@@ -119,7 +121,8 @@ def _costs_of(role: str, weights: Any, gradients: Array, types: Sequence[str], t
     """From a sample of blocks, each drawn in proportion to its stake and really encoded."""
     block = max(FORMATS[name].block_size for name in types)
     stakes, by_column = (np.asarray(each, float) for each in _stakes(weights, gradients, block))
-    if not (total := (running := stakes.cumsum())[-1]) > 0:
+    running = stakes.cumsum()
+    if not (total := running[-1]) > 0:  # a NaN is passed on, for the caller to refuse
         return dict.fromkeys(types, float(total))
     count = _SAMPLED_WEIGHTS // block
     drawn = np.searchsorted(running, (np.arange(count) + 0.5) * total / count)

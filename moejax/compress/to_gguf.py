@@ -55,7 +55,8 @@ class GGUFWriting:
         threads: int | None = None,
         chunk_weights: int = CHUNK_WEIGHTS,
     ) -> None:
-        self.checkpoint, self.recipe, self._sharing = checkpoint.merged(), recipe, (threads, chunk_weights)
+        self.checkpoint, self.recipe = checkpoint.merged(), recipe
+        self._threads, self._chunk_weights = threads, chunk_weights
         self._table, self._labels = _table(self.checkpoint, recipe), gguf_names(checkpoint)
         self._encoders, self._mmproj = checkpoint.encoders.to_keep(), path.with_name(mmproj_name(path.name))
         metadata = gguf_metadata(checkpoint) | typed({**labels, **keys_for_decoder(checkpoint, self._encoders)})
@@ -70,19 +71,17 @@ class GGUFWriting:
         self.sums = np.zeros((len(self._labels), 2))
 
     def report(self, written: bool) -> QuantizeReport:
-        tensors = [
-            TensorReport(label, kind, math.prod(shape), stored_bytes(kind, shape), *sums)
-            for label, sums in zip(self._labels.values(), self.sums.tolist(), strict=True)
-            for kind, shape in [self._table[label]]
-        ]
+        tensors = []
+        for label, sums in zip(self._labels.values(), self.sums.tolist(), strict=True):
+            kind, shape = self._table[label]
+            tensors.append(TensorReport(label, kind, math.prod(shape), stored_bytes(kind, shape), *sums))
         return QuantizeReport(self.output.paths, tensors, self.output.size, written)
 
     @contextmanager
     def opened(self, kept: Path | None = None, done: Iterable[WeightName] = ()) -> Iterator[None]:
         """`done` are in the folder that is `kept` already."""
-        total, initial = (
-            sum(math.prod(self.checkpoint.tensors[n].shape) for n in names) for names in (self._labels, done)
-        )
+        sizes = {name: math.prod(tensor.shape) for name, tensor in self.checkpoint.tensors.items()}
+        total, initial = sum(sizes.values()), sum(sizes[name] for name in done)
         style: Any = {"unit": "weight", "unit_scale": True, "leave": False, "disable": None, "smoothing": 0}
         with (
             self.output.opened(kept) if jax.process_index() == 0 else nullcontext(lambda *_: None) as self._write,
@@ -109,7 +108,7 @@ class GGUFWriting:
                 yield job
                 wait_for_all()  # or over a long search, a fast host would get far enough ahead to time out
 
-        with closing(run_queue(noted(), *self._sharing, searched)) as chunks:  # type: ignore[type-var]
+        with closing(run_queue(noted(), self._threads, self._chunk_weights, searched)) as chunks:  # type: ignore[type-var]
             for done in chunks:
                 self.sums[taken[done.job]] += done.squared_error, done.squared_weights
                 self._bar.update(done.weights)

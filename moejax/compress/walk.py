@@ -30,7 +30,8 @@ INTO_MIXER, OUT_OF_MIXER = ("query", "key", "value", *DELTA_INPUTS), ("output", 
 
 def through_layer(setup: Setup, weights: Weights, x: Hidden, trip: Trip, observer: Observer = NOTHING) -> Passed:
     """A checkpoint has no edits and no routing of its own, so no layer needs its number."""
-    count, number = setup.config.experts_per_token * ("router" in weights), np.int32(0)
+    count = setup.config.experts_per_token if "router" in weights else 0
+    number = np.int32(0)
     stage = Stage(Layer(setup, weights), number, number, Routing(), (), (), count, count, observer, Label(0))  # type: ignore[arg-type]
     return stage.run(x, None, trip)
 
