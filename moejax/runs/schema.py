@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from moejax.api.calibrating import CALIBRATION_TOKENS
-from moejax.compress.budget import parse_size
 from moejax.compress.recipe import preset_named, require_one_request
+from moejax.compress.sizes import parse_size
 from moejax.errors import MoejaxError, require_known
 from moejax.model import ModelConfig
 from moejax.parallel.mesh import axis_sizes
@@ -16,6 +16,7 @@ from moejax.training.settings import Training
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Pairs = list[tuple[int, int]]
+CONFIG_VERSION = 1
 TASK_FILE = (".yaml", ".yml")
 
 
@@ -85,6 +86,10 @@ class Quantize:
         if self.size is not None:
             parse_size("size", self.size)
 
+    @property
+    def texts(self) -> list[str]:
+        return [self.calibration] if isinstance(self.calibration, str) else self.calibration or []
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finetune(Training):
@@ -95,6 +100,10 @@ class Finetune(Training):
 @dataclass(frozen=True, kw_only=True)
 class Merge:
     quantize: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.quantize:
+            preset_named(self.quantize)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,8 +166,9 @@ class Step:
     @property
     def texts(self) -> list[str]:
         """The names in `data` that it reads."""
-        names = self.quantize.calibration if self.quantize else getattr(self.settings, "data", None)
-        return [names] if isinstance(names, str) else names or []
+        if self.quantize:
+            return self.quantize.texts
+        return [self.settings.data] if isinstance(self.settings, OnText | Finetune) else []
 
     @property
     def files(self) -> list[str]:
@@ -172,7 +182,7 @@ class Step:
 class Experiment:
     """One point of a sweep."""
 
-    version: Annotated[int, Field(ge=1, le=1)] = 1
+    version: Annotated[int, Field(ge=1, le=CONFIG_VERSION)] = 1
     model: Model
     mesh: dict[str, int] | None = None
     data: dict[str, str] = field(default_factory=dict)  # by a name that steps use, a file

@@ -67,6 +67,16 @@ def test_run_again_it_does_only_what_is_left(finished, capsys):
     assert {path: path.stat().st_mtime_ns for path in written} == written
 
 
+def test_damaged_statistics_are_named(finished, tmp_path):
+    home, _ = finished
+    out = shutil.copytree(home / "out", tmp_path / "out")
+    shutil.rmtree(out / "6-save-point1")
+    path = out / "0-stats-point0/stats.npz"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(moejax.MoejaxError, match=r"stats\.npz is damaged"):
+        moejax.run(home / "config.yaml", [f"output={out}"])
+
+
 def test_other_results_are_never_overwritten(finished):
     home, _ = finished
     with pytest.raises(moejax.MoejaxError, match=r"differs in steps\.1\.prune\.fraction"):
@@ -79,6 +89,17 @@ def test_other_results_are_never_overwritten(finished):
             moejax.run(home / "config.yaml")
     finally:
         (home / "text.txt").write_text(TEXT)
+
+
+def test_a_saved_source_with_another_adapter_is_another_input(small, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(f"output: {tmp_path / 'out'}\nmodel: {{source: saved}}\nsteps: [route]")
+    small.lora(seed=0).save(tmp_path / "saved")
+    moejax.run(config)
+    shutil.rmtree(tmp_path / "saved")
+    small.lora(seed=1).save(tmp_path / "saved")
+    with pytest.raises(moejax.MoejaxError, match="saved has changed"):
+        moejax.run(config)
 
 
 def test_text_in_the_table_stays_text(tmp_path):

@@ -135,7 +135,6 @@ def _with_own_settings(config: ModelConfig, settings: Settings) -> ModelConfig:
     """Those that llama.cpp has no key for, or ignores in this family."""
     if not (text := settings.get(OWN_SETTINGS, str, "")):
         return config
-    settings.choice(OWN_VERSION, [1])
     merged = {**asdict(config), **parse_json(settings.path, text).values}
     return config_from_table(parse_json(settings.path, json.dumps(merged)))  # which turns tuples into lists
 
@@ -161,6 +160,7 @@ def _heads_are_in_our_order(model: Settings, family: Family) -> bool:
 
 def open_gguf(path: Path) -> Checkpoint:
     settings, stored = read_gguf(path)
+    settings.require_version(1, OWN_VERSION, default=1)
     if (kind := settings.get("general.type", str, "model")) in ("adapter", "imatrix", "mmproj"):
         raise settings.error("general.type", f"is {kind!r}, so this is not a model; pass it with --{kind}")
     family = settings.look_up("general.architecture", {family.gguf_name: family for family in FAMILIES})
