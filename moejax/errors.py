@@ -22,6 +22,10 @@ class ContextError(MoejaxError):
     """A sequence is longer than the model may take."""
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def require_one_of(what: str, value: object, choices: Iterable[str]) -> None:
     choices = list(choices)
     if value not in choices:

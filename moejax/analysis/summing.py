@@ -71,7 +71,7 @@ def _by_modality(of_layers: list[_Sums]) -> list[_Sums]:
 
 
 def _from_totals(config: ModelConfig, totals: _Sums, tokens: int) -> ExpertStats:
-    if np.isfinite(totals.saliency).sum() < sum(map(config.experts_in, config.sparse_layers)):
+    if np.isfinite(totals.saliency).sum() < sum(map(config._experts_in, config.sparse_layers)):
         raise MoejaxError("the experts' outputs are not finite; the model's weights may be damaged")
     together = np.nan_to_num(totals.together).astype(int)
     load = together.diagonal(axis1=1, axis2=2).copy()

@@ -97,7 +97,6 @@ def quantize(
             recipe,
             path,
             labels={"general.file_type": file_type(checkpoint, recipe)} | labels,
-            sources=imatrix._files if isinstance(imatrix, Imatrix) else (),
             split_bytes=split_bytes,
             threads=threads,
         )

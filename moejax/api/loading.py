@@ -61,7 +61,7 @@ def load(
     if context is not None:
         require_integer("for this model, the context", context, 1, checkpoint.config.max_positions)
     if experts_per_token is not None:
-        checkpoint.config.check_experts_per_token(experts_per_token)
+        checkpoint.config._check_experts_per_token(experts_per_token)
     encoders = checkpoint.encoders if mmproj is None else given_mmproj(Path(mmproj).expanduser(), checkpoint)
     updates = checkpoint.adapter
     if adapter is not None:

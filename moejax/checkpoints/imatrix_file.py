@@ -44,7 +44,6 @@ class Imatrix:
     chunks: int
     chunk_size: int
     datasets: tuple[str, ...] = ()
-    _files: tuple[Path, ...] = ()
 
     def __repr__(self) -> str:
         return f"<moejax imatrix: {len(self.entries)} weights, {self.chunks} chunks of {self.chunk_size} tokens>"
@@ -58,7 +57,7 @@ class Imatrix:
                 )
             entries[name] = Entry(own.sums + entry.sums, own.counts + entry.counts) if own else entry
         chunks = self.chunks + round(other.chunks * other.chunk_size / self.chunk_size)
-        return Imatrix(entries, chunks, self.chunk_size, self.datasets + other.datasets, self._files + other._files)
+        return Imatrix(entries, chunks, self.chunk_size, self.datasets + other.datasets)
 
     def rare_experts(self, fewer_than: int = 32) -> dict[tuple[int, int], int]:
         """By (layer, expert), how many tokens it saw."""
@@ -115,7 +114,7 @@ def _read_gguf(path: Path) -> Imatrix:
     pool.require_all_taken()
     sizes = [settings.get(f"imatrix.chunk_{key}", int) for key in ("count", "size")]
     datasets = tuple(settings.get_list("imatrix.datasets", str, []))
-    return Imatrix(entries, max(0, sizes[0]), max(1, sizes[1]), datasets, (path,))
+    return Imatrix(entries, max(0, sizes[0]), max(1, sizes[1]), datasets)
 
 
 def _legacy_values(path: Path) -> dict[str, tuple[int, np.ndarray]]:
@@ -151,4 +150,4 @@ def _read_legacy(path: Path) -> Imatrix:
         rows = values.reshape(experts, -1)
         seen = (rows != calls).any(axis=1)  # it writes importance 1 for the others
         entries[name] = Entry(rows * _LEGACY_CHUNK * seen[:, None], float(calls * _LEGACY_CHUNK) * seen)
-    return Imatrix(entries, max(calls for calls, _ in found.values()), _LEGACY_CHUNK, (path.name,), (path,))
+    return Imatrix(entries, max(calls for calls, _ in found.values()), _LEGACY_CHUNK, (path.name,))

@@ -30,6 +30,7 @@ def quantize(
     source: Model,
     output: Path,
     preset: str | None = None,
+    /,
     *,
     size: str | None = None,
     types: Path | None = None,
@@ -101,6 +102,7 @@ def quantize(
 
 def imatrix(
     model: Model | None = None,
+    /,
     *,
     output: Path,
     text: Path | None = None,
@@ -124,12 +126,11 @@ def imatrix(
 
     if (model is None) != (text is None) or not (model or merge):
         raise MoejaxError("give a model with --text, or files to --merge, or both")
-    require_writable(output, [Path(model or "")])
+    require_writable(output, "imatrix")
     parts = [moejax.Imatrix.load(path) for path in merge or []]
     if model and text:
         read_corpus(text)  # before the model, which takes longer
         lm = loading.load(model)
-        require_writable(output, lm._files)
         parts.append(moejax.imatrix(lm, text, context=loading.context, chunks=chunks))
     result = reduce(operator.add, parts)
     result.save(output)

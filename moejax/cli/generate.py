@@ -44,6 +44,7 @@ def _print_reply(generation: "Generation") -> "Completion":
 
 def generate(
     model: Model | None = None,
+    /,
     *,
     prompt: Text,
     which: Which | None = None,
@@ -80,6 +81,7 @@ def generate(
 
 def chat(
     model: Model,
+    /,
     *,
     system: Text | None = None,
     attachments: Attachments = Attachments(),

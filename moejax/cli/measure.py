@@ -6,11 +6,12 @@ from pathlib import Path
 
 from moejax.cli.job import Hosts
 from moejax.cli.options import Json, Loading, Model, print_json
+from moejax.errors import counted
 
 _PERPLEXITY_CONTEXT = 512
 
 
-def inspect(model: Model, *, as_json: Json = False, hosts: Hosts = Hosts()) -> None:
+def inspect(model: Model, /, *, as_json: Json = False, hosts: Hosts = Hosts()) -> None:
     """Check a checkpoint and show its settings, size and types, without loading its weights."""
     from moejax.checkpoints import open_checkpoint
 
@@ -19,7 +20,7 @@ def inspect(model: Model, *, as_json: Json = False, hosts: Hosts = Hosts()) -> N
         print(json.dumps(summary))
         return
     rows = {
-        "path": f"{summary['path']} ({summary['files']} weight file{'s' if summary['files'] > 1 else ''})",
+        "path": f"{summary['path']} ({counted(summary['files'], 'weight file')})",
         "parameters": f"{summary['parameters']:,}, of which {summary['active_parameters']:,} active",
         "size": f"{summary['bytes'] / 1e9:.2f} GB, {summary['bits_per_weight']:.2f} bits per weight",
         "tokenizer": "present" if summary["has_tokenizer"] else "none",
@@ -32,6 +33,7 @@ def inspect(model: Model, *, as_json: Json = False, hosts: Hosts = Hosts()) -> N
 
 def perplexity(
     model: Model,
+    /,
     *,
     text: Path,
     chunks: int | None = None,
@@ -64,6 +66,7 @@ def perplexity(
 
 def bench(
     model: Model,
+    /,
     *,
     prompt_tokens: int = 512,
     new_tokens: int = 128,

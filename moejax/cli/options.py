@@ -76,7 +76,8 @@ class Loading:
 
         keep_compiled_programs()
         mesh = default_mesh() if self.mesh is None else parse_mesh(self.mesh)
-        return load(model, **given(self) | {"mesh": mesh})
+        keywords: dict[str, Any] = given(self) | {"mesh": mesh}
+        return load(model, **keywords)
 
 
 @Parameter(name="*", group="Reply")

@@ -9,6 +9,7 @@ from moejax.cli.options import Json, Model, parse_mesh
 
 def plan(
     model: Model,
+    /,
     *,
     devices: str,
     mesh: str | None = None,

@@ -8,7 +8,7 @@ from moejax.cli.job import Hosts
 from moejax.cli.options import Json, keep_compiled_programs
 
 
-def run(config: Path, *overrides: str, dry_run: bool = False, as_json: Json = False, hosts: Hosts = Hosts()) -> None:
+def run(config: Path, /, *overrides: str, dry_run: bool = False, as_json: Json = False, hosts: Hosts = Hosts()) -> None:
     """Carry out an experiment that a YAML file describes. Run again, it goes on from where it stopped.
 
     Args:

@@ -12,6 +12,7 @@ from moejax.errors import require_extra
 
 def serve(
     model: Model,
+    /,
     *,
     host: str = "127.0.0.1",
     port: int = 8000,

@@ -19,7 +19,7 @@ Kept = list[Int[np.ndarray, " experts"]]  # by sparse layer
 def kept_experts(config: ModelConfig, removed: Bool[np.ndarray, "layers experts"]) -> Kept:
     kept = []
     for layer, row in zip(config.sparse_layers, removed, strict=True):
-        by_group = ~row[: config.experts_in(layer)].reshape(config.router.groups, -1)
+        by_group = ~row[: config._experts_in(layer)].reshape(config.router.groups, -1)
         if np.ptp(by_group.sum(axis=1)):
             raise MoejaxError(
                 f"this router chooses by groups, so each group of layer {layer} must lose as many experts"

@@ -71,26 +71,22 @@ def _work(index: int, job: Job, matrix: int, rows: range, weight: Weight) -> Don
     return Done(index, len(rows) * shape[-1], *sums)
 
 
-def read_in_runs(
-    tensor: StoredTensor, chunk_weights: int = CHUNK_WEIGHTS, only: int | None = None
-) -> Iterator[tuple[int, range, Any]]:
+def read_in_runs(tensor: StoredTensor, only: int | None = None) -> Iterator[tuple[int, range, Any]]:
     """Each run's matrix, rows and weights."""
     matrices, rows, columns = (1, 1, *tensor.shape)[-3:]
-    step = max(1, chunk_weights // columns)
+    step = max(1, CHUNK_WEIGHTS // columns)
     for matrix in range(matrices) if only is None else [only]:
         for first in range(0, rows, step):
             run = range(first, min(first + step, rows))
             yield matrix, run, tensor.read_rows(matrix, run)
 
 
-def _chunks(jobs: Iterable[Job], chunk_weights: int) -> Iterator[tuple[Any, ...]]:
+def _chunks(jobs: Iterable[Job]) -> Iterator[tuple[Any, ...]]:
     for index, job in enumerate(jobs):
-        yield from ((index, job, *run) for run in read_in_runs(job.tensor, chunk_weights, job.only))
+        yield from ((index, job, *run) for run in read_in_runs(job.tensor, job.only))
 
 
-def run_queue(
-    jobs: Iterable[Job], threads: int | None = None, chunk_weights: int = CHUNK_WEIGHTS, searched: Iterable[str] = ()
-) -> Iterator[Done]:
+def run_queue(jobs: Iterable[Job], threads: int | None = None, searched: Iterable[str] = ()) -> Iterator[Done]:
     """In order, and a job is taken only when it is reached. Closing the iterator stops the work.
 
     The searches for the types in `searched` are compiled side by side at the start, and not each at its first job.
@@ -100,7 +96,7 @@ def run_queue(
     try:
         for name in dict.fromkeys(searched):
             pool.submit(convert, np.zeros((1, 256), np.float32), name)  # type: ignore[arg-type]
-        for chunk in _chunks(jobs, chunk_weights):
+        for chunk in _chunks(jobs):
             waiting.append(pool.submit(_work, *chunk))
             if len(waiting) > 4 * threads:
                 yield waiting.popleft().result()

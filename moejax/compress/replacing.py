@@ -143,9 +143,9 @@ def _slots(model: Decoder, old: Mapping[WeightName, Any], config: ModelConfig) -
         return {}
 
     def of_layer(layer: int) -> Any:
-        if model.config.experts_in(layer) == config.experts_in(layer):
+        if model.config._experts_in(layer) == config._experts_in(layer):
             return old[layer, SLOTS]
-        return partition.replicate(expert_slots(None, 1, config.experts_in(layer), partition.splits.devices)[0])
+        return partition.replicate(expert_slots(None, 1, config._experts_in(layer), partition.splits.devices)[0])
 
     return {layer: of_layer(layer) for layer in config.sparse_layers}
 

@@ -12,13 +12,12 @@ class TensorReport:
     type: str
     weights: int
     bytes: int
-    squared_error: float = 0  # both are weighted by importance
-    squared_weights: float = 0
+    error: float  # the root mean square, relative to the weights' and weighted by importance. 0 in a dry run
 
 
 @dataclass(frozen=True, repr=False)
 class QuantizeReport:
-    """Printing it gives a table by kind of tensor. An error is the root mean square, relative to the weights'."""
+    """Printing it gives a table by kind of tensor."""
 
     files: list[Path]
     tensors: list[TensorReport]
@@ -40,7 +39,6 @@ class QuantizeReport:
             size, weights = sum(t.bytes for t in tensors), sum(t.weights for t in tensors)
             line = f"{kind:<16}{type_name:<9}{len(tensors):>6}{size / 1e6:>12,.1f}{8 * size / weights:>7.2f}"
             if self.written:
-                errors = [t.weights * t.squared_error / t.squared_weights for t in tensors if t.squared_weights]
-                line += f"{math.sqrt(sum(errors) / weights):>9.4f}"
+                line += f"{math.sqrt(sum(t.weights * t.error**2 for t in tensors) / weights):>9.4f}"
             lines.append(line)
         return "\n".join(lines)

@@ -18,7 +18,7 @@ from moejax.checkpoints.gguf.writer import GGUFOutput, require_writable, typed
 from moejax.checkpoints.mmproj.search import mmproj_name
 from moejax.checkpoints.mmproj.writer import write_mmproj
 from moejax.checkpoints.tensors.stored import StoredTensor
-from moejax.compress.queue import CHUNK_WEIGHTS, Job, run_queue
+from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import Recipe, gguf_names
 from moejax.compress.report import QuantizeReport, TensorReport
 from moejax.model.weights import WeightName
@@ -50,31 +50,32 @@ class GGUFWriting:
         path: Path,
         *,
         labels: Mapping[str, Any],
-        sources: Iterable[Path] = (),
         split_bytes: int = 0,
         threads: int | None = None,
-        chunk_weights: int = CHUNK_WEIGHTS,
     ) -> None:
         self.checkpoint, self.recipe = checkpoint.merged(), recipe
-        self._threads, self._chunk_weights = threads, chunk_weights
+        self._threads = threads
         self._table, self._labels = _table(self.checkpoint, recipe), gguf_names(checkpoint)
         self._encoders, self._mmproj = checkpoint.encoders.to_keep(), path.with_name(mmproj_name(path.name))
         metadata = gguf_metadata(checkpoint) | typed({**labels, **keys_for_decoder(checkpoint, self._encoders)})
         self.output = GGUFOutput(path, metadata, self._table, split_bytes)
-        sources = [*sources, *checkpoint.files, *(self._encoders.files if self._encoders else ())]
+        sources = [*checkpoint.files, *(self._encoders.files if self._encoders else ())]
         if not self._encoders and checkpoint.config.rope_sections and self._mmproj.exists():
             warnings.warn(f"{self._mmproj} is not this model's, but will be taken for its encoders", stacklevel=2)
         if self._encoders and self._mmproj.exists() and all(map(self._mmproj.samefile, self._encoders.files)):
             self._encoders = None  # they are in their place already
-        for part in (*self.output.paths, *([self._mmproj] if self._encoders else [])):
-            require_writable(part, sources)
+        for part in self.output.paths:
+            require_writable(part, "model", sources)
+        if self._encoders:
+            require_writable(self._mmproj, "mmproj", sources)
         self.sums = np.zeros((len(self._labels), 2))
 
     def report(self, written: bool) -> QuantizeReport:
         tensors = []
-        for label, sums in zip(self._labels.values(), self.sums.tolist(), strict=True):
+        for label, (squared_error, squared_weights) in zip(self._labels.values(), self.sums.tolist(), strict=True):
             kind, shape = self._table[label]
-            tensors.append(TensorReport(label, kind, math.prod(shape), stored_bytes(kind, shape), *sums))
+            error = math.sqrt(squared_error / squared_weights) if squared_weights else 0.0
+            tensors.append(TensorReport(label, kind, math.prod(shape), stored_bytes(kind, shape), error))
         return QuantizeReport(self.output.paths, tensors, self.output.size, written)
 
     @contextmanager
@@ -108,7 +109,7 @@ class GGUFWriting:
                 yield job
                 wait_for_all()  # or over a long search, a fast host would get far enough ahead to time out
 
-        with closing(run_queue(noted(), self._threads, self._chunk_weights, searched)) as chunks:  # type: ignore[type-var]
+        with closing(run_queue(noted(), self._threads, searched)) as chunks:  # type: ignore[type-var]
             for done in chunks:
                 self.sums[taken[done.job]] += done.squared_error, done.squared_weights
                 self._bar.update(done.weights)

@@ -57,7 +57,7 @@ class MoejaxLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return f"moejax-{digest([self.lm.tokenizer.serialise(), self._thinking])[:16]}"
+        return f"moejax-{digest([self.lm.tokenizer._serialise(), self._thinking])[:16]}"
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         return self.lm.tokenizer.encode(string, add_bos=add_special_tokens is not False)

@@ -148,7 +148,7 @@ class Trace:
         if expert is None:
             values, label = ids[np.arange(len(ids)), weights.argmax(axis=1)], f"First expert in layer {layer}"
         else:
-            require_integer(f"in layer {layer}, the expert", expert, 0, self._config.experts_in(layer) - 1)
+            require_integer(f"in layer {layer}, the expert", expert, 0, self._config._experts_in(layer) - 1)
             values, label = (weights * (ids == expert)).sum(axis=1), f"Weight of expert {expert} in layer {layer}"
         picture = first_frame(vision, piece.values, piece.grid or (0, 0))
         return over_picture(picture, values.reshape(len(picture) // vision.token_side, -1), label)

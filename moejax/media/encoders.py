@@ -74,7 +74,7 @@ class Encoders:
     def token_id(self, marker: str) -> int:
         if marker in self.source.token_ids:
             return self.source.token_ids[marker]
-        if self._tokenizer is None or (found := self._tokenizer().added_id(MARKERS[marker])) is None:
+        if self._tokenizer is None or (found := self._tokenizer()._added_id(MARKERS[marker])) is None:
             raise MoejaxError(f"this checkpoint has no token {MARKERS[marker]}, and its config no {marker}_token_id")
         return found
 

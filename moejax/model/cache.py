@@ -45,7 +45,7 @@ def state_shapes(
 ) -> MixerState:
     """Of one layer, on all devices together."""
     if recurrent and config.delta:
-        return DeltaState.shapes(config.delta_heads, config.delta.taps, batch)
+        return DeltaState.shapes(config._delta_heads, config.delta.taps, batch)
     shape = (batch, splits.cached_heads(config.key_head_count), capacity, config.head_size)
     return KeysAndValues._make([jax.ShapeDtypeStruct(shape, dtype)] * 2)
 

@@ -98,7 +98,7 @@ class Yarn:
                 require_number(f"YaRN's {name}", getattr(self, name), 1e-6, 1e6)
 
     @property
-    def amplitude(self) -> float:
+    def _amplitude(self) -> float:
         return self.attention_factor or 1 + 0.1 * math.log(self.factor)
 
 
@@ -126,22 +126,22 @@ class DeltaNet:
             )
 
     @property
-    def group(self) -> int:
+    def _group(self) -> int:
         """Value heads for each key head."""
         return self.value_head_count // self.key_head_count
 
     @property
-    def key_width(self) -> int:
+    def _key_width(self) -> int:
         return self.key_head_count * self.key_size
 
     @property
-    def value_width(self) -> int:
+    def _value_width(self) -> int:
         return self.value_head_count * self.value_size
 
     @property
-    def channels(self) -> int:
+    def _channels(self) -> int:
         """Of the convolution: all queries, all keys, and all values."""
-        return 2 * self.key_width + self.value_width
+        return 2 * self._key_width + self._value_width
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,19 +188,19 @@ class ModelConfig:
                 require_integer("each of expert_counts", count, 1, self.expert_count)
             if len(self.expert_counts) not in (0, len(self.sparse_layers)):
                 raise MoejaxError(f"expert_counts needs an entry for each of {len(self.sparse_layers)} sparse layers")
-            self.check_experts_per_token(self.experts_per_token)
+            self._check_experts_per_token(self.experts_per_token)
         if len(self.sparse_layers) < self.layer_count:
             require_integer("dense_width", self.dense_width, 1, _MAX_WIDTH)
         if self.head_count % self.key_head_count:
             raise MoejaxError(f"{self.head_count} query heads cannot share {self.key_head_count} key heads equally")
         if self.rotary_size is not None:
             require_integer("rotary_size", self.rotary_size, 2, self.head_size)
-        if self.turned_size % 2:
+        if self._turned_size % 2:
             name = "rotary_size" if self.rotary_size else "head_size"
-            raise MoejaxError(f"{name} must be even for RoPE, not {self.turned_size}")
+            raise MoejaxError(f"{name} must be even for RoPE, not {self._turned_size}")
         require_integer("shared_width", self.shared_width, 0, _MAX_WIDTH)
-        if not isinstance(self.delta, DeltaNet if self.traits.hybrid else type(None)):
-            wanted = "a moejax.DeltaNet" if self.traits.hybrid else "None"
+        if not isinstance(self.delta, DeltaNet if self._traits.hybrid else type(None)):
+            wanted = "a moejax.DeltaNet" if self._traits.hybrid else "None"
             raise MoejaxError(f"in the family {self.family}, delta must be {wanted}, not {self.delta!r:.60}")
         for layer in self.recurrent_layers:
             require_integer("each of the delta rule's layers", layer, 0, self.layer_count - 1)
@@ -219,7 +219,7 @@ class ModelConfig:
         return tuple(layer for layer in layers if layer not in self.dense_layers)
 
     @property
-    def traits(self) -> Family:
+    def _traits(self) -> Family:
         return next(family for family in FAMILIES if family.gguf_name == self.family)
 
     @property
@@ -227,37 +227,39 @@ class ModelConfig:
         return self.delta.layers if self.delta else ()
 
     @property
-    def delta_heads(self) -> Heads:
+    def _delta_heads(self) -> Heads:
         delta = self.delta
         assert delta
-        return Heads(delta.key_head_count, delta.group, delta.key_size, delta.value_size, self.traits.alternates_heads)
+        return Heads(
+            delta.key_head_count, delta._group, delta.key_size, delta.value_size, self._traits.alternates_heads
+        )
 
     @property
-    def attention_gate(self) -> bool:
+    def _attention_gate(self) -> bool:
         """Each head's query is followed by as many gates for its output."""
-        return self.traits.hybrid
+        return self._traits.hybrid
 
     @property
-    def turned_size(self) -> int:
+    def _turned_size(self) -> int:
         return self.rotary_size or self.head_size
 
     @property
-    def score_scale(self) -> float:
+    def _score_scale(self) -> float:
         return self.attention_scale or self.head_size**-0.5
 
-    def experts_in(self, layer: int) -> int:
+    def _experts_in(self, layer: int) -> int:
         if layer not in self.sparse_layers:
             return 0
         return self.expert_counts[self.sparse_layers.index(layer)] if self.expert_counts else self.expert_count
 
     @property
     def experts_by_layer(self) -> tuple[int, ...]:
-        return tuple(map(self.experts_in, range(self.layer_count)))
+        return tuple(map(self._experts_in, range(self.layer_count)))
 
-    def check_experts_per_token(self, count: int, layer: int | None = None) -> None:
+    def _check_experts_per_token(self, count: int, layer: int | None = None) -> None:
         if not self.sparse_layers:
             raise MoejaxError("experts per token cannot be set: this model has no experts")
-        held = min(self.expert_counts, default=self.expert_count) if layer is None else self.experts_in(layer)
-        reachable = self.router.reachable(held)
+        held = min(self.expert_counts, default=self.expert_count) if layer is None else self._experts_in(layer)
+        reachable = self.router._reachable(held)
         experts = f"{reachable} experts" + " in a token's groups" * (reachable < held)
         require_integer(f"with {experts}, experts per token", count, 1, reachable)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import MISSING, asdict, fields
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 import jax
@@ -28,7 +28,8 @@ def _checksum(array: Array) -> Array:
 def unusual_fields(settings: Any) -> dict[str, Any]:
     """Of a dataclass, those not at their defaults: a field that a later release adds then changes no digest."""
     usual = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(settings)}
-    return {name: value for name, value in asdict(settings).items() if getattr(settings, name) != usual[name]}
+    unusual = {name: value for name in usual if (value := getattr(settings, name)) != usual[name]}
+    return {name: unusual_fields(value) if is_dataclass(value) else value for name, value in unusual.items()}
 
 
 def digest(facts: Any) -> str:

@@ -33,7 +33,7 @@ def _delta(old: DeltaNet, shapes: Shapes, sizes: Mapping[tuple[str, int | None],
         sizes.get(("value_head_count", None), old.value_head_count),
         sizes.get(("value_size", None), old.value_size),
     )
-    cues = sizes.get(("channel_count", None), old.channels) - heads * size
+    cues = sizes.get(("channel_count", None), old._channels) - heads * size
     return DeltaNet(
         layers=tuple(layers),
         key_head_count=max(1, cues // (2 * old.key_size)),
@@ -59,7 +59,7 @@ def _implied(config: ModelConfig, shapes: Shapes, label: Naming, experts_per_tok
     return replace(
         config,
         **found,
-        family=family_for(config.traits, bool(counts)).gguf_name,
+        family=family_for(config._traits, bool(counts)).gguf_name,
         delta=config.delta and _delta(config.delta, shapes, sizes),
         shared_width=sizes.get(("shared_width", None), 0),
         layer_count=len(layers),
@@ -77,7 +77,7 @@ def config_following(config: ModelConfig, shapes: Shapes, label: Naming, experts
     """All that shapes cannot say stays as in `config`. Where two disagree, the later one is blamed."""
     implied = _implied(config, shapes, label, experts_per_token)
     if experts_per_token is not None:
-        implied.check_experts_per_token(experts_per_token)
+        implied._check_experts_per_token(experts_per_token)
     needed = weight_shapes(implied)
     for name, shape in needed.items():
         if name not in shapes:

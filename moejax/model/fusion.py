@@ -21,7 +21,7 @@ def _is_plain_qwen3_moe(layer: Layer) -> bool:
     config = layer.setup.config
     return (
         config.router == RouterConfig(scale=config.router.scale)
-        and not (config.attention_gate or config.rotary_size)
+        and not (config._attention_gate or config.rotary_size)
         and {type(module) for _, module in nnx.iter_modules(layer)} == _STOCK_MODULES
         and layer.feed_forward.path == FUSED
     )
@@ -33,10 +33,13 @@ def decode_fused(
     """None if the layer must run as it is written."""
     config, kernels = layer.setup.config, layer.setup.kernels
     on_one_gpu = kernels.backend == "gpu" and type(layer.setup.partition) is Partition
-    decoding = x.shape[1] == 1 and trip.slots is not None  # only the engine's steps have slots, and never a gradient
-    if not (on_one_gpu and decoding and count and _is_plain_qwen3_moe(layer)):
+    if not on_one_gpu or x.shape[1] != 1 or trip.slots is None:  # only the engine has slots, and it takes no gradient
         return None
-    settings = LayerSettings(config.norm_epsilon, config.score_scale, config.residual_scale, config.router.scale, count)
+    if not count or not _is_plain_qwen3_moe(layer):
+        return None
+    settings = LayerSettings(
+        config.norm_epsilon, config._score_scale, config.residual_scale, config.router.scale, count
+    )
     cos, sin = (turn[:, 0] for turn in trip.rotation)
     places = Places(cos, sin, trip.starts, trip.stops, trip.slots, limits.ravel())
     if not kernels.offers(OPERATION, *(operands := (x[:, 0], layer.weights(), state, places, settings))):

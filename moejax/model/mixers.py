@@ -32,13 +32,13 @@ class Attention(nnx.Module):
             heads.reshape(*x.shape[:-1], -1, config.head_size)
             for heads in project(self.setup, x, query=self.query, key=self.key, value=self.value)
         )
-        if config.attention_gate:
+        if config._attention_gate:
             queries, gates = jnp.unstack(queries.reshape(*x.shape[:-1], -1, 2, config.head_size), axis=-2)
         if config.qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = seen("queries", trip.rotation.apply(queries)), seen("keys", trip.rotation.apply(keys))
         queries, keys, values = map(trip.padding_last, (queries, keys, seen("values", values)))
-        heads, state = self.setup.partition.attend(queries, keys, values, state, config.score_scale, trip.places)
+        heads, state = self.setup.partition.attend(queries, keys, values, state, config._score_scale, trip.places)
         heads = seen("heads", trip.as_given(heads) if gates is None else trip.as_given(heads) * jax.nn.sigmoid(gates))
         return project(self.setup, seen("mixer_hidden", lax.collapse(heads, -2)), output=self.output)[0], state
 
@@ -56,7 +56,7 @@ class GatedDeltaNet(nnx.Module):
         return values_of(**self.held) | self.norm.weights()
 
     def _inputs(self, channels: Array, *by_head: Array) -> DeltaInputs:
-        heads = self.setup.config.delta_heads
+        heads = self.setup.config._delta_heads
         if len(by_head) == 1:  # for each key head, its strengths and then its steps
             by_head = tuple(map(heads.joined, jnp.split(heads.parted(by_head[0], heads.count), 2, axis=-1)))
         strengths, steps = by_head
@@ -64,7 +64,7 @@ class GatedDeltaNet(nnx.Module):
         return DeltaInputs(channels, rate * jax.nn.softplus(steps + bias), jax.nn.sigmoid(strengths))
 
     def __call__(self, x: Hidden, state: DeltaState, trip: Trip, seen: Activations) -> tuple[Hidden, DeltaState]:
-        heads, held = self.setup.config.delta_heads, self.held
+        heads, held = self.setup.config._delta_heads, self.held
         inward = {role: held[role] for role in DELTA_INPUTS if role in held}
         channels, gates, *by_head = project(self.setup, x, **inward)
         inputs = jax.tree.map(trip.padding_last, self._inputs(channels, *by_head))

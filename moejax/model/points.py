@@ -20,7 +20,7 @@ def layers_with(config: ModelConfig, point: str) -> tuple[int, ...]:
     if point in (*ROUTING, *IN_EXPERTS):
         return config.sparse_layers
     if point == "shared_out":
-        return config.sparse_layers * bool(config.shared_width)
+        return config.sparse_layers if config.shared_width else ()
     lacking = config.recurrent_layers if point in ("queries", "keys", "values") else ()
     return tuple(layer for layer in range(config.layer_count + (point == "residual")) if layer not in lacking)
 
@@ -29,7 +29,7 @@ def width_of(config: ModelConfig, point: str) -> int:
     """How many numbers a token has there, at most."""
     k, head = config.experts_per_token, config.head_size
     widths = {"queries": config.head_count * head}
-    widths["heads"] = max(widths["queries"], config.delta.value_width if config.delta else 0)
+    widths["heads"] = max(widths["queries"], config.delta._value_width if config.delta else 0)
     widths |= dict.fromkeys(("keys", "values"), config.key_head_count * head)
     widths |= {"router_logits": config.expert_count, "expert_ids": k, "expert_weights": k}
     widths |= {"expert_hidden": k * config.expert_width, "expert_outputs": k * config.hidden_size}

@@ -54,11 +54,11 @@ class Routing:
         given = config.experts_per_token if self.experts_per_token is None else self.experts_per_token
         counts = given if isinstance(given, tuple) else (given,) * len(config.sparse_layers)
         if self.experts_per_token is not None and not config.sparse_layers:
-            config.check_experts_per_token(1)
+            config._check_experts_per_token(1)
         if len(counts) != len(config.sparse_layers):
             raise MoejaxError(f"experts per token has {len(counts)} entries, for {len(config.sparse_layers)} layers")
         for layer, count in zip(config.sparse_layers, counts, strict=True):
-            config.check_experts_per_token(count, layer)
+            config._check_experts_per_token(count, layer)
         return counts
 
     def of_layer(self, index: Int32[Array, ""], experts: int, trip: Trip) -> tuple[Steering | None, Recorded | None]:
@@ -92,7 +92,7 @@ class Routing:
         mask = self.steering.mask if self.steering and not is_traced(self.steering) else None
         for index, (layer, count) in enumerate(zip(config.sparse_layers, self.counts(config), strict=True)):
             masked = 0 if mask is None else mask[index].sum()
-            if (left := config.experts_in(layer) - masked) < count:
+            if (left := config._experts_in(layer) - masked) < count:
                 raise MoejaxError(f"the mask leaves layer {layer} {left} experts, and each token takes {count}")
 
 
@@ -116,7 +116,7 @@ def _place(config: ModelConfig, what: str, pair: Any) -> tuple[int, int]:
     if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
         raise MoejaxError(f"{what} takes (layer, expert) pairs, not {pair!r:.60}")
     index = _sparse_index(config, pair[0])
-    require_integer(f"in layer {pair[0]}, an expert", pair[1], 0, config.experts_in(pair[0]) - 1)
+    require_integer(f"in layer {pair[0]}, an expert", pair[1], 0, config._experts_in(pair[0]) - 1)
     return index, pair[1]
 
 
@@ -172,7 +172,7 @@ def _recording(config: ModelConfig, replay: Any, chosen_count: Any) -> Any:
         )
     for layer, row in () if is_traced(ids) else zip(layers, ids, strict=True):
         for edge in (row.min(), row.max()):
-            require_integer(f"in layer {layer}, a replayed expert", int(edge), NO_EXPERT, config.experts_in(layer) - 1)
+            require_integer(f"in layer {layer}, a replayed expert", int(edge), NO_EXPERT, config._experts_in(layer) - 1)
     if chosen_count is None and ids.shape[-1] > config.experts_per_token:
         raise MoejaxError(
             f"the recording has {ids.shape[-1]} experts for a token, and the model {config.experts_per_token}; "

@@ -84,10 +84,10 @@ def axis_name(axis: str) -> str:
 
 def _sizes(config: ModelConfig) -> dict[str, int]:
     queries, delta = config.head_count * config.head_size, config.delta
-    sizes = vars(config) | {"query_width": queries, "gated_query_width": queries * (1 + config.attention_gate)}
+    sizes = vars(config) | {"query_width": queries, "gated_query_width": queries * (1 + config._attention_gate)}
     sizes |= {"key_width": config.key_head_count * config.head_size, "row_count": 1}
     if delta:
-        sizes |= {"channel_count": delta.channels, "delta_width": delta.value_width, "value_size": delta.value_size}
+        sizes |= {"channel_count": delta._channels, "delta_width": delta._value_width, "value_size": delta.value_size}
         heads = delta.value_head_count
         sizes |= {"value_head_count": heads, "doubled_head_count": 2 * heads, "tap_count": delta.taps}
     return sizes
@@ -96,22 +96,19 @@ def _sizes(config: ModelConfig) -> dict[str, int]:
 def _roles(config: ModelConfig, layer: int | None) -> list[str]:
     if layer is None:
         return [role for role in _ENDS if role != "head" or not config.tied_embeddings]
-    sparse, absent = (
-        bool(config.experts_in(layer)),
-        {*_ENDS, *(_ATTENTION if layer in config.recurrent_layers else _DELTA)},
-    )
-    absent |= {"delta_strength", "delta_step"} if config.traits.joins_projections else {"delta_strength_step"}
+    sparse = layer in config.sparse_layers
+    absent = {*_ENDS, *(_ATTENTION if layer in config.recurrent_layers else _DELTA)}
+    absent |= {"delta_strength", "delta_step"} if config._traits.joins_projections else {"delta_strength_step"}
     present = {"query_norm": config.qk_norm, "key_norm": config.qk_norm, "router": sparse}
-    present |= {"router_bias": sparse and config.router.biased} | dict.fromkeys(
-        _SHARED, sparse and config.shared_width > 0
-    )
+    present["router_bias"] = sparse and config.router.biased
+    present |= dict.fromkeys(_SHARED, sparse and config.shared_width > 0)
     return [role for role in ROLES if role not in absent and present.get(role, True)]
 
 
 def weight_shapes(config: ModelConfig) -> dict[WeightName, tuple[int, ...]]:
     sizes, shapes = _sizes(config), {}
     for layer in (None, *range(config.layer_count)):
-        sizes["expert_count"] = experts = 0 if layer is None else config.experts_in(layer)
+        sizes["expert_count"] = experts = 0 if layer is None else config._experts_in(layer)
         for role in _roles(config, layer):
             shapes[layer, role] = tuple(sizes[axis] for axis in axes_of(role, bool(experts)))
     return shapes

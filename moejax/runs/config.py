@@ -19,6 +19,7 @@ from moejax.runs.yaml_text import LARGEST_CONFIG, Lines, parse_yaml
 from moejax.text.corpus import read_corpus
 
 SAMPLES = ("sample:train", "sample:test")
+RUN_KEYS = ("output", "sweep")  # beside those of an experiment
 _MOST_POINTS = 1024
 _SCHEMA = TypeAdapter(Experiment)
 
@@ -82,7 +83,7 @@ def _validated(origin: Path, table: dict[str, Any], lines: Lines) -> Experiment:
         if parents:
             require_known(f"{place(path)}: in {'.'.join(parents)}, the key", key, known)
         else:
-            require_known(f"{place(path)}: the key", key, [*known, "output", "sweep"])
+            require_known(f"{place(path)}: the key", key, [*known, *RUN_KEYS])
     try:
         return _SCHEMA.validate_python(table)
     except MoejaxError as error:

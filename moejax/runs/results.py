@@ -88,18 +88,18 @@ class RunResults:
     def to_pandas(self) -> Any:
         return data_frame(self.rows)
 
-    def to_csv(self) -> str:
+    def _to_csv(self) -> str:
         text, names = io.StringIO(), self._columns()
         csv.writer(text).writerows(map(_cell, line) for line in [names, *(map(row.get, names) for row in self.rows)])
         return text.getvalue()
 
     @property
-    def plottable(self) -> bool:
+    def _plottable(self) -> bool:
         return bool(self.swept and self._headlines())
 
     def plot(self) -> Any:
         """A matplotlib figure: the main measures against the last swept key, with a line for each value of the rest."""
-        if not self.plottable:
+        if not self._plottable:
             raise MoejaxError("there is nothing to plot: this run has no sweep, or no measures")
         *others, across = self.swept
         names, lines = self._headlines()[:_MOST_PANELS], defaultdict(list)

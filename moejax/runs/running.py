@@ -103,7 +103,7 @@ def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunRes
             if not all(results[name] for name in own):
                 _run_point(models.workbench(point.experiment), home, own, results)
             table = _results(plan, names, results)
-            write_text(home / "results.csv", table.to_csv())
-        if table.plottable:
+            write_text(home / "results.csv", table._to_csv())
+        if table._plottable:
             save_plot(home / "results.png", table.plot)
     return table

@@ -61,7 +61,7 @@ class Route:
 
 @dataclass(frozen=True, kw_only=True)
 class Prune:
-    by: Literal["reap", "frequency", "random"] = "reap"
+    by: Literal["reap", "frequency", "mean_weight", "largest_output", "random"] = "reap"
     fraction: Share | None = None
     experts: Pairs | None = None
     seed: int = 0

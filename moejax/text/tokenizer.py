@@ -28,18 +28,18 @@ class Tokenizer:
         self._encoding = threading.Lock()
         bos, eos = (template.special_tokens.get(key, "") for key in ("bos_token", "eos_token"))
         self.bos_id, self.eos_id = bpe.token_to_id(bos), bpe.token_to_id(eos)
-        ends = [id_ for name in (*_ENDS_OF_TEXT, eos, _END_OF_TURN) if (id_ := self.added_id(name)) is not None]
+        ends = [id_ for name in (*_ENDS_OF_TEXT, eos, _END_OF_TURN) if (id_ := self._added_id(name)) is not None]
         self.end_ids = frozenset(ends)
-        self.end_of_text = ends[:1]  # parts documents
+        self._end_of_text = ends[:1]  # parts documents
 
     @property
     def size(self) -> int:
         return self._bpe.get_vocab_size()
 
-    def added_id(self, token: str) -> int | None:
+    def _added_id(self, token: str) -> int | None:
         return next((id_ for id_, added in self._added.items() if added.content == token), None)
 
-    def serialise(self) -> tuple[str, dict[str, Any]]:
+    def _serialise(self) -> tuple[str, dict[str, Any]]:
         """The text of a tokenizer.json, and as plain data what that leaves out."""
         template = {"chat_template": self._template.source, "special_tokens": dict(self._template.special_tokens)}
         return self._bpe.to_str(), template | {"unused_ids": sorted(self._unused)}

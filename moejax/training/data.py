@@ -65,7 +65,7 @@ def _chat_examples(tokenizer: Tokenizer, chat: Chat) -> Iterator[_Example]:
 
 def _text_ids(tokenizer: Tokenizer, text: str) -> np.ndarray:
     ids = tokenizer.encode(text, parse_special=False)
-    return np.array(ids + tokenizer.end_of_text if text else [], np.int32)
+    return np.array(ids + tokenizer._end_of_text if text else [], np.int32)
 
 
 def _windows(stream: np.ndarray, longest: int) -> Iterator[_Example]:

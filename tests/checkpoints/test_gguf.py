@@ -168,4 +168,4 @@ def test_yarns_own_amplitude_is_not_applied_twice_after_saving(tmp_path):
         writer.add_float32("qwen3moe.rope.scaling.yarn_attn_factor", 1.5)
 
     moejax.load(write_gguf(tmp_path / "model.gguf", LOPSIDED | YARN, edit=with_amplitude)).save(tmp_path / "again.gguf")
-    assert open_checkpoint(tmp_path / "again.gguf").config.yarn.amplitude == pytest.approx(1.5)
+    assert open_checkpoint(tmp_path / "again.gguf").config.yarn._amplitude == pytest.approx(1.5)

@@ -79,7 +79,7 @@ def test_a_stopped_run_resumes_and_writes_the_same_file(small_file, plan, compen
     report = moejax.quantize(small_file, out, types=plan, calibration=TEXT, threads=1)
     assert passed == [0, 1, 2, 2, None]
     assert out.read_bytes() == compensated.read_bytes()
-    assert all(tensor.squared_error > 0 for tensor in report.tensors if tensor.type == "IQ4_NL")
+    assert all(tensor.error > 0 for tensor in report.tensors if tensor.type == "IQ4_NL")
     assert list(out.parent.iterdir()) == [out]
 
 

@@ -56,7 +56,7 @@ def tensors_of(path):
 
 
 def test_each_expert_gets_its_own_importance_and_one_never_visited_gets_1(source, out, imatrix):
-    report = moejax.quantize(source, out, "q4_k_m", imatrix=imatrix, chunk_weights=10**6)
+    report = moejax.quantize(source, out, "q4_k_m", imatrix=imatrix)
     written, values = tensors_of(out)[UP], np.float32(tensor_values(SMALL)[UP.removesuffix(".weight")])
     for expert, importance in enumerate(imatrix.entries[UP].sums):
         want = encode(values[expert], FORMATS["Q4_K"], None if expert == 3 else importance).data
@@ -67,10 +67,11 @@ def test_each_expert_gets_its_own_importance_and_one_never_visited_gets_1(source
     assert [fields[f"general.{key}"].contents() for key in ("license", "file_type")] == ["MIT", 15]
 
 
-def test_threads_and_chunks_change_no_byte(source, out, imatrix):
+def test_threads_and_chunks_change_no_byte(source, out, imatrix, monkeypatch):
     files = set()
     for threads, chunk_weights in [(1, 1 << 21), (2, 30_000), (5, 77_777)]:
-        moejax.quantize(source, out, "Q4_K_M", imatrix=imatrix, threads=threads, chunk_weights=chunk_weights)
+        monkeypatch.setattr(queue, "CHUNK_WEIGHTS", chunk_weights)
+        moejax.quantize(source, out, "Q4_K_M", imatrix=imatrix, threads=threads)
         files.add(out.read_bytes())
     assert len(files) == 1
 
@@ -78,7 +79,8 @@ def test_threads_and_chunks_change_no_byte(source, out, imatrix):
 def test_small_experts_keep_every_thread_busy_and_little_is_read_ahead(source, monkeypatch):
     tensor, together, read = open_checkpoint(source).tensors[0, "up"], threading.Barrier(4, timeout=60), []
     monkeypatch.setattr(type(tensor), "read_rows", lambda *where: read.append(where) or np.ones((1, 256), np.float32))
-    chunks = queue.run_queue([queue.Job(tensor, "F16", None, lambda *_: together.wait())], 4, chunk_weights=256 * 32)
+    monkeypatch.setattr(queue, "CHUNK_WEIGHTS", 256 * 32)
+    chunks = queue.run_queue([queue.Job(tensor, "F16", None, lambda *_: together.wait())], 4)
     ahead = [len(read) - done for done, _ in enumerate(chunks)]
     assert len(ahead) == 5 * 512 // 32
     assert max(ahead) <= 17
@@ -120,7 +122,7 @@ def test_a_tokenizer_comes_through_a_saved_folder(lm, tmp_path, out):
     moejax.quantize(tmp_path / "saved", out, "Q4_K_M")  # the types are the same, so nothing is requantized
     again, chat = moejax.load(out), [{"role": "user", "content": "ab é<think>"}]
     assert again.generate(chat, max_tokens=5, seed=0).text == lm.route(2).generate(chat, max_tokens=5, seed=0).text
-    assert again.tokenizer.serialise() == lm.tokenizer.serialise()
+    assert again.tokenizer._serialise() == lm.tokenizer._serialise()
 
 
 @pytest.mark.parametrize("mesh", [None, pytest.param({"expert": 4}, marks=pytest.mark.slow)])
@@ -142,7 +144,7 @@ def test_saving_copies_each_array_to_the_host_once(rng, tmp_path, out, monkeypat
 
 
 def test_a_split_file_and_packing_while_loading_give_the_same_model(source, out):
-    report = moejax.quantize(source, out, "Q4_K_M", split_bytes=600_000)
+    report = moejax.quantize(source, out, "Q4_K_M", split="600KB")
     assert sorted(out.parent.iterdir()) == report.files
     assert len(report.files) > 2
     want = moejax.load(report.files[0]).logits(IDS)
@@ -236,6 +238,19 @@ def test_only_an_older_output_is_ever_replaced(source, tmp_path):
     with pytest.raises(MoejaxError, match="is the source"):
         moejax.load(path).save(path)
     assert (path.read_bytes(), notes.read_text()) == (source.read_bytes(), "mine")
+
+
+def test_a_gguf_file_replaces_only_one_of_its_own_kind(source, imatrix, tmp_path):
+    lm = moejax.load(source)
+    writers = {"model": lm.save, "imatrix": imatrix.save, "adapter": lm.lora(match="attn_v").save_adapter}
+    for kind, write in writers.items():
+        write(path := tmp_path / f"{kind}.gguf")
+        write(path)
+        kept = path.read_bytes()
+        for other in writers.keys() - {kind}:
+            with pytest.raises(MoejaxError, match=f"is not a GGUF {other} file"):
+                writers[other](path)
+        assert path.read_bytes() == kept
 
 
 @pytest.mark.parametrize(

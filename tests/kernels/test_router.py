@@ -90,7 +90,7 @@ def test_ids_stay_in_range_for_nan(choose):
 )
 def test_impossible_routers(settings, message):
     with pytest.raises(MoejaxError, match=message):
-        RouterConfig(**settings).reachable(10)
+        RouterConfig(**settings)._reachable(10)
 
 
 @pytest.mark.parametrize("winner", [0, 1])

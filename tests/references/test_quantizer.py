@@ -72,9 +72,7 @@ def assert_llama_cpp_runs(path, folder):
 )
 def test_llama_cpp_runs_the_result(tmp_path, preset):
     source = write_gguf(tmp_path / "source.gguf")
-    report = moejax.quantize(
-        source, tmp_path / "out.gguf", preset, imatrix=uniform_imatrix(LOPSIDED), split_bytes=2**21
-    )
+    report = moejax.quantize(source, tmp_path / "out.gguf", preset, imatrix=uniform_imatrix(LOPSIDED), split=2**21)
     assert_llama_cpp_runs(report.files[0], tmp_path)
 
 

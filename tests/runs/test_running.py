@@ -103,7 +103,7 @@ def test_a_saved_source_with_another_adapter_is_another_input(small, tmp_path):
 
 
 def test_text_in_the_table_stays_text(tmp_path):
-    table = RunResults(tmp_path, [], [{"generate.text": "=1+1", "evaluate.kl": -1.0}]).to_csv()
+    table = RunResults(tmp_path, [], [{"generate.text": "=1+1", "evaluate.kl": -1.0}])._to_csv()
     assert table.splitlines()[1] == "'=1+1,-1.0"
 
 

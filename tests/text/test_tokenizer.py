@@ -35,7 +35,7 @@ def test_qwen_added_tokens(qwen):
     assert qwen.encode("<|im_start|><think></think>") == [151644, 151667, 151668]
     assert qwen.encode("<think><|im_end|>", parse_special=False) == [151667, 27, 91, 318, 6213, 91, 29]
     assert qwen.decode([151644, 151667, 151900], skip_special=True) == "<think>"
-    assert (qwen.end_ids, qwen.end_of_text) == ({151643, 151645}, [151643])
+    assert (qwen.end_ids, qwen._end_of_text) == ({151643, 151645}, [151643])
 
 
 def test_a_gguf_does_not_normalise(qwen):

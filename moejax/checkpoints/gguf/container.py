@@ -90,7 +90,7 @@ def _require_readable(tensor: RawTensor) -> None:
         raise tensor.error(f"has shape {tensor.shape}, which {tensor.type_name} blocks do not fill")
 
 
-def _read_part(path: Path) -> tuple[Metadata, list[RawTensor]]:
+def read_part(path: Path) -> tuple[Metadata, list[RawTensor]]:
     with open_file(path) as file:
         start = file.read(64)
         refuse_placeholder(path, start)
@@ -116,7 +116,7 @@ def _read_part(path: Path) -> tuple[Metadata, list[RawTensor]]:
 
 def read_gguf(path: Path) -> tuple[Metadata, list[RawTensor]]:
     """Any part of a split file stands for the whole."""
-    given = _read_part(path)
+    given = read_part(path)
     count = given[0].get("split.count", int, 1)
     if count <= 1:
         return given
@@ -129,7 +129,7 @@ def read_gguf(path: Path) -> tuple[Metadata, list[RawTensor]]:
         part = path.with_name(PART_SUFFIX.sub(f"-{index + 1:05}-of-{count:05}.gguf", path.name))
         if not part.exists():
             raise CheckpointError(f"{part} is missing: it is part {index + 1} of {count}")
-        parts.append(given if part == path else _read_part(part))
+        parts.append(given if part == path else read_part(part))
         if (number := parts[-1][0].get("split.no", int)) != index:
             raise CheckpointError(f"{part} is named as part {index + 1}, but holds part {number + 1}")
     return parts[0][0], [tensor for _, tensors in parts for tensor in tensors]

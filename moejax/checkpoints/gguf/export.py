@@ -36,8 +36,8 @@ def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
         "ssm.state_size": delta.key_size,
         "ssm.group_count": delta.key_head_count,
         "ssm.time_step_rank": delta.value_head_count,
-        "ssm.inner_size": delta.value_width,
-        "rope.dimension_count": config.turned_size,
+        "ssm.inner_size": delta._value_width,
+        "rope.dimension_count": config._turned_size,
         "expert_shared_feed_forward_length": config.shared_width or None,
         "full_attention_interval": interval,
         "attention.recurrent_layers": None if regular else recurrent,
@@ -66,14 +66,14 @@ def _standard_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
         keys["residual_scale"] = float(config.residual_scale)
         keys["attention.scale"] = float(config.attention_scale) if config.attention_scale else None
     if family.multimodal:
-        every_pair = [len(range(axis, config.turned_size // 2, 3)) for axis in range(3)]
+        every_pair = [len(range(axis, config._turned_size // 2, 3)) for axis in range(3)]
         keys["rope.dimension_sections"] = [*(config.rope_sections or every_pair), 0]
     if config.delta:
         keys |= _hybrid_keys(config, config.delta)
     if yarn := config.yarn:
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = "yarn", float(yarn.factor)
         keys["rope.scaling.original_context_length"] = yarn.original_positions
-        keys["rope.scaling.attn_factor"] = yarn.amplitude / replace(yarn, attention_factor=None).amplitude
+        keys["rope.scaling.attn_factor"] = yarn._amplitude / replace(yarn, attention_factor=None)._amplitude
     return {f"{family.gguf_name}.{key}": value for key, value in keys.items()}
 
 

@@ -50,7 +50,7 @@ def _yarn(model: Settings) -> Yarn | None:
         model.get("rope.scaling.yarn_attn_factor", float, None),
     )
     extra = model.get("rope.scaling.attn_factor", float, 1)
-    return yarn if extra == 1 else replace(yarn, attention_factor=extra * yarn.amplitude)
+    return yarn if extra == 1 else replace(yarn, attention_factor=extra * yarn._amplitude)
 
 
 def _layer_count(model: Settings) -> int:

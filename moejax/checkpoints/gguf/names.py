@@ -58,9 +58,9 @@ def tensor_name(layer: int | None, role: str, stacked: bool = False) -> str:
 
 def label_of(config: ModelConfig, name: WeightName, shape: tuple[int, ...]) -> str:
     label = tensor_name(*name, stacked=len(shape) == 3)
-    return label.replace("ffn_norm", "post_attention_norm") if config.traits.hybrid else label
+    return label.replace("ffn_norm", "post_attention_norm") if config._traits.hybrid else label
 
 
 def family_in_gguf(config: ModelConfig) -> Family:
     """A model without experts is dense Qwen3 to llama.cpp, and one with them is not."""
-    return family_for(config.traits, bool(config.expert_count))
+    return family_for(config._traits, bool(config.expert_count))

@@ -58,7 +58,7 @@ def _splitting_name(description: dict[str, Any], family: str) -> str:
 
 def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, Any]:
     """The keys that `tokenizer_from_gguf` reads."""
-    text, settings = tokenizer.serialise()
+    text, settings = tokenizer._serialise()
     bpe, size = json.loads(text), config.vocabulary_size
     entries = {id_: (token, TokenType.NORMAL) for token, id_ in bpe["model"]["vocab"].items()}
     for added in bpe["added_tokens"]:

@@ -60,7 +60,7 @@ def gguf_weights(config: ModelConfig, pool: TensorPool, heads_in_our_order: bool
     for (layer, role), tensor in tensors.items():
         if role == "delta_rate":
             tensors[layer, role] = tensor = Mapped.of(tensor, partial(_decaying, tensor))
-        if (order := interleaved_order(config.traits, role, tensor.shape[0], config.head_size)) is not None:
+        if (order := interleaved_order(config._traits, role, tensor.shape[0], config.head_size)) is not None:
             tensors[layer, role] = Reordered.of(tensor, order)
         elif not heads_in_our_order:
             tensors[layer, role] = head_order(config, role).of_tensor(tensor)

@@ -14,6 +14,7 @@ import numpy as np
 from gguf import GGUFValue, GGUFValueType, WriterState
 
 from moejax.checkpoints.disk import Table, Write, flush, require_space, write_at
+from moejax.checkpoints.gguf.container import read_part
 from moejax.errors import CheckpointError
 from moejax.quant.packed import stored_bytes
 
@@ -30,8 +31,15 @@ def typed(values: Mapping[str, Any]) -> dict[str, GGUFValue]:
     }
 
 
-def require_writable(path: Path, sources: Iterable[Path]) -> None:
-    """Only an older GGUF file is ever replaced, and never one that the new one is made from."""
+def _kind_of(path: Path) -> str:
+    try:
+        return read_part(path)[0].get("general.type", str, "model")
+    except CheckpointError:
+        return "model"  # perhaps of a type that only another program reads
+
+
+def require_writable(path: Path, kind: str, sources: Iterable[Path] = ()) -> None:
+    """Only an older GGUF file of this `general.type` is ever replaced, and never a source of the new one."""
     try:
         if not path.parent.is_dir():
             raise CheckpointError(f"cannot write {path}: there is no folder {path.parent}")
@@ -41,11 +49,12 @@ def require_writable(path: Path, sources: Iterable[Path]) -> None:
             raise CheckpointError(f"{path} is the source, which is never overwritten; choose another name")
         if path.is_file():
             with path.open("rb") as file:
-                if file.read(4) in (b"GGUF", b""):
-                    return
+                start = file.read(4)
+            if not start or (start == b"GGUF" and _kind_of(path) == kind):
+                return
     except OSError as error:
         raise CheckpointError(f"cannot write {path}: {error.strerror}") from error
-    raise CheckpointError(f"{path} exists and is not a GGUF file, so it is not replaced; choose another name")
+    raise CheckpointError(f"{path} exists and is not a GGUF {kind} file, so it is not replaced; choose another name")
 
 
 def _padded(size: int) -> int:
@@ -119,7 +128,7 @@ def write_arrays(
     path: Path, metadata: Mapping[str, GGUFValue], arrays: Mapping[str, Any], sources: Iterable[Path] = ()
 ) -> None:
     """As float32. In a job, only process 0 writes."""
-    require_writable(path, sources)
+    require_writable(path, metadata["general.type"].value, sources)
     if jax.process_index():
         return
     with GGUFOutput(path, metadata, {name: ("F32", array.shape) for name, array in arrays.items()}).opened() as write:

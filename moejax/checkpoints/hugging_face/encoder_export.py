@@ -60,7 +60,7 @@ def _audio_keys(config: AudioConfig) -> dict[str, Any]:
 def encoder_keys(encoders: StoredEncoders, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """Those that stand beside `text_config`."""
     assert encoders.vision
-    named = {marker: tokenizer.added_id(token) for marker, token in MARKERS.items()} if tokenizer else {}
+    named = {marker: tokenizer._added_id(token) for marker, token in MARKERS.items()} if tokenizer else {}
     ids = {f"{marker}_token_id": id_ for marker, id_ in (named | dict(encoders.token_ids)).items() if id_ is not None}
     keys: dict[str, Any] = ids | {"vision_config": _vision_keys(encoders.vision)}
     if encoders.audio:
@@ -72,7 +72,7 @@ def encoder_keys(encoders: StoredEncoders, tokenizer: Tokenizer | None) -> dict[
 
 def token_names(encoders: StoredEncoders, tokenizer: Tokenizer) -> dict[str, Any]:
     """For tokenizer_config.json."""
-    known = {marker: token for marker, token in MARKERS.items() if tokenizer.added_id(token) is not None}
+    known = {marker: token for marker, token in MARKERS.items() if tokenizer._added_id(token) is not None}
     named = {f"{_TOKEN_NAMES.get(marker, marker)}_token": token for marker, token in known.items()}
     return {"extra_special_tokens": named} if encoders.is_omni else {}
 

@@ -122,9 +122,9 @@ def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
     keys["layer_types"] = [
         LINEAR_ATTENTION if layer in delta.layers else FULL_ATTENTION for layer in range(config.layer_count)
     ]
-    share = config.turned_size / config.head_size  # whose product with the head's size will be rounded down
+    share = config._turned_size / config.head_size  # whose product with the head's size will be rounded down
     keys["partial_rotary_factor"] = (
-        share if share * config.head_size >= config.turned_size else math.nextafter(share, 1)
+        share if share * config.head_size >= config._turned_size else math.nextafter(share, 1)
     )
     return keys | ({"shared_expert_intermediate_size": config.shared_width} if config.shared_width else {})
 
@@ -162,7 +162,7 @@ def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
     if family.has_multipliers:
         keys["logits_scaling"], keys["residual_multiplier"] = float(config.logit_divisor), float(config.residual_scale)
         keys["embedding_multiplier"] = float(config.embedding_scale)
-        keys["attention_multiplier"] = float(config.score_scale)
+        keys["attention_multiplier"] = float(config._score_scale)
     return keys | (_expert_keys(config, family) if family.has_experts else {})
 
 

@@ -65,7 +65,7 @@ def tokenizer_from_folder(folder: Path) -> Tokenizer:
 
 def tokenizer_as_files(tokenizer: Tokenizer) -> tuple[str, dict[str, Any]]:
     """The tokenizer.json and the tokenizer_config.json that transformers and `tokenizer_from_folder` read."""
-    text, settings = tokenizer.serialise()
+    text, settings = tokenizer._serialise()
     bpe, unused, template = json.loads(text), set(settings["unused_ids"]), settings["chat_template"]
     vocabulary, added = bpe["model"]["vocab"], {token["content"] for token in bpe["added_tokens"]}
     if unused:  # GGUF pads a vocabulary with made-up tokens, which transformers would print

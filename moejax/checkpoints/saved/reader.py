@@ -112,7 +112,7 @@ def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Sh
 
 
 def _read_tokenizer(path: Path, settings: Settings) -> Tokenizer:
-    """Undoes `Tokenizer.serialise`."""
+    """Undoes `Tokenizer._serialise`."""
     template = ChatTemplate(settings.get("chat_template", str, None), settings.get("special_tokens", dict))
     with blaming(path):
         return Tokenizer(tokenizers.Tokenizer.from_str(read_text(path)), template, settings.get_list("unused_ids", int))

@@ -69,6 +69,6 @@ def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
         if encoders:
             write_mmproj(partial / ENCODERS, encoders)
         if tokenizer:
-            vocabulary, manifest["tokenizer"] = tokenizer.serialise()
+            vocabulary, manifest["tokenizer"] = tokenizer._serialise()
             write_text(partial / TOKENIZER, vocabulary)
         write_json(partial / MANIFEST, manifest)

@@ -51,28 +51,28 @@ class Form(NamedTuple):
 
 
 def _alternating(delta: DeltaNet, size: int) -> Order:
-    return np.arange(delta.value_head_count * size).reshape(-1, delta.group, size).swapaxes(0, 1).ravel()
+    return np.arange(delta.value_head_count * size).reshape(-1, delta._group, size).swapaxes(0, 1).ravel()
 
 
 def head_order(config: ModelConfig, role: str) -> Form:
-    if not (config.delta and config.traits.alternates_heads and role.startswith("delta")) or role == "delta_norm":
+    if not (config.delta and config._traits.alternates_heads and role.startswith("delta")) or role == "delta_norm":
         return Form()
-    order, size, cues = partial(_alternating, config.delta), config.delta.value_size, 2 * config.delta.key_width
+    order, size, cues = partial(_alternating, config.delta), config.delta.value_size, 2 * config.delta._key_width
     if role in ("delta_channels", "delta_filters"):
         return Form(np.append(np.arange(cues), cues + order(size)))
     return Form(columns=order(size)) if role == "delta_output" else Form(order(size if role == "delta_gate" else 1))
 
 
 def from_published(config: ModelConfig, role: str) -> Form:
-    if config.traits.hybrid and role in CENTRED_NORMS:
+    if config._traits.hybrid and role in CENTRED_NORMS:
         return Form(values=(lambda weight: weight + 1, lambda scale: scale - 1))
     return head_order(config, role)._replace(values=(_rate, _log_rate) if role == "delta_rate" else None)
 
 
 def rows_when_joined(delta: DeltaNet, role: str) -> Order:
     """For each key head, that projection has its query, its key, its values and then their gates."""
-    values = delta.group * delta.value_size
-    rows = np.arange(delta.channels + delta.value_width).reshape(delta.key_head_count, -1)
+    values = delta._group * delta.value_size
+    rows = np.arange(delta._channels + delta._value_width).reshape(delta.key_head_count, -1)
     *channels, gates = np.split(rows, np.cumsum([delta.key_size, delta.key_size, values]), axis=1)
     return gates.ravel() if role == "delta_gate" else np.concatenate(channels, axis=None)
 
@@ -86,7 +86,7 @@ class Home(NamedTuple):
 
 
 def home_of(config: ModelConfig, role: str, shape: tuple[int, ...]) -> Home:
-    if config.delta and config.traits.joins_projections and role in JOINED:
-        rows = config.delta.channels + config.delta.value_width
+    if config.delta and config._traits.joins_projections and role in JOINED:
+        rows = config.delta._channels + config.delta._value_width
         return Home("delta_joined", (rows, shape[1]), rows_when_joined(config.delta, role))
     return Home(role, (shape[0], 1, shape[1]) if role == "delta_filters" else shape)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from moejax.errors import counted
 from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, Heads, Kernels, KeysAndValues
 from moejax.kernels.attention import CACHE_BLOCK
 from moejax.kernels.decode_layer import OPERATION, LayerSettings, Places
@@ -77,7 +78,7 @@ class Products:
 
     def __str__(self) -> str:
         matrices = ", ".join(dict.fromkeys(f"{name} {rows} x {columns}" for name, (*_, rows, columns) in self.matrices))
-        return f"{matrices}, for {self.tokens} token{'s' * (self.tokens > 1)}"
+        return f"{matrices}, for {counted(self.tokens, 'token')}"
 
     def _run(self, kernels: Kernels, turn: Array, weights: Any, x: Array, dy: Array, ids: Any, shares: Array) -> Any:
         experts = self.matrices[0].shape[0]
@@ -146,10 +147,7 @@ class Attention:
     tiling: None = None
 
     def __str__(self) -> str:
-        return (
-            f"{self.heads} heads of {self.head}, for {self.tokens} token{'s' * (self.tokens > 1)}"
-            + ", packed" * self.packed
-        )
+        return f"{self.heads} heads of {self.head}, for {counted(self.tokens, 'token')}" + ", packed" * self.packed
 
     def _run(self, kernels: Kernels, _: Array, __: Any, *operands: Any) -> list[Array]:
         firsts = operands[4][:, None] + np.arange(self.tokens, dtype=np.int32) // 7 * 7 if self.packed else None
@@ -179,7 +177,7 @@ class DecodeLayer:
 
     def __str__(self) -> str:
         types = dict.fromkeys(name for _, (name, shape) in self.weights if len(shape) > 1)
-        return f"{', '.join(types)}, for {self.rows} sequence{'s' * (self.rows > 1)}"
+        return f"{', '.join(types)}, for {counted(self.rows, 'sequence')}"
 
     def _run(self, kernels: Kernels, _: Array, weights: Any, x: Array, logits: Array, *state: Any) -> list[Array]:
         places, (after, cache) = state[1], kernels.run(OPERATION, x, weights, *state, self.settings)

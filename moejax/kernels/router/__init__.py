@@ -41,7 +41,7 @@ class RouterConfig:
         require_integer(f"with {self.groups} groups, groups per token", self.groups_per_token, 1, self.groups)
         require_integer("the scores that rank a group", self.group_ranked_by, 1, 4096)
 
-    def reachable(self, expert_count: int) -> int:
+    def _reachable(self, expert_count: int) -> int:
         """How many experts a token chooses among."""
         size, spare = divmod(expert_count, self.groups)
         if spare or (self.groups > 1 and size < self.group_ranked_by):

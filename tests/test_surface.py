@@ -1,0 +1,110 @@
+"""What is public, as `surface.txt` lists it. A later release may add to that list, and may change or remove nothing."""
+
+import inspect
+import re
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import get_args, get_type_hints
+
+import moejax
+from moejax import cli
+from moejax.api.prompts import make_request
+from moejax.checkpoints.imatrix_file import Entry
+from moejax.checkpoints.sources import ALIASES
+from moejax.compress.report import TensorReport
+from moejax.harness import MoejaxLM
+from moejax.inference.generation import Generation
+from moejax.inference.sampling import Sampling
+from moejax.model import Output
+from moejax.model.activations import At
+from moejax.model.points import POINTS
+from moejax.runs.config import RUN_KEYS
+from moejax.runs.results import RunResults
+from moejax.runs.schema import Experiment
+from moejax.server.app import make_app
+from moejax.server.protocol import ChatBody, CompletionBody
+from moejax.server.serving import make_service
+from moejax.training.history import History
+from moejax.training.settings import Training
+
+ROOT = Path(__file__).parents[1]
+MADE_BY_USERS = (moejax.ModelConfig, moejax.RouterConfig, moejax.DeltaNet, moejax.Yarn, moejax.Inputs)
+ONLY_RETURNED = (Generation, Output, At, History, RunResults, TensorReport, Entry)
+OPERATORS = ("__getitem__", "__add__", "__next__")
+
+
+def signature(function):
+    """Without annotations, which may grow wider."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"]))
+
+
+def members(name, thing):
+    kind = thing if inspect.isclass(thing) else type(thing)
+    for member in dict.fromkeys([*inspect.get_annotations(kind), *vars(kind), *vars(thing)]):
+        if member in OPERATORS or not member.startswith("_"):
+            value = getattr(kind, member, None)
+            yield f"{name}.{member}{signature(value) if inspect.isroutine(value) and callable(value) else ''}"
+
+
+def python_names(lm):
+    for name in moejax.__all__:
+        thing = getattr(moejax, name)
+        called = inspect.isfunction(thing) or thing in MADE_BY_USERS
+        yield f"moejax.{name}{signature(thing) if called else ''}"
+        if inspect.isclass(thing):
+            yield from members(name, thing)
+    for kind in ONLY_RETURNED:
+        yield from members(kind.__name__, kind)
+    yield from members("tokenizer", lm.tokenizer)
+    yield from (f"model{signature(lm.model.__call__)}", f"model.embed{signature(lm.model.embed)}")
+    yield f"moejax.harness.MoejaxLM{signature(MoejaxLM)}"
+    for name, holder in [("generate", make_request), ("generate", Sampling), ("finetune", Training)]:
+        for each in inspect.signature(holder).parameters.values():
+            if each.default is not each.empty:
+                yield f"setting of {name}: {each.name}={each.default!r}"
+
+
+def commands():
+    for name in (name for name in cli.app if not name.startswith("-")):
+        arguments = cli.app[name].assemble_argument_collection(default_parameter=cli.app.default_parameter)
+        yield " ".join(["moejax", name, *(spelling for each in arguments if each.show for spelling in each.names)])
+
+
+def config_keys(kind, prefix):
+    if not is_dataclass(kind):
+        for option in get_args(kind):
+            yield from config_keys(option, prefix)
+    elif kind not in MADE_BY_USERS:
+        hints = get_type_hints(kind)
+        yield f"{prefix}: {' '.join([*hints, *RUN_KEYS] if kind is Experiment else hints)}"
+        for key, hint in hints.items():
+            yield from config_keys(hint, f"{prefix}.{key}")
+
+
+def routes(lm):
+    paths = make_app(make_service(lm, 1, 1), lm.tokenizer, "name", None).openapi()["paths"]
+    bodies = {"/v1/completions": CompletionBody.model_fields, "/v1/chat/completions": ChatBody.model_fields}
+    for path, methods in paths.items():
+        yield " ".join([*map(str.upper, methods), path, *bodies.get(path, ())])
+
+
+def words():
+    source = "".join(path.read_text() for path in sorted(ROOT.glob("moejax/**/*.py")))
+    yield "variables: " + " ".join(sorted(set(re.findall(r'"(MOEJAX_\w+)"', source))))
+    yield "points: " + " ".join(POINTS)
+    yield "aliases: " + " ".join(ALIASES)
+
+
+def test_the_surface_is_as_listed(lm):
+    found = [*python_names(lm), *commands(), *config_keys(Experiment, "config"), *routes(lm), *words()]
+    assert found == Path(__file__).with_name("surface.txt").read_text().splitlines()
+
+
+def test_every_public_name_is_in_the_manual():
+    manual = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    listed = Path(__file__).with_name("surface.txt").read_text()
+    listed = re.sub(r"=('[^']*'|[^\s,)]+)|^(setting of|variables:|points:|aliases:|GET|POST)", "", listed, flags=re.M)
+    name = r"(?:--|/)?[A-Za-z][\w/-]*"
+    assert set(re.findall(name, re.sub("|".join(OPERATORS), "", listed))) - set(re.findall(name, code)) == set()
