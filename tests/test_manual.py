@@ -26,7 +26,7 @@ PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 SMALL = LOPSIDED | {"num_hidden_layers": 1, "moe_intermediate_size": 256, "max_position_embeddings": 8192}
 RESULTS = {
     "README": lambda names: names["lm"].generate("a", max_tokens=1).token_ids,
-    "usage": lambda names: names["logits"].shape == names["change"].shape and names["change"].any(),
+    "usage": lambda names: len(names["change"]) == len(names["ids"]) and names["change"].any(),
     "serving": lambda names: len(names["replies"]) == 4 and names["reply"].usage.completion_tokens,
     "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
     "calibration": lambda names: "Q6_K" in {t.tensor_type.name for t in gguf.GGUFReader("out.gguf").tensors},
@@ -37,6 +37,7 @@ RESULTS = {
     "ideas": lambda names: (
         moejax.load("granite", adapter="adapter").trace(names["ids"]).logprobs.sum() > names["trace"].logprobs.sum() + 1
         and names["doubled"].config.expert_count == 20
+        and len(names["logits"]) == len(names["ids"])
     ),
 }
 
@@ -65,8 +66,8 @@ def run_command(words, stack):
         case ["srun" | "gcloud", *rest]:  # these need a cluster, so only moejax's arguments are read
             own = re.sub(r"\\?\$\S+", "0", " ".join(rest).partition("moejax ")[2])
             cli.app.parse_args(own.split(), exit_on_error=False)
-        case _:  # .ci/run does the same
-            assert words[0] in ("pip", "pytest") or words[:3] == ["python3", "-m", "venv"]
+        case _:  # the README's, which .ci/run and `.ci/full install` run
+            assert words[:3] in (["python3", "-m", "venv"], ["pip", "install", "-e"], ["pytest", "-n", "2"])
     return {}
 
 
@@ -106,6 +107,12 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
                 for words in commands(sample):
                     changes |= run_command(words, stack)
     assert RESULTS[page](names)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_samples_that_cannot_run_here_say_so(page):
+    for _, sample in samples(page):
+        assert "untested" in sample.lower() or not re.search(r'^(srun|gcloud) |--tasks |load\("(30|235)b', sample, re.M)
 
 
 @pytest.mark.parametrize("page", PAGES)
