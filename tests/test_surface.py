@@ -42,7 +42,9 @@ def signature(function):
 def members(name, thing):
     kind = thing if inspect.isclass(thing) else type(thing)
     for member in dict.fromkeys([*inspect.get_annotations(kind), *vars(kind), *vars(thing)]):
-        if member in OPERATORS or not member.startswith("_"):
+        if member in OPERATORS:
+            yield f"{name}.{member}"
+        elif not member.startswith("_"):
             value = getattr(kind, member, None)
             yield f"{name}.{member}{signature(value) if inspect.isroutine(value) and callable(value) else ''}"
 

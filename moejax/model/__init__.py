@@ -2,8 +2,9 @@
 
 from moejax.kernels import RouterConfig
 from moejax.model.cache import Cache
-from moejax.model.config import FAMILIES, DeltaNet, ModelConfig, Yarn
+from moejax.model.config import DeltaNet, ModelConfig, Yarn
 from moejax.model.decoder import Decoder, Output
+from moejax.model.families import FAMILIES
 from moejax.model.routing import Routing
 from moejax.model.weights import weight_shapes
 

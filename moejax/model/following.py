@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from moejax.errors import MoejaxError
-from moejax.model.config import DeltaNet, ModelConfig, family_for
+from moejax.model.config import DeltaNet, ModelConfig
+from moejax.model.families import family_for
 from moejax.model.weights import WeightName, axes_of, axis_name, weight_shapes
 
 Shapes = Mapping[WeightName, tuple[int, ...]]

@@ -21,7 +21,8 @@ from moejax.parallel.rules import Part, WeightSpec
 from moejax.parallel.shards import factor_axes, is_replicated_extra, join, resized, shard_on, specs_of, split_along
 from moejax.parallel.watchdog import run_watched, watched
 from moejax.quant import PackedWeight, Weight
-from moejax.quant.packed import as_in_file, dequantize_by_expert, extras_of, in_matrix_order
+from moejax.quant.converting import as_in_file, dequantize_by_expert
+from moejax.quant.packed import extras_of, in_matrix_order
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))

@@ -2,14 +2,14 @@
 
 import re
 import socket
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from moejax.background import in_background
 from moejax.errors import MoejaxError, require_integer
 from moejax.parallel.job_settings import Job
 from moejax.parallel.mesh import compile_alike
@@ -87,16 +87,7 @@ def read_on_first_process(read: Callable[[], bytes]) -> bytes:
     """What `read` gives on process 0, on all of them, however long a person takes over it."""
     if jax.process_count() == 1:
         return read()
-    result: Future[bytes] = Future()
-
-    def fill() -> None:
-        try:
-            result.set_result(read())
-        except Exception as error:
-            result.set_exception(error)
-
-    if leads := jax.process_index() == 0:
-        threading.Thread(target=fill, daemon=True).start()
-    while not true_on_first_process(leads and bool(wait([result], IDLE_SECONDS).done)):
+    reading = in_background(read) if jax.process_index() == 0 else None
+    while not true_on_first_process(bool(reading and wait([reading], IDLE_SECONDS).done)):
         pass
-    return from_first_process(result.result() if leads else b"")
+    return from_first_process(reading.result() if reading else b"")

@@ -27,7 +27,7 @@ from moejax.kernels.memory import require_memory
 from moejax.parallel.rules import Part, Splits, WeightSpec
 from moejax.quant import AnyWeight, Weight
 from moejax.quant.adapted import adapted_rows
-from moejax.quant.packed import as_in_file, dequantize_by_expert
+from moejax.quant.converting import as_in_file, dequantize_by_expert
 
 Weights = Mapping[str, AnyWeight]  # by role
 Slots = Int32[Array | np.ndarray, " experts"] | None

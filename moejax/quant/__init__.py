@@ -2,9 +2,10 @@
 
 from moejax.quant.adapted import AdaptedWeight, AnyWeight, LowRank
 from moejax.quant.blocks import BlockFormat
+from moejax.quant.converting import dequantize, take_rows
 from moejax.quant.formats import FORMATS, GGUF_FORMATS
 from moejax.quant.layouts import CPU_TILES, GPU_TILES, TPU_TILES, TileLayout
-from moejax.quant.packed import PackedWeight, Weight, dequantize, take_rows
+from moejax.quant.packed import PackedWeight, Weight
 
 __all__ = [
     "CPU_TILES",

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float32, Int
 
-from moejax.quant.packed import Weight, take_rows
+from moejax.quant.converting import take_rows
+from moejax.quant.packed import Weight
 
 
 @jax.tree_util.register_dataclass

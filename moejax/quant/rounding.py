@@ -11,9 +11,10 @@ from jaxtyping import ArrayLike, Float, Float32
 
 from moejax.errors import MoejaxError
 from moejax.jax_settings import numpy_rules
+from moejax.quant.converting import dequantize
 from moejax.quant.encode import encode, encode_traced, type_named
 from moejax.quant.formats import FORMATS
-from moejax.quant.packed import FLOAT_TYPES, PackedWeight, dequantize
+from moejax.quant.packed import FLOAT_TYPES, PackedWeight
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Real, UInt8
 
 from moejax.quant.blocks import BlockFormat, Coding, Field, Number
+from moejax.quant.converting import dequantize
 from moejax.quant.formats import FORMATS
-from moejax.quant.packed import FLOAT_TYPES, PackedWeight, Weight, dequantize
+from moejax.quant.packed import FLOAT_TYPES, PackedWeight, Weight
 
 _DISTINCT_BLOCKS = 1 << 10
 _DISTINCT_ROWS = 1 << 12

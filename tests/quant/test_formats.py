@@ -6,9 +6,9 @@ import pytest
 
 from moejax.kernels import Kernels
 from moejax.quant import CPU_TILES, FORMATS, GGUF_FORMATS, GPU_TILES, TPU_TILES, dequantize, take_rows
+from moejax.quant.converting import file_bytes, to_layout
 from moejax.quant.encode import encode
 from moejax.quant.layouts import plane_shapes
-from moejax.quant.packed import file_bytes, to_layout
 from tests.support.weights import (
     KINDS,
     as_weight,

@@ -14,7 +14,7 @@ from moejax.kernels.check.cases import shape_for, tiling_checks, unpacking_check
 from moejax.kernels.check.comparing import Outcome, program_of
 from moejax.kernels.tile_sizes import expert_tiling, neighbours
 from moejax.quant import GPU_TILES, PackedWeight
-from moejax.quant.packed import to_layout
+from moejax.quant.converting import to_layout
 from tests.support.full_size import abstract_model
 from tests.support.rehearsal import Rehearsal
 

@@ -20,7 +20,7 @@ from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Reordered
 from moejax.errors import CheckpointError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
-from moejax.model.config import Family
+from moejax.model.families import Family
 from moejax.model.weights import WeightName
 
 _OF_THE_OLD_FILE = ("split.", "quantize.", "moejax.", "general.alignment", "general.architecture", "general.file_type")

@@ -18,7 +18,8 @@ from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.errors import CheckpointError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
-from moejax.model.config import MAX_LAYERS, Family
+from moejax.model.config import MAX_LAYERS
+from moejax.model.families import Family
 
 _OF_OTHER_MODELS = ("v.", "mtp.")  # Ollama keeps the vision encoder and the draft head in the same file
 

@@ -1,7 +1,7 @@
 """What the weights, the families and our own keys are called in GGUF files."""
 
 from moejax.model import ModelConfig
-from moejax.model.config import Family, family_for
+from moejax.model.families import Family, family_for
 from moejax.model.weights import WeightName
 
 OWN_VERSION, OWN_SETTINGS, OWN_END_IDS = "moejax.format_version", "moejax.settings", "moejax.end_token_ids"

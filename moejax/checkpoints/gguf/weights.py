@@ -14,7 +14,7 @@ from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, Shape, validated_weights
 from moejax.checkpoints.tensors.views import Mapped, Reordered
 from moejax.model import ModelConfig
-from moejax.model.config import Family
+from moejax.model.families import Family
 from moejax.model.weights import WeightName
 from moejax.quant.packed import FLOAT_TYPES
 

@@ -26,7 +26,7 @@ from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.media.config import AS_OMNI, FRAMES_PER_PATCH, AudioConfig, VisionConfig
 from moejax.media.spectrogram import HOP, SAMPLING_RATE, WINDOW
-from moejax.model.config import Family
+from moejax.model.families import Family
 
 NOT_TEXT = re.compile(r"(?:thinker\.)?(?:model\.)?(visual|vision_tower|audio_tower|talker|code2wav)\.")
 _SENSES = {"visual": "vision", "vision_tower": "vision", "audio_tower": "audio"}

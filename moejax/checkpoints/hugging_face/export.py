@@ -23,7 +23,7 @@ from moejax.checkpoints.tensors.published import Order, from_published, home_of
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import MoejaxError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, weight_shapes
-from moejax.model.config import Family
+from moejax.model.families import Family
 from moejax.model.weights import WeightName
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 from moejax.text import Tokenizer

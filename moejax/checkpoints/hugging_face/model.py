@@ -17,7 +17,8 @@ from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.errors import require_integer, require_number
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
-from moejax.model.config import MAX_LAYERS, Family
+from moejax.model.config import MAX_LAYERS
+from moejax.model.families import Family
 
 _DRAFT_HEAD = re.compile(r"(^|\.)mtp\.")  # no logit depends on it
 FULL_ATTENTION, LINEAR_ATTENTION = "full_attention", "linear_attention"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from moejax.model.config import Family
+from moejax.model.families import Family
 
 # The text decoder's prefix and its head's, as published, and as transformers 5 and MLX rename them.
 _PREFIXES = [

@@ -1,13 +1,13 @@
 """No kernel serves a model on an accelerator until it has matched the reference there."""
 
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
 import jax
 
+from moejax.background import in_background
 from moejax.errors import BackendError
 from moejax.kernels.check.comparing import DeviceLost, compare
 from moejax.kernels.check.shrinking import trial_of
@@ -20,17 +20,13 @@ _MOST_SECONDS = 240  # for a trial. Other hosts wait 300, so a hang is remembere
 
 def _outside_the_trace(function: Callable[[], str | None], seconds: float | None = None) -> str | None:
     """A kernel is first met while its caller is traced, where nothing can run. A new thread is inside no trace."""
-    result: Future[str | None] = Future()
     x64 = jax.enable_x64.value
 
-    def fill() -> None:
-        try:
-            with jax.enable_x64(x64):
-                result.set_result(function())
-        except BaseException as error:
-            result.set_exception(error)
+    def with_callers_settings() -> str | None:
+        with jax.enable_x64(x64):
+            return function()
 
-    threading.Thread(target=fill, name="moejax-self-check", daemon=True).start()
+    result = in_background(with_callers_settings)
     if not wait([result], seconds).done:
         raise DeviceLost(f"it did not finish in {seconds} seconds")
     return result.result()

@@ -4,7 +4,7 @@ import jax
 
 from moejax.kernels.dispatch import Target
 from moejax.quant import GPU_TILES, PackedWeight, Weight
-from moejax.quant.packed import to_layout
+from moejax.quant.converting import to_layout
 
 _OLDEST_JAX = (0, 11, 2)
 # The tests compile for each. No other card is tried, since a compiler that lacks an instruction aborts the process.

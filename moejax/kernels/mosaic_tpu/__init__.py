@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from moejax.kernels.dispatch import Target
 from moejax.quant import TPU_TILES, PackedWeight, Weight
-from moejax.quant.packed import on_host, to_layout
+from moejax.quant.converting import on_host, to_layout
 
 _GENERATIONS = {
     "TPU v5 lite": "v5e",

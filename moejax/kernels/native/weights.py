@@ -25,7 +25,7 @@ class _Repacking(ctypes.Structure):
 
 
 def _repack(weight: PackedWeight) -> PackedWeight:
-    """`quant.packed.to_layout`, but with nothing to compile and no temporaries."""
+    """`quant.converting.to_layout`, but with nothing to compile and no temporaries."""
     data = np.ascontiguousarray(weight.planes[0])
     source = file_span(weight.format)
     moves = bit_moves(source, tiled_span(weight.format, CPU_TILES))
