@@ -40,6 +40,11 @@ def require_known(what: str, name: object, names: Iterable[str]) -> None:
         raise MoejaxError(f"{what} {name!r:.80} is unknown; {advice}")
 
 
+def require_kind(what: str, value: object, kind: type, name: str | None = None) -> None:
+    if not isinstance(value, kind):
+        raise MoejaxError(f"{what} must be {name or f'a moejax.{kind.__name__}'}, not {value!r:.60}")
+
+
 def require_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if not find_spec(module):

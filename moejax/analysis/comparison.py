@@ -8,9 +8,9 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 from tqdm.auto import tqdm
 
+from moejax.analysis.matching import Matches
 from moejax.analysis.scoring import Predictions, predict, scored_tokens
 from moejax.display import data_frame, new_figure, whole_ticks
 from moejax.errors import MoejaxError
@@ -79,8 +79,7 @@ class Comparison:
 
 class Reference(NamedTuple):
     predict: Callable[[np.ndarray], Predictions]
-    # By sparse layer, the model's id for each of the reference's experts, or -1. None if they do not correspond.
-    same_experts: Sequence[Int[np.ndarray, " experts"]] | None
+    same_experts: Matches | None  # None if they do not correspond
 
 
 def _translated(ids: np.ndarray, same_experts: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What each expert did over a text, as arrays, a table and plots."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,8 @@ def lowest_in_each_layer(
     """The same number from each, rounded to the nearest. NaN marks an expert that is not there."""
     require_number("the fraction of experts", fraction, 0, 1)
     count = math.floor(fraction * (~np.isnan(scores)).sum(axis=1).min() + 0.5)
+    if fraction and not count:
+        warnings.warn(f"a fraction of {fraction:g} rounds to none of a layer's experts", stacklevel=3)
     chosen = np.sort(np.argsort(scores, kind="stable")[:, :count]).tolist()
     return [(layer, expert) for layer, experts in zip(layers, chosen, strict=True) for expert in experts]
 

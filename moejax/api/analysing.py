@@ -11,6 +11,7 @@ from jaxtyping import ArrayLike, Int
 from tqdm.auto import tqdm
 
 from moejax.analysis.comparison import Comparison, Reference, compare_on
+from moejax.analysis.matching import Matches, matched_by_counts, matched_by_routers
 from moejax.analysis.reference_cache import ReferenceCache
 from moejax.analysis.scoring import predict
 from moejax.analysis.stats import ExpertStats
@@ -18,10 +19,9 @@ from moejax.analysis.summing import measure_experts
 from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
 from moejax.api.prompts import Chat, is_chat
 from moejax.errors import MoejaxError, require_integer
-from moejax.kernels import NO_EXPERT
 from moejax.model.inputs import as_array
 from moejax.text import Tokenizer
-from moejax.text.corpus import read_corpus, split_into_chunks
+from moejax.text.corpus import meant_as_text, read_corpus, split_into_chunks
 
 Text = str | os.PathLike[str] | Sequence[int] | Int[ArrayLike, " tokens"]
 CONTEXT = 512
@@ -31,7 +31,7 @@ def ids_of(text: Text, tokenizer: Callable[[], Tokenizer]) -> tuple[list[int], I
     """What each chunk of it begins with, and its tokens."""
     beginning, ids = [], text
     if isinstance(text, str | os.PathLike):
-        corpus = text if isinstance(text, str) else read_corpus(Path(text))
+        corpus = meant_as_text(text) if isinstance(text, str) else read_corpus(Path(text))
         beginning, ids = tokenizer().encode(""), tokenizer().encode(corpus.removesuffix("\n"), parse_special=False)
     ids = as_array(ids, "the text")
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu") or (ids >= 2**31).any():
@@ -75,13 +75,13 @@ def expert_stats(
     return measure_experts(reader.runner, map(reader.tokens, progress))
 
 
-def _same_experts(lm: LanguageModel, experts: Sequence[int]) -> list[np.ndarray] | None:
-    """`experts` are the reference's counts, by layer. It may be what the model was pruned from."""
-    own = [np.ones(count, bool) for count in lm.config.experts_by_layer]
-    for kept in (own, *lm._prunings):
-        if list(map(len, kept)) == list(experts):
-            return [np.where(row, row.cumsum() - 1, NO_EXPERT) for row in kept if len(row)] or None
-    return None
+def _same_experts(lm: LanguageModel, reference: LanguageModel | None, counts: Sequence[int]) -> Matches | None:
+    """`counts` are of the reference's experts, which is all that a cache knows of them."""
+    if reference and reference.config.sparse_layers == lm.config.sparse_layers:
+        own, theirs = ([*map(np.asarray, each.tensors(r"ffn_gate_inp\.weight$").values())] for each in (lm, reference))
+        if matches := matched_by_routers(own, theirs):
+            return matches
+    return matched_by_counts(lm.config.experts_by_layer, counts, lm._prunings)
 
 
 def _as_reference(
@@ -92,11 +92,11 @@ def _as_reference(
     if cache is not None:
         held = ReferenceCache(Path(cache).expanduser(), reference._runner() if reference else None)
         require_vocabulary(lm, held.vocabulary_size, "reference")
-        return Reference(held.predictions, _same_experts(lm, held.experts))
+        return Reference(held.predictions, _same_experts(lm, reference, held.experts))
     if reference is None:
         return None
     require_vocabulary(lm, reference.config.vocabulary_size, "reference")
-    same = _same_experts(lm, reference.config.experts_by_layer)
+    same = _same_experts(lm, reference, reference.config.experts_by_layer)
     return Reference(partial(predict, reference._runner(), with_routing=bool(same)), same)
 
 

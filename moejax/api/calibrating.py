@@ -54,7 +54,7 @@ def _chunks(checkpoint: Checkpoint, texts: Sequence[Text], most: int) -> Int32[n
             raise MoejaxError(f"{what} is empty")
         if len(outside := ids[(ids < 0) | (ids >= config.vocabulary_size)]):
             raise MoejaxError(f"{what} has token id {outside[0]}, outside the vocabulary of {config.vocabulary_size:,}")
-        if isinstance(text, str) and os.path.isfile(text):
+        if isinstance(text, str) and os.path.isfile(text):  # elsewhere a warning, but this would waste hours
             raise MoejaxError(f"a str is the calibration text itself; for the file, pass Path({text!r})")
     context = min(CONTEXT, config.max_positions)
     ids = equal_shares([ids for _, ids in tokenized], most, context)

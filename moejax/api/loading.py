@@ -17,7 +17,7 @@ from moejax.checkpoints.mmproj.search import given_mmproj
 from moejax.checkpoints.peft.reader import is_peft, read_peft
 from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.compress.on_load import outline_after_packing, read_weight
-from moejax.errors import MoejaxError, require_integer
+from moejax.errors import MoejaxError, require_integer, require_kind
 from moejax.kernels.dispatch import FUSED_MAX_WIDTH
 from moejax.media.encoders import Encoders
 from moejax.model import ModelConfig
@@ -74,7 +74,7 @@ def load(
     load_tokenizer = cache(checkpoint.load_tokenizer) if checkpoint.load_tokenizer else None
     lm = LanguageModel(
         with_adapter(model, updates),
-        context=context,
+        context=context and int(context),
         _load_tokenizer=load_tokenizer,
         _end_ids=checkpoint.end_ids,
         _metadata=checkpoint.metadata,
@@ -108,6 +108,7 @@ def init(
     Args:
         tokenizer: another model's; a checkpoint to take it from; or "bytes", with 259 tokens.
     """
+    require_kind("the config", config, ModelConfig)
     chosen = None if tokenizer is None else _tokenizer(tokenizer)
     if chosen and chosen.size > config.vocabulary_size:
         raise MoejaxError(

@@ -1,5 +1,6 @@
 """From a prompt and settings, as users give them, to a request that the engine can trust."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -76,8 +77,13 @@ class Reader:
         """Ids that were given as such are left as they are."""
         if isinstance(prompt, str):
             return self._encode(prompt, add_bos=True), None
-        if isinstance(prompt, list | tuple) and prompt and is_chat(prompt[0]):
+        if (listed := isinstance(prompt, list | tuple) and prompt) and is_chat(prompt[0]):
             raise MoejaxError("this takes one chat at a time; `generate_batch` and `expert_stats` take several")
+        if isinstance(prompt, Mapping | os.PathLike) or (listed and isinstance(prompt[0], str)):
+            raise MoejaxError(
+                f"a prompt is a str, a list of token ids or a list of messages, not {prompt!r:.60}; "
+                "`generate_batch` takes a list of those"
+            )
         if not is_chat(prompt):
             return prompt, None
         inputs = prompt if isinstance(prompt, Inputs) else self.inputs(prompt, **chat)
@@ -103,7 +109,7 @@ def make_request(
     settings, strings = Sampling(**sampling), stop_strings(stop)
     require_integer("max_tokens", max_tokens, 0, 2**31 - 1)
     if experts_per_token is not None:
-        require_integer("experts per token", experts_per_token, 1, 2**31 - 1)
+        runner.model.config._check_experts_per_token(experts_per_token)
         runner.model.routing.changed(runner.model.config, experts_per_token, None)
     if strings:
         reader.tokenizer()  # stop strings need one
@@ -111,9 +117,9 @@ def make_request(
         raise MoejaxError(f"these inputs are prepared already; give {min(chat)} to `prepare`")
     ids, media = reader.tokens(prompt, **chat)
     checked = runner.check_ids(ids, "the prompt", spare=1).tolist()
-    max_tokens = min(max_tokens, runner.limit - len(checked))
+    max_tokens = min(int(max_tokens), runner.limit - len(checked))
     if points := () if record is None else points_to_record(runner.model.config, record):
         if not max_tokens:
             raise MoejaxError("with max_tokens=0 nothing runs, so nothing can be recorded; use `trace`")
         require_room_for_trace(runner, len(checked) + max_tokens, points)
-    return Request(checked, max_tokens, settings, strings, experts_per_token or 0, record=points, media=media)
+    return Request(checked, max_tokens, settings, strings, int(experts_per_token or 0), record=points, media=media)

@@ -9,7 +9,7 @@ from typing import Any
 import optax
 
 from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
-from moejax.errors import MoejaxError, require_known
+from moejax.errors import MoejaxError, require_kind, require_known
 from moejax.parallel.mesh import DATA
 from moejax.training.data import Dataset
 from moejax.training.loop import train
@@ -44,6 +44,8 @@ def finetune(
         require_vocabulary(lm, teacher.config.vocabulary_size, "teacher")
         if teacher.model.setup.partition.replicated != lm.model.setup.partition.replicated:
             raise MoejaxError("the teacher must be on the same devices as the student, and on the same mesh")
+    if optimizer is not None:
+        require_kind("the optimizer", optimizer, optax.GradientTransformation, "one of optax's, as optax.adam(1e-3) is")
     for name in settings:
         require_known("the setting", name, [field.name for field in fields(Training)])
     training = Training(**settings)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 
 from moejax import MoejaxError, __version__
 from moejax.cli import check, compress, generate, measure, plan, run, serve
@@ -37,7 +37,12 @@ for command in (
 
 def _run(arguments: Sequence[str] | None) -> None:
     """Every command declares `hosts`, and it is acted on here."""
-    command, given, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+    try:
+        command, given, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+    except MissingArgumentError as error:
+        if error.argument and error.keyword is None:  # its own words suggest that the flag was given
+            error.msg = f"{error.argument.name} is missing"
+        raise
     takes_hosts = "hosts" in given.signature.parameters  # --help and --version do not
     with given.arguments.get("hosts", Hosts()).joined() if takes_hosts else nullcontext():
         command(*given.args, **given.kwargs)

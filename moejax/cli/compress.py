@@ -30,7 +30,6 @@ def quantize(
     source: Model,
     output: Path,
     preset: str | None = None,
-    /,
     *,
     size: str | None = None,
     types: Path | None = None,

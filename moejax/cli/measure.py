@@ -8,8 +8,6 @@ from moejax.cli.job import Hosts
 from moejax.cli.options import Json, Loading, Model, print_json
 from moejax.errors import counted
 
-_PERPLEXITY_CONTEXT = 512
-
 
 def inspect(model: Model, /, *, as_json: Json = False, hosts: Hosts = Hosts()) -> None:
     """Check a checkpoint and show its settings, size and types, without loading its weights."""
@@ -50,14 +48,13 @@ def perplexity(
         reference: A second model, run as it is stored, to measure KL divergence and top-1 agreement from.
     """
     from moejax import compare
+    from moejax.api.analysing import CONTEXT
     from moejax.text.corpus import read_corpus
 
     corpus = read_corpus(text)
-    loading = replace(loading, context=_PERPLEXITY_CONTEXT if loading.context is None else loading.context)
     lm, as_stored = loading.load(model), replace(loading, quantize=None, experts_per_token=None, adapter=None)
-    result = compare(
-        lm, as_stored.load(reference) if reference else None, corpus, context=loading.context, chunks=chunks
-    )
+    context = loading.context or min(CONTEXT, lm.config.max_positions)
+    result = compare(lm, as_stored.load(reference) if reference else None, corpus, context=context, chunks=chunks)
     if as_json:
         print_json(asdict(result), lm)
     else:

@@ -59,7 +59,10 @@ def _pruned_routing(routing: Routing, kept: Kept) -> Routing:
             return table
         return np.stack([np.pad(row[own], (0, width - len(own))) for row, own in zip(table, kept, strict=True)])
 
-    return replace(routing, steering=jax.tree.map(cut, routing.steering))
+    steering = jax.tree.map(cut, routing.steering)
+    if steering and (steering.top_p == 1).all() and not any(map(np.any, (steering.bias, steering.mask, steering.zero))):
+        steering = None  # it named only experts that are gone, and the model can be saved
+    return replace(routing, steering=steering)
 
 
 def descent(config: ModelConfig, earlier: tuple[list[np.ndarray], ...], kept: Kept) -> tuple[list[np.ndarray], ...]:

@@ -4,6 +4,7 @@ The folder is temporary, and has no format to keep: another release begins again
 """
 
 import glob
+import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
-import xxhash
 from jaxtyping import Float, Float32
 
 from moejax.checkpoints import Checkpoint
@@ -73,7 +73,7 @@ class Progress:
 
 def weights_digest(checkpoint: Checkpoint) -> str:
     """Reads every weight, so this is also where a damaged one is found, in minutes and not hours."""
-    summary = xxhash.xxh3_128()
+    summary = hashlib.sha256()
     for tensor in checkpoint.tensors.values():
         for matrix, _, weight in read_in_runs(tensor):
             if isinstance(weight, np.ndarray) and not np.isfinite(weight).all():

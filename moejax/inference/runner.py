@@ -29,7 +29,7 @@ def largest_chunk(platform: str) -> int:
 
 
 def bucket(size: int, smallest: int) -> int:
-    return max(smallest, 1 << (size - 1).bit_length())
+    return max(smallest, 1 << int(size - 1).bit_length())
 
 
 class Runner:

@@ -15,6 +15,7 @@ from moejax.errors import require_integer, require_number
 from moejax.inference.shortlists import Shortlist, all_sorted, best_by_ranking, best_by_top_k, log_total_by_groups
 from moejax.jax_settings import numpy_rules
 from moejax.parallel import Partition
+from moejax.plain import make_plain
 
 _IN_PROMPT = 0.5  # added to the count of each token that is in the prompt
 NOT_FINITE = -1  # the token that stands for logits gone wrong
@@ -34,6 +35,7 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        make_plain(self)
         require_number("temperature", self.temperature, 0, 1e6)
         require_integer("top_k", self.top_k, 0, 2**31 - 1)
         require_number("top_p", self.top_p, 0, 1)

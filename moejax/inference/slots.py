@@ -59,7 +59,7 @@ def _restored(given: tuple[States, Array], layers: States) -> States:
 
 
 def doublings(most: int) -> list[int]:
-    return [*(1 << power for power in range((most - 1).bit_length())), most]
+    return [*(1 << power for power in range(int(most - 1).bit_length())), most]
 
 
 class Slots:

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from moejax.errors import MoejaxError, require_integer, require_number, require_one_of
+from moejax.errors import MoejaxError, require_integer, require_kind, require_number, require_one_of
 from moejax.kernels import Heads, RouterConfig
 from moejax.model.families import FAMILIES, Family
+from moejax.plain import make_plain
 
 # Far above any real model, and low enough that a damaged file is refused before anything is built.
 MAX_LAYERS = 1024
@@ -33,6 +34,7 @@ class Yarn:
     attention_factor: float | None = None  # 1 + 0.1 ln(factor) if not given
 
     def __post_init__(self) -> None:
+        make_plain(self)
         require_number("YaRN's factor", self.factor, 1, 1e6)
         require_integer("YaRN's original length", self.original_positions, 1, _LIMITS["max_positions"])
         for name in ("beta_fast", "beta_slow", "attention_factor"):
@@ -56,9 +58,10 @@ class DeltaNet:
     taps: int = 4  # of the convolution
 
     def __post_init__(self) -> None:
+        make_plain(self)
         for layer in self.layers:
             require_integer("each of the delta rule's layers", layer, 0, MAX_LAYERS - 1)
-        object.__setattr__(self, "layers", tuple(sorted(set(map(int, self.layers)))))
+        object.__setattr__(self, "layers", tuple(sorted(set(self.layers))))
         for name in ("key_head_count", "value_head_count", "key_size", "value_size"):
             require_integer(f"the delta rule's {name}", getattr(self, name), 1, _LIMITS["head_size"])
         require_integer("the convolution's taps", self.taps, 2, _MAX_TAPS)
@@ -118,6 +121,10 @@ class ModelConfig:
     logit_divisor: float = 1.0
 
     def __post_init__(self) -> None:
+        make_plain(self)
+        require_kind("router", self.router, RouterConfig)
+        if self.yarn is not None:
+            require_kind("yarn", self.yarn, Yarn)
         for name, limit in _LIMITS.items():
             require_integer(name, getattr(self, name), 1, limit)
         require_one_of("family", self.family, {family.gguf_name: None for family in FAMILIES})

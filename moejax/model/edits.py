@@ -1,6 +1,8 @@
 """A user's function at a point of some layers, as data that enters the compiled step."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -31,6 +33,7 @@ class Edit:
         named = checked_layers(config, point, layers)
         if not callable(function):
             raise MoejaxError(f"an edit of {point!r} takes a function, not {function!r:.60}")
+        _require_parameters(point, function, ("x", "at") if state is None else ("x", "at", "state"))
         leaves, structure = jax.tree.flatten(function)
         if not leaves or leaves[0] is function:
             # A new identity, or JAX would reuse a trace that saw other values of the function's globals.
@@ -40,6 +43,15 @@ class Edit:
 
     def states_for(self, sequences: int) -> Any:
         return jax.tree.map(lambda first: jnp.broadcast_to(first, (sequences, *first.shape)), self.first_state)
+
+
+def _require_parameters(point: str, function: Callable[..., Any], names: tuple[str, ...]) -> None:
+    """Or the mistake would show only when the view first runs."""
+    with suppress(ValueError):  # it has no signature
+        try:
+            inspect.signature(function).bind(*names)
+        except TypeError as error:
+            raise MoejaxError(f"an edit of {point!r} is called as fn({', '.join(names)}): {error}") from None
 
 
 def _copy(leaf: Any) -> Array:

@@ -21,6 +21,7 @@ from moejax.quant.search import EFFORTS
 from moejax.quant.search.fitting import fit_groups, units_for
 from moejax.quant.search.grids import Weights, grid_of
 from moejax.quant.search.steps import KEEPING, kept
+from moejax.quant.triangular import unit_lower_inverse
 
 COMPENSATED_TYPES = frozenset(EFFORTS)  # Q8_0 errs no more than the rounding of the activations that it meets
 # Columns. The steps of a span stay together, since they may share a block. With a fixed tile of rows, one program
@@ -52,7 +53,8 @@ def feedback_for(covariance: Float32[Array, "columns columns"]) -> Feedback:
     covariance = covariance.reshape(count, _STEP, count, _STEP)[steps][:, :, steps].reshape(size, size)
     upper = lax.linalg.cholesky(covariance, symmetrize_input=False).T.reshape(count, _STEP, size)
     own = upper.reshape(count, _STEP, count, _STEP)[jnp.arange(count), :, jnp.arange(count)]
-    inverse = lax.linalg.triangular_solve(own, jnp.broadcast_to(jnp.eye(_STEP, dtype=own.dtype), own.shape))
+    diagonal = jnp.diagonal(own, axis1=1, axis2=2)[..., None]
+    inverse = (unit_lower_inverse((own / diagonal).mT) / diagonal).mT
     carry = _dot(inverse, upper).reshape(spans, _SPAN, spans, _SPAN).swapaxes(1, 2)
     importance, variance = (each.reshape(spans, _SPAN) for each in (jnp.square(own).sum(axis=1), jnp.diag(covariance)))
     return Feedback(steps.reshape(order.shape), carry, importance, variance)

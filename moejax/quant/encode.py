@@ -25,7 +25,7 @@ ON_CPU, ON_ACCELERATOR = (48 * 256, 171), (1 << 21, 1)
 
 
 def type_named(name: str) -> str:
-    require_one_of("the type", str(name).upper(), [*ENCODED_TYPES, *FLOAT_TYPES])
+    require_one_of("the type", f"{name!s:.40}".upper(), [*ENCODED_TYPES, *FLOAT_TYPES])
     return name.upper()
 
 

@@ -34,7 +34,7 @@ _rounded.defjvp(lambda type_name, values, changes: (_rounded(values[0], type_nam
 
 def rounded(array: Float[ArrayLike, "*rows columns"], type: str) -> Float32[Array, "*rows columns"]:
     """Encoded as a type such as "Q4_K" along the last axis, and decoded again. Its gradient is the identity."""
-    values, type_name = jnp.asarray(array, jnp.float32), type_named(type)
+    type_name, values = type_named(type), jnp.asarray(array, jnp.float32)
     block = FORMATS[type_name].block_size if type_name in FORMATS else 1
     if not values.ndim or not values.size or values.shape[-1] % block:
         raise MoejaxError(f"{type_name} takes rows of whole blocks of {block}, and the array has shape {values.shape}")

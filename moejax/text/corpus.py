@@ -1,5 +1,7 @@
 """Long texts: reading them, and cutting them into chunks."""
 
+import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,7 @@ from jaxtyping import Int
 from moejax.errors import MoejaxError, require_integer
 
 LARGEST_TEXT = 32 << 20  # tokenizing takes about 150 times a text's size in memory
+_LONGEST_PATH = 4096
 
 
 @contextmanager
@@ -31,6 +34,13 @@ def read_corpus(path: Path, most: int = LARGEST_TEXT) -> str:
         raise MoejaxError(f"{path} is over the limit of {most:,} characters")
     if "\0" in text:
         raise MoejaxError(f"{path} is not UTF-8 text, since it holds NUL bytes; save it as UTF-8")
+    return text
+
+
+def meant_as_text(text: str) -> str:
+    """It is taken as text in any case, since a text may well be a word that is also a file's name."""
+    if len(text) <= _LONGEST_PATH and "\0" not in text and os.path.isfile(os.path.expanduser(text)):
+        warnings.warn(f"a str is the text itself; for the file, pass Path({text!r})", stacklevel=2)
     return text
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from moejax.errors import MoejaxError
+from moejax.errors import MoejaxError, require_kind
 from moejax.text.template import ChatTemplate, Message
 
 # Checkpoints often name only one of the tokens that end a reply.
@@ -46,6 +46,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = True) -> list[int]:
         """A beginning token is added only if the checkpoint asks for one, as Qwen3 and Granite do not."""
+        require_kind("the text", text, str, "a str")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -63,8 +64,13 @@ class Tokenizer:
         piece = "" if token_id in self._unused else self._bpe.id_to_token(token_id) or ""
         return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in piece)
 
-    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
-        return b"".join(self.token_bytes(int(id_), skip_special=skip_special) for id_ in ids).decode(errors="replace")
+    def decode(self, ids: Iterable[int] | int, *, skip_special: bool = False) -> str:
+        given: Any = ids.tolist() if hasattr(ids, "tolist") else ids
+        listed = list(given) if isinstance(given, Iterable) else [given]
+        if not all(hasattr(id_, "__index__") for id_ in listed):
+            raise MoejaxError(f"decode takes one sequence of token ids, not {ids!r:.60}")
+        pieces = (self.token_bytes(int(id_), skip_special=skip_special) for id_ in listed)
+        return b"".join(pieces).decode(errors="replace")
 
     def apply_chat_template(
         self,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moejax.errors import MoejaxError
-from moejax.text.corpus import LARGEST_TEXT, open_text, read_corpus
+from moejax.text.corpus import LARGEST_TEXT, meant_as_text, open_text, read_corpus
 from moejax.text.placeholders import media_parts
 
 _MOST_RECORDS = 1 << 24
@@ -75,7 +75,9 @@ def _json_lines(path: Path) -> Iterator[Record]:
 
 
 def _of_item(place: str, item: Any) -> Iterator[Record]:
-    if not isinstance(item, os.PathLike):
+    if isinstance(item, str):
+        yield Record(place, meant_as_text(item))
+    elif not isinstance(item, os.PathLike):
         yield _record(place, item)
     elif (path := Path(item)).suffix.lower() in (".jsonl", ".ndjson", ".json"):
         yield from _json_lines(path)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from moejax.errors import MoejaxError, require_integer, require_number, require_one_of
+from moejax.plain import make_plain
 
 MAX_RANK = 1024
 LORA_TARGETS = ("attention", "experts", "dense")
@@ -30,6 +31,7 @@ class Training:
     checkpoint_every: int = 50
 
     def __post_init__(self) -> None:
+        make_plain(self)
         for name, low in [("steps", 1), ("warmup_steps", 0), ("checkpoint_every", 1), ("seed", 0)]:
             require_integer(name, getattr(self, name), low, 2**31 - 1)
         require_integer("lora_rank", self.lora_rank or 0, 0, MAX_RANK)

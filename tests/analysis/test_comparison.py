@@ -90,3 +90,15 @@ def test_a_cache_stands_in_for_its_reference_and_for_no_other(exact_lm, tmp_path
     damaged.write_bytes(damaged.read_bytes()[:-9])
     with pytest.raises(moejax.MoejaxError, match=f"{damaged.name} is damaged"):
         moejax.compare(view, None, IDS, **options)
+
+
+def test_two_prunings_are_compared_as_their_masks_are_even_through_a_file(small_file, tmp_path):
+    lm = moejax.load(small_file, backend="reference")
+    first, last = ([(0, expert)] for expert in (0, lm.config.expert_count - 1))
+    lm.prune(last).save(tmp_path / "other")
+    other = moejax.load(tmp_path / "other", backend="reference")
+    want = moejax.compare(lm.route(mask=first), lm.route(mask=last), IDS)
+    assert 0.1 < want.routing_changes < 0.9
+    assert moejax.compare(lm.prune(first), other, IDS).routing_changes == want.routing_changes
+    want = moejax.compare(lm.route(mask=last), lm, IDS)
+    assert moejax.compare(other, lm, IDS).routing_changes == want.routing_changes

@@ -234,3 +234,21 @@ def test_waiting_alone_ends_with_a_message(packed_file):
         status, _, errors = jobs.ending(processes[0])
     assert status
     assert "DEADLINE_EXCEEDED" in errors
+
+
+_HYBRID_BATCH = """
+import sys, moejax
+lm = moejax.load(sys.argv[1], backend="reference", mesh={"data": 2, "expert": 2})
+print(len(lm.generate_batch([[1], [2]], max_tokens=2)))
+"""
+
+
+def test_a_hybrid_does_not_hang_on_a_mesh_of_every_device(tmp_path):
+    """XLA has only a thread for each device here, and in the other tests some to spare."""
+    config = moejax.ModelConfig(
+        family="qwen35moe", vocabulary_size=16, hidden_size=64, layer_count=1, head_count=4, key_head_count=2,
+        head_size=32, max_positions=256, expert_count=8, experts_per_token=2, expert_width=32, shared_width=32,
+        delta=moejax.DeltaNet(layers=(0,), key_head_count=2, value_head_count=4, key_size=32, value_size=32),
+    )  # fmt: skip
+    moejax.init(config).save(tmp_path / "model")
+    assert jobs.run(["-c", _HYBRID_BATCH, tmp_path / "model"], devices=4)[0][0] == "2\n"

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.delta_rule import DeltaInputs, DeltaState, Heads
+from moejax.quant.triangular import unit_lower_inverse
 
 _CHUNK = 64
 _EPSILON = 1e-6  # kNormEpsilon in native/loops/recur.h
@@ -67,10 +68,9 @@ def _prepared(
     visible = (sequence[..., :, None] == sequence[..., None, :]) & jnp.tri(tokens, dtype=bool)
     # Summed for each pair: a difference of running sums loses digits, and overflows above the diagonal.
     decays = jnp.exp(jnp.cumsum(jnp.where(below, log_decays[..., None], 0), axis=-2)) * visible
-    solver = strengths[..., None] * jnp.eye(tokens, dtype=jnp.float32)
-    if tokens > 1:  # a series in its place would diverge once a token repeats
-        overlaps = strengths[..., None] * _sum("...iw,...jw->...ij", keys, keys) * decays
-        solver = lax.linalg.triangular_solve(overlaps, solver, left_side=True, lower=True, unit_diagonal=True)
+    solver = strengths[..., None, :]
+    if tokens > 1:  # a series in place of the inverse would diverge once a token repeats
+        solver *= unit_lower_inverse(strengths[..., None] * _sum("...iw,...jw->...ij", keys, keys) * decays)
     from_start = jnp.exp(jnp.cumsum(log_decays, axis=-1)) * (sequence == 0)
     scores = _sum("...iw,...jw->...ij", queries, keys) * decays
     return _Chunks(queries, keys, values, from_start[..., None], decays[..., -1, :, None], solver, scores)

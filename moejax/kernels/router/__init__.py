@@ -11,6 +11,7 @@ from jaxtyping import Float32, Int32
 
 from moejax.errors import MoejaxError, require_integer, require_number, require_one_of
 from moejax.kernels.tiles import NO_EXPERT
+from moejax.plain import make_plain
 
 _NEVER = -1e30  # a logit. Infinity would give NaN where a token is left no expert at all
 _MOST_KEYS_TO_RANK = 64 * 128  # past this a sort's launches hardly count, and ptxas takes minutes over the ranking
@@ -35,6 +36,7 @@ class RouterConfig:
     group_ranked_by: int = 2  # the sum of its best so many scores
 
     def __post_init__(self) -> None:
+        make_plain(self)
         require_one_of("the router's scoring", self.scoring, _LOG_SCORES)
         require_number("the router's scale", self.scale, 1e-6, 1e6)
         require_integer("the router's groups", self.groups, 1, 4096)
