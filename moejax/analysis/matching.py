@@ -9,27 +9,31 @@ from moejax.kernels import NO_EXPERT
 
 Matches = list[Int[np.ndarray, " experts"]]  # by sparse layer, the model's id for each of the reference's, or -1
 Router = Float32[np.ndarray, "experts hidden"]
-_ALIKE = 0.01  # in squared distance over squared length. Unrelated rows give about 2, and rounding to bfloat16 3e-6
+# In squared distance over squared length. Unrelated rows give about 2, and rounding to bfloat16 3e-6.
+_SAME, _RELATED = 0.01, 0.5
 
 
-def _alike(theirs: Router, own: Router) -> Bool[np.ndarray, "theirs own"]:
+def _within(distance: float, theirs: Router, own: Router) -> Bool[np.ndarray, "theirs own"]:
     theirs, own = np.asarray(theirs, float), np.asarray(own, float)
     lengths = np.square(theirs).sum(axis=1)[:, None] + np.square(own).sum(axis=1)
-    return lengths - 2 * theirs @ own.T <= _ALIKE * lengths / 2
+    return lengths - 2 * theirs @ own.T <= distance * lengths / 2
 
 
 def matched_by_routers(own: Sequence[Router], theirs: Sequence[Router]) -> Matches | None:
     """An expert keeps its row of the router through pruning, quantizing and saving.
 
-    None if the rows do not tell, as when they were trained afresh or some are copies of others.
+    None if the rows do not tell, as when they were trained or some are copies of others.
     """
     if not own or [router.shape[1] for router in own] != [router.shape[1] for router in theirs]:
         return None
     matches = []
-    for alike in map(_alike, theirs, own):
-        if alike.sum(axis=0).max() != 1 or alike.sum(axis=1).max() != 1:
+    for their_rows, own_rows in zip(theirs, own, strict=True):
+        same = _within(_SAME, their_rows, own_rows)
+        if same.sum(axis=0).max() != 1 or same.sum(axis=1).max() != 1:
             return None
-        matches.append(np.where(alike.any(axis=1), alike.argmax(axis=1), NO_EXPERT))
+        if _within(_RELATED, their_rows[~same.any(axis=1)], own_rows[~same.any(axis=0)]).any():
+            return None
+        matches.append(np.where(same.any(axis=1), same.argmax(axis=1), NO_EXPERT))
     return matches
 
 

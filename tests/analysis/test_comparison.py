@@ -102,3 +102,9 @@ def test_two_prunings_are_compared_as_their_masks_are_even_through_a_file(small_
     assert moejax.compare(lm.prune(first), other, IDS).routing_changes == want.routing_changes
     want = moejax.compare(lm.route(mask=last), lm, IDS)
     assert moejax.compare(other, lm, IDS).routing_changes == want.routing_changes
+
+
+def test_an_expert_whose_row_of_the_router_was_trained_is_still_the_same_expert(small_file):
+    lm = moejax.load(small_file, backend="reference")
+    trained = lm.replace({name: router.at[0].multiply(1.3) for name, router in lm.tensors("ffn_gate_inp").items()})
+    assert moejax.compare(trained, lm, IDS, replay=True).routing_changes == 0
