@@ -27,7 +27,7 @@ from moejax.compress.walk import Walk
 from moejax.errors import MoejaxError, require_integer
 from moejax.model.fingerprint import unusual_fields
 from moejax.text import Tokenizer
-from moejax.text.corpus import equal_shares, split_into_chunks
+from moejax.text.corpus import equal_shares, names_a_file, split_into_chunks
 
 CALIBRATION_TOKENS = 1 << 15
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 1 << 22
@@ -47,6 +47,9 @@ def _chunks(checkpoint: Checkpoint, texts: Sequence[Text], most: int) -> Int32[n
         return checkpoint.load_tokenizer()
 
     require_integer("calibration_tokens", most, _FEWEST_TOKENS, _MOST_TOKENS)
+    for text in texts:
+        if isinstance(text, str) and names_a_file(text):  # elsewhere a warning, but this would waste hours
+            raise MoejaxError(f"a str is the calibration text itself; for the file, pass Path({text!r})")
     config, tokenized = checkpoint.config, [ids_of(text, tokenizer) for text in texts]
     for text, (beginning, ids) in zip(texts, tokenized, strict=True):
         what = str(text) if isinstance(text, os.PathLike) else "a calibration text"
@@ -54,8 +57,6 @@ def _chunks(checkpoint: Checkpoint, texts: Sequence[Text], most: int) -> Int32[n
             raise MoejaxError(f"{what} is empty")
         if len(outside := ids[(ids < 0) | (ids >= config.vocabulary_size)]):
             raise MoejaxError(f"{what} has token id {outside[0]}, outside the vocabulary of {config.vocabulary_size:,}")
-        if isinstance(text, str) and os.path.isfile(text):  # elsewhere a warning, but this would waste hours
-            raise MoejaxError(f"a str is the calibration text itself; for the file, pass Path({text!r})")
     context = min(CONTEXT, config.max_positions)
     ids = equal_shares([ids for _, ids in tokenized], most, context)
     if len(ids) < _FEWEST_TOKENS:

@@ -109,7 +109,7 @@ def make_request(
     settings, strings = Sampling(**sampling), stop_strings(stop)
     require_integer("max_tokens", max_tokens, 0, 2**31 - 1)
     if experts_per_token is not None:
-        runner.model.config._check_experts_per_token(experts_per_token)
+        runner.model.config._check_experts_per_token(experts_per_token)  # one number, where routing takes a list too
         runner.model.routing.changed(runner.model.config, experts_per_token, None)
     if strings:
         reader.tokenizer()  # stop strings need one

@@ -37,9 +37,13 @@ def read_corpus(path: Path, most: int = LARGEST_TEXT) -> str:
     return text
 
 
+def names_a_file(text: str) -> bool:
+    return len(text) <= _LONGEST_PATH and "\0" not in text and os.path.isfile(os.path.expanduser(text))
+
+
 def meant_as_text(text: str) -> str:
     """It is taken as text in any case, since a text may well be a word that is also a file's name."""
-    if len(text) <= _LONGEST_PATH and "\0" not in text and os.path.isfile(os.path.expanduser(text)):
+    if names_a_file(text):
         warnings.warn(f"a str is the text itself; for the file, pass Path({text!r})", stacklevel=2)
     return text
 
