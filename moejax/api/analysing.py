@@ -20,6 +20,7 @@ from moejax.api.language_model import LanguageModel, require_model, require_voca
 from moejax.api.prompts import Chat, is_chat
 from moejax.errors import MoejaxError, require_integer
 from moejax.model.inputs import as_array
+from moejax.paths import local_path
 from moejax.text import Tokenizer
 from moejax.text.corpus import meant_as_text, read_corpus, split_into_chunks
 
@@ -90,7 +91,7 @@ def _as_reference(
     if cache is not None and reference and reference.model.edits:
         raise MoejaxError("a cache cannot tell one edit's function from another's, so its reference may have no edits")
     if cache is not None:
-        held = ReferenceCache(Path(cache).expanduser(), reference._runner() if reference else None)
+        held = ReferenceCache(local_path(cache), reference._runner() if reference else None)
         require_vocabulary(lm, held.vocabulary_size, "reference")
         return Reference(held.predictions, _same_experts(lm, reference, held.experts))
     if reference is None:

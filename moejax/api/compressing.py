@@ -18,6 +18,7 @@ from moejax.compress.sizes import parse_size
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.compress.type_plan import read_plan
 from moejax.errors import MoejaxError, require_integer
+from moejax.paths import local_path
 
 
 def imatrix(lm: LanguageModel, text: Text, *, context: int | None = None, chunks: int | None = None) -> Imatrix:
@@ -67,6 +68,7 @@ def quantize(
         threads: two for each core unless given. The file does not depend on it.
         dry_run: only report the types and sizes.
     """
+    path = local_path(output)
     require_one_request(preset, size, types, calibrated := calibration is not None)
     if calibrated and imatrix is not None:
         raise MoejaxError("calibration measures all that an imatrix holds, and more; give only one of them")
@@ -84,7 +86,7 @@ def quantize(
     recipe = make_recipe(
         checkpoint, wanted, imatrix, tensor_types, None if allow_requantize else REQUANTIZING, calibrated
     )
-    path, labels = Path(output).expanduser(), {}
+    labels = {}
     if imatrix:
         labels = {
             "quantize.imatrix.entries_count": len(imatrix.entries),

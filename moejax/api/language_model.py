@@ -41,6 +41,7 @@ from moejax.model import Cache, Decoder, ModelConfig, Routing
 from moejax.model.edits import Edit
 from moejax.model.points import points_to_record
 from moejax.model.routing import expert_table
+from moejax.paths import local_path
 from moejax.quant import AdaptedWeight
 from moejax.text import Message, Tokenizer
 from moejax.training.adapters import matched_adapter
@@ -76,6 +77,8 @@ class LanguageModel:
     context: int | None = None
     _load_tokenizer: Callable[[], Tokenizer] | None = None
     _end_ids: Set[int] = frozenset()
+    _sampling: Mapping[str, float] = field(default_factory=dict)
+    _draft: Any = None
     _metadata: Mapping[str, Any] = field(default_factory=dict)
     _files: frozenset[Path] = frozenset()
     _prunings: tuple[list[np.ndarray], ...] = ()  # for each model that this was pruned from, which experts are left
@@ -245,7 +248,7 @@ class LanguageModel:
 
     def save_adapter(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """As llama.cpp's GGUF LoRA, or with `format="peft"` as a new folder. In a job, every process calls this."""
-        saving.save_adapter(self._checkpoint(), Path(path).expanduser(), format)
+        saving.save_adapter(self._checkpoint(), local_path(path), format)
 
     def prepare(
         self,
@@ -298,9 +301,19 @@ class LanguageModel:
         return self._described(self._config_in_use())
 
     def _described(self, config: ModelConfig) -> Checkpoint:
-        described = frozenset(self._end_ids), self._load_tokenizer, self._metadata, self._files
-        adapter, encoders = live_adapter(self.model), cast(EncoderFiles, self._encoders.source)
-        return Checkpoint(Path("the model"), config, live_tensors(self.model), *described, adapter, encoders)
+        return Checkpoint(
+            Path("the model"),
+            config,
+            live_tensors(self.model),
+            frozenset(self._end_ids),
+            self._load_tokenizer,
+            metadata=self._metadata,
+            read_from=self._files,
+            adapter=live_adapter(self.model),
+            encoders=cast(EncoderFiles, self._encoders.source),
+            sampling=self._sampling,
+            draft=self._draft,
+        )
 
     def save(
         self,
@@ -318,7 +331,7 @@ class LanguageModel:
             dtype: of safetensors, which are decoded; bfloat16 unless given.
             allow_requantize: lets GGUF round an adapter into packed weights, and make Q8_0 of types that it lacks.
         """
-        saving.save(self.model, self._checkpoint(), Path(path).expanduser(), format, dtype, allow_requantize)
+        saving.save(self.model, self._checkpoint(), local_path(path), format, dtype, allow_requantize)
 
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """A str is raw text, ints are token ids, and dicts are chat messages; or it is what `prepare` made.

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from functools import cache, partial
-from pathlib import Path
 
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Int
@@ -15,6 +14,7 @@ from moejax.checkpoints.gguf.adapter import read_adapter
 from moejax.checkpoints.live import with_adapter
 from moejax.checkpoints.mmproj.search import given_mmproj
 from moejax.checkpoints.peft.reader import is_peft, read_peft
+from moejax.checkpoints.sources import approve_any
 from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.compress.on_load import outline_after_packing, read_weight
 from moejax.errors import MoejaxError, require_integer, require_kind
@@ -23,12 +23,14 @@ from moejax.media.encoders import Encoders
 from moejax.model import ModelConfig
 from moejax.model.outline import Outline
 from moejax.model.weights import random_weight, weight_shapes
+from moejax.paths import local_path
 from moejax.text import Tokenizer
 
 
 def load(
     source: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     quantize: str | None = None,
     dtype: DTypeLike | None = None,
     backend: str = "auto",
@@ -44,6 +46,7 @@ def load(
     """Loads a GGUF file, a Hugging Face or saved folder, a hub id, "repo:Q4_K_M", or an alias such as "30b".
 
     Args:
+        revision: a branch, tag or commit of a repository on the hub, as "repo@revision" also gives.
         quantize: a preset that needs no imatrix, such as "Q8_0" or "Q4_K_M", packs a float checkpoint as it loads.
         dtype: of activations; float32 on a CPU and bfloat16 on an accelerator unless given.
         backend: "auto", "reference", "cpu", "gpu" or "tpu". One asked for by name never falls back.
@@ -57,17 +60,18 @@ def load(
         fused: run each feed-forward layer as one operation, where it is no wider than `fused_max_width`.
     """
     site = Site.choose(backend, mesh, dtype, fused=fused, fused_max_width=fused_max_width)
-    checkpoint = open_checkpoint(source) if quantize else open_checkpoint(source, site.require_room_for_download)
+    approve = approve_any if quantize else site.require_room_for_download
+    checkpoint = open_checkpoint(source, approve, revision)
     if context is not None:
         require_integer("for this model, the context", context, 1, checkpoint.config.max_positions)
     if experts_per_token is not None:
         checkpoint.config._check_experts_per_token(experts_per_token)
-    encoders = checkpoint.encoders if mmproj is None else given_mmproj(Path(mmproj).expanduser(), checkpoint)
+    encoders = checkpoint.encoders if mmproj is None else given_mmproj(local_path(mmproj), checkpoint)
     updates = checkpoint.adapter
     if adapter is not None:
         if updates:
             raise MoejaxError(f"{checkpoint.path} has an adapter already; `merge_adapter` and save it, to add another")
-        path = Path(adapter).expanduser()
+        path = local_path(adapter)
         updates = read_peft(path, checkpoint) if is_peft(path) else read_adapter(path, checkpoint.config)
     outline = outline_after_packing(checkpoint, quantize)
     model = site.assemble(outline, partial(read_weight, checkpoint, outline), str(checkpoint.path), placement, context)
@@ -77,6 +81,8 @@ def load(
         context=context and int(context),
         _load_tokenizer=load_tokenizer,
         _end_ids=checkpoint.end_ids,
+        _sampling=checkpoint.sampling,
+        _draft=checkpoint.draft,
         _metadata=checkpoint.metadata,
         _files=frozenset(checkpoint.files),
         _encoders=Encoders(encoders, load_tokenizer, model.setup),

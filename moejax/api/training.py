@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import optax
@@ -11,6 +10,7 @@ import optax
 from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
 from moejax.errors import MoejaxError, require_kind, require_known
 from moejax.parallel.mesh import DATA
+from moejax.paths import local_path
 from moejax.training.data import Dataset
 from moejax.training.loop import train
 from moejax.training.records import read_records
@@ -40,6 +40,7 @@ def finetune(
             checkpoint_every.
     """
     require_model("finetune", lm, *([] if teacher is None else [teacher]))
+    folder = None if checkpoint_dir is None else local_path(checkpoint_dir)
     if teacher:
         require_vocabulary(lm, teacher.config.vocabulary_size, "teacher")
         if teacher.model.setup.partition.replicated != lm.model.setup.partition.replicated:
@@ -52,6 +53,5 @@ def finetune(
     training = replace(training, batch_size=training.batch_size or (lm.mesh.shape[DATA] if lm.mesh else 1))
     longest = min(training.sequence_length, *(m.context or m.config.max_positions for m in (lm, teacher or lm)))
     dataset = Dataset(read_records(data), lambda: lm.tokenizer, lm.config.vocabulary_size, longest)
-    folder = None if checkpoint_dir is None else Path(checkpoint_dir)
     model, history = train(lm.model, dataset, training, optimizer, folder, callback, teacher.model if teacher else None)
     return replace(lm, model=model, history=history)

@@ -32,6 +32,8 @@ class Checkpoint:
     read_from: frozenset[Path] = frozenset()  # for a model in memory, the files that it was loaded from
     adapter: Mapping[WeightName, LowRank] = field(default_factory=dict)
     encoders: EncoderFiles = field(default_factory=EncoderFiles)
+    sampling: Mapping[str, float] = field(default_factory=dict)  # its own defaults, under the names of `generate`
+    draft: Any = None  # its head for drafting tokens, which is not run, but is kept for saving
 
     def merged(self) -> "Checkpoint":
         """With its adapter in its weights."""

@@ -18,6 +18,7 @@ from moejax.checkpoints.opening import open_file, printable, refuse_placeholder
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError, MoejaxError
+from moejax.paths import local_path
 
 _LEGACY_CHUNK = 512  # which those files do not record
 _MAX_LEGACY_ENTRIES, _MAX_NAME = 1 << 16, 1 << 12
@@ -76,11 +77,11 @@ class Imatrix:
             arrays[f"{name}.in_sum2"], arrays[f"{name}.counts"] = pair
         keys = {"datasets": list(self.datasets or ["text"]), "chunk_count": self.chunks, "chunk_size": self.chunk_size}
         metadata = typed({"general.type": "imatrix"} | {f"imatrix.{key}": value for key, value in keys.items()})
-        write_arrays(Path(path).expanduser(), metadata, arrays)
+        write_arrays(local_path(path), metadata, arrays)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Imatrix":
-        with open_file(path := Path(path).expanduser()) as file:
+        with open_file(path := local_path(path)) as file:
             refuse_placeholder(path, start := file.read(64))
         found = _read_gguf(path) if start.startswith(b"GGUF") else _read_legacy(path)
         for name, entry in found.entries.items():

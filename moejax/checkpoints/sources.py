@@ -71,7 +71,13 @@ def _open_headers(source: str | os.PathLike[str], approve: Approval) -> Checkpoi
     )
 
 
-def open_checkpoint(source: str | os.PathLike[str], approve: Approval = lambda *_: None) -> Checkpoint:
+def approve_any(repository: str, size: int) -> None:
+    """An `Approval` for a download that need not fit in memory."""
+
+
+def open_checkpoint(
+    source: str | os.PathLike[str], approve: Approval = approve_any, revision: str | None = None
+) -> Checkpoint:
     """A file, a folder, a hub id or an alias; `:Q4_K_M` picks among the GGUF files of the last three."""
     checkpoint = _open_headers(source, approve)
     require_whole(checkpoint.tensors.values())

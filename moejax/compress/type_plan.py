@@ -11,6 +11,7 @@ from moejax.checkpoints.settings import Settings, read_json
 from moejax.compress.recipe import fits, gguf_names
 from moejax.errors import CheckpointError, MoejaxError, require_known
 from moejax.model.weights import WeightName, is_packable
+from moejax.paths import local_path
 from moejax.quant.encode import type_named
 
 _VERSION_KEY, _VERSION = "format_version", 1
@@ -18,10 +19,10 @@ _VERSION_KEY, _VERSION = "format_version", 1
 
 def require_plan_writable(path: Path, output: Path) -> None:
     """Before hours of work. Only another plan is ever replaced."""
-    path = path.expanduser()
+    path = local_path(path)
     if not path.parent.is_dir():
         raise MoejaxError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.resolve() == output.expanduser().resolve():
+    if path.resolve() == local_path(output).resolve():
         raise MoejaxError(f"the plan and the model would both be {path}; choose another name")
     with suppress(CheckpointError):
         if not path.exists() or "token_embd.weight" in read_json(path).values:
@@ -56,7 +57,7 @@ def read_plan(checkpoint: Checkpoint, plan: Mapping[str, str] | str | os.PathLik
     if isinstance(plan, Mapping):
         settings = Settings(Path("types"), plan)
     elif isinstance(plan, str | os.PathLike):
-        settings = read_json(Path(plan).expanduser())
+        settings = read_json(local_path(plan))
     else:
         raise MoejaxError(f"types is an earlier report's `types` or a JSON file of them, not {plan!r:.60}")
     settings.require_version(_VERSION, _VERSION_KEY, default=1)

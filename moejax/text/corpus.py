@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from moejax.errors import MoejaxError, require_integer
+from moejax.paths import local_path
 
 LARGEST_TEXT = 32 << 20  # tokenizing takes about 150 times a text's size in memory
 _LONGEST_PATH = 4096
@@ -19,7 +20,7 @@ _LONGEST_PATH = 4096
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
+        with local_path(path).open(encoding="utf-8-sig") as file:
             yield file
     except OSError as error:
         raise MoejaxError(f"{path}: {error.strerror}") from error

@@ -76,9 +76,12 @@ class Tokenizer:
         self,
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]] | None = None,
-        enable_thinking: bool = True,
+        enable_thinking: bool | None = None,
         add_generation_prompt: bool = True,
+        template: Mapping[str, Any] | None = None,
     ) -> str:
-        return self._template.render(
-            messages, tools=tools, enable_thinking=enable_thinking, add_generation_prompt=add_generation_prompt
-        )
+        """`template` holds any further variables for it. It sees `enable_thinking` only if that is given."""
+        variables = {**(template or {}), "tools": tools, "add_generation_prompt": add_generation_prompt}
+        if enable_thinking is not None:
+            variables["enable_thinking"] = enable_thinking
+        return self._template.render(messages, **variables)
