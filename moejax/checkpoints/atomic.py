@@ -1,10 +1,7 @@
 """Small files, and folders, that appear whole or not at all. In a job, only process 0 writes them."""
 
-import fcntl
 import json
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +9,11 @@ from typing import Any, BinaryIO
 
 import jax
 
-from moejax.errors import CheckpointError, MoejaxError
+from moejax.checkpoints.locks import on_first_process
+from moejax.checkpoints.staging import SUFFIX, Attempt, clear_leftovers, staging
+from moejax.errors import CheckpointError
 from moejax.parallel.job import from_first_process, wait_for_all
+from moejax.paths import local_path
 
 
 @contextmanager
@@ -22,17 +22,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with open(os.devnull, "wb") as nowhere:
             yield nowhere
         return
-    partial = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                yield file
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise CheckpointError(f"cannot write {path}: {error.strerror}") from error
+    with staging(local_path(path), wait=True) as attempt:
+        with (new := attempt.folder / path.name).open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file)  # or a power cut could leave an empty file under the finished name
+        attempt.publish([new])
 
 
 def write_text(path: Path, text: str) -> None:
@@ -46,48 +41,45 @@ def write_json(path: Path, values: Any) -> None:
 
 
 def require_unused(folder: Path) -> None:
-    """What a killed process left half written does not count."""
-    if folder.exists() and (not folder.is_dir() or any(".partial-" not in path.name for path in folder.iterdir())):
+    """A lock does not count, nor does what a killed process left half written."""
+
+    def is_content(path: Path) -> bool:
+        return ".partial-" not in path.name and not path.name.endswith(SUFFIX)
+
+    if folder.exists() and (not folder.is_dir() or any(map(is_content, folder.iterdir()))):
         raise CheckpointError(f"{folder} exists already, and nothing is overwritten; remove it or choose another name")
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Under a name that `require_unused` overlooks.
-        handle = os.open(folder / ".partial-lock", os.O_CREAT | os.O_WRONLY)
-    except OSError as error:
-        raise MoejaxError(f"cannot write {folder}: {error.strerror}") from error
-    with open(handle, "wb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise MoejaxError(f"another process is running in {folder}") from None
-        yield
 
 
 def claim_folder(manifest: Path, version: int, facts: dict[str, Any]) -> None:
     """Says what an unused folder is for. A manifest that is there already is left for the caller to compare."""
-    if jax.process_index() == 0 and not manifest.exists():
-        require_unused(manifest.parent)
-        write_json(manifest, {"format_version": version} | facts)
+    if jax.process_index() or manifest.exists():
+        return
+    with staging(manifest, wait=True) as attempt:
+        if not manifest.exists():  # unless another process has just claimed it
+            require_unused(manifest.parent)
+            write_json(new := attempt.folder / manifest.name, {"format_version": version} | facts)
+            attempt.publish([new])
+
+
+@contextmanager
+def _staging_folder(folder: Path) -> Iterator[Attempt]:
+    with staging(folder) as attempt:
+        require_unused(folder)
+        clear_leftovers(folder.parent)
+        yield attempt
 
 
 @contextmanager
 def writing_folder(path: Path) -> Iterator[Path]:
     """Gives a temporary name, renamed at the end. Every process of a job must enter, and see the same folder."""
-    folder, leads = path.expanduser().resolve(), jax.process_index() == 0
-    partial = folder.with_name(f"{folder.name}.partial-{from_first_process(secrets.token_bytes(4)).hex()}")
-    try:
-        require_unused(folder)
-        wait_for_all()  # or a slow process might find the finished folder, and take it for an older one
-        yield partial
-        if leads:
-            partial.rename(folder)
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-        raise CheckpointError(f"cannot write {path}: {str(error).partition(' [')[0]}") from error
-    finally:
-        if leads:
-            shutil.rmtree(partial, ignore_errors=True)
+    folder = local_path(path).resolve()
+    with on_first_process(_staging_folder(folder)) as attempt:
+        shared = from_first_process(os.fsencode(attempt.folder) if attempt else b"")
+        new = Path(os.fsdecode(shared), folder.name)
+        try:
+            yield new
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            raise CheckpointError(f"cannot write {path}: {str(error).partition(' [')[0]}") from error
+        if attempt:
+            attempt.publish([new])
     wait_for_all()

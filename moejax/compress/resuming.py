@@ -17,8 +17,9 @@ import numpy as np
 from jaxtyping import Float, Float32
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.atomic import locked, replacing
+from moejax.checkpoints.atomic import replacing
 from moejax.checkpoints.disk import flush
+from moejax.checkpoints.locks import locked
 from moejax.compress.queue import read_in_runs
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.model.fingerprint import digest

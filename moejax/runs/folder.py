@@ -11,7 +11,8 @@ from typing import Any
 import jax
 
 from moejax import __version__
-from moejax.checkpoints.atomic import claim_folder, locked, require_unused, write_json, write_text
+from moejax.checkpoints.atomic import claim_folder, require_unused, write_json, write_text
+from moejax.checkpoints.locks import locked
 from moejax.checkpoints.settings import read_json
 from moejax.errors import MoejaxError
 from moejax.parallel.job import from_first_process, wait_for_all

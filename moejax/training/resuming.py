@@ -74,7 +74,7 @@ class Checkpoints:
             write_json(partial / "history.json", {"rows": rows})
         if jax.process_index() == 0:
             older = [self._folder / f"step_{step}" for step in self._steps() if step < len(rows)]
-            for path in [*older, *self._folder.glob("step_*.partial-*")]:
+            for path in older:
                 shutil.rmtree(path)
         wait_for_all()
 

@@ -151,7 +151,7 @@ moejax.finetune(moejax.init(SMALL), IDS, steps=6, checkpoint_dir=sys.argv[1], ch
 @pytest.mark.exhaustive
 def test_a_run_killed_while_saving_resumes_from_the_last_whole_checkpoint_on_another_mesh(tmp_path):
     assert subprocess.run([sys.executable, "-c", _KILLED_WHILE_SAVING, tmp_path]).returncode == -signal.SIGKILL
-    assert len(list(tmp_path.glob("step_4.partial-*"))) == 1
+    assert len(list(tmp_path.glob("step_4.moejax-partial"))) == 1
     seen, options = [], {"checkpoint_dir": tmp_path, **RESUMED}
     moejax.finetune(moejax.init(SMALL, mesh={"expert": 2}), IDS, steps=4, callback=seen.append, **options)
     assert [row["step"] for row in seen] == [3, 4]

@@ -1,11 +1,11 @@
 """Writing GGUF files: all at once or not at all, and in any order."""
 
+import glob
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import gguf
@@ -15,6 +15,7 @@ from gguf import GGUFValue, GGUFValueType, WriterState
 
 from moejax.checkpoints.disk import Table, Write, flush, require_space, write_at
 from moejax.checkpoints.gguf.container import read_part
+from moejax.checkpoints.staging import clear_leftovers, staging
 from moejax.errors import CheckpointError
 from moejax.quant.packed import stored_bytes
 
@@ -104,24 +105,36 @@ class GGUFOutput:
             write_at(part, 0, np.frombuffer(header.getbuffer(), np.uint8))
             os.truncate(part, end)
 
+    def other_splits(self) -> list[Path]:
+        """The files of an older output of this name that had another number of parts."""
+        parts = self._path.parent.glob(f"{glob.escape(self._path.stem)}-{'[0-9]' * 5}-of-{'[0-9]' * 5}.gguf")
+        return [path for path in (self._path, *sorted(parts)) if path.is_file() and path not in self.paths]
+
     @contextmanager
-    def opened(self, kept: Path | None = None) -> Iterator[Write]:
-        """The file grows in a temporary folder, or in one that is `kept` if the work stops."""
+    def opened(
+        self,
+        kept: Path | None = None,
+        write_companions: Callable[[Path], list[Path]] = lambda folder: [],
+        obsolete: Sequence[Path] = (),
+    ) -> Iterator[Write]:
+        """The file grows in a temporary folder, or in one that is `kept` if the work stops.
+
+        Args:
+            write_companions: is given that folder last, and returns the files that it wrote there. They and the
+                parts replace their older versions together, or not at all.
+            obsolete: older files that must go at the same time.
+        """
 
         def write(name: str, start: int, data: np.ndarray) -> None:
             part, first = self._places[name]
-            write_at(Path(folder, part), first + start, data)
+            write_at(folder / part, first + start, data)
 
-        try:
-            home = nullcontext(kept) if kept else TemporaryDirectory(prefix=".moejax-partial-", dir=self._path.parent)
-            with home as folder:
-                self._lay_out(Path(folder))
-                yield write
-                flush(Path(folder, final.name) for final in self.paths)
-                for final in reversed(self.paths):
-                    Path(folder, final.name).replace(final)
-        except OSError as error:
-            raise CheckpointError(f"cannot write {self._path}: {error.strerror}") from error
+        with staging(self._path) as attempt:
+            clear_leftovers(self._path.parent)
+            self._lay_out(folder := kept or attempt.folder)
+            yield write
+            flush(parts := [folder / final.name for final in self.paths])
+            attempt.publish([*parts, *write_companions(folder)], obsolete)
 
 
 def write_arrays(
