@@ -28,7 +28,7 @@ class Checkpoint:
     tensors: Mapping[WeightName, StoredTensor]
     end_ids: frozenset[int]
     load_tokenizer: Callable[[], Tokenizer] | None
-    metadata: Mapping[str, GGUFValue] = field(default_factory=dict)  # of a GGUF file, to be carried into the next
+    metadata: Mapping[str, GGUFValue] = field(default_factory=dict)  # by GGUF's keys, to be carried into the next file
     read_from: frozenset[Path] = frozenset()  # for a model in memory, the files that it was loaded from
     adapter: Mapping[WeightName, LowRank] = field(default_factory=dict)
     encoders: EncoderFiles = field(default_factory=EncoderFiles)

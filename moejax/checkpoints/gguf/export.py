@@ -11,6 +11,7 @@ from gguf import GGUFValue
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import StoredEncoders
+from moejax.checkpoints.generation import GGUF_SAMPLING, generation_as_gguf
 from moejax.checkpoints.gguf.names import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, family_in_gguf
 from moejax.checkpoints.gguf.vocabulary import tokenizer_as_gguf
 from moejax.checkpoints.gguf.weights import interleaved_order
@@ -107,7 +108,7 @@ def _tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
 def _still_true(checkpoint: Checkpoint, family: Family) -> dict[str, GGUFValue]:
     """Of the old file's keys, those that `replace` cannot have outdated."""
     old, tokens = checkpoint.metadata, checkpoint.metadata.get("tokenizer.ggml.tokens")
-    stale = [*_OF_THE_OLD_FILE, *(f"{family.gguf_name}.{key}" for key in _OF_THE_OLD_TENSORS)]
+    stale = [*_OF_THE_OLD_FILE, GGUF_SAMPLING, *(f"{family.gguf_name}.{key}" for key in _OF_THE_OLD_TENSORS)]
     stale.append(f"{family.gguf_name}.rope.scaling.yarn_attn_factor")  # the new attn_factor includes it
     stale += [f"{other.gguf_name}." for other in FAMILIES if other.gguf_name != family.gguf_name]
     if tokens and len(tokens.value) != checkpoint.config.vocabulary_size:
@@ -132,7 +133,8 @@ def gguf_metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
         warnings.warn(message, stacklevel=2)
         own["dense_width"] = config.dense_width
         keys |= {OWN_VERSION: 1, OWN_SETTINGS: json.dumps(own, default=lambda number: number.item())}
-    return typed({"general.architecture": family.gguf_name, "general.type": "model"}) | carried | typed(keys)
+    general = typed({"general.architecture": family.gguf_name, "general.type": "model"})
+    return general | carried | generation_as_gguf(checkpoint.sampling, checkpoint.metadata) | typed(keys)
 
 
 def keys_for_decoder(checkpoint: Checkpoint, encoders: StoredEncoders | None) -> dict[str, Any]:

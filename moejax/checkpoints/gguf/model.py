@@ -9,6 +9,7 @@ from typing import Any
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
+from moejax.checkpoints.generation import OWN_GENERATION, generation_in_gguf, read_generation
 from moejax.checkpoints.gguf.container import read_gguf
 from moejax.checkpoints.gguf.names import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, tensor_name
 from moejax.checkpoints.gguf.vocabulary import tokenizer_from_gguf
@@ -174,4 +175,6 @@ def open_gguf(path: Path) -> Checkpoint:
     end_ids = [id_ for name in END_KEYS for id_ in vocabulary.get_list(name, int, [])]
     end_ids += settings.get_list(OWN_END_IDS, int, [])
     load_tokenizer = partial(tokenizer_from_gguf, settings) if vocabulary.get("tokens", list, []) else None
-    return Checkpoint(path, config, tensors, frozenset(end_ids), load_tokenizer, settings.typed)
+    sampling, rest = read_generation(generation_in_gguf(settings), config.max_positions)
+    metadata = {key: entry for key, entry in settings.typed.items() if key != OWN_GENERATION} | rest
+    return Checkpoint(path, config, tensors, frozenset(end_ids), load_tokenizer, metadata, sampling=sampling)

@@ -13,6 +13,7 @@ import numpy as np
 from moejax.checkpoints.atomic import write_json, write_text, writing_folder
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import StoredEncoders
+from moejax.checkpoints.generation import generation_config
 from moejax.checkpoints.gguf.names import family_in_gguf
 from moejax.checkpoints.hugging_face.encoder_export import encoder_keys, encoder_tensors, processor_files, token_names
 from moejax.checkpoints.hugging_face.model import DELTA_KEYS, FULL_ATTENTION, LINEAR_ATTENTION
@@ -240,7 +241,9 @@ def writing_hugging_face(
         write_json(
             folder / "config.json", _multimodal_keys(settings, family, encoders, tokenizer) if encoders else settings
         )
-        write_json(folder / "generation_config.json", tokens)
+        write_json(
+            folder / "generation_config.json", generation_config(checkpoint.sampling, checkpoint.metadata) | tokens
+        )
         if tokenizer_files:
             write_text(folder / "tokenizer.json", tokenizer_files[0])
             markers = token_names(encoders, tokenizer) if encoders and tokenizer else {}

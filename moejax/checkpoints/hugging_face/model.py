@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.generation import generation_in_config, read_generation
 from moejax.checkpoints.hugging_face.encoders import NOT_TEXT, encoders_in_folder
 from moejax.checkpoints.hugging_face.safetensors_reader import read_safetensors
 from moejax.checkpoints.hugging_face.vocabulary import has_vocabulary, tokenizer_from_folder
@@ -189,4 +190,6 @@ def open_hugging_face(folder: Path) -> Checkpoint:
     generation = read_json(folder / "generation_config.json", optional=True)
     end_ids = frozenset(id_ for source in (*configs, generation) for id_ in source.get_list("eos_token_id", int, []))
     load_tokenizer = partial(tokenizer_from_folder, folder.absolute()) if has_vocabulary(folder) else None
-    return Checkpoint(folder, config, weights, end_ids, load_tokenizer, encoders=encoders)
+    stated = generation if generation.values else generation_in_config(configs)
+    sampling, metadata = read_generation(stated, config.max_positions)
+    return Checkpoint(folder, config, weights, end_ids, load_tokenizer, metadata, encoders=encoders, sampling=sampling)

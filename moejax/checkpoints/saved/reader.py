@@ -16,6 +16,7 @@ import tokenizers
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
 from moejax.checkpoints.encoder_files import EncoderFiles, stamps_of
+from moejax.checkpoints.generation import read_generation
 from moejax.checkpoints.gguf.adapter import read_adapter
 from moejax.checkpoints.mmproj.reader import read_mmproj
 from moejax.checkpoints.settings import Settings, read_json, read_text
@@ -138,4 +139,16 @@ def open_saved(folder: Path) -> Checkpoint:
         encoders = EncoderFiles(
             partial(read_mmproj, folder.absolute() / ENCODERS), stamps=stamps_of([folder / ENCODERS])
         )
-    return Checkpoint(folder, config, tensors, end_ids, load_tokenizer, adapter=adapter, encoders=encoders)
+    stated = Settings(manifest.path, manifest.get("generation", dict, {}), parents="generation.")
+    sampling, metadata = read_generation(stated, config.max_positions)
+    return Checkpoint(
+        folder,
+        config,
+        tensors,
+        end_ids,
+        load_tokenizer,
+        metadata,
+        adapter=adapter,
+        encoders=encoders,
+        sampling=sampling,
+    )

@@ -8,6 +8,7 @@ from typing import Any
 
 from moejax.checkpoints.atomic import write_json, write_text, writing_folder
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.generation import generation_config
 from moejax.checkpoints.gguf.adapter import write_adapter
 from moejax.checkpoints.live import stored_arrays, unplaced
 from moejax.checkpoints.mmproj.writer import write_mmproj
@@ -61,6 +62,7 @@ def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
     """`now` describes the model."""
     tokenizer = now.load_tokenizer() if now.load_tokenizer else None
     manifest = {"format_version": FORMAT_VERSION, "config": asdict(now.config), "end_ids": sorted(now.end_ids)}
+    manifest["generation"] = generation_config(now.sampling, now.metadata)
     manifest["encoders"] = bool(encoders := now.encoders.to_keep())
     with writing_folder(path) as partial:
         manifest |= {"adapter": bool(now.adapter), "types": _write_weights(partial, model)}
