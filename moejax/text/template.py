@@ -8,15 +8,19 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from moejax.errors import MoejaxError
 from moejax.text import template_worker
-from moejax.text.placeholders import KINDS, MARKERS, is_media, media_parts
+from moejax.text.chat import Message, Tool, plain_messages, plain_tools
+from moejax.text.placeholders import MARKERS, is_media, media_parts
+from moejax.text.probe import Probe
 
-Message = Mapping[str, Any]
+_HERE = "moejax_continues_here"
+_LONGEST_KEPT_OUTLINE = 1 << 16  # characters
 
 
 class _Renderer:
@@ -33,7 +37,7 @@ class _Renderer:
             process.kill()
             process.communicate()
 
-    def ask(self, request: str) -> dict[str, str]:
+    def ask(self, request: str) -> dict[str, Any]:
         with self._turn:
             if self._process is None or self._process.poll() is not None:
                 self._process = subprocess.Popen(
@@ -58,37 +62,63 @@ class _Renderer:
 _renderer = _Renderer()
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    with suppress(TypeError, KeyError, ValueError, RecursionError):  # parsed already, or the template's to judge
-        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"] or "{}")}}
-    return call
+def _ask(source: str, variables_as_json: str) -> dict[str, Any]:
+    request = f"[{json.dumps(source)}, {variables_as_json}]"
+    if len(request) > template_worker.LONGEST_PROMPT:
+        raise MoejaxError(f"the chat and its template pass {template_worker.LONGEST_PROMPT:,} characters")
+    answer = _renderer.ask(request)
+    if "refusal" in answer:
+        raise MoejaxError(f"the checkpoint's chat template refuses these messages: {answer['refusal']}")
+    if "error" in answer:
+        raise MoejaxError(f"the checkpoint's chat template failed: {answer['error']}")
+    return answer
 
 
-def _bare_part(part: Any) -> dict[str, str]:
-    """A template needs only the kind of an image, a video or a sound."""
-    if is_media(part):
-        return {"type": part["type"], part["type"]: ""}
-    if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-        raise MoejaxError(
-            f"a message's content must be text, or parts of type {', '.join(KINDS)} or text, not {part!r:.80}"
-        )
-    return {"type": "text", "text": part["text"]}
+_ask_once = lru_cache(maxsize=256)(_ask)
 
 
-def _as_templates_expect(message: Message) -> Message:
-    """OpenAI's format also has nulls, content in parts, arguments as JSON text, and another name for the system."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise MoejaxError(f"a chat message is a dict with a role and content, not {message!r:.80}")
-    content = message.get("content")
+def _as_json(variables: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(variables)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MoejaxError(f"messages, tools and a template's variables must be plain JSON data: {error}") from None
+
+
+class _Names(NamedTuple):
+    """Those that a template's source mentions."""
+
+    variables: frozenset[str]
+    roles: frozenset[str]
+    keys: frozenset[str]
+
+
+@lru_cache(maxsize=8)
+def _names_in(source: str) -> _Names:
+    return _Names(**{kind: frozenset(names) for kind, names in _ask(source, "null").items()})
+
+
+def _refuse_misspelt(variables: Mapping[str, Any], read: frozenset[str]) -> None:
+    """Clients send one model's variables to all, so those that a template has no use for are otherwise let be."""
+    for name in variables.keys() - read - {"tools", "documents", "add_generation_prompt", "enable_thinking"}:
+        for meant in get_close_matches(name.lower()[:100], read, n=1, cutoff=0.85):
+            raise MoejaxError(f"the chat template has no variable {name!r:.80}; did you mean {meant!r}?")
+
+
+def _with_end_marked(message: Message) -> Message:
+    """The space after the mark shows whether the template trims a message."""
+    content = message["content"]
+    if message.get("tool_calls") or (isinstance(content, list) and is_media(content[-1])):
+        raise MoejaxError("the last message cannot be continued, since it ends with tool calls or media")
     if isinstance(content, list):
-        parts = list(map(_bare_part, content))
-        content = parts if any(map(is_media, parts)) else "".join(part["text"] for part in parts)
-    elif not isinstance(content, str | None):
-        raise MoejaxError(f"a message's content must be text, or a list of parts, not {content!r:.80}")
-    plain = {key: value for key, value in message.items() if value is not None} | {"content": content or ""}
-    if isinstance(calls := message.get("tool_calls"), list):
-        plain["tool_calls"] = list(map(_with_parsed_arguments, calls))
-    return plain | {"role": "system"} if message["role"] == "developer" else plain
+        return {**message, "content": [*content, {"type": "text", "text": f"{_HERE} "}]}
+    return {**message, "content": f"{content}{_HERE} "}
+
+
+def _up_to_mark(text: str, last: Message) -> str:
+    before, mark, after = text.rpartition(_HERE)
+    if not mark:
+        raise MoejaxError("the last message cannot be continued, since the checkpoint's chat template leaves it out")
+    return before if after.startswith(" ") or not last["content"] else before.rstrip()
 
 
 @dataclass(frozen=True)
@@ -96,27 +126,39 @@ class ChatTemplate:
     source: str | None
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # such as "eos_token"
 
-    def render(self, messages: Sequence[Message], **variables: Any) -> str:
+    @property
+    def takes_tools(self) -> bool:
+        return bool(self.source and "tools" in _names_in(self.source).variables)
+
+    def render(self, messages: Sequence[Message], /, *, continue_final_message: bool = False, **variables: Any) -> str:
+        """Every chat passes through here, and is refused if the prompt would not say all that it does."""
         if not self.source:
             raise MoejaxError("this checkpoint has no chat template; give the prompt as raw text (--raw)")
-        if not messages:
-            raise MoejaxError("a chat needs at least one message")
-        variables |= {**self.special_tokens, "messages": [_as_templates_expect(message) for message in messages]}
-        try:
-            request = json.dumps([self.source, variables])
-        except (TypeError, ValueError, RecursionError) as error:
-            raise MoejaxError(f"messages and tools must be plain JSON data: {error}") from None
-        if len(request) > template_worker.LONGEST_PROMPT:
-            raise MoejaxError(f"the chat and its template pass {template_worker.LONGEST_PROMPT:,} characters")
-        answer = _renderer.ask(request)
-        if "refusal" in answer:
-            raise MoejaxError(f"the checkpoint's chat template refuses these messages: {answer['refusal']}")
-        if "error" in answer:
-            raise MoejaxError(f"the checkpoint's chat template failed: {answer['error']}")
-        for kind, count in Counter(part["type"] for part in media_parts(messages)).items():
-            if (written := answer["text"].count(MARKERS[kind])) < count:
-                raise MoejaxError(
-                    f"the checkpoint's chat template leaves out {count - written} of the chat's {kind} parts; "
-                    "it may take none, or only in a user's turn"
-                )
-        return answer["text"]
+        names = _names_in(self.source)
+        _refuse_misspelt(variables, names.variables)
+        plain, tools = plain_messages(messages, names.roles, names.keys), plain_tools(variables.get("tools"))
+        shown = [*plain[:-1], _with_end_marked(plain[-1])] if continue_final_message else plain
+        variables = {**self.special_tokens, "documents": None} | variables
+        text: str = _ask(self.source, _as_json(variables | {"messages": shown, "tools": tools or None}))["text"]
+        _require_all_media(plain, text)
+        _require_all_text(self.source, plain, tools, variables)
+        return _up_to_mark(text, plain[-1]) if continue_final_message else text
+
+
+def _require_all_media(messages: Sequence[Message], text: str) -> None:
+    for kind, count in Counter(part["type"] for part in media_parts(messages)).items():
+        if (written := text.count(MARKERS[kind])) < count:
+            raise MoejaxError(
+                f"the checkpoint's chat template leaves out {count - written} of the chat's {kind} parts; "
+                "it may take none, or only in a user's turn"
+            )
+
+
+def _require_all_text(
+    source: str, messages: Sequence[Message], tools: Sequence[Tool], variables: dict[str, Any]
+) -> None:
+    probe = Probe(messages, tools, last_reply=not variables.get("add_generation_prompt"))
+    outline = _as_json(variables | {"messages": probe.messages, "tools": probe.tools or None})
+    ask = _ask_once if len(outline) <= _LONGEST_KEPT_OUTLINE else _ask
+    if dropped := probe.left_out_of(ask(source, outline)["text"]):
+        raise MoejaxError(f"the checkpoint's chat template leaves out {dropped}, which the model would never see")

@@ -7,10 +7,12 @@ from typing import Any
 import tokenizers
 
 from moejax.errors import MoejaxError, require_kind
-from moejax.text.template import ChatTemplate, Message
+from moejax.text.chat import Message, Tool
+from moejax.text.template import ChatTemplate
 
 # Checkpoints often name only one of the tokens that end a reply.
 _ENDS_OF_TEXT, _END_OF_TURN = ("<|endoftext|>", "<|end_of_text|>"), "<|im_end|>"
+_ARGUMENTS_OF_THEIR_OWN = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 # Byte-level BPE writes a printable byte as itself, and the others, in order, from U+0100 on.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
@@ -75,13 +77,42 @@ class Tokenizer:
     def apply_chat_template(
         self,
         messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] | None = None,
         enable_thinking: bool | None = None,
         add_generation_prompt: bool = True,
         template: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> str:
-        """`template` holds any further variables for it. It sees `enable_thinking` only if that is given."""
-        variables = {**(template or {}), "tools": tools, "add_generation_prompt": add_generation_prompt}
-        if enable_thinking is not None:
-            variables["enable_thinking"] = enable_thinking
-        return self._template.render(messages, **variables)
+        """A chat of which the template would leave something out is refused.
+
+        Args:
+            enable_thinking: the template sees it only if it is given.
+            template: any further variables for it.
+            continue_final_message: leaves the last message open, in place of a generation prompt.
+        """
+        return self._template.render(
+            messages,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
+            continue_final_message=continue_final_message,
+            **template_variables(template, enable_thinking=enable_thinking),
+        )
+
+
+def template_variables(template: Mapping[str, Any] | None, **named: Any) -> dict[str, Any]:
+    """Joins those that have an argument of their own, and were given, to the rest."""
+    variables = {} if template is None else template
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise MoejaxError(f"the template's variables must be a dict by name, not {template!r:.60}")
+    variables = dict(variables)
+    for name in _ARGUMENTS_OF_THEIR_OWN:
+        if name in variables:
+            raise MoejaxError(f"give {name} on its own, and not among the template's variables")
+    for name, value in named.items():
+        if value is not None and variables.setdefault(name, value) != value:
+            raise MoejaxError(f"{name} is given twice, as {value!r:.60} and as {variables[name]!r:.60}")
+    if variables.get("enable_thinking") is None:
+        variables.pop("enable_thinking", None)
+    else:  # templates test for `is false`, which neither 0 nor "false" is
+        require_kind("enable_thinking", variables["enable_thinking"], bool, "true or false")
+    return variables
