@@ -22,16 +22,29 @@ class Settings:
     def __init__(self, path: Path, values: Mapping[str, Any], prefix: str = "", parents: str = "") -> None:
         """`prefix` is part of each key. `parents` only tells the reader of an error where to look."""
         self.path, self.values, self._prefix, self._parents = path, values, prefix, parents
+        self._asked: set[str] = set()
 
     def under(self, prefix: str) -> "Settings":
-        return Settings(self.path, self.values, prefix)
+        view = Settings(self.path, self.values, prefix)
+        view._asked = self._asked
+        return view
+
+    def take(self, key: str) -> Any:
+        """The value, of whatever kind, or None."""
+        self._asked.add(self._prefix + key)
+        return self.values.get(self._prefix + key)
+
+    def unread(self) -> dict[str, Any]:
+        """Under this prefix, the keys that nothing has asked for."""
+        unasked = {key: value for key, value in self.values.items() if key not in self._asked}
+        return {key.removeprefix(self._prefix): unasked[key] for key in unasked if key.startswith(self._prefix)}
 
     def error(self, key: str, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.path}: {self._parents}{self._prefix}{key} {problem}")
 
     def get(self, key: str, kind: type, default: Any = _NEEDED) -> Any:
         """A null counts as absent."""
-        value = self.values.get(self._prefix + key)
+        value = self.take(key)
         if value is None:
             if default is _NEEDED:
                 raise self.error(key, "is missing")
@@ -52,7 +65,7 @@ class Settings:
 
     def get_list(self, key: str, kind: type, default: Any = _NEEDED) -> Any:
         """A single value counts as a list of one."""
-        if _is_kind(value := self.values.get(self._prefix + key), kind):
+        if _is_kind(value := self.take(key), kind):
             return [value]
         values = self.get(key, list, default)
         if not all(_is_kind(value, kind) for value in values):

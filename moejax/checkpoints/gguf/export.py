@@ -12,7 +12,7 @@ from gguf import GGUFValue
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.generation import GGUF_SAMPLING, generation_as_gguf
-from moejax.checkpoints.gguf.names import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, family_in_gguf
+from moejax.checkpoints.gguf.names import END_KEYS, ONLY_FOR_US, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, family_in_gguf
 from moejax.checkpoints.gguf.vocabulary import tokenizer_as_gguf
 from moejax.checkpoints.gguf.weights import interleaved_order
 from moejax.checkpoints.gguf.writer import typed
@@ -128,12 +128,15 @@ def gguf_metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
     keys["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     if len(checkpoint.end_ids) >= len(END_KEYS):
         keys |= {OWN_VERSION: 1, OWN_END_IDS: sorted(id_ for id_ in checkpoint.end_ids if id_ in range(2**31))}
+    architecture = family.gguf_name
     if own := _beyond_llama_cpp(config, family):
-        message = f"llama.cpp cannot express this model's {' and '.join(own)}: only moejax will run the file correctly"
-        warnings.warn(message, stacklevel=2)
+        if barring := [name for name in own if name != "rope_sections"]:  # which no text depends on
+            architecture = ONLY_FOR_US + architecture
+            message = f"llama.cpp cannot express this model's {' and '.join(barring)}: only moejax will open the file"
+            warnings.warn(message, stacklevel=2)
         own["dense_width"] = config.dense_width
         keys |= {OWN_VERSION: 1, OWN_SETTINGS: json.dumps(own, default=lambda number: number.item())}
-    general = typed({"general.architecture": family.gguf_name, "general.type": "model"})
+    general = typed({"general.architecture": architecture, "general.type": "model"})
     return general | carried | generation_as_gguf(checkpoint.sampling, checkpoint.metadata) | typed(keys)
 
 

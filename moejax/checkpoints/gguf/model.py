@@ -11,12 +11,14 @@ from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
 from moejax.checkpoints.generation import OWN_GENERATION, generation_in_gguf, read_generation
 from moejax.checkpoints.gguf.container import read_gguf
-from moejax.checkpoints.gguf.names import END_KEYS, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, tensor_name
+from moejax.checkpoints.gguf.keys import judge_the_rest
+from moejax.checkpoints.gguf.names import END_KEYS, ONLY_FOR_US, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, tensor_name
 from moejax.checkpoints.gguf.vocabulary import tokenizer_from_gguf
 from moejax.checkpoints.gguf.weights import gguf_weights
 from moejax.checkpoints.settings import Settings, parse_json
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.unread_keys import require_fixed
 from moejax.errors import CheckpointError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
 from moejax.model.config import MAX_LAYERS
@@ -26,11 +28,9 @@ _OF_OTHER_MODELS = ("v.", "mtp.")  # Ollama keeps the vision encoder and the dra
 
 
 def _router(model: Settings, biased: bool) -> RouterConfig:
-    """llama.cpp ignores these keys for these families, so they count only beside a gating function."""
-    if not model.get("expert_gating_func", int, 0):
-        return RouterConfig(biased=biased)
+    """By the keys that DeepSeek's files use."""
     return RouterConfig(
-        scoring=model.look_up("expert_gating_func", {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}),
+        scoring=model.look_up("expert_gating_func", {0: "softmax", 1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}, 0),
         renormalise=model.get("expert_weights_norm", bool, True),
         biased=biased,
         scale=model.get("expert_weights_scale", float, 0) or 1.0,
@@ -43,7 +43,9 @@ def _yarn(model: Settings) -> Yarn | None:
     factor = model.get("rope.scaling.factor", float, 1) or 1
     # To llama.cpp, a factor without a type means linear scaling.
     if model.choice("rope.scaling.type", ["none", "yarn"], "none" if factor == 1 else "linear") == "none":
+        require_fixed(model, {"rope.scaling.attn_factor": [1]})
         return None
+    require_fixed(model, {"rope.scaling.yarn_ext_factor": [1, -1]})
     yarn = Yarn(
         factor,
         model.get("rope.scaling.original_context_length", int, 0) or model.get("context_length", int),
@@ -160,19 +162,27 @@ def _heads_are_in_our_order(model: Settings, family: Family) -> bool:
     return True
 
 
+def _family(settings: Settings) -> Family:
+    families = {family.gguf_name: family for family in FAMILIES}
+    name = settings.get("general.architecture", str).removeprefix(ONLY_FOR_US)
+    return families.get(name) or settings.look_up("general.architecture", families)
+
+
 def open_gguf(path: Path) -> Checkpoint:
     settings, stored = read_gguf(path)
     settings.require_version(1, OWN_VERSION, default=1)
     if (kind := settings.get("general.type", str, "model")) in ("adapter", "imatrix", "mmproj"):
         raise settings.error("general.type", f"is {kind!r}, so this is not a model; pass it with --{kind}")
-    family = settings.look_up("general.architecture", {family.gguf_name: family for family in FAMILIES})
+    family = _family(settings)
     model = settings.under(f"{family.gguf_name}.")
     pool = TensorPool(path, _decoder_tensors(model, family, stored))
     with settings.blamed():
         config = _with_own_settings(_config(model, family, pool), settings)
-    tensors = gguf_weights(config, pool, _heads_are_in_our_order(model, family))
+    heads_in_our_order = _heads_are_in_our_order(model, family)
+    judge_the_rest(settings, family)
+    tensors = gguf_weights(config, pool, heads_in_our_order)
     vocabulary = settings.under("tokenizer.ggml.")
-    end_ids = [id_ for name in END_KEYS for id_ in vocabulary.get_list(name, int, [])]
+    end_ids = [id_ for name in (*END_KEYS, "eos_token_ids") for id_ in vocabulary.get_list(name, int, [])]
     end_ids += settings.get_list(OWN_END_IDS, int, [])
     load_tokenizer = partial(tokenizer_from_gguf, settings) if vocabulary.get("tokens", list, []) else None
     sampling, rest = read_generation(generation_in_gguf(settings), config.max_positions)

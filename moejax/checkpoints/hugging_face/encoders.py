@@ -18,6 +18,7 @@ from moejax.checkpoints.encoder_files import (
     require_dimensions,
     stamps_of,
 )
+from moejax.checkpoints.hugging_face.encoder_keys import judge_audio, judge_pictures, judge_sounds, judge_vision
 from moejax.checkpoints.hugging_face.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
 from moejax.checkpoints.schemes import Scheme, choose_scheme
 from moejax.checkpoints.settings import Settings, read_json
@@ -25,10 +26,11 @@ from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.media.config import AS_OMNI, FRAMES_PER_PATCH, AudioConfig, VisionConfig
-from moejax.media.spectrogram import HOP, SAMPLING_RATE, WINDOW
 from moejax.model.families import Family
 
-NOT_TEXT = re.compile(r"(?:thinker\.)?(?:model\.)?(visual|vision_tower|audio_tower|talker|code2wav)\.")
+NOT_TEXT = re.compile(
+    r"(?:thinker\.)?(?:model\.)?(?:language_model\.)*(visual|vision_tower|audio_tower|talker|code2wav)\."
+)
 _SENSES = {"visual": "vision", "vision_tower": "vision", "audio_tower": "audio"}
 _PROCESSOR_FILES = {
     "image_processor": "preprocessor_config.json",
@@ -60,8 +62,6 @@ def _sizes(own: Settings, keys: Mapping[str, str], config: type) -> dict[str, An
 
 def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
     own, omni = outer.table("vision_config"), bool(outer.get("audio_config", dict, {}))
-    own.choice("hidden_act", ["gelu_pytorch_tanh"], "gelu_pytorch_tanh")
-    own.choice("temporal_patch_size", [FRAMES_PER_PATCH], FRAMES_PER_PATCH)
     sizes = _sizes(own, VISION_KEYS, VisionConfig)
     deepstack = [] if family.hybrid else own.get_list("deepstack_visual_indexes", int, [8, 16, 24])
     side = math.isqrt(max(0, own.get("num_position_embeddings", int, VisionConfig.table_side**2)))
@@ -71,8 +71,7 @@ def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
             rate = outer.get("position_id_per_seconds", float, AS_OMNI["positions_per_second"])
             config = replace(config, **AS_OMNI | {"positions_per_second": rate})
     images, videos = _processor(folder, "image_processor"), _processor(folder, "video_processor")
-    for key in ("do_rescale", "do_normalize"):
-        images.choice(key, [True], True)
+    judge_vision(own, config)
     with images.blamed():
         config = replace(
             config,
@@ -80,25 +79,28 @@ def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
             deviation=tuple(images.get_list("image_std", float, config.deviation)),
             image_pixels=_areas(images, config.image_pixels),
         )
+    judge_pictures(images, config)
     if omni:  # whose processor overrides what its files say of video
         return config
     with videos.blamed():
         fewest, most = config.video_frames
         frames = videos.get("min_frames", int, fewest), videos.get("max_frames", int, most)
         areas, fps = _areas(videos, config.video_pixels), videos.get("fps", float, config.fps)
-        return replace(config, video_pixels=areas, video_frames=frames, fps=fps)
+        config = replace(config, video_pixels=areas, video_frames=frames, fps=fps)
+    judge_pictures(videos, config)
+    return config
 
 
 def _audio(folder: Path, outer: Settings) -> AudioConfig:
     own, extractor = outer.table("audio_config"), _processor(folder, "feature_extractor")
-    own.choice("activation_function", ["gelu"], "gelu")
-    for key, value in {"sampling_rate": SAMPLING_RATE, "n_fft": WINDOW, "hop_length": HOP}.items():
-        extractor.choice(key, [value], value)
     sizes = _sizes(own, AUDIO_KEYS, AudioConfig)
     chunk = 2 * own.get("n_window", int, AudioConfig.chunk_frames // 2)
     window = own.get("n_window_infer", int, AudioConfig.window_chunks * AudioConfig.chunk_frames)
     with own.blamed():
-        return AudioConfig(**sizes, norm_epsilon=1e-5, chunk_frames=chunk, window_chunks=window // max(1, chunk))
+        config = AudioConfig(**sizes, norm_epsilon=1e-5, chunk_frames=chunk, window_chunks=window // max(1, chunk))
+    judge_audio(own, config)
+    judge_sounds(extractor, config)
+    return config
 
 
 def _convolution(tensor: StoredTensor, shape: tuple[int, ...], pick: Any) -> EncoderTensor:

@@ -9,6 +9,8 @@ from typing import Any
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.generation import generation_in_config, read_generation
 from moejax.checkpoints.hugging_face.encoders import NOT_TEXT, encoders_in_folder
+from moejax.checkpoints.hugging_face.keys import judge_the_rest, require_supported
+from moejax.checkpoints.hugging_face.rope import rope_fields
 from moejax.checkpoints.hugging_face.safetensors_reader import read_safetensors
 from moejax.checkpoints.hugging_face.vocabulary import has_vocabulary, tokenizer_from_folder
 from moejax.checkpoints.hugging_face.weights import WeightFinder
@@ -16,8 +18,8 @@ from moejax.checkpoints.schemes import choose_scheme
 from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
-from moejax.errors import require_integer, require_number
-from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
+from moejax.errors import require_integer
+from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig
 from moejax.model.config import MAX_LAYERS
 from moejax.model.families import Family
 
@@ -32,48 +34,20 @@ DELTA_KEYS = {
 }
 
 
-def _rope(settings: Settings, family: Family, head_size: int) -> dict[str, Any]:
-    rope = Settings(settings.path, settings.get("rope_parameters", dict, {}) | settings.get("rope_scaling", dict, {}))
-    theta = rope.get("rope_theta", float, None) or settings.get("rope_theta", float, 10000.0)
-    max_positions = settings.get("max_position_embeddings", int)
-    found = {"rope_theta": theta, "max_positions": max_positions}
-    if family.multimodal:
-        usual = [11, 11, 10] if family.hybrid else [24, 20, 20]
-        found["rope_sections"] = tuple(rope.get_list("mrope_section", int, usual))
-    if family.hybrid:
-        share = rope.get("partial_rotary_factor", float, settings.get("partial_rotary_factor", float, 0.25))
-        require_number("partial_rotary_factor", share, 0, 1)
-        require_integer("head_dim", head_size, 1, 1 << 30)
-        found["rotary_size"] = None if share == 1 else int(head_size * share)
-    if rope.choice("rope_type", ["default", "mrope", "yarn"], rope.get("type", str, "default")) != "yarn":
-        return found
-    rope.choice("truncate", [True], True)
-    if rope.get("mscale", float, 0) and rope.get("mscale_all_dim", float, 0):
-        raise rope.error("mscale", "is not supported; give attention_factor instead")
-    yarn = Yarn(
-        rope.get("factor", float),
-        rope.get("original_max_position_embeddings", int, max_positions),
-        rope.get("beta_fast", float, Yarn.beta_fast),
-        rope.get("beta_slow", float, Yarn.beta_slow),
-        rope.get("attention_factor", float, None),
-    )
-    # Qwen's cards say to turn YaRN on without touching max_position_embeddings.
-    reach = max(max_positions, int(yarn.factor * yarn.original_positions))
-    return found | {"max_positions": reach, "yarn": yarn}
-
-
 def _router(settings: Settings, family: Family, finder: WeightFinder) -> RouterConfig:
     """By the keys that DeepSeek's configs use."""
     scorings = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
+    method = settings.choice("topk_method", ["noaux_tc", "group_limited_greedy", "greedy"], "noaux_tc")
+    groups = settings.get("n_group", int, 1), settings.get("topk_group", int, 1)
     return RouterConfig(
         scoring=settings.look_up("scoring_func", scorings, "softmax"),
         renormalise=family.always_renormalises
         or settings.get("norm_topk_prob", bool, family.multimodal or family.hybrid),
         biased=any(finder.has(layer, "router_bias") for layer in range(MAX_LAYERS)),
         scale=settings.get("routed_scaling_factor", float, 1.0),
-        groups=settings.get("n_group", int, 1),
-        groups_per_token=settings.get("topk_group", int, 1),
-        group_ranked_by=1 if settings.get("topk_method", str, "") == "group_limited_greedy" else 2,
+        groups=1 if method == "greedy" else groups[0],
+        groups_per_token=1 if method == "greedy" else groups[1],
+        group_ranked_by=1 if method == "group_limited_greedy" else 2,
     )
 
 
@@ -132,18 +106,10 @@ def _config(settings: Settings, family: Family, finder: WeightFinder, tied: bool
         tied_embeddings=tied,
         norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
         delta=_delta(settings) if family.hybrid else None,
-        **_rope(settings, family, head_size),
+        **rope_fields(settings, family, head_size),
         **(_experts(settings, family, finder) if family.has_experts else {}),
         **(_multipliers(settings) if family.has_multipliers else {}),
     )
-
-
-def _refuse_unsupported(settings: Settings) -> None:
-    settings.choice("attn_output_gate", [True], True)
-    settings.choice("hidden_act", ["silu"], "silu")
-    settings.choice("use_sliding_window", [False], False)
-    if settings.get("dual_chunk_attention_config", dict, {}):
-        raise settings.error("dual_chunk_attention_config", "is not supported")
 
 
 def _nested_configs(folder: Path) -> list[Settings]:
@@ -171,7 +137,7 @@ def open_hugging_face(folder: Path) -> Checkpoint:
     family = configs[0].look_up(
         "model_type", {name: family for family in FAMILIES for name in family.hugging_face_names}
     )
-    _refuse_unsupported(configs[-1])
+    require_supported(configs, family)
     parts = _by_part(folder, family)
     pool = TensorPool(folder, parts.pop("text"))
     finder = WeightFinder(choose_scheme(pool, *configs))
@@ -179,6 +145,7 @@ def open_hugging_face(folder: Path) -> Checkpoint:
     ties = (tied for level in configs if (tied := level.get("tie_word_embeddings", bool, None)) is not None)
     with configs[-1].blamed():
         config = _config(configs[-1], family, finder, tied=not finder.has(None, "head") and next(ties, True))
+    judge_the_rest(configs, family, config)
     weights = finder.weights(config)
     pool.require_all_taken()
     finder.scheme.report()

@@ -10,6 +10,8 @@ from moejax.model.families import Family
 _PREFIXES = [
     ("model.", ""),
     ("model.language_model.", ""),
+    ("model.language_model.language_model.", ""),  # transformers 5.4 and 5.5 repeat it when they save Qwen3.5
+    ("model.language_model.language_model.language_model.", ""),
     ("language_model.model.", "language_model."),
     ("thinker.model.", "thinker."),
     ("thinker.model.language_model.", "thinker."),

@@ -7,10 +7,12 @@ from typing import Any
 
 from moejax.checkpoints.encoder_files import EncoderTensor, StoredEncoders, flattened, require_dimensions, stated_ids
 from moejax.checkpoints.gguf.container import read_gguf
+from moejax.checkpoints.gguf.keys import OF_ANY_FILE
 from moejax.checkpoints.gguf.names import OWN_SETTINGS, OWN_VERSION
 from moejax.checkpoints.settings import Settings, parse_json
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.unread_keys import judge_unread, require_fixed
 from moejax.errors import CheckpointError
 from moejax.media.config import AS_OMNI, AudioConfig, VisionConfig
 from moejax.quant.packed import FLOAT_TYPES
@@ -32,6 +34,7 @@ def _sizes(clip: Settings, sense: str) -> dict[str, Any]:
     own = clip.under(f"clip.{sense}.")
     names_projector = own if own.get("projector_type", str, "") else clip
     names_projector.choice("projector_type", [PROJECTORS[sense]])
+    require_fixed(own, {"attention.head_count_kv": [own.get(SIZE_KEYS["head_count"], int)]})
     return {name: own.get(key, int) for name, key in SIZE_KEYS.items()} | {"norm_epsilon": own.get(EPSILON_KEY, float)}
 
 
@@ -40,15 +43,17 @@ def _vision(clip: Settings, pool: TensorPool, omni: bool) -> VisionConfig:
     # By the tensors, since the key that should say may be set where there are none.
     parts = [name.split(".")[2] for name in pool if name.startswith("v.deepstack.")]
     patch = own.get("patch_size", int)
+    least, most = AS_OMNI["image_pixels"] if omni else config.image_pixels
     return replace(
         config,
+        image_pixels=(own.get("image_min_pixels", int, least), own.get("image_max_pixels", int, most)),
+        positions_per_second=AS_OMNI["positions_per_second"] if omni else 0.0,
         patch_size=patch,
         merge_size=own.get("spatial_merge_size", int, config.merge_size),
         table_side=own.get("image_size", int) // max(1, patch),
         deepstack=tuple(block for block in range(config.layer_count) if str(block) in parts),
         mean=tuple(own.get_list("image_mean", float, config.mean)),
         deviation=tuple(own.get_list("image_std", float, config.deviation)),
-        **(AS_OMNI if omni else {}),
     )
 
 
@@ -93,6 +98,9 @@ def read_mmproj(path: Path) -> StoredEncoders:
     with settings.blamed():
         vision = _with_own_settings(_vision(clip, pool, omni=hears) if sees else None, own, "vision")
         audio = _with_own_settings(_audio(clip, pool) if hears else None, own, "audio")
+    require_fixed(clip, {"use_gelu": [True]})
+    judge_unread(clip, ["projector_type", "vision.is_deepstack_layers", "audio.max_pos_emb"], strict=["*"])
+    judge_unread(settings, [*OF_ANY_FILE, "clip.*"])
     shapes = {name: shape for config in (vision, audio) if config for name, shape in config.shapes.items()}
     tensors = {name: _tensor(pool.take(name), shape) for name, shape in shapes.items()}
     pool.require_all_taken()

@@ -23,6 +23,7 @@ from moejax.checkpoints.settings import Settings, read_json, read_text
 from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor, extra_shape
 from moejax.checkpoints.tensors.validation import Shape, validated_weights
 from moejax.checkpoints.tensors.views import Transposed
+from moejax.checkpoints.unread_keys import judge_unread
 from moejax.checkpoints.vocabulary import blaming
 from moejax.errors import CheckpointError
 from moejax.quant import FORMATS
@@ -140,6 +141,7 @@ def open_saved(folder: Path) -> Checkpoint:
             partial(read_mmproj, folder.absolute() / ENCODERS), stamps=stamps_of([folder / ENCODERS])
         )
     stated = Settings(manifest.path, manifest.get("generation", dict, {}), parents="generation.")
+    judge_unread(manifest, strict=["*"])
     sampling, metadata = read_generation(stated, config.max_positions)
     return Checkpoint(
         folder,
