@@ -2,21 +2,30 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from moejax.checkpoints.gguf.container import PART_SUFFIX
+from moejax.checkpoints.hugging_face.safetensors_reader import INDEX
+from moejax.checkpoints.opening import printable
+from moejax.checkpoints.settings import read_json
 from moejax.errors import CheckpointError
 
-_HUGGING_FACE_FILES = (
+CONFIG_FILES = (
     "config.json",
-    "generation_config.json",
     "hf_quant_config.json",
+    "quantize_config.json",
+)  # which decide whether a model is supported
+_HUGGING_FACE_FILES = (
+    *CONFIG_FILES,
+    "generation_config.json",
     "model*.safetensors",
-    "model.safetensors.index.json",
+    INDEX,
     "tokenizer.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "preprocessor_config.json",
@@ -26,6 +35,7 @@ _HUGGING_FACE_FILES = (
     "merges.txt",
 )
 _DEFAULT_TAG = "Q4_K_M"
+_NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)(\.|mtp-|dflash-|dspark-|eagle3-)")  # the last four are draft heads
 Approval = Callable[[str, int], None]  # gets a repository and its model's size, and raises to prevent the download
 
 
@@ -40,20 +50,38 @@ def names_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*.gguf"))]
 
 
-def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
+def _gguf_files(names: Iterable[str]) -> dict[str, list[str]]:
     """The parts of each, by its name without any suffix."""
-    models = defaultdict(list)
+    files = defaultdict(list)
     for name in sorted(names):
-        if name.endswith(".gguf") and not re.search("mmproj|imatrix|(^|/)([.]|mtp-)", name):
-            models[PART_SUFFIX.sub("", name).removesuffix(".gguf")].append(name)
-    return models
+        if name.endswith(".gguf"):
+            files[PART_SUFFIX.sub("", name).removesuffix(".gguf")].append(name)
+    return files
+
+
+def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
+    """Without the files that only go with a model."""
+    return {stem: parts for stem, parts in _gguf_files(names).items() if not _NO_MODEL.search(stem)}
+
+
+def _named_exactly(names: Iterable[str], tag: str) -> list[str]:
+    """The parts of the one file that has this name, with or without its suffix and its folder."""
+    files, wanted = _gguf_files(names), PART_SUFFIX.sub("", tag).removesuffix(".gguf")
+    found = [wanted] if wanted in files else [stem for stem in files if PurePosixPath(stem).name == wanted]
+    return files[found[0]] if len(found) == 1 else []
+
+
+def _of_hugging_face(name: str) -> bool:
+    return "/" not in name and any(fnmatchcase(name, pattern) for pattern in _HUGGING_FACE_FILES)
 
 
 def select_files(origin: str, names: Iterable[str], tag: str | None) -> list[str]:
-    """The parts of one GGUF model, in order, or else the files of a Hugging Face one."""
+    """The parts of one GGUF model, in order, or else the files of a Hugging Face one, as far as their names tell."""
     models = gguf_models(names := sorted(names))
     if not tag and "config.json" in names and (not models or any(name.endswith(".safetensors") for name in names)):
-        return [name for name in names if any(fnmatchcase(name, pattern) for pattern in _HUGGING_FACE_FILES)]
+        return list(filter(_of_hugging_face, names))
+    if tag and (parts := _named_exactly(names, tag)):
+        return parts
     if not models:
         raise CheckpointError(f"{origin} has no GGUF file" + ("" if tag else " and no config.json"))
     chosen = list(models) if len(models) == 1 and not tag else _tagged(models, tag or _DEFAULT_TAG)
@@ -63,3 +91,29 @@ def select_files(origin: str, names: Iterable[str], tag: str | None) -> list[str
             f"add a colon and the end of one of these names: {', '.join(list(models)[:40])}"
         )
     return models[chosen[0]]
+
+
+def lacks_parts(selected: Sequence[str]) -> bool:
+    """Whether they are only some of a split GGUF file."""
+    part = PART_SUFFIX.search(selected[0])
+    return part is not None and len(selected) < int(part[2])
+
+
+def with_listed_shards(folder: Path, selected: Sequence[str], names: Collection[str]) -> list[str]:
+    """Of all the `names` in a repository, the shards that its index lists. Only the index need be in the folder."""
+    shards = [name for name in selected if name.endswith(".safetensors")]
+    others = [name for name in selected if name not in shards]
+    if INDEX in selected:
+        index = read_json(folder / INDEX)
+        listed = index.get("weight_map", dict).values()
+        if not all(isinstance(name, str) and re.fullmatch(r"[^/\\]+\.safetensors", name) for name in listed):
+            raise index.error("weight_map", "must name safetensors files in its own folder")
+        missing = set(listed).difference(names)
+        # A conversion may carry its source's index along, which then lists none of the files.
+        if missing != set(listed) or not shards:
+            if missing:
+                raise index.error("weight_map", f"lists {printable(min(missing))}, which the repository lacks")
+            shards = sorted(set(listed))
+    if not shards:
+        raise CheckpointError(f"{folder} has no model.safetensors; pickled .bin and .pt files are never loaded")
+    return others + shards

@@ -11,7 +11,7 @@ import moejax
 from moejax import CheckpointError
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.selection import select_files
-from moejax.quant import FORMATS
+from moejax.quant import FORMATS, dequantize
 from tests.support import schemes
 from tests.support.folders import write_hugging_face
 from tests.support.models import LOPSIDED
@@ -41,6 +41,50 @@ def transform(*locations):
     return {"transform_config": {"config_groups": {"R": {"apply": [{"location": place} for place in locations]}}}}
 
 
+def assert_same_weights(folder, twin):
+    got, want = (open_checkpoint(each).tensors for each in (folder, twin))
+    for name in [(0, "query"), (0, "down")]:
+        np.testing.assert_array_equal(dequantize(got[name].read()), want[name].read())
+
+
+def unlabelled(scheme, folder, **options):
+    write_hugging_face(folder, SMALL, scheme=scheme, **options)
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]["checkpoint_format"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(("bits", "label"), [(4, None), (4, "gptq"), (3, None), (8, None)])
+def test_symmetric_gptq_in_the_second_format_need_not_say_so(tmp_path, bits, label):
+    scheme = schemes.gptq(bits, version="gptq_v2")
+    twin = write_hugging_face(tmp_path / "floats", SMALL, scheme=scheme.as_floats)
+    assert_same_weights(restate(unlabelled(scheme, tmp_path / "packed"), {"checkpoint_format": label}), twin)
+
+
+@pytest.mark.parametrize("words", [slice(1, 2), slice(None)], ids=["in a matrix", "between matrices"])
+def test_symmetric_gptq_may_not_mix_the_formats(tmp_path, words):
+    def spoil(tensors):
+        tensors[f"{EXPERT}.qzeros"] = tensors[f"{EXPERT}.qzeros"].copy()
+        tensors[f"{EXPERT}.qzeros"][0, words] = 0x77777777
+
+    with pytest.raises(CheckpointError, match=f"{EXPERT}.qzeros holds the zero point 7"):
+        moejax.load(unlabelled(schemes.gptq(version="gptq_v2"), tmp_path, edit=spoil))
+
+
+def test_gptqmodels_own_file_gives_what_the_config_lacks(tmp_path):
+    scheme = schemes.gptq(sym=False, version="gptq_v2")
+    own = unlabelled(scheme, tmp_path / "packed") / "quantize_config.json"
+    own.write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
+    assert own.name in select_files("", ["config.json", own.name], None)
+    assert_same_weights(own.parent, write_hugging_face(tmp_path / "floats", SMALL, scheme=scheme.as_floats))
+    with pytest.raises(CheckpointError, match=r"gives the format gptq, and quantize_config\.json gptq_v2"):
+        open_checkpoint(restate(own.parent, {"checkpoint_format": "gptq"}))
+    own.write_text(json.dumps({"rotation": "hadamard"}))
+    with pytest.raises(CheckpointError, match=r"quantize_config\.json: rotation is 'hadamard'"):
+        open_checkpoint(own.parent)
+
+
 def test_an_mlx_module_that_the_config_does_not_list_is_read_by_its_shapes(tmp_path):
     write_hugging_face(tmp_path, SMALL, scheme=schemes.mlx())
     restate(tmp_path, {"model.layers.0.mlp.gate": None})
@@ -58,6 +102,7 @@ def test_an_mlx_module_that_the_config_does_not_list_is_read_by_its_shapes(tmp_p
         (schemes.gptq(), {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         (schemes.gptq(), {"format": "gptq_v2"}, "checkpoint_format and format disagree: gptq, gptq_v2"),
         (schemes.gptq(), {"checkpoint_format": "gptq_v2"}, "qzeros holds the zero point 7, where sym and the format"),
+        (schemes.gptq(), {"method": "paroquant"}, "method is 'paroquant'; moejax supports gptq"),
         (schemes.gptq(), {"is_marlin_format": True}, "is_marlin_format is True"),
         (schemes.gptq(), {"pack_dtype": "int16"}, "pack_dtype is 'int16'"),
         (schemes.gptq(), {"rotation": "hadamard"}, "rotation is 'hadamard', and moejax does not implement it"),
@@ -91,6 +136,8 @@ def test_an_mlx_module_that_the_config_does_not_list_is_read_by_its_shapes(tmp_p
         (schemes.fp8(), {"weight_block_size": None}, "q_proj.weight_scale_inv is F32 of shape (2, 1), where"),
         (schemes.fp8(), None, "has type F8_E4M3, where F32 or F16 or BF16 is needed"),
         (schemes.mlx(), None, "config.json names no quantization"),
+        (schemes.mlx(), {"hadamard": True}, "quantization.hadamard is True"),
+        (schemes.mlx(), {"lm_head": {"rotation": 64}}, "quantization.lm_head.rotation is 64"),
         (schemes.mlx(), {"mode": "int3"}, "quantization.mode is 'int3'"),
         (
             schemes.mlx(),

@@ -29,7 +29,7 @@ class _CodesByRow(Elements):
 
 
 class AWQ(Grouped):
-    BITS, LAYOUTS = (4,), ("gemm",)
+    NAME, BITS, LAYOUTS = "awq", (4,), ("gemm",)
 
     def _shape_of_codes(self, rows: int, columns: int, bits: int) -> tuple[int, int]:
         return columns, -(-rows // 8)

@@ -7,23 +7,24 @@ from moejax.checkpoints.schemes.integers import group_width, require_whole_block
 from moejax.checkpoints.schemes.method import Method, require_understood
 from moejax.checkpoints.schemes.module_lists import by_parts, matched_from_start
 from moejax.checkpoints.schemes.planes import Tile, require_plane
-from moejax.checkpoints.settings import Settings
+from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Transposed
+from moejax.errors import CheckpointError
 from moejax.quant.packed import FLOAT_TYPES
 
 _HONOURED = (
     "bits", "group_size", "sym", "desc_act", "static_groups", "version", "format", "checkpoint_format", "pack_dtype",
-    "data_type", "backend", "modules_to_not_convert", "dynamic", "activation",
+    "data_type", "backend", "modules_to_not_convert", "dynamic", "activation", "method",
 )  # fmt: skip
 _TOLD_BY_TENSORS = (
     "zero_point", "lm_head", "scale_dtype", "block_name_to_quantize", "modules_in_block_to_quantize",
     "to_quant_block_names", "quant_block_list",
 )  # fmt: skip
 _OF_THE_RUN = (
-    "meta", "method", "provider", "model_name_or_path", "model_file_base_name", "dataset", "tokenizer", "batch_size",
+    "meta", "provider", "model_name_or_path", "model_file_base_name", "dataset", "tokenizer", "batch_size",
     "model_seqlen", "pad_token_id", "cache_block_outputs", "module_name_preceding_first_block", "true_sequential",
     "damp_percent", "damp_auto_increment", "act_group_aware", "mse", "pack_impl", "autoround_version", "iters", "lr",
     "minmax_lr", "nsamples", "seqlen", "train_bs", "amp", "gradient_accumulate_steps", "low_gpu_mem_usage",
@@ -33,6 +34,7 @@ _OF_OTHER_KERNELS = (
     "use_cuda_fp16", "use_exllama", "disable_exllama", "exllama_config", "max_input_length", "do_fuse",
     "fuse_max_seq_len", "modules_to_fuse",
 )  # fmt: skip
+_LAYOUT_KEYS = "checkpoint_format", "format", "version"
 
 
 class Planes(NamedTuple):
@@ -47,11 +49,12 @@ class Planes(NamedTuple):
 
 class Grouped(Method):
     KEYS = (*_HONOURED, *_TOLD_BY_TENSORS, *_OF_THE_RUN, *_OF_OTHER_KERNELS)
+    NAME: ClassVar[str]
     BITS: ClassVar[tuple[int, ...]]
     LAYOUTS: ClassVar[tuple[str, ...]]  # the usual one first
 
     def __init__(self, pool: TensorPool, settings: Settings) -> None:
-        super().__init__(pool, settings)
+        super().__init__(pool, settings := self._with_own_file(pool, settings))
         self.note_activations(settings, "activation")
         self.leave_out("modules_to_not_convert", by_parts(settings, "modules_to_not_convert", self.modules))
         rules = list(settings.get("dynamic", dict, {}))
@@ -62,15 +65,27 @@ class Grouped(Method):
         self._own_settings = {module: changed[index] for module, index in matched.items()}
         for each in (settings, *changed):
             require_understood(each, {"quant_method", *self.KEYS})
+            each.choice("method", [self.NAME], self.NAME)
             each.choice("pack_dtype", ["int32"], "int32")
             each.choice("data_type", ["int"], "int")
             if each.get("backend", str, "").lower() == "llm-awq":
                 raise each.error("backend", "is llm-awq, whose layout moejax does not read")
             self._layout(each)
+        settings.choice("bits", self.BITS)
+
+    def _with_own_file(self, pool: TensorPool, settings: Settings) -> Settings:
+        """GPTQModel's file may have keys that config.json lacks, such as the layout, which no tensor reveals."""
+        own = read_json(pool.origin / "quantize_config.json", optional=True)
+        require_understood(own, {"quant_method", *self.KEYS})
+        layouts = [self._layout(each) for each in (settings, own) if any(map(each.values.get, _LAYOUT_KEYS))]
+        if len(set(layouts)) > 1:
+            raise CheckpointError(f"{settings.path} gives the format {layouts[0]}, and {own.path.name} {layouts[1]}")
+        lacking = {key: value for key, value in own.values.items() if key not in settings.values}
+        return Settings(settings.path, lacking).overridden(settings) if lacking else settings
 
     def _layout(self, settings: Settings) -> str:
         """Under any of its three keys."""
-        stated = {key: settings.get(key, str, "") for key in ("checkpoint_format", "format", "version")}
+        stated = {key: settings.get(key, str, "") for key in _LAYOUT_KEYS}
         for key, layout in stated.items():
             if layout and layout.lower() not in self.LAYOUTS:
                 raise settings.error(key, f"is {layout!r:.60}; moejax supports {', '.join(self.LAYOUTS)}")

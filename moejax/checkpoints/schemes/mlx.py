@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moejax.checkpoints.schemes.float4 import float4_matrices
+from moejax.checkpoints.schemes.method import require_understood
 from moejax.checkpoints.schemes.planes import Joined, require_plane, scaled
 from moejax.checkpoints.schemes.scheme import Scheme
 from moejax.checkpoints.settings import Settings
@@ -74,9 +75,19 @@ def _stated(settings: Settings) -> _Packing:
     )
 
 
+def _refuse_unknown_keys(settings: Settings) -> None:
+    """Beside the default packing, the table has modules by name: true, false, or a packing of their own."""
+    tables = [key for key, value in settings.values.items() if isinstance(value, dict)]
+    switches = [key for key, value in settings.values.items() if value is True and ("." in key or key == "lm_head")]
+    require_understood(settings, {"quant_method", *_Packing._fields, *tables, *switches})
+    for key in tables:
+        require_understood(settings.table(key), _Packing._fields)
+
+
 class MLX(Scheme):
     def __init__(self, pool: TensorPool, settings: Settings) -> None:
         super().__init__(pool, settings)
+        _refuse_unknown_keys(settings)
         self._default = _stated(settings)
         self._unlisted: dict[str, _Packing] = {}
 
