@@ -1,34 +1,50 @@
-"""Fetching a model from the Hugging Face hub into its usual cache."""
+"""Fetching a model from the Hugging Face hub into its usual cache. One commit serves the listing and every file."""
 
 import shutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from moejax.checkpoints.selection import Approval
+from moejax.checkpoints.addresses import Address
+from moejax.checkpoints.hub_cache import COMMIT, cached_commits, cached_refs, known_sizes, remember, snapshot_folder
+from moejax.checkpoints.hugging_face.safetensors_reader import INDEX
+from moejax.checkpoints.schemes import choose_scheme
+from moejax.checkpoints.selection import CONFIG_FILES, Approval, lacks_parts, select_files, with_listed_shards
+from moejax.checkpoints.settings import MAX_HEADER_BYTES, read_json
+from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.errors import CheckpointError, MoejaxError
+from moejax.model import FAMILIES
 
-Selection = Callable[[list[str]], list[str]]  # from the names of all a repository's files
 
-
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        return _reason(error.__cause__)
     status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
     if isinstance(error, errors.GatedRepoError):
         return "it is gated: accept its terms on the hub, then run `hf auth login`"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "the hub has no such branch, tag or commit"
     if status in (401, 403, 404):
         return f"the hub refused (HTTP {status}): check the name, or run `hf auth login` if it is private"
     return f"the hub failed (HTTP {status})" if status else (str(error).strip() or repr(error)).splitlines()[0]
 
 
-def _cached(repository: str) -> Path | None:
-    if not Path(constants.HF_HUB_CACHE).is_dir():
-        return None
-    copies = (copy for copy in hub.scan_cache_dir().repos if copy.repo_id == repository and "main" in copy.refs)
-    return next((copy.refs["main"].snapshot_path for copy in copies), None)
+@contextmanager
+def _downloading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MoejaxError:
+        raise
+    except Exception as error:  # the client lets its HTTP library's exceptions through, and that library varies
+        raise CheckpointError(f"cannot download {what}: {_reason(error)}") from error
 
 
 def _announce(repository: str, size: int) -> None:
@@ -41,26 +57,138 @@ def _announce(repository: str, size: int) -> None:
     print(f"Downloading {size / 1e9:.2f} GB of {repository} to {cache}", file=sys.stderr, flush=True)
 
 
-def _download(repository: str, select: Selection, approve: Approval) -> Path | None:
-    entries = hub.HfApi().list_repo_tree(repository, recursive=True)
+@dataclass(frozen=True)
+class Snapshot:
+    """A repository at one commit."""
+
+    repository: str
+    commit: str
+    sizes: dict[str, int]  # of all its files, cached or not
+
+    @property
+    def folder(self) -> Path:
+        return snapshot_folder(self.repository, self.commit)
+
+    def absent(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not (self.folder / name).is_file()]
+
+    def to_transfer(self, names: Sequence[str]) -> list[str]:
+        """A file that another commit has too needs only a link."""
+        return [
+            name
+            for name in self.absent(names)
+            if hub.hf_hub_download(self.repository, name, revision=self.commit, dry_run=True).will_download
+        ]
+
+    def download(self, names: Sequence[str]) -> None:
+        for name in self.absent(names):
+            hub.hf_hub_download(self.repository, name, revision=self.commit)
+
+    def fetch(self, name: str) -> Path:
+        """A file that is wanted after the model has loaded."""
+        with _downloading(f"{name} of {self.repository}"):
+            if self.to_transfer([name]):
+                _announce(self.repository, self.sizes[name])
+            self.download([name])
+        return self.folder / name
+
+
+def _listing(repository: str, revision: str) -> dict[str, int]:
+    """Without names that would lead out of the snapshot."""
+    entries = hub.HfApi().list_repo_tree(repository, recursive=True, revision=revision)
     sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
-    names = select(list(sizes))
-    if missing := [name for name in names if not isinstance(hub.try_to_load_from_cache(repository, name), str)]:
-        approve(repository, sum(sizes[name] for name in names))
-        _announce(repository, sum(sizes[name] for name in missing))
-    paths = [Path(hub.hf_hub_download(repository, name)) for name in names]
-    return paths[0].parents[names[0].count("/")] if names else None
+    return {name: size for name, size in sizes.items() if not {"", ".."} & set(name.split("/"))}
 
 
-def fetch(repository: str, select: Selection, approve: Approval) -> Path | None:
-    """The folder that holds the selected files; None if there are none."""
+def _on_the_hub(address: Address) -> Snapshot:
+    """The commit comes from a file's headers, as in the client's own downloads, so that mirrors serve too."""
+    repository, revision = address.repository, address.revision
+    sizes = _listing(repository, revision)
+    if COMMIT.fullmatch(revision):
+        return Snapshot(repository, revision, sizes)
+    probe = select_files(repository, sizes, address.tag)[0]
+    commit = hub.get_hf_file_metadata(hub.hf_hub_url(repository, probe, revision=revision)).commit_hash
+    if not COMMIT.fullmatch(commit or ""):
+        raise ConnectionError(f"{constants.ENDPOINT} did not say which commit {revision} is")
+    return Snapshot(repository, str(commit), _listing(repository, str(commit)))  # again, since a branch may have moved
+
+
+def _in_the_cache(address: Address) -> tuple[Snapshot, list[str]] | None:
+    """The best snapshot that holds all of the model's files."""
+    for commit in cached_commits(address):
+        snapshot = Snapshot(address.repository, commit, known_sizes(address.repository, commit))
+        try:
+            names = select_files(address.repository, snapshot.sizes, address.tag)
+            if not names[0].endswith(".gguf"):
+                names = with_listed_shards(snapshot.folder, names, snapshot.sizes)
+        except CheckpointError:
+            continue  # it was fetched for another model, or only in part
+        if not snapshot.absent(names) and not lacks_parts(names):
+            return snapshot, names
+    return None
+
+
+def _without_the_hub(address: Address, error: Exception) -> tuple[Snapshot, list[str]]:
+    if not (found := _in_the_cache(address)):
+        raise CheckpointError(
+            f"cannot download {address._replace(tag=None)}: {_reason(error)}; the cache has no whole copy of {address}"
+        ) from error
+    commit = found[0].commit
+    last_seen = cached_refs(address.repository).get(address.revision)
+    if not commit.startswith(address.revision) and not (constants.HF_HUB_OFFLINE and commit == last_seen):
+        message = f"using the cached copy of {address} from commit {commit}, because {_reason(error)}"
+        warnings.warn(message, stacklevel=2)
+    return found
+
+
+def _refuse_to_download(snapshot: Snapshot, names: Sequence[str]) -> None:
+    if missing := snapshot.to_transfer(names):
+        raise CheckpointError(
+            f"{missing[0]} of {snapshot.repository}, at commit {snapshot.commit}, is not in the cache, and planning "
+            "downloads nothing; give an alias, or a file, of which the header is enough"
+        )
+
+
+def _require_supported(folder: Path) -> None:
+    """As far as the config tells, without any weights."""
+    configs = [read_json(folder / "config.json")]
+    configs[0].choice("model_type", [name for family in FAMILIES for name in family.hugging_face_names])
+    for key in ("thinker_config", "text_config"):
+        if configs[-1].get(key, dict, {}):
+            configs.append(configs[-1].table(key))
+    choose_scheme(TensorPool(folder, []), *configs)
+
+
+def _checked_folder(snapshot: Snapshot, names: list[str], may_download: bool) -> list[str]:
+    """The config and the index come first: they say whether the weights are worth fetching, and which they are."""
+    first = [name for name in names if name in (*CONFIG_FILES, INDEX)]
+    for name in first:
+        if snapshot.sizes[name] > MAX_HEADER_BYTES:
+            raise CheckpointError(f"{name} of {snapshot.repository} is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+    if not may_download:
+        _refuse_to_download(snapshot, first)
+    snapshot.download(first)
+    _require_supported(snapshot.folder)
+    return with_listed_shards(snapshot.folder, names, snapshot.sizes)
+
+
+def fetch_model(address: Address, approve: Approval | None) -> tuple[Snapshot, list[str]]:
+    """Also the names of its files, which are then in the snapshot. With nothing to approve it, no download is made."""
     try:
-        return _download(repository, select, approve)
+        snapshot = _on_the_hub(address)
     except MoejaxError:
         raise
-    except Exception as error:  # the client lets its HTTP library's exceptions through, and that library varies
-        if not (folder := _cached(repository)):
-            raise CheckpointError(f"cannot download {repository}: {_reason(error)}") from error
-        if not constants.HF_HUB_OFFLINE:
-            warnings.warn(f"using the cached copy of {repository}, because {_reason(error)}", stacklevel=2)
-        return folder
+    except Exception as error:
+        return _without_the_hub(address, error)
+    with _downloading(str(address)):
+        names = select_files(address.repository, snapshot.sizes, address.tag)
+        if not names[0].endswith(".gguf"):
+            names = _checked_folder(snapshot, names, may_download=approve is not None)
+        if approve is None:
+            _refuse_to_download(snapshot, names)
+        elif missing := snapshot.to_transfer(names):
+            approve(address.repository, sum(snapshot.sizes[name] for name in names))
+            _announce(address.repository, sum(snapshot.sizes[name] for name in missing))
+        snapshot.download(names)
+    remember(address, snapshot.commit, snapshot.sizes)
+    return snapshot, names

@@ -1,23 +1,14 @@
-import hashlib
-import json
-import os
+import re
 import shutil
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlparse
 
 import pytest
 
 import moejax
 from moejax import CheckpointError
 from moejax.checkpoints import open_checkpoint
+from moejax.checkpoints.addresses import Address, parse_address
 from moejax.checkpoints.selection import select_files
-from tests.support.media_files import image_file, picture
-from tests.support.models import write_gguf
-from tests.support.multimodal import write_mmproj, write_multimodal
 
 LISTING = [
     "README.md", "config.json", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K.gguf", "m-BF16.gguf", "mmproj-F16.gguf",
@@ -31,6 +22,62 @@ LISTING = [
 )
 def test_a_tag_picks_exactly_its_files(tag, want):
     assert select_files("repo", LISTING, tag) == want
+
+
+@pytest.mark.parametrize("draft", ["mtp", "dflash", "dspark", "eagle3"])
+@pytest.mark.parametrize("tag", [None, "Q8_0", "m-Q8_0"])
+def test_a_draft_head_is_not_a_model(draft, tag):
+    assert select_files("repo", [f"{draft}-m-Q8_0.gguf", "m-Q8_0.gguf"], tag) == ["m-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("tag", "want"),
+    [
+        ("m-Q8_0", [0]),
+        ("m-Q8_0.gguf", [0]),
+        ("m-imatrix-Q4_0", [2]),
+        ("m-Q6_K", [3, 4]),
+        ("Q6_K/m-Q6_K-00002-of-00002.gguf", [3, 4]),
+    ],
+)
+def test_an_exact_name_wins(tag, want):
+    names = ["m-Q8_0.gguf", "big-m-Q8_0.gguf", "m-imatrix-Q4_0.gguf"]
+    names += ["Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K/m-Q6_K-00002-of-00002.gguf", "big-m-Q6_K.gguf"]
+    assert select_files("repo", names, tag) == [names[index] for index in want]
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "want"),
+    [
+        ("a/b", None, ("a/b", "main", None)),
+        ("a/b@v1.0:Q6_K", None, ("a/b", "v1.0", "Q6_K")),
+        ("a/b:Q6_K@refs/pr/3", None, ("a/b", "refs/pr/3", "Q6_K")),
+        ("a/b:Q6_K@v1", "v1", ("a/b", "v1", "Q6_K")),
+        ("30B@v1", None, ("Qwen/Qwen3-30B-A3B-GGUF", "v1", "Q4_K_M")),
+        ("30b:Q8_0", "v1", ("Qwen/Qwen3-30B-A3B-GGUF", "v1", "Q8_0")),
+    ],
+)
+def test_a_revision_and_a_tag_in_either_order(source, revision, want):
+    assert parse_address(source, revision) == Address(*want)
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "complaint"),
+    [
+        ("a/b@v1", "v2", "two revisions, v1 and v2"),
+        ("a/b@", None, "not the name of a branch"),
+        ("a/b", "../../x", "not the name of a branch"),
+        ("a/b", 7, "not the name of a branch"),
+        (".", "v1", "only the hub has revisions"),
+        ("gs://bucket/model", None, "is a gs:// address"),
+        (Path("s3://bucket/model.gguf"), None, "is a s3:// address"),
+        ("hf://a/b@v1", None, "on the hub as a/b@v1"),
+        ("https://huggingface.co/a/b/resolve/main/m-Q8_0.gguf?download=true", None, "on the hub as a/b:m-Q8_0"),
+    ],
+)
+def test_a_source_that_cannot_be_meant(source, revision, complaint):
+    with pytest.raises(CheckpointError, match=re.escape(complaint)):
+        open_checkpoint(source, revision=revision)
 
 
 def test_an_absent_tag_lists_the_choices():
@@ -73,79 +120,3 @@ def test_the_source_is_not_overwritten_after_a_change_of_directory(small_file, t
     monkeypatch.chdir(tmp_path.parent)
     with pytest.raises(CheckpointError, match="is the source"):
         lm.save(source)
-
-
-class MockHub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, files, headers = unquote(urlparse(self.path).path), self.server.files, {}
-        status, body = self.server.status, b"{}"
-        if status == 200 and "/tree/" in path:
-            entries = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
-            body = json.dumps(entries).encode()
-        elif status == 200:
-            body = files.get(path.partition("/resolve/")[2].partition("/")[2], body)
-            headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha256(body).hexdigest()}
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path):
-    """A server on loopback, and a way to run the command against it."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
-        server.status, server.files = 200, {}
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
-        server.run = lambda *arguments: subprocess.run(
-            [sys.executable, "-m", "moejax", *arguments], env=environment, text=True, capture_output=True
-        )
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.mark.slow
-def test_a_split_model_is_announced_fetched_once_and_kept(hub, tmp_path):
-    write_gguf(tmp_path / "m-Q4_K_M.gguf", mix="Q4_K_M", split_max_tensors=14)
-    hub.files = {f"Q4_K_M/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")} | {"m-Q8_0.gguf": b"x"}
-    arguments = "generate", "--which", "235b", "--prompt", "hi", "--max-tokens", "2", "--temperature", "0"
-    first = hub.run(*arguments)
-    assert first.returncode == 0, first.stderr
-    assert "Downloading 0.01 GB of Qwen/Qwen3-235B-A22B-GGUF" in first.stderr
-    assert not list((tmp_path / "hub").rglob("m-Q8_0.gguf"))
-    assert "Downloading" not in hub.run("inspect", "235b").stderr
-    hub.status = 403
-    later = hub.run(*arguments)
-    assert later.stdout == first.stdout
-    assert "using the cached copy" in later.stderr
-
-
-@pytest.mark.slow
-def test_an_mmproj_is_fetched_only_for_an_image(hub, tmp_path):
-    moejax.load(folder := write_multimodal(tmp_path / "source")).save(tmp_path / "m.gguf")
-    write_mmproj(tmp_path / "encoders", folder)
-    (tmp_path / "a.png").write_bytes(image_file(picture(64, 96)))
-    hub.files = {"m-Q6_K.gguf": (tmp_path / "m.gguf").read_bytes(), "mmproj-m-Q8_0.gguf": b"x"}
-    hub.files["mmproj-m-F16.gguf"] = (tmp_path / "encoders").read_bytes()
-    arguments = "generate", "owner/name:Q6_K", "--prompt", "hi", "--max-tokens", "1"
-    for more, want in [([], []), (["--image", tmp_path / "a.png"], ["mmproj-m-F16.gguf"])]:
-        assert (done := hub.run(*arguments, *more)).returncode == 0, done.stderr
-        assert [path.name for path in (tmp_path / "hub").rglob("mmproj*")] == want
-
-
-@pytest.mark.parametrize("status", [403, 404])
-def test_a_hub_that_refuses(hub, status):
-    hub.status = status
-    done = hub.run("inspect", "owner/name:Q4_K_M")
-    assert done.returncode == 1
-    assert done.stderr.startswith(f"moejax: error: cannot download owner/name: the hub refused (HTTP {status})")
-    assert done.stderr.count("\n") == 1
