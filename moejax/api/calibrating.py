@@ -24,8 +24,8 @@ from moejax.compress.sensitivity import measure_costs
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.compress.type_plan import read_plan, write_plan
 from moejax.compress.walk import Walk
+from moejax.digests import unusual_fields
 from moejax.errors import MoejaxError, require_integer
-from moejax.model.fingerprint import unusual_fields
 from moejax.text import Tokenizer
 from moejax.text.corpus import equal_shares, names_a_file, split_into_chunks
 

@@ -21,8 +21,8 @@ from moejax.checkpoints.atomic import replacing
 from moejax.checkpoints.disk import flush
 from moejax.checkpoints.locks import locked
 from moejax.compress.queue import read_in_runs
+from moejax.digests import digest
 from moejax.errors import CheckpointError, MoejaxError
-from moejax.model.fingerprint import digest
 from moejax.version import __version__
 
 _KEY_LENGTH = 12

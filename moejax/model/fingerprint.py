@@ -1,15 +1,16 @@
-"""Telling one model from another, for what is kept on disk about it."""
+"""How version 1 of the stored formats named a model. It serves only to open what was stored then.
 
-import hashlib
-import json
-from dataclasses import MISSING, fields, is_dataclass
+It is blind to the order of weights, to an edit's function and, with `any_layout`, to the values of packed weights.
+"""
+
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from moejax.digests import digest, unusual_fields
+from moejax.kernels import NO_EXPERT
 from moejax.model.decoder import Decoder
 from moejax.model.weights import SLOTS
 from moejax.parallel.watchdog import run_watched
@@ -25,24 +26,7 @@ def _checksum(array: Array) -> Array:
     return lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}")).sum(dtype=jnp.uint32)
 
 
-def unusual_fields(settings: Any) -> dict[str, Any]:
-    """Of a dataclass, those not at their defaults: a field that a later release adds then changes no digest."""
-    usual = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(settings)}
-    unusual = {name: value for name in usual if (value := getattr(settings, name)) != usual[name]}
-    return {name: unusual_fields(value) if is_dataclass(value) else value for name, value in unusual.items()}
-
-
-def digest(facts: Any) -> str:
-    text = json.dumps(facts, sort_keys=True, default=lambda value: np.asarray(value).tolist())
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
 def fingerprint(model: Decoder, *, any_layout: bool = False) -> str:
-    """With `any_layout`, packed weights count only by their types, since their words depend on the backend.
-
-    Of an edit, all counts but its function.
-    """
-
     def describe(leaf: Any) -> Any:
         if isinstance(leaf, PackedWeight):
             return [leaf.format.name, *([] if any_layout else map(describe, jax.tree.leaves(leaf)))]
@@ -54,6 +38,7 @@ def fingerprint(model: Decoder, *, any_layout: bool = False) -> str:
         if name[1] != SLOTS
     }
     numerics = [] if any_layout else [model.setup.kernels.backend, model.setup.dtype.name]
-    steering = model.routing.counts(model.config), model.routing.steering, model.routing.replay
+    replay = (own := model.routing.replay) and (own.ids, (own.ids == NO_EXPERT).all(axis=(0, 3)))
+    steering = model.routing.counts(model.config), model.routing.steering, replay
     edits = [[edit.point, edit.layers, *map(describe, jax.tree.leaves(edit))] for edit in model.edits]
     return digest([unusual_fields(model.config), weights, steering, numerics, edits])

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from moejax.digests import digest
 from moejax.errors import MoejaxError, require_known
-from moejax.model.fingerprint import digest
 from moejax.runs.overrides import changed, parse_override, require_effect
 from moejax.runs.schema import CONFIG_VERSION, TASK_FILE, Experiment
 from moejax.runs.yaml_text import LARGEST_CONFIG, Lines, parse_yaml

@@ -13,7 +13,7 @@ from typing import Any
 from moejax.api.language_model import LanguageModel
 from moejax.api.loading import init, load
 from moejax.checkpoints.atomic import write_text
-from moejax.model.fingerprint import digest
+from moejax.digests import digest
 from moejax.parallel.job import default_mesh
 from moejax.runs import folder
 from moejax.runs.config import RunConfig, read_config

@@ -11,9 +11,10 @@ import optax
 from tqdm.auto import tqdm
 
 from moejax.checkpoints.live import with_adapter
+from moejax.digests import unusual_fields
 from moejax.errors import MoejaxError
 from moejax.model import Decoder
-from moejax.model.fingerprint import fingerprint, unusual_fields
+from moejax.model.fingerprint import fingerprint
 from moejax.training.adapters import new_adapter
 from moejax.training.data import UNSCORED, Dataset
 from moejax.training.gradients import gradients
