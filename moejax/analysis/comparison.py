@@ -98,7 +98,8 @@ def _score(runner: Runner, chunk: np.ndarray, reference: Reference | None, repla
     base, same = (reference.predict(chunk), reference.same_experts) if reference else (None, None)
     recorded: Any = base and base.expert_ids
     if replay and same:
-        runner = runner.rerouted(runner.model.routing.changed(runner.model.config, None, _translated(recorded, same)))
+        ids, real = _translated(recorded, same), np.ones(recorded.shape[1], bool)
+        runner = runner.rerouted(runner.model.routing.replaying(runner.model.config, ids, real))
     own: Any = predict(runner, chunk, with_routing=bool(same))
     targets, scores = scored_tokens(chunk), defaultdict(list)
     for log_q, log_p in zip(own.blocks, base.blocks if base else repeat(None), strict=False):

@@ -23,6 +23,7 @@ from moejax.model import Decoder, ModelConfig, Routing
 from moejax.model.following import config_following
 from moejax.model.inputs import is_traced
 from moejax.model.outline import Outline
+from moejax.model.points import checked_layers
 from moejax.model.weights import SLOTS, WeightName, is_packable
 from moejax.parallel import MeshPartition, Partition, WeightSpec
 from moejax.parallel.placement import expert_slots, occupants
@@ -42,6 +43,8 @@ def _floats(label: str, given: Any) -> Any:
     values = given if isinstance(given, jax.Array | np.ndarray) else np.asarray(None)
     if not jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.kind not in "biu":
         raise MoejaxError(f"{label} takes an array of numbers, or None to remove it, not {given!r:.60}")
+    if not is_traced(values) and not (np if isinstance(values, np.ndarray) else jnp).isfinite(values).all():
+        raise MoejaxError(f"{label} has NaN or infinite values")
     dtype = jnp.bfloat16 if values.dtype == jnp.bfloat16 and values.ndim > 1 and "lora_" not in label else jnp.float32
     return jnp.array(values, dtype) if isinstance(values, jax.Array) else values.astype(dtype)
 
@@ -194,5 +197,6 @@ def replaced(
             scale = was.update.scale if isinstance(was, AdaptedWeight) else 1.0
             weights[tensor.weight] = AdaptedWeight(weight, LowRank(a, b, scale))
     new = Decoder(config, weights, place.partition, model.setup.dtype, routing, model.edits)
-    new.stages()  # which fails now, and not later, if an edit's layer has lost its point
+    for edit in new.edits:
+        checked_layers(config, edit.point, edit.layers)  # which fails now, and not later, if a layer has lost the point
     return new

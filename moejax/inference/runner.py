@@ -78,7 +78,7 @@ class Runner:
         if key not in self._steps:
             if is_traced(self.model):
                 raise MoejaxError("under jit or grad a model can be run only by logits, trace, unembed and lm.model")
-            if (replay := self.model.routing.replay) is not None and len(replay.absent) > 1:
+            if (replay := self.model.routing.replay) is not None and len(replay.lengths) > 1:
                 raise MoejaxError("a recording of several sequences can be replayed only by logits, trace and lm.model")
             stages = self.placed.stages(observer, most_experts)
             overlay = as_overlay([], height, tokens, depths, self.model.config.hidden_size)

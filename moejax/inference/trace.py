@@ -108,6 +108,9 @@ class Trace:
     def loads(self) -> Int[np.ndarray, "layers experts"]:
         """How many tokens chose each expert."""
         experts = self.router_logits.shape[-1]
+        if is_traced(self.expert_ids):
+            chosen = self.expert_ids.reshape(len(self.layers), -1, 1) == np.arange(experts)[None, None]
+            return chosen.sum(axis=1)
         return np.array([np.bincount(ids[ids != NO_EXPERT], minlength=experts) for ids in self.expert_ids])
 
     def to_pandas(self) -> Any:

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,17 +15,18 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Float32, Int
 
-from moejax.errors import MoejaxError, require_integer
+from moejax.errors import ContextError, MoejaxError, require_integer
 from moejax.jax_settings import numpy_rules
 from moejax.model.activations import NOTHING, Observer
 from moejax.model.cache import Cache, LayerState, cache_bytes, cache_dtype, empty_state
 from moejax.model.config import ModelConfig
 from moejax.model.edits import Edit
 from moejax.model.ends import Ends
-from moejax.model.inputs import Tokens, checked_tokens, is_traced
+from moejax.model.inputs import Tokens, checked_tokens, is_traced, require_in_vocabulary
 from moejax.model.layers import Layer
 from moejax.model.parts import Hidden, Setup
 from moejax.model.points import checked_layers
+from moejax.model.replay import UNSETTLED_GAPS, settled
 from moejax.model.routing import Routing
 from moejax.model.stages import Label, Passed, Stage, through_layers
 from moejax.model.steering import refuse_strays
@@ -61,6 +61,22 @@ def begin(
         x = jnp.where(trip.real[..., None], x, 0)
         refused |= (lengths is not None) & (tokens.segments != trip.real).any(axis=1)
     return x, trip if tokens.overlay else trip._replace(deepstack=tokens.deepstack), refused
+
+
+def _require_fitting_cache(cache: Cache, tokens: Tokens, layers: int) -> None:
+    """As far as is known: under `jit`, that is only the shapes."""
+    if len(cache.layers) != layers:
+        raise MoejaxError(f"the cache has {len(cache.layers)} layers, and the model {layers}")
+    if len(cache.lengths) != len(tokens.ids):
+        raise MoejaxError(f"the cache holds {len(cache.lengths)} sequences, and {len(tokens.ids)} were given")
+    if is_traced(tokens.segments):
+        return
+    if tokens.segments is not None and (tokens.segments >> 1).any():
+        raise MoejaxError("with a cache a row is one sequence, so segments must be 0 or 1")
+    new = tokens.ids.shape[1] if tokens.segments is None else tokens.segments.sum(axis=1)
+    held = 0 if is_traced(cache.lengths) else np.asarray(cache.lengths)
+    if (needed := np.max(held + new)) > cache.capacity:
+        raise ContextError(f"the cache has room for {cache.capacity:,} tokens in a sequence, and {needed:,} are needed")
 
 
 class Decoder(nnx.Module):
@@ -98,8 +114,8 @@ class Decoder(nnx.Module):
         return Decoder(self.config, weights, setup.partition, setup.dtype, self.routing, self.edits)
 
     def _view(self, **changes: Any) -> "Decoder":
-        """It shares this model's very modules."""
-        view = copy(self)
+        """It shares this model's arrays, in modules of its own: updating either model leaves the other as it is."""
+        view = jax.tree.map(lambda array: array, self)
         vars(view).update(changes)  # Flax would take an assignment under `grad` for a change to this model
         return view
 
@@ -110,8 +126,8 @@ class Decoder(nnx.Module):
         return self._view(edits=edits)
 
     def placed(self) -> "Decoder":
-        """With its routing on its devices, and modules of its own, which later changes to these do not reach."""
-        return jax.tree.map(lambda array: array, self).with_routing(self.setup.partition.replicate(self.routing))
+        """A view with its routing on its devices."""
+        return self.with_routing(self.setup.partition.replicate(self.routing))
 
     def new_cache(self, capacity: int, batch: int = 1) -> Cache:
         require_integer("a cache's capacity", capacity, 1, 1 << 24)
@@ -129,7 +145,8 @@ class Decoder(nnx.Module):
         return Cache(states, jnp.zeros(batch, jnp.int32, device=partition.replicated), capacity)
 
     def embed(self, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
-        """An id outside the vocabulary gives NaN."""
+        """An id outside the vocabulary raises, or under `jit` gives NaN."""
+        require_in_vocabulary(self.config, ids, "the input")
         return self.ends.embed(ids)
 
     def stages(self, observer: Observer = NOTHING, most_experts: int = 0) -> list[Stage]:
@@ -137,9 +154,13 @@ class Decoder(nnx.Module):
         config, stages = self.config, []
         counts = dict(zip(config.sparse_layers, self.routing.counts(config), strict=True))
         edits: list[tuple[Edit, ...]] = [()] * (config.layer_count + 1)
+        if self.routing.replay is not None and self.routing.replay.has_known_gaps:
+            raise MoejaxError(UNSETTLED_GAPS)
+        functions = {function: function.as_it_is_now() for function in {edit.function for edit in self.edits}}
         for edit in self.edits:
+            in_any_layer = replace(edit, layers=None, function=functions[edit.function])  # layers share programs
             for number in checked_layers(config, edit.point, edit.layers):
-                edits[number] += (replace(edit, layers=None),)  # so that a program serves the edit in any layer
+                edits[number] += (in_any_layer,)
         for number, layer in enumerate(self.layers):
             usual = counts.get(number, 0)
             stage = Stage(
@@ -157,19 +178,30 @@ class Decoder(nnx.Module):
             stages.append(stage)
         return stages
 
+    def _replay_settled(self, tokens: Tokens, trip: Trip, cached: bool) -> tuple["Decoder", Bool[Array, " #batch"]]:
+        """A view whose recording fits these tokens' padding, and the rows for which none can."""
+        recording: Any = self.routing.replay
+        if cached or not (recording.has_known_gaps or is_traced(recording)):
+            return self, recording.gaps.any(axis=1)
+        given = np.int32(tokens.ids.shape[1]) if tokens.counts is None else tokens.counts.max()
+        recording, misfits = settled(recording, trip.real, given)
+        if not is_traced(misfits) and np.asarray(misfits).any():
+            raise MoejaxError(UNSETTLED_GAPS)
+        return self.with_routing(replace(self.routing, replay=recording)), misfits
+
     @numpy_rules()
     def run(self, tokens: Tokens, cache: Cache | None = None, observer: Observer = NOTHING) -> tuple[Passed, Trip]:
         """Up to the final norm."""
-        if cache and len(cache.layers) != len(self.layers):
-            raise MoejaxError(f"the cache has {len(cache.layers)} layers, and the model {len(self.layers)}")
-        if cache and len(cache.lengths) != len(tokens.ids):
-            raise MoejaxError(f"the cache holds {len(cache.lengths)} sequences, and {len(tokens.ids)} were given")
-        if cache and tokens.segments is not None and not is_traced(tokens.segments) and (tokens.segments >> 1).any():
-            raise MoejaxError("with a cache a row is one sequence, so segments must be 0 or 1")
+        if cache:
+            _require_fitting_cache(cache, tokens, len(self.layers))
         x, trip, refused = begin(self.ends, tokens, *((cache.lengths, cache.capacity) if cache else ()))
-        passed = through_layers(self.stages(observer), x, cache.layers if cache else (None,) * len(self.layers), trip)
+        model = self
+        if self.routing.replay is not None:
+            model, misfits = self._replay_settled(tokens, trip, cached=cache is not None)
+            refused |= misfits
+        passed = through_layers(model.stages(observer), x, cache.layers if cache else (None,) * len(self.layers), trip)
         refuse_strays(passed.strays)
-        if cache:  # traced code cannot raise
+        if is_traced(refused):  # then the checks could not raise
             passed = passed._replace(x=jnp.where(refused[:, None, None], jnp.nan, passed.x))
         return passed, trip
 

@@ -16,6 +16,7 @@ from jax.tree_util import Partial
 from moejax.errors import MoejaxError
 from moejax.model.activations import At
 from moejax.model.config import ModelConfig
+from moejax.model.edit_function import EditFunction, shared_function
 from moejax.model.points import POINTS, checked_layers
 
 
@@ -24,8 +25,8 @@ from moejax.model.points import POINTS, checked_layers
 class Edit:
     point: str = field(metadata={"static": True})
     layers: tuple[int, ...] | None = field(metadata={"static": True})  # None is each that has the point
-    structure: Any = field(metadata={"static": True})  # of the function, whose leaves are the arrays
-    arrays: tuple[Array, ...]
+    function: EditFunction = field(metadata={"static": True})
+    arrays: tuple[Array, ...]  # the function's data
     first_state: Any  # None if it keeps none
 
     @classmethod
@@ -36,10 +37,12 @@ class Edit:
         _require_parameters(point, function, ("x", "at") if state is None else ("x", "at", "state"))
         leaves, structure = jax.tree.flatten(function)
         if not leaves or leaves[0] is function:
-            # A new identity, or JAX would reuse a trace that saw other values of the function's globals.
             leaves, structure = jax.tree.flatten(Partial(lambda *operands: function(*operands)))
+            bare = EditFunction(structure)
+        else:
+            bare = shared_function(structure).as_it_is_now()
         arrays, state = jax.tree.map(_copy, (tuple(leaves), state))
-        return cls(point, None if layers is None else named, structure, arrays, state)
+        return cls(point, None if layers is None else named, bare, arrays, state)
 
     def states_for(self, sequences: int) -> Any:
         return jax.tree.map(lambda first: jnp.broadcast_to(first, (sequences, *first.shape)), self.first_state)
@@ -94,9 +97,10 @@ class Editing:
 
     def _call(self, *operands: Any) -> Any:
         edit = self._edit
-        result = (function := jax.tree.unflatten(edit.structure, edit.arrays))(*operands)
+        result = (function := jax.tree.unflatten(edit.function.structure, edit.arrays))(*operands)
         if list(map(id, jax.tree.leaves(function))) != list(map(id, edit.arrays)):
             raise MoejaxError(f"{self._name} changes its own variables, which would be lost; keep them in `state`")
+        edit.function.note_call(edit.arrays, operands)
         return result
 
     def _like(self, old: Array, new: Any, what: str) -> Array:

@@ -53,6 +53,14 @@ def as_array(given: Any, what: str, of: str = "token ids") -> Any:
         raise MoejaxError(f"{what} has lists of {of} that differ in length") from None
 
 
+def require_in_vocabulary(config: ModelConfig, ids: Any, what: str) -> None:
+    """Traced ids cannot be checked."""
+    if not is_traced(ids):
+        ids, size = np.asarray(ids), config.vocabulary_size
+        if len(outside := ids[(ids < 0) | (ids >= size)]):
+            raise MoejaxError(f"{what} has token id {outside[0]}, outside the vocabulary of {size:,}")
+
+
 def checked_segments(given: Any, shape: tuple[int, ...]) -> Int32[Array, "batch tokens"]:
     segments = as_array(given, "segments", "numbers")
     require_shape("the array of segments", segments, shape)
@@ -84,6 +92,9 @@ def checked_tokens(
         raise MoejaxError(f"token ids are whole numbers, not {ids.dtype}")
     rows = math.prod(shape[:-1]), shape[-1]
     tokens = Tokens(ids.astype(np.int32).reshape(rows), None if segments is None else checked_segments(segments, shape))
+    if embeddings is None and not is_traced((ids, tokens.segments)):
+        real = True if tokens.segments is None else tokens.segments != 0  # padding may hold any id
+        require_in_vocabulary(config, ids.reshape(rows) * real, "the input")
     if embeddings is not None:
         require_shape("the array of embeddings", embeddings, (*shape, config.hidden_size))
         tokens = tokens._replace(embeddings=embeddings.reshape(*rows, -1))

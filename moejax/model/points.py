@@ -1,6 +1,6 @@
 """The places in a layer where users may read or change what passes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from moejax.errors import MoejaxError, require_integer, require_known
@@ -55,6 +55,8 @@ def checked_layers(config: ModelConfig, point: Any, layers: Any = None) -> tuple
 
 def points_to_record(config: ModelConfig, record: Any) -> tuple[str, ...]:
     """A point or several, and those of routing in any case."""
+    if isinstance(record, Mapping):
+        raise MoejaxError(f"record takes a list of points, and keeps them in every layer; pass {list(record)!r:.80}")
     asked = list(record) if isinstance(record, Iterable) and not isinstance(record, str) else [record]
     for point in asked:
         checked_layers(config, point)

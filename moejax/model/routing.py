@@ -6,18 +6,15 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float32, Int32
 
 from moejax.errors import MoejaxError, require_integer, require_number
-from moejax.kernels import NO_EXPERT
 from moejax.model.config import ModelConfig
-from moejax.model.inputs import as_array, is_traced
+from moejax.model.inputs import is_traced
+from moejax.model.replay import Recording, Replayed, recording_of
 from moejax.model.trip import Trip
-
-_FEWEST_REPLAYED = 512  # recordings are padded to a power of two from here, so that few lengths are compiled
 
 
 class Steering(NamedTuple):
@@ -25,11 +22,6 @@ class Steering(NamedTuple):
     mask: Bool[Array, "*layers experts"]  # never chosen, as if pruned
     zero: Bool[Array, "*layers experts"]  # chosen as before, but with weight 0
     top_p: Float32[Array, "*layers"]  # keep the fewest of the chosen that carry this share of their weight
-
-
-class Recorded(NamedTuple):
-    ids: Int32[Array, "*layers batch tokens k"]
-    absent: Bool[Array, "batch tokens"]  # with no expert in any layer; for one layer's tokens, past the last that has
 
 
 @jax.tree_util.register_dataclass
@@ -42,7 +34,7 @@ class Routing:
 
     experts_per_token: int | tuple[int, ...] | None = field(default=None, metadata={"static": True})
     steering: Steering | None = None  # whose arrays lead with the sparse layers
-    replay: Recorded | None = None
+    replay: Recording | None = None
 
     @property
     def is_one_count(self) -> bool:
@@ -61,17 +53,20 @@ class Routing:
             config._check_experts_per_token(count, layer)
         return counts
 
-    def of_layer(self, index: Int32[Array, ""], experts: int, trip: Trip) -> tuple[Steering | None, Recorded | None]:
+    def of_layer(self, index: Int32[Array, ""], experts: int, trip: Trip) -> tuple[Steering | None, Replayed | None]:
         """The steering and recording of the sparse layer with this index."""
         steering = jax.tree.map(lambda array: array[index][:experts] if array.ndim > 1 else array[index], self.steering)
-        if self.replay is None:
-            return steering, None
-        ids, empty = self.replay
-        if len(empty) not in (1, len(trip.ids)):
-            raise MoejaxError(f"{len(empty)} sequences were recorded, and {len(trip.ids)} are given")
-        ended = lax.cummin(empty.astype(jnp.int32), axis=1, reverse=True) > 0
-        at = jnp.arange(len(empty))[:, None], trip.places_in(empty)
-        return steering, Recorded(ids[index][at], ended.at[at].get(mode="fill", fill_value=True))
+        return steering, None if self.replay is None else self.replay.of_layer(index, trip)
+
+    def replaying(self, config: ModelConfig, ids: Any, real: Any) -> "Routing":
+        """`real` is None for bare ids, which do not say where their padding is."""
+        recording = recording_of(config, ids, real)
+        if self.experts_per_token is None and (k := recording.ids.shape[-1]) > config.experts_per_token:
+            raise MoejaxError(
+                f"the recording has {k} experts for a token, and the model {config.experts_per_token}; "
+                "set experts_per_token to say how many count"
+            )
+        return replace(self, replay=recording)
 
     def changed(self, config: ModelConfig, experts_per_token: Any, replay: Any, **steering: Any) -> "Routing":
         """Counts, cuts and recordings replace the earlier ones. Biases, masks and zeros add to them."""
@@ -84,7 +79,7 @@ class Routing:
         if steering:
             routing = replace(routing, steering=_steered(config, self.steering, **steering))
         if replay is not None:
-            routing = replace(routing, replay=_recording(config, replay, routing.experts_per_token))
+            routing = routing.replaying(config, getattr(replay, "expert_ids", replay), getattr(replay, "_real", None))
         routing.require_enough_experts(config)
         return routing
 
@@ -161,25 +156,3 @@ def _steered(
         require_number("routing's top_p", top_p, 0, 1)
         fresh = fresh._replace(top_p=np.full_like(fresh.top_p, top_p))
     return fresh
-
-
-def _recording(config: ModelConfig, replay: Any, chosen_count: Any) -> Any:
-    ids, layers = as_array(getattr(replay, "expert_ids", replay), "replay", "experts"), config.sparse_layers
-    if ids.ndim not in (3, 4) or len(ids) != len(layers) or ids.dtype.kind not in "iu" or not ids.size:
-        raise MoejaxError(
-            f"replay takes a trace, or ids of shape [{len(layers)} sparse layers, *batch, tokens, k], "
-            f"not {ids.dtype} of shape {ids.shape}"
-        )
-    for layer, row in () if is_traced(ids) else zip(layers, ids, strict=True):
-        for edge in (row.min(), row.max()):
-            require_integer(f"in layer {layer}, a replayed expert", int(edge), NO_EXPERT, config._experts_in(layer) - 1)
-    if chosen_count is None and ids.shape[-1] > config.experts_per_token:
-        raise MoejaxError(
-            f"the recording has {ids.shape[-1]} experts for a token, and the model {config.experts_per_token}; "
-            "set experts_per_token to say how many count"
-        )
-    ids = ids.astype(np.int32).reshape(len(layers), -1, *ids.shape[-2:])
-    if not is_traced(ids):
-        spare = max(_FEWEST_REPLAYED, 1 << (ids.shape[2] - 1).bit_length()) - ids.shape[2]
-        ids = np.pad(ids, ((0, 0), (0, 0), (0, spare), (0, 0)), constant_values=NO_EXPERT)
-    return Recorded(ids, (ids == NO_EXPERT).all(axis=(0, 3)))

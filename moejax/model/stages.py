@@ -132,7 +132,7 @@ def through_layers(stages: Sequence[Stage], x: Hidden, states: Sequence[LayerSta
     """Without states, a gradient keeps only each layer's input."""
     passed = Passed(x, (), [], [])
     for stage, state in zip(stages, states, strict=True):
-        run = _jitted(tuple(edit.structure for edit in (*stage.edits, *stage.closing_edits)), state is None)
+        run = _jitted(tuple(edit.function for edit in (*stage.edits, *stage.closing_edits)), state is None)
         x, after, observations, strays = run(stage, passed.x, state, trip)
         passed = Passed(x, passed.states + after, passed.observations + observations, passed.strays + strays)
     return passed

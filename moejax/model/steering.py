@@ -14,16 +14,17 @@ from moejax.kernels import NO_EXPERT, RouterConfig
 from moejax.kernels.router import log_weights_of
 from moejax.model.activations import At, Change
 from moejax.model.points import IN_EXPERTS
-from moejax.model.routing import Recorded, Steering
+from moejax.model.replay import Replayed
+from moejax.model.routing import Steering
 
 Stray = Int32[Array, "3"]  # a layer, how many experts it has, and an id that is none of them or else `NO_EXPERT`
 
 
-def _replayed(recorded: Recorded, live: Array, at: At) -> Array:
+def _replayed(recorded: Replayed, live: Array, at: At) -> Array:
     count = live.shape[-1]
     padding = (0, 0), (0, 0), (0, max(0, count - recorded.ids.shape[-1]))
     ids = jnp.pad(recorded.ids[..., :count], padding, constant_values=NO_EXPERT)
-    return jnp.where(recorded.absent[..., None], live, ids)
+    return jnp.where(recorded.live[..., None], live, ids)
 
 
 def _without_barred(ids: Array, at: At) -> Array:
@@ -73,7 +74,7 @@ def routed(
     edits: Sequence[Change],
     router: RouterConfig,
     steering: Steering | None,
-    replay: Recorded | None,
+    replay: Replayed | None,
     limits: Int32[Array, "batch tokens"],
     strays: Strays,
 ) -> list[Change]:

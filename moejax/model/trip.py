@@ -81,16 +81,10 @@ class Trip(NamedTuple):
         places = self.starts[:, None] + self._columns
         return self.as_given(places if self.firsts is None else places - self.firsts)
 
-    def places_in(self, empty: Bool[Array, "#batch places"]) -> Int32[Array, "batch tokens"]:
-        """Where a recording has each token: in its own column if that is empty wherever the row has padding.
-
-        Otherwise the recording left the padding out, as a cache does.
-        """
-        in_order = self.as_given(self.starts[:, None] + self._columns)
-        if self.firsts is None:
-            return in_order
-        gaps = jnp.take_along_axis(empty, self._columns, axis=1, mode="fill", fill_value=True)
-        return jnp.where((gaps | self.real).all(axis=1, keepdims=True), self._columns, in_order)
+    @property
+    def places_in_row(self) -> Int32[Array, "batch tokens"]:
+        """How many real tokens come before each, in the cache and in all the sequences of its row."""
+        return self.as_given(self.starts[:, None] + self._columns)
 
     @property
     def real(self) -> Bool[Array, "batch tokens"]:

@@ -96,7 +96,14 @@ def test_nan_padding_leaves_real_tokens_alone(lm):
 
 
 def test_overflowing_the_cache_is_never_silent(lm):
-    assert np.isnan(lm.model(IDS[:9], cache=lm.cache(1, 8)).logits).all()
+    def feed(lm, ids, cache):
+        return lm.model(ids, cache=cache)
+
+    half = feed(lm, IDS[:5], lm.cache(1, 8)).cache
+    for call, ids, cache in [(feed, IDS[:4], half), (jax.jit(feed), IDS[:9], lm.cache(1, 8))]:
+        with pytest.raises(moejax.MoejaxError, match="room for 8 tokens in a sequence, and 9 are needed"):
+            call(lm, ids, cache)
+    assert np.isnan(jax.jit(feed)(lm, IDS[:4], half).logits).all()  # where the cache's lengths are traced
 
 
 def test_embeddings_and_positions_can_be_given():

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -58,7 +59,10 @@ def test_other_mistakes(mistake, message):
 
 @pytest.mark.parametrize("token", [-1, 305, 5000])
 def test_an_id_outside_the_vocabulary_is_never_silent(lm, token):
-    assert np.isnan(lm.model([token]).logits).all()
+    for call in (lm.model, lm.model.embed):
+        with pytest.raises(MoejaxError, match=f"token id {token}, outside the vocabulary"):
+            call(np.array([token]))
+    assert np.isnan(jax.jit(lambda lm, ids: lm.model(ids).logits)(lm, np.array([token]))).all()
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
