@@ -15,6 +15,7 @@ from moejax.quant.codebooks import Codebook
 
 Positions = Int[np.ndarray, "count width"]
 PARITY = -1  # the position of a sign that is not stored, but makes the number of negatives among its 8 even
+UNSTORED = -2  # the position of a bit that no block holds. It reads as 0, so the field's `flip` is its value
 
 
 class Number(IntEnum):
@@ -46,7 +47,7 @@ class Field:
     positions: Positions  # of every bit in the block, least significant first
     number: Number = Number.INTEGER
     zero_point: int = 0
-    step: float = 1  # a power of two
+    step: float = 1  # a power of two, or its negative
     flip: int = 0  # makes two's complement unsigned, or negates a float
 
     @property
@@ -56,6 +57,13 @@ class Field:
     @property
     def width(self) -> int:
         return self.positions.shape[1]
+
+    @property
+    def is_constant(self) -> bool:
+        return bool((self.positions == UNSTORED).all())
+
+    def has_bits_of(self, other: "Field") -> bool:
+        return np.array_equal(self.positions, other.positions)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

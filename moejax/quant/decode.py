@@ -19,6 +19,8 @@ def _byte_runs(field: Field) -> Iterator[tuple[int, int]]:
 
 
 def _read(field: Field, blocks: UInt8[Array, "*blocks bytes"]) -> Int32[Array, "*blocks count"]:
+    if field.is_constant:
+        return jnp.full((*blocks.shape[:-1], field.count), field.flip, jnp.int32)
     value = jnp.zeros((), jnp.int32)
     for first, length in _byte_runs(field):
         byte, shift = np.divmod(field.positions[:, first].astype(np.int32), 8)

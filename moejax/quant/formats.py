@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from jaxtyping import Int
 
-from moejax.quant.blocks import PARITY, BlockFormat, Field, Number, Positions
+from moejax.quant.blocks import PARITY, UNSTORED, BlockFormat, Field, Number, Positions
 from moejax.quant.codebooks import Codebook
 
 _FLOAT_BITS = {Number.F16: 16, Number.BF16: 16, Number.F32: 32}
@@ -118,6 +118,14 @@ _TERNARY = (
     BlockFormat("TQ2_0", 256, 66, _integers(_plane(0, width=2, stride=32), zero_point=1), _half(64)),
 )
 
+# Newer than gguf-py 0.19, which decodes none of them.
+_NEWEST = (
+    BlockFormat("Q1_0", 128, 18, _integers(_run(2, width=1, count=128)), _half(0, step=2), offsets=_half(0, step=-1)),
+    BlockFormat("Q2_0", 64, 18, _integers(_run(2, width=2, count=64), zero_point=1), _half(0)),
+    BlockFormat("F8_E4M3", 1, 1, _floats(0, Number.E4M3), Field(np.full((1, 8), UNSTORED), flip=1)),
+)
+GGML_TYPE_IDS = {kind.name: kind.value for kind in gguf.GGMLQuantizationType} | {"Q1_0": 41, "Q2_0": 42, "F8_E4M3": 43}
+
 _IQ4, _DOUBLED_E2M1 = gguf.quants.IQ4_NL.kvalues, gguf.quants.MXFP4.kvalues
 _TABLES = (
     BlockFormat("IQ4_NL", 32, 18, _integers(_nibbles(2)), _half(0), table=_IQ4),
@@ -205,5 +213,5 @@ def _grouped(family: str, widths: tuple[int, ...]) -> Iterator[BlockFormat]:
 
 
 GGUF_FORMATS = {block_format.name: block_format for block_format in (*_LINEAR, *_TERNARY, *_TABLES, *_CODEBOOKS)}
-_OTHERS = (_MXFP8, *_FLOAT8, *_grouped("AFFINE", AFFINE_BITS), *_grouped("INT", INTEGER_BITS))
+_OTHERS = (*_NEWEST, _MXFP8, *_FLOAT8, *_grouped("AFFINE", AFFINE_BITS), *_grouped("INT", INTEGER_BITS))
 FORMATS = GGUF_FORMATS | {block_format.name: block_format for block_format in _OTHERS}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt32
 
-from moejax.quant.blocks import PARITY, BlockFormat, Field, Positions
+from moejax.quant.blocks import PARITY, UNSTORED, BlockFormat, Field, Positions
 
 SPAN = 256
 
@@ -86,11 +86,11 @@ def _with_positions(block_format: BlockFormat, size: int, fields: dict[str, Fiel
 
 @cache
 def file_span(block_format: BlockFormat) -> BlockFormat:
-    """As many of the file's blocks as make a span, seen as one block."""
+    """As many of the file's blocks as make a span, seen as one block. A constant serves the whole span."""
     blocks = SPAN // block_format.block_size
     starts = 8 * block_format.block_bytes * np.arange(blocks)
     fields = {
-        name: replace(old, positions=np.vstack([start + old.positions for start in starts]))
+        name: old if old.is_constant else replace(old, positions=np.vstack([start + old.positions for start in starts]))
         for name, old in block_format.fields.items()
     }
     return _with_positions(block_format, blocks * block_format.block_bytes, fields)
@@ -102,12 +102,15 @@ def _stride(of: Field) -> int:
 
 @cache
 def tiled_span(block_format: BlockFormat, layout: TileLayout) -> BlockFormat:
-    """A span of one row as the layout holds it. No value crosses a word or needs flipping, and no sign is implied."""
+    """A span of one row as the layout holds it. No value crosses a word or needs flipping, and no bit is implied."""
     fields, moved = file_span(block_format).fields, {}
     if codes := fields.pop("codes", None):
         moved["codes"] = replace(codes, positions=_code_positions(layout, codes.width), flip=0)
     start = SPAN * block_format.code_bits
     for name, old in sorted(fields.items(), key=lambda item: -(_stride(item[1]) * item[1].count)):
+        if twin := next((other for other in moved if other in fields and fields[other].has_bits_of(old)), None):
+            moved[name] = replace(old, positions=moved[twin].positions, flip=0)
+            continue
         positions = start + _stride(old) * np.arange(old.count)[:, None] + np.arange(old.width)
         moved[name] = replace(old, positions=positions, flip=0)
         start += _stride(old) * old.count
@@ -143,13 +146,15 @@ def bit_moves(source: BlockFormat, target: BlockFormat) -> BitMoves:
     for name, new in target.fields.items():
         old = source.fields[name]
         for (index, bit), position in np.ndenumerate(new.positions):
-            if position == PARITY:
+            if position in (PARITY, UNSTORED):
                 continue
             word, shift = divmod(int(position), 32)
+            flips[word] |= ((old.flip ^ new.flip) >> bit & 1) << shift
+            if old.positions[index, bit] == UNSTORED:
+                continue
             implied = old.positions[index, bit] == PARITY
             for origin in old.positions[slice(index - 7, index) if implied else [index], bit].tolist():
                 moves[word][origin // 32, (shift - origin) % 32] |= 1 << shift
-            flips[word] |= ((old.flip ^ new.flip) >> bit & 1) << shift
     table = np.zeros((3, words, max(map(len, moves))), np.uint32)
     for word, masks in enumerate(moves):
         table[:, word, : len(masks)] = np.transpose([(*key, mask) for key, mask in masks.items()])

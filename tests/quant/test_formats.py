@@ -10,7 +10,9 @@ from moejax.quant.converting import file_bytes, to_layout
 from moejax.quant.encode import encode
 from moejax.quant.layouts import plane_shapes
 from tests.support.weights import (
+    GGUF_PY_TYPES,
     KINDS,
+    NEWEST_TYPES,
     as_weight,
     assert_decodes_bit_for_bit,
     every_type,
@@ -22,21 +24,21 @@ LAYOUTS = pytest.mark.parametrize("layout", [CPU_TILES, GPU_TILES, TPU_TILES], i
 
 
 def test_every_type_that_gguf_py_decodes_is_here():
-    assert {kind.name for kind in gguf.quants._type_traits} - {"BF16"} == set(GGUF_FORMATS)
+    assert {kind.name for kind in gguf.quants._type_traits} - {"BF16"} <= set(GGUF_FORMATS)
 
 
-@pytest.mark.parametrize("name", GGUF_FORMATS)
+@pytest.mark.parametrize("name", GGUF_PY_TYPES)
 def test_random_bytes_decode_bit_for_bit(rng, name):
     assert_decodes_bit_for_bit(rng.integers(0, 256, (4096, FORMATS[name].block_bytes), np.uint8), name)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name not in GGUF_FORMATS])
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in GGUF_PY_TYPES])
 def test_other_formats_decode_as_numpy_does(rng, name):
     weight, values = random_weight(rng, (5, 384), name)
     np.testing.assert_allclose(dequantize(weight), values, rtol=0, atol=3e-8)
 
 
-@pytest.mark.parametrize("name", every_type(KINDS, floats=False))
+@pytest.mark.parametrize("name", every_type([*KINDS, *NEWEST_TYPES], floats=False))
 @LAYOUTS
 def test_every_layout_holds_the_files_values_and_bytes(rng, name, layout):
     weight, values = random_weight(rng, (3, 70, ragged_columns(name)), name)
@@ -49,7 +51,7 @@ def test_every_layout_holds_the_files_values_and_bytes(rng, name, layout):
     np.testing.assert_allclose(jax.jit(take_rows)(one_expert, rows), values[2, rows], rtol=0, atol=3e-8)
 
 
-@pytest.mark.parametrize("name", every_type(GGUF_FORMATS, floats=False))
+@pytest.mark.parametrize("name", every_type([*GGUF_PY_TYPES, *NEWEST_TYPES], floats=False))
 def test_native_repacking_equals_the_jax_one(rng, name):
     data = rng.integers(0, 256, (3, 70, ragged_columns(name) // FORMATS[name].block_size * FORMATS[name].block_bytes))
     weight = as_weight(data.astype(np.uint8), name)

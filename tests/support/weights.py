@@ -12,6 +12,10 @@ from moejax.quant.synthetic import random_packed
 
 FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
+# The GGUF types that gguf-py decodes, and by their numbers those that it does not.
+GGUF_PY_TYPES = [name for name in FORMATS if name in {kind.name for kind in gguf.quants._type_traits}]
+NEWEST_TYPES = {"Q1_0": 41, "Q2_0": 42, "F8_E4M3": 43}
+
 # A format for each way of decoding.
 KINDS = ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XS", "IQ1_M", "TQ1_0", "MXFP8", "AFFINE3_G64", "INT4_G32_F16"]
 # All but the formats that differ from another only in their scales' type, or for integers in their groups' size.
@@ -42,10 +46,22 @@ def _decode_integers(data, bits, group, scale_type):
     return (_codes(stream, bits) - zero) * np.float64(scale.view(scale_type))
 
 
+def decode_scale_first(data, bits, levels, size):
+    """A float16, and then the codes of `size` weights, lowest bits first."""
+    scale, stream = np.hsplit(data.reshape(-1, 2 + bits * size // 8), [2])
+    return np.take(levels, _codes(stream, bits)) * np.float64(scale.view(np.float16))
+
+
 def decode(data, type_name):
     if parts := re.fullmatch(r"(AFFINE|INT)(\d)_G(\d+)_?(.*)", type_name):
         decoder = _decode_affine if parts[1] == "AFFINE" else _decode_integers
         values = decoder(data, int(parts[2]), int(parts[3]), FLOAT_TYPES[parts[4] or "BF16"])
+    elif type_name == "Q1_0":
+        values = decode_scale_first(data, 1, [-1, 1], 128)
+    elif type_name == "Q2_0":
+        values = decode_scale_first(data, 2, [-1, 0, 1, 2], 64)
+    elif type_name == "F8_E4M3":
+        values = data.view(jnp.float8_e4m3fn)
     elif type_name == "MXFP8":
         values = _decode_float8(data, 32, jnp.float8_e8m0fnu)
     elif type_name.startswith("FP8_BLOCK"):

@@ -8,13 +8,15 @@ import struct
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType
+from gguf import GGUFValue, GGUFValueType
 
+from moejax.checkpoints.gguf.offsets import checked_against_offsets
 from moejax.checkpoints.opening import open_file, printable, refuse_placeholder
 from moejax.checkpoints.settings import MAX_HEADER_BYTES, Settings
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.errors import CheckpointError
-from moejax.quant import GGUF_FORMATS
+from moejax.quant import FORMATS
+from moejax.quant.formats import GGML_TYPE_IDS
 from moejax.quant.packed import FLOAT_TYPES
 
 PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -23,7 +25,8 @@ _MAX_ELEMENTS = 1 << 23  # in all of a header's arrays together
 _MAX_AXES = 4
 # By value type, its `struct` code. 8 is a string and 9 an array.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+_TYPE_NAMES = {number: name for name, number in GGML_TYPE_IDS.items()}
+_READABLE = [name for name in (*FLOAT_TYPES, *FORMATS) if name in GGML_TYPE_IDS]
 
 
 class Metadata(Settings):
@@ -80,13 +83,18 @@ class _Reader:
         name = printable(self.string())
         shape = self.numbers("Q", self.count(f"axes for tensor {name}", _MAX_AXES, "I"))[::-1]
         (kind,), (offset,) = self.numbers("I"), self.numbers("Q")
-        return name, _TYPE_NAMES.get(kind, f"{kind}, unknown to ggml (ik_llama.cpp has its own)"), shape, offset
+        return (
+            name,
+            _TYPE_NAMES.get(kind, f"{kind}, unknown to ggml (ik_llama.cpp and other forks have their own)"),
+            shape,
+            offset,
+        )
 
 
 def _require_readable(tensor: RawTensor) -> None:
-    if tensor.type_name not in (known := [*FLOAT_TYPES, *GGUF_FORMATS]):
-        raise tensor.error(f"has type {tensor.type_name}; moejax reads {', '.join(known)}")
-    if (block := GGUF_FORMATS.get(tensor.type_name)) and (not tensor.shape or tensor.shape[-1] % block.block_size):
+    if tensor.type_name not in _READABLE:
+        raise tensor.error(f"has type {tensor.type_name}; moejax reads {', '.join(_READABLE)}")
+    if (block := FORMATS.get(tensor.type_name)) and (not tensor.shape or tensor.shape[-1] % block.block_size):
         raise tensor.error(f"has shape {tensor.shape}, which {tensor.type_name} blocks do not fill")
 
 
@@ -111,7 +119,7 @@ def read_part(path: Path) -> tuple[Metadata, list[RawTensor]]:
     tensors = [RawTensor(name, kind, shape, path, data_start + offset) for name, kind, shape, offset in table]
     for tensor in tensors:
         _require_readable(tensor)
-    return settings, tensors
+    return settings, checked_against_offsets(tensors, alignment, reader.size)
 
 
 def read_gguf(path: Path) -> tuple[Metadata, list[RawTensor]]:

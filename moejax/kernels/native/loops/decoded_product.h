@@ -38,7 +38,16 @@ ALWAYS_INLINE Floats from_float8(Words four, int b) {
   return Floats((b / 2 ? halves : halves << 16) & 0x87F00000);
 }
 
-template <int GroupSize>
+// Without a scale to spread them over E4M3's range, many of a model's weights are subnormal, and need the slower way.
+// Such a format's scale is the integer 1.
+bool is_unscaled_float8(const Description& is) { return is.coding == Coding::kFloat8 && is.scales.number == Number::kInteger; }
+
+ALWAYS_INLINE Floats from_float8_exactly(Words four, int b) {
+  const Words byte = four >> 8 * b;
+  return Floats(Words(from_unsigned_float8(byte)) | (byte << 24 & 0x80000000));
+}
+
+template <int GroupSize, bool Unscaled = false>
 void decode_packed(const Matrices& matrices, SpanWords span, Line* columns) {
   const Unpack unpack = choose_unpack(matrices.is);
   const bool float8 = matrices.is.coding == Coding::kFloat8;
@@ -56,7 +65,9 @@ void decode_packed(const Matrices& matrices, SpanWords span, Line* columns) {
         for (int s = 0; s < kBlockSteps; ++s) {
           const int column = block * kBlock + 4 * s, group = column / GroupSize;
           UNROLL for (int b = 0; b < 4; ++b) {
-            const Floats value = float8 ? from_float8(bytes[v][s], b) * kFloat8Unit : to_floats(Ints(bytes[v][s] >> 8 * b & 0xFF));
+            const Floats value = Unscaled ? from_float8_exactly(bytes[v][s], b)
+                                 : float8 ? from_float8(bytes[v][s], b) * kFloat8Unit
+                                          : to_floats(Ints(bytes[v][s] >> 8 * b & 0xFF));
             store(columns[column + b] + row + v * kLanes, value * scales[v][group] + offsets[v][group]);
           }
         }
@@ -87,7 +98,9 @@ void decode_span(const Matrices& matrices, int expert, int tile, int span, Line*
     case Storage::kFloat16: return decode_floats<Storage::kFloat16>(matrices, expert, tile, span, columns);
     case Storage::kPacked: break;
   }
-  const auto decode = matrices.is.group_size == 16 ? decode_packed<16> : decode_packed<32>;
+  const auto decode = is_unscaled_float8(matrices.is) ? decode_packed<32, true>
+                      : matrices.is.group_size == 16  ? decode_packed<16>
+                                                      : decode_packed<32>;
   decode(matrices, span_words(matrices, expert, tile, span), columns);
 }
 
@@ -103,9 +116,10 @@ void multiply_decoded(const Matrices& matrices, int expert, int tile, const Toke
 
 // For so few tokens that storing the decoded weights would cost more than decoding them again.
 // The unit is shared between activations and scales, so that neither overflows.
-template <int GroupSize>
+template <int GroupSize, bool Unscaled = false>
 void multiply_float8(const Matrices& matrices, int expert, int tile, const TokenBatch& batch, float* sums) {
   constexpr int kMostTokens = 3, kVectors = 2, kGroups = kSpan / GroupSize;
+  constexpr float kRootOfUnit = Unscaled ? 1 : kRootOfFloat8Unit;
   if (batch.count > kMostTokens) return multiply_decoded(matrices, expert, tile, batch, sums);
   const Description& is = matrices.is;
   __builtin_memset(sums, 0, sizeof(Line) * batch.count);
@@ -114,7 +128,7 @@ void multiply_float8(const Matrices& matrices, int expert, int tile, const Token
     const int width = smaller(kSpan, is.columns - first), share = is.span_words * kVectors * kLanes / kGroups;
     for (int token = 0; token < batch.count; ++token) {
       alignas(64) float x[kSpan];
-      for (int c = 0; c < width; ++c) x[c] = batch.rows[token][first + c] * kRootOfFloat8Unit;
+      for (int c = 0; c < width; ++c) x[c] = batch.rows[token][first + c] * kRootOfUnit;
       for (int c = width; c < kSpan; ++c) x[c] = 0;
       for (int row = 0; row < kTileRows; row += kVectors * kLanes) {
         Floats scales[kVectors][kGroups], totals[kVectors] = {};
@@ -126,11 +140,13 @@ void multiply_float8(const Matrices& matrices, int expert, int tile, const Token
             const int step = group * GroupSize / 4 + s;
             UNROLL for (int v = 0; v < kVectors; ++v) {
               const Words four = load<Words>(span.codes + step * kTileRows + row + v * kLanes);
-              UNROLL for (int b = 0; b < 4; ++b) dots[v][b] += from_float8(four, b) * x[4 * step + b];
+              UNROLL for (int b = 0; b < 4; ++b) {
+                dots[v][b] += (Unscaled ? from_float8_exactly(four, b) : from_float8(four, b)) * x[4 * step + b];
+              }
             }
           }
           UNROLL for (int v = 0; v < kVectors; ++v) {
-            totals[v] += (dots[v][0] + dots[v][1] + (dots[v][2] + dots[v][3])) * (scales[v][group] * kRootOfFloat8Unit);
+            totals[v] += (dots[v][0] + dots[v][1] + (dots[v][2] + dots[v][3])) * (scales[v][group] * kRootOfUnit);
           }
         }
         float* sum = sums + token * kTileRows + row;

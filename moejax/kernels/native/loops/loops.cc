@@ -34,7 +34,9 @@ TileLoop tile_loop(const Description& is) {
     case Coding::kTable: return is.byte_bits <= 5 ? packed_loop<5, unpack_table>(is) : packed_loop<8, unpack_table>(is);
     case Coding::kCodebook: return is.byte_bits <= 5 ? packed_loop<5>(is) : packed_loop<7>(is);
     case Coding::kTrits: return multiply_packed<2, 32, unpack_trits>;
-    case Coding::kFloat8: return is.group_size == 16 ? multiply_float8<16> : multiply_float8<32>;
+    case Coding::kFloat8:
+      if (is_unscaled_float8(is)) return multiply_float8<32, true>;
+      return is.group_size == 16 ? multiply_float8<16> : multiply_float8<32>;
   }
   __builtin_trap();
 }
