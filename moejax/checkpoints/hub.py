@@ -13,6 +13,7 @@ from huggingface_hub import constants, errors
 
 from moejax.checkpoints.addresses import Address
 from moejax.checkpoints.hub_cache import COMMIT, cached_commits, cached_refs, known_sizes, remember, snapshot_folder
+from moejax.checkpoints.hugging_face.keys import require_supported
 from moejax.checkpoints.hugging_face.safetensors_reader import INDEX
 from moejax.checkpoints.schemes import choose_scheme
 from moejax.checkpoints.selection import CONFIG_FILES, Approval, lacks_parts, select_files, with_listed_shards
@@ -149,13 +150,14 @@ def _refuse_to_download(snapshot: Snapshot, names: Sequence[str]) -> None:
         )
 
 
-def _require_supported(folder: Path) -> None:
+def _check_config(folder: Path) -> None:
     """As far as the config tells, without any weights."""
     configs = [read_json(folder / "config.json")]
-    configs[0].choice("model_type", [name for family in FAMILIES for name in family.hugging_face_names])
+    family = configs[0].look_up("model_type", {name: each for each in FAMILIES for name in each.hugging_face_names})
     for key in ("thinker_config", "text_config"):
         if configs[-1].get(key, dict, {}):
             configs.append(configs[-1].table(key))
+    require_supported(configs, family)
     choose_scheme(TensorPool(folder, []), *configs)
 
 
@@ -168,7 +170,7 @@ def _checked_folder(snapshot: Snapshot, names: list[str], may_download: bool) ->
     if not may_download:
         _refuse_to_download(snapshot, first)
     snapshot.download(first)
-    _require_supported(snapshot.folder)
+    _check_config(snapshot.folder)
     return with_listed_shards(snapshot.folder, names, snapshot.sizes)
 
 

@@ -28,6 +28,7 @@ _HUGGING_FACE_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "processor_config.json",
@@ -72,7 +73,8 @@ def _named_exactly(names: Iterable[str], tag: str) -> list[str]:
 
 
 def _of_hugging_face(name: str) -> bool:
-    return "/" not in name and any(fnmatchcase(name, pattern) for pattern in _HUGGING_FACE_FILES)
+    """A star does not reach into a folder."""
+    return any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in _HUGGING_FACE_FILES)
 
 
 def select_files(origin: str, names: Iterable[str], tag: str | None) -> list[str]:

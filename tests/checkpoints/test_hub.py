@@ -127,6 +127,7 @@ def test_a_bad_index_is_refused_before_any_weights_come(hub, folder_files, shard
     ("change", "complaint"),
     [
         ({"model_type": "llama"}, "model_type is 'llama'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method is 'bitsandbytes'"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 5}}, "bits is 5"),
         ({"text_config": {"quantization_config": {"quant_method": "awq", "version": "gemv"}}}, "version is 'gemv'"),

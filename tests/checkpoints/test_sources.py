@@ -85,6 +85,11 @@ def test_an_absent_tag_lists_the_choices():
         select_files("repo", LISTING, "F16")
 
 
+def test_named_chat_templates_come_with_a_folder():
+    names = ["additional_chat_templates/tool_use.jinja", "config.json", "model.safetensors"]
+    assert select_files("repo", names, None) == names
+
+
 def test_pickles_and_code_are_never_selected():
     names = ["config.json", "model.safetensors", "pytorch_model.bin", "modeling.py", "tokenizer.json"]
     assert select_files("repo", names, None) == ["config.json", "model.safetensors", "tokenizer.json"]

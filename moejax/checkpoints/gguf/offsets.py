@@ -4,7 +4,7 @@ Forks of llama.cpp use the same numbers for other blocks. One such is read: Bons
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -26,7 +26,7 @@ class _LongBlocks(RawTensor):
     @property
     def in_file(self) -> RawTensor:
         row_bytes = self.row_bytes // len(_SPLIT) * _LONG_BYTES
-        return RawTensor(self.name, "U8", (*self.shape[:-1], row_bytes), self.path, self.start)
+        return replace(RawTensor(**vars(self)), type_name="U8", shape=(*self.shape[:-1], row_bytes))
 
     def require_whole(self) -> None:
         self.in_file.require_whole()
@@ -40,7 +40,7 @@ class _LongBlocks(RawTensor):
 def _with_long_blocks(tensor: RawTensor) -> RawTensor:
     if tensor.type_name != _Q2_0.name or tensor.row_bytes % len(_SPLIT):
         return tensor
-    return _LongBlocks(tensor.name, tensor.type_name, tensor.shape, tensor.path, tensor.start)
+    return _LongBlocks(**vars(tensor))
 
 
 def _room_after(tensor: RawTensor, end: int) -> int:
