@@ -1,5 +1,7 @@
 """Decoding a whole layer as one operation, where that changes nothing but the rounding."""
 
+import inspect
+
 from flax import nnx
 from jax import Array
 from jaxtyping import Int32
@@ -14,15 +16,26 @@ from moejax.model.parts import Hidden, RMSNorm
 from moejax.model.trip import Trip
 from moejax.parallel import Partition
 
-_STOCK_MODULES = {Layer, RMSNorm, Attention, Router, SwitchGLU}
+# The code that the operation stands for, noted on import, before anyone can have patched it.
+_STOCK_METHODS = {
+    module: {name: member for name, member in vars(module).items() if inspect.isfunction(member)}
+    for module in (Layer, RMSNorm, Attention, Router, SwitchGLU)
+}
+
+
+def _is_unchanged(module: nnx.Module, norm_epsilon: float) -> bool:
+    if isinstance(module, RMSNorm) and module.epsilon != norm_epsilon:
+        return False
+    return all(inspect.getattr_static(module, name) is method for name, method in _STOCK_METHODS[type(module)].items())
 
 
 def _is_plain_qwen3_moe(layer: Layer) -> bool:
-    config = layer.setup.config
+    config, modules = layer.setup.config, [module for _, module in nnx.iter_modules(layer)]
     return (
         config.router == RouterConfig(scale=config.router.scale)
         and not (config._attention_gate or config.rotary_size)
-        and {type(module) for _, module in nnx.iter_modules(layer)} == _STOCK_MODULES
+        and set(map(type, modules)) == set(_STOCK_METHODS)
+        and all(_is_unchanged(module, config.norm_epsilon) for module in modules)
         and layer.feed_forward.path == FUSED
     )
 

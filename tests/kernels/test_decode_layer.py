@@ -105,8 +105,8 @@ class Doubled(RMSNorm):
         return 2 * super().__call__(x)
 
 
-@pytest.mark.parametrize("change", ["nothing", "steering", "edit", "module", "fused=False"])
-def test_a_changed_layer_runs_as_written(tmp_path, kernels, change):
+@pytest.mark.parametrize("change", ["nothing", "steering", "edit", "module", "method", "epsilon", "fused=False"])
+def test_a_changed_layer_runs_as_written(tmp_path, monkeypatch, kernels, change):
     lm = moejax.load(
         write_gguf(tmp_path / "m.gguf", LOPSIDED | HEADS | {"num_hidden_layers": 1}, "Q4_K"), backend="reference"
     )
@@ -115,5 +115,9 @@ def test_a_changed_layer_runs_as_written(tmp_path, kernels, change):
     model = on_references(kernels, views.get(change, lm).model)
     if change == "module":
         model.layers[0].mixer_norm = Doubled(model.setup, model.layers[0].weights(), "mixer_norm")
+    if change == "method":
+        monkeypatch.setattr(RMSNorm, "__call__", lambda self, x: x)
+    if change == "epsilon":
+        model.layers[0].mixer_norm.epsilon = 0.5
     Slots(Runner(model), 1, 64).program(1, 1)
     assert ("decode_layer" in model.setup.kernels.used) == (change == "nothing")
