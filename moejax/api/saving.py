@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -42,11 +43,12 @@ def _float_type(dtype: DTypeLike | None) -> str:
 
 def _save_safetensors(merged: Checkpoint, path: Path, type_name: str) -> None:
     def jobs(write: Callable[..., None]) -> Iterator[Job]:
-        for name, tensor in published_tensors(merged).items():
+        for name, tensor in tensors:
             wait_for_all()  # the process that writes is the slowest, and the others must not time out ahead of it
             yield Job(tensor, type_name, None, partial(write, name))
 
-    total = sum(math.prod(tensor.shape) for tensor in merged.tensors.values())
+    tensors = published_tensors(merged)
+    total = sum(math.prod(tensor.shape) for _, tensor in tensors)
     with (
         writing_hugging_face(merged, path, type_name) as write,
         tqdm(desc="Writing", total=total, unit="weight", unit_scale=True, leave=False, disable=None) as bar,
@@ -57,9 +59,19 @@ def _save_safetensors(merged: Checkpoint, path: Path, type_name: str) -> None:
 
 
 def save(
-    model: Decoder, now: Checkpoint, path: Path, format: str | None, dtype: DTypeLike | None, allow_requantize: bool
+    model: Decoder,
+    now: Checkpoint,
+    path: Path,
+    format: str | None,
+    dtype: DTypeLike | None,
+    allow_requantize: bool,
+    *,
+    encoders: bool = True,
+    draft: bool = True,
 ) -> None:
-    """`now` describes the model."""
+    """`now` describes the model. Its `encoders` and `draft` head are left out only on request."""
+    now = now if encoders else now.without_encoders()
+    now = now if draft else replace(now, draft=None)
     if format is None:
         format = "gguf" if path.suffix.lower() == ".gguf" else "orbax"
     _require_format(path, format, ("gguf", "orbax", "safetensors"))

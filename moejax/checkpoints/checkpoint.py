@@ -9,7 +9,8 @@ from typing import Any
 
 from gguf import GGUFValue
 
-from moejax.checkpoints.encoder_files import EncoderFiles
+from moejax.checkpoints.draft.head import DraftHead
+from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, unwritable
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Updated
 from moejax.model import ModelConfig
@@ -17,6 +18,8 @@ from moejax.model.outline import Outline
 from moejax.model.weights import WeightName, is_packable
 from moejax.quant import FORMATS, LowRank
 from moejax.text import Tokenizer
+
+_OLLAMAS_ENCODER = ".vision."  # in the keys that describe it
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,23 @@ class Checkpoint:
     adapter: Mapping[WeightName, LowRank] = field(default_factory=dict)
     encoders: EncoderFiles = field(default_factory=EncoderFiles)
     sampling: Mapping[str, float] = field(default_factory=dict)  # its own defaults, under the names of `generate`
-    draft: Any = None  # its head for drafting tokens, which is not run, but is kept for saving
+    draft: DraftHead | None = None  # which is not run, but is kept for saving
 
     def merged(self) -> "Checkpoint":
         """With its adapter in its weights."""
         updated = {name: Updated.of(self.tensors[name], update) for name, update in self.adapter.items()}
         return replace(self, tensors={**self.tensors, **updated}, adapter={})
+
+    def encoders_to_keep(self) -> StoredEncoders | None:
+        """For saving. It raises if there are some that cannot be written."""
+        encoders = self.encoders.to_keep()
+        if not encoders and any(_OLLAMAS_ENCODER in key for key in self.metadata):
+            raise unwritable("moejax cannot read those inside Ollama's files, but takes llama.cpp's with mmproj=")
+        return encoders
+
+    def without_encoders(self) -> "Checkpoint":
+        metadata = {key: entry for key, entry in self.metadata.items() if _OLLAMAS_ENCODER not in key}
+        return replace(self, encoders=EncoderFiles(), metadata=metadata)
 
     @property
     def outline(self) -> Outline:

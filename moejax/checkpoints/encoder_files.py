@@ -1,6 +1,5 @@
-"""A checkpoint's encoders as its files hold them. Nothing is looked for, checked or read until it is needed."""
+"""A checkpoint's encoders as its files hold them. No weight is read until it is needed."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moejax.checkpoints.settings import Settings
+from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError, MoejaxError
@@ -57,6 +57,11 @@ class StoredEncoders:
     def files(self) -> set[Path]:
         return {path for tensor in self.tensors.values() for path in tensor.stored.files}
 
+    def is_at(self, path: Path) -> bool:
+        """Whether that very file holds them all."""
+        stored = (tensor.stored for tensor in self.tensors.values())
+        return all(isinstance(each, RawTensor) and each.held and each.held.is_at(path) for each in stored)
+
     @property
     def is_omni(self) -> bool:
         return bool(self.audio or (self.vision and not self.vision.writes_times))
@@ -75,23 +80,31 @@ def stamps_of(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
 
 @dataclass(frozen=True, eq=False)
 class EncoderFiles:
-    find: Callable[[], StoredEncoders | None] = lambda: None
+    find: Callable[[], StoredEncoders | None] = lambda: None  # whose tensors hold their files open
     absence: str = "it takes only text"  # what to say if there are none
     stated: Settings | None = None  # the checkpoint's config, which may give the markers' ids
-    stamps: dict[Path, Any] = field(default_factory=dict)  # of the files, when the model or their headers were read
+    stamps: dict[Path, Any] = field(default_factory=dict)  # of the model's files, if `find` looks beside them
+    none_at_load: bool = False
+
+    def found_now(self) -> "EncoderFiles":
+        """So that their files may be moved or deleted. Without sound ones, it looks again when they are needed."""
+        try:
+            stored = self.stored
+        except CheckpointError:
+            return self
+        return EncoderFiles(lambda: stored, stated=self.stated) if stored else replace(self, none_at_load=True)
 
     @cached_property
     def stored(self) -> StoredEncoders | None:
-        self._require_unchanged()
-        if not (found := self.find()):
-            return None
-        self.stamps.update(stamps_of(found.files) | self.stamps)
-        return replace(found, token_ids={**found.token_ids, **(stated_ids(self.stated) if self.stated else {})})
-
-    def _require_unchanged(self) -> None:
-        for path, stamp in stamps_of(self.stamps).items():
+        now = stamps_of(self.stamps)
+        for path, stamp in now.items():
             if stamp != self.stamps[path]:
                 raise CheckpointError(f"{path} has changed since the model was loaded; load it again")
+        if found := self.find():
+            return replace(found, token_ids={**found.token_ids, **(stated_ids(self.stated) if self.stated else {})})
+        if (gone := self.stamps.keys() - now.keys()) and not self.none_at_load:
+            raise CheckpointError(f"{min(gone)} is gone, and with it any encoders that lay beside it; put them back")
+        return None
 
     @property
     def token_ids(self) -> Mapping[str, int]:
@@ -106,18 +119,21 @@ class EncoderFiles:
 
     def floats(self, name: str) -> np.ndarray:
         assert self.stored
-        self._require_unchanged()
         if not np.isfinite(values := self.stored.tensors[name].floats()).all():
             raise self.stored.tensors[name].stored.error("has NaN or infinite weights")
         return values
 
     def to_keep(self) -> StoredEncoders | None:
-        """For saving. Encoders that could not have run must not cost a user the model."""
+        """For saving, before anything is written."""
         try:
             if self.stored:
-                self._require_unchanged()
                 require_whole(tensor.stored for tensor in self.stored.tensors.values())
             return self.stored
         except (CheckpointError, OSError) as error:
-            warnings.warn(f"the model is written without its encoders: {error}", stacklevel=2)
-            return None
+            raise unwritable(str(error)) from error
+
+
+def unwritable(reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"the model's encoders cannot be written: {reason}. `save(..., encoders=False)` leaves them out"
+    )

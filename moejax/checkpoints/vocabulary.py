@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gguf
 import tokenizers
-from tokenizers import Regex, models, pre_tokenizers
+from tokenizers import Regex, models, pre_tokenizers, processors
 
 from moejax.errors import CheckpointError
 from moejax.text import ChatTemplate, Tokenizer
@@ -47,6 +47,11 @@ def byte_level_bpe(ids: dict[str, int], merges: list[str], pattern: str, then_gp
     bpe = tokenizers.Tokenizer(models.BPE(ids, [merge.partition(" ")[::2] for merge in merges]))
     bpe.pre_tokenizer = splitter(pattern, then_gpt2)
     return bpe
+
+
+def begin_with(bpe: tokenizers.Tokenizer, token_id: int) -> None:
+    bos = {"id": "bos", "ids": [token_id], "tokens": ["bos"]}
+    bpe.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[bos])
 
 
 def byte_tokenizer() -> Tokenizer:

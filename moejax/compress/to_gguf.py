@@ -1,7 +1,6 @@
 """A checkpoint and a recipe, into a GGUF file."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
@@ -14,10 +13,9 @@ from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf.export import gguf_metadata, in_gguf_order, keys_for_decoder
-from moejax.checkpoints.gguf.writer import GGUFOutput, require_writable, typed
-from moejax.checkpoints.mmproj.search import mmproj_name
-from moejax.checkpoints.mmproj.writer import write_mmproj
+from moejax.checkpoints.gguf.writer import GGUFOutput, typed
 from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.compress.beside_the_model import Companions
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import Recipe, gguf_names
 from moejax.compress.report import QuantizeReport, TensorReport
@@ -41,7 +39,7 @@ def _table(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, tuple[str, tuple
 
 
 class GGUFWriting:
-    """`labels` are more metadata, and `sources` the files that must survive. In a job, only process 0 writes."""
+    """`labels` are more metadata. In a job, only process 0 writes."""
 
     def __init__(
         self,
@@ -56,18 +54,11 @@ class GGUFWriting:
         self.checkpoint, self.recipe = checkpoint.merged(), recipe
         self._threads = threads
         self._table, self._labels = _table(self.checkpoint, recipe), gguf_names(checkpoint)
-        self._encoders, self._mmproj = checkpoint.encoders.to_keep(), path.with_name(mmproj_name(path.name))
-        metadata = gguf_metadata(checkpoint) | typed({**labels, **keys_for_decoder(checkpoint, self._encoders)})
-        self.output = GGUFOutput(path, metadata, self._table, split_bytes)
-        sources = [*checkpoint.files, *(self._encoders.files if self._encoders else ())]
-        if not self._encoders and checkpoint.config.rope_sections and self._mmproj.exists():
-            warnings.warn(f"{self._mmproj} is not this model's, but will be taken for its encoders", stacklevel=2)
-        if self._encoders and self._mmproj.exists() and all(map(self._mmproj.samefile, self._encoders.files)):
-            self._encoders = None  # they are in their place already
-        for part in self.output.paths:
-            require_writable(part, "model", sources)
-        if self._encoders:
-            require_writable(self._mmproj, "mmproj", sources)
+        self._companions = companions = Companions(checkpoint, recipe, path)
+        keys = {**labels, **keys_for_decoder(checkpoint, companions.encoders), **companions.keys}
+        metadata = gguf_metadata(checkpoint, companions.draft_layers) | typed(keys)
+        self.output = GGUFOutput(path, metadata, self._table | companions.table, split_bytes)
+        self._obsolete = companions.obsolete(self.output)
         self.sums = np.zeros((len(self._labels), 2))
 
     def report(self, written: bool) -> QuantizeReport:
@@ -84,13 +75,15 @@ class GGUFWriting:
         sizes = {name: math.prod(tensor.shape) for name, tensor in self.checkpoint.tensors.items()}
         total, initial = sum(sizes.values()), sum(sizes[name] for name in done)
         style: Any = {"unit": "weight", "unit_scale": True, "leave": False, "disable": None, "smoothing": 0}
+        companions, leads = self._companions, jax.process_index() == 0
+        output = self.output.opened(kept, companions.write_beside, self._obsolete)
         with (
-            self.output.opened(kept) if jax.process_index() == 0 else nullcontext(lambda *_: None) as self._write,
+            output if leads else nullcontext(lambda *_: None) as self._write,
             tqdm(desc="Writing", total=total, initial=initial, **style) as self._bar,
         ):
             yield
-        if self._encoders:
-            write_mmproj(self._mmproj, self._encoders)
+            if leads:
+                companions.write_within(self._write, self._threads)
 
     def job(self, name: WeightName, tensor: StoredTensor | None = None) -> Job:
         """`tensor` stands in for the checkpoint's."""

@@ -1,6 +1,7 @@
 """Sound as people have it, to one channel at 16 kHz."""
 
 import os
+import re
 import struct
 import warnings
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from moejax.media.spectrogram import SAMPLING_RATE
 
 _LOOSE_FORMATS = ("mp3", "aac")  # bare runs of packets, often with junk between, whose length may be a guess
 _UNKNOWN_SIZE = 0x7FFF0000  # and above: what programs that write to a pipe put in a WAV's header
+_MP3_BYTE_COUNT = re.compile(rb"(?:(?:Xing|Info)\0{3}[\x03\x07\x0b\x0f].{4}|VBRI.{6})(.{4})", re.DOTALL)
 _MISCOUNTED_BYTES = 256  # some programs count a WAV's header twice
 
 
@@ -49,6 +51,16 @@ def _require_whole_wav(file: BinaryIO) -> None:
         raise MoejaxError(f"it is cut short: it holds {size:,} of the {stated + 8:,} bytes that its header gives")
 
 
+def _mp3_lacks_bytes(file: BinaryIO) -> bool:
+    """Most count them in their first frame, after any ID3 tag. FFmpeg does not say if its own length is a guess."""
+    file.seek(0)
+    header = file.read(10)
+    tag_size = sum(byte << 7 * place for place, byte in enumerate(header[:5:-1]))  # seven bits in each of four bytes
+    start = file.seek(len(header) + tag_size if header.startswith(b"ID3") else 0)
+    count = _MP3_BYTE_COUNT.search(file.read(64))
+    return bool(count and int.from_bytes(count[1]) > file.seek(0, os.SEEK_END) - start)
+
+
 def _stated_seconds(stream: Any) -> float:
     """0 if the header does not say. It may also lie."""
     container = stream.container
@@ -75,12 +87,10 @@ def read_sound(file: BinaryIO) -> Float32[np.ndarray, " samples"]:
         skipped = list[int]() if stream.container.format.name in _LOOSE_FORMATS else None
         samples = _mono(_decoded(stream, skipped))
     problem = shortfall(stated, len(samples) / SAMPLING_RATE)
-    if not len(samples) or (problem and skipped is None):
+    if not len(samples) or (problem and (skipped is None or _mp3_lacks_bytes(file))):
         raise MoejaxError(problem or "it does not decode to any sound")
     if skipped:
         warnings.warn(f"{sum(skipped):,} bytes of a sound do not decode, and are left out", stacklevel=2)
-    elif problem:
-        warnings.warn(f"a sound may have lost its end, for it seems that {problem}", stacklevel=2)
     return samples
 
 

@@ -92,6 +92,7 @@ def heads_not_reordered(writer, tensors):
     ("config", "edit"),
     [(NEXT, early), *((QWEN35, edit) for edit in (with_draft_head, newest, ollama, heads_not_reordered))],
 )
+@pytest.mark.filterwarnings("ignore:the draft head does not fit")
 def test_each_variant_is_the_same_model_and_is_written_plainly(tmp_path, config, edit):
     plain = write_hybrid_gguf(tmp_path / "plain.gguf", config | SHORT, "Q4_K_M")
     variant = write_hybrid_gguf(tmp_path / "variant.gguf", config | SHORT, "Q4_K_M", edit)
@@ -99,7 +100,8 @@ def test_each_variant_is_the_same_model_and_is_written_plainly(tmp_path, config,
     moejax.quantize(variant, tmp_path / "out.gguf", "F32", allow_requantize=True)
     assert_same_model(tmp_path / "out.gguf", plain)
     keys = " ".join(open_checkpoint(tmp_path / "out.gguf").metadata)
-    assert not any(stale in keys for stale in ("nextn", "reordered", "recurrent_layers"))
+    assert not any(stale in keys for stale in ("reordered", "recurrent_layers"))
+    assert ("nextn_predict_layers" in keys) == (edit is with_draft_head)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

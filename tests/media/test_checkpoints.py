@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 from dataclasses import replace
 
 import gguf
@@ -11,7 +10,9 @@ import pytest
 
 import moejax
 from moejax import CheckpointError, MoejaxError
+from moejax.api import saving
 from moejax.checkpoints.mmproj.search import select_mmproj
+from moejax.compress import beside_the_model
 from tests.support import schemes
 from tests.support.media_files import audio, chat, film, image, picture, sound, video
 from tests.support.multimodal import IDS, PIXELS, change_tensors, encoder_values, write_mmproj, write_multimodal
@@ -66,12 +67,15 @@ def test_an_mmproj_is_looked_for_at_first_use(vl, vl_folder, text_file, tmp_path
         moejax.load(path).prepare(SEEN)
     lm = moejax.load(path)
     write_mmproj(tmp_path / "mmproj-a.gguf", vl_folder)
-    with pytest.warns(UserWarning, match=r"taking .*mmproj-a\.gguf"):
-        assert nmse(encoded(lm, SEEN), encoded(vl, SEEN)) < 1e-12
+    with pytest.raises(CheckpointError, match=r"mmproj-a\.gguf may be another model's"):
+        lm.prepare(SEEN)
+    write_mmproj(own := tmp_path / "mmproj-model.gguf", vl_folder)
+    assert nmse(encoded(lm, SEEN), encoded(vl, SEEN)) < 1e-12
+    own.unlink()
     write_mmproj(tmp_path / "mmproj-b.gguf", vl_folder)
     with pytest.raises(CheckpointError, match=r"any of mmproj-a\.gguf, mmproj-b\.gguf"):
         moejax.load(path).prepare(SEEN)
-    with pytest.warns(UserWarning, match="written without its encoders: any of"):
+    with pytest.raises(CheckpointError, match="encoders cannot be written: any of"):
         moejax.load(path).save(tmp_path / "F32/copy.gguf")
 
 
@@ -168,16 +172,51 @@ def test_the_mmproj_that_a_model_came_from_is_never_rewritten(vl_folder, text_fi
     assert given.read_bytes() == before
 
 
-def test_files_that_were_replaced_are_not_mixed_up(vl, omni, text_file, tmp_path):
+def test_files_that_were_replaced_are_not_mixed_up(vl, omni, tmp_path):
     vl.save(path := tmp_path / "m.gguf")
-    untouched, prepared = moejax.load(path), moejax.load(path)
+    prepared = moejax.load(path)
     prepared.prepare(SEEN)
     omni.save(path)
-    for lm in (untouched, prepared):
-        with pytest.raises(CheckpointError, match="has changed since the model was loaded"):
-            lm.logits(SEEN)
-    with pytest.warns(UserWarning, match="mmproj-m.gguf is not this model's"):
+    assert (encoded(prepared, SEEN) == encoded(vl, SEEN)).all()
+    overwritten = moejax.load(path)
+    overwritten.prepare(SEEN)
+    (tmp_path / "mmproj-m.gguf").write_bytes(b"GGUF")
+    with pytest.raises(CheckpointError, match="has changed since the model was loaded"):
+        overwritten.logits(SEEN)
+
+
+def test_an_older_models_files_go_with_it(vl, text_file, tmp_path):
+    moejax.quantize(vl, path := tmp_path / "m.gguf", "F32", split="1MB")
+    assert len(list(tmp_path.glob("m-0*.gguf"))) > 1
+    moejax.load(text_file).save(path)
+    assert [file.name for file in tmp_path.iterdir()] == ["m.gguf"]
+    vl.save(path)
+    path.unlink()
+    with pytest.raises(CheckpointError, match=r"mmproj-m\.gguf is not this model's"):
         moejax.load(text_file).save(path)
+
+
+def test_a_model_is_not_replaced_if_its_mmproj_cannot_be(vl, omni, tmp_path, monkeypatch):
+    def fill_the_disk(*_):
+        raise CheckpointError("the disk is full")
+
+    vl.save(path := tmp_path / "m.gguf")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    monkeypatch.setattr(beside_the_model, "write_mmproj", fill_the_disk)
+    with pytest.raises(CheckpointError, match="the disk is full"):
+        omni.route(2).save(path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("format", ["safetensors", "orbax"])
+def test_encoders_and_tokenizer_outlive_their_source(vl, tmp_path, format):
+    vl.save(source := tmp_path / "source", format, dtype="float32" if format == "safetensors" else None)
+    lm = moejax.load(source)
+    shutil.rmtree(source)
+    lm.save(tmp_path / "copy.gguf")
+    copy = moejax.load(tmp_path / "copy.gguf")
+    assert copy.prepare(SEEN).input_ids.tolist() == vl.prepare(SEEN).input_ids.tolist()
+    assert (encoded(copy, SEEN) == encoded(vl, SEEN)).all()
 
 
 def test_settings_from_a_resaved_processor_and_ids_without_a_tokenizer(vl, vl_folder, tmp_path):
@@ -205,7 +244,10 @@ def test_a_damaged_encoder_is_named_and_leaves_text_alone(vl, vl_folder, tmp_pat
     change_tensors(folder := shutil.copytree(vl_folder, tmp_path / "folder"), {f"model.visual.{name}": values})
     lm = moejax.load(folder)
     assert (lm.logits("text") == vl.logits("text")).all()
-    with warnings.catch_warnings(action="ignore"):
-        lm.save(tmp_path / "still.gguf")
+    if complaint != "NaN":  # which is copied like any other value
+        with pytest.raises(CheckpointError, match=f"encoders cannot be written: .*{complaint}"):
+            lm.save(tmp_path / "still.gguf")
+    saving.save(lm.model, lm._checkpoint(), tmp_path / "still.gguf", None, None, False, encoders=False)
+    assert [file.name for file in tmp_path.glob("*.gguf")] == ["still.gguf"]
     with pytest.raises(CheckpointError, match=complaint):
         lm.logits(SEEN)

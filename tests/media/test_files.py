@@ -213,8 +213,8 @@ def test_refusals(omni, part, complaint):
         omni.prepare(chat(part()))
 
 
-def test_half_an_mp3_is_a_warning_since_its_length_may_be_a_guess(omni):
-    with pytest.warns(UserWarning, match="lost its end"):
+def test_half_an_mp3_that_states_its_length_is_refused(omni):
+    with pytest.raises(MoejaxError, match="cut short"):
         omni.prepare(chat(audio(_half(sound_file(sound(3), 16_000, "mp3", "libmp3lame")))))
 
 

@@ -79,7 +79,7 @@ def test_qwen_prompts_and_ids_equal_transformers(data_folder, tmp_path, template
     assert want["ids"][len(TEXTS)] == THAI_IDS[pre]
     assert_same_as_transformers(tokenizer_from_folder(folder), want, texts)
     packed = write_gguf(tmp_path / "model.gguf", mix="Q4_K_M", vocabulary=(tokens, types, merges, source, pre))
-    assert_same_as_transformers(open_checkpoint(packed).load_tokenizer(), want, texts[2:])  # it has no NFC
+    assert_same_as_transformers(open_checkpoint(packed).load_tokenizer(), want, texts)
     assert str(THAI_IDS[pre]) in peers.llama_cpp("llama-tokenize", "-m", packed, "-p", THAI, "--ids")
 
     # The same tokenizer in the older files.

@@ -37,10 +37,27 @@ def _published_config(config):
     return {key: config[key] for key in ("model_type", "tie_word_embeddings")} | {"text_config": text}
 
 
+def draft_tensors(config, numbered=False):
+    """A whole draft head as published. Its layer has the weights of the model's last, which must be of attention."""
+    last, hidden, rng = (
+        f"model.layers.{config['num_hidden_layers'] - 1}.",
+        config["hidden_size"],
+        np.random.default_rng(5),
+    )
+    layout = config | {"model_type": "qwen3_next"} if numbered else config
+    head = {
+        name.replace(last, "mtp.layers.0."): t for name, t in _published_tensors(layout, "F32") if name.startswith(last)
+    }
+    head["mtp.fc.weight"] = rng.normal(0, 0.1, (hidden, 2 * hidden))
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        head[f"mtp.{norm}.weight"] = rng.normal(0, 0.1, hidden)
+    return {name: np.float32(values) for name, values in head.items()}
+
+
 def write_hybrid_folder(folder, config, mix="F32", edit=lambda tensors: None, scheme=FLOATS):
-    """In the published layout, with a piece of the draft head."""
+    """In the published layout."""
     body, tensors = "model." if is_next(config) else "model.language_model.", {}
-    for name, values in (*_published_tensors(config, mix), ("mtp.norm.weight", np.ones(3))):
+    for name, values in _published_tensors(config, mix):
         name = body + name.removeprefix("model.") if name.startswith("model.") else name
         packs = "_proj" in name and values.ndim == 2 and len(values) % 32 == 0
         tensors |= scheme.pack(name, values)[0] if packs else {name: np.float32(values)}

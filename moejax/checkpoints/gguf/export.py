@@ -12,7 +12,15 @@ from gguf import GGUFValue
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.generation import GGUF_SAMPLING, generation_as_gguf
-from moejax.checkpoints.gguf.names import END_KEYS, ONLY_FOR_US, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, family_in_gguf
+from moejax.checkpoints.gguf.names import (
+    END_KEYS,
+    ONLY_FOR_US,
+    OWN_END_IDS,
+    OWN_SETTINGS,
+    OWN_TOKENIZER,
+    OWN_VERSION,
+    family_in_gguf,
+)
 from moejax.checkpoints.gguf.vocabulary import tokenizer_as_gguf
 from moejax.checkpoints.gguf.weights import interleaved_order
 from moejax.checkpoints.gguf.writer import typed
@@ -25,10 +33,20 @@ from moejax.model.families import Family
 from moejax.model.weights import WeightName
 
 _OF_THE_OLD_FILE = ("split.", "quantize.", "moejax.", "general.alignment", "general.architecture", "general.file_type")
-_OF_THE_OLD_TENSORS = ("rope.dimension_count", "nextn_", "ssm.", "attention.recurrent_", "expert_shared_", "vision.")
+_OF_THE_OLD_TENSORS = (
+    "rope.dimension_count",
+    "nextn_",
+    "ssm.",
+    "attention.recurrent_",
+    "expert_shared_",
+    "vision.",
+    "mrope_sections",
+    "rope.mrope_section",
+    "norm_top_k_prob",
+)
 
 
-def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
+def _hybrid_keys(config: ModelConfig, delta: DeltaNet, draft_layers: int) -> dict[str, Any]:
     recurrent = [layer in delta.layers for layer in range(config.layer_count)]
     interval = [*recurrent, False].index(False) + 1
     regular = recurrent == [(layer + 1) % interval > 0 for layer in range(config.layer_count)]
@@ -41,13 +59,14 @@ def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
         "rope.dimension_count": config._turned_size,
         "expert_shared_feed_forward_length": config.shared_width or None,
         "full_attention_interval": interval,
-        "attention.recurrent_layers": None if regular else recurrent,
+        "attention.recurrent_layers": None if regular else recurrent + [False] * draft_layers,
     }
 
 
-def _standard_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
+def _standard_keys(config: ModelConfig, family: Family, draft_layers: int) -> dict[str, Any]:
     keys: dict[str, Any] = {
-        "block_count": config.layer_count,
+        "block_count": config.layer_count + draft_layers,
+        "nextn_predict_layers": draft_layers or None,
         "context_length": config.max_positions,
         "embedding_length": config.hidden_size,
         "vocab_size": config.vocabulary_size,
@@ -70,7 +89,7 @@ def _standard_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
         every_pair = [len(range(axis, config._turned_size // 2, 3)) for axis in range(3)]
         keys["rope.dimension_sections"] = [*(config.rope_sections or every_pair), 0]
     if config.delta:
-        keys |= _hybrid_keys(config, config.delta)
+        keys |= _hybrid_keys(config, config.delta, draft_layers)
     if yarn := config.yarn:
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = "yarn", float(yarn.factor)
         keys["rope.scaling.original_context_length"] = yarn.original_positions
@@ -111,12 +130,14 @@ def _still_true(checkpoint: Checkpoint, family: Family) -> dict[str, GGUFValue]:
     stale = [*_OF_THE_OLD_FILE, GGUF_SAMPLING, *(f"{family.gguf_name}.{key}" for key in _OF_THE_OLD_TENSORS)]
     stale.append(f"{family.gguf_name}.rope.scaling.yarn_attn_factor")  # the new attn_factor includes it
     stale += [f"{other.gguf_name}." for other in FAMILIES if other.gguf_name != family.gguf_name]
+    carried = {key: entry for key, entry in old.items() if not key.startswith(tuple(stale)) or key == OWN_TOKENIZER}
     if tokens and len(tokens.value) != checkpoint.config.vocabulary_size:
-        stale.append("tokenizer.")
-    return {key: entry for key, entry in old.items() if not key.startswith(tuple(stale))}
+        return {key: entry for key, entry in carried.items() if not key.startswith(("tokenizer.", OWN_TOKENIZER))}
+    return carried
 
 
-def gguf_metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
+def gguf_metadata(checkpoint: Checkpoint, draft_layers: int = 0) -> dict[str, GGUFValue]:
+    """`draft_layers` are the blocks of a draft head that the file is to hold."""
     config, family = checkpoint.config, family_in_gguf(checkpoint.config)
     if config.expert_counts:
         raise CheckpointError(
@@ -124,7 +145,9 @@ def gguf_metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
             f"{config.expert_count}; save it to a folder, with Orbax"
         )
     carried = _still_true(checkpoint, family)
-    keys = _standard_keys(config, family) | ({} if "tokenizer.ggml.model" in carried else _tokenizer_keys(checkpoint))
+    keys = _standard_keys(config, family, draft_layers) | (
+        {} if "tokenizer.ggml.model" in carried else _tokenizer_keys(checkpoint)
+    )
     keys["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     if len(checkpoint.end_ids) >= len(END_KEYS):
         keys |= {OWN_VERSION: 1, OWN_END_IDS: sorted(id_ for id_ in checkpoint.end_ids if id_ in range(2**31))}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,20 @@ from typing import Any
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
+from moejax.checkpoints.draft.file import draft_of, read_draft
+from moejax.checkpoints.draft.head import PUBLISHED, DraftHead
 from moejax.checkpoints.generation import OWN_GENERATION, generation_in_gguf, read_generation
 from moejax.checkpoints.gguf.container import read_gguf
 from moejax.checkpoints.gguf.keys import judge_the_rest
-from moejax.checkpoints.gguf.names import END_KEYS, ONLY_FOR_US, OWN_END_IDS, OWN_SETTINGS, OWN_VERSION, tensor_name
+from moejax.checkpoints.gguf.names import (
+    END_KEYS,
+    ONLY_FOR_US,
+    OWN_DRAFT,
+    OWN_END_IDS,
+    OWN_SETTINGS,
+    OWN_VERSION,
+    tensor_name,
+)
 from moejax.checkpoints.gguf.vocabulary import tokenizer_from_gguf
 from moejax.checkpoints.gguf.weights import gguf_weights
 from moejax.checkpoints.settings import Settings, parse_json
@@ -23,8 +34,6 @@ from moejax.errors import CheckpointError
 from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
 from moejax.model.config import MAX_LAYERS
 from moejax.model.families import Family
-
-_OF_OTHER_MODELS = ("v.", "mtp.")  # Ollama keeps the vision encoder and the draft head in the same file
 
 
 def _router(model: Settings, biased: bool) -> RouterConfig:
@@ -143,16 +152,22 @@ def _with_own_settings(config: ModelConfig, settings: Settings) -> ModelConfig:
     return config_from_table(parse_json(settings.path, json.dumps(merged)))  # which turns tuples into lists
 
 
-def _decoder_tensors(model: Settings, family: Family, stored: list[RawTensor]) -> list[RawTensor]:
-    """Without the draft head, on which no logit depends."""
+def _by_part(model: Settings, family: Family, stored: list[RawTensor]) -> tuple[list[RawTensor], list[RawTensor]]:
+    """The decoder's tensors, and the draft head's. Ollama's files also hold a vision encoder, which is neither."""
     first = _layer_count(model)
-    skipped = tuple(f"blk.{layer}." for layer in range(first, min(model.get("block_count", int), first + MAX_LAYERS)))
-    if family.hybrid:
-        skipped += _OF_OTHER_MODELS
-    kept = [tensor for tensor in stored if not tensor.name.startswith(skipped)]
-    if len(kept) < len(stored) and not any(tensor.name.startswith("blk.") for tensor in kept):
+    blocks = range(first, min(model.get("block_count", int), first + MAX_LAYERS))
+    of_the_head, of_ollama = (PUBLISHED, *(f"blk.{layer}." for layer in blocks)), ("v.",) * family.hybrid
+    draft = [tensor for tensor in stored if tensor.name.startswith(of_the_head)]
+    decoder = [tensor for tensor in stored if not tensor.name.startswith(of_the_head + of_ollama)]
+    if draft and not any(tensor.name.startswith("blk.") for tensor in decoder):
         raise CheckpointError(f"{model.path} holds only a draft head; give the model's own file")
-    return kept
+    return decoder, draft
+
+
+def _draft_beside(settings: Settings) -> DraftHead | None:
+    """A model may have been passed on without it."""
+    path = settings.path.parent / Path(settings.get(OWN_DRAFT, str, "")).name
+    return read_draft(path) if os.path.isfile(path) else None
 
 
 def _heads_are_in_our_order(model: Settings, family: Family) -> bool:
@@ -175,7 +190,8 @@ def open_gguf(path: Path) -> Checkpoint:
         raise settings.error("general.type", f"is {kind!r}, so this is not a model; pass it with --{kind}")
     family = _family(settings)
     model = settings.under(f"{family.gguf_name}.")
-    pool = TensorPool(path, _decoder_tensors(model, family, stored))
+    of_the_decoder, of_the_head = _by_part(model, family, stored)
+    pool = TensorPool(path, of_the_decoder)
     with settings.blamed():
         config = _with_own_settings(_config(model, family, pool), settings)
     heads_in_our_order = _heads_are_in_our_order(model, family)
@@ -187,4 +203,7 @@ def open_gguf(path: Path) -> Checkpoint:
     load_tokenizer = partial(tokenizer_from_gguf, settings) if vocabulary.get("tokens", list, []) else None
     sampling, rest = read_generation(generation_in_gguf(settings), config.max_positions)
     metadata = {key: entry for key, entry in settings.typed.items() if key != OWN_GENERATION} | rest
-    return Checkpoint(path, config, tensors, frozenset(end_ids), load_tokenizer, metadata, sampling=sampling)
+    draft = draft_of(of_the_head, config.layer_count) or _draft_beside(settings)
+    return Checkpoint(
+        path, config, tensors, frozenset(end_ids), load_tokenizer, metadata, sampling=sampling, draft=draft
+    )

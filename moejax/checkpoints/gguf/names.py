@@ -5,6 +5,7 @@ from moejax.model.families import Family, family_for
 from moejax.model.weights import WeightName
 
 OWN_VERSION, OWN_SETTINGS, OWN_END_IDS = "moejax.format_version", "moejax.settings", "moejax.end_token_ids"
+OWN_DRAFT, OWN_TOKENIZER = "moejax.draft_file", "moejax.tokenizer"
 ONLY_FOR_US = "moejax-"  # before the architecture of a file that llama.cpp would run wrongly, so that it refuses it
 END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _NAMES = {

@@ -1,22 +1,45 @@
-"""The tokenizer in a GGUF file's metadata, which tokenizes as llama.cpp does."""
+"""The tokenizer in a GGUF file's metadata, which tokenizes as the model's own folder does."""
 
 import json
+import re
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken, normalizers
 
-from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.vocabulary import SPLITTING, blaming, byte_level_bpe
+from moejax.checkpoints.gguf.names import OWN_TOKENIZER
+from moejax.checkpoints.settings import Settings, parse_json
+from moejax.checkpoints.templates import DEFAULT, chat_template, templates_by_name
+from moejax.checkpoints.unread_keys import judge_unread
+from moejax.checkpoints.vocabulary import SPLITTING, begin_with, blaming, byte_level_bpe
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig
-from moejax.text import ChatTemplate, Tokenizer
+from moejax.text import Tokenizer
 
 _NAMED = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # by transformers, and by GGUF
+_TEMPLATE = "tokenizer.chat_template"
+# Qwen's tokenizers normalise text to NFC. GGUF has no key for that, and llama.cpp leaves it out.
+_NORMALISING = ("qwen2", "qwen35")
+_HARMLESS = (
+    "ggml.*_token_id",
+    "ggml.*_token_ids",
+    "ggml.scores",
+    "ggml.token_type_count",
+    "chat_templates",
+    "huggingface.json",
+)
+_OPTIONS_OF_BPE = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
+
+
+def _templates(settings: Settings) -> dict[str, str]:
+    keys = {key.removeprefix(f"{_TEMPLATE}."): key for key in settings.values if key.startswith(f"{_TEMPLATE}.")}
+    by_name = {name: settings.get(key, str, "") for name, key in {DEFAULT: _TEMPLATE, **keys}.items()}
+    return {name: source for name, source in by_name.items() if source}
 
 
 def tokenizer_from_gguf(settings: Settings) -> Tokenizer:
     vocabulary = settings.under("tokenizer.ggml.")
+    own = parse_json(settings.path, settings.get(OWN_TOKENIZER, str, "{}"))
     vocabulary.choice("model", ["gpt2"])
     pattern, then_gpt2 = vocabulary.look_up("pre", SPLITTING)
     tokens = vocabulary.get_list("tokens", str)
@@ -36,23 +59,52 @@ def tokenizer_from_gguf(settings: Settings) -> Tokenizer:
             if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
         ])  # fmt: skip
         if vocabulary.get("add_bos_token", bool, False):
-            bos = {"id": "bos", "ids": [vocabulary.get("bos_token_id", int)], "tokens": ["bos"]}
-            bpe.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[bos])
-    template = ChatTemplate(settings.get("tokenizer.chat_template", str, None), named)
+            begin_with(bpe, vocabulary.get("bos_token_id", int))
+        if own.get("nfc", bool, vocabulary.get("pre", str) in _NORMALISING):
+            bpe.normalizer = normalizers.NFC()
+    template = chat_template(_templates(settings), named | own.get("special_tokens", dict, {}))
+    judge_unread(settings.under("tokenizer."), _HARMLESS, strict=["ggml.*"])
     return Tokenizer(bpe, template, [id_ for id_, kind in marked if kind == TokenType.UNUSED])
 
 
-def _splitting_name(description: dict[str, Any], family: str) -> str:
+def _pattern(step: dict[str, Any]) -> str | None:
+    """Whose matches the step makes into words of their own, if that is all it does."""
+    if step.get("type") == "Digits" and step["individual_digits"]:
+        return SPLITTING["refact"][0]
+    isolates = step.get("type") == "Split" and step["behavior"] == "Isolated"
+    return step["pattern"].get("Regex") if isolates else None
+
+
+def _require_expressible(bpe: dict[str, Any]) -> None:
+    lost = [option for option in _OPTIONS_OF_BPE if bpe["model"].get(option)]
+    lost += [flag for flag in ("lstrip", "rstrip", "single_word") if any(token[flag] for token in bpe["added_tokens"])]
+    if _normalisers(bpe) - {"NFC"}:
+        lost.append("normalizer")
+    if lost:
+        raise CheckpointError(f"GGUF cannot hold this tokenizer's {' or '.join(lost)}; the other formats can")
+
+
+def _normalisers(bpe: dict[str, Any]) -> set[str]:
+    described = bpe["normalizer"]
+    return {step["type"] for step in described.get("normalizers", [described])} if described else set()
+
+
+def _template_keys(tokenizer: Tokenizer) -> dict[str, Any]:
+    by_name = templates_by_name(tokenizer._template)
+    default = by_name.pop(DEFAULT, None)
+    others = {re.sub(r"[^A-Za-z0-9]", "_", name): source for name, source in by_name.items()}  # as llama.cpp has them
+    return {_TEMPLATE: default, f"{_TEMPLATE}s": list(others)} | {f"{_TEMPLATE}.{n}": s for n, s in others.items()}
+
+
+def _splitting_name(description: dict[str, Any]) -> str:
     steps = description.get("pretokenizers", [description])
-    patterns = [
-        step["pattern"].get("Regex") if step.get("type") == "Split" else step.get("type") for step in steps[:-1]
-    ]
+    patterns = [_pattern(step) for step in steps[:-1]]
     if steps[-1].get("type") == "ByteLevel" and not steps[-1]["add_prefix_space"]:
         for name, (pattern, then_gpt2) in SPLITTING.items():
             if (patterns, steps[-1]["use_regex"]) == ([pattern], then_gpt2):
                 return name
-        if steps[-1]["use_regex"] and patterns in ([], ["Digits"]):
-            return "refact" if patterns or family == "granitemoe" else "gpt-2"  # as llama.cpp's converter has it
+        if steps[-1]["use_regex"] and not patterns:
+            return "gpt-2"
     raise CheckpointError(f"GGUF cannot hold this tokenizer: it splits text by none of {', '.join(SPLITTING)}")
 
 
@@ -65,13 +117,14 @@ def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, An
         entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if bpe["model"]["type"] != "BPE" or max(entries) >= size:
         raise CheckpointError(f"GGUF cannot hold this tokenizer: it must be BPE, with at most the model's {size:,} ids")
+    _require_expressible(bpe)
     entries |= {id_: (entries[id_][0], TokenType.UNUSED) for id_ in settings["unused_ids"] if id_ in entries}
     tokens, types = zip(*(entries.get(id_, (f"[PAD{id_}]", TokenType.UNUSED)) for id_ in range(size)), strict=True)
     ids = {token: id_ for id_, token in enumerate(tokens)}
     named, first = settings["special_tokens"], tokenizer.encode("")
     keys = {
         "model": "gpt2",
-        "pre": _splitting_name(bpe["pre_tokenizer"] or {}, config.family),
+        "pre": _splitting_name(bpe["pre_tokenizer"] or {}),
         "tokens": list(tokens),
         "token_type": [kind.value for kind in types],
         "merges": [" ".join(pair) for pair in bpe["model"]["merges"]],
@@ -79,5 +132,10 @@ def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, An
         **{f"{key}_token_id": ids.get(named.get(f"{name}_token")) for name, key in _NAMED.items()},
         **({"bos_token_id": first[0]} if first else {}),
     }
-    template = {"tokenizer.chat_template": settings["chat_template"]}
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
+    own: dict[str, Any] = {}
+    if (nfc := bool(_normalisers(bpe))) != (keys["pre"] in _NORMALISING):
+        own["nfc"] = nfc
+    if others := {key: token for key, token in named.items() if key.removesuffix("_token") not in _NAMED}:
+        own["special_tokens"] = others
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(tokenizer)
+    return keys | ({OWN_TOKENIZER: json.dumps(own)} if own else {})

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +16,14 @@ from moejax.checkpoints.encoder_files import (
     StoredEncoders,
     flattened,
     require_dimensions,
-    stamps_of,
 )
+from moejax.checkpoints.holding import TextCopies
 from moejax.checkpoints.hugging_face.encoder_keys import judge_audio, judge_pictures, judge_sounds, judge_vision
 from moejax.checkpoints.hugging_face.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
-from moejax.checkpoints.schemes import Scheme, choose_scheme
-from moejax.checkpoints.settings import Settings, read_json
+from moejax.checkpoints.schemes import Scheme
+from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.raw import RawTensor, held_open
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.media.config import AS_OMNI, FRAMES_PER_PATCH, AudioConfig, VisionConfig
 from moejax.model.families import Family
@@ -32,6 +32,7 @@ NOT_TEXT = re.compile(
     r"(?:thinker\.)?(?:model\.)?(?:language_model\.)*(visual|vision_tower|audio_tower|talker|code2wav)\."
 )
 _SENSES = {"visual": "vision", "vision_tower": "vision", "audio_tower": "audio"}
+_ALL_PROCESSORS = "processor_config.json"
 _PROCESSOR_FILES = {
     "image_processor": "preprocessor_config.json",
     "video_processor": "video_preprocessor_config.json",
@@ -39,11 +40,9 @@ _PROCESSOR_FILES = {
 }
 
 
-def _processor(folder: Path, part: str) -> Settings:
-    nested = read_json(folder / "processor_config.json", optional=True)
-    if nested.get(part, dict, {}):
-        return nested.table(part)
-    return read_json(folder / _PROCESSOR_FILES[part], optional=True)
+def _processor(files: TextCopies, part: str) -> Settings:
+    nested = files.json(_ALL_PROCESSORS)
+    return nested.table(part) if nested.get(part, dict, {}) else files.json(_PROCESSOR_FILES[part])
 
 
 def _areas(processor: Settings, usual: Sequence[int]) -> tuple[int, ...]:
@@ -60,7 +59,7 @@ def _sizes(own: Settings, keys: Mapping[str, str], config: type) -> dict[str, An
     return {name: own.get(key, int) for name, key in keys.items() if key in own.values or not hasattr(config, name)}
 
 
-def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
+def _vision(files: TextCopies, outer: Settings, family: Family) -> VisionConfig:
     own, omni = outer.table("vision_config"), bool(outer.get("audio_config", dict, {}))
     sizes = _sizes(own, VISION_KEYS, VisionConfig)
     deepstack = [] if family.hybrid else own.get_list("deepstack_visual_indexes", int, [8, 16, 24])
@@ -70,7 +69,7 @@ def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
         if omni:
             rate = outer.get("position_id_per_seconds", float, AS_OMNI["positions_per_second"])
             config = replace(config, **AS_OMNI | {"positions_per_second": rate})
-    images, videos = _processor(folder, "image_processor"), _processor(folder, "video_processor")
+    images, videos = _processor(files, "image_processor"), _processor(files, "video_processor")
     judge_vision(own, config)
     with images.blamed():
         config = replace(
@@ -91,8 +90,8 @@ def _vision(folder: Path, outer: Settings, family: Family) -> VisionConfig:
     return config
 
 
-def _audio(folder: Path, outer: Settings) -> AudioConfig:
-    own, extractor = outer.table("audio_config"), _processor(folder, "feature_extractor")
+def _audio(files: TextCopies, outer: Settings) -> AudioConfig:
+    own, extractor = outer.table("audio_config"), _processor(files, "feature_extractor")
     sizes = _sizes(own, AUDIO_KEYS, AudioConfig)
     chunk = 2 * own.get("n_window", int, AudioConfig.chunk_frames // 2)
     window = own.get("n_window_infer", int, AudioConfig.window_chunks * AudioConfig.chunk_frames)
@@ -122,31 +121,39 @@ def _tensor(scheme: Scheme, own: str, name: str, shape: tuple[int, ...]) -> Enco
 
 
 def _open(
-    folder: Path, configs: Sequence[Settings], outer: Settings, family: Family, raw: Mapping[str, list[RawTensor]]
+    files: TextCopies,
+    scheme_for: Callable[[TensorPool], Scheme],
+    outer: Settings,
+    family: Family,
+    raw: Mapping[str, list[RawTensor]],
 ) -> StoredEncoders:
-    pool = TensorPool(folder, [tensor for tensors in raw.values() for tensor in tensors])
-    scheme, tensors = choose_scheme(pool, *configs), {}
-    vision = _vision(folder, outer, family) if "vision" in raw else None
-    audio = _audio(folder, outer) if "audio" in raw else None
+    pool = TensorPool(files.folder, [tensor for tensors in raw.values() for tensor in tensors])
+    scheme, tensors = scheme_for(pool), {}
+    vision = _vision(files, outer, family) if "vision" in raw else None
+    audio = _audio(files, outer) if "audio" in raw else None
     for sense, config in [("vision", vision), ("audio", audio)]:
         if config and (prefix := NOT_TEXT.match(raw[sense][0].name)):
             as_omni = f"{prefix[0]}merger.ln_q.weight" in pool
             for own, shape in config.shapes.items():
                 tensors[own] = _tensor(scheme, own, prefix[0] + published_name(own, vision, as_omni), shape)
     pool.require_all_taken()
-    return StoredEncoders(folder, vision, audio, tensors)
+    return StoredEncoders(files.folder, vision, audio, tensors)
 
 
 def encoders_in_folder(
-    folder: Path, configs: Sequence[Settings], family: Family, parts: Mapping[str, list[RawTensor]]
+    folder: Path,
+    configs: Sequence[Settings],
+    family: Family,
+    parts: Mapping[str, list[RawTensor]],
+    scheme_for: Callable[[TensorPool], Scheme],
 ) -> tuple[EncoderFiles, list[str]]:
     """And which of the checkpoint's `parts`, beside its decoder, are no encoder that its config describes."""
     outer = configs[-2] if len(configs) > 1 else configs[0]
     used = [part for part in parts if part in _SENSES and outer.values.get(f"{_SENSES[part]}_config")]
     files = EncoderFiles(stated=outer)
-    if raw := {_SENSES[part]: [replace(each, path=each.path.absolute()) for each in parts[part]] for part in used}:
-        stamps = stamps_of({tensor.path for tensors in raw.values() for tensor in tensors})
-        files = replace(files, find=partial(_open, folder.absolute(), configs, outer, family, raw), stamps=stamps)
+    if raw := {_SENSES[part]: held_open(parts[part]) for part in used}:
+        copies = TextCopies(folder, {_ALL_PROCESSORS, *_PROCESSOR_FILES.values()})
+        files = replace(files, find=partial(_open, copies, scheme_for, outer, family, raw))
     elif family.multimodal:
         files = replace(files, absence=f"{folder} holds only the text decoder; give one with mmproj= or --mmproj")
     return files, sorted(parts.keys() - used)

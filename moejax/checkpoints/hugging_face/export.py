@@ -1,7 +1,6 @@
 """A checkpoint as its family is published for transformers: the inverse of `model`."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -12,7 +11,9 @@ import numpy as np
 
 from moejax.checkpoints.atomic import write_json, write_text, writing_folder
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.encoder_files import StoredEncoders
+from moejax.checkpoints.draft.head import Tensors, layer_count
+from moejax.checkpoints.draft.layouts import OWN_EMBEDDING, as_published
+from moejax.checkpoints.encoder_files import StoredEncoders, unwritable
 from moejax.checkpoints.generation import generation_config
 from moejax.checkpoints.gguf.names import family_in_gguf
 from moejax.checkpoints.hugging_face.encoder_export import encoder_keys, encoder_tensors, processor_files, token_names
@@ -82,13 +83,12 @@ def family_in_transformers(config: ModelConfig, encoders: StoredEncoders | None 
 
 
 def _encoders_to_write(checkpoint: Checkpoint) -> StoredEncoders | None:
-    family, encoders = family_in_gguf(checkpoint.config), checkpoint.encoders.to_keep()
+    family, encoders = family_in_gguf(checkpoint.config), checkpoint.encoders_to_keep()
     if not encoders:
         return None
     omni = bool(encoders.audio) and not family.hybrid
     if not (family.multimodal and encoders.vision and encoders.is_omni == omni):
-        warnings.warn("the model is written without its encoders: transformers has no class for both", stacklevel=2)
-        return None
+        raise unwritable("transformers has no class for them with this decoder, though the other formats hold both")
     return encoders
 
 
@@ -203,15 +203,27 @@ def _destinations(
     return [_Destination(inward, (count, 2 * rows, columns), 2 * expert + half) for expert in range(count)]
 
 
-def published_tensors(checkpoint: Checkpoint) -> dict[WeightName, StoredTensor]:
-    tensors = checkpoint.tensors.items()
-    return {name: from_published(checkpoint.config, name[1]).inverse.of_tensor(tensor) for name, tensor in tensors}
+def _draft_tensors(checkpoint: Checkpoint) -> Tensors:
+    return as_published(checkpoint.draft.to_keep(), checkpoint.config) if checkpoint.draft else {}
+
+
+def _draft_keys(draft: Tensors) -> dict[str, Any]:
+    if not draft:
+        return {}
+    return {"mtp_num_hidden_layers": layer_count(draft), "mtp_use_dedicated_embeddings": OWN_EMBEDDING in draft}
+
+
+def published_tensors(checkpoint: Checkpoint) -> list[tuple[WeightName | str, StoredTensor]]:
+    """The model's weights, and then the draft head's by their names in the file."""
+    config, tensors = checkpoint.config, checkpoint.tensors.items()
+    own = ((name, from_published(config, name[1]).inverse.of_tensor(tensor)) for name, tensor in tensors)
+    return [*own, *_draft_tensors(checkpoint).items()]
 
 
 @contextmanager
 def writing_hugging_face(
     checkpoint: Checkpoint, path: Path, type_name: str
-) -> Iterator[Callable[[WeightName, int, np.ndarray], None]]:
+) -> Iterator[Callable[[WeightName | str, int, np.ndarray], None]]:
     """Writes all but the `published_tensors`, which are to be given in runs of rows, by their first byte."""
     encoders = _encoders_to_write(checkpoint)
     family, shapes = family_in_transformers(checkpoint.config, encoders), weight_shapes(checkpoint.config)
@@ -225,8 +237,12 @@ def writing_hugging_face(
     }
     table = {each.tensor: (type_name, each.shape) for own in destinations.values() for each in own}
     table |= {name: (type_name, shape) for name, (shape, _) in others.items()}
+    draft = _draft_tensors(checkpoint)
+    table |= {name: (type_name, tensor.shape) for name, tensor in draft.items()}
 
-    def write_rows(name: WeightName, start: int, data: np.ndarray) -> None:
+    def write_rows(name: WeightName | str, start: int, data: np.ndarray) -> None:
+        if isinstance(name, str):
+            return write(name, start, data)
         size = stored_bytes(type_name, shapes[name][-2:])
         matrix, within = divmod(start, size)
         tensor, _, place, rows = destinations[name][matrix]
@@ -238,6 +254,7 @@ def writing_hugging_face(
 
     with writing_folder(path) as folder, writing_shards(folder, table) as write:
         settings = _config_keys(checkpoint.config, family) | tokens | {"torch_dtype": FLOAT_TYPES[type_name].name}
+        settings |= _draft_keys(draft)
         write_json(
             folder / "config.json", _multimodal_keys(settings, family, encoders, tokenizer) if encoders else settings
         )

@@ -1,18 +1,18 @@
 """A model from a Hugging Face folder, as transformers 4 or 5 or MLX writes it."""
 
-import re
 import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.draft.folder import IN_THE_HEAD, draft_in_folder
 from moejax.checkpoints.generation import generation_in_config, read_generation
 from moejax.checkpoints.hugging_face.encoders import NOT_TEXT, encoders_in_folder
 from moejax.checkpoints.hugging_face.keys import judge_the_rest, require_supported
 from moejax.checkpoints.hugging_face.rope import rope_fields
 from moejax.checkpoints.hugging_face.safetensors_reader import read_safetensors
-from moejax.checkpoints.hugging_face.vocabulary import has_vocabulary, tokenizer_from_folder
+from moejax.checkpoints.hugging_face.vocabulary import tokenizer_loader
 from moejax.checkpoints.hugging_face.weights import WeightFinder
 from moejax.checkpoints.schemes import choose_scheme
 from moejax.checkpoints.settings import Settings, read_json
@@ -23,7 +23,6 @@ from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig
 from moejax.model.config import MAX_LAYERS
 from moejax.model.families import Family
 
-_DRAFT_HEAD = re.compile(r"(^|\.)mtp\.")  # no logit depends on it
 FULL_ATTENTION, LINEAR_ATTENTION = "full_attention", "linear_attention"
 DELTA_KEYS = {
     "key_head_count": "linear_num_key_heads",
@@ -112,32 +111,30 @@ def _config(settings: Settings, family: Family, finder: WeightFinder, tied: bool
     )
 
 
-def _nested_configs(folder: Path) -> list[Settings]:
-    """From the whole model's to the text decoder's."""
+def read_configs(folder: Path) -> tuple[list[Settings], Family]:
+    """From the whole model's to the text decoder's. It refuses what it can without seeing a tensor."""
     configs = [read_json(folder / "config.json")]
     for key in ("thinker_config", "text_config"):
         if configs[-1].get(key, dict, {}):
             configs.append(configs[-1].table(key))
-    return configs
+    families = {name: family for family in FAMILIES for name in family.hugging_face_names}
+    require_supported(configs, family := configs[0].look_up("model_type", families))
+    return configs, family
 
 
 def _by_part(folder: Path, family: Family) -> dict[str, list[RawTensor]]:
     """The text decoder's tensors, and those of each other part that the checkpoint has."""
-    parts: dict[str, list[RawTensor]] = {"text": []}
+    parts: dict[str, list[RawTensor]] = {"text": [], "draft": []}
     for tensor in read_safetensors(folder):
         if family.multimodal and (match := NOT_TEXT.match(tensor.name)):
             parts.setdefault(match[1], []).append(tensor)
-        elif not (family.hybrid and _DRAFT_HEAD.search(tensor.name)):
-            parts["text"].append(tensor)
+        else:
+            parts["draft" if IN_THE_HEAD.match(tensor.name) else "text"].append(tensor)
     return parts
 
 
 def open_hugging_face(folder: Path) -> Checkpoint:
-    configs = _nested_configs(folder)
-    family = configs[0].look_up(
-        "model_type", {name: family for family in FAMILIES for name in family.hugging_face_names}
-    )
-    require_supported(configs, family)
+    configs, family = read_configs(folder)
     parts = _by_part(folder, family)
     pool = TensorPool(folder, parts.pop("text"))
     finder = WeightFinder(choose_scheme(pool, *configs))
@@ -149,14 +146,19 @@ def open_hugging_face(folder: Path) -> Checkpoint:
     weights = finder.weights(config)
     pool.require_all_taken()
     finder.scheme.report()
-    encoders, unused = encoders_in_folder(folder, configs, family, parts)
+    scheme_for = partial(type(finder.scheme), settings=finder.scheme.settings)
+    draft = draft_in_folder(folder, parts.pop("draft"), scheme_for, config, finder.has_plain_norms(config))
+    encoders, unused = encoders_in_folder(folder, configs, family, parts, scheme_for)
     if size := sum(tensor.size for part in unused for tensor in parts[part]):
         warnings.warn(
-            f"{folder}: skipping {', '.join(unused)} ({size / 1e6:,.0f} MB), which moejax cannot run", stacklevel=2
+            f"{folder}: skipping {', '.join(unused)} ({size / 1e6:,.0f} MB), which moejax can neither run nor save",
+            stacklevel=2,
         )
     generation = read_json(folder / "generation_config.json", optional=True)
     end_ids = frozenset(id_ for source in (*configs, generation) for id_ in source.get_list("eos_token_id", int, []))
-    load_tokenizer = partial(tokenizer_from_folder, folder.absolute()) if has_vocabulary(folder) else None
+    load_tokenizer = tokenizer_loader(folder)
     stated = generation if generation.values else generation_in_config(configs)
     sampling, metadata = read_generation(stated, config.max_positions)
-    return Checkpoint(folder, config, weights, end_ids, load_tokenizer, metadata, encoders=encoders, sampling=sampling)
+    return Checkpoint(
+        folder, config, weights, end_ids, load_tokenizer, metadata, encoders=encoders, sampling=sampling, draft=draft
+    )

@@ -77,14 +77,14 @@ class WeightFinder:
         tensor = self.scheme.floats(name)
         return replace(tensor, shape=shape) if tensor.shape in (home.shape, (*shape, 1)) else tensor
 
-    def _has_plain_norms(self, config: ModelConfig) -> bool:
+    def has_plain_norms(self, config: ModelConfig) -> bool:
         """MLX adds the 1 to them when it turns the convolution, which is the only sure sign of either."""
         filters = [self.scheme.floats(self._name(layer, "delta_filters")) for layer in config.recurrent_layers[:1]]
         return filters[0].shape[-1] == 1 if filters else isinstance(self.scheme, MLX)
 
     def weights(self, config: ModelConfig) -> dict[WeightName, StoredTensor]:
         found = validated_weights(config, partial(self._find, config))
-        ready = CENTRED_NORMS if self._has_plain_norms(config) else ()
+        ready = CENTRED_NORMS if self.has_plain_norms(config) else ()
         return {
             name: t if name[1] in ready else from_published(config, name[1]).of_tensor(t) for name, t in found.items()
         }

@@ -11,7 +11,7 @@ from moejax.checkpoints.gguf.keys import OF_ANY_FILE
 from moejax.checkpoints.gguf.names import OWN_SETTINGS, OWN_VERSION
 from moejax.checkpoints.settings import Settings, parse_json
 from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.raw import RawTensor, held_open
 from moejax.checkpoints.unread_keys import judge_unread, require_fixed
 from moejax.errors import CheckpointError
 from moejax.media.config import AS_OMNI, AudioConfig, VisionConfig
@@ -92,7 +92,7 @@ def read_mmproj(path: Path) -> StoredEncoders:
     if (kind := settings.get("general.architecture", str)) != "clip":
         raise settings.error("general.architecture", f"is {kind!r:.60}, so this is not an mmproj file")
     clip, own = settings.under("clip."), parse_json(path, settings.get(OWN_SETTINGS, str, "{}"))
-    kept = (tensor for tensor in stored if tensor.name != SINUSOIDS)
+    kept = (tensor for tensor in held_open(stored) if tensor.name != SINUSOIDS)
     pool = TensorPool(path, (replace(each, name=each.name.removeprefix(HIDDEN_FROM_LLAMA_CPP)) for each in kept))
     sees, hears = (clip.get(f"has_{sense}_encoder", bool, False) for sense in PROJECTORS)
     with settings.blamed():

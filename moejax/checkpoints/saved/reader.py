@@ -12,14 +12,19 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+from gguf import GGUFValue
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.config_table import config_from_table
-from moejax.checkpoints.encoder_files import EncoderFiles, stamps_of
+from moejax.checkpoints.draft.file import read_draft
+from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.generation import read_generation
 from moejax.checkpoints.gguf.adapter import read_adapter
+from moejax.checkpoints.gguf.writer import typed
+from moejax.checkpoints.holding import TextCopies
 from moejax.checkpoints.mmproj.reader import read_mmproj
-from moejax.checkpoints.settings import Settings, read_json, read_text
+from moejax.checkpoints.settings import Settings, read_json
+from moejax.checkpoints.templates import DEFAULT, chat_template
 from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor, extra_shape
 from moejax.checkpoints.tensors.validation import Shape, validated_weights
 from moejax.checkpoints.tensors.views import Transposed
@@ -28,9 +33,11 @@ from moejax.checkpoints.vocabulary import blaming
 from moejax.errors import CheckpointError
 from moejax.quant import FORMATS
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty
-from moejax.text import ChatTemplate, Tokenizer
+from moejax.text import Tokenizer
 
 MANIFEST, TOKENIZER, ADAPTER, ENCODERS = "moejax.json", "tokenizer.json", "adapter.gguf", "mmproj.gguf"
+DRAFT = "draft.gguf"
+NOTES = "general."  # of GGUF's keys, those that describe a model in any format
 FORMAT_VERSION = 1
 
 
@@ -113,11 +120,22 @@ def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Sh
     return replace(tensor, extras=extras)
 
 
-def _read_tokenizer(path: Path, settings: Settings) -> Tokenizer:
+def _read_tokenizer(files: TextCopies, settings: Settings) -> Tokenizer:
     """Undoes `Tokenizer._serialise`."""
-    template = ChatTemplate(settings.get("chat_template", str, None), settings.get("special_tokens", dict))
-    with blaming(path):
-        return Tokenizer(tokenizers.Tokenizer.from_str(read_text(path)), template, settings.get_list("unused_ids", int))
+    source = settings.get("chat_template", str, None)
+    by_name = settings.get("chat_templates", dict, {DEFAULT: source} if source else {})
+    with blaming(files.folder / TOKENIZER):
+        template = chat_template(by_name, settings.get("special_tokens", dict))
+        bpe = tokenizers.Tokenizer.from_str(files.text(TOKENIZER))
+        tokenizer = Tokenizer(bpe, template, settings.get_list("unused_ids", int))
+    judge_unread(settings, strict=["*"])
+    return tokenizer
+
+
+def _notes(manifest: Settings) -> dict[str, GGUFValue]:
+    """Such as the model's name and licence."""
+    notes = Settings(manifest.path, manifest.get("notes", dict, {}), parents="notes.")
+    return typed({key: notes.get(key, str) for key in notes.values if key.startswith(NOTES)})
 
 
 def open_saved(folder: Path) -> Checkpoint:
@@ -132,25 +150,26 @@ def open_saved(folder: Path) -> Checkpoint:
         raise types.error(spare[0], "is an array that the config has no place for")
     load_tokenizer = None
     if manifest.get("tokenizer", dict, None):
-        load_tokenizer = partial(_read_tokenizer, folder.absolute() / TOKENIZER, manifest.table("tokenizer"))
+        load_tokenizer = partial(_read_tokenizer, TextCopies(folder, [TOKENIZER]), manifest.table("tokenizer"))
     adapter = read_adapter(folder / ADAPTER, config) if manifest.get("adapter", bool, False) else {}
     end_ids = frozenset(manifest.get_list("end_ids", int))
     encoders = EncoderFiles()
     if manifest.get("encoders", bool, False):
-        encoders = EncoderFiles(
-            partial(read_mmproj, folder.absolute() / ENCODERS), stamps=stamps_of([folder / ENCODERS])
-        )
+        encoders = EncoderFiles(partial(read_mmproj, folder.absolute() / ENCODERS)).found_now()
+    draft = read_draft(folder / DRAFT) if manifest.get("draft", bool, False) else None
+    notes = _notes(manifest)
     stated = Settings(manifest.path, manifest.get("generation", dict, {}), parents="generation.")
     judge_unread(manifest, strict=["*"])
-    sampling, metadata = read_generation(stated, config.max_positions)
+    sampling, rest = read_generation(stated, config.max_positions)
     return Checkpoint(
         folder,
         config,
         tensors,
         end_ids,
         load_tokenizer,
-        metadata,
+        notes | rest,
         adapter=adapter,
         encoders=encoders,
         sampling=sampling,
+        draft=draft,
     )

@@ -8,19 +8,23 @@ from typing import Any
 
 from moejax.checkpoints.atomic import write_json, write_text, writing_folder
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.generation import generation_config
+from moejax.checkpoints.draft.file import write_draft
+from moejax.checkpoints.generation import GGUF_SAMPLING, generation_config
 from moejax.checkpoints.gguf.adapter import write_adapter
 from moejax.checkpoints.live import stored_arrays, unplaced
 from moejax.checkpoints.mmproj.writer import write_mmproj
 from moejax.checkpoints.saved.reader import (
     ADAPTER,
+    DRAFT,
     ENCODERS,
     FORMAT_VERSION,
     MANIFEST,
+    NOTES,
     TOKENIZER,
     array_name,
     group_name,
 )
+from moejax.checkpoints.templates import DEFAULT, templates_by_name
 from moejax.model import Decoder, weight_shapes
 from moejax.parallel.watchdog import watched
 from moejax.quant.packed import EXTRAS, type_name
@@ -58,19 +62,33 @@ def _write_weights(folder: Path, model: Decoder) -> dict[str, str]:
     return types
 
 
+def _notes(now: Checkpoint) -> dict[str, str]:
+    of_the_file = ("general.architecture", "general.type", GGUF_SAMPLING)
+    texts = {key: entry.value for key, entry in now.metadata.items() if isinstance(entry.value, str)}
+    return {key: text for key, text in texts.items() if key.startswith(NOTES) and not key.startswith(of_the_file)}
+
+
 def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
     """`now` describes the model."""
     tokenizer = now.load_tokenizer() if now.load_tokenizer else None
     manifest = {"format_version": FORMAT_VERSION, "config": asdict(now.config), "end_ids": sorted(now.end_ids)}
     manifest["generation"] = generation_config(now.sampling, now.metadata)
-    manifest["encoders"] = bool(encoders := now.encoders.to_keep())
+    manifest["encoders"] = bool(encoders := now.encoders_to_keep())
+    if draft := now.draft and now.draft.to_keep():
+        manifest["draft"] = True
+    if notes := _notes(now):
+        manifest["notes"] = notes
     with writing_folder(path) as partial:
         manifest |= {"adapter": bool(now.adapter), "types": _write_weights(partial, model)}
         if now.adapter:
             write_adapter(partial / ADAPTER, now.config, now.adapter)
         if encoders:
             write_mmproj(partial / ENCODERS, encoders)
+        if draft:
+            write_draft(partial / DRAFT, draft)
         if tokenizer:
-            vocabulary, manifest["tokenizer"] = tokenizer._serialise()
+            vocabulary, settings = tokenizer._serialise()
+            by_name = templates_by_name(tokenizer._template)
+            manifest["tokenizer"] = settings | ({"chat_templates": by_name} if by_name.keys() - {DEFAULT} else {})
             write_text(partial / TOKENIZER, vocabulary)
         write_json(partial / MANIFEST, manifest)

@@ -1,6 +1,6 @@
 """A checkpoint's tensors by name. Each must be taken, so that none is silently ignored."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, KeysView
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +13,10 @@ class TensorPool:
     def __init__(self, origin: Path, tensors: Iterable[RawTensor]) -> None:
         self.origin = origin
         self._tensors: dict[str, RawTensor] = {}
-        self._taken: set[str] = set()
         for tensor in tensors:
             if self._tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise CheckpointError(f"{origin}: tensor {tensor.name} appears twice")
+        self._left = dict.fromkeys(self._tensors)
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -28,7 +28,7 @@ class TensorPool:
         if name not in self._tensors:
             reason = f": {needed_by}" if needed_by else ""
             raise CheckpointError(f"{self.origin}: tensor {name} is missing{reason}")
-        self._taken.add(name)
+        self._left.pop(name, None)
         return self._tensors[name]
 
     def take_multipliers(self, name: str, weight_shape: tuple[int, ...]) -> RawTensor:
@@ -38,7 +38,11 @@ class TensorPool:
             raise tensor.error(f"is {tensor.type_name} of shape {tensor.shape}, where floats of shape {shape} belong")
         return replace(tensor, shape=(*shape, 1))
 
+    def left(self) -> KeysView[str]:
+        """The names that have not been taken."""
+        return self._left.keys()
+
     def require_all_taken(self) -> None:
-        if spare := [name for name in self._tensors if name not in self._taken]:
+        if spare := list(self._left):
             others = f" (and {len(spare) - 1} more)" if len(spare) > 1 else ""
             raise CheckpointError(f"{self.origin}: tensor {spare[0]}{others} has no place in this model")

@@ -102,6 +102,43 @@ class Mapped(View):
         out[:] = np.stack(list(map(self.function, rows))).view(np.uint8)[:, byte : byte + out.shape[1]]
 
 
+def decoded(source: StoredTensor) -> StoredTensor:
+    """As float32."""
+    return Mapped.of(source, lambda row: row)
+
+
+@dataclass(frozen=True)
+class Matrix(View):
+    """One of a stack that has no extras."""
+
+    index: int
+
+    @classmethod
+    def of(cls, source: StoredTensor, index: int) -> Self:
+        return cls._over(source, source.shape[1:], index)
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        self.sources[0].fill(out, self.index, row, byte)
+
+
+@dataclass(frozen=True)
+class Joined(View):
+    """Each matrix has the rows of one source, and then those of another of the same type, without extras."""
+
+    @classmethod
+    def of(cls, first: StoredTensor, second: StoredTensor) -> Self:
+        *stack, rows, columns = first.shape
+        return cls(first.name, first.type_name, (*stack, rows + second.shape[-2], columns), (first, second))
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        first, second = self.sources
+        count = max(0, first.shape[-2] - row)
+        if count:
+            first.fill(out[:count], matrix, row, byte)
+        if count < len(out):
+            second.fill(out[count:], matrix, row + count - first.shape[-2], byte)
+
+
 @dataclass(frozen=True)
 class _MovedBlocks(View):
     order: Int[np.ndarray, " blocks"]  # where each block of a row lies in the source
