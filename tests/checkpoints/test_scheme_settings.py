@@ -85,6 +85,12 @@ def test_gptqmodels_own_file_gives_what_the_config_lacks(tmp_path):
         open_checkpoint(own.parent)
 
 
+def test_an_mlx_module_may_ask_for_quantized_activations(tmp_path):
+    write_hugging_face(tmp_path, SMALL, scheme=schemes.mlx())
+    with pytest.warns(UserWarning, match=r"quantized activations \(quantize_input\)"):
+        open_checkpoint(restate(tmp_path, {"lm_head": {"group_size": 32, "quantize_input": True}}))
+
+
 def test_an_mlx_module_that_the_config_does_not_list_is_read_by_its_shapes(tmp_path):
     write_hugging_face(tmp_path, SMALL, scheme=schemes.mlx())
     restate(tmp_path, {"model.layers.0.mlp.gate": None})
@@ -138,6 +144,7 @@ def test_an_mlx_module_that_the_config_does_not_list_is_read_by_its_shapes(tmp_p
         (schemes.mlx(), None, "config.json names no quantization"),
         (schemes.mlx(), {"hadamard": True}, "quantization.hadamard is True"),
         (schemes.mlx(), {"lm_head": {"rotation": 64}}, "quantization.lm_head.rotation is 64"),
+        (schemes.mlx(), {"lm_head": {"global_scale": True}}, "has no global_scale beside it"),
         (schemes.mlx(), {"mode": "int3"}, "quantization.mode is 'int3'"),
         (
             schemes.mlx(),

@@ -12,6 +12,7 @@ from moejax.checkpoints.schemes.method import require_understood
 from moejax.checkpoints.schemes.planes import Joined, require_plane, scaled
 from moejax.checkpoints.schemes.scheme import Scheme
 from moejax.checkpoints.settings import Settings
+from moejax.checkpoints.tensors.activation_scales import warn_of_activations
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Changed
@@ -81,7 +82,7 @@ def _refuse_unknown_keys(settings: Settings) -> None:
     switches = [key for key, value in settings.values.items() if value is True and ("." in key or key == "lm_head")]
     require_understood(settings, {"quant_method", *_Packing._fields, *tables, *switches})
     for key in tables:
-        require_understood(settings.table(key), _Packing._fields)
+        require_understood(settings.table(key), {*_Packing._fields, "global_scale", "quantize_input"})
 
 
 class MLX(Scheme):
@@ -98,6 +99,8 @@ class MLX(Scheme):
         if (listed := self.settings.values.get(key)) is False:
             raise weight.error(f"holds {packing}, where {self.settings.path.name} says that it is not quantized")
         stated = self._default if listed is None or listed is True else _stated(self.settings.table(key))
+        if isinstance(listed, dict) and listed.get("global_scale") and f"{module}.global_scale" not in self.pool:
+            raise weight.error(f"has no global_scale beside it, where {self.settings.path.name} gives it one")
         if packing == stated:
             return
         # Then these are also the shapes of a matrix that is packed as stated, but has the wrong width.
@@ -133,6 +136,8 @@ class MLX(Scheme):
         return _Blocks(name, type_name, (*weight.shape[:-1], columns), tuple(planes))
 
     def report(self) -> None:
+        if any(isinstance(own, dict) and own.get("quantize_input") for own in self.settings.values.values()):
+            warn_of_activations(self.pool.origin, ["quantize_input"])
         if self._unlisted:
             module, packing = next(iter(self._unlisted.items()))
             warnings.warn(
