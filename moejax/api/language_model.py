@@ -2,7 +2,6 @@
 
 import operator
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -20,7 +19,7 @@ from jaxtyping import ArrayLike, Float, Float32, Int
 from moejax.analysis.stats import lowest_in_each_layer
 from moejax.api import saving
 from moejax.api.assembly import Site
-from moejax.api.prompts import Prompt, Reader, make_request
+from moejax.api.prompts import CHAT_SETTINGS, Prompt, Reader, is_chat, make_request
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.live import live_adapter, live_tensors, with_adapter
@@ -28,7 +27,7 @@ from moejax.checkpoints.named import decoded_tensors, named_tensors
 from moejax.compress.on_load import outline_after_merging, read_weight
 from moejax.compress.pruning import descent, kept_experts, pruned_model
 from moejax.compress.replacing import replaced
-from moejax.errors import CheckpointError, MoejaxError, require_integer
+from moejax.errors import MoejaxError, require_integer
 from moejax.inference import reading
 from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session
 from moejax.inference.reply import Completion, Request
@@ -137,15 +136,12 @@ class LanguageModel:
         return Runner(self.model, self.context)
 
     def _session(self, keep: bool = False) -> Session:
-        try:
-            tokenizer = self._load_tokenizer() if self._load_tokenizer else None
-        except CheckpointError as error:
-            tokenizer = None
-            warnings.warn(f"the reply will have ids but no text: {error}", stacklevel=3)
+        tokenizer = self._load_tokenizer() if self._load_tokenizer else None
         return Session(self._runner(), tokenizer, self._end_ids | (tokenizer.end_ids if tokenizer else set()), keep)
 
     def _reader(self, runner: Runner | None = None) -> Reader:
-        return Reader(runner or self._runner(), lambda: self.tokenizer, self._encoders)
+        has_tokenizer = self._load_tokenizer is not None
+        return Reader(runner or self._runner(), lambda: self.tokenizer, self._encoders, has_tokenizer, self._sampling)
 
     def _request(self, session: Session, prompt: Prompt, **settings: Any) -> Request:
         return make_request(self._reader(session.runner), prompt, **settings)
@@ -255,19 +251,33 @@ class LanguageModel:
         messages: Sequence[Message],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        enable_thinking: bool = True,
+        enable_thinking: bool | None = None,
+        template: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         max_pixels: int | None = None,
         fps: float | None = None,
     ) -> Inputs:
         """A chat's token ids, with its images, videos and sounds decoded, for `logits`, `trace` or `generate`.
 
         Args:
+            enable_thinking: unless given, the chat template decides.
+            template: any further variables for the chat template.
             add_generation_prompt: unless given, it is added if the last message is not the assistant's.
+            continue_final_message: leaves the last message open, for the model to go on with.
             max_pixels: the most in an image, or in a frame. Unless given, 2,048 tokens' worth, or 768 for a frame.
             fps: how many frames are taken from each second of a video. Unless given, the checkpoint's, which is 2.
         """
-        inputs = self._reader().inputs(messages, tools, enable_thinking, add_generation_prompt, max_pixels, fps)
+        inputs = self._reader().inputs(
+            messages,
+            tools=tools,
+            enable_thinking=enable_thinking,
+            template=template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            max_pixels=max_pixels,
+            fps=fps,
+        )
         return with_float_pixels(self._encoders, inputs)
 
     def logits(self, ids: Ids, segments: Segments = None) -> Float32[Array, "*batch tokens vocabulary"]:
@@ -336,8 +346,9 @@ class LanguageModel:
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """A str is raw text, ints are token ids, and dicts are chat messages; or it is what `prepare` made.
 
-        Settings: max_tokens, stop, experts_per_token, record, temperature, top_k, top_p, min_p, repetition_penalty,
-        presence_penalty, frequency_penalty and seed; and for messages, those of `prepare`.
+        Settings: max_tokens, min_tokens, ignore_eos, stop, experts_per_token, record, temperature, top_k, top_p, min_p,
+        repetition_penalty, presence_penalty, frequency_penalty and seed; and for messages, those of `prepare`. What is
+        not given is the checkpoint's. A last message from the assistant is continued.
         """
         session = self._session()
         return session.stream(self._request(session, prompt, **settings)).finish()
@@ -366,7 +377,13 @@ class LanguageModel:
         each = [{}] * len(prompts) if each is None else list(each)
         if len(each) != len(prompts) or not all(isinstance(own, Mapping) for own in each):
             raise MoejaxError(f"each must be a list of {len(prompts)} dicts of settings, one for every prompt")
-        requests = [self._request(session, p, **settings | dict(own)) for p, own in zip(prompts, each, strict=True)]
+        for_text = settings
+        if any(map(is_chat, prompts)):  # what is for the template is then meant for those alone
+            for_text = {name: value for name, value in settings.items() if name not in CHAT_SETTINGS}
+        requests = [
+            self._request(session, prompt, **(settings if is_chat(prompt) else for_text) | dict(own))
+            for prompt, own in zip(prompts, each, strict=True)
+        ]
         return list(map(session.completion, session.answer(requests, batch_size, "Generating")))
 
 

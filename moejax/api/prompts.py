@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
-from moejax.errors import ContextError, MoejaxError, require_integer, require_one_of
+from moejax.errors import ContextError, MoejaxError, require_integer, require_kind, require_one_of
 from moejax.inference.reading import require_room_for_trace
 from moejax.inference.reply import Request, stop_strings
 from moejax.inference.runner import Runner
@@ -20,19 +20,28 @@ from moejax.media.preparing import prepare_media, require_sizes
 from moejax.model.inputs import as_array
 from moejax.model.points import points_to_record
 from moejax.text import Message, Tokenizer
+from moejax.text.chat import Tool, plain_tools
+from moejax.text.message import opens_reasoning
 from moejax.text.placeholders import media_parts
 
 Chat = Sequence[Message] | Inputs
 Prompt = str | Sequence[int] | Int[ArrayLike, " tokens"] | Chat
 _MOST_CHARACTERS_PER_TOKEN = 64  # on average. Text past that is refused without the seconds of tokenizing it
-_CHAT_SETTINGS = ("tools", "enable_thinking", "add_generation_prompt", "max_pixels", "fps")
-_OWN_SETTINGS = ("max_tokens", "stop", "experts_per_token", "record")
+CHAT_SETTINGS = (
+    "tools", "enable_thinking", "template", "add_generation_prompt", "continue_final_message", "max_pixels", "fps",
+)  # fmt: skip
+_OWN_SETTINGS = ("max_tokens", "min_tokens", "ignore_eos", "stop", "experts_per_token", "record")
+_TOKENS_OF_RAW_TEXT = 1024  # by default. Text that is no chat has no turn to end
 
 
 def is_chat(given: Any) -> bool:
     return isinstance(given, Inputs) or (
         isinstance(given, Sequence) and not isinstance(given, str) and any(isinstance(item, Mapping) for item in given)
     )
+
+
+def _ends_with_reply(messages: Sequence[Message]) -> bool:
+    return isinstance(messages[-1], Mapping) and messages[-1].get("role") == "assistant"
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,9 @@ class Reader:
     runner: Runner
     tokenizer: Callable[[], Tokenizer]
     encoders: Encoders
+    has_tokenizer: bool = True
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's, for settings of `generate`
+    tokens_of_raw_text: int = _TOKENS_OF_RAW_TEXT  # where a reply to it ends, if nothing says and it does not think
 
     def _encode(self, text: str, add_bos: bool = False) -> list[int]:
         if len(text) > _MOST_CHARACTERS_PER_TOKEN * (limit := self.runner.limit):
@@ -51,9 +63,12 @@ class Reader:
     def inputs(
         self,
         messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        enable_thinking: bool = True,
+        *,
+        tools: Sequence[Tool] | None = None,
+        enable_thinking: bool | None = None,
+        template: Mapping[str, Any] | None = None,
         add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
         max_pixels: int | None = None,
         fps: float | None = None,
     ) -> Inputs:
@@ -63,11 +78,13 @@ class Reader:
                 f"a chat is a list of messages, each a dict with a role and content, not {messages!r:.60}"
             )
         require_sizes(max_pixels, fps)
-        answered = isinstance(last := messages[-1], Mapping) and last.get("role") == "assistant"
-        prompted = not answered if add_generation_prompt is None else add_generation_prompt
+        if add_generation_prompt and continue_final_message:
+            raise MoejaxError("add_generation_prompt starts a new message, so continue_final_message cannot go with it")
+        prompted = not _ends_with_reply(messages) if add_generation_prompt is None else add_generation_prompt
 
         def render(messages: Sequence[Message], tools: Any) -> str:
-            return self.tokenizer().apply_chat_template(messages, tools, enable_thinking, prompted)
+            apply = self.tokenizer().apply_chat_template
+            return apply(messages, tools, enable_thinking, prompted, template, bool(continue_final_message))
 
         if not media_parts(messages):
             return Inputs(np.array(self._encode(render(messages, tools)), np.int32))
@@ -92,34 +109,67 @@ class Reader:
         return ids, lay_out(self.encoders, inputs, ids, self.runner.model.config.hidden_size)
 
 
+def _prompt_for_reply(reader: Reader, prompt: Prompt, chat: dict[str, Any]) -> tuple[list[int], Media | None]:
+    if isinstance(prompt, Inputs) and chat:
+        raise MoejaxError(f"these inputs are prepared already; give {min(chat)} to `prepare`")
+    if chat and not is_chat(prompt):
+        raise MoejaxError(f"{min(chat)} needs a list of messages, and this prompt is raw text or token ids")
+    if is_chat(prompt) and not isinstance(prompt, Inputs) and _ends_with_reply(cast(Sequence[Message], prompt)):
+        # After a closed turn and no generation prompt, a model would write the next turn's heading.
+        chat = {"continue_final_message": "add_generation_prompt" not in chat} | chat
+    ids, media = reader.tokens(prompt, **chat)
+    return reader.runner.check_ids(ids, "the prompt", spare=1).tolist(), media
+
+
 def make_request(
     reader: Reader,
     prompt: Prompt,
     /,
     *,
-    max_tokens: int = 1024,
+    max_tokens: int | None = None,
+    min_tokens: int = 0,
+    ignore_eos: bool = False,
     stop: str | Sequence[str] | None = None,
     experts_per_token: int | None = None,
     record: str | Sequence[str] | None = None,
-    **sampling: Any,
+    **settings: Any,
 ) -> Request:
-    runner, chat = reader.runner, {name: sampling.pop(name) for name in _CHAT_SETTINGS if name in sampling}
-    for name in sampling:
-        require_one_of("the setting", name, [*_OWN_SETTINGS, *_CHAT_SETTINGS, *vars(Sampling())])
-    settings, strings = Sampling(**sampling), stop_strings(stop)
-    require_integer("max_tokens", max_tokens, 0, 2**31 - 1)
+    """For each setting the caller wins, then the checkpoint, then moejax. None is as good as not given."""
+    for name in settings:
+        require_one_of("the setting", name, [*_OWN_SETTINGS, *CHAT_SETTINGS, *vars(Sampling())])
+    runner, settings = reader.runner, {**reader.defaults, **{k: v for k, v in settings.items() if v is not None}}
+    sampling = Sampling(**{name: settings[name] for name in vars(Sampling()) if name in settings})
+    chat = {name: settings[name] for name in CHAT_SETTINGS if name in settings}
+    max_tokens = settings.get("max_tokens") if max_tokens is None else max_tokens
+    most = 2**31 - 1 if max_tokens is None else max_tokens
+    require_integer("max_tokens", most, 0, 2**31 - 1)
+    require_integer("min_tokens", min_tokens, 0, most)
+    require_kind("ignore_eos", ignore_eos, bool, "True or False")
     if experts_per_token is not None:
         runner.model.config._check_experts_per_token(experts_per_token)  # one number, where routing takes a list too
         runner.model.routing.changed(runner.model.config, experts_per_token, None)
-    if strings:
+    if strings := stop_strings(stop):
         reader.tokenizer()  # stop strings need one
-    if isinstance(prompt, Inputs) and chat:
-        raise MoejaxError(f"these inputs are prepared already; give {min(chat)} to `prepare`")
-    ids, media = reader.tokens(prompt, **chat)
-    checked = runner.check_ids(ids, "the prompt", spare=1).tolist()
-    max_tokens = min(int(max_tokens), runner.limit - len(checked))
-    if points := () if record is None else points_to_record(runner.model.config, record):
-        if not max_tokens:
+    ids, media = _prompt_for_reply(reader, prompt, chat)
+    request = Request(
+        ids,
+        min(int(most), runner.limit - len(ids)),
+        sampling,
+        strings,
+        int(experts_per_token or 0),
+        record=() if record is None else points_to_record(runner.model.config, record),
+        media=media,
+        chat=is_chat(prompt),
+        tools=plain_tools(chat.get("tools")),
+        thinking=reader.has_tokenizer and opens_reasoning(reader.tokenizer(), ids),
+        min_tokens=int(min_tokens),
+        ignore_eos=ignore_eos,
+    )
+    if max_tokens is None and not request.chat:
+        request = replace(request, tokens_unless_thinking=max(reader.tokens_of_raw_text, request.min_tokens))
+    if request.record:
+        if not request.max_tokens:
             raise MoejaxError("with max_tokens=0 nothing runs, so nothing can be recorded; use `trace`")
-        require_room_for_trace(runner, len(checked) + max_tokens, points)
-    return Request(checked, max_tokens, settings, strings, int(experts_per_token or 0), record=points, media=media)
+        expected = request.tokens_to_reserve if max_tokens is None else len(ids) + request.max_tokens
+        require_room_for_trace(runner, expected, request.record)
+    return request

@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Literal
 
 from moejax.cli.job import Hosts
-from moejax.cli.options import Attachments, Json, Loading, Model, Reply, Sizes, Text, given, print_json
+from moejax.cli.options import Attachments, Json, Loading, Model, Reply, Sizes, Text, print_json
 from moejax.errors import MoejaxError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _print_reply(generation: "Generation") -> "Completion":
     print(
         f"[prefill: {len(done.prompt_ids)} tokens, {done.prefill_tokens_per_second:.1f} tokens/s; "
         f"decode: {len(done.token_ids)} tokens, {done.decode_tokens_per_second:.1f} tokens/s"
-        f"{'; cut off by --max-tokens or the context' if done.finish_reason == 'length' else ''}]",
+        f"{'; cut off by --max-tokens, the context or memory' if done.finish_reason == 'length' else ''}]",
         file=sys.stderr,
     )
     return done
@@ -65,7 +65,7 @@ def generate(
         raw: Continue the prompt as it is, without the chat template.
         system: A system message.
     """
-    parts, settings = attachments.parts(), given(reply) | sizes.settings()
+    parts, settings = attachments.parts(), reply.settings() | sizes.settings()
     if raw and (system is not None or parts):
         raise MoejaxError(f"--{parts[0]['type'] if parts else 'system'} needs the chat template, which --raw turns off")
     lm = loading.load(_source(model, which))
@@ -100,9 +100,8 @@ def chat(
     import jax
 
     from moejax.parallel.job import from_first_process, read_on_first_process
-    from moejax.text.message import assistant_turn, opens_reasoning
 
-    parts, settings = attachments.parts(), given(reply) | sizes.settings()
+    parts, settings = attachments.parts(), reply.settings() | sizes.settings()
     lm = loading.load(model)
     session = lm._session(keep=True)
     messages, interactive = _system_turn(system), bool(from_first_process(b"yes" if sys.stdin.isatty() else b""))
@@ -119,7 +118,7 @@ def chat(
             asked = [*messages, {"role": "user", "content": content}]
             try:
                 answer = _print_reply(session.stream(lm._request(session, asked, **settings)))
-                messages = [*asked, assistant_turn(answer.text or "", opens_reasoning(lm.tokenizer, answer.prompt_ids))]
+                messages = [*asked, answer.message or {}]
             except (MoejaxError, KeyboardInterrupt) as error:
                 # An interruption reaches one process only, which would leave it out of step.
                 if not interactive or (isinstance(error, KeyboardInterrupt) and jax.process_count() > 1):

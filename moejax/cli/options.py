@@ -35,6 +35,22 @@ def parse_mesh(text: str) -> dict[str, int]:
     return sizes
 
 
+def parse_variables(assignments: list[str]) -> dict[str, Any]:
+    """A value is JSON, or Python's True, False or None, or else text."""
+    variables = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals or not name.isidentifier() or name in variables:
+            raise MoejaxError(
+                f"--template names each variable once, as in reasoning_effort=low, not {assignment!r:.60}"
+            )
+        try:
+            variables[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except (ValueError, RecursionError):
+            variables[name] = text
+    return variables
+
+
 def keep_compiled_programs() -> None:
     import jax
 
@@ -84,27 +100,32 @@ class Loading:
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     max_tokens: int | None = None
-    "The longest reply. Default: 1024."
+    "The longest reply. If the checkpoint has none: the context, or 1024 for raw text without reasoning."
     temperature: float | None = None
-    "0 is greedy. Default: 0.7."
+    "0 is greedy. If the checkpoint has none: 0.7."
     top_k: int | None = None
-    "0 is off. Default: 20."
+    "0 is off. If the checkpoint has none: 20."
     top_p: float | None = None
-    "1 is off. Default: 0.8."
+    "1 is off. If the checkpoint has none: 0.8."
     min_p: float | None = None
-    "Drop tokens less likely than this share of the best. Default: 0."
+    "Drop tokens less likely than this share of the best."
     repetition_penalty: float | None = None
-    "Divides the logits of tokens in the prompt or reply. Default: 1."
+    "Divides the logits of tokens in the prompt or reply."
     presence_penalty: float | None = None
-    "Subtracted for tokens in the reply. Default: 0."
+    "Subtracted for tokens in the reply."
     frequency_penalty: float | None = None
-    "Subtracted for each time a token is in the reply. Default: 0."
+    "Subtracted for each time a token is in the reply."
     seed: int | None = None
     "Makes sampling repeatable."
     stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
     "End the reply before this text. May be repeated."
-    enable_thinking: Annotated[bool, Parameter(name="--thinking", negative="--no-thinking")] = True
-    "Let a model that has the switch think before it answers."
+    enable_thinking: Annotated[bool | None, Parameter(name="--thinking", negative="--no-thinking")] = None
+    "Whether a model that has the switch thinks before it answers. Default: its chat template decides."
+    template: list[str] | None = None
+    "NAME=VALUE, a variable for the chat template, such as reasoning_effort=low. May be repeated."
+
+    def settings(self) -> dict[str, Any]:
+        return given(self) | ({"template": parse_variables(self.template)} if self.template else {})
 
 
 @Parameter(name="*", group="Media")

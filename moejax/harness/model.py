@@ -1,25 +1,33 @@
 """lm-eval's three kinds of request, on the engine. Long inputs are cut as its Hugging Face backend cuts them."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from lm_eval.api.instance import Instance
-from lm_eval.api.model import TemplateLM
+from lm_eval.api.model import CacheHook, TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from moejax.api.language_model import LanguageModel
 from moejax.api.loading import load
+from moejax.api.prompts import make_request
+from moejax.digests import digest
 from moejax.errors import ContextError, MoejaxError
+from moejax.harness.caching import use_own_table
 from moejax.inference.generation import DEFAULT_SLOTS
-from moejax.inference.reply import Request
-from moejax.model.fingerprint import digest
+from moejax.inference.reply import Reply, Request
+from moejax.model.identity import model_identity
+from moejax.text.message import opens_with_reasoning
+from moejax.text.tokenizer import template_variables
+from moejax.version import __version__
 
 _UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
-_MARK = "\0moejax\0"
+_TOKENS_OF_AN_ANSWER = 256  # lm-eval's default
 
 
 @register_model("moejax")
@@ -30,11 +38,12 @@ class MoejaxLM(TemplateLM):
         self,
         pretrained: LanguageModel | str | os.PathLike[str],
         batch_size: int | str = DEFAULT_SLOTS,
-        enable_thinking: bool = True,
-        think_end_token: str | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
         seed: int = 0,
         device: str | None = None,  # lm-eval passes these two to every model
         max_batch_size: int | None = None,
+        template: Mapping[str, Any] | None = None,
         **loading: Any,
     ) -> None:
         super().__init__()
@@ -42,8 +51,25 @@ class MoejaxLM(TemplateLM):
             raise MoejaxError(f"{', '.join(loading)} cannot be given with a model that is loaded already")
         self.lm = pretrained if isinstance(pretrained, LanguageModel) else load(pretrained, **loading)
         self._slots = (max_batch_size or DEFAULT_SLOTS) if str(batch_size).startswith("auto") else int(batch_size)
-        self._session, self._thinking, self._seed = self.lm._session(), enable_thinking, seed
-        self.max_length, self._think_end = self._session.runner.limit, think_end_token
+        self._session, self._seed = self.lm._session(), seed
+        self._template = template_variables(template, enable_thinking=enable_thinking)
+        self._think_end = (
+            self.lm.tokenizer.decode(think_end_token) if isinstance(think_end_token, int) else think_end_token
+        )
+        self.max_length = self._session.runner.limit
+        # Which tasks sample, and how long their answers are, is for lm-eval to say. The checkpoint says how to sample.
+        stated = {name: value for name, value in self.lm._sampling.items() if name != "max_tokens"}
+        defaults = _UNFILTERED | stated | {"temperature": stated.get("temperature") or 1.0}
+        reader = self.lm._reader(self._session.runner)
+        self._reader = replace(reader, defaults=defaults, tokens_of_raw_text=_TOKENS_OF_AN_ANSWER)
+
+    def set_cache_hook(self, cache_hook: CacheHook) -> None:
+        """lm-eval calls this as it opens the database of `use_cache`."""
+        super().set_cache_hook(cache_hook)
+        if cache_hook.dbdict is not None:
+            model = [model_identity(self._session.runner.model), self.tokenizer_name, sorted(self.lm._end_ids)]
+            settings = [self._reader.defaults, self.max_length, self._seed, self._think_end]
+            use_own_table(cache_hook.dbdict, f"moejax_{digest([__version__, model, settings])}")
 
     @property
     def eot_token_id(self) -> int:
@@ -57,17 +83,15 @@ class MoejaxLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return f"moejax-{digest([self.lm.tokenizer._serialise(), self._thinking])[:16]}"
+        return f"moejax-{digest([self.lm.tokenizer._serialise(), self._template])[:16]}"
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         return self.lm.tokenizer.encode(string, add_bos=add_special_tokens is not False)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last message is left open."""
-        *earlier, last = chat_history
-        messages = chat_history if add_generation_prompt else [*earlier, last | {"content": last["content"] + _MARK}]
-        text = self.lm.tokenizer.apply_chat_template(messages, None, self._thinking, add_generation_prompt)
-        return text.partition(_MARK)[0]
+        apply = self.lm.tokenizer.apply_chat_template
+        return apply(chat_history, template=self._template, continue_final_message=not add_generation_prompt)
 
     def _score(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         requests = []
@@ -101,17 +125,38 @@ class MoejaxLM(TemplateLM):
         scores = iter(self._score([window for each in by_text for window in each]))
         return [sum(logprob for logprob, _ in islice(scores, len(each))) for each in by_text]
 
+    def _to_generate(self, context: str, given: dict[str, Any], seed: int) -> tuple[Request, list[str]]:
+        """The request, and the task's stop strings."""
+        settings: dict[str, Any] = {"seed": seed, **normalize_gen_kwargs(given, default_max_gen_toks=0)}
+        until, stated = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
+        if (count := stated or _TOKENS_OF_AN_ANSWER) >= self.max_length:
+            raise ContextError(f"the task wants {count:,} tokens, too many for the context of {self.max_length:,}")
+        if not settings.pop("do_sample"):
+            settings["temperature"] = 0
+        ids = self.tok_encode(context)[count - self.max_length :] or [self.prefix_token_id]
+        stop = None if self._think_end else until  # there is no telling beforehand whether that token will come
+        request = make_request(self._reader, ids, max_tokens=stated or None, stop=stop, **settings)
+        return replace(request, chat=True), until
+
+    def _answer(self, reply: Reply, until: list[str]) -> str:
+        """Reasoning is never the answer, even if it is all there is."""
+        if not self._think_end:
+            return str(reply.message()["content"])
+        text = self.lm.tokenizer.decode(reply.token_ids)
+        if self._think_end not in text and (reply.request.thinking or opens_with_reasoning(text)):
+            return ""
+        return str(postprocess_generated_text(text, until, self._think_end))
+
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        """Sampling is unfiltered unless the task says otherwise. Each request has a seed of its own."""
-        asked = []
-        for index, (context, given) in enumerate(request.args for request in requests):
-            settings: Any = dict(normalize_gen_kwargs(given))
-            stop, count = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
-            if count >= self.max_length:
-                raise ContextError(f"the task wants {count:,} tokens, too many for the context of {self.max_length:,}")
-            greedy = {} if settings.pop("do_sample") else {"temperature": 0}
-            settings = _UNFILTERED | {"seed": self._seed + index} | settings | greedy
-            ids = self.tok_encode(context)[count - self.max_length :] or [self.prefix_token_id]
-            asked.append(self.lm._request(self._session, ids, max_tokens=count, stop=stop, **settings))
-        texts = ["".join(reply.pieces) for reply in self._session.answer(asked, self._slots, "Generating")]
-        return [postprocess_generated_text(text, None, self._think_end) for text in texts]
+        """Each request has a seed of its own."""
+        asked = [self._to_generate(*each.args[:2], self._seed + index) for index, each in enumerate(requests)]
+        replies = self._session.answer([request for request, _ in asked], self._slots, "Generating")
+        answers = [self._answer(reply, until) for reply, (_, until) in zip(replies, asked, strict=True)]
+        if cut := sum(
+            not text and reply.finish_reason == "length" for text, reply in zip(answers, replies, strict=True)
+        ):
+            advice = "raise the task's max_gen_toks or the context, or give enable_thinking=False"
+            warnings.warn(
+                f"{cut:,} of {len(replies):,} replies were cut off before their answers; {advice}", stacklevel=2
+            )
+        return answers

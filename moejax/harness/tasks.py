@@ -1,7 +1,7 @@
 """Running lm-eval's tasks as a step of a run."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from numbers import Real
 from os.path import isabs
@@ -21,15 +21,16 @@ def run_tasks(
     limit: int | None,
     num_fewshot: int | None,
     chat: bool,
-    enable_thinking: bool,
+    enable_thinking: bool | None,
     batch_size: int,
+    template: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """lm-eval's own report, with every sample. A task is a name, or the absolute path of its file."""
     named = [name for name in tasks if not isabs(name)]
     manager = TaskManager(include_defaults=bool(named))  # indexing its own takes seconds
     for name in named:
         require_known("the lm-eval task", name, manager.all_tasks)
-    model = MoejaxLM(lm, batch_size, enable_thinking, "</think>" if chat else None)
+    model = MoejaxLM(lm, batch_size, enable_thinking, template=template)
     with redirect_stdout(sys.stderr):
         return simple_evaluate(
             model,

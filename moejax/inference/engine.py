@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from moejax.errors import MoejaxError
+from moejax.errors import ContextError, MoejaxError, counted
 from moejax.inference.reading import recorded_row
 from moejax.inference.reply import Reply, Request, score
 from moejax.inference.runner import Runner
-from moejax.inference.sampling import NOT_FINITE, Drawn, Sampler, Sampling
+from moejax.inference.sampling import NOT_FINITE, Drawn, Sampler
 from moejax.inference.seating import Place, Seat, find_place
 from moejax.inference.slots import ROW_TOKENS, Slots, rows_of
 from moejax.inference.snapshots import likely_branches, snapshots_per_slot, thinned
@@ -100,10 +100,12 @@ class Engine:
         del self.slots
         self._start_afresh()
 
-    def make_room(self, tokens: int) -> None:
-        """For a longer request than the slots were made for. They keep what they hold."""
-        if tokens > self.slots.capacity:
-            self.slots, self._tokens, self._prepared = self.slots.grown(tokens), tokens, set()
+    def make_room(self, tokens: int) -> bool:
+        """Lets the slots grow to so many tokens, if memory allows. They keep what they hold."""
+        if tokens > self.slots.capacity and self.runner.has_memory_for(tokens, self.slot_count):
+            with self._untimed():
+                self.slots, self._prepared = self.slots.grown(tokens), set()
+        return tokens <= self.slots.capacity
 
     @contextmanager
     def _untimed(self) -> Iterator[None]:
@@ -128,7 +130,7 @@ class Engine:
         self.slots.copy(0, 0)
         if self.slots.irreversible_bytes:
             self.slots.restore(0, self.slots.snapshot(0))
-        self._sampler.begin(0, Sampling(), np.zeros(0, np.int32))
+        self._sampler.warm_up()
         next(self.runner.logits(np.zeros((1, self.runner.model.config.hidden_size), np.float32)))
 
     def _now(self) -> float:
@@ -136,6 +138,7 @@ class Engine:
 
     def step(self) -> None:
         self._steps += 1
+        self._grow()
         decoding = [seat for seat in self._seats if self._wants_token(seat)]
         rows = self._prefill_rows(bool(decoding)) if self._decoded_last or not decoding else []
         self._decoded_last = not rows
@@ -145,6 +148,17 @@ class Engine:
             self._launch([self._decode_row(seat) for seat in decoding], 1)
         while len(self._launched) > (self.look_ahead and bool(rows or decoding)):
             self._collect(self._launched.popleft())
+
+    def _grow(self) -> None:
+        """A reply that has filled its slot gets a larger one, or ends there as it would at the end of the context."""
+        full = [seat for seat in self._seats if self._wants_token(seat) and seat.fed == self.slots.capacity]
+        if full and not self.make_room(self.slots.capacity + 1):
+            while self._launched:
+                self._collect(self._launched.popleft())
+            for seat in full:
+                if seat.reply and seat.busy:
+                    seat.reply.out_of_room = True
+                    seat.reply.end(by_itself=False)
 
     def _wants_token(self, seat: Seat) -> bool:
         return bool(seat.reply and seat.busy and 0 <= seat.fed - len(seat.prompt) < seat.reply.request.max_tokens - 1)
@@ -179,6 +193,10 @@ class Engine:
         if not self.waiting or all(seat.busy for seat in self._seats):
             return None
         request = self.waiting[0].request
+        if not self.make_room(request.tokens_to_feed):
+            needed = f"{counted(self.slot_count, 'slot')} of {request.tokens_to_feed:,} tokens"
+            self.waiting.popleft().fail(ContextError(f"the prompt is too long: there is not the memory for {needed}"))
+            return None
         if not (place := find_place(self._seats, request, filling)):
             return None
         seat, reply, prompt = place.seat, self.waiting.popleft(), np.array(request.prompt, np.int32)
@@ -190,7 +208,7 @@ class Engine:
             marks |= likely_branches(prompt, self._end_ids, self.runner.largest_chunk) if self._interactive else set()
             seat.marks = {mark for mark in marks if seat.fed < mark <= request.tokens_to_feed}
         if request.max_tokens:
-            self._sampler.begin(seat.slot, request.sampling, prompt)
+            self._sampler.begin(seat.slot, request.sampling, prompt, self._end_ids, request.min_tokens)
         reply.times.append(self._now())
         return seat
 

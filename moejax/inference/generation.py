@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from moejax.errors import MoejaxError, require_integer
@@ -13,10 +14,6 @@ from moejax.inference.runner import Runner, bucket
 from moejax.text import Tokenizer
 
 DEFAULT_SLOTS = 16
-
-
-def _room(request: Request) -> int:
-    return request.tokens_to_feed + request.max_tokens
 
 
 class Generation(Iterator[str]):
@@ -62,12 +59,10 @@ class Session:
     def _steps(self, reply: Reply) -> Iterator[None]:
         if reply.done:
             return
-        engine, self._spare = (
-            self._spare or self.engine(1, _room(reply.request), self._keep, reply.request.record),
-            None,
-        )
-        engine.make_room(_room(reply.request))
-        engine.prepare(1, 1)  # so that nothing compiles between tokens
+        room = reply.request.tokens_to_reserve
+        engine, self._spare = self._spare or self.engine(1, room, self._keep, reply.request.record), None
+        engine.make_room(room)
+        engine.prepare(1, 1)  # so that nothing compiles between tokens, until the cache has to grow
         engine.add(reply)
         while not reply.done:
             engine.step()
@@ -77,20 +72,33 @@ class Session:
         self._spare = engine if self._keep else None
 
     def answer(self, requests: Sequence[Request], slots: int, label: str) -> list[Reply]:
-        """They are taken in the order of their prompts, which brings those that begin alike together."""
+        """Replies that outgrow the memory of so many slots are made again, from the same seeds, with fewer."""
         require_integer("batch_size", slots, 1, MOST_SLOTS)
-        replies = [Reply(request, *self._text) for request in requests]
-        if not (open_ := [reply for reply in replies if not reply.done]):
-            return replies
-        points = tuple(sorted({point for request in requests for point in request.record}))
-        engine = self.engine(min(slots, bucket(len(open_), 1)), max(map(_room, requests)), points=points)
-        for reply in sorted(open_, key=lambda reply: reply.request.prompt):
+        seeds = np.random.default_rng(self.runner.partition.random_seed()).integers(2**63, size=len(requests)).tolist()
+        replies = [Reply(_seeded(request, seed), *self._text) for request, seed in zip(requests, seeds, strict=True)]
+        while open_ := [reply for reply in replies if not reply.done]:
+            slots = min(slots, bucket(len(open_), 1))
+            self._run(open_, slots, label)
+            if slots := slots // 2:
+                replies = [Reply(reply.request, *self._text) if reply.out_of_room else reply for reply in replies]
+        return replies
+
+    def _run(self, replies: Sequence[Reply], slots: int, label: str) -> None:
+        """They are taken in the order of their prompts, which brings those that begin alike together."""
+        points = tuple(sorted({point for reply in replies for point in reply.request.record}))
+        engine = self.engine(slots, max(reply.request.tokens_to_reserve for reply in replies), points=points)
+        for reply in sorted(replies, key=lambda reply: reply.request.prompt):
             engine.add(reply)
-        with tqdm(total=len(open_), desc=label, unit="prompt", leave=False, disable=None) as bar:
+        with tqdm(total=len(replies), desc=label, unit="prompt", leave=False, disable=None) as bar:
             while not engine.idle:
                 engine.step()
-                bar.update(len(open_) - len(engine.waiting) - len(engine.running) - bar.n)
+                bar.update(len(replies) - len(engine.waiting) - len(engine.running) - bar.n)
         for reply in replies:
             if reply.error:
                 raise reply.error
-        return replies
+
+
+def _seeded(request: Request, seed: int) -> Request:
+    if request.sampling.seed is not None or not request.max_tokens:
+        return request
+    return replace(request, sampling=replace(request.sampling, seed=seed))

@@ -12,10 +12,14 @@ from moejax.inference.sampling import Sampling
 from moejax.inference.trace import Trace
 from moejax.media.layout import Media
 from moejax.text import TextStream, Tokenizer
+from moejax.text.chat import Tool
+from moejax.text.markers import TAGS
+from moejax.text.message import MessageParser, assistant_turn, opens_with_reasoning
 
 _MAX_STOP_STRINGS = 256
 _LONGEST_STOP_STRING = 1024
 MOST_ALTERNATIVES = 20
+_RESERVED_TOKENS = 1024  # of a reply. The cache grows for one that goes on
 
 
 def stop_strings(stop: Any) -> list[str]:
@@ -42,6 +46,12 @@ class Request:
     score_from: int | None = None  # the prompt's tokens are scored too, from this place (at least 1) on
     record: tuple[str, ...] = ()  # points
     media: Media | None = None
+    chat: bool = False  # the reply is a message, whose reasoning and tool calls no stop string ends
+    tools: Sequence[Tool] = ()
+    thinking: bool = False  # the prompt has opened the reasoning
+    tokens_unless_thinking: int | None = None  # a reply without reasoning ends after so many
+    min_tokens: int = 0
+    ignore_eos: bool = False
 
     def __post_init__(self) -> None:
         require_integer("the number of likeliest tokens", self.alternatives or 0, 0, MOST_ALTERNATIVES)
@@ -50,6 +60,10 @@ class Request:
     def tokens_to_feed(self) -> int:
         """Of the prompt. Nothing follows from its last token unless a reply does."""
         return len(self.prompt) if self.max_tokens else 0 if self.score_from is None else len(self.prompt) - 1
+
+    @property
+    def tokens_to_reserve(self) -> int:
+        return self.tokens_to_feed + min(self.max_tokens, _RESERVED_TOKENS)
 
 
 class Score(NamedTuple):
@@ -82,6 +96,7 @@ class Completion:
     prefill_tokens_per_second: float
     decode_tokens_per_second: float  # 0 if the first token was the last
     trace: Trace | None = field(default=None, repr=False, compare=False)  # if points were given to `record`
+    message: dict[str, Any] | None = field(default=None, repr=False)  # of a chat: reasoning, content and calls apart
 
 
 class Reply:
@@ -89,7 +104,8 @@ class Reply:
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None, end_ids: Set[int]) -> None:
         self.request, self._tokenizer, self._end_ids = request, tokenizer, end_ids
-        self._stream = TextStream(request.stop)
+        parser = MessageParser(request.tools, request.thinking) if request.chat and request.stop else None
+        self._stream = TextStream(request.stop, parser)
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.recorded: list[Any] = []  # for each row that was fed, its last hidden states and each layer's points
@@ -99,23 +115,46 @@ class Reply:
         self.times: list[float] = []  # when it got its slot, and then each token
         self.cached_tokens = 0  # of the prompt, which did not have to be fed
         self.finish_reason: Literal["stop", "length"] = "length"
+        self.out_of_room = False  # it ended because the cache could not grow
         self.error: Exception | None = None
         self.done = request.tokens_to_feed == 0
 
     def add(self, token: int, logprob: float, scored: Score | None = None) -> None:
-        if not (ended := token in self._end_ids):
+        if not (ended := token in self._end_ids and not self.request.ignore_eos):
             self.token_ids.append(token)
             self.logprobs.append(logprob)
             self.scores += [scored] if scored else []
-            self._write(self._tokenizer.token_bytes(token, skip_special=True) if self._tokenizer else b"")
-        if ended or self._stream.stopped or len(self.token_ids) == self.request.max_tokens:
-            self._write(b"", last=True)
-            self.finish_reason = "stop" if ended or self._stream.stopped else "length"
-            self.done = True
+            self._write(self.bytes_of(token))
+        if ended or self._stream.stopped or self._at_limit():
+            self.end(by_itself=ended)
+
+    def end(self, by_itself: bool) -> None:
+        self._write(b"", last=True)
+        self.finish_reason = "stop" if by_itself or self._stream.stopped else "length"
+        self.done = True
+
+    def bytes_of(self, token: int) -> bytes:
+        """A control token has none, unless a stop string names it or it parts the reply."""
+        if not self._tokenizer:
+            return b""
+        if data := self._tokenizer.token_bytes(token, skip_special=True):
+            return data
+        name = self._tokenizer.decode(token)
+        return name.encode() if name in TAGS or any(name in stop for stop in self.request.stop) else b""
+
+    def _at_limit(self) -> bool:
+        request, made = self.request, len(self.token_ids)
+        if made == request.tokens_unless_thinking and not request.thinking:
+            return made == request.max_tokens or not opens_with_reasoning("".join(self.pieces))
+        return made == request.max_tokens
 
     def _write(self, data: bytes, last: bool = False) -> None:
-        if piece := self._stream.add(data, last=last):
+        if piece := self._stream.add(data, last=last, may_stop=len(self.token_ids) >= self.request.min_tokens):
             self.pieces.append(piece)
+
+    def message(self) -> dict[str, Any]:
+        cut_off = self.finish_reason == "length"
+        return assistant_turn("".join(self.pieces), self.request.thinking, self.request.tools, cut_off)
 
     def fail(self, error: Exception) -> None:
         self.error, self.done = error, True
@@ -132,4 +171,5 @@ class Reply:
             np.array(self.logprobs, np.float32),
             (prompt_tokens - self.cached_tokens) / (times[1] - times[0]) if len(times) > 1 else 0.0,
             (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0.0,
+            message=self.message() if self.request.chat and self._tokenizer else None,
         )

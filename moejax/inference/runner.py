@@ -14,13 +14,16 @@ from moejax.kernels.attention import CACHE_BLOCK
 from moejax.media.layout import Media
 from moejax.model import Cache, Decoder, Routing
 from moejax.model.activations import NOTHING, Observer
+from moejax.model.cache import cache_bytes
 from moejax.model.ends import Ends
 from moejax.model.inputs import as_array, is_traced
 from moejax.model.steering import refuse_strays
+from moejax.parallel.job import from_any_process
 
 # Padding to these costs less than compiling more shapes would.
 SMALLEST_CHUNK = 32
 SMALLEST_CACHE = 1024
+_HEADROOM = 1.25  # times its size is what a larger cache must find free, since the steps need some too
 _HEAD_ROWS = 128  # logits exist for this many tokens at a time
 
 
@@ -59,9 +62,23 @@ class Runner:
             raise ContextError(f"{what} has {len(ids):,} tokens, too many for the context of {self.limit:,}")
         return ids.astype(np.int32)
 
+    def _capacity(self, tokens: int) -> int:
+        capacity = min(bucket(tokens, SMALLEST_CACHE), self.limit)
+        return capacity + -capacity % CACHE_BLOCK
+
     def new_cache(self, tokens: int, sequences: int = 1) -> Cache:
-        capacity = self._context or min(bucket(tokens, SMALLEST_CACHE), self.limit)
-        return self.model.new_cache(capacity + -capacity % CACHE_BLOCK, sequences)
+        return self.model.new_cache(self._capacity(tokens), sequences)
+
+    def has_memory_for(self, tokens: int, sequences: int) -> bool:
+        """For a cache of this size. All the processes that hold the model ask together, and get one answer."""
+        model, own = self.model, self.partition.own_sequences(sequences)
+        size = cache_bytes(model.config, self.partition.splits, own, self._capacity(tokens), model.setup.cache_dtype)
+        lack = None
+        try:
+            self.partition.require_memory(int(size * _HEADROOM), "the cache", "")
+        except MoejaxError as error:
+            lack = str(error)
+        return not (lack if self.partition.replicated.is_fully_addressable else from_any_process(lack))
 
     def compiled_step(
         self,

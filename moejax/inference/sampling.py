@@ -1,6 +1,6 @@
 """Choosing the next token. Settings are arrays, so changing one compiles nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from moejax.parallel import Partition
 from moejax.plain import make_plain
 
 _IN_PROMPT = 0.5  # added to the count of each token that is in the prompt
+_BARRED = -1  # added to the count of each token that may not be drawn yet
 NOT_FINITE = -1  # the token that stands for logits gone wrong
 
 
@@ -91,6 +92,7 @@ def _choose(shortlist: Callable[..., Shortlist], seen: Array, logits: Array, lin
     penalised = jnp.where(logits > 0, logits / knobs.repetition_penalty, logits * knobs.repetition_penalty)
     logits, counts = jnp.where(seen > 0, penalised, logits), jnp.floor(seen)
     logits -= knobs.presence_penalty * (counts > 0) + knobs.frequency_penalty * counts
+    logits = jnp.where(seen < 0, -jnp.inf, logits)
     return _draw(shortlist(logits, jnp.maximum(knobs.temperature, 1e-10)), knobs, unrolled=shortlist is best_by_ranking)
 
 
@@ -129,8 +131,14 @@ def sample(logits: Array, seen: Array, latest: Array, table: Array, on_gpu: bool
 
 @jax.jit(donate_argnums=0)
 @numpy_rules()
-def _begin(seen: Array, slot: Array, in_prompt: Array) -> Array:
-    return seen.at[slot].set(_IN_PROMPT * in_prompt)
+def _begin(seen: Array, slot: Array, counts: Array) -> Array:
+    return seen.at[slot].set(counts)
+
+
+@jax.jit(donate_argnums=0)
+@numpy_rules()
+def _unbar(seen: Array, slot: Array) -> Array:
+    return seen.at[slot].add(jnp.where(seen[slot] < 0, jnp.float32(-_BARRED), jnp.float32(0)))
 
 
 class Sampler:
@@ -139,13 +147,31 @@ class Sampler:
     def __init__(self, slots: int, vocabulary: int, partition: Partition) -> None:
         self._partition, self._seeds = partition, np.random.default_rng(partition.random_seed())
         self._replies: dict[int, tuple[list[float], np.random.Generator]] = {}
+        self._barred_for: dict[int, int] = {}  # by slot, how many more tokens
         self._seen, self.latest = partition.replicate((np.zeros((slots, vocabulary), "f"), np.zeros(slots, np.int32)))
 
-    def begin(self, slot: int, settings: Sampling, prompt: Int32[np.ndarray, " tokens"]) -> None:
+    def begin(
+        self,
+        slot: int,
+        settings: Sampling,
+        prompt: Int32[np.ndarray, " tokens"],
+        end_ids: Set[int] = frozenset(),
+        min_tokens: int = 0,
+    ) -> None:
+        """None of the first `min_tokens` is one of `end_ids`."""
         values = vars(settings) | ({"top_k": 1} if settings.temperature == 0 else {})
         rng = self._seeds.spawn(1)[0] if settings.seed is None else np.random.default_rng(settings.seed)
         self._replies[slot] = [values[name] for name in _Knobs._fields[:-1]], rng
-        self._seen = _begin(self._seen, np.int32(slot), np.bincount(prompt, minlength=self._seen.shape[1]) > 0)
+        self._barred_for[slot] = min_tokens
+        counts = np.zeros(self._seen.shape[1], np.float32)
+        counts[prompt] = _IN_PROMPT
+        counts[[id_ for id_ in end_ids if min_tokens and id_ < len(counts)]] += _BARRED
+        self._seen = _begin(self._seen, np.int32(slot), counts)
+
+    def warm_up(self) -> None:
+        """Compiles what `prepare` does not."""
+        self.begin(0, Sampling(), np.zeros(0, np.int32))
+        self._seen = _unbar(self._seen, np.int32(0))
 
     def prepare(self, rows: int) -> None:
         """Compiles for logits of so many rows."""
@@ -160,4 +186,9 @@ class Sampler:
                 line[:] = slot, *knobs, rng.random(dtype=np.float32)
         on_gpu = self._partition.device.platform == "gpu"
         drawn, self._seen, self.latest = sample(logits, self._seen, self.latest, table, on_gpu)
+        for slot in slots:
+            if slot is not None and self._barred_for[slot]:
+                self._barred_for[slot] -= 1
+                if not self._barred_for[slot]:
+                    self._seen = _unbar(self._seen, np.int32(slot))
         return drawn

@@ -11,6 +11,7 @@ from fastapi import Request as Http
 from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 
+from moejax.errors import ContextError
 from moejax.inference.reply import Reply, Request
 from moejax.server.choices import Choice, Json, ReplyFailed, usage
 from moejax.server.protocol import Body
@@ -70,8 +71,9 @@ class Answer:
         try:
             async with aclosing(self._news(streaming=True)) as all_news:
                 async for news in all_news:
-                    yield _event(head | {"choices": [news]})
-        except (ReplyFailed, ClientDisconnect) as error:
+                    so_far = self._usage(body) if body.stream_options.continuous_usage_stats else {}
+                    yield _event(head | {"choices": [news]} | so_far)
+        except (ReplyFailed, ContextError, ClientDisconnect) as error:
             yield _event(describe(error)[1])
             return
         if body.stream_options.include_usage:

@@ -11,24 +11,33 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi import Request as Http
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from moejax.api.prompts import make_request
 from moejax.errors import MoejaxError
-from moejax.inference.reply import Reply, Request
+from moejax.inference.reply import Request
 from moejax.server.answering import Answer, MakeChoice, json_response
-from moejax.server.choices import ChatChoice, Choice, Json, ReplyFailed, TextChoice
+from moejax.server.choices import ChatChoice, Json, ReplyFailed, TextChoice
 from moejax.server.inline import with_inline_media
 from moejax.server.protocol import MOST_CHOICES, Body, ChatBody, CompletionBody
-from moejax.server.refusals import LARGEST_BODY, LARGEST_BODY_WITH_MEDIA, describe, read_body, require_permission
+from moejax.server.refusals import (
+    LARGEST_BODY,
+    LARGEST_BODY_WITH_MEDIA,
+    admitted_origins,
+    describe,
+    read_body,
+    require_permission,
+)
 from moejax.server.service import QueueFull, Service
-from moejax.text import Tokenizer
-from moejax.text.message import MessageParser, opens_reasoning
+from moejax.server.tools import with_tools_as_text
+from moejax.text import Message, Tokenizer
 from moejax.text.placeholders import media_parts
 
 _DECODED_AT_ONCE = 2  # chats with media, since a small file may take a gigabyte to decode
+_TOKENS_OF_A_COMPLETION = 16  # OpenAI's default
 
 
 def _repeated(requests: Sequence[Request], body: Body) -> list[Request]:
@@ -51,7 +60,7 @@ def make_app(
     service: Service, tokenizer: Tokenizer, name: str, api_key: str | None, sizing: Mapping[str, Any] | None = None
 ) -> FastAPI:
     """`sizing` has keywords of `prepare`."""
-    runner = service.engine.runner
+    runner, reader = service.engine.runner, replace(service.reader, tokens_of_raw_text=_TOKENS_OF_A_COMPLETION)
     largest_chat = LARGEST_BODY_WITH_MEDIA if runner.model.config.rope_sections else LARGEST_BODY
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "moejax"}
     card |= {"max_model_len": runner.limit}
@@ -66,13 +75,20 @@ def make_app(
 
     handlers: Any = dict.fromkeys([HTTPException, MoejaxError, ReplyFailed, ClientDisconnect, Exception], refuse)
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origin_regex=admitted_origins(api_key),
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After"],
+    )
     routes = APIRouter(prefix="/v1", dependencies=[Depends(permitted)])
 
     decoding = asyncio.Semaphore(_DECODED_AT_ONCE)
 
     async def checked(body: Body, prompts: Sequence[Any], **settings: Any) -> list[Request]:
         service.require_room(1)  # before the work of tokenizing
-        make = partial(make_request, service.reader, **body.settings(), **settings)
+        make = partial(make_request, reader, **body.settings(), **settings)
         async with decoding if isinstance(body, ChatBody) and media_parts(prompts[0]) else nullcontext():
             return await asyncio.to_thread(lambda: list(map(make, prompts)))
 
@@ -100,7 +116,7 @@ def make_app(
     async def completions(http: Http) -> Response:
         body = await read_body(http, CompletionBody)
         scoring = {"alternatives": body.logprobs, "score_from": 1 if body.echo and body.logprobs is not None else None}
-        requests = await checked(body, body.prompts, max_tokens=body.max_tokens)
+        requests = await checked(body, body.prompts)
         make_choice = partial(TextChoice, tokenizer=tokenizer, echo=body.echo)
         return await respond(http, body, [replace(request, **scoring) for request in requests], make_choice)  # type: ignore[arg-type]
 
@@ -108,22 +124,14 @@ def make_app(
     async def chat_completions(http: Http) -> Response:
         body = await read_body(http, ChatBody, largest_chat)
         tools = body.tools if body.tool_choice == "auto" else []
-        (request,) = await checked(
-            body,
-            [list(map(with_inline_media, body.messages))],
-            add_generation_prompt=True,
-            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-            tools=tools or None,
-            enable_thinking=body.enable_thinking and body.chat_template_kwargs.enable_thinking,
-            **sizing or {},
-        )
-        request = replace(request, alternatives=body.top_logprobs if body.logprobs or body.top_logprobs else None)
-        thinking = opens_reasoning(tokenizer, request.prompt)
-
-        def make_choice(index: int, reply: Reply) -> Choice:
-            most_calls = runner.limit if body.parallel_tool_calls else 1
-            return ChatChoice(index, reply, tokenizer, MessageParser(tools, thinking), most_calls)
-
+        messages: Sequence[Message] = list(map(with_inline_media, body.messages))
+        if as_text := bool(tools) and not await asyncio.to_thread(lambda: tokenizer._template.takes_tools):
+            messages = with_tools_as_text(messages, tools)
+        (request,) = await checked(body, [messages], tools=None if as_text else tools, **sizing or {})
+        alternatives = body.top_logprobs if body.logprobs or body.top_logprobs else None
+        request = replace(request, tools=tools, alternatives=alternatives)
+        most_calls = runner.limit if body.parallel_tool_calls else 1
+        make_choice = partial(ChatChoice, tokenizer=tokenizer, most_calls=most_calls)
         return await respond(http, body, [request], make_choice)
 
     app.include_router(routes)

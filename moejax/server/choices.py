@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+from moejax.errors import ContextError
 from moejax.inference.reply import Reply, Score
 from moejax.text import TextStream, Tokenizer
 from moejax.text.calls import Call
@@ -28,7 +29,7 @@ class Choice:
         reply = self.reply
         done = reply.done  # first: whatever is read after it is then complete
         if reply.error:
-            raise ReplyFailed(reply.error)
+            raise reply.error if isinstance(reply.error, ContextError) else ReplyFailed(reply.error)
         pieces, scores = reply.pieces[self._pieces :], reply.scores[self._scores :]
         if self.finished or not (pieces or scores or done):
             return None
@@ -43,13 +44,14 @@ class Choice:
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, reply: Reply, tokenizer: Tokenizer, parser: MessageParser, most_calls: int) -> None:
+    def __init__(self, index: int, reply: Reply, tokenizer: Tokenizer, most_calls: int) -> None:
         super().__init__(index, reply, tokenizer)
-        self._parser, self._calls, self._most_calls = parser, 0, most_calls
+        self._parser = MessageParser(reply.request.tools, reply.request.thinking)
+        self._calls, self._most_calls = 0, most_calls
 
     def _shape(self, text: str, scores: Sequence[Score], streaming: bool) -> Json:
         message: Json = {} if self._begun else {"role": "assistant", "content": ""}
-        for field, part in self._parser.add(text, self.finished):
+        for field, part in self._parser.add(text, self.finished, cut_off=self.reply.finish_reason == "length"):
             if not isinstance(part, Call):
                 message[field] = message.get(field, "") + part
             elif self._calls < self._most_calls:
@@ -90,7 +92,7 @@ class TextChoice(Choice):
             scores = [*self.reply.prompt_scores, *scores] if echoed else scores
             unscored = [None] if echoed else []  # nothing predicts the prompt's first token
             tokens = [*prompt[:1], *(each.token for each in scores)]
-            data = (self._tokenizer.token_bytes(id_, skip_special=at >= len(prompt)) for at, id_ in enumerate(tokens))
+            data = [*map(self._tokenizer.token_bytes, prompt), *map(self.reply.bytes_of, tokens[len(prompt) :])]
             *offsets, self._offset = accumulate(
                 (len(self._characters.add(each)) for each in data), initial=self._offset
             )

@@ -24,13 +24,17 @@ _KINDS = {
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
+def admitted_origins(api_key: str | None) -> str:
+    """As a pattern. Any page that the user visits can post to loopback, but it does not know the key."""
+    return ".*" if api_key else _LOCAL_PAGES
+
+
 def require_permission(request: Request, api_key: str | None) -> None:
     if api_key:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), api_key.encode()):
             raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
-    elif (origin := request.headers.get("origin")) and not re.fullmatch(_LOCAL_PAGES, origin):
-        # Any page that the user visits can post to loopback.
+    if (origin := request.headers.get("origin")) and not re.fullmatch(admitted_origins(api_key), origin):
         raise HTTPException(403, "web pages from other hosts are served only if the server has an API key")
 
 

@@ -1,4 +1,4 @@
-"""Reading one tool call: JSON as Qwen3 writes it, or tags as Qwen3-Coder and Qwen3.5 do."""
+"""Reading tool calls: JSON as Qwen3 writes it, or tags as Qwen3-Coder and Qwen3.5 do."""
 
 import json
 import re
@@ -8,8 +8,12 @@ from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
+from moejax.text.markers import CALL
+
 _FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
 _BETWEEN_PARAMETERS = re.compile(rf"{_END_PARAMETER}\s*{_PARAMETER}")
+_BETWEEN_CALLS = re.compile(rf"{CALL}|(?<={_END_FUNCTION})\s*(?={_FUNCTION})")
+_ESCAPED = re.compile(r"\\.")
 _NAMED = re.compile(r"([^<>\n]+)>(.*)", re.DOTALL)
 _WORDS = {"true": True, "false": False, "none": None, "null": None}  # templates print these as Python does
 _SCHEMA_TYPES = {
@@ -78,22 +82,48 @@ def _from_tags(text: str, tools: Mapping[str, Any]) -> tuple[str, dict[str, Any]
     return name, {key: _typed(value, tools.get(name), key) for key, value in bare.items()}
 
 
-def parse_call(text: str, tools: Mapping[str, Any]) -> Call | None:
-    """Of the text between the markers. `tools` are the functions' descriptions, by name."""
+def _from_json(text: str) -> tuple[Any, Any]:
+    call = json.loads(text, strict=False)
+    name, (key, *others) = call["name"], call.keys() - {"name", "id", "type"} or ["arguments"]
+    if others or key not in ("arguments", "parameters"):
+        raise ValueError("it is not clear what the arguments are")
+    arguments = call.get(key, {})
+    return name, json.loads(arguments) if isinstance(arguments, str) else arguments
+
+
+def _parse_call(text: str, tools: Mapping[str, Any]) -> Call | None:
     with suppress(*_MALFORMED):
-        if (text := text.strip()).startswith(_FUNCTION):
-            name, arguments = _from_tags(text, tools)
-        else:
-            name, arguments = (call := json.loads(text, strict=False))["name"], call.get("arguments", {})
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        text = text.strip()
+        name, arguments = _from_tags(text, tools) if text.startswith(_FUNCTION) else _from_json(text)
         if isinstance(name, str) and isinstance(arguments, dict):
             return Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
     return None
 
 
+def parse_calls(text: str, tools: Mapping[str, Any]) -> tuple[str, list[Call]]:
+    """Of the text between the markers: any prose that it begins with, and its calls, which are none if it is malformed.
+
+    It is one call, unless the model left out the markers between several, or the first marker was only mentioned.
+    `tools` are the functions' descriptions, by name.
+    """
+    if call := _parse_call(text, tools):
+        return "", [call]
+    calls = [_parse_call(piece, tools) for piece in _BETWEEN_CALLS.split(text) if piece.strip()]
+    if all(calls):
+        return "", list(filter(None, calls))
+    prose, _, last = text.rpartition(CALL)
+    if _PARAMETER not in prose and (call := _parse_call(last, tools)):  # or the call might be quoted in a value
+        return prose, [call]
+    return "", []
+
+
 def ends_inside_a_value(stretches: Sequence[str]) -> bool:
     """Whether the marker after the last stretch of a call is only quoted, as each earlier one was."""
-    opened, *closed = (stretches[-1].rfind(tag) for tag in (_PARAMETER, _END_PARAMETER, _END_FUNCTION))
-    if len(stretches) > 1:
+    last, began_inside = stretches[-1], len(stretches) > 1
+    if re.match(r"\s*\{", stretches[0]):
+        odd_quotes = _ESCAPED.sub("", last).count('"') % 2 == 1
+        return odd_quotes != began_inside and not last.endswith("\n")  # in a JSON string a line end is escaped
+    opened, *closed = (last.rfind(tag) for tag in (_PARAMETER, _END_PARAMETER, _END_FUNCTION))
+    if began_inside:
         return opened >= max(closed)
-    return opened > max(closed) and stretches[0].lstrip().startswith(_FUNCTION)
+    return opened > max(closed) and last.lstrip().startswith(_FUNCTION)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from moejax.cli import main
+from moejax.cli.options import Reply
 from moejax.text import Tokenizer
 from tests.support.models import LOPSIDED, byte_vocabulary, tensor_values, write_gguf
 from tests.support.numpy_model import forward, softmax
@@ -45,11 +46,11 @@ def test_chat_remembers_until_cleared(run, packed_file, lm, monkeypatch):
     def answer(*turns):
         roles = ["user", "assistant", "user"]
         messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]
-        return lm.generate(messages, max_tokens=6, temperature=0).text
+        return lm.generate(messages, max_tokens=6, temperature=0, enable_thinking=True).text
 
     monkeypatch.setattr(sys, "stdin", io.StringIO("one\r\n\ntwo\n/clear\ntwo\n/exit\nunread\n"))
     want = [answer("one"), answer("one", answer("one"), "two"), answer("two")]
-    assert run("chat", packed_file, *GREEDY).out == "".join(f"{text}\n" for text in want)
+    assert run("chat", packed_file, "--thinking", *GREEDY).out == "".join(f"{text}\n" for text in want)
 
 
 @pytest.mark.parametrize(("said", "kept"), [("Hm.\n</think>\n\nYes", "Yes"), ("Hm, cut off", "")])
@@ -104,6 +105,8 @@ def test_perplexity_kl_and_top1_follow_their_definitions(run, packed_file, tmp_p
         ("generate {model} --prompt hi --context 4096", "context must be a whole number from 1 to 2,048"),
         ("generate {model} --prompt hi --top-p 2", "top_p"),
         ("generate {model} --prompt hi --max-tokens many", "many"),
+        ("generate {model} --prompt hi --template low", "as in reasoning_effort=low"),
+        ("generate {model} --prompt hi --template enable_thinking=no", "true or false"),
         ("perplexity {model} --text absent.txt", "absent.txt: No such file"),
         ("perplexity {model} --text {model}", "not UTF-8"),
         ("perplexity {model} --text {text}", "too few for one chunk"),
@@ -128,3 +131,9 @@ def test_help_does_not_import_jax():
     done = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert "--experts-per-token" in done.stdout
+
+
+def test_template_variables_keep_their_types():
+    flags = Reply(template=["effort=low", "keep=true", "think=False", "budget=3", 'name="3"', "sum=a=b"])
+    want = {"effort": "low", "keep": True, "think": False, "budget": 3, "name": "3", "sum": "a=b"}
+    assert json.dumps(flags.settings()) == json.dumps({"template": want})

@@ -29,7 +29,8 @@ def test_text_ids_and_chat_prompts_are_the_same_thing(lm):
     ]
     replies = lm.generate_batch(prompts, max_tokens=8, seed=3, enable_thinking=False)
     assert len({(len(reply.prompt_ids), tuple(reply.token_ids)) for reply in replies}) == 1
-    assert len(lm.generate(prompts[3], max_tokens=0).prompt_ids) == len(replies[0].prompt_ids) - 1
+    thinking = lm.generate(prompts[3], max_tokens=0, enable_thinking=True)
+    assert len(thinking.prompt_ids) == len(replies[0].prompt_ids) - 1
 
 
 def test_the_stream_joins_to_the_reply(lm):
@@ -78,6 +79,8 @@ def test_the_context_limits_prompt_and_reply(lm, script):
         ([1] * 2048, {}, "context of 2,048"),
         ("x", {"max_tokens": -1}, "max_tokens"),
         ("x", {"stop": [""]}, "stop"),
+        ("x", {"enable_thinking": False}, "enable_thinking needs a list of messages"),
+        ("x", {"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
     ],
 )
 def test_bad_requests(lm, prompt, settings, complaint):

@@ -1,6 +1,7 @@
 """Bad requests, limits, clients that leave and steps that fail."""
 
 import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,6 +54,11 @@ def complete(client, **settings):
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, 400, "text"),
         ("chat/completions", HELLO | {"tool_choice": "required"}, 400, "tool_choice"),
         ("chat/completions", HELLO | {"tools": [{}]}, 400, "tools"),
+        ("chat/completions", {"messages": [{"role": "user", "contnet": "x"}]}, 400, "did you mean 'content'"),
+        ("chat/completions", HELLO | {"reasoning_effort": "none", "enable_thinking": True}, 400, "given twice"),
+        ("chat/completions", HELLO | {"chat_template_kwargs": {"messages": []}}, 400, "messages on its own"),
+        ("chat/completions", HELLO | {"min_tokens": 3, "max_completion_tokens": 2}, 400, "min_tokens"),
+        ("chat/completions", HELLO | {"response_format": {"type": "json_object"}}, 400, "response_format"),
         ("embeddings", {}, 404, "Not Found"),
     ],
 )
@@ -72,9 +78,32 @@ def test_other_sites_pages_need_a_key(client):
     assert post(client, "completions", {"prompt": "x"}, headers={"Origin": "https://example.org"}).status_code == 403
 
 
+def preflight(client, origin):
+    headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    headers["Access-Control-Request-Headers"] = "authorization, content-type"
+    response = httpx2.options(f"{client.base_url}chat/completions", headers=headers, trust_env=False)
+    return response.headers.get("access-control-allow-origin") if response.is_success else None
+
+
+def test_local_pages_may_read_replies_and_errors(client):
+    page = "http://localhost:3000"
+    assert (preflight(client, page), preflight(client, "http://localhost.example.org")) == (page, None)
+    for body in ({"prompt": "x", "max_tokens": 1}, {}):
+        response = post(client, "completions", body, headers={"Origin": page})
+        assert response.headers["access-control-allow-origin"] == page
+
+
+def test_an_address_that_others_can_reach_needs_a_key(monkeypatch):
+    monkeypatch.setattr(socket, "create_server", lambda address, family: address)
+    with pytest.raises(MoejaxError, match="give --api-key, or --no-api-key"):
+        listen("0.0.0.0", 8, None)
+    assert listen("0.0.0.0", 8, "secret") == listen("0.0.0.0", 8, None, no_api_key=True) == ("0.0.0.0", 8)
+
+
 def test_the_api_key(lm):
     with in_this_process(lm, api_key="secret") as (client, _), client_of(client.base_url, "guess") as stranger:
         assert client.models.list().data
+        assert preflight(stranger, "https://example.org") == "https://example.org"
         assert health(stranger)["status"] == "ok"
         for call in (stranger.models.list, lambda: complete(stranger)):
             with pytest.raises(openai.AuthenticationError):

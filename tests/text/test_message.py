@@ -16,9 +16,9 @@ CODER = (
 )
 
 
-def parsed(pieces, tools=TOOLS, thinking=False):
+def parsed(pieces, tools=TOOLS, thinking=False, cut_off=True):
     parser = MessageParser(tools, thinking)
-    parts = [part for piece in pieces for part in parser.add(piece)] + list(parser.add("", last=True))
+    parts = [part for piece in pieces for part in parser.add(piece)] + list(parser.add("", last=True, cut_off=cut_off))
     texts = ("".join(part for field, part in parts if field == name) for name in ("reasoning_content", "content"))
     return *texts, [(call.name, json.loads(call.arguments)) for field, call in parts if field == "tool_calls"]
 
@@ -41,7 +41,56 @@ def test_replies_as_qwen_writes_them(text, want):
 
 
 def test_the_prompt_may_open_the_reasoning():
-    assert parsed("hm\n</think>\n\nyes", thinking=True) == ("hm", "yes", [])
+    for again in ("", "<think>\n"):
+        assert parsed(f"{again}hm\n</think>\n\nyes", thinking=True) == ("hm", "yes", [])
+
+
+BARE, JSON = "<function=f>\n<parameter=s>\né\n</parameter>\n</function>", '{"name": "f", "arguments": {"s": "é"}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content", "calls"),
+    [
+        (f"<think>\nHm.\n\n{CALL}", "Hm.", "", 1),
+        (f"<think>\nHm.\n{BARE}\n</tool_call>\n{CALL}\nDone.", "Hm.", "Done.", 2),
+        (f"<think>\nUse <tool_call>.\n{CALL}", "Use <tool_call>.", "", 1),
+        (f"<think>\n{CALL}\nNo.\n</think>\n\nYes.", f"{CALL}\nNo.", "Yes.", 0),
+        ("<think>\nHm.\n<tool_call>\n{oops}\n</tool_call>", "Hm.\n<tool_call>\n{oops}\n</tool_call>", "", 0),
+        (f"Look.\n\n{BARE}\n</tool_call>", "", "Look.", 1),
+        (f"Look.\n{JSON}\n</tool_call>", "", "Look.", 1),
+        (BARE, "", "", 1),
+        (f"<tool_call>\n{JSON}\n", "", "", 1),
+        (f"<tool_call>\n{BARE}\n{BARE}\n</tool_call>", "", "", 2),
+        (f"<tool_call>\n{JSON}\n{CALL}", "", "", 2),
+        (f"I write <tool_call> so:\n{CALL}", "", "I write <tool_call> so:", 1),
+        (CALL.replace("arguments", "parameters"), "", "", 1),
+        *(
+            (text, "", text, 0)
+            for text in (
+                JSON,
+                f"```\n{BARE}\n```",
+                BARE.replace("=f>", "=unlisted>") + "\n</tool_call>",
+                '<tool_call>\n{"name": "f", "s": "é"}\n</tool_call>',
+            )
+        ),
+    ],
+)
+def test_a_finished_turn_with_tags_missing(text, reasoning, content, calls):
+    want = reasoning, content, [("f", {"s": "é"})] * calls
+    for pieces in [text, *([text[:at], text[at:]] for at in range(len(text)))]:
+        assert parsed(pieces, cut_off=False) == want
+
+
+def test_a_call_in_reasoning_that_is_cut_off_is_only_a_thought():
+    assert parsed(f"Hm.\n{CALL}", thinking=True) == (f"Hm.\n{CALL}", "", [])
+
+
+def test_json_may_quote_the_closing_tag():
+    value = 'a "</tool_call>" b </tool_call>'
+    assert parsed(f"{CALL.replace('é', json.dumps(value)[1:-1])}\n{CALL}")[2] == [
+        ("f", {"s": value}),
+        ("f", {"s": "é"}),
+    ]
 
 
 def test_without_tools_a_call_is_text():
@@ -51,10 +100,14 @@ def test_without_tools_a_call_is_text():
 @given(
     st.lists(
         st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, CODER, CODER[:40], "\n", "<", "a"])
-    )
+        | st.sampled_from([BARE, JSON])
+    ),
+    st.booleans(),
+    st.booleans(),
 )
-def test_cuts_change_nothing(pieces):
-    assert parsed(pieces) == parsed("".join(pieces)) == parsed(["".join(pieces)])
+def test_cuts_change_nothing(pieces, thinking, cut_off):
+    whole, how = "".join(pieces), (TOOLS, thinking, cut_off)
+    assert parsed(pieces, *how) == parsed(whole, *how) == parsed([whole], *how)
 
 
 def tagged(body):
