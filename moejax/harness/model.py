@@ -149,7 +149,9 @@ class MoejaxLM(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         """Each request has a seed of its own."""
-        asked = [self._to_generate(*each.args[:2], self._seed + index) for index, each in enumerate(requests)]
+        asked = [
+            self._to_generate(each.args[0], each.args[1], self._seed + index) for index, each in enumerate(requests)
+        ]
         replies = self._session.answer([request for request, _ in asked], self._slots, "Generating")
         answers = [self._answer(reply, until) for reply, (_, until) in zip(replies, asked, strict=True)]
         if cut := sum(

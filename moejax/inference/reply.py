@@ -81,8 +81,8 @@ def log_softmax(logits: Float[np.ndarray, "rows vocabulary"]) -> Float[np.ndarra
 
 def score(logits: Float[np.ndarray, " vocabulary"], token: int, alternatives: int) -> Score:
     logprobs, count = log_softmax(logits), min(alternatives, len(logits))
-    best = np.argpartition(-logits, count - 1)[:count] if count > 1 else [logits.argmax()][:count]
-    ranked = sorted(map(int, best), key=lambda id_: (-logits[id_], id_))
+    best = np.flatnonzero(logits >= (np.partition(logits, -count)[-count] if count > 1 else logits.max()))
+    ranked = best[np.argsort(-logits[best], kind="stable")[:count]].tolist()  # ties go to the lower id, as in sampling
     return Score(token, float(logprobs[token]), [(id_, float(logprobs[id_])) for id_ in ranked])
 
 
