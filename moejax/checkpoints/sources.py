@@ -22,7 +22,6 @@ from moejax.paths import local_path
 
 
 def _open_gguf(path: Path, find_mmproj: Callable[[], StoredEncoders | None], where: str) -> Checkpoint:
-    """Its encoders are looked for once they are needed."""
     checkpoint = open_gguf(path)
     if not checkpoint.config.rope_sections:
         return checkpoint
@@ -33,7 +32,8 @@ def _open_gguf(path: Path, find_mmproj: Callable[[], StoredEncoders | None], whe
 def _open_local_gguf(path: Path, within: Path) -> Checkpoint:
     """The paths are made absolute now, since the process may change directory. Links are not followed."""
     find_mmproj = partial(mmproj_in_folder, Path(os.path.abspath(path)), Path(os.path.abspath(within)))
-    return _open_gguf(path, find_mmproj, str(path))
+    checkpoint = _open_gguf(path, find_mmproj, str(path))
+    return replace(checkpoint, encoders=checkpoint.encoders.found_now())
 
 
 def _open_folder(folder: Path, tag: str | None) -> Checkpoint:

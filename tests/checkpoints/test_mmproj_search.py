@@ -47,6 +47,14 @@ def test_it_is_found_above_a_models_own_folder(pair, tmp_path, monkeypatch, fold
         assert open_checkpoint(source).encoders.stored.origin == mmproj
 
 
+def test_it_is_kept_though_the_files_are_removed(pair, tmp_path):
+    paths = [link(target, tmp_path / target.name) for target in pair]
+    encoders = open_checkpoint(paths[0]).encoders
+    for path in paths:
+        path.unlink()
+    assert encoders.to_keep().is_at(pair[1])
+
+
 def test_it_is_not_looked_for_above_any_other_folder(pair, tmp_path):
     link(pair[1], tmp_path / "mmproj-F16.gguf")
     assert open_checkpoint(link(pair[0], tmp_path / "mine/m.gguf")).encoders.stored is None
