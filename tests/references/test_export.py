@@ -78,11 +78,10 @@ def exchange(tmp_path_factory):
         for name, lm in models.items():
             lm.save(folder := home / f"saved {name}", "safetensors", dtype="float32")
             calls[f"model {name}"] = "logits", {"folder": folder, "ids": IDS}
-    chats = [{"enable_thinking": True} | chat for chat in CHATS]  # our default, which this template does not share
     for name in ("vl", "packed"):
         calls[f"tokens {name}"] = (
             "tokenize",
-            {"folder": home / f"saved {name}", "texts": [*TEXTS, "abc"], "chats": chats},
+            {"folder": home / f"saved {name}", "texts": [*TEXTS, "abc"], "chats": CHATS},
         )
     calls["ends"] = "end_ids", {"folder": home / "saved packed"}
     adapted = {name: with_random_adapter(models[base], chosen)[0] for name, (base, chosen) in OURS.items()}

@@ -1,6 +1,7 @@
 """Lopsided random models against transformers and llama.cpp. With -s, the errors are printed."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -95,3 +96,11 @@ def test_qwen_prompts_and_ids_equal_transformers(data_folder, tmp_path, template
     for name in ("tokenizer.json", "chat_template.jinja"):
         (folder / name).unlink()
     assert_same_as_transformers(tokenizer_from_folder(folder), want, texts)
+
+
+def test_llama_cpp_refuses_a_file_that_it_would_run_wrongly(lm, tmp_path):
+    config = replace(lm.config, layer_count=1, router=moejax.RouterConfig(renormalise=False))
+    with pytest.warns(UserWarning, match="only moejax"):
+        moejax.init(config, tokenizer=lm.tokenizer).save(tmp_path / "model.gguf")
+    with pytest.raises(AssertionError, match="unknown model architecture: 'moejax-qwen3moe'"):
+        peers.llama_cpp("llama-simple", "-m", tmp_path / "model.gguf", "-n", 1, "ab")

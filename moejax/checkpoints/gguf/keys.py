@@ -25,6 +25,7 @@ def judge_the_rest(settings: Settings, family: Family) -> None:
         raise model.error("rope.dimension_sections", f"is {sections!r:.60}, and moejax has only three axes")
     fixed: dict[str, list[Any]] = {
         "attention.causal": [True],
+        "attention.layer_norm_epsilon": [model.take("attention.layer_norm_rms_epsilon")],
         "pooling_type": [0],
         "rope.scale_linear": [0, 1],
         # Ollama's spellings.
