@@ -2,6 +2,7 @@
 
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -27,7 +28,7 @@ from moejax.checkpoints.named import decoded_tensors, named_tensors
 from moejax.compress.on_load import outline_after_merging, read_weight
 from moejax.compress.pruning import descent, kept_experts, pruned_model
 from moejax.compress.replacing import replaced
-from moejax.errors import MoejaxError, require_integer
+from moejax.errors import CheckpointError, MoejaxError, require_integer
 from moejax.inference import reading
 from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session
 from moejax.inference.reply import Completion, Request
@@ -136,12 +137,17 @@ class LanguageModel:
         return Runner(self.model, self.context)
 
     def _session(self, keep: bool = False) -> Session:
-        tokenizer = self._load_tokenizer() if self._load_tokenizer else None
+        try:
+            tokenizer = self._load_tokenizer() if self._load_tokenizer else None
+        except CheckpointError as error:
+            if not self._end_ids:  # only the tokenizer knows where a reply ends
+                raise
+            tokenizer = None
+            warnings.warn(f"the reply will have ids but no text: {error}", stacklevel=3)
         return Session(self._runner(), tokenizer, self._end_ids | (tokenizer.end_ids if tokenizer else set()), keep)
 
     def _reader(self, runner: Runner | None = None) -> Reader:
-        has_tokenizer = self._load_tokenizer is not None
-        return Reader(runner or self._runner(), lambda: self.tokenizer, self._encoders, has_tokenizer, self._sampling)
+        return Reader(runner or self._runner(), lambda: self.tokenizer, self._encoders, self._sampling)
 
     def _request(self, session: Session, prompt: Prompt, **settings: Any) -> Request:
         return make_request(self._reader(session.runner), prompt, **settings)

@@ -21,7 +21,6 @@ from moejax.model.inputs import as_array
 from moejax.model.points import points_to_record
 from moejax.text import Message, Tokenizer
 from moejax.text.chat import Tool, plain_tools
-from moejax.text.message import opens_reasoning
 from moejax.text.placeholders import media_parts
 
 Chat = Sequence[Message] | Inputs
@@ -51,7 +50,6 @@ class Reader:
     runner: Runner
     tokenizer: Callable[[], Tokenizer]
     encoders: Encoders
-    has_tokenizer: bool = True
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's, for settings of `generate`
     tokens_of_raw_text: int = _TOKENS_OF_RAW_TEXT  # where a reply to it ends, if nothing says and it does not think
 
@@ -161,7 +159,6 @@ def make_request(
         media=media,
         chat=is_chat(prompt),
         tools=plain_tools(chat.get("tools")),
-        thinking=reader.has_tokenizer and opens_reasoning(reader.tokenizer(), ids),
         min_tokens=int(min_tokens),
         ignore_eos=ignore_eos,
     )

@@ -143,7 +143,7 @@ class MoejaxLM(TemplateLM):
         if not self._think_end:
             return str(reply.message()["content"])
         text = self.lm.tokenizer.decode(reply.token_ids)
-        if self._think_end not in text and (reply.request.thinking or opens_with_reasoning(text)):
+        if self._think_end not in text and (reply.thinking or opens_with_reasoning(text)):
             return ""
         return str(postprocess_generated_text(text, until, self._think_end))
 

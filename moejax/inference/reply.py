@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from moejax.media.layout import Media
 from moejax.text import TextStream, Tokenizer
 from moejax.text.chat import Tool
 from moejax.text.markers import TAGS
-from moejax.text.message import MessageParser, assistant_turn, opens_with_reasoning
+from moejax.text.message import MessageParser, assistant_turn, opens_reasoning, opens_with_reasoning
 
 _MAX_STOP_STRINGS = 256
 _LONGEST_STOP_STRING = 1024
@@ -48,7 +49,6 @@ class Request:
     media: Media | None = None
     chat: bool = False  # the reply is a message, whose reasoning and tool calls no stop string ends
     tools: Sequence[Tool] = ()
-    thinking: bool = False  # the prompt has opened the reasoning
     tokens_unless_thinking: int | None = None  # a reply without reasoning ends after so many
     min_tokens: int = 0
     ignore_eos: bool = False
@@ -104,7 +104,7 @@ class Reply:
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None, end_ids: Set[int]) -> None:
         self.request, self._tokenizer, self._end_ids = request, tokenizer, end_ids
-        parser = MessageParser(request.tools, request.thinking) if request.chat and request.stop else None
+        parser = MessageParser(request.tools, self.thinking) if request.chat and request.stop else None
         self._stream = TextStream(request.stop, parser)
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
@@ -118,6 +118,11 @@ class Reply:
         self.out_of_room = False  # it ended because the cache could not grow
         self.error: Exception | None = None
         self.done = request.tokens_to_feed == 0
+
+    @cached_property
+    def thinking(self) -> bool:
+        """Whether the prompt has opened the reasoning."""
+        return bool(self._tokenizer and opens_reasoning(self._tokenizer, self.request.prompt))
 
     def add(self, token: int, logprob: float, scored: Score | None = None) -> None:
         if not (ended := token in self._end_ids and not self.request.ignore_eos):
@@ -144,7 +149,7 @@ class Reply:
 
     def _at_limit(self) -> bool:
         request, made = self.request, len(self.token_ids)
-        if made == request.tokens_unless_thinking and not request.thinking:
+        if made == request.tokens_unless_thinking and not self.thinking:
             return made == request.max_tokens or not opens_with_reasoning("".join(self.pieces))
         return made == request.max_tokens
 
@@ -154,7 +159,7 @@ class Reply:
 
     def message(self) -> dict[str, Any]:
         cut_off = self.finish_reason == "length"
-        return assistant_turn("".join(self.pieces), self.request.thinking, self.request.tools, cut_off)
+        return assistant_turn("".join(self.pieces), self.thinking, self.request.tools, cut_off)
 
     def fail(self, error: Exception) -> None:
         self.error, self.done = error, True

@@ -46,7 +46,7 @@ class Choice:
 class ChatChoice(Choice):
     def __init__(self, index: int, reply: Reply, tokenizer: Tokenizer, most_calls: int) -> None:
         super().__init__(index, reply, tokenizer)
-        self._parser = MessageParser(reply.request.tools, reply.request.thinking)
+        self._parser = MessageParser(reply.request.tools, reply.thinking)
         self._calls, self._most_calls = 0, most_calls
 
     def _shape(self, text: str, scores: Sequence[Score], streaming: bool) -> Json:

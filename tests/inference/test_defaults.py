@@ -129,7 +129,7 @@ def test_min_tokens_bars_end_tokens_and_stop_strings_until_then(lm, script):
     assert lm.generate("x", min_tokens=3, stop=".").text == "a.b"
 
 
-def test_a_tokenizer_that_cannot_be_read_is_an_error_since_it_names_end_tokens(tmp_path):
+def test_a_tokenizer_that_cannot_be_read_is_an_error_if_nothing_else_names_an_end_token(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", mix="Q4_K_M", vocabulary=(*byte_vocabulary(300), "", "unheard-of"))
     with pytest.raises(CheckpointError, match="unheard-of"):
-        moejax.load(path).generate([1, 2])
+        replace(moejax.load(path), _end_ids=frozenset()).generate([1, 2])

@@ -38,8 +38,8 @@ def test_qwen_added_tokens(qwen):
     assert (qwen.end_ids, qwen._end_of_text) == ({151643, 151645}, [151643])
 
 
-def test_a_gguf_does_not_normalise(qwen):
-    assert qwen.encode("cafe\u0301") == [924, 1859, 53839]
+def test_a_gguf_normalises_as_qwens_own_tokenizer_does(qwen):
+    assert qwen.encode("cafe\u0301") == qwen.encode("caf\u00e9") == [924, 58858]
 
 
 def test_qwen3_splits_at_combining_marks(qwen):
