@@ -28,8 +28,8 @@ from moejax.kernels.check.limits import measure_limits
 from moejax.kernels.native.library import thread_count
 from moejax.model import Decoder
 from moejax.model.cache import cache_bytes
-from moejax.quant import GGUF_FORMATS
 from tests.support.models import QWEN3_30B, write_gguf
+from tests.support.weights import GGUF_PY_TYPES
 
 # Experts of the real shape and next to nothing else, and too many for any cache.
 _ONLY_EXPERTS = QWEN3_30B | {
@@ -137,7 +137,7 @@ def models(
 def formats(*types: str, peer_python: Path, rounds: int = 5) -> None:
     """For each type, a model in which experts are 95% of the work. In prefill each gets 16 tokens."""
     print(_HEADER)
-    for name in types or GGUF_FORMATS:
+    for name in types or GGUF_PY_TYPES:
         with tempfile.TemporaryDirectory() as folder:
             path = write_gguf(Path(folder) / f"{name}.gguf", _ONLY_EXPERTS, name)
             _compare(path, peer_python, _Sizes(64, 32), rounds, flash=(0,), reload=False)

@@ -212,6 +212,6 @@ def _grouped(family: str, widths: tuple[int, ...]) -> Iterator[BlockFormat]:
             yield replace(scaled, block_bytes=end + float_bytes, offsets=_floats(end, number))
 
 
-GGUF_FORMATS = {block_format.name: block_format for block_format in (*_LINEAR, *_TERNARY, *_TABLES, *_CODEBOOKS)}
-_OTHERS = (*_NEWEST, _MXFP8, *_FLOAT8, *_grouped("AFFINE", AFFINE_BITS), *_grouped("INT", INTEGER_BITS))
+GGUF_FORMATS = {each.name: each for each in (*_LINEAR, *_TERNARY, *_TABLES, *_CODEBOOKS, *_NEWEST)}
+_OTHERS = (_MXFP8, *_FLOAT8, *_grouped("AFFINE", AFFINE_BITS), *_grouped("INT", INTEGER_BITS))
 FORMATS = GGUF_FORMATS | {block_format.name: block_format for block_format in _OTHERS}

@@ -79,6 +79,15 @@ def test_a_model_computes_as_its_values_do(base, tmp_path, rng, kind, scaled):
         assert nmse(moejax.load(path, backend=backend).logits(IDS), want) < tolerance
 
 
+@CASES
+@pytest.mark.parametrize("name", ["copy.gguf", "copy"])
+def test_saving_keeps_the_type_and_the_values(base, tmp_path, rng, kind, scaled, name):
+    path, values = packed_file(tmp_path / "packed.gguf", base, rng, kind, scaled)
+    moejax.load(path).save(tmp_path / name)
+    assert open_checkpoint(tmp_path / name).tensors[0, "up"].type_name == kind
+    assert_holds(tmp_path / name, values)
+
+
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_the_cpu_keeps_the_subnormals_of_unscaled_float8(tokens):
     codes = np.uint8([code for code in range(256) if code & 0x7F != 0x7F])[:, None].repeat(tokens, axis=1)

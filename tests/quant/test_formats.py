@@ -24,7 +24,7 @@ LAYOUTS = pytest.mark.parametrize("layout", [CPU_TILES, GPU_TILES, TPU_TILES], i
 
 
 def test_every_type_that_gguf_py_decodes_is_here():
-    assert {kind.name for kind in gguf.quants._type_traits} - {"BF16"} <= set(GGUF_FORMATS)
+    assert {kind.name for kind in gguf.quants._type_traits} - {"BF16"} | set(NEWEST_TYPES) == set(GGUF_FORMATS)
 
 
 @pytest.mark.parametrize("name", GGUF_PY_TYPES)

@@ -11,11 +11,10 @@ from safetensors import safe_open
 import moejax
 from moejax.checkpoints import open_checkpoint
 from moejax.cli import main
-from moejax.quant import GGUF_FORMATS
 from tests.support import granite, jobs, peers
 from tests.support.chats import CHATS, TEXTS, assert_same_as_transformers
 from tests.support.qwen_vocabulary import llama_cpp_cases
-from tests.support.weights import assert_decodes_bit_for_bit, nmse
+from tests.support.weights import GGUF_PY_TYPES, assert_decodes_bit_for_bit, nmse
 
 pytestmark = [pytest.mark.granite, pytest.mark.peers]
 
@@ -118,7 +117,7 @@ def test_a_placement_from_one_text_balances_another(q4_k_m):
     assert balanced < 1.25
 
 
-@pytest.mark.parametrize("name", GGUF_FORMATS)
+@pytest.mark.parametrize("name", GGUF_PY_TYPES)
 def test_real_blocks_from_ggmls_quantizer_decode_bit_for_bit(name):
     with safe_open(granite.download() / "model.safetensors", "numpy") as tensors:
         rows = tensors.get_slice("model.layers.5.block_sparse_moe.input_linear.weight")[4, :64]

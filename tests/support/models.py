@@ -5,8 +5,7 @@ import zlib
 import gguf
 import numpy as np
 
-from moejax.quant import GGUF_FORMATS
-from tests.support.weights import decode, random_bytes
+from tests.support.weights import GGUF_PY_TYPES, decode, random_bytes
 
 # No square matrix, heads wider than hidden / heads, and no setting at its default.
 LOPSIDED = {
@@ -53,7 +52,8 @@ VARIANTS = {
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 256 to 258
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if not enable_thinking %}<think>{% endif %}{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>{% endif %}{% endif %}"
 )
 
 
@@ -102,7 +102,7 @@ def tensor_type(name, shape, mix, layers):
     if mix == "mixed":  # by layer, and between gate, up, down, q, k and v
         return ["Q4_K", "Q6_K", "Q8_0", "BF16", "Q5_K"][zlib.crc32(name.encode()) % 5]
     if mix == "exotic":
-        return list(GGUF_FORMATS)[zlib.crc32(name.encode()) % len(GGUF_FORMATS)]
+        return GGUF_PY_TYPES[zlib.crc32(name.encode()) % len(GGUF_PY_TYPES)]
     if mix != "Q4_K_M":
         return mix
     layer = int(name.split(".")[1]) if name.startswith("blk") else 0

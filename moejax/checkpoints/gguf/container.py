@@ -15,7 +15,7 @@ from moejax.checkpoints.opening import open_file, printable, refuse_placeholder
 from moejax.checkpoints.settings import MAX_HEADER_BYTES, Settings
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.errors import CheckpointError
-from moejax.quant import FORMATS
+from moejax.quant import GGUF_FORMATS
 from moejax.quant.formats import GGML_TYPE_IDS
 from moejax.quant.packed import FLOAT_TYPES
 
@@ -26,7 +26,7 @@ _MAX_AXES = 4
 # By value type, its `struct` code. 8 is a string and 9 an array.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _TYPE_NAMES = {number: name for name, number in GGML_TYPE_IDS.items()}
-_READABLE = [name for name in (*FLOAT_TYPES, *FORMATS) if name in GGML_TYPE_IDS]
+_READABLE = [*FLOAT_TYPES, *GGUF_FORMATS]
 
 
 class Metadata(Settings):
@@ -94,7 +94,7 @@ class _Reader:
 def _require_readable(tensor: RawTensor) -> None:
     if tensor.type_name not in _READABLE:
         raise tensor.error(f"has type {tensor.type_name}; moejax reads {', '.join(_READABLE)}")
-    if (block := FORMATS.get(tensor.type_name)) and (not tensor.shape or tensor.shape[-1] % block.block_size):
+    if (block := GGUF_FORMATS.get(tensor.type_name)) and (not tensor.shape or tensor.shape[-1] % block.block_size):
         raise tensor.error(f"has shape {tensor.shape}, which {tensor.type_name} blocks do not fill")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import jax
@@ -17,6 +17,7 @@ from moejax.checkpoints.disk import Table, Write, flush, require_space, write_at
 from moejax.checkpoints.gguf.container import read_part
 from moejax.checkpoints.staging import clear_leftovers, staging
 from moejax.errors import CheckpointError
+from moejax.quant.formats import GGML_TYPE_IDS
 from moejax.quant.packed import stored_bytes
 
 _TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
@@ -72,7 +73,7 @@ class GGUFOutput:
         writer.kv_data = [{key: entry for key, entry in metadata.items() if entry.value != []}]
         writer.split_max_size = split_bytes
         for name, (type_name, shape) in table.items():
-            kind = gguf.GGMLQuantizationType[type_name]
+            kind = cast(gguf.GGMLQuantizationType, GGML_TYPE_IDS[type_name])  # gguf-py's list lacks the newest
             writer.add_tensor_info(name, shape, np.dtype(np.float32), stored_bytes(type_name, shape), kind)
         writer.split_max_size = 0  # or it complains of a model that fits in one part
         self.paths = writer.format_shard_names(path)

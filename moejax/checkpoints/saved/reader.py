@@ -70,7 +70,7 @@ class _SavedTensor(StoredTensor):
             raise CheckpointError(f"{self.folder}: tensor {self.name} is missing or damaged: {reason}") from error
 
     def require_whole(self) -> None:
-        dtype = ELEMENT_TYPES.get(self.type_name, np.dtype(np.uint8))
+        dtype = ELEMENT_TYPES["U8" if self.type_name in FORMATS else self.type_name]
         shape = (*self.shape[:-1], self.row_bytes // dtype.itemsize)
         with self.opened() as store:
             found = store.dtype.numpy_dtype, store.shape

@@ -75,7 +75,14 @@ def unpack_span(
         parts = [code_bits(step, plane, plane.start) for plane in GPU_TILES.planes(span.code_bits)]
         return pairs(_BASE, *parts) - (_BASE + span.codes.zero_point)
 
+    def unscaled_float8(step: int) -> Array:
+        """Many are subnormal, and must not be flushed. Each is worked out from the normal number with its bits."""
+        normal = pairs(2.0**-15, code_bits(step, range(4), 4), code_bits(step, range(4, 7), 8))
+        return jnp.minimum(normal, 2 * normal - 2.0**-14) * pairs(2.0**8, code_bits(step, range(7, 8), 15))
+
     def float8(step: int, _: np.ndarray) -> Array:
+        if block_format.scales.is_constant:
+            return unscaled_float8(step)
         parts = code_bits(step, range(4), 4), code_bits(step, range(4, 7), 8), code_bits(step, range(7, 8), 15)
         return pairs(0, *parts) * 2.0**120  # the difference between the two exponent biases
 
