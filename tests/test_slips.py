@@ -66,13 +66,12 @@ def test_a_slip_is_named(tiny, slip, message):
         slip(tiny)
 
 
-def test_a_files_name_in_place_of_its_path_gets_a_warning(tiny, tmp_path, monkeypatch):
+def test_a_files_name_in_place_of_its_path_is_refused(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("words.txt").write_text("Far longer than its name is")
-    with pytest.warns(UserWarning, match=r"pass Path\('words.txt'\)"):
-        assert moejax.expert_stats(tiny, "words.txt").tokens == len("words.txt")
-    with pytest.warns(UserWarning, match="pass Path"), pytest.raises(MoejaxError, match="record 2"):
-        moejax.finetune(tiny, ["words.txt", None])
+    with pytest.raises(MoejaxError, match=r"for a file pass a pathlib\.Path"):
+        moejax.expert_stats(tiny, "words.txt")
+    assert moejax.expert_stats(tiny, {"text": "words.txt"}).tokens == len("words.txt")
 
 
 def test_a_fraction_that_prunes_nothing_gets_a_warning(tiny):

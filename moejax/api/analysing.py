@@ -1,110 +1,148 @@
 """Measuring a model on a text."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
+from itertools import groupby, islice
 
 import numpy as np
-from jaxtyping import ArrayLike, Int
 from tqdm.auto import tqdm
 
 from moejax.analysis.comparison import Comparison, Reference, compare_on
-from moejax.analysis.matching import Matches, matched_by_counts, matched_by_routers
+from moejax.analysis.matching import Matches, Router, contradicted, matched_by_counts, matched_by_routers
 from moejax.analysis.reference_cache import ReferenceCache
 from moejax.analysis.scoring import predict
 from moejax.analysis.stats import ExpertStats
 from moejax.analysis.summing import measure_experts
 from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
-from moejax.api.prompts import Chat, is_chat
+from moejax.api.prompts import Reader
+from moejax.data.chunks import read_chunks, records_to_measure
+from moejax.data.records import Chat, Data, Record, blamed
+from moejax.data.tokens import Ids, Tokenizing
 from moejax.errors import MoejaxError, require_integer
-from moejax.model.inputs import as_array
+from moejax.media.inputs import Inputs
+from moejax.media.layout import Media
 from moejax.paths import local_path
-from moejax.text import Tokenizer
-from moejax.text.corpus import meant_as_text, read_corpus, split_into_chunks
 
-Text = str | os.PathLike[str] | Sequence[int] | Int[ArrayLike, " tokens"]
-CONTEXT = 512
+_ANY_TEXT = "The quick brown fox jumps over the lazy dog."
 
 
-def ids_of(text: Text, tokenizer: Callable[[], Tokenizer]) -> tuple[list[int], Int[np.ndarray, " tokens"]]:
-    """What each chunk of it begins with, and its tokens."""
-    beginning, ids = [], text
-    if isinstance(text, str | os.PathLike):
-        corpus = meant_as_text(text) if isinstance(text, str) else read_corpus(Path(text))
-        beginning, ids = tokenizer().encode(""), tokenizer().encode(corpus.removesuffix("\n"), parse_special=False)
-    ids = as_array(ids, "the text")
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu") or (ids >= 2**31).any():
-        raise MoejaxError(f"a text is a str, a Path to a UTF-8 file, or a list of token ids, not {text!r:.60}")
-    return beginning, ids
+def tokenizing_for(lm: LanguageModel) -> Tokenizing:
+    return Tokenizing(lambda: lm.tokenizer, lm.config.vocabulary_size)
+
+
+def require_one_sequence_if_replayed(lm: LanguageModel | None, count: int) -> None:
+    if lm and lm.model.routing.replay is not None and count > 1:
+        raise MoejaxError(
+            "this view replays the routing of one sequence, and the data makes several, which would all take its "
+            "experts; `compare(..., replay=True)` replays a reference's in each chunk"
+        )
 
 
 def chunks_of(
-    lm: LanguageModel, text: Text, context: int | None, chunks: int | None, keep_rest: bool = False
-) -> list[Int[np.ndarray, " tokens"]]:
-    """Unless a context is given, a short text is one chunk."""
-    beginning, ids = ids_of(text, lambda: lm.tokenizer)
-    if context is None:
-        context = min(CONTEXT, lm.context or lm.config.max_positions, max(4, len(ids)))
-    return split_into_chunks(ids, context, chunks, beginning, keep_rest)
+    lm: LanguageModel, records: Iterable[Record], context: int | None, chunks: int | None, keep_rest: bool = False
+) -> list[Ids]:
+    longest = lm.context or lm.config.max_positions
+    rows = read_chunks(tokenizing_for(lm), records, context, chunks, longest, keep_rest)
+    require_one_sequence_if_replayed(lm, len(rows))
+    return rows
+
+
+def _sequences(
+    lm: LanguageModel, reader: Reader, records: Iterable[Record], context: int | None, chunks: int | None
+) -> Iterator[tuple[Ids, Media | None]]:
+    """Unless a context is given, a chat is a sequence of its own. All else is joined and cut."""
+
+    def is_whole(record: Record) -> bool:
+        return context is None and isinstance(record.content, Chat | Inputs)
+
+    for whole, alike in groupby(records, is_whole):
+        if not whole:
+            yield from map(reader.tokens, chunks_of(lm, alike, context, chunks, keep_rest=True))
+            continue
+        for place, content in alike:
+            with blamed(place):
+                if isinstance(content, Chat):
+                    yield reader.tokens(content.messages, tools=content.tools, template=content.variables)
+                else:
+                    yield reader.tokens(content)
 
 
 def expert_stats(
-    lm: LanguageModel, text: Text | Chat | Sequence[Chat], *, context: int | None = None, chunks: int | None = None
+    lm: LanguageModel, text: Data, *, context: int | None = None, chunks: int | None = None
 ) -> ExpertStats:
-    """What each expert does over a text, which is cut into separate chunks; or over chats, each of which is one.
+    """What each expert does over some data.
 
     Args:
-        text: a str is the text itself, a Path a UTF-8 file, and ints are token ids. A chat is messages or `Inputs`.
-        context: tokens in a chunk of a text; 512 unless given.
-        chunks: use only the first so many.
+        text: a str of text, a Path to a text or JSONL file, a record, a chat, `Inputs`, token ids, or a list of these.
+        context: tokens in a chunk. Unless given, it is 512 for texts, and each chat is one chunk.
+        chunks: use only the first so many. The rest of the data is not read.
     """
     require_model("expert_stats", lm)
     if not lm.config.sparse_layers:
         raise MoejaxError("there is nothing to measure: this model has no experts")
-    given: Any = [text] if is_chat(text) else text
-    if isinstance(given, list | tuple) and given and all(map(is_chat, given)):
-        if context is not None:
-            raise MoejaxError("a chat is measured whole, so context goes only with a text")
-        if chunks is not None:
-            require_integer("chunks", chunks, 1, 2**31 - 1)
-        given = given[:chunks]
-    else:
-        given = chunks_of(lm, given, context, chunks, keep_rest=True)
-    reader, progress = lm._reader(), tqdm(given, desc="Measuring", unit="chunk", leave=False, disable=None)
-    return measure_experts(reader.runner, map(reader.tokens, progress))
+    if chunks is not None:
+        require_integer("the number of chunks", chunks, 1, 2**31 - 1)
+    reader = lm._reader()
+
+    def counted() -> Iterator[tuple[Ids, Media | None]]:
+        count = 0
+        sequences = islice(_sequences(lm, reader, records_to_measure(text), context, chunks), chunks)
+        for count, sequence in enumerate(sequences, 1):
+            require_one_sequence_if_replayed(lm, count)
+            yield sequence
+        if not count:
+            raise MoejaxError("there is nothing to measure: the data is empty")
+
+    progress = tqdm(counted(), desc="Measuring", total=chunks, unit="chunk", leave=False, disable=None)
+    return measure_experts(reader.runner, progress)
 
 
-def _same_experts(lm: LanguageModel, reference: LanguageModel | None, counts: Sequence[int]) -> Matches | None:
-    """`counts` are of the reference's experts, which is all that a cache knows of them."""
-    if reference and reference.config.sparse_layers == lm.config.sparse_layers:
-        own, theirs = ([*map(np.asarray, each.tensors(r"ffn_gate_inp\.weight$").values())] for each in (lm, reference))
-        if matches := matched_by_routers(own, theirs):
-            return matches
-    return matched_by_counts(lm.config.experts_by_layer, counts, lm._prunings)
+def require_same_tokens(lm: LanguageModel, other: LanguageModel, what: str) -> None:
+    """Vocabularies of one size may still be different ones."""
+    require_vocabulary(lm, other.config.vocabulary_size, what)
+    if lm._load_tokenizer and other._load_tokenizer and lm._load_tokenizer is not other._load_tokenizer:
+        own, theirs = (each.tokenizer.encode(_ANY_TEXT, add_bos=False) for each in (lm, other))
+        if own != theirs:
+            raise MoejaxError(f"the model and the {what} have different tokenizers, so their ids mean different things")
+
+
+def _routers(lm: LanguageModel) -> list[Router]:
+    return list(map(np.asarray, lm.tensors(r"ffn_gate_inp\.weight$").values())) if lm.config.sparse_layers else []
+
+
+def _same_experts(lm: LanguageModel, counts: Sequence[int], routers: list[Router] | None) -> Matches | None:
+    """From the reference's numbers of experts by layer, and its routers, which a cache of version 1 lacks."""
+    by_counts = matched_by_counts(lm.config.experts_by_layer, counts, lm._prunings)
+    if routers is None or tuple(np.flatnonzero(counts)) != lm.config.sparse_layers:
+        return by_counts
+    own = _routers(lm)
+    if matches := matched_by_routers(own, routers):
+        return matches
+    return None if by_counts and contradicted(by_counts, own, routers) else by_counts
 
 
 def _as_reference(
     lm: LanguageModel, reference: LanguageModel | None, cache: str | os.PathLike[str] | None
 ) -> Reference | None:
-    if cache is not None and reference and reference.model.edits:
-        raise MoejaxError("a cache cannot tell one edit's function from another's, so its reference may have no edits")
+    routers = None
+    if reference is not None:
+        require_same_tokens(lm, reference, "reference")
+        routers = _routers(reference)
     if cache is not None:
-        held = ReferenceCache(local_path(cache), reference._runner() if reference else None)
+        held = ReferenceCache(local_path(cache), reference._runner() if reference else None, routers)
         require_vocabulary(lm, held.vocabulary_size, "reference")
-        return Reference(held.predictions, _same_experts(lm, reference, held.experts))
+        return Reference(held.predictions, _same_experts(lm, held.experts, held.routers))
     if reference is None:
         return None
-    require_vocabulary(lm, reference.config.vocabulary_size, "reference")
-    same = _same_experts(lm, reference, reference.config.experts_by_layer)
+    same = _same_experts(lm, reference.config.experts_by_layer, routers)
     return Reference(partial(predict, reference._runner(), with_routing=bool(same)), same)
 
 
 def compare(
     lm: LanguageModel,
     reference: LanguageModel | None,
-    text: Text,
+    text: Data,
     *,
     context: int | None = None,
     chunks: int | None = None,
@@ -115,12 +153,16 @@ def compare(
 
     Args:
         reference: None gives only the perplexity, unless `cache` holds a reference's predictions.
-        text, context, chunks: as for `expert_stats`.
+        text: data as `finetune` takes it. Records are joined, with an end token between them.
+        context: tokens in a chunk; 512, or all the data if that is shorter.
+        chunks: use only the first so many. The rest of the data is not read.
         replay: `lm` uses the experts that the reference chose, with its own weights for them.
         cache: a folder that keeps the reference's predictions, so that it runs only once for each chunk.
     """
     require_model("compare", lm, *([] if reference is None else [reference]))
-    rows, other = chunks_of(lm, text, context, chunks), _as_reference(lm, reference, cache)
+    rows = chunks_of(lm, records_to_measure(text), context, chunks)
+    require_one_sequence_if_replayed(reference, len(rows))
+    other = _as_reference(lm, reference, cache)
     if replay and not (other and other.same_experts):
         raise MoejaxError("replay needs a reference with the same experts as the model")
     return compare_on(lm._runner(), rows, other, replay)

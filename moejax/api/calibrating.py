@@ -1,7 +1,7 @@
 """Quantizing with a text: what is read of it, and the order of the work."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from numbers import Integral
@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
-from moejax.api.analysing import CONTEXT, Text, ids_of
 from moejax.api.assembly import Site
+from moejax.api.prompts import is_chat
 from moejax.checkpoints import Checkpoint
 from moejax.compress.budget import Budget
 from moejax.compress.calibrated import write_compensated
@@ -24,22 +24,29 @@ from moejax.compress.sensitivity import measure_costs
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.compress.type_plan import read_plan, write_plan
 from moejax.compress.walk import Walk
+from moejax.data.chunks import CONTEXT, beginning_and_tokens, equal_shares, records_to_measure, split_into_chunks
+from moejax.data.records import Data
+from moejax.data.tokens import Tokenizing
 from moejax.digests import unusual_fields
 from moejax.errors import MoejaxError, require_integer
 from moejax.text import Tokenizer
-from moejax.text.corpus import equal_shares, names_a_file, split_into_chunks
 
 CALIBRATION_TOKENS = 1 << 15
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 1 << 22
+_SAMPLED_TOKENS = 1 << 20  # a text's share is spread over its first so many
 
 
-def as_texts(calibration: Any) -> list[Text]:
-    if isinstance(calibration, list | tuple) and calibration and not isinstance(calibration[0], Integral):
+def as_texts(calibration: Any) -> list[Data]:
+    """Those that get a share each. A list of records or chats is one data set, as a file of them is."""
+    if getattr(calibration, "ndim", 0) == 2:
         return list(calibration)
-    return list(calibration) if getattr(calibration, "ndim", 0) == 2 else [calibration]
+    if not isinstance(calibration, list | tuple) or not calibration:
+        return [calibration]
+    is_one = isinstance(calibration[0], Integral) or all(isinstance(i, Mapping) or is_chat(i) for i in calibration)
+    return [calibration] if is_one else list(calibration)
 
 
-def _chunks(checkpoint: Checkpoint, texts: Sequence[Text], most: int) -> Int32[np.ndarray, "chunks tokens"]:
+def _chunks(checkpoint: Checkpoint, texts: Sequence[Data], most: int) -> Int32[np.ndarray, "chunks tokens"]:
     @cache
     def tokenizer() -> Tokenizer:
         if not checkpoint.load_tokenizer:
@@ -47,24 +54,21 @@ def _chunks(checkpoint: Checkpoint, texts: Sequence[Text], most: int) -> Int32[n
         return checkpoint.load_tokenizer()
 
     require_integer("calibration_tokens", most, _FEWEST_TOKENS, _MOST_TOKENS)
+    config, tokenized = checkpoint.config, []
+    tokenizing, sampled = Tokenizing(tokenizer, config.vocabulary_size), max(_SAMPLED_TOKENS, most)
     for text in texts:
-        if isinstance(text, str) and names_a_file(text):  # elsewhere a warning, but this would waste hours
-            raise MoejaxError(f"a str is the calibration text itself; for the file, pass Path({text!r})")
-    config, tokenized = checkpoint.config, [ids_of(text, tokenizer) for text in texts]
-    for text, (beginning, ids) in zip(texts, tokenized, strict=True):
-        what = str(text) if isinstance(text, os.PathLike) else "a calibration text"
+        beginning, ids = beginning_and_tokens(tokenizing, records_to_measure(text), sampled)
         if len(ids) <= len(beginning):
-            raise MoejaxError(f"{what} is empty")
-        if len(outside := ids[(ids < 0) | (ids >= config.vocabulary_size)]):
-            raise MoejaxError(f"{what} has token id {outside[0]}, outside the vocabulary of {config.vocabulary_size:,}")
+            raise MoejaxError(f"{text if isinstance(text, os.PathLike) else 'a calibration text'} is empty")
+        tokenized.append((beginning, ids))
     context = min(CONTEXT, config.max_positions)
     ids = equal_shares([ids for _, ids in tokenized], most, context)
     if len(ids) < _FEWEST_TOKENS:
         raise MoejaxError(f"the calibration text has only {len(ids)} tokens; aim for {CALIBRATION_TOKENS:,}")
-    return np.stack(split_into_chunks(ids, min(context, len(ids)), None, tokenized[0][0]))
+    return np.stack(split_into_chunks(ids, min(context, len(ids)), tokenized[0][0]))
 
 
-def walk_of(checkpoint: Checkpoint, texts: Sequence[Text], most_tokens: int) -> Walk:
+def walk_of(checkpoint: Checkpoint, texts: Sequence[Data], most_tokens: int) -> Walk:
     if jax.process_count() > 1:
         raise MoejaxError("calibration needs only one layer in memory, and runs in one process; leave the job out")
     site = Site.choose("auto", None, None)

@@ -43,18 +43,18 @@ def perplexity(
     """Score a text as llama.cpp does.
 
     Args:
-        text: A UTF-8 file.
+        text: A UTF-8 text, or a .jsonl file of records.
         chunks: Score only the first so many.
         reference: A second model, run as it is stored, to measure KL divergence and top-1 agreement from.
     """
     from moejax import compare
-    from moejax.api.analysing import CONTEXT
-    from moejax.text.corpus import read_corpus
+    from moejax.data.chunks import CONTEXT
+    from moejax.data.records import require_readable
 
-    corpus = read_corpus(text)
+    require_readable(text)  # before the model, which takes longer
     lm, as_stored = loading.load(model), replace(loading, quantize=None, experts_per_token=None, adapter=None)
     context = loading.context or min(CONTEXT, lm.config.max_positions)
-    result = compare(lm, as_stored.load(reference) if reference else None, corpus, context=context, chunks=chunks)
+    result = compare(lm, as_stored.load(reference) if reference else None, text, context=context, chunks=chunks)
     if as_json:
         print_json(asdict(result), lm)
     else:

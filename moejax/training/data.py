@@ -2,23 +2,21 @@
 
 import hashlib
 import json
-import math
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int32
 from tqdm.auto import tqdm
 
-from moejax.errors import MoejaxError
-from moejax.text import Tokenizer
-from moejax.training.records import Chat, Record
+from moejax.data.records import Chat, Record, Text, blamed
+from moejax.data.tokens import MOST_TOKENS, Tokenizing, require_text_alone
+from moejax.digests import digest
+from moejax.errors import ContextError, MoejaxError
 
 UNSCORED = -1
-_MOST_TOKENS = 1 << 30
 _LENGTH_UNIT = 32
 
 
@@ -33,39 +31,59 @@ class _Example(NamedTuple):
     targets: np.ndarray
 
 
-def _conversations(tokenizer: Tokenizer, chat: Chat) -> Iterator[list[tuple[str, str]]]:
-    """Runs of (prompt, reply). A template that rewrites earlier turns, as Qwen3's does, starts a new run."""
-    run: list[tuple[str, str]] = []
-    so_far = ""
-    for index, message in enumerate(chat.messages):
-        if index and isinstance(message, dict) and message.get("role") == "assistant":
-            whole = tokenizer.apply_chat_template(chat.messages[: index + 1], chat.tools, add_generation_prompt=False)
-            prompt = tokenizer.apply_chat_template(chat.messages[:index], chat.tools)
-            prompt = os.path.commonprefix([prompt, whole])  # noqa: RUF071
-            if not prompt.startswith(so_far):
-                yield run
-                run, so_far = [], ""
-            run.append((prompt[len(so_far) :], whole[len(prompt) :]))
-            so_far = whole
+class _Turn(NamedTuple):
+    prompt: str
+    reply: str
+
+
+def _is_learnt(number: int, message: Any) -> bool:
+    """A reply is, unless it has OpenAI's weight of 0."""
+    if not isinstance(message, Mapping):
+        return False  # the template's check says what is wrong
+    is_reply, weight = message.get("role") == "assistant", message.get("weight")
+    if weight not in ((None, 0, 1) if is_reply else (None, 0)):
+        raise MoejaxError(f"message {number}: a reply's weight is 0 or 1, and any other's 0, not {weight!r:.40}")
+    return is_reply and weight != 0
+
+
+def _before_reply(prompt: str, whole: str) -> str:
+    """A generation prompt may open what the finished turn lacks. They part at a line's end, and not inside a token."""
+    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
+    return shared if shared == prompt or "\n" not in shared else shared[: shared.rindex("\n") + 1]
+
+
+def _conversations(tokenizing: Tokenizing, chat: Chat) -> Iterator[list[_Turn]]:
+    """Runs of turns. A template that rewrites earlier turns, as Qwen3's does, starts a new run."""
+    run: list[_Turn] = []
+    so_far, learnt = "", [_is_learnt(number, message) for number, message in enumerate(chat.messages, 1)]
+    if not learnt[-1]:  # a reply whose role is miswritten would otherwise go unnoticed
+        tokenizing.rendered(chat, len(chat.messages), add_generation_prompt=False)
+    for index in (index for index in range(1, len(learnt)) if learnt[index]):
+        whole = tokenizing.rendered(chat, index + 1, add_generation_prompt=False)
+        prompt = _before_reply(tokenizing.rendered(chat, index, add_generation_prompt=True), whole)
+        if not prompt.startswith(so_far):
+            yield run
+            run, so_far = [], ""
+        run.append(_Turn(prompt[len(so_far) :], whole[len(prompt) :]))
+        so_far = whole
     if not run:
         raise MoejaxError("the chat has no reply from the assistant to learn")
     yield run
 
 
-def _chat_examples(tokenizer: Tokenizer, chat: Chat) -> Iterator[_Example]:
+def _chat_examples(tokenizing: Tokenizing, chat: Chat, longest: int) -> Iterator[_Example]:
     """Only replies are scored, up to their end tokens."""
-    for run in _conversations(tokenizer, chat):
+    tokenizer = tokenizing.load_tokenizer()
+    for run in _conversations(tokenizing, chat):
         ids, scored = list[int](), list[int]()
         for prompt, reply in (tuple(tokenizer.encode(text, add_bos=False) for text in turn) for turn in run):
             end = max((at + 1 for at, id_ in enumerate(reply) if id_ in tokenizer.end_ids), default=len(reply))
+            last_scored = len(ids) + len(prompt) + end
             ids += prompt + reply
             scored += [UNSCORED] * len(prompt) + reply[:end] + [UNSCORED] * (len(reply) - end)
-        yield _Example(np.array(ids[:-1], np.int32), np.array(scored[1:], np.int32))
-
-
-def _text_ids(tokenizer: Tokenizer, text: str) -> np.ndarray:
-    ids = tokenizer.encode(text, parse_special=False)
-    return np.array(ids + tokenizer._end_of_text if text else [], np.int32)
+        if last_scored - 1 > longest:
+            raise ContextError(f"the chat has {last_scored:,} tokens, too many for the model's context of {longest:,}")
+        yield _Example(tokenizing.checked(ids)[:-1][:longest], np.array(scored[1:], np.int32)[:longest])
 
 
 def _windows(stream: np.ndarray, longest: int) -> Iterator[_Example]:
@@ -74,58 +92,90 @@ def _windows(stream: np.ndarray, longest: int) -> Iterator[_Example]:
         yield _Example(window[:-1], window[1:])
 
 
-def _tokens_of(examples: Iterable[_Example]) -> np.ndarray:
-    """With the last target of each, for which 0 stands if it is not scored."""
-    return np.concatenate([part for example in examples for part in (example.ids, example.targets[-1:].clip(0))])
+def _rounded_up(length: int, unit: int) -> int:
+    return length + -length % unit
 
 
 class Dataset:
-    """Texts are joined, each with an end token, and cut into sequences. A chat is a sequence of its own."""
+    """Texts are joined, each with an end token, and cut into sequences. A chat is a sequence of its own, and whole."""
 
-    def __init__(
-        self, records: Iterable[Record], tokenizer: Callable[[], Tokenizer], vocabulary: int, longest: int
-    ) -> None:
+    def __init__(self, records: Iterable[Record], tokenizing: Tokenizing, sequence_length: int, longest: int) -> None:
+        """`longest` is the model's context."""
+        self._tokenizing, self._summary, self._has_text = tokenizing, hashlib.sha256(), False
         self._examples: list[_Example] = []
-        texts, summary, total, cut = [np.zeros(0, np.int32)], hashlib.sha256(), 0, []
+        texts, total = [np.zeros(0, np.int32)], 0
         for place, content in tqdm(records, desc="Tokenizing", unit="record", delay=2, leave=False, disable=None):
-            try:
-                if isinstance(content, Chat):
-                    examples = list(_chat_examples(tokenizer(), content))
-                    ids = _tokens_of(examples)
-                    if any(len(example.ids) > longest for example in examples):
-                        cut.append(place)
-                    self._examples += [_Example(*(part[:longest].copy() for part in example)) for example in examples]
-                else:
-                    ids = _text_ids(tokenizer(), content) if isinstance(content, str) else content
-                    texts.append(ids)
-                if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
-                    raise MoejaxError(f"token id {outside[0]} is outside the vocabulary of {vocabulary:,}")
-                if (total := total + len(ids)) > _MOST_TOKENS:
-                    raise MoejaxError(f"the data is over the limit of {_MOST_TOKENS:,} tokens")
-            except MoejaxError as error:
-                raise MoejaxError(f"{place}: {error}") from None
-            # Not of the tokens: a template may write the date into them.
-            summary.update(json.dumps(content, default=lambda ids: ids.tolist()).encode())
-        if cut:
-            warnings.warn(f"{len(cut):,} chats are cut at {longest:,} tokens; the first is {cut[0]}", stacklevel=2)
-        self._examples += _windows(np.concatenate(texts, dtype=np.int32, casting="unsafe"), longest)
+            with blamed(place):
+                for found in self._read(content, longest):
+                    if isinstance(found, _Example):
+                        self._examples.append(found)
+                    else:
+                        texts.append(found)
+                    if (total := total + len(found.ids if isinstance(found, _Example) else found)) > MOST_TOKENS:
+                        raise MoejaxError(f"the data is over the limit of {MOST_TOKENS:,} tokens")
+        self._examples += _windows(np.concatenate(texts), sequence_length)
         self._examples = [example for example in self._examples if (example.targets != UNSCORED).any()]
         if not self._examples:
-            raise MoejaxError(f"the data has nothing to learn{' within sequence_length' if cut else ''}")
-        needed = max(len(example.ids) for example in self._examples)
-        self.length = min(longest, _LENGTH_UNIT * math.ceil(needed / _LENGTH_UNIT))
-        self.digest = summary.hexdigest()
+            raise MoejaxError("the data has nothing to learn")
+        needed = _rounded_up(max(len(example.ids) for example in self._examples), _LENGTH_UNIT)
+        self._usual_length = min(sequence_length, needed)
+        fits = all(len(example.ids) <= sequence_length for example in self._examples)
+        self.longest = self._usual_length if fits else min(longest, needed)
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def _noted(self, pieces: Iterable[str]) -> Iterator[str]:
+        """Adds a text to the summary as JSON, whatever its pieces."""
+        self._summary.update(b'"')
+        for piece in pieces:
+            self._summary.update(json.dumps(piece)[1:-1].encode())
+            yield piece
+        self._summary.update(b'"')
+
+    def _read(self, content: Any, longest: int) -> Iterator[_Example | np.ndarray]:
+        """The summary is of the records, and not of their tokens: a template may write the date into those."""
+        self._has_text |= not isinstance(content, np.ndarray)
+        if isinstance(content, np.ndarray):
+            self._summary.update(json.dumps(content.tolist()).encode())
+            yield from self._tokenizing.of_content(content)
+        elif isinstance(content, Text):
+            ids = None
+            for ids in self._tokenizing.of_content(Text(self._noted(content.pieces))):
+                yield ids
+            if ids is not None:
+                yield self._tokenizing.end_of(content)
+        else:
+            chat = require_text_alone(content)
+            yield from _chat_examples(self._tokenizing, chat, longest)
+            self._summary.update(json.dumps(chat if chat.variables else chat[:2], default=dict).encode())
+
+    @cached_property
+    def identity(self) -> dict[str, str | None]:
+        tokenizer = None
+        if self._has_text:
+            own = self._tokenizing.load_tokenizer()
+            tokenizer = digest([own._bpe.get_vocab(), own._template.source])
+        return {"data": self._summary.hexdigest(), "tokenizer": tokenizer}
+
+    def _length_for(self, needed: int) -> int:
+        """A step is longer than usual only if it has a long chat, and then by doubling, so that few are compiled."""
+        length = self._usual_length
+        while length < needed:
+            length = _rounded_up(2 * length, _LENGTH_UNIT)
+        return min(length, self.longest)
 
     def batch(self, step: int, shape: tuple[int, int], seed: int | None) -> Batch:
         """`shape` is batches and sequences. The data repeats, in a new order each time unless `seed` is None."""
-        count, size = shape[0] * shape[1], len(self._examples)
-        ids, targets = np.zeros((count, self.length), np.int32), np.full((count, self.length), UNSCORED, np.int32)
-        lengths = np.zeros(count, np.int32)
+        count, size, examples = shape[0] * shape[1], len(self._examples), []
         for row in range(count):
             epoch, place = divmod(step * count + row, size)
-            example = self._examples[place if seed is None else _order(size, seed, epoch)[place]]
-            lengths[row] = length = len(example.ids)
-            ids[row, :length], targets[row, :length] = example
+            examples.append(self._examples[place if seed is None else _order(size, seed, epoch)[place]])
+        lengths = np.array([len(example.ids) for example in examples], np.int32)
+        padded = count, self._length_for(int(lengths.max()))
+        ids, targets = np.zeros(padded, np.int32), np.full(padded, UNSCORED, np.int32)
+        for row, example in enumerate(examples):
+            ids[row, : lengths[row]], targets[row, : lengths[row]] = example
         return Batch(ids.reshape(*shape, -1), targets.reshape(*shape, -1), lengths.reshape(shape))
 
 

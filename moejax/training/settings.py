@@ -23,7 +23,7 @@ class Training:
     clip_norm: float = 1.0  # 0 is off
     batch_size: int | None = None  # sequences at once; one for each row of the mesh's `data` axis if not given
     accumulation: int = 1  # batches in a step
-    sequence_length: int = 512
+    sequence_length: int = 512  # into which texts are cut. A chat is never cut
     balance_loss: float = 0.0
     z_loss: float = 0.0
     shuffle: bool = True

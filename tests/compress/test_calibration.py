@@ -18,7 +18,7 @@ from moejax.compress import calibrated
 from moejax.compress.covariance import embedded, pass_layer
 from moejax.compress.recipe import gguf_names
 from moejax.compress.sensitivity import measure_costs
-from moejax.text.corpus import equal_shares
+from moejax.data.chunks import equal_shares
 from tests.support.models import SMALL, tensor_bytes, write_gguf
 
 TEXT = "".join(np.random.default_rng(0).choice(list("etaoin shr"), 1024))

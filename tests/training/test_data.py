@@ -5,9 +5,10 @@ import pytest
 
 import moejax
 from moejax.checkpoints.vocabulary import byte_tokenizer
+from moejax.data.records import read_records
+from moejax.data.tokens import Tokenizing
 from moejax.text import ChatTemplate
 from moejax.training.data import Dataset
-from moejax.training.records import read_records
 
 TOKENIZER = byte_tokenizer()
 CHAT = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "aébc", strict=True)]
@@ -16,7 +17,7 @@ LINES = [json.dumps({"messages": CHAT}, ensure_ascii=False), json.dumps({"text":
 
 def sequences(data, longest=128, count=1, tokenizer=TOKENIZER):
     """What is read, and what is scored."""
-    batch = Dataset(read_records(data), lambda: tokenizer, 259, longest).batch(0, (1, count), None)
+    batch = Dataset(read_records(data), Tokenizing(lambda: tokenizer, 259), longest, 128).batch(0, (1, count), None)
     rows = zip(*(array[0] for array in batch), strict=True)
     return [(tokenizer.decode(ids[:n]), tokenizer.decode(targets[targets >= 0])) for ids, targets, n in rows]
 
@@ -43,7 +44,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_for_each_reply(
 
 
 def test_each_epoch_has_every_sequence_in_a_new_order():
-    data = Dataset(read_records(list(range(11))), None, 259, 1)
+    data = Dataset(read_records(list(range(11))), Tokenizing(None, 259), 1, 128)
     epochs = [data.batch(step, (2, 5), 3).ids.ravel().tolist() for step in (0, 1)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10))
     assert epochs[0] != epochs[1]
@@ -65,6 +66,13 @@ def test_files_as_people_save_them_read_the_same(tmp_path, name, lines):
         ('{"txt": "a"}', "a record is"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "no reply from the assistant"),
         ('{"messages": [{"role": "user", "content": 1}, {"role": "assistant"}]}', "content must be text"),
+        ('{"text": "a", "text": "b"}', "the key 'text' appears twice"),
+        ('{"text": "a", "loss_mask": [0]}', "the key 'loss_mask' is not supported"),
+        (json.dumps({"messages": CHAT, "completion": "a"}), "the key 'completion' is not supported"),
+        (json.dumps({"messages": CHAT, "Tools": [{"name": "a"}]}), "did you mean 'tools'"),
+        (json.dumps({"messages": [*CHAT[:3], CHAT[3] | {"role": "Assistant"}]}), "the role 'Assistant' is unknown"),
+        (json.dumps({"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}), "weight is 0 or 1"),
+        (json.dumps({"messages": [CHAT[0], CHAT[1] | {"content": "a" * 128}]}), "too many for the model's context"),
         ("[1, 259]", "token id 259 is outside"),
         ("[1, 1e99]", "a record is"),
         (f"[1, {10**30}]", "a record is"),
@@ -77,8 +85,54 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, line, message):
         sequences(path)
 
 
-def test_chats_that_are_cut_are_reported():
-    with pytest.warns(UserWarning, match="1 chats are cut at 24 tokens"):
-        assert sequences(CHAT, 24)[0][1] == "é<|im_end|>"
-    with pytest.warns(UserWarning, match="cut"), pytest.raises(moejax.MoejaxError, match="within sequence_length"):
-        sequences(CHAT, 8)
+def test_a_chat_is_learnt_whole_and_lengthens_only_its_own_step():
+    assert sequences(CHAT, 8) == sequences(CHAT)
+    data = Dataset(read_records([CHAT, list(range(33))]), Tokenizing(lambda: TOKENIZER, 259), 32, 2048)
+    assert [data.batch(step, (1, 1), None).ids.shape[-1] for step in (0, 1)] == [64, 32]
+
+
+def test_a_reply_of_weight_zero_is_read_and_not_learnt():
+    assert sequences([CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]) == [(sequences(CHAT)[0][0], "c<|im_end|>")]
+
+
+def test_a_rendered_chat_has_its_control_tokens():
+    text = TOKENIZER.apply_chat_template(CHAT, add_generation_prompt=False)
+    data = Dataset(read_records({"text": text}), Tokenizing(lambda: TOKENIZER, 259), 128, 128)
+    assert np.bincount(data.batch(0, (1, 1), None).ids.ravel())[257:].tolist() == [4, 4]
+
+
+def with_template(source):
+    tokenizer = byte_tokenizer()
+    tokenizer._template = ChatTemplate(source)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("keys", "start"),
+    [
+        ({"id": 7, "prompt": "a", "images": [], "tools": None}, "user"),
+        ({"system": "S"}, "system:S\n"),
+        ({"tools": [{"name": "clock"}]}, "clock"),
+        ({"tools": '[{"name": "clock"}]'}, "clock"),
+        ({"functions": [{"name": "clock"}]}, "clock"),
+        ({"chat_template_kwargs": {"mood": "calm"}}, "calm"),
+        ({"enable_thinking": False}, "False"),
+    ],
+)
+def test_what_a_record_says_beside_its_messages_reaches_the_template(keys, start):
+    tokenizer = with_template(
+        "{{ mood }}{{ enable_thinking }}{% for tool in tools or [] %}{{ tool.name }}{% endfor %}"
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    assert sequences({"messages": CHAT} | keys, tokenizer=tokenizer)[0][0].startswith(start)
+
+
+def test_a_prompt_and_its_reply_never_part_inside_a_token():
+    tokenizer = with_template(
+        "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{{ 'assistant\n<|im_start|>' if add_generation_prompt }}"
+    )
+    chat = [CHAT[0], {"role": "assistant", "content": ""}]
+    data = Dataset(read_records(chat), Tokenizing(lambda: tokenizer, 259), 128, 128)
+    targets = data.batch(0, (1, 1), None).targets
+    assert targets[targets >= 0].tolist() == [258]

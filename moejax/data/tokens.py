@@ -1,0 +1,99 @@
+"""From records to token ids, as the model sees them: control tokens in a text are those tokens."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int32
+
+from moejax.data.files import LONGEST_LINE
+from moejax.data.records import Chat, Record, Text, blamed
+from moejax.errors import MoejaxError
+from moejax.media.inputs import Inputs
+from moejax.text import Tokenizer
+from moejax.text.placeholders import media_parts
+
+Ids = Int32[np.ndarray, " tokens"]
+MOST_TOKENS = 1 << 30
+# No token spans the end of a word that a space or a Chinese stop follows, so a text cut there gives the same tokens.
+_UP_TO_LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n\u3002\uff0c])", re.DOTALL)
+
+
+def _cut_between_tokens(pieces: Iterable[str]) -> Iterator[str]:
+    """Tokenizing a text whole would take some 150 times its size in memory."""
+    uncut, size = list[str](), 0
+    for piece in pieces:
+        if uncut and (found := _UP_TO_LAST_WORD_END.match(piece)):
+            yield "".join(uncut) + found[0]
+            uncut, size, piece = [], 0, piece[found.end() :]
+        uncut.append(piece)
+        if (size := size + len(piece)) > LONGEST_LINE:
+            raise MoejaxError(f"the text goes on for over {LONGEST_LINE:,} characters without the end of a word")
+    if rest := "".join(uncut):
+        yield rest
+
+
+def require_text_alone(content: Chat | Inputs) -> Chat:
+    if isinstance(content, Inputs) or media_parts(content.messages):
+        raise MoejaxError("this takes only text, and no prepared inputs, image, video or sound; `expert_stats` does")
+    return content
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    load_tokenizer: Callable[[], Tokenizer]  # called only for text
+    vocabulary_size: int
+
+    def checked(self, ids: np.ndarray | list[int]) -> Ids:
+        ids = np.asarray(ids, np.int64)
+        if len(outside := ids[(ids < 0) | (ids >= self.vocabulary_size)]):
+            raise MoejaxError(f"token id {outside[0]} is outside the vocabulary of {self.vocabulary_size:,}")
+        return ids.astype(np.int32)
+
+    def rendered(self, chat: Chat, count: int, add_generation_prompt: bool) -> str:
+        """Its first `count` messages."""
+        return self.load_tokenizer().apply_chat_template(
+            chat.messages[:count], chat.tools, add_generation_prompt=add_generation_prompt, template=chat.variables
+        )
+
+    def of_content(self, content: Text | Chat | Inputs | np.ndarray) -> Iterator[Ids]:
+        """A piece at a time."""
+        if isinstance(content, np.ndarray):
+            yield self.checked(content)
+        elif isinstance(content, Text):
+            for number, piece in enumerate(_cut_between_tokens(content.pieces)):
+                yield self.checked(self.load_tokenizer().encode(piece, add_bos=number == 0))
+        else:
+            chat = require_text_alone(content)
+            answered = isinstance(last := chat.messages[-1], Mapping) and last.get("role") == "assistant"
+            text = self.rendered(chat, len(chat.messages), add_generation_prompt=not answered)
+            yield self.checked(self.load_tokenizer().encode(text, add_bos=False))
+
+    def end_of(self, content: Text | Chat | Inputs | np.ndarray) -> Ids:
+        """What parts a record from the next: the end token of a document, or nothing after bare ids."""
+        return self.checked([] if isinstance(content, np.ndarray) else self.load_tokenizer()._end_of_text)
+
+    def joined(self, records: Iterable[Record]) -> Iterator[Ids]:
+        """The tokens of all the records, and of what parts them."""
+        parting: list[Ids] = []
+        for place, content in records:
+            with blamed(place):
+                for number, ids in enumerate(self.of_content(content)):
+                    if number == 0:
+                        yield from parting
+                        parting = [self.end_of(content)]
+                    yield ids
+
+
+def first_tokens(pieces: Iterable[Ids], most: int | None) -> Ids:
+    """No more pieces are asked for than it takes. None is all of them."""
+    taken, count = [np.zeros(0, np.int32)], 0
+    for ids in pieces:
+        taken.append(ids)
+        count += len(ids)
+        if most is not None and count >= most:
+            break
+        if count > MOST_TOKENS:
+            raise MoejaxError(f"the data is over the limit of {MOST_TOKENS:,} tokens")
+    return np.concatenate(taken)[:most]
