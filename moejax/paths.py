@@ -1,4 +1,4 @@
-"""Paths as users give them."""
+"""Paths as users give them, and where moejax keeps what it can make again."""
 
 import os
 import re
@@ -17,4 +17,8 @@ def local_path(given: str | os.PathLike[str]) -> Path:
             f"{name} is a {scheme[1]}:// address, and moejax reads and writes only local paths; "
             "use a folder on which it is mounted, or copy the files"
         )
-    return Path(name).expanduser()
+    return Path(os.path.expanduser(name))
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "moejax" / name

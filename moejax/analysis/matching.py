@@ -37,6 +37,16 @@ def matched_by_routers(own: Sequence[Router], theirs: Sequence[Router]) -> Match
     return matches
 
 
+def contradicted(matches: Matches, own: Sequence[Router], theirs: Sequence[Router]) -> bool:
+    """Whether some expert's row, trained or not, resembles another of the model's rows and not its match's."""
+    for places, own_rows, their_rows in zip(matches, own, theirs, strict=False):
+        if own_rows.shape[1] == their_rows.shape[1]:
+            related, matched = _within(_RELATED, their_rows, own_rows), np.flatnonzero(places != NO_EXPERT)
+            if (related[matched].any(axis=1) & ~related[matched, places[matched]]).any():
+                return True
+    return False
+
+
 def matched_by_counts(
     own: Sequence[int], theirs: Sequence[int], prunings: Sequence[Sequence[np.ndarray]]
 ) -> Matches | None:

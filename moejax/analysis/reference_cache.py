@@ -1,15 +1,19 @@
 """A reference model's predictions on disk, so that it runs once for any number of comparisons.
 
-Format 1: `reference.json`, and for each chunk a file of NumPy arrays, one after another: the expert ids, and then
-blocks of log-probabilities in steps of 1/2048 below zero, as uint16.
+Beside `reference.json`, each file holds NumPy arrays, one after another. `routers.npy` has the reference's routers,
+which tell its experts apart. A chunk's has the expert ids, and then blocks of log-probabilities in steps of 1/2048
+below zero, as uint16. Version 1 has no routers, and names the reference by a fingerprint, which other models may share.
 """
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
+from moejax.analysis.matching import Router
 from moejax.analysis.scoring import Predictions, predict, scored_tokens
 from moejax.checkpoints.atomic import claim_folder, replacing
 from moejax.checkpoints.settings import read_json
@@ -17,30 +21,74 @@ from moejax.errors import MoejaxError
 from moejax.inference.reply import log_softmax
 from moejax.inference.runner import Runner
 from moejax.model.fingerprint import fingerprint
+from moejax.model.identity import differences, model_identity
 from moejax.parallel.job import true_on_first_process, wait_for_all
 
-_MANIFEST = "reference.json"
-_FORMAT_VERSION = 1
+_MANIFEST, _ROUTERS = "reference.json", "routers.npy"
+_FORMAT_VERSION = 2
 _STEPS = 2048  # in a nat, so that the floor is -32
+_MOST_DRIFT = 0.01  # in nats, on average
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except (OSError, ValueError, EOFError) as error:
+        raise MoejaxError(f"{path} is damaged ({error}); delete it to have it made again") from None
 
 
 class ReferenceCache:
     """Without a `reference`, it serves only the chunks that it holds."""
 
-    def __init__(self, folder: Path, reference: Runner | None) -> None:
+    def __init__(self, folder: Path, reference: Runner | None, routers: list[Router] | None) -> None:
         self._folder, self._reference = folder, reference
-        made_by = reference and fingerprint(reference.model)
+        identity = reference and model_identity(reference.model)
         if reference:
             config = reference.model.config
-            facts = {"model": made_by, "vocabulary_size": config.vocabulary_size, "experts": config.experts_by_layer}
+            facts = {"model": identity, "vocabulary_size": config.vocabulary_size, "experts": config.experts_by_layer}
             claim_folder(folder / _MANIFEST, _FORMAT_VERSION, facts)
         wait_for_all()
         manifest = read_json(folder / _MANIFEST)
         manifest.require_version(_FORMAT_VERSION)
-        if made_by not in (None, manifest.get("model", str)):
-            raise MoejaxError(f"{folder} holds the predictions of another model, routing or backend; name a new folder")
+        self._unconfirmed = manifest.get("format_version", int) == 1
+        if reference and self._unconfirmed:
+            if fingerprint(reference.model) != manifest.get("model", str):
+                raise self._refusal("weights, routing or backend")
+        elif identity and (differing := differences(manifest.get("model", dict), identity)):
+            raise self._refusal(differing)
         self.vocabulary_size: int = manifest.get("vocabulary_size", int)
         self.experts = tuple(manifest.get_list("experts", int))
+        self.routers = routers
+        if routers is None:
+            self.routers = self._read_routers()
+        elif not self._unconfirmed and not true_on_first_process((folder / _ROUTERS).exists()):
+            with replacing(folder / _ROUTERS) as file:
+                for router in routers:
+                    np.save(file, router)
+
+    def _read_routers(self) -> list[Router] | None:
+        if not (path := self._folder / _ROUTERS).exists():
+            return None
+        with _reading(path) as file:
+            return [np.load(file) for count in self.experts if count]
+
+    def _refusal(self, differing: str) -> MoejaxError:
+        return MoejaxError(
+            f"{self._folder} holds the predictions of another model, which differs in its {differing}; name a new "
+            "folder, or pass None as the reference to use them even so"
+        )
+
+    def _confirm(self, reference: Runner, chunk: np.ndarray, path: Path) -> None:
+        """That a cache of version 1 is this reference's, by running one of its chunks again."""
+        _, stored = self._read(path, 1)
+        own = next(iter(predict(reference, chunk, with_routing=False).blocks))
+        rows = min(len(own), len(stored))
+        gaps = np.abs(stored[:rows] / -_STEPS - own[:rows])
+        if (np.exp(own[:rows]) * gaps).sum(axis=1).mean() > _MOST_DRIFT:
+            raise self._refusal("predictions")
+        self._unconfirmed = False
 
     def predictions(self, chunk: np.ndarray) -> Predictions:
         path = self._folder / f"{hashlib.sha256(chunk.astype('<i4').tobytes()).hexdigest()[:32]}.arrays"
@@ -48,6 +96,8 @@ class ReferenceCache:
             if not self._reference:
                 raise MoejaxError(f"{self._folder} was made with another text or context; pass the reference model too")
             self._write(path, predict(self._reference, chunk, with_routing=True))
+        elif self._reference and self._unconfirmed:
+            self._confirm(self._reference, chunk, path)
         arrays = self._read(path, len(scored_tokens(chunk)))
         ids = next(arrays)
         blocks = (log_softmax(steps * np.float32(-1 / _STEPS)) for steps in arrays)
@@ -67,11 +117,8 @@ class ReferenceCache:
         wait_for_all()
 
     def _read(self, path: Path, rows: int) -> Iterator[np.ndarray]:
-        try:
-            with path.open("rb") as file:
-                yield np.load(file)
-                while rows > 0:
-                    yield (block := np.load(file).reshape(-1, self.vocabulary_size))
-                    rows -= len(block)
-        except (OSError, ValueError, EOFError) as error:
-            raise MoejaxError(f"{path} is damaged ({error}); delete it to have it made again") from None
+        with _reading(path) as file:
+            yield np.load(file)
+            while rows > 0:
+                yield (block := np.load(file).reshape(-1, self.vocabulary_size))
+                rows -= len(block)

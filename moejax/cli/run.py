@@ -27,11 +27,11 @@ def run(config: Path, /, *overrides: str, dry_run: bool = False, as_json: Json =
         print(f"The results are in {results.folder}", file=sys.stderr)
         return
     plan = read_config(config, overrides)
-    done = running.dry_run(plan)
+    folder, done = running.dry_run(plan)
     if as_json:
-        print(json.dumps({"folder": str(plan.folder), "config": plan.resolved(), "done": done}))
+        print(json.dumps({"folder": str(folder), "config": plan.resolved(), "done": done}))
         return
-    print(f"{as_yaml(plan.resolved())}\n# Would run in {plan.folder}:")
+    print(f"{as_yaml(plan.resolved())}\n# Would run in {folder}:")
     for point, steps in zip(plan.points, done, strict=True):
         swept = "".join(f"{key}={json.dumps(value)} " for key, value in point.swept.items())
         names = (f"{name} (done)" if finished else name for name, finished in steps.items())

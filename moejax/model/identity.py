@@ -107,4 +107,5 @@ def model_identity(model: Decoder, layout: str | None = None, shape: tuple[int, 
 
 def differences(stored: Identity, own: Identity) -> str:
     """In words, such as "weights and routing"; empty if there are none."""
-    return " and ".join(key for key in own | stored if stored.get(key) != own.get(key) and key != "layout")
+    keys = (key for key in own | stored if not key.endswith("layout"))
+    return " and ".join(key for key in keys if stored.get(key) != own.get(key))

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from moejax.data.files import read_text
 from moejax.digests import digest
 from moejax.errors import MoejaxError, require_known
+from moejax.paths import local_path
 from moejax.runs.overrides import changed, parse_override, require_effect
 from moejax.runs.schema import CONFIG_VERSION, TASK_FILE, Experiment
 from moejax.runs.yaml_text import LARGEST_CONFIG, Lines, parse_yaml
-from moejax.text.corpus import read_corpus
 
 SAMPLES = ("sample:train", "sample:test")
 RUN_KEYS = ("output", "sweep")  # beside those of an experiment
@@ -40,7 +41,7 @@ class RunConfig:
     @cached_property
     def folder(self) -> Path:
         """Unless it is named, every config has its own."""
-        return Path(self.output or f"runs/{self.name}-{digest(self.described(defaults=False))[:8]}").expanduser()
+        return local_path(self.output or f"runs/{self.name}-{digest(self.described(defaults=False))[:8]}")
 
     def described(self, defaults: bool = True) -> list[Any]:
         return [_SCHEMA.dump_python(p.experiment, mode="json", exclude_defaults=not defaults) for p in self.points]
@@ -52,7 +53,7 @@ class RunConfig:
         return first | {"steps": steps, "sweep": self.sweep}
 
     def path(self, name: str) -> Path:
-        return self.home / Path(name).expanduser()
+        return self.home / local_path(name)
 
 
 def _unknown_keys(kind: Any, value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
@@ -108,7 +109,7 @@ def _sweep(origin: Path, given: Any) -> dict[str, list[Any]]:
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     """An override of a swept key takes it out of the sweep. `sweep.KEY=[...]` puts one in."""
-    table, lines = parse_yaml(str(path), read_corpus(path, LARGEST_CONFIG))
+    table, lines = parse_yaml(str(path), read_text(path, LARGEST_CONFIG))
     if not isinstance(table, dict):
         raise MoejaxError(f"{path} is not a config: it needs the keys model and steps")
     # First, or the new keys of a later version would be reported as typing mistakes.

@@ -1,9 +1,13 @@
 """A run's folder, which belongs to one config and one set of inputs. Only process 0 writes in it."""
 
+import glob
 import json
+import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,17 +15,20 @@ from typing import Any
 import jax
 
 from moejax import __version__
-from moejax.checkpoints.atomic import claim_folder, require_unused, write_json, write_text
-from moejax.checkpoints.locks import locked
+from moejax.checkpoints.atomic import require_unused, write_json, write_text
+from moejax.checkpoints.locks import locked, on_first_process
 from moejax.checkpoints.settings import read_json
-from moejax.errors import MoejaxError
-from moejax.parallel.job import from_first_process, wait_for_all
+from moejax.errors import CheckpointError, MoejaxError
+from moejax.parallel.job import from_first_process
+from moejax.runs import version_1
 from moejax.runs.config import RunConfig
+from moejax.runs.inputs import Input, inputs_of, places_in
 from moejax.runs.yaml_text import as_yaml
 
 _MANIFEST, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
-_FORMAT_VERSION = 1  # of the whole folder, with all that its steps write
+_FORMAT_VERSION = 2  # of the whole folder, with all that its steps write
 _ADVICE = "results are never overwritten, so name a new folder with output=FOLDER"
+Identify = Callable[[Input], dict[str, object]]
 
 
 def _environment() -> dict[str, Any]:
@@ -40,34 +47,91 @@ def _first_difference(old: Any, new: Any) -> list[str]:
     return [str(key), *_first_difference(old.get(key), new.get(key))]
 
 
-def require_own(config: RunConfig, inputs: dict[str, Any] | None = None) -> None:
-    """The folder is unused, or this config's."""
-    if not (path := config.folder / _MANIFEST).exists():
-        return require_unused(config.folder)
-    manifest = read_json(path)
-    manifest.require_version(_FORMAT_VERSION)
-    if (old := manifest.get("experiments", list)) != (new := config.described(defaults=False)):
+class _Manifest:
+    def __init__(self, folder: Path) -> None:
+        self.stored = read_json(folder / _MANIFEST)
+        self.stored.require_version(_FORMAT_VERSION)
+        self.version = self.stored.get("format_version", int)
+        self.experiments, self.inputs = self.stored.get("experiments", list), self.stored.get("inputs", dict)
+
+    def config_difference(self, experiments: list[Any]) -> str | None:
+        """But for where its files lie."""
+        try:
+            old = _without_paths(self.experiments)
+        except (KeyError, TypeError, AttributeError):
+            raise self.stored.error("experiments", "is damaged") from None
+        new = _without_paths(experiments)
+        if self.version == 1:
+            version_1.drop_old_defaults(new)
+        if old == new:
+            return None
         key = ".".join(_first_difference(old, new)[1:]) if len(old) == len(new) else ""  # without the point's number
-        raise MoejaxError(f"{config.folder} holds a run whose config differs in {key or 'its sweep'}; {_ADVICE}")
-    for name, identity in (inputs or {}).items():
-        if manifest.get("inputs", dict).get(name) != identity:
-            raise MoejaxError(f"{name} has changed since the run in {config.folder} began; {_ADVICE}")
+        return key or "its sweep"
+
+    def old_names(self, experiments: list[Any]) -> list[tuple[str, Input]]:
+        """For each input of a config that is this run's, the name that it had."""
+        pairs = zip(inputs_of(self.experiments), inputs_of(experiments), strict=True)
+        return list(dict.fromkeys((old.name, new) for old, new in pairs))
+
+    def is_unchanged(self, old_name: str, given: Input, identify: Identify) -> bool:
+        if self.version == 1:
+            return version_1.is_unchanged(self.inputs, old_name, given)
+        return bool(self.inputs.get(old_name) == identify(given))
+
+
+def _without_paths(experiments: list[Any]) -> list[Any]:
+    experiments = deepcopy(experiments)
+    for _, holder, key in (place for experiment in experiments for place in places_in(experiment)):
+        if os.path.isabs(holder[key]):
+            holder[key] = "a path"
+    return experiments
+
+
+def with_its_folder(config: RunConfig, identify: Identify) -> RunConfig:
+    """The default folder is named after the inputs' paths. If those have moved, this finds the folder that it had."""
+    if config.output or config.folder.exists():
+        return config
+    experiments = config.described(defaults=False)
+    for path in sorted(config.folder.parent.glob(f"{glob.escape(config.name)}-{'?' * 8}/{_MANIFEST}")):
+        with suppress(CheckpointError):  # another run's trouble is not this one's
+            manifest = _Manifest(path.parent)
+            if manifest.config_difference(experiments):
+                continue
+            moved = [(old, new) for old, new in manifest.old_names(experiments) if old != new.name]
+            if all(manifest.is_unchanged(old, new, identify) for old, new in moved):
+                return replace(config, output=str(path.parent))
+    return config
+
+
+def require_own(config: RunConfig, inputs: Collection[Input], identify: Identify) -> None:
+    """The folder is unused, or it holds this config, and these of its inputs as they are now."""
+    if not (config.folder / _MANIFEST).exists():
+        return require_unused(config.folder)
+    manifest, experiments = _Manifest(config.folder), config.described(defaults=False)
+    if key := manifest.config_difference(experiments):
+        raise MoejaxError(f"{config.folder} holds a run whose config differs in {key}; {_ADVICE}")
+    for old_name, given in manifest.old_names(experiments):
+        if given in inputs and not manifest.is_unchanged(old_name, given, identify):
+            what = "has changed since" if old_name == given.name else f"is not what {old_name} was when"
+            raise MoejaxError(f"{given.name} {what} the run in {config.folder} began; {_ADVICE}")
 
 
 @contextmanager
-def claimed(config: RunConfig, inputs: dict[str, Any]) -> Iterator[None]:
-    if jax.process_index():
-        wait_for_all()
-        yield
-        return
-    require_own(config, inputs)
+def _holding(config: RunConfig, identities: dict[Input, Any]) -> Iterator[None]:
+    require_own(config, (), identities.__getitem__)  # before a lock is put into a folder that is not ours
     with locked(folder := config.folder):
-        require_own(config, inputs)
-        facts = {"experiments": config.described(defaults=False), "inputs": inputs, "environment": _environment()}
-        claim_folder(folder / _MANIFEST, _FORMAT_VERSION, facts)
+        require_own(config, identities, identities.__getitem__)
+        facts = {"format_version": _FORMAT_VERSION, "experiments": config.described(defaults=False)}
+        facts["inputs"] = {given.name: identity for given, identity in identities.items()}
+        before = read_json(folder / _MANIFEST, optional=True).values
+        write_json(folder / _MANIFEST, facts | {"environment": before.get("environment") or _environment()})
         write_text(folder / "config.yaml", as_yaml(config.resolved()))
-        wait_for_all()
         yield
+
+
+def claimed(config: RunConfig, identities: dict[Input, Any]) -> AbstractContextManager[None]:
+    """Records the inputs under their present paths."""
+    return on_first_process(_holding(config, identities))
 
 
 def read_result(step: Path) -> dict[str, Any] | None:

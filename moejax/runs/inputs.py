@@ -1,20 +1,61 @@
-"""What a run reads, and how to tell that it is still the same."""
+"""What a run reads, and how to tell that it is still the same, wherever it lies."""
 
-import hashlib
-from collections.abc import Iterable
+import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import yaml
 
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.opening import open_file
 from moejax.checkpoints.peft.reader import is_peft, peft_files
 from moejax.checkpoints.saved.reader import ADAPTER, MANIFEST
+from moejax.data.files import read_text
+from moejax.digests import digest
+from moejax.file_digests import files_identity
+from moejax.parallel.job import read_on_first_process
 from moejax.runs.config import SAMPLES
-from moejax.runs.schema import Experiment
+from moejax.runs.schema import TASK_FILE
+from moejax.runs.yaml_text import LARGEST_CONFIG
 
-_PIECES, _PIECE_BYTES = 64, 1 << 16
-_LEAST_STRIDE = 64 * _PIECE_BYTES  # or a model in many small files would be read whole
-_BESIDE_THE_WEIGHTS = (MANIFEST, ADAPTER, "config.json")
+_BESIDE_THE_WEIGHTS = (
+    MANIFEST, ADAPTER, "*config*.json", "tokenizer*", "*tokens*.json", "chat_template*", "vocab.json", "merges.txt",
+)  # fmt: skip
+
+
+class Input(NamedTuple):
+    kind: str  # "checkpoint", "adapter", "task" or "data"
+    name: str  # an absolute path, or one that needs none, such as a hub id
+
+
+class Place(NamedTuple):
+    """Where an experiment, as plain data, names an input."""
+
+    kind: str
+    holder: Any
+    key: str | int
+
+
+def places_in(experiment: dict[str, Any]) -> Iterator[Place]:
+    """In an order that does not depend on how the config was written."""
+    model, data = experiment["model"], experiment.get("data", {})
+    for key, kind in {"source": "checkpoint", "tokenizer": "checkpoint", "adapter": "adapter"}.items():
+        if model.get(key) not in (None, "bytes"):
+            yield Place(kind, model, key)
+    yield from (Place("data", data, name) for name in sorted(data))
+    for step in experiment["steps"]:
+        if (step.get("quantize") or {}).get("types"):
+            yield Place("data", step["quantize"], "types")
+        tasks = (step.get("lm_eval") or {}).get("tasks", [])
+        yield from (Place("task", tasks, index) for index, name in enumerate(tasks) if name.endswith(TASK_FILE))
+
+
+def inputs_of(experiments: list[Any]) -> list[Input]:
+    """One for each place that names any."""
+    return [Input(kind, holder[key]) for experiment in experiments for kind, holder, key in places_in(experiment)]
 
 
 def data_named(name: str) -> str | Path:
@@ -26,43 +67,45 @@ def data_named(name: str) -> str | Path:
     return "\n\n".join(paragraphs[:cut] if name == "sample:train" else paragraphs[cut:])
 
 
-def data_identity(name: str) -> dict[str, object]:
-    if isinstance(data := data_named(name), str):
-        return {"bytes": len(data.encode()), "sha256": hashlib.sha256(data.encode()).hexdigest()}
-    with open_file(data) as file:
-        return {"bytes": data.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}  # type: ignore[call-overload]
+def adapter_files(path: Path) -> list[Path]:
+    return list(peft_files(path)) if is_peft(path) else [path]
 
 
-def _weights_identity(source: str) -> dict[str, object]:
-    """From evenly spaced pieces of each file, since hashing 142 GB would take longer than loading it."""
+def checkpoint_files(source: str, beside: tuple[str, ...] = _BESIDE_THE_WEIGHTS) -> list[Path]:
     checkpoint = open_checkpoint(source)
-    found = checkpoint.files | {checkpoint.path / name for name in _BESIDE_THE_WEIGHTS}
-    paths = sorted(path for each in found for path in [each, *each.rglob("*")] if path.is_file())
-    summary = hashlib.sha256()
+    found = checkpoint.files | {path.absolute() for pattern in beside for path in checkpoint.path.glob(pattern)}
+    return sorted({path for each in found for path in [each, *each.rglob("*")] if path.is_file()})
+
+
+def _task_files(task: Path) -> list[Path]:
+    """With those that it names: its data, its functions, and the tasks that it includes, with theirs."""
+    found = [task]
+    for path in found:  # which grows
+        if path.suffix not in TASK_FILE:
+            continue
+        try:
+            events = list(yaml.parse(read_text(path, LARGEST_CONFIG)))
+        except yaml.YAMLError:
+            continue  # lm-eval will say what is wrong
+        for event in (event for event in events if isinstance(event, yaml.ScalarEvent)):
+            name = f"{event.value.rpartition('.')[0]}.py" if event.tag == "!function" else event.value
+            named = (Path(os.path.abspath(each)) for each in (path.parent / name, name) if os.path.isfile(each))
+            found += [each for each in dict.fromkeys(named) if each not in found]
+    return found
+
+
+def identity_of(given: Input) -> dict[str, object]:
+    """In a job, every process calls this, and only the first reads the files."""
+    if given.name in SAMPLES:
+        text = str(data_named(given.name))
+        return {"bytes": len(text.encode()), "digest": digest(text)}
+    if given.kind == "checkpoint":
+        paths = checkpoint_files(given.name)
+    elif given.kind == "adapter":
+        paths = adapter_files(Path(given.name))
+    else:
+        paths = _task_files(Path(given.name)) if given.kind == "task" else [Path(given.name)]
     for path in paths:
-        size = path.stat().st_size
-        with open_file(path) as file:
-            for start in range(0, size, max(_LEAST_STRIDE, size // _PIECES)):
-                file.seek(start)
-                summary.update(file.read(_PIECE_BYTES))
-    return {"bytes": sum(path.stat().st_size for path in paths), "sha256_of_pieces": summary.hexdigest()}
-
-
-def _adapter_files(name: str | None) -> list[str]:
-    if name is None:
-        return []
-    return list(map(str, peft_files(Path(name)))) if is_peft(Path(name)) else [name]
-
-
-def data_files(experiments: Iterable[Experiment]) -> list[str]:
-    names: list[str | None] = []
-    for each in experiments:
-        own = (name for step in each.steps for name in step.files)
-        names += [*each.data.values(), *_adapter_files(each.model.adapter), *own]
-    return list(dict.fromkeys(filter(None, names)))
-
-
-def identities(experiments: list[Experiment]) -> dict[str, dict[str, object]]:
-    sources = dict.fromkeys(filter(None, (each.model.source for each in experiments)))
-    found = {name: data_identity(name) for name in data_files(experiments)}
-    return found | {source: _weights_identity(source) for source in sources}
+        with open_file(path):  # on every process, so that all of them say what is missing
+            pass
+    return dict(json.loads(read_on_first_process(lambda: json.dumps(files_identity(paths)).encode())))

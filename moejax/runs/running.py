@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from moejax.api.loading import init, load
 from moejax.checkpoints.atomic import write_text
 from moejax.digests import digest
 from moejax.parallel.job import default_mesh
+from moejax.paths import local_path
 from moejax.runs import folder
 from moejax.runs.config import RunConfig, read_config
-from moejax.runs.inputs import data_files, data_identity, identities
+from moejax.runs.inputs import identity_of, inputs_of
 from moejax.runs.results import RunResults, save_plot
 from moejax.runs.schema import Experiment
 from moejax.runs.steps import LEAVE_NO_MARK, STEPS, Task, Workbench
@@ -54,7 +55,7 @@ class _Models:
                 self.lm = init(model.init, model.seed, tokenizer=model.tokenizer, **site)
             else:
                 options: Any = {"quantize": model.quantize, "adapter": model.adapter, "context": model.context}
-                self.lm = load(str(model.source), **options, **site)
+                self.lm = load(str(model.source), allow_mismatch=model.allow_mismatch, **options, **site)
         return Workbench(experiment, site, self.lm, self.lm)
 
 
@@ -85,18 +86,25 @@ def _results(config: RunConfig, names: list[list[str]], results: dict[str, Any])
     return RunResults(config.folder, list(config.sweep), rows)
 
 
-def dry_run(config: RunConfig) -> list[dict[str, bool]]:
-    """Checks all that can be checked without a model. For each point, whether each of its steps is done."""
-    folder.require_own(config, {name: data_identity(name) for name in data_files(p.experiment for p in config.points)})
-    return [{name: bool(folder.read_result(config.folder / name)) for name in row} for row in step_names(config)]
+def dry_run(config: RunConfig) -> tuple[Path, list[dict[str, bool]]]:
+    """Checks all that can be checked without a model. Gives the folder, and for each point which steps are done."""
+    identify = cache(identity_of)
+    config = folder.with_its_folder(config, identify)
+    inputs = [given for given in inputs_of(config.described()) if given.kind != "checkpoint"]
+    folder.require_own(config, {given: identify(given) for given in inputs}, identify)
+    done = [{name: bool(folder.read_result(config.folder / name)) for name in row} for row in step_names(config)]
+    return config.folder, done
 
 
 def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunResults:
     """Carries out a YAML config, or what is left of it. An override is such as "model.quantize=Q8_0"."""
-    plan = read_config(Path(config).expanduser(), [overrides] if isinstance(overrides, str) else overrides)
-    folder.require_own(plan)  # before any weights are fetched
+    plan = read_config(local_path(config), [overrides] if isinstance(overrides, str) else overrides)
+    identify = cache(identity_of)
+    plan = folder.with_its_folder(plan, identify)
+    folder.require_own(plan, (), identify)  # before any weights are fetched
     home, names, models = plan.folder, step_names(plan), _Models()
-    with folder.claimed(plan, identities([point.experiment for point in plan.points])):
+    inputs = sorted(inputs_of(plan.described()), key=lambda given: given.kind == "checkpoint")  # likewise
+    with folder.claimed(plan, {given: identify(given) for given in inputs}):
         results = {name: folder.read_result(home / name) for row in names for name in row}
         folder.write_metrics(home, results)
         for point, own in zip(plan.points, names, strict=True):

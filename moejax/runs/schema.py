@@ -25,6 +25,7 @@ class Model:
     source: str | None = None
     quantize: str | None = None
     adapter: str | None = None
+    allow_mismatch: bool = False  # of the adapter and the source
     context: Count | None = None
     init: ModelConfig | None = None  # random weights, in place of a source
     tokenizer: str = "bytes"  # for `init`
@@ -116,9 +117,11 @@ class Evaluate(OnText):
 class Generate:
     prompt: str
     raw: bool = False
-    max_tokens: Count = 128
-    temperature: float = 0.0
+    max_tokens: Count | None = None
+    temperature: float | None = None
     seed: int = 0
+    enable_thinking: bool | None = None
+    template: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +130,8 @@ class LmEval:
     limit: Count | None = None  # examples of each task
     num_fewshot: Annotated[int, Field(ge=0)] | None = None
     chat: bool = False
-    enable_thinking: bool = True
+    enable_thinking: bool | None = None
+    template: dict[str, Any] | None = None
     batch_size: Count = 16
 
 

@@ -109,7 +109,8 @@ def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
     if not task.done:
         plain = replace(before, model=before.model.with_routing(Routing()))
         texts = [bench.text(name) for name in step.texts]
-        guide: Any = {"calibration": texts} if texts else {"imatrix": bench.imatrix}
+        # The config says which imatrix is meant, even if a step since has trained the weights.
+        guide: Any = {"calibration": texts} if texts else {"imatrix": bench.imatrix, "allow_mismatch": True}
         report = quantize(plain, path, **asdict(step) | guide)
         write_plan(task.folder / "types.json", report.types)
         measures = {"bytes": report.bytes, "bits_per_weight": 8 * report.bytes / sum(t.weights for t in report.tensors)}
@@ -145,8 +146,8 @@ def _evaluate(bench: Workbench, step: schema.Evaluate, task: Task) -> Measures:
 
 def _generate(bench: Workbench, step: schema.Generate, task: Task) -> Measures:
     prompt = step.prompt if step.raw else [{"role": "user", "content": step.prompt}]
-    reply = bench.lm.generate(prompt, max_tokens=step.max_tokens, temperature=step.temperature, seed=step.seed)
-    return {"text": reply.text}
+    settings = {name: value for name, value in asdict(step).items() if name not in ("prompt", "raw")}
+    return {"text": bench.lm.generate(prompt, **settings).text}
 
 
 def _lm_eval(bench: Workbench, step: schema.LmEval, task: Task) -> Measures:

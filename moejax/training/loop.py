@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +12,19 @@ import optax
 from tqdm.auto import tqdm
 
 from moejax.checkpoints.live import with_adapter
-from moejax.digests import unusual_fields
 from moejax.errors import MoejaxError
 from moejax.model import Decoder
-from moejax.model.fingerprint import fingerprint
 from moejax.training.adapters import new_adapter
 from moejax.training.data import UNSCORED, Dataset
 from moejax.training.gradients import gradients
 from moejax.training.history import History
+from moejax.training.identity import Work
 from moejax.training.optimizing import Optimizer
-from moejax.training.parameters import trainable, with_parameters
-from moejax.training.resuming import Checkpoints
+from moejax.training.parameters import own_shapes, trainable, with_parameters
+from moejax.training.resuming import opened_checkpoints
 from moejax.training.settings import Training
 
 _MOST_TOKENS_IN_A_STEP = 1 << 27
-
-
-def _identity(model: Decoder, data: Dataset, settings: Training, teacher: Decoder | None) -> dict[str, Any]:
-    """What must stay the same on resuming. Under a constant schedule, a finished run can be extended."""
-    free = {"checkpoint_every"} | ({"steps"} if settings.schedule == "constant" else set())
-    fixed = {name: value for name, value in unusual_fields(settings).items() if name not in free}
-    fixed |= {"teacher": fingerprint(teacher, any_layout=True)} if teacher else {}
-    return {"model": fingerprint(model, any_layout=True), "data": data.digest} | fixed
 
 
 def train(
@@ -40,24 +32,31 @@ def train(
     data: Dataset,
     settings: Training,
     optimizer: optax.GradientTransformation | None,
-    folder: Path | None,
     report: Callable[[dict[str, float]], object] | None,
     teacher: Decoder | None = None,
+    folder: Path | None = None,
+    allow_mismatch: bool = False,
 ) -> tuple[Decoder, History]:
     partition, shape = model.setup.partition, (settings.accumulation, settings.batch_size or 1)
-    if math.prod(shape) * data.length > _MOST_TOKENS_IN_A_STEP:
+    if math.prod(shape) * data.longest > _MOST_TOKENS_IN_A_STEP:
         raise MoejaxError(f"a step is limited to {_MOST_TOKENS_IN_A_STEP:,} tokens; lower batch_size or accumulation")
     original, model = model, with_adapter(model, new_adapter(model, settings))
     parameters, optimizing = trainable(model, settings), Optimizer(partition, settings, optimizer)
-    checkpoints = Checkpoints(folder, model, _identity(original, data, settings, teacher)) if folder else None
     size = sum(4 * math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(parameters))
     copies = 4  # the parameters, their gradients and AdamW's two moments
     partition.require_memory(copies * size, "the state of training", "use LoRA, a lower rank or fewer targets")
     state, rows = optimizing.first_state(parameters), list[Any]()
-    if checkpoints:
-        state, rows = checkpoints.restore(state, settings.steps)
-    placed, teacher = model.placed(), teacher and teacher.placed()
-    with tqdm(desc="Training", total=settings.steps, initial=len(rows), unit="step", leave=False, disable=None) as bar:
+    placed, checkpoints = model.placed(), None
+    with ExitStack() as stack:
+        if folder:
+            work = Work(original, teacher, data, settings, optimizer, own_shapes(model, parameters))
+            checkpoints = stack.enter_context(opened_checkpoints(folder, model, work, allow_mismatch))
+            state, rows = checkpoints.restore(state, settings.steps)
+        teacher = teacher and teacher.placed()
+        progress = tqdm(
+            desc="Training", total=settings.steps, initial=len(rows), unit="step", leave=False, disable=None
+        )
+        bar = stack.enter_context(progress)
         for number in range(len(rows) + 1, settings.steps + 1):
             start = time.perf_counter()
             batches = data.batch(number - 1, shape, settings.seed if settings.shuffle else None)

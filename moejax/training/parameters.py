@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -64,6 +65,18 @@ def trainable(model: Decoder, settings: Training) -> Parameters:
         else:
             own[role] = weight
     return dict(parameters)
+
+
+def own_shapes(model: Decoder, parameters: Parameters) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
+    """As on one device: without the spare places for experts that a mesh may have."""
+
+    def shape(name: str, array: Array) -> tuple[int, ...]:
+        return (model.config._experts_in(int(name)), *array.shape[1:]) if array.ndim == 3 else array.shape
+
+    return {
+        name: {key: jax.ShapeDtypeStruct(shape(name, array), jnp.float32) for key, array in own.items()}
+        for name, own in parameters.items()
+    }
 
 
 def _filled(role: str, weight: AnyWeight, own: Own) -> AnyWeight:

@@ -2,10 +2,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import tokenizers
 
 import moejax
+from moejax.checkpoints.vocabulary import byte_tokenizer
 from tests.support.models import LOPSIDED, tensor_values
 from tests.support.numpy_model import forward, softmax
+from tests.support.tiny import TINY
 
 
 @pytest.mark.slow
@@ -108,3 +111,34 @@ def test_an_expert_whose_row_of_the_router_was_trained_is_still_the_same_expert(
     lm = moejax.load(small_file, backend="reference")
     trained = lm.replace({name: router.at[0].multiply(1.3) for name, router in lm.tensors("ffn_gate_inp").items()})
     assert moejax.compare(trained, lm, IDS, replay=True).routing_changes == 0
+
+
+def test_a_cache_tells_references_by_their_values_and_their_edits(tmp_path):
+    lm, options = moejax.init(TINY), {"context": 32, "cache": tmp_path}
+    down = lm.tensors("down_exps")
+
+    def reference(sign, strength):
+        changed = lm.replace({name: sign * values for name, values in down.items()})
+        return changed.edit("mlp_out", lambda x, at: strength * x)
+
+    assert moejax.compare(reference(1, 2.0), reference(1, 2.0), range(32), **options).kl < 1e-6
+    for other, what in [(reference(-1, 2.0), "weights"), (reference(1, 3.0), "edits")]:
+        with pytest.raises(moejax.MoejaxError, match=f"differs in its {what};"):
+            moejax.compare(lm, other, range(32), **options)
+
+
+def test_two_prunings_are_not_matched_by_position_with_a_cache_alone_or_trained_routers(tmp_path):
+    lm, ids, options = moejax.init(TINY), range(64), {"cache": tmp_path}
+    first, last = lm.prune([(0, 0)]), lm.prune([(0, 7)])
+    want = moejax.compare(lm.route(mask=[(0, 0)]), lm.route(mask=[(0, 7)]), ids).routing_changes
+    moejax.compare(last, last, ids, **options)
+    assert moejax.compare(first, None, ids, **options).routing_changes == want
+    trained = first.replace({name: 1.3 * rows for name, rows in first.tensors("gate_inp").items()})
+    assert moejax.compare(trained, last, ids).routing_changes is None
+
+
+def test_a_reference_with_another_tokenizer_is_refused():
+    other = byte_tokenizer()
+    other._bpe.normalizer = tokenizers.normalizers.Lowercase()
+    with pytest.raises(moejax.MoejaxError, match="different tokenizers"):
+        moejax.compare(*(moejax.init(TINY, tokenizer=each) for each in ("bytes", other)), "Some text")

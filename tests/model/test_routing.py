@@ -42,7 +42,7 @@ def test_each_change_follows_its_definition(exact_lm, names):
     changes, view = {name: EVERYTHING[name] for name in names}, exact_lm
     for name, value in changes.items():
         view = view.route(**{name: value})
-    assert view.model.layers is exact_lm.model.layers
+    assert all(a is b for a, b in zip(*(jax.tree.leaves(lm.model.layers) for lm in (view, exact_lm)), strict=True))
     assert nmse(view.logits(IDS), by_the_book(**changes)) < 1e-9
     assert nmse(exact_lm.logits(IDS), by_the_book(**changes)) > 1e-4
 

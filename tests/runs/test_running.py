@@ -1,14 +1,19 @@
 import csv
 import json
+import os
 import shutil
 
 import pytest
 
 import moejax
+from moejax import file_digests
 from moejax.cli import main
+from moejax.runs.inputs import Input, identity_of
 from moejax.runs.results import RunResults
 from tests.support import jobs
 from tests.support.models import LOPSIDED, write_gguf
+from tests.support.tasks import write_tasks
+from tests.support.tiny import TINY
 
 pytestmark = pytest.mark.slow
 CONFIG = """\
@@ -100,6 +105,59 @@ def test_a_saved_source_with_another_adapter_is_another_input(small, tmp_path):
     small.lora(seed=1).save(tmp_path / "saved")
     with pytest.raises(moejax.MoejaxError, match="saved has changed"):
         moejax.run(config)
+
+
+SCORING = "model: {source: m.gguf}\ndata: {t: t.txt}\nsteps:\n  - evaluate: {data: t, context: 32}\n"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (home := tmp_path / "project").mkdir()
+    moejax.init(TINY, tokenizer="bytes").save(home / "m.gguf")
+    (home / "t.txt").write_text(TEXT)
+    (home / "r.yaml").write_text(SCORING)
+    monkeypatch.chdir(home)
+    return home
+
+
+def test_any_changed_byte_of_the_weights_is_noticed_whatever_the_files_times(project, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project / "cache"))
+    monkeypatch.setattr(file_digests, "_LEAST_REMEMBERED", 0)
+    moejax.run("r.yaml")
+    assert len(list(project.glob("cache/moejax/digests/*"))) == 2
+    before, data = (path := project / "m.gguf").stat(), bytearray(path.read_bytes())
+    data[-50] ^= 1
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(moejax.MoejaxError, match=r"m\.gguf has changed"):
+        moejax.run("r.yaml")
+
+
+def test_a_run_goes_on_after_its_project_has_moved(project, tmp_path, monkeypatch, capsys):
+    first, _ = moejax.run("r.yaml"), moejax.run("r.yaml", ["output=out"])
+    monkeypatch.chdir(moved := project.rename(tmp_path / "moved"))
+    capsys.readouterr()
+    again = moejax.run("r.yaml")
+    assert (again.folder, again.rows) == (first.folder, first.rows)
+    assert moejax.run("r.yaml", ["output=out"]).rows == first.rows
+    assert "evaluate" not in capsys.readouterr().err
+    moejax.init(TINY, seed=1, tokenizer="bytes").save(moved / "other.gguf")
+    assert moejax.run("r.yaml", ["model.source=other.gguf"]).folder != first.folder
+    with pytest.raises(moejax.MoejaxError, match=r"other\.gguf is not what .*m\.gguf was"):
+        moejax.run("r.yaml", ["model.source=other.gguf", "output=out"])
+
+
+def test_the_files_that_a_task_names_are_inputs_too(tmp_path):
+    task = Input("task", write_tasks(tmp_path)[0])
+    before = identity_of(task)
+    (tmp_path / "documents.jsonl").write_text("{}")
+    assert identity_of(task) != before
+
+
+@pytest.mark.parametrize("override", ["output=gs://bucket/run", "data.t=s3://bucket/t.txt"])
+def test_an_address_is_refused(project, override):
+    with pytest.raises(moejax.MoejaxError, match=":// address"):
+        moejax.run("r.yaml", [override])
 
 
 def test_text_in_the_table_stays_text(tmp_path):

@@ -113,8 +113,57 @@ def test_a_reference_cache(home):
     assert {name: getattr(found, name) for name in want} == pytest.approx(want, rel=1e-2)
 
 
-IN_JSON = b'"format_version": 1', b'"format_version": 2'
-IN_GGUF = [b"moejax.format_version" + struct.pack("<II", 4, version) for version in (1, 2)]  # type 4 is uint32
+def test_a_run_that_has_moved_goes_on_and_is_held_to_every_byte_from_then_on(home):
+    moved = home.rename(home.with_name("moved"))
+    assert continue_run(moved).rows == [EXPECTED["run_folder"]["row"]]
+    assert json.loads((moved / "run/run.json").read_text())["format_version"] == 2
+    assert continue_run(moved).rows == [EXPECTED["run_folder"]["row"]]
+
+
+def test_a_reference_cache_takes_its_own_reference_and_none_that_only_shares_its_fingerprint(home):
+    lm, options = load(home / "saved"), {"context": 16, "cache": home / "reference_cache"}
+    assert moejax.compare(lm, lm, TEXT, **options).kl < 1e-6
+    twin = lm.replace({name: -values for name, values in lm.tensors("output_norm").items()})
+    with pytest.raises(moejax.MoejaxError, match="differs in its predictions"):
+        moejax.compare(lm, twin, TEXT, **options)
+
+
+@pytest.fixture
+def second(home):
+    """The samples of version 2 lie beside those of version 1, which they were made from."""
+    return shutil.copytree(V1.with_name("v2"), home.with_name("v2"))
+
+
+def test_a_fine_tuning_of_version_2_resumes_on_another_backend(home, second):
+    """Its weights were hashed in the CPU's layout."""
+    taken, folder = [], second / "run/0-finetune/checkpoints"
+    moejax.finetune(load(home / "saved"), TEXT, steps=3, checkpoint_dir=folder, callback=taken.append, **TRAINING)
+    assert [row["step"] for row in taken] == [3]
+
+
+def test_a_run_of_version_2_gives_its_results(second, capsys):
+    stored = json.loads((second / "run/1-evaluate/result.json").read_text())["measures"]["perplexity"]
+    assert continue_run(second).rows[0]["evaluate.perplexity"] == stored
+    assert not capsys.readouterr().err
+
+
+def test_a_reference_cache_of_version_2(home, second):
+    view, want = (lm := load(home / "saved")).route(mask=[(0, 1)]), EXPECTED["reference_cache"]
+    for reference in (None, lm):
+        found = moejax.compare(view, reference, TEXT, context=16, cache=second / "reference_cache")
+        assert {name: getattr(found, name) for name in want} == pytest.approx(want, rel=1e-2)
+
+
+def test_the_record_of_a_base(home, second):
+    lm = load(home / "own_blocks")
+    assert "with an adapter" in repr(moejax.load(home / "own_blocks", adapter=second / "adapter.gguf"))
+    lm.replace({name: -values for name, values in lm.tensors("attn_q.w").items()}).save(home / "other")
+    with pytest.raises(moejax.CheckpointError, match="made for another model"):
+        moejax.load(home / "other", adapter=second / "adapter.gguf")
+
+
+IN_JSON = b'"format_version": 1', b'"format_version": 9'
+IN_GGUF = [b"moejax.format_version" + struct.pack("<II", 4, version) for version in (1, 9)]  # type 4 is uint32
 
 
 @pytest.mark.parametrize(
@@ -127,11 +176,11 @@ IN_GGUF = [b"moejax.format_version" + struct.pack("<II", 4, version) for version
         ("types.json", IN_JSON, lambda home: follow_plan(home, json.loads((home / "types.json").read_text()))),
         ("run/0-finetune/checkpoints/training.json", IN_JSON, resume_training),
         ("run/run.json", IN_JSON, continue_run),
-        ("run.yaml", (b"data: {", b"version: 2\nnew_key: 1\ndata: {"), continue_run),
+        ("run.yaml", (b"data: {", b"version: 9\nnew_key: 1\ndata: {"), continue_run),
         ("reference_cache/reference.json", IN_JSON, compare_with_cache),
     ],
 )
 def test_a_newer_version_is_refused(home, name, change, use):
     (home / name).write_bytes((home / name).read_bytes().replace(*change, 1))
-    with pytest.raises(moejax.MoejaxError, match="version is 2, and this moejax reads up to 1; upgrade it"):
+    with pytest.raises(moejax.MoejaxError, match=r"version is 9, and this moejax reads up to \d; upgrade it"):
         use(home)
