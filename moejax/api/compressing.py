@@ -1,15 +1,16 @@
 """Making a GGUF file, and the importance that guides it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moejax.api.analysing import Text, chunks_of
+from moejax.api.analysing import chunks_of
 from moejax.api.calibrating import CALIBRATION_TOKENS, as_texts, quantize_calibrated, walk_of
 from moejax.api.language_model import LanguageModel, require_model
-from moejax.checkpoints import open_checkpoint
+from moejax.checkpoints import Checkpoint, open_checkpoint
 from moejax.checkpoints.imatrix_file import Imatrix
+from moejax.checkpoints.sketch import sketch_of_checkpoint, sketch_of_model
 from moejax.compress.budget import candidates
 from moejax.compress.imatrix import measure_importance
 from moejax.compress.recipe import REQUANTIZING, Recipe, file_type, make_recipe, require_one_request
@@ -17,21 +18,40 @@ from moejax.compress.report import QuantizeReport
 from moejax.compress.sizes import parse_size
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.compress.type_plan import read_plan
+from moejax.data.chunks import records_to_measure
+from moejax.data.records import Data
 from moejax.errors import MoejaxError, require_integer
 from moejax.paths import local_path
 
 
-def imatrix(lm: LanguageModel, text: Text, *, context: int | None = None, chunks: int | None = None) -> Imatrix:
+def imatrix(lm: LanguageModel, text: Data, *, context: int | None = None, chunks: int | None = None) -> Imatrix:
     """Measures how much each weight matters on a text, in separate chunks as llama-imatrix does.
 
     Args:
-        text: a str is the text itself, a Path a UTF-8 file, and ints are token ids.
+        text: data as `finetune` takes it. Records are joined, with an end token between them.
         context: tokens in a chunk; 512, or the whole text if that is shorter.
         chunks: use only the first so many.
     """
     require_model("imatrix", lm)
     dataset = Path(text).name if isinstance(text, os.PathLike) else "text"
-    return measure_importance(lm._runner(), chunks_of(lm, text, context, chunks), dataset)
+    return measure_importance(lm._runner(), chunks_of(lm, records_to_measure(text), context, chunks), dataset)
+
+
+def _require_measured_on(source: object, checkpoint: Checkpoint, imatrix: Imatrix) -> None:
+    """On this model with its adapter, if it has one, or without."""
+    if not imatrix._base:
+        return
+    for adapter in [{}, checkpoint.adapter] if checkpoint.adapter else [{}]:
+        if isinstance(source, LanguageModel):
+            own = sketch_of_model(source.model, adapter)
+        else:
+            own = sketch_of_checkpoint(checkpoint, adapter)
+        if not (label := imatrix._base.difference(own)):
+            return
+    raise MoejaxError(
+        f"the imatrix is for another model, or another pruning of this one: {label} differs. If that is meant, pass "
+        "allow_mismatch=True or --allow-mismatch"
+    )
 
 
 def quantize(
@@ -41,11 +61,12 @@ def quantize(
     *,
     size: int | str | None = None,
     types: Mapping[str, str] | str | os.PathLike[str] | None = None,
-    calibration: Text | Sequence[Text] | None = None,
+    calibration: Data | None = None,
     calibration_tokens: int = CALIBRATION_TOKENS,
     imatrix: Imatrix | str | os.PathLike[str] | None = None,
     tensor_types: Mapping[str, str] | None = None,
     allow_requantize: bool = False,
+    allow_mismatch: bool = False,
     split: int | str | None = None,
     threads: int | None = None,
     dry_run: bool = False,
@@ -64,6 +85,7 @@ def quantize(
         imatrix: from `moejax.imatrix`, or a file in either of llama.cpp's forms.
         tensor_types: overrides, from a regular expression for GGUF's names to a type. The first that matches wins.
         allow_requantize: convert weights that are quantized already, which adds a second error to the first.
+        allow_mismatch: use an imatrix that was measured on another model.
         split: the most bytes of tensors in one part, or such as "40GB". Unless given, there is one file.
         threads: two for each core unless given. The file does not depend on it.
         dry_run: only report the types and sizes.
@@ -88,6 +110,8 @@ def quantize(
     )
     labels = {}
     if imatrix:
+        if not allow_mismatch:
+            _require_measured_on(source, checkpoint, imatrix)
         labels = {
             "quantize.imatrix.entries_count": len(imatrix.entries),
             "quantize.imatrix.chunks_count": imatrix.chunks,

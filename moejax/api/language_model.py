@@ -18,10 +18,11 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Float32, Int
 
 from moejax.analysis.stats import lowest_in_each_layer
-from moejax.api import saving
+from moejax.api import adapters, saving
 from moejax.api.assembly import Site
 from moejax.api.prompts import CHAT_SETTINGS, Prompt, Reader, is_chat, make_request
 from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.draft.head import DraftHead
 from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.live import live_adapter, live_tensors, with_adapter
 from moejax.checkpoints.named import decoded_tensors, named_tensors
@@ -78,7 +79,7 @@ class LanguageModel:
     _load_tokenizer: Callable[[], Tokenizer] | None = None
     _end_ids: Set[int] = frozenset()
     _sampling: Mapping[str, float] = field(default_factory=dict)
-    _draft: Any = None
+    _draft: DraftHead | None = None
     _metadata: Mapping[str, Any] = field(default_factory=dict)
     _files: frozenset[Path] = frozenset()
     _prunings: tuple[list[np.ndarray], ...] = ()  # for each model that this was pruned from, which experts are left
@@ -250,7 +251,7 @@ class LanguageModel:
 
     def save_adapter(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """As llama.cpp's GGUF LoRA, or with `format="peft"` as a new folder. In a job, every process calls this."""
-        saving.save_adapter(self._checkpoint(), local_path(path), format)
+        adapters.save_adapter(self.model, self._checkpoint(), local_path(path), format)
 
     def prepare(
         self,
@@ -338,6 +339,8 @@ class LanguageModel:
         *,
         dtype: DTypeLike | None = None,
         allow_requantize: bool = False,
+        encoders: bool = True,
+        draft: bool = True,
     ) -> None:
         """To a .gguf file or a new folder. In a job, every process calls this.
 
@@ -346,8 +349,19 @@ class LanguageModel:
                 The first two keep the weights' types, and only Orbax keeps an adapter apart from them.
             dtype: of safetensors, which are decoded; bfloat16 unless given.
             allow_requantize: lets GGUF round an adapter into packed weights, and make Q8_0 of types that it lacks.
+            encoders: false leaves out the vision and audio encoders.
+            draft: false leaves out the draft head.
         """
-        saving.save(self.model, self._checkpoint(), local_path(path), format, dtype, allow_requantize)
+        saving.save(
+            self.model,
+            self._checkpoint(),
+            local_path(path),
+            format,
+            dtype,
+            allow_requantize,
+            encoders=encoders,
+            draft=draft,
+        )
 
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """A str is raw text, ints are token ids, and dicts are chat messages; or it is what `prepare` made.

@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Int
 
+from moejax.api.adapters import with_adapter_from
 from moejax.api.assembly import Site
 from moejax.api.language_model import LanguageModel
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.gguf.adapter import read_adapter
 from moejax.checkpoints.live import with_adapter
 from moejax.checkpoints.mmproj.search import given_mmproj
-from moejax.checkpoints.peft.reader import is_peft, read_peft
 from moejax.checkpoints.sources import approve_any
 from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.compress.on_load import outline_after_packing, read_weight
@@ -37,6 +37,7 @@ def load(
     mesh: Mapping[str, int] | None = None,
     placement: Int[ArrayLike, "*layers experts"] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    allow_mismatch: bool = False,
     mmproj: str | os.PathLike[str] | None = None,
     context: int | None = None,
     experts_per_token: int | None = None,
@@ -53,10 +54,10 @@ def load(
         mesh: the sizes of its axes, such as {"data": 1, "expert": 4}. Unless given, the model is on one device.
         placement: each expert's device on the `expert` axis, as from `balance_experts`; for all sparse layers or each.
         adapter: a LoRA, as llama.cpp's GGUF file or as PEFT's folder.
+        allow_mismatch: use an adapter that was made for another model.
         mmproj: llama.cpp's file of encoders, in place of those that are in the checkpoint or beside it.
         experts_per_token: as `route` sets it, but checked before the weights are read.
-        context: the cache's size, and the limit on prompt plus reply. Unless given, each
-            call sizes its own cache, and the limit is the model's.
+        context: the limit on prompt plus reply. Unless given, it is the model's.
         fused: run each feed-forward layer as one operation, where it is no wider than `fused_max_width`.
     """
     site = Site.choose(backend, mesh, dtype, fused=fused, fused_max_width=fused_max_width)
@@ -66,18 +67,15 @@ def load(
         require_integer("for this model, the context", context, 1, checkpoint.config.max_positions)
     if experts_per_token is not None:
         checkpoint.config._check_experts_per_token(experts_per_token)
-    encoders = checkpoint.encoders if mmproj is None else given_mmproj(local_path(mmproj), checkpoint)
-    updates = checkpoint.adapter
+    if mmproj is not None:
+        checkpoint = replace(checkpoint, encoders=given_mmproj(local_path(mmproj), checkpoint))
     if adapter is not None:
-        if updates:
-            raise MoejaxError(f"{checkpoint.path} has an adapter already; `merge_adapter` and save it, to add another")
-        path = local_path(adapter)
-        updates = read_peft(path, checkpoint) if is_peft(path) else read_adapter(path, checkpoint.config)
+        checkpoint = with_adapter_from(local_path(adapter), checkpoint, allow_mismatch)
     outline = outline_after_packing(checkpoint, quantize)
     model = site.assemble(outline, partial(read_weight, checkpoint, outline), str(checkpoint.path), placement, context)
     load_tokenizer = cache(checkpoint.load_tokenizer) if checkpoint.load_tokenizer else None
     lm = LanguageModel(
-        with_adapter(model, updates),
+        with_adapter(model, checkpoint.adapter),
         context=context and int(context),
         _load_tokenizer=load_tokenizer,
         _end_ids=checkpoint.end_ids,
@@ -85,7 +83,7 @@ def load(
         _draft=checkpoint.draft,
         _metadata=checkpoint.metadata,
         _files=frozenset(checkpoint.files),
-        _encoders=Encoders(encoders, load_tokenizer, model.setup),
+        _encoders=Encoders(checkpoint.encoders, load_tokenizer, model.setup),
     )
     return lm.route(experts_per_token)
 

@@ -11,9 +11,7 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.gguf.adapter import write_adapter
 from moejax.checkpoints.hugging_face.export import published_tensors, writing_hugging_face
-from moejax.checkpoints.peft.writer import write_peft
 from moejax.checkpoints.saved.writer import save_model
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
@@ -27,7 +25,7 @@ _GGUF_LACKS_IT = "save to a folder, which loses nothing, or pass allow_requantiz
 _SUFFIXES = {".gguf": "gguf", ".safetensors": "safetensors"}
 
 
-def _require_format(path: Path, format: str, choices: tuple[str, ...]) -> None:
+def require_format(path: Path, format: str, choices: tuple[str, ...]) -> None:
     require_one_of("the format", format, choices)
     if _SUFFIXES.get(path.suffix.lower(), format) != format:
         made = "a GGUF file" if format == "gguf" else "a folder"
@@ -74,7 +72,7 @@ def save(
     now = now if draft else replace(now, draft=None)
     if format is None:
         format = "gguf" if path.suffix.lower() == ".gguf" else "orbax"
-    _require_format(path, format, ("gguf", "orbax", "safetensors"))
+    require_format(path, format, ("gguf", "orbax", "safetensors"))
     if format == "safetensors":
         _save_safetensors(now.merged(), path, _float_type(dtype))
     elif dtype is not None:
@@ -86,15 +84,3 @@ def save(
         wait_for_all()
     else:
         save_model(path, model, now)
-
-
-def save_adapter(now: Checkpoint, path: Path, format: str | None) -> None:
-    _require_format(path, "gguf" if format is None else format, ("gguf", "peft"))
-    if not now.adapter:
-        raise MoejaxError("this model has no adapter; a fully trained one is kept with `save`")
-    if format == "peft":
-        # Qwen3.5's folders also load as a class of text alone, so its adapters are for that.
-        write_peft(path, now.config, now.adapter, None if now.config.delta else now.encoders.to_keep())
-    else:
-        write_adapter(path, now.config, now.adapter, now.read_from)
-        wait_for_all()

@@ -63,8 +63,8 @@ def claim_folder(manifest: Path, version: int, facts: dict[str, Any]) -> None:
 
 @contextmanager
 def _staging_folder(folder: Path) -> Iterator[Attempt]:
+    require_unused(folder)
     with staging(folder) as attempt:
-        require_unused(folder)
         clear_leftovers(folder.parent)
         yield attempt
 

@@ -85,6 +85,7 @@ class EncoderFiles:
     stated: Settings | None = None  # the checkpoint's config, which may give the markers' ids
     stamps: dict[Path, Any] = field(default_factory=dict)  # of the model's files, if `find` looks beside them
     none_at_load: bool = False
+    adapted: bool = False  # a part of the model's adapter is merged into them
 
     def found_now(self) -> "EncoderFiles":
         """So that their files may be moved or deleted. Without sound ones, it looks again when they are needed."""

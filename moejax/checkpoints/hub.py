@@ -13,14 +13,13 @@ from huggingface_hub import constants, errors
 
 from moejax.checkpoints.addresses import Address
 from moejax.checkpoints.hub_cache import COMMIT, cached_commits, cached_refs, known_sizes, remember, snapshot_folder
-from moejax.checkpoints.hugging_face.keys import require_supported
+from moejax.checkpoints.hugging_face.model import read_configs
 from moejax.checkpoints.hugging_face.safetensors_reader import INDEX
 from moejax.checkpoints.schemes import choose_scheme
 from moejax.checkpoints.selection import CONFIG_FILES, Approval, lacks_parts, select_files, with_listed_shards
-from moejax.checkpoints.settings import MAX_HEADER_BYTES, read_json
+from moejax.checkpoints.settings import MAX_HEADER_BYTES
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.errors import CheckpointError, MoejaxError
-from moejax.model import FAMILIES
 
 
 def _reason(error: BaseException) -> str:
@@ -152,12 +151,7 @@ def _refuse_to_download(snapshot: Snapshot, names: Sequence[str]) -> None:
 
 def _check_config(folder: Path) -> None:
     """As far as the config tells, without any weights."""
-    configs = [read_json(folder / "config.json")]
-    family = configs[0].look_up("model_type", {name: each for each in FAMILIES for name in each.hugging_face_names})
-    for key in ("thinker_config", "text_config"):
-        if configs[-1].get(key, dict, {}):
-            configs.append(configs[-1].table(key))
-    require_supported(configs, family)
+    configs, _ = read_configs(folder)
     choose_scheme(TensorPool(folder, []), *configs)
 
 

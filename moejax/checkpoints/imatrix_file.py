@@ -15,6 +15,7 @@ from jaxtyping import Float64
 from moejax.checkpoints.gguf.container import read_gguf
 from moejax.checkpoints.gguf.writer import typed, write_arrays
 from moejax.checkpoints.opening import open_file, printable, refuse_placeholder
+from moejax.checkpoints.sketch import GGUF_KEY, Sketch
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError, MoejaxError
@@ -45,6 +46,7 @@ class Imatrix:
     chunks: int
     chunk_size: int
     datasets: tuple[str, ...] = ()
+    _base: Sketch | None = None  # of the model that was measured, unless another tool did that
 
     def __repr__(self) -> str:
         return f"<moejax imatrix: {len(self.entries)} weights, {self.chunks} chunks of {self.chunk_size} tokens>"
@@ -57,8 +59,10 @@ class Imatrix:
                     f"the imatrices are of different models: {name} has shape {own.sums.shape} and {entry.sums.shape}"
                 )
             entries[name] = Entry(own.sums + entry.sums, own.counts + entry.counts) if own else entry
+        if self._base and other._base and (label := self._base.difference(other._base)):
+            raise MoejaxError(f"the imatrices are of different models, or prunings: {label} differs")
         chunks = self.chunks + round(other.chunks * other.chunk_size / self.chunk_size)
-        return Imatrix(entries, chunks, self.chunk_size, self.datasets + other.datasets)
+        return Imatrix(entries, chunks, self.chunk_size, self.datasets + other.datasets, self._base or other._base)
 
     def rare_experts(self, fewer_than: int = 32) -> dict[tuple[int, int], int]:
         """By (layer, expert), how many tokens it saw."""
@@ -76,7 +80,8 @@ class Imatrix:
             pair = (sums, counts[:, None]) if len(counts) > 1 else (sums[0], counts)
             arrays[f"{name}.in_sum2"], arrays[f"{name}.counts"] = pair
         keys = {"datasets": list(self.datasets or ["text"]), "chunk_count": self.chunks, "chunk_size": self.chunk_size}
-        metadata = typed({"general.type": "imatrix"} | {f"imatrix.{key}": value for key, value in keys.items()})
+        own = {"general.type": "imatrix", GGUF_KEY: self._base and self._base.to_json()}
+        metadata = typed(own | {f"imatrix.{key}": value for key, value in keys.items()})
         write_arrays(local_path(path), metadata, arrays)
 
     @classmethod
@@ -115,7 +120,7 @@ def _read_gguf(path: Path) -> Imatrix:
     pool.require_all_taken()
     sizes = [settings.get(f"imatrix.chunk_{key}", int) for key in ("count", "size")]
     datasets = tuple(settings.get_list("imatrix.datasets", str, []))
-    return Imatrix(entries, max(0, sizes[0]), max(1, sizes[1]), datasets)
+    return Imatrix(entries, max(0, sizes[0]), max(1, sizes[1]), datasets, Sketch.in_gguf(settings))
 
 
 def _legacy_values(path: Path) -> dict[str, tuple[int, np.ndarray]]:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from moejax.checkpoints.tensors.stored import StoredTensor, extra_shape
 from moejax.model import Decoder, weight_shapes
-from moejax.model.weights import SLOTS, WeightName
+from moejax.model.weights import SLOTS, WeightName, is_packable
 from moejax.parallel import WeightSpec
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 from moejax.quant.adapted import base_of
@@ -76,9 +77,33 @@ def with_adapter(model: Decoder, adapter: Mapping[WeightName, LowRank]) -> Decod
     return model.with_weights(adapted)
 
 
-def live_tensors(model: Decoder) -> dict[WeightName, StoredTensor]:
-    """One at a time is copied to the host. In a job, every process must read them in the same order."""
+def _first_rows(weight: Weight, count: int) -> Weight:
+    """At least so many of each matrix. A stack stays on the devices that hold its experts."""
+    layout = weight.layout if isinstance(weight, PackedWeight) else None
+    kept = -(-count // layout.tile_rows) if layout else count
+
+    def cut(plane: Any) -> Any:
+        index = (*[slice(None)] * (weight.ndim - 2), slice(kept))
+        if not plane.size:  # which XLA cannot take when it is sharded
+            return jnp.zeros(np.empty(plane.shape)[index].shape, plane.dtype, device=plane.sharding)
+        return jax.device_put(plane[index], plane.sharding) if isinstance(plane, jax.Array) else plane[index]
+
+    if not isinstance(weight, PackedWeight):
+        return cut(weight)
+    rows = min(weight.rows, kept * (layout.tile_rows if layout else 1))
+    return replace(weight, planes=tuple(map(cut, weight.planes)), rows=rows)
+
+
+def live_tensors(model: Decoder, first_rows: int | None = None) -> dict[WeightName, StoredTensor]:
+    """One at a time is copied to the host. In a job, every process must read them in the same order.
+
+    With `first_rows`, a packable matrix may have no more rows than those, which is far quicker.
+    """
     weights, shapes, partition = model.weights(), weight_shapes(model.config), model.setup.partition
+    for name, shape in shapes.items():
+        if first_rows and is_packable(name[1]) and (len(shape) == 3 or partition.splits.axis(name[1], 2) is None):
+            weights[name] = cut = _first_rows(base_of(weights[name]), first_rows)
+            shapes[name] = (*shape[:-2], *cut.shape[-2:])
 
     @lru_cache(maxsize=1)
     def on_host(name: WeightName) -> dict[str, np.ndarray]:

@@ -9,6 +9,7 @@ from typing import Literal
 from moejax.cli.job import Hosts
 from moejax.cli.options import Json
 from moejax.errors import BackendError, MoejaxError
+from moejax.paths import local_path
 
 _ROW = "{:<22}{:<18}{:<22}{:>8}{:>11}  {}"
 
@@ -34,12 +35,13 @@ def check(
     from moejax.inference.report import Report, report_refusal
     from moejax.kernels.check.running import Checker, Result, chosen_types
 
+    report = report and local_path(report)
     names = chosen_types(types.replace(",", " ").split())
     try:
         checker = Checker(backend, interpret)
     except BackendError as error:
         if report:
-            report_refusal(report.expanduser(), error)
+            report_refusal(report, error)
         raise
     results: list[Result] = []
 
@@ -62,7 +64,7 @@ def check(
         for each in checker.checks(names):
             announce(checker.run(each))
     else:
-        (written := Report(checker, report.expanduser(), announce)).write(names)
+        (written := Report(checker, report, announce)).write(names)
         errors, skipped = written.facts["errors"], len(written.facts["skipped"])
         unfinished = f"; there was no time for {skipped} steps" if skipped else ""
         print(f"Wrote {report}{unfinished}", file=sys.stderr)

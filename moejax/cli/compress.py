@@ -5,13 +5,14 @@ import operator
 import signal
 import sys
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import reduce
 from pathlib import Path
 
 from moejax.cli.job import Hosts
 from moejax.cli.options import Json, Loading, Model, keep_compiled_programs
 from moejax.errors import MoejaxError
+from moejax.paths import local_path
 
 _FEW_TOKENS = 32
 
@@ -39,6 +40,7 @@ def quantize(
     imatrix: Path | None = None,
     tensor_type: list[str] | None = None,
     allow_requantize: bool = False,
+    allow_mismatch: bool = False,
     split: str | None = None,
     threads: int | None = None,
     dry_run: bool = False,
@@ -52,12 +54,13 @@ def quantize(
         preset: Such as Q4_K_M or IQ3_XXS; or BF16, F16 or F32.
         size: In place of a preset, the largest file, such as 12GB or 7.5GiB. Needs --calibration.
         types: In place of a preset, a plan from --save-types.
-        calibration: A UTF-8 text, for which rounding errors are compensated. Repeat it with several kinds of text.
+        calibration: A text or .jsonl file, for which rounding errors are compensated. Repeat it with several kinds.
         calibration_tokens: The most that are used; 32,768 unless given.
         save_types: Write the plan to this JSON file, in a dry run too.
         imatrix: From `moejax imatrix` or llama-imatrix.
         tensor_type: NAME=TYPE, where NAME is a regular expression for GGUF's names. May be repeated; the first wins.
         allow_requantize: Convert weights that are quantized already.
+        allow_mismatch: Use an imatrix that was measured on another model.
         split: The largest part, such as 40G.
         threads: Default: two for each core. The file does not depend on it.
         dry_run: Only print the types and sizes.
@@ -82,6 +85,7 @@ def quantize(
             imatrix=imatrix,
             tensor_types=_parse_overrides(tensor_type or []),
             allow_requantize=allow_requantize,
+            allow_mismatch=allow_mismatch,
             split=split,
             threads=threads,
             dry_run=dry_run,
@@ -89,7 +93,7 @@ def quantize(
     finally:
         signal.signal(signal.SIGTERM, before)
     if save_types:
-        write_plan(save_types.expanduser(), report.types)
+        write_plan(save_types, report.types)
     if as_json:
         print(json.dumps(asdict(report) | {"types": report.types}, default=str))
         return
@@ -115,22 +119,24 @@ def imatrix(
 
     Args:
         output: The file to write, in llama.cpp's GGUF form.
-        text: A UTF-8 file.
+        text: A UTF-8 text, or a .jsonl file of records.
         chunks: Use only the first so many.
         merge: An imatrix file to add. May be repeated. Without a model and text, files are only merged.
     """
     import moejax
     from moejax.checkpoints.gguf.writer import require_writable
-    from moejax.text.corpus import read_corpus
+    from moejax.data.records import require_readable
 
     if (model is None) != (text is None) or not (model or merge):
         raise MoejaxError("give a model with --text, or files to --merge, or both")
-    require_writable(output, "imatrix")
+    require_writable(output := local_path(output), "imatrix")
     parts = [moejax.Imatrix.load(path) for path in merge or []]
     if model and text:
-        read_corpus(text)  # before the model, which takes longer
+        require_readable(text)  # before the model, which takes longer
         lm = loading.load(model)
         parts.append(moejax.imatrix(lm, text, context=loading.context, chunks=chunks))
+    if loading.allow_mismatch:  # the result then has the last one's record of its model
+        parts = [*(replace(part, _base=None) for part in parts[:-1]), parts[-1]]
     result = reduce(operator.add, parts)
     result.save(output)
     rare = result.rare_experts(_FEW_TOKENS)

@@ -54,7 +54,7 @@ def parse_variables(assignments: list[str]) -> dict[str, Any]:
 def keep_compiled_programs() -> None:
     import jax
 
-    from moejax.kernels.check.verdicts import cache_folder
+    from moejax.paths import cache_folder
 
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
@@ -75,6 +75,8 @@ class Loading:
     "Such as expert=4 or data=2,expert=4. Default: one device; with several hosts, all of theirs on expert."
     adapter: Path | None = None
     "A LoRA adapter: llama.cpp's GGUF file, or PEFT's folder."
+    allow_mismatch: bool = False
+    "Use an adapter that was made for another model; and in imatrix, merge files of other models."
     mmproj: Path | None = None
     "llama.cpp's file of encoders. Default: those in the checkpoint, or the file beside it."
     context: int | None = None

@@ -11,6 +11,8 @@ from tqdm.auto import tqdm
 
 from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
+from moejax.checkpoints.live import live_adapter
+from moejax.checkpoints.sketch import sketch_of_model
 from moejax.compress.walk import INTO_MIXER, OUT_OF_MIXER
 from moejax.errors import MoejaxError
 from moejax.inference.runner import Runner
@@ -59,4 +61,5 @@ def measure_importance(runner: Runner, chunks: list[Int[np.ndarray, " tokens"]],
             entries[label] = Entry(*by_name[name])
             if not np.isfinite(entries[label].sums).all():
                 raise MoejaxError(f"the inputs of {label} are not finite; the model's weights may be damaged")
-    return Imatrix(entries, len(chunks), len(chunks[0]), (dataset,))
+    base = sketch_of_model(runner.model, live_adapter(runner.model))
+    return Imatrix(entries, len(chunks), len(chunks[0]), (dataset,), base)

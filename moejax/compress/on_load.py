@@ -1,5 +1,6 @@
 """Reading a checkpoint's weights into host memory, packing them if asked."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ def outline_after_packing(checkpoint: Checkpoint, quantize: str | None) -> Outli
     if quantize is None:
         return checkpoint.outline
     refusal = "only float checkpoints are packed as they load"
-    return Outline(checkpoint.config, make_recipe(checkpoint, quantize, refusal=refusal).types)
+    base = replace(checkpoint, adapter={})  # an adapter stays apart
+    return Outline(checkpoint.config, make_recipe(base, quantize, refusal=refusal).types)
 
 
 def outline_after_merging(checkpoint: Checkpoint, quantize: str | None) -> Outline:

@@ -1,6 +1,7 @@
 """Which type each weight is to get, and with what importance. All that can be refused is refused here."""
 
 import math
+import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -94,7 +95,9 @@ def fitted(checkpoint: Checkpoint, types: Mapping[WeightName, str]) -> dict[Weig
 
 
 def _matched_entries(checkpoint: Checkpoint, imatrix: Imatrix) -> dict[WeightName, Entry]:
-    entries, spare = {}, dict.fromkeys(imatrix.entries)
+    # llama-imatrix may also measure the draft head, whose blocks come after the model's and have a "nextn" part.
+    drafts = tuple(name.partition("nextn.")[0] for name in imatrix.entries if re.match(r"blk\.\d+\.nextn\.", name))
+    entries, spare = {}, dict.fromkeys(name for name in imatrix.entries if not name.startswith(drafts))
     for (layer, role), tensor in checkpoint.tensors.items():
         roles = [role, *(merged for merged, parts in MERGED.items() if role in parts)]
         names = [tensor_name(layer, each, stacked=len(tensor.shape) == 3) for each in roles]

@@ -31,7 +31,7 @@ def require_plan_writable(path: Path, output: Path) -> None:
 
 
 def write_plan(path: Path, types: Mapping[str, str]) -> None:
-    write_json(path, {_VERSION_KEY: _VERSION, **types})
+    write_json(local_path(path), {_VERSION_KEY: _VERSION, **types})
 
 
 def _by_weight(checkpoint: Checkpoint, given: Mapping[str, str]) -> dict[WeightName, str]:

@@ -10,7 +10,6 @@ from safetensors.numpy import load_file
 
 import moejax
 from moejax import CheckpointError
-from moejax.api import saving
 from moejax.checkpoints import open_checkpoint
 from tests.support import peers, schemes
 from tests.support.hybrid_folders import draft_tensors, write_hybrid_folder
@@ -114,7 +113,7 @@ def test_a_damaged_head_lets_the_model_load_and_is_left_out_only_on_request(tmp_
     with pytest.raises(CheckpointError, match=r"draft head cannot be written: .*mtp\.fc\.weight.*draft=False"):
         lm.save(tmp_path / "model.gguf")
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
-    saving.save(lm.model, lm._checkpoint(), tmp_path / "model.gguf", None, None, False, draft=False)
+    lm.save(tmp_path / "model.gguf", draft=False)
     assert open_checkpoint(tmp_path / "model.gguf").draft is None
 
 

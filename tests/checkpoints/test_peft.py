@@ -111,9 +111,12 @@ def test_a_copy_of_the_head_is_passed_over(source, packed_file, tmp_path):
     rounded = tensor_values(PLAIN)["output"].astype(jnp.bfloat16)
     want = write_module_lora(tmp_path / "float", PLAIN, "attn_q", lambda t: t.update({HEAD: rounded}))
     _assert_adds(read_peft(tmp_path / "float", open_checkpoint(source)), want)
-    write_module_lora(tmp_path / "packed", LOPSIDED, "attn_q", lambda t: t.update({HEAD: np.ones((300, 256), "f4")}))
-    with pytest.warns(UserWarning, match="is not used; the model keeps its own head, in Q6_K"):
-        read_peft(tmp_path / "packed", open_checkpoint(packed_file))
+    head = tensor_values(LOPSIDED, "Q4_K_M")["output"].astype("f4")
+    for name, copy in {"rounded otherwise": 1.03 * head, "another": head[::-1].copy()}.items():
+        write_module_lora(tmp_path / name, LOPSIDED, "attn_q", lambda t, copy=copy: t.update({HEAD: copy}))
+    assert read_peft(tmp_path / "rounded otherwise", open_checkpoint(packed_file))
+    with pytest.raises(moejax.CheckpointError, match="would replace this model's head"):
+        read_peft(tmp_path / "another", open_checkpoint(packed_file))
 
 
 def test_a_tied_head_cannot_have_an_update_of_its_own(tmp_path):

@@ -10,7 +10,6 @@ import pytest
 
 import moejax
 from moejax import CheckpointError, MoejaxError
-from moejax.api import saving
 from moejax.checkpoints.mmproj.search import select_mmproj
 from moejax.compress import beside_the_model
 from tests.support import schemes
@@ -208,11 +207,16 @@ def test_a_model_is_not_replaced_if_its_mmproj_cannot_be(vl, omni, tmp_path, mon
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
-@pytest.mark.parametrize("format", ["safetensors", "orbax"])
+@pytest.mark.parametrize("format", ["safetensors", "orbax", "gguf"])
 def test_encoders_and_tokenizer_outlive_their_source(vl, tmp_path, format):
-    vl.save(source := tmp_path / "source", format, dtype="float32" if format == "safetensors" else None)
+    (tmp_path / "home").mkdir()
+    vl.save(
+        source := tmp_path / "home" / f"source.{format}".removesuffix(".safetensors"),
+        format,
+        dtype="float32" if format == "safetensors" else None,
+    )
     lm = moejax.load(source)
-    shutil.rmtree(source)
+    shutil.rmtree(source.parent)
     lm.save(tmp_path / "copy.gguf")
     copy = moejax.load(tmp_path / "copy.gguf")
     assert copy.prepare(SEEN).input_ids.tolist() == vl.prepare(SEEN).input_ids.tolist()
@@ -247,7 +251,7 @@ def test_a_damaged_encoder_is_named_and_leaves_text_alone(vl, vl_folder, tmp_pat
     if complaint != "NaN":  # which is copied like any other value
         with pytest.raises(CheckpointError, match=f"encoders cannot be written: .*{complaint}"):
             lm.save(tmp_path / "still.gguf")
-    saving.save(lm.model, lm._checkpoint(), tmp_path / "still.gguf", None, None, False, encoders=False)
+    lm.save(tmp_path / "still.gguf", encoders=False)
     assert [file.name for file in tmp_path.glob("*.gguf")] == ["still.gguf"]
     with pytest.raises(CheckpointError, match=complaint):
         lm.logits(SEEN)

@@ -1,6 +1,5 @@
 """LoRA adapters, in llama.cpp's GGUF form."""
 
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,11 +10,16 @@ from moejax.checkpoints.gguf.container import read_gguf
 from moejax.checkpoints.gguf.names import family_in_gguf, tensor_name
 from moejax.checkpoints.gguf.weights import interleaved_order
 from moejax.checkpoints.gguf.writer import typed, write_arrays
+from moejax.checkpoints.opening import printable
+from moejax.checkpoints.sketch import GGUF_KEY, Sketch
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.errors import CheckpointError
 from moejax.model import ModelConfig, weight_shapes
 from moejax.model.weights import is_matrix
 from moejax.quant import LowRank
+
+_OWN_KEYS = ("adapter.type", "adapter.lora.alpha", "adapter.lora.task_name", "adapter.lora.prompt_prefix")
+_DESCRIPTIONS = ("general.", "moejax.", "split.", "tokenizer.", "training.")  # of the file or of its base
 
 
 def _row_order(config: ModelConfig, role: str, rows: int) -> np.ndarray:
@@ -32,9 +36,12 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
         raise settings.error("general.architecture", f"is {found!r:.60}, and the model's is {own}")
     if not np.isfinite(alpha := settings.get("adapter.lora.alpha", float, 0)):
         raise settings.error("adapter.lora.alpha", f"is {alpha}")
-    if norms := [tensor for tensor in tensors if tensor.name.endswith("_norm.weight")]:
-        warnings.warn(f"{path} also holds {len(norms)} norms, which are ignored, as in llama.cpp", stacklevel=2)
-    pool, adapter = TensorPool(path, [tensor for tensor in tensors if tensor not in norms]), {}
+    for key in settings.values:
+        if key not in _OWN_KEYS and not key.startswith((*_DESCRIPTIONS, f"{own}.")):
+            raise settings.error(printable(key), "is not supported, and the adapter might act differently without it")
+    if norm := next((tensor for tensor in tensors if tensor.name.endswith("_norm.weight")), None):
+        raise norm.error("would replace a norm of the model, which an adapter cannot do; merge it into the model")
+    pool, adapter = TensorPool(path, tensors), {}
     matrices = {name: shape for name, shape in weight_shapes(config).items() if is_matrix(name[1])}
     for (layer, role), (*experts, rows, columns) in matrices.items():
         label = tensor_name(layer, role, stacked=bool(experts))
@@ -53,7 +60,13 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
     return adapter
 
 
-def write_adapter(path: Path, config: ModelConfig, adapter: Adapter, sources: Iterable[Path] = ()) -> None:
+def base_in_gguf(path: Path) -> Sketch | None:
+    return Sketch.in_gguf(read_gguf(path)[0])
+
+
+def write_adapter(
+    path: Path, config: ModelConfig, adapter: Adapter, sources: Iterable[Path] = (), base: Sketch | None = None
+) -> None:
     """A file has one alpha, so any weight with another has the difference folded into its `b`."""
     usual = min(adapter.values(), key=lambda update: update.rank)
     alpha, arrays = float(usual.scale * usual.rank), {}
@@ -63,4 +76,5 @@ def write_adapter(path: Path, config: ModelConfig, adapter: Adapter, sources: It
         name = tensor_name(layer, role, stacked=b.ndim == 3)
         arrays[f"{name}.lora_a"], arrays[f"{name}.lora_b"] = (b, update.a.T) if role == "embedding" else (update.a, b)
     kind = {"general.architecture": family_in_gguf(config).gguf_name, "general.type": "adapter"}
-    write_arrays(path, typed(kind | {"adapter.type": "lora", "adapter.lora.alpha": alpha}), arrays, sources)
+    keys = {"adapter.type": "lora", "adapter.lora.alpha": alpha, GGUF_KEY: base and base.to_json()}
+    write_arrays(path, typed(kind | keys), arrays, sources)

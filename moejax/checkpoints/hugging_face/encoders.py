@@ -31,7 +31,7 @@ from moejax.model.families import Family
 NOT_TEXT = re.compile(
     r"(?:thinker\.)?(?:model\.)?(?:language_model\.)*(visual|vision_tower|audio_tower|talker|code2wav)\."
 )
-_SENSES = {"visual": "vision", "vision_tower": "vision", "audio_tower": "audio"}
+SENSES = {"visual": "vision", "vision_tower": "vision", "audio_tower": "audio"}
 _ALL_PROCESSORS = "processor_config.json"
 _PROCESSOR_FILES = {
     "image_processor": "preprocessor_config.json",
@@ -149,9 +149,9 @@ def encoders_in_folder(
 ) -> tuple[EncoderFiles, list[str]]:
     """And which of the checkpoint's `parts`, beside its decoder, are no encoder that its config describes."""
     outer = configs[-2] if len(configs) > 1 else configs[0]
-    used = [part for part in parts if part in _SENSES and outer.values.get(f"{_SENSES[part]}_config")]
+    used = [part for part in parts if part in SENSES and outer.values.get(f"{SENSES[part]}_config")]
     files = EncoderFiles(stated=outer)
-    if raw := {_SENSES[part]: held_open(parts[part]) for part in used}:
+    if raw := {SENSES[part]: held_open(parts[part]) for part in used}:
         copies = TextCopies(folder, {_ALL_PROCESSORS, *_PROCESSOR_FILES.values()})
         files = replace(files, find=partial(_open, copies, scheme_for, outer, family, raw))
     elif family.multimodal:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, stamps_of
+from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders
 from moejax.checkpoints.gguf.container import PART_SUFFIX, read_gguf
 from moejax.checkpoints.mmproj.reader import read_mmproj
 from moejax.checkpoints.selection import gguf_models, names_in
@@ -111,4 +111,4 @@ def given_mmproj(path: Path, checkpoint: Checkpoint) -> EncoderFiles:
                 f"{path} is another model's: it makes rows of {encoder.output_size:,}, and {checkpoint.path} takes "
                 f"{config.hidden_size:,}"
             )
-    return EncoderFiles(lambda: stored, stated=checkpoint.encoders.stated, stamps=stamps_of([path]))
+    return EncoderFiles(lambda: stored, stated=checkpoint.encoders.stated)

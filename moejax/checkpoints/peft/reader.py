@@ -1,6 +1,6 @@
 """An adapter from PEFT's folder."""
 
-import warnings
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 
 from moejax.checkpoints.adapters import Adapter, factor_values
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.hugging_face.encoders import NOT_TEXT
 from moejax.checkpoints.hugging_face.names import MIXTURES, Names
 from moejax.checkpoints.hugging_face.safetensors_reader import read_shard
 from moejax.checkpoints.peft.config import (
@@ -21,7 +22,8 @@ from moejax.checkpoints.peft.config import (
     require_targeted,
 )
 from moejax.checkpoints.peft.layout import PREFIX, WEIGHTS, Target, fused_targets
-from moejax.checkpoints.settings import Settings
+from moejax.checkpoints.settings import Settings, read_text
+from moejax.checkpoints.sketch import FILE_NAME, Sketch, rows_differ, tolerance_of
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.published import from_published, home_of
 from moejax.checkpoints.tensors.stored import StoredTensor
@@ -46,7 +48,11 @@ def peft_files(path: Path) -> tuple[Path, Path]:
     return folder / CONFIG, folder / WEIGHTS if path in (folder, folder / CONFIG) else path
 
 
-def _open_weights(path: Path) -> tuple[Settings, TensorPool]:
+def encoder_prefix(tensor: str) -> re.Match[str] | None:
+    return NOT_TEXT.match(tensor.removeprefix(PREFIX))
+
+
+def open_weights(path: Path) -> tuple[Settings, TensorPool]:
     if not path.exists():
         raise CheckpointError(f"{path}: No such file or directory")
     config, file = peft_files(path)
@@ -87,7 +93,7 @@ def _find(
             yield name, found
 
 
-def _read_updates(settings: Settings, pool: TensorPool, targets: list[Target]) -> dict[Target, LowRank]:
+def read_updates(settings: Settings, pool: TensorPool, targets: list[Target]) -> dict[Target, LowRank]:
     updates, sizes = {}, ranks_and_scales(settings, [target.name for target in targets])
     for target, (rank, scale) in zip(targets, sizes, strict=True):
         if len(target.shape) == 3:
@@ -130,11 +136,11 @@ def _require_tied(settings: Settings, embedding: LowRank | None, head: LowRank |
 
 
 def _is_copy(copy: StoredTensor, own: StoredTensor) -> bool:
-    """But for rounding to 16 bits."""
+    """But for rounding to its type."""
     for first in range(0, own.shape[0], _COMPARED_ROWS):
         rows = range(first, min(first + _COMPARED_ROWS, own.shape[0]))
         theirs, ours = (np.asarray(dequantize(tensor.read_rows(0, rows))) for tensor in (copy, own))
-        if not np.allclose(theirs, ours, rtol=2**-7, atol=2**-24):
+        if rows_differ(theirs, ours, tolerance_of(own.type_name)):
             return False
     return True
 
@@ -147,20 +153,22 @@ def _take_copies(checkpoint: Checkpoint, names: Names, pool: TensorPool) -> None
         for copy in (pool.take(label) for label in labels if label in pool):
             if copy.shape != own.shape:
                 raise copy.error(f"has shape {copy.shape}, where this model's {name[1]} has {own.shape}")
-            if _is_copy(copy, own):
-                continue
-            if own.type_name in FLOAT_TYPES:
+            if not _is_copy(copy, own):
                 raise copy.error(f"would replace this model's {name[1]}, which an adapter cannot do")
-            message = f"{pool.origin}: {copy.name} is not used; the model keeps its own {name[1]}, in {own.type_name}"
-            warnings.warn(message, stacklevel=2)
+
+
+def base_in_peft(path: Path) -> Sketch | None:
+    """Folders from other tools have no record of it."""
+    record = peft_files(path)[0].with_name(FILE_NAME)
+    return Sketch.from_json(record, read_text(record)) if record.exists() else None
 
 
 def read_peft(path: Path, checkpoint: Checkpoint) -> Adapter:
     """From a folder, or either of its two files."""
-    config, (settings, pool) = checkpoint.config, _open_weights(path)
+    config, (settings, pool) = checkpoint.config, open_weights(path)
     names, shapes = Names.used_in([name.removeprefix(PREFIX) for name in pool]), weight_shapes(config)
     found = dict(_find(config, settings, names, pool))
-    updates = _read_updates(settings, pool, list(dict.fromkeys(each for own in found.values() for each in own)))
+    updates = read_updates(settings, pool, list(dict.fromkeys(each for own in found.values() for each in own)))
     adapter = {
         name: _for_weight(config, name[1], shapes.get(name, shapes[_EMBEDDING]), [updates[target] for target in own])
         for name, own in found.items()
@@ -170,7 +178,8 @@ def read_peft(path: Path, checkpoint: Checkpoint) -> Adapter:
     chosen = (target for name in adapter for target in found[name])
     require_targeted(settings, [target.name for target in chosen if not target.is_parameter])
     _take_copies(checkpoint, names, pool)
+    for_encoders = [pool.take(name) for name in pool if encoder_prefix(name)]  # `adapted_encoders` reads them
     pool.require_all_taken()
-    if not adapter:
+    if not adapter and not for_encoders:
         raise CheckpointError(f"{path} adapts no weight")
     return adapter

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from moejax.checkpoints.adapters import Adapter
-from moejax.checkpoints.atomic import write_json, writing_folder
+from moejax.checkpoints.atomic import write_json, write_text, writing_folder
 from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.hugging_face.export import family_in_transformers
 from moejax.checkpoints.hugging_face.names import Names, mixture_of
 from moejax.checkpoints.hugging_face.safetensors_writer import writing_files
 from moejax.checkpoints.peft.config import CONFIG, settings_for
 from moejax.checkpoints.peft.layout import WEIGHTS, Target, fused_targets
+from moejax.checkpoints.sketch import FILE_NAME, Sketch
 from moejax.checkpoints.tensors.published import from_published, home_of
 from moejax.model import ModelConfig, weight_shapes
 from moejax.model.weights import FEED_FORWARD
@@ -52,7 +53,9 @@ def _targets(config: ModelConfig, adapter: Adapter, names: Names) -> Iterator[tu
             yield target, update, slice(None) if home.rows is None else home.rows
 
 
-def write_peft(path: Path, config: ModelConfig, adapter: Adapter, encoders: StoredEncoders | None) -> None:
+def write_peft(
+    path: Path, config: ModelConfig, adapter: Adapter, encoders: StoredEncoders | None, base: Sketch
+) -> None:
     """As float32, for the model that `writing_hugging_face` would write. In a job, every process calls this."""
     names, parts = Names.of_modules(encoders.is_omni) if encoders else Names(), defaultdict(list)
     for target, update, rows in _targets(config, adapter, names):
@@ -68,6 +71,7 @@ def write_peft(path: Path, config: ModelConfig, adapter: Adapter, encoders: Stor
     }
     with writing_folder(path) as folder, writing_files(folder, {WEIGHTS: table}) as write:
         write_json(folder / CONFIG, settings_for(modules, parameters) | {"ensure_weight_tying": tied})
+        write_text(folder / FILE_NAME, base.to_json())
         for target, update in updates.items():
             for name, factor in zip(target.tensors, target.stored(update), strict=True):
                 write(name, 0, np.asarray(factor, np.float32))
