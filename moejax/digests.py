@@ -9,8 +9,9 @@ import re
 import secrets
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,18 +70,36 @@ def _constants(part: Any) -> Iterator[Any]:
             yield from _constants([*equation.invars, *equation.params.values()])
 
 
+class Computation(NamedTuple):
+    digest: str
+    is_opaque: bool  # it calls back into Python for values, which its digest then does not cover
+
+
+def _traced(function: Callable[..., Any], *operands: Any) -> tuple[str, list[str]]:
+    jaxpr = jax.make_jaxpr(lambda *operands: function(*operands))(*operands)  # a new function, or JAX would remember
+    return re.sub(r" at 0x[0-9a-f]+", "", str(jaxpr)), list(map(array_digest, _constants(jaxpr)))
+
+
 @numpy_rules()
-def computation_digest(function: Callable[..., Any], *operands: Any) -> str:
-    """Of what a function computes, as it is now, from operands of these shapes.
+def computation_of(function: Callable[..., Any], *operands: Any) -> Computation:
+    """What a function computes, as it is now, from operands of these shapes.
 
     It is taken from the function's trace, so it covers every variable and helper that the function uses, and not its
     name or its place. Another version of JAX may trace it differently.
     """
-    jaxpr = jax.make_jaxpr(lambda *operands: function(*operands))(*operands)  # a new function, or JAX would remember
-    text = re.sub(r" at 0x[0-9a-f]+", "", str(jaxpr))
-    return digest([text, [array_digest(constant) for constant in _constants(jaxpr)]])
+
+    def gradient(*operands: Any) -> Any:
+        results, backward = jax.vjp(function, *operands)
+        return backward(results)
+
+    text, constants = _traced(function, *operands)
+    facts = [text, constants]
+    if re.search("custom_[jv][vj]p", text):  # whose rules the trace only names
+        with suppress(Exception):  # then no gradient can depend on them
+            facts += _traced(gradient, *operands)
+    return Computation(digest(facts), bool(re.search("(pure|io)_callback", text)))
 
 
 def shapes_of(arrays: Any) -> Any:
-    """Without their devices, for `computation_digest`."""
+    """Without their devices, for `computation_of`."""
     return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arrays)

@@ -42,9 +42,9 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
 class ReferenceCache:
     """Without a `reference`, it serves only the chunks that it holds."""
 
-    def __init__(self, folder: Path, reference: Runner | None, routers: list[Router] | None) -> None:
+    def __init__(self, folder: Path, reference: Runner | None, routers: list[Router] | None, context: int) -> None:
         self._folder, self._reference = folder, reference
-        identity = reference and model_identity(reference.model)
+        identity = reference and model_identity(reference.model, shapes=reference.observed_shapes(context - 1))
         if reference:
             config = reference.model.config
             facts = {"model": identity, "vocabulary_size": config.vocabulary_size, "experts": config.experts_by_layer}

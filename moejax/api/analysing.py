@@ -123,14 +123,14 @@ def _same_experts(lm: LanguageModel, counts: Sequence[int], routers: list[Router
 
 
 def _as_reference(
-    lm: LanguageModel, reference: LanguageModel | None, cache: str | os.PathLike[str] | None
+    lm: LanguageModel, reference: LanguageModel | None, cache: str | os.PathLike[str] | None, context: int
 ) -> Reference | None:
     routers = None
     if reference is not None:
         require_same_tokens(lm, reference, "reference")
         routers = _routers(reference)
     if cache is not None:
-        held = ReferenceCache(local_path(cache), reference._runner() if reference else None, routers)
+        held = ReferenceCache(local_path(cache), reference._runner() if reference else None, routers, context)
         require_vocabulary(lm, held.vocabulary_size, "reference")
         return Reference(held.predictions, _same_experts(lm, held.experts, held.routers))
     if reference is None:
@@ -162,7 +162,7 @@ def compare(
     require_model("compare", lm, *([] if reference is None else [reference]))
     rows = chunks_of(lm, records_to_measure(text), context, chunks)
     require_one_sequence_if_replayed(reference, len(rows))
-    other = _as_reference(lm, reference, cache)
+    other = _as_reference(lm, reference, cache, len(rows[0]))
     if replay and not (other and other.same_experts):
         raise MoejaxError("replay needs a reference with the same experts as the model")
     return compare_on(lm._runner(), rows, other, replay)

@@ -1,7 +1,7 @@
 """Quantizing with a text: what is read of it, and the order of the work."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from numbers import Integral
@@ -36,17 +36,15 @@ _FEWEST_TOKENS, _MOST_TOKENS = 16, 1 << 22
 _SAMPLED_TOKENS = 1 << 20  # a text's share is spread over its first so many
 
 
-def as_texts(calibration: Any) -> list[Data]:
-    """Those that get a share each. A list of records or chats is one data set, as a file of them is."""
-    if getattr(calibration, "ndim", 0) == 2:
-        return list(calibration)
-    if not isinstance(calibration, list | tuple) or not calibration:
-        return [calibration]
-    is_one = isinstance(calibration[0], Integral) or all(isinstance(i, Mapping) or is_chat(i) for i in calibration)
-    return [calibration] if is_one else list(calibration)
+def _with_a_share_each(calibration: Data, most_tokens: int) -> list[Data]:
+    """A list of records or chats is one data set, as a file of them is. So are more texts than there are chunks."""
+    is_rows = getattr(calibration, "ndim", 0) == 2
+    items = list(calibration) if is_rows or isinstance(calibration, list | tuple) else []  # type: ignore[arg-type]
+    are_records = all(isinstance(item, Integral | Mapping) or is_chat(item) for item in items)
+    return [calibration] if are_records or len(items) > max(2, most_tokens // CONTEXT) else items
 
 
-def _chunks(checkpoint: Checkpoint, texts: Sequence[Data], most: int) -> Int32[np.ndarray, "chunks tokens"]:
+def _chunks(checkpoint: Checkpoint, calibration: Data, most: int) -> Int32[np.ndarray, "chunks tokens"]:
     @cache
     def tokenizer() -> Tokenizer:
         if not checkpoint.load_tokenizer:
@@ -56,7 +54,7 @@ def _chunks(checkpoint: Checkpoint, texts: Sequence[Data], most: int) -> Int32[n
     require_integer("calibration_tokens", most, _FEWEST_TOKENS, _MOST_TOKENS)
     config, tokenized = checkpoint.config, []
     tokenizing, sampled = Tokenizing(tokenizer, config.vocabulary_size), max(_SAMPLED_TOKENS, most)
-    for text in texts:
+    for text in _with_a_share_each(calibration, most):
         beginning, ids = beginning_and_tokens(tokenizing, records_to_measure(text), sampled)
         if len(ids) <= len(beginning):
             raise MoejaxError(f"{text if isinstance(text, os.PathLike) else 'a calibration text'} is empty")
@@ -68,11 +66,11 @@ def _chunks(checkpoint: Checkpoint, texts: Sequence[Data], most: int) -> Int32[n
     return np.stack(split_into_chunks(ids, min(context, len(ids)), tokenized[0][0]))
 
 
-def walk_of(checkpoint: Checkpoint, texts: Sequence[Data], most_tokens: int) -> Walk:
+def walk_of(checkpoint: Checkpoint, calibration: Data, most_tokens: int) -> Walk:
     if jax.process_count() > 1:
         raise MoejaxError("calibration needs only one layer in memory, and runs in one process; leave the job out")
     site = Site.choose("auto", None, None)
-    return Walk(checkpoint.merged(), _chunks(checkpoint, texts, most_tokens), site.partition(), site.dtype)
+    return Walk(checkpoint.merged(), _chunks(checkpoint, calibration, most_tokens), site.partition(), site.dtype)
 
 
 def quantize_calibrated(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moejax.api.analysing import chunks_of
-from moejax.api.calibrating import CALIBRATION_TOKENS, as_texts, quantize_calibrated, walk_of
+from moejax.api.calibrating import CALIBRATION_TOKENS, quantize_calibrated, walk_of
 from moejax.api.language_model import LanguageModel, require_model
 from moejax.checkpoints import Checkpoint, open_checkpoint
 from moejax.checkpoints.imatrix_file import Imatrix
@@ -127,7 +127,7 @@ def quantize(
             threads=threads,
         )
 
-    if calibrated:
-        walk = walk_of(checkpoint, as_texts(calibration), calibration_tokens)
+    if calibration is not None:
+        walk = walk_of(checkpoint, calibration, calibration_tokens)
         return quantize_calibrated(walk, recipe, budget, path, writing, dry_run)
     return writing(recipe).report(written=False) if dry_run else writing(recipe).write()

@@ -1,7 +1,7 @@
 """Which model an adapter or an imatrix was made for, in a form that every quantization of that model fits.
 
-A sketch has a few random projections of a sample of each tensor: the first rows of each matrix, and of the first and
-last expert; and every row of a router, which tells one pruning from another. Projections keep distances, so two
+A sketch has a few random projections of a sample of each tensor: the first rows of each matrix, in up to eight of
+its experts; and every row of a router, which tells one pruning from another. Projections keep distances, so two
 models are one if each tensor's are no further apart than rounding to their types could have moved them.
 """
 
@@ -29,15 +29,18 @@ from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 
 GGUF_KEY, FILE_NAME = "moejax.base_model", "moejax_base_model.json"
 _FORMAT_VERSION = 1
-_ROWS = 4
+_ROWS, _EXPERTS = 4, 8
 _PROJECTIONS, _PROJECTIONS_OF_A_ROUTER_ROW = 64, 8
 # Relative distances. Unrelated values are 1.41 apart.
 _FLOAT_TOLERANCE = 0.01  # four times what rounding to bfloat16 gives
-_LEAST_PACKED_TOLERANCE, _MOST_PACKED_TOLERANCE = 0.35, 1.1
+_LEAST_PACKED_TOLERANCE, _MOST_PACKED_TOLERANCE = 0.2, 1.1
+_ROUTER_TOLERANCE = 0.35
 
 
 def tolerance_of(type_name: str) -> float:
-    """For a packed type, about five times its usual error, since quantizers differ and may have been used in turn."""
+    """For a packed type, about five times its usual error, since quantizers differ. A fine type may hold what a
+    coarser one has rounded, so none gets less than twice the error of four bits.
+    """
     if type_name in FLOAT_TYPES:
         return _FLOAT_TOLERANCE
     bits = 8 * stored_bytes(type_name, [256]) / 256
@@ -119,7 +122,7 @@ def _sample(tensor: StoredTensor, rows: int, update: LowRank | None) -> Float32[
     if len(tensor.shape) == 1:
         return np.asarray(tensor.read(), np.float32)[None]
     parts = []
-    for matrix in sorted({0, math.prod(tensor.shape[:-2]) - 1}):
+    for matrix in np.unique(np.linspace(0, math.prod(tensor.shape[:-2]) - 1, _EXPERTS, dtype=int)).tolist():
         weight = tensor.read_rows(matrix, range(rows))
         values = np.asarray(weight if isinstance(weight, np.ndarray) else dequantize(weight), np.float32)
         if update:
@@ -137,7 +140,7 @@ def _sketch(
         tensor, role = tensors[name], name[1]
         tolerance = tolerance_of(tensor.type_name)
         if role.endswith("router"):  # MLX packs them, and a model in memory no longer shows that
-            tolerance = max(tolerance, _LEAST_PACKED_TOLERANCE)
+            tolerance = max(tolerance, _ROUTER_TOLERANCE)
         if role == "router":
             values = _projected(_sample(tensor, shape[0], adapter.get(name)), _PROJECTIONS_OF_A_ROUTER_ROW)
         else:

@@ -7,6 +7,7 @@ attempt leaves is removed by a later one, but a finished attempt that could not 
 import secrets
 import shutil
 import socket
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -91,6 +92,8 @@ def staging(target: Path, wait: bool = False) -> Iterator[Attempt]:
             raise CheckpointError(str(error).replace(str(area), str(target))) from error
         try:
             _clear(area)
+            for kept in filter(Path.is_dir, area.iterdir()):
+                warnings.warn(f"{kept} holds finished work that never reached its place", stacklevel=1)
             stack.callback(_clear, area)
             attempt.folder.mkdir()
             yield attempt

@@ -1,5 +1,6 @@
 """Data as users bring it: texts, chats and token ids, in memory or in files."""
 
+import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,17 +24,19 @@ Data = str | os.PathLike[str] | Mapping[str, Any] | Inputs | Iterable[Any]
 _MOST_RECORDS = 1 << 24
 _MOST_MESSAGES = 1024  # in a chat
 _LONGEST_PATH = 4096
-_RECORD_FILES = (".jsonl", ".ndjson", ".json")
+RECORD_FILES = (".jsonl", ".ndjson", ".json")
 _TABLE_FILES = (".csv", ".tsv", ".parquet", ".arrow")
-_LOOKS_LIKE_A_NAME = re.compile(r"\S+\.(txt|md|raw|jsonl?|ndjson|[ct]sv|parquet|arrow|gz)|[\w.-]+/[\w.-]+", re.I)
-_LOOKS_LIKE_RECORDS = re.compile(r'\s*\{.*"(text|messages)"\s*:')
+_FILE_NAME = re.compile(r"\S+\.(txt|md|raw|jsonl?|ndjson|[ct]sv|parquet|arrow|gz)", re.IGNORECASE)
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_JSON_RECORD = re.compile(r'[\s\[]*\{\s*(".*)?"(text|messages|role|prompt|conversations|instruction|input_ids)"\s*:')
 _CHAT_KEYS = ("messages", "tools", "functions", "system", "chat_template_kwargs", "enable_thinking")
 # Other trainers act on these. Any further key is taken for a note on the record, such as its id or its source.
 _UNSUPPORTED_KEYS = (
     "weight", "sample_weight", "loss_weight", "loss_mask", "completion_mask", "assistant_masks", "text_pair",
     "image", "images", "video", "videos", "audio", "audios",
 )  # fmt: skip
-_UNSUPPORTED_IN_A_CHAT = ("completion", "history", "documents", "chat_template")
+_UNSUPPORTED_IN_A_CHAT = ("history", "documents", "chat_template")
+_REPLY_KEYS = ("completion", "response", "output")  # harmless only as copies of a part of the record
 
 
 class Text(NamedTuple):
@@ -102,6 +105,18 @@ def _chat(fields: Mapping[str, Any]) -> Chat:
     return Chat(messages, fields.get("tools", fields.get("functions")), variables)
 
 
+def _dropped_keys(fields: Mapping[str, Any], is_chat: bool) -> Iterator[str]:
+    yield from fields.keys() & {*_UNSUPPORTED_KEYS, *(_UNSUPPORTED_IN_A_CHAT if is_chat else ())}
+    if "labels" in fields and "input_ids" in fields:
+        yield "labels"
+    if is_chat and fields.get("label") is False:  # which marks a bad reply
+        yield "label"
+    last = fields["messages"][-1] if is_chat else {"content": fields.get("text", "")}
+    for key in fields.keys() & _REPLY_KEYS:
+        if not isinstance(last, Mapping) or str(fields[key]).strip() not in str(last.get("content")):
+            yield key
+
+
 def _content(item: Any) -> Text | Chat | Inputs | np.ndarray:
     if isinstance(item, Inputs):
         return item
@@ -115,7 +130,7 @@ def _content(item: Any) -> Text | Chat | Inputs | np.ndarray:
             f'a record is {{"text": "..."}}, {{"messages": [{{"role": ..., "content": ...}}, ...]}} or a list of token '
             f"ids, not {item!r:.80}"
         )
-    for key in fields.keys() & {*_UNSUPPORTED_KEYS, *(_UNSUPPORTED_IN_A_CHAT if is_chat else ())}:
+    for key in _dropped_keys(fields, is_chat):
         raise MoejaxError(f"the key {key!r} is not supported, and the record would mean something else without it")
     return _chat(fields) if is_chat else _text(given["text"])
 
@@ -126,13 +141,13 @@ def _record(place: str, item: Any) -> Record:
 
 
 def _of_file(path: Path) -> Iterator[Record]:
-    if path.suffix.lower() in _RECORD_FILES:
+    if path.suffix.lower() in RECORD_FILES:
         yield from (_record(*line) for line in json_lines(path))
         return
     if path.suffix.lower() in _TABLE_FILES:
         raise MoejaxError(f'{path} is a table; save its records as a .jsonl file, with {{"text": ...}} on each line')
     first = next(pieces := text_pieces(path), "")
-    if _LOOKS_LIKE_RECORDS.match(first):
+    if _JSON_RECORD.match(first):
         raise MoejaxError(f"{path} begins with a JSON record; to have it read as records, name it *.jsonl")
     yield Record(str(path), Text(chain([first], pieces)))
 
@@ -140,7 +155,9 @@ def _of_file(path: Path) -> Iterator[Record]:
 def _refuse_a_name(text: str, is_all_the_data: bool) -> None:
     if len(text) > _LONGEST_PATH or "\0" in text:
         return
-    if os.path.isfile(os.path.expanduser(text)) or (is_all_the_data and _LOOKS_LIKE_A_NAME.fullmatch(text)):
+    path = os.path.expanduser(text)
+    names_a_set = is_all_the_data and (os.path.isdir(path) or _HUB_NAME.fullmatch(text))
+    if names_a_set or os.path.isfile(path) or _FILE_NAME.fullmatch(text):
         raise MoejaxError(
             f"a str is the text itself, and {text!r:.200} looks like the name of some data; "
             'for a file pass a pathlib.Path, or for these very words {"text": ...}'
@@ -152,6 +169,10 @@ def _is_one_item(data: Any) -> bool:
 
 
 def _records(data: Any) -> Iterator[Record]:
+    if isinstance(data, io.IOBase):  # whose lines would be taken for texts
+        raise MoejaxError("the data is an open file; pass its pathlib.Path")
+    if hasattr(data, "columns"):  # which would give the names of its columns
+        raise MoejaxError('the data is a table; pass its records, as from `to_dict("records")`')
     is_one = _is_one_item(data)
     for number, item in enumerate([data] if is_one else data, 1):
         if isinstance(item, str):

@@ -103,6 +103,11 @@ class Runner:
             self._steps[key] = compile_step(self.placed.ends, stages, *operands, logits=logits)
         return self._steps[key]
 
+    def observed_shapes(self, tokens: int) -> list[tuple[int, int]]:
+        """Those in which `observe` takes a sequence of this length."""
+        sizes = {min(self.largest_chunk, tokens - start) for start in range(0, tokens, self.largest_chunk)}
+        return sorted({(1, bucket(size, SMALLEST_CHUNK)) for size in sizes})
+
     def observe(
         self, ids: Int[np.ndarray, " tokens"], observer: Observer = NOTHING, media: Media | None = None
     ) -> Iterator[Step]:

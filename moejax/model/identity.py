@@ -5,7 +5,7 @@ To compare with an identity from another backend, they are brought into that one
 depend on the layouts: whoever changes one must keep the old one here, under its old name.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from moejax.digests import array_digest, digest, unusual_fields
+from moejax.errors import MoejaxError
 from moejax.model.decoder import Decoder
 from moejax.model.edit_function import EditFunction
 from moejax.model.inputs import Tokens
@@ -26,6 +27,8 @@ from moejax.quant.packed import type_name
 
 LAYOUTS: dict[str, TileLayout | None] = {"file": None} | {each.name: each for each in (CPU_TILES, GPU_TILES, TPU_TILES)}
 Identity = dict[str, Any]  # JSON data
+Shapes = Sequence[tuple[int, int]]  # rows and tokens
+_IN_GENERATING = ((1, 32), (1, 1))
 
 
 def _on_host(partition: Partition, arrays: Any, slots: np.ndarray | None) -> Any:
@@ -70,25 +73,30 @@ def _weights_digest(model: Decoder, layout: TileLayout | None) -> str:
     return digest({name: [each.result() for each in futures] for name, futures in pending.items()})
 
 
-def _edits_digest(model: Decoder, shape: tuple[int, int]) -> str:
+def _edits_digest(model: Decoder, shapes: Shapes) -> str:
     """The model is traced, and not run, to learn what each function computes."""
     edits = tuple(replace(edit, function=EditFunction(edit.function.structure)) for edit in model.edits)
     unreplayed = model.with_edits(edits).with_routing(replace(model.routing, replay=None)).placed()
-    jax.eval_shape(lambda model, ids: model.run(Tokens(ids))[0].x, unreplayed, np.zeros(shape, np.int32))
-    return digest(
-        [
-            [edit.point, edit.layers, list(edit.function.traces.values()), *map(array_digest, jax.tree.leaves(edit))]
-            for edit in edits
-        ]
-    )
+    for shape in shapes:
+        jax.eval_shape(lambda model, ids: model.run(Tokens(ids))[0].x, unreplayed, np.zeros(shape, np.int32))
+    facts = []
+    for edit in edits:
+        if any(each.is_opaque for each in edit.function.traces.values()):
+            raise MoejaxError(
+                f"the edit of {edit.point!r} calls back into Python, so stored work could not tell it from another; "
+                "do without the cache or the checkpoints, or write it in JAX"
+            )
+        computations = sorted(each.digest for each in edit.function.traces.values())
+        facts.append([edit.point, edit.layers, computations, *map(array_digest, jax.tree.leaves(edit))])
+    return digest(facts)
 
 
-def model_identity(model: Decoder, layout: str | None = None, shape: tuple[int, int] = (1, 32)) -> Identity:
+def model_identity(model: Decoder, layout: str | None = None, shapes: Shapes = _IN_GENERATING) -> Identity:
     """The same on any mesh, and wherever the files lie. In a job, every process calls this.
 
     Args:
         layout: one of `LAYOUTS`, from an identity to compare with. Unless given, the model's own.
-        shape: of the tokens for which edits are traced.
+        shapes: of the tokens that edits will be shown, since a function may act on some alone.
     """
     if layout is None:
         layouts = (base.layout for base in map(base_of, model.weights().values()) if isinstance(base, PackedWeight))
@@ -99,7 +107,7 @@ def model_identity(model: Decoder, layout: str | None = None, shape: tuple[int, 
         "weights": _weights_digest(model, LAYOUTS[layout]),
         "layout": layout,
         "routing": digest(routing),
-        "edits": _edits_digest(model, shape) if model.edits else None,
+        "edits": _edits_digest(model, shapes) if model.edits else None,
         "backend": model.setup.kernels.backend,
         "dtype": model.setup.dtype.name,
     }

@@ -54,16 +54,22 @@ class _Manifest:
         self.version = self.stored.get("format_version", int)
         self.experiments, self.inputs = self.stored.get("experiments", list), self.stored.get("inputs", dict)
 
+    @property
+    def has_old_defaults(self) -> bool:
+        return bool(self.version == 1 or self.stored.get("old_defaults", bool, False))
+
+    def as_it_began(self, config: RunConfig) -> RunConfig:
+        return version_1.with_old_defaults(config) if self.has_old_defaults else config
+
     def config_difference(self, experiments: list[Any]) -> str | None:
         """But for where its files lie."""
         try:
             old = _without_paths(self.experiments)
+            if self.version == 1:
+                version_1.add_old_defaults(old)
         except (KeyError, TypeError, AttributeError):
             raise self.stored.error("experiments", "is damaged") from None
-        new = _without_paths(experiments)
-        if self.version == 1:
-            version_1.drop_old_defaults(new)
-        if old == new:
+        if old == (new := _without_paths(experiments)):
             return None
         key = ".".join(_first_difference(old, new)[1:]) if len(old) == len(new) else ""  # without the point's number
         return key or "its sweep"
@@ -89,17 +95,19 @@ def _without_paths(experiments: list[Any]) -> list[Any]:
 
 def with_its_folder(config: RunConfig, identify: Identify) -> RunConfig:
     """The default folder is named after the inputs' paths. If those have moved, this finds the folder that it had."""
-    if config.output or config.folder.exists():
+    if (config.folder / _MANIFEST).exists():
+        return _Manifest(config.folder).as_it_began(replace(config, output=str(config.folder)))
+    if config.output:
         return config
-    experiments = config.described(defaults=False)
     for path in sorted(config.folder.parent.glob(f"{glob.escape(config.name)}-{'?' * 8}/{_MANIFEST}")):
         with suppress(CheckpointError):  # another run's trouble is not this one's
             manifest = _Manifest(path.parent)
-            if manifest.config_difference(experiments):
+            own = manifest.as_it_began(replace(config, output=str(path.parent)))
+            if manifest.config_difference(experiments := own.described(defaults=False)):
                 continue
             moved = [(old, new) for old, new in manifest.old_names(experiments) if old != new.name]
             if all(manifest.is_unchanged(old, new, identify) for old, new in moved):
-                return replace(config, output=str(path.parent))
+                return own
     return config
 
 
@@ -110,6 +118,8 @@ def require_own(config: RunConfig, inputs: Collection[Input], identify: Identify
     manifest, experiments = _Manifest(config.folder), config.described(defaults=False)
     if key := manifest.config_difference(experiments):
         raise MoejaxError(f"{config.folder} holds a run whose config differs in {key}; {_ADVICE}")
+    if manifest.version == 1 and (name := version_1.misread_data(config)):
+        raise MoejaxError(f"the results in {config.folder} are of {name} read as prose, and not as records; {_ADVICE}")
     for old_name, given in manifest.old_names(experiments):
         if given in inputs and not manifest.is_unchanged(old_name, given, identify):
             what = "has changed since" if old_name == given.name else f"is not what {old_name} was when"
@@ -123,8 +133,11 @@ def _holding(config: RunConfig, identities: dict[Input, Any]) -> Iterator[None]:
         require_own(config, identities, identities.__getitem__)
         facts = {"format_version": _FORMAT_VERSION, "experiments": config.described(defaults=False)}
         facts["inputs"] = {given.name: identity for given, identity in identities.items()}
-        before = read_json(folder / _MANIFEST, optional=True).values
-        write_json(folder / _MANIFEST, facts | {"environment": before.get("environment") or _environment()})
+        facts["environment"] = _environment()
+        if (folder / _MANIFEST).exists():
+            before = _Manifest(folder)
+            facts |= {"environment": before.stored.get("environment", dict), "old_defaults": before.has_old_defaults}
+        write_json(folder / _MANIFEST, facts)
         write_text(folder / "config.yaml", as_yaml(config.resolved()))
         yield
 

@@ -1,8 +1,10 @@
 """What a run reads, and how to tell that it is still the same, wherever it lies."""
 
+import glob
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -24,6 +26,7 @@ from moejax.runs.yaml_text import LARGEST_CONFIG
 _BESIDE_THE_WEIGHTS = (
     MANIFEST, ADAPTER, "*config*.json", "tokenizer*", "*tokens*.json", "chat_template*", "vocab.json", "merges.txt",
 )  # fmt: skip
+_TASK_KEYS_OF_FILES = ("data_files", "data_dir", "dataset_path", "include")
 
 
 class Input(NamedTuple):
@@ -67,6 +70,10 @@ def data_named(name: str) -> str | Path:
     return "\n\n".join(paragraphs[:cut] if name == "sample:train" else paragraphs[cut:])
 
 
+def _files_in(paths: Iterable[Path]) -> list[Path]:
+    return sorted({path for each in paths for path in [each, *each.rglob("*")] if path.is_file()})
+
+
 def adapter_files(path: Path) -> list[Path]:
     return list(peft_files(path)) if is_peft(path) else [path]
 
@@ -74,24 +81,37 @@ def adapter_files(path: Path) -> list[Path]:
 def checkpoint_files(source: str, beside: tuple[str, ...] = _BESIDE_THE_WEIGHTS) -> list[Path]:
     checkpoint = open_checkpoint(source)
     found = checkpoint.files | {path.absolute() for pattern in beside for path in checkpoint.path.glob(pattern)}
-    return sorted({path for each in found for path in [each, *each.rglob("*")] if path.is_file()})
+    return _files_in(found)
+
+
+def _named_in_task(node: yaml.Node | None, names_files: bool = False) -> Iterator[str]:
+    """Files, folders and patterns: of its data, its functions and the tasks that it includes."""
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            yield from _named_in_task(value, names_files or key.value in _TASK_KEYS_OF_FILES)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _named_in_task(item, names_files)
+    elif node and node.tag == "!function":
+        yield f"{node.value.rpartition('.')[0]}.py"
+    elif node and names_files and node.value:
+        yield node.value
 
 
 def _task_files(task: Path) -> list[Path]:
-    """With those that it names: its data, its functions, and the tasks that it includes, with theirs."""
-    found = [task]
-    for path in found:  # which grows
-        if path.suffix not in TASK_FILE:
-            continue
+    """With all that it names, whether from its own folder or from the working one."""
+    found = {task: None}
+    for path in (queue := [task]):  # which grows
         try:
-            events = list(yaml.parse(read_text(path, LARGEST_CONFIG)))
-        except yaml.YAMLError:
+            names = list(_named_in_task(yaml.compose(read_text(path, LARGEST_CONFIG))))
+        except (yaml.YAMLError, RecursionError):
             continue  # lm-eval will say what is wrong
-        for event in (event for event in events if isinstance(event, yaml.ScalarEvent)):
-            name = f"{event.value.rpartition('.')[0]}.py" if event.tag == "!function" else event.value
-            named = (Path(os.path.abspath(each)) for each in (path.parent / name, name) if os.path.isfile(each))
-            found += [each for each in dict.fromkeys(named) if each not in found]
-    return found
+        for name, home in product(names, (path.parent, Path.cwd())):
+            matches = glob.glob(name, root_dir=home, recursive=True)
+            for file in _files_in(Path(os.path.normpath(home / match)) for match in matches):
+                queue += [file] if file.suffix in TASK_FILE and file not in found else []
+                found[file] = None
+    return list(found)
 
 
 def identity_of(given: Input) -> dict[str, object]:

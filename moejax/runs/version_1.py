@@ -3,12 +3,16 @@
 import hashlib
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from moejax.checkpoints.opening import open_file
 from moejax.checkpoints.saved.reader import ADAPTER, MANIFEST
+from moejax.data.records import RECORD_FILES
+from moejax.runs.config import Point, RunConfig
 from moejax.runs.inputs import Input, adapter_files, checkpoint_files, data_named
+from moejax.runs.schema import Step
 
 _PIECES, _PIECE_BYTES = 64, 1 << 16
 _LEAST_STRIDE = 64 * _PIECE_BYTES
@@ -18,13 +22,32 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def drop_old_defaults(experiments: list[Any]) -> None:
-    """As the folder's manifest did."""
+def with_old_defaults(config: RunConfig) -> RunConfig:
+    """A run that began with them keeps them, or its steps would not be comparable."""
+
+    def filled(step: Step) -> Step:
+        defaults = _DEFAULTS.get(step.kind, {})
+        absent = {key: value for key, value in defaults.items() if getattr(step.settings, key) is None}
+        return replace(step, **{step.kind: replace(step.settings, **absent)})
+
+    points = [Point(swept, replace(own, steps=list(map(filled, own.steps)))) for swept, own in config.points]
+    return replace(config, points=points)
+
+
+def add_old_defaults(experiments: list[Any]) -> None:
+    """To those of a manifest, which left them out."""
     for step in (step for experiment in experiments for step in experiment["steps"]):
         for kind in step.keys() & _DEFAULTS.keys():
-            step[kind] = {
-                key: value for key, value in step[kind].items() if (key, value) not in _DEFAULTS[kind].items()
-            }
+            step[kind] = _DEFAULTS[kind] | step[kind]
+
+
+def misread_data(config: RunConfig) -> str | None:
+    """A file of records that some step measured. Version 1 took its JSON for prose."""
+    for _, experiment in config.points:
+        for name in (name for step in experiment.steps if not step.finetune for name in step.texts):
+            if experiment.data[name].lower().endswith(RECORD_FILES):
+                return experiment.data[name]
+    return None
 
 
 def _of_data(name: str) -> dict[str, object]:

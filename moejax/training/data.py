@@ -118,9 +118,12 @@ class Dataset:
         if not self._examples:
             raise MoejaxError("the data has nothing to learn")
         needed = _rounded_up(max(len(example.ids) for example in self._examples), _LENGTH_UNIT)
-        self._usual_length = min(sequence_length, needed)
         fits = all(len(example.ids) <= sequence_length for example in self._examples)
-        self.longest = self._usual_length if fits else min(longest, needed)
+        self._sequence_length = sequence_length
+        # A step is longer than usual only if it has a long chat, and then by doubling, so that few are compiled.
+        self.lengths = [min(sequence_length, needed)]
+        while not fits and self.lengths[-1] < min(longest, needed):
+            self.lengths.append(min(_rounded_up(2 * self.lengths[-1], _LENGTH_UNIT), longest, needed))
 
     def __len__(self) -> int:
         return len(self._examples)
@@ -151,19 +154,12 @@ class Dataset:
             self._summary.update(json.dumps(chat if chat.variables else chat[:2], default=dict).encode())
 
     @cached_property
-    def identity(self) -> dict[str, str | None]:
+    def identity(self) -> dict[str, str | int | None]:
         tokenizer = None
         if self._has_text:
             own = self._tokenizing.load_tokenizer()
             tokenizer = digest([own._bpe.get_vocab(), own._template.source])
-        return {"data": self._summary.hexdigest(), "tokenizer": tokenizer}
-
-    def _length_for(self, needed: int) -> int:
-        """A step is longer than usual only if it has a long chat, and then by doubling, so that few are compiled."""
-        length = self._usual_length
-        while length < needed:
-            length = _rounded_up(2 * length, _LENGTH_UNIT)
-        return min(length, self.longest)
+        return {"data": self._summary.hexdigest(), "tokenizer": tokenizer, "context": self._sequence_length}
 
     def batch(self, step: int, shape: tuple[int, int], seed: int | None) -> Batch:
         """`shape` is batches and sequences. The data repeats, in a new order each time unless `seed` is None."""
@@ -172,7 +168,7 @@ class Dataset:
             epoch, place = divmod(step * count + row, size)
             examples.append(self._examples[place if seed is None else _order(size, seed, epoch)[place]])
         lengths = np.array([len(example.ids) for example in examples], np.int32)
-        padded = count, self._length_for(int(lengths.max()))
+        padded = count, next(length for length in self.lengths if length >= lengths.max())
         ids, targets = np.zeros(padded, np.int32), np.full(padded, UNSCORED, np.int32)
         for row, example in enumerate(examples):
             ids[row, : lengths[row]], targets[row, : lengths[row]] = example

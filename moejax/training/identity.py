@@ -7,7 +7,7 @@ from typing import Any
 import optax
 
 from moejax.checkpoints.settings import Settings
-from moejax.digests import computation_digest, unusual_fields
+from moejax.digests import computation_of, unusual_fields
 from moejax.model import Decoder
 from moejax.model.fingerprint import fingerprint
 from moejax.model.identity import LAYOUTS, Identity, differences, model_identity
@@ -21,7 +21,7 @@ def _optimizer_digest(optimizer: optax.GradientTransformation, parameters: Any) 
     def first_step(gradients: Any, parameters: Any) -> Any:
         return optimizer.update(gradients, optimizer.init(parameters), parameters)
 
-    return computation_digest(first_step, parameters, parameters)
+    return computation_of(first_step, parameters, parameters).digest
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Work:
 
     def _of_model(self, model: Decoder, owner: str, stored: Settings | None) -> Identity:
         layout = stored.choice(f"{owner} layout", LAYOUTS, "file") if stored else None
-        found = model_identity(model, layout, (self.settings.batch_size or 1, self.data.longest))
+        found = model_identity(model, layout, [(self.settings.batch_size or 1, length) for length in self.data.lengths])
         return {f"{owner} {key}": value for key, value in found.items() if key not in ("backend", "dtype")}
 
     def identity(self, stored: Settings | None = None) -> Identity:

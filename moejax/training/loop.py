@@ -38,7 +38,7 @@ def train(
     allow_mismatch: bool = False,
 ) -> tuple[Decoder, History]:
     partition, shape = model.setup.partition, (settings.accumulation, settings.batch_size or 1)
-    if math.prod(shape) * data.longest > _MOST_TOKENS_IN_A_STEP:
+    if math.prod(shape) * data.lengths[-1] > _MOST_TOKENS_IN_A_STEP:
         raise MoejaxError(f"a step is limited to {_MOST_TOKENS_IN_A_STEP:,} tokens; lower batch_size or accumulation")
     original, model = model, with_adapter(model, new_adapter(model, settings))
     parameters, optimizing = trainable(model, settings), Optimizer(partition, settings, optimizer)

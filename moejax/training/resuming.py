@@ -20,6 +20,7 @@ from moejax.checkpoints.saved.writer import write_with_orbax
 from moejax.checkpoints.settings import read_json
 from moejax.errors import CheckpointError
 from moejax.model import Decoder
+from moejax.model.identity import Identity
 from moejax.model.weights import SLOTS
 from moejax.parallel import WeightSpec
 from moejax.parallel.job import from_first_process, true_on_first_process, wait_for_all
@@ -43,6 +44,8 @@ class Checkpoints:
     def __init__(self, folder: Path, model: Decoder) -> None:
         self._folder, self._partition = folder, model.setup.partition
         self._slots = {str(name[0]): np.asarray(row) for name, row in model.weights().items() if name[1] == SLOTS}
+        # Written with the next checkpoint, so that an attempt that fails before then leaves the folder as it was.
+        self.unrecorded: Identity | None = None
 
     def latest_step(self) -> int:
         """0 if there is none."""
@@ -67,6 +70,9 @@ class Checkpoints:
         return {_name(path): in_own_order(leaf, self._slots_of(path, leaf)) for path, leaf in leaves}
 
     def save(self, state: State, rows: Rows) -> None:
+        if self.unrecorded:
+            write_json(self._folder / _MANIFEST, {"format_version": _FORMAT_VERSION, "identity": self.unrecorded})
+            self.unrecorded = None
         with writing_folder(self._folder / f"step_{len(rows)}") as partial:
             write_with_orbax(partial / "state", self._arrays(state))
             write_json(partial / "history.json", {"rows": rows})
@@ -132,7 +138,6 @@ def opened_checkpoints(folder: Path, model: Decoder, work: Work, allow_mismatch:
         else:
             version = _require_same_work(manifest, work)
         if version != _FORMAT_VERSION and not finished:
-            identity = work.identity()
-            wait_for_all()  # until all have looked at the folder as it was
-            write_json(manifest, {"format_version": _FORMAT_VERSION, "identity": identity})
+            checkpoints.unrecorded = work.identity()
+        wait_for_all()  # until all have looked at the folder as it was
         yield checkpoints

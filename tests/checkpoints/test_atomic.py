@@ -50,7 +50,7 @@ def test_a_finished_folder_outlives_a_failed_rename_and_later_saves(tmp_path):
     with pytest.raises(moejax.CheckpointError, match="It is kept as") as error:
         disturbed()
     (tmp_path / "out/.DS_Store").unlink()
-    with writing_folder(tmp_path / "out") as new:
+    with pytest.warns(UserWarning, match="holds finished work"), writing_folder(tmp_path / "out") as new:
         write_text(new / "weights", "other work")
     assert (kept_path(error) / "weights").read_text() == "hours of work"
 

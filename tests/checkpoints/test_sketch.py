@@ -45,6 +45,9 @@ OTHERS = {
     "another pruning": lambda whole, base: whole.prune([(0, 2)]),
     "another seed": lambda whole, base: moejax.init(WIDE, seed=1).prune([(0, 1)]),
     "experts reordered": lambda whole, base: changed(base, "down_exps", lambda x: x[::-1]),
+    "one expert negated": lambda whole, base: changed(
+        base, "up_exps", lambda x: x * np.array([1, -1, 1, 1])[:, None, None]
+    ),
     "trained a little": lambda whole, base: changed(base, "attn_v", lambda x: x + 0.05 * x[::-1]),
 }
 

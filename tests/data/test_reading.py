@@ -1,15 +1,18 @@
 """Data means the same to every function, and only what is used is read."""
 
+import io
 import json
 from itertools import count
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import moejax
+from moejax.api.calibrating import _with_a_share_each
 from moejax.checkpoints import open_checkpoint
 from moejax.data import files
 from moejax.data.records import Text
@@ -21,7 +24,7 @@ from tests.support.tiny import TEXT, TINY
 CHAT = [{"role": "user", "content": "Привет?"}, {"role": "assistant", "content": "Мир."}]
 RENDERED = "<|im_start|>user\nПривет?<|im_end|>\n<|im_start|>assistant\nМир.<|im_end|>\n"
 CHAT_IDS = [257, *"user\nПривет?".encode(), 258, 10, 257, *"assistant\nМир.".encode(), 258, 10]
-RECORDS = [{"messages": CHAT}, {"text": RENDERED, "id": 2}, {"text": ""}, {"text": "é\n"}]
+RECORDS = [{"messages": CHAT}, {"text": RENDERED, "id": 2, "output": "Мир."}, {"text": ""}, {"text": "é\n"}]
 IDS = [*CHAT_IDS, 256, *CHAT_IDS, 256, *"é\n".encode()]
 
 
@@ -47,6 +50,12 @@ def calibrated(lm, data, folder):
 def test_records_are_the_same_tokens_to_every_function(tiny, tmp_path, measure):
     (path := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
     assert measure(tiny, path, tmp_path) == measure(tiny, RECORDS, tmp_path) == measure(tiny, IDS, tmp_path)
+
+
+def test_many_documents_are_one_data_set_to_calibrate_on():
+    documents = [f"Document {number}." for number in range(100)]
+    assert _with_a_share_each(documents, 32768) == [documents]
+    assert _with_a_share_each(documents[:3], 32768) == documents[:3]
 
 
 def test_statistics_take_each_chat_of_a_file_whole(tiny, tmp_path):
@@ -96,6 +105,12 @@ def test_a_file_in_pieces_is_the_file(tmp_path_factory, text):
         (["a text", "notes"], "looks like the name of some data"),
         ("data/absent.jsonl", "looks like the name of some data"),
         ("owner/data-set", "looks like the name of some data"),
+        (["a text", "absent.jsonl"], "looks like the name of some data"),
+        (io.StringIO('{"text": "a"}'), "is an open file"),
+        (pandas.DataFrame({"text": [TEXT]}), "is a table"),
+        ({"text": "Question", "completion": "Answer"}, "the key 'completion' is not supported"),
+        ({"text": "a", "input_ids": [1], "labels": [-100]}, "the key 'labels' is not supported"),
+        ({"messages": CHAT, "label": False}, "the key 'label' is not supported"),
         (Path("notes"), r"name it \*\.jsonl"),
         (Path("table.CSV"), "is a table"),
         (Path("gs://bucket/text.txt"), "is a gs:// address"),

@@ -1,5 +1,6 @@
 """Two models have one identity exactly when they compute the same, wherever they lie."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -63,6 +64,21 @@ def test_an_edit_counts_by_what_it_computes():
     others = [of(lambda x, at: helper(x)), of(lambda x, at: helper(x), "mixer_out"), of(lambda x, at: x - table)]
     others += [of(Partial(lambda size, x, at: size * jnp.tanh(x), size)) for size in (1.0, 1.0001)]
     assert len({first, *others}) == 6
+
+
+def test_an_edit_counts_by_its_gradient_and_at_the_shapes_that_it_will_see():
+    lm = moejax.init(TINY)
+
+    def scaling_gradients(factor):
+        rule = jax.custom_vjp(lambda x: x)
+        rule.defvjp(lambda x: (x, None), lambda _, gradient: (factor * gradient,))
+        return lm.edit("mlp_out", lambda x, at: rule(x))
+
+    assert identity(scaling_gradients(2)) == identity(scaling_gradients(2)) != identity(scaling_gradients(3))
+    late = [lm.edit("mlp_out", lambda x, at, start=start: x.at[:, start:].set(0)) for start in (40, 50)]
+    assert identity(late[0], shapes=[(1, 64)]) != identity(late[1], shapes=[(1, 64)])
+    with pytest.raises(moejax.MoejaxError, match="calls back into Python"):
+        identity(lm.edit("mlp_out", lambda x, at: jax.pure_callback(np.sin, x, x)))
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ from moejax.runs.inputs import Input, identity_of
 from moejax.runs.results import RunResults
 from tests.support import jobs
 from tests.support.models import LOPSIDED, write_gguf
-from tests.support.tasks import write_tasks
 from tests.support.tiny import TINY
 
 pytestmark = pytest.mark.slow
@@ -147,10 +146,22 @@ def test_a_run_goes_on_after_its_project_has_moved(project, tmp_path, monkeypatc
         moejax.run("r.yaml", ["model.source=other.gguf", "output=out"])
 
 
-def test_the_files_that_a_task_names_are_inputs_too(tmp_path):
-    task = Input("task", write_tasks(tmp_path)[0])
-    before = identity_of(task)
-    (tmp_path / "documents.jsonl").write_text("{}")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "dataset_kwargs: {data_files: {test: [own/*.py]}}",
+        "dataset_path: own",
+        "process_docs: !function own/utils.process",
+        "include: other.yaml",
+    ],
+)
+def test_the_files_that_a_task_names_are_inputs_too(tmp_path, line):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/utils.py").write_text("1")
+    (tmp_path / "other.yaml").write_text("include: own/../task.yaml\ndataset_path: own")
+    (tmp_path / "task.yaml").write_text(line)
+    before = identity_of(task := Input("task", str(tmp_path / "task.yaml")))
+    (tmp_path / "own/utils.py").write_text("2")
     assert identity_of(task) != before
 
 

@@ -120,6 +120,30 @@ def test_a_run_that_has_moved_goes_on_and_is_held_to_every_byte_from_then_on(hom
     assert continue_run(moved).rows == [EXPECTED["run_folder"]["row"]]
 
 
+def with_a_step(home, step, data="text.txt"):
+    """As if version 1 had begun a run with one more step."""
+    for path in (home / "run.yaml", home / "run/run.json"):
+        path.write_text(path.read_text().replace("text.txt", data))
+    (home / "text.txt").rename(home / data)
+    manifest = json.loads((home / "run/run.json").read_text())
+    manifest["experiments"][0]["steps"].append(step)
+    (home / "run/run.json").write_text(json.dumps(manifest))
+    (home / "run.yaml").write_text(f"{(home / 'run.yaml').read_text()}  - {json.dumps(step)}\n")
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(home):
+    with_a_step(home, {"generate": {"prompt": "a", "raw": True, "max_tokens": 2}})
+    rows = continue_run(home).rows
+    assert "temperature: 0.0" in (home / "run/config.yaml").read_text()
+    assert continue_run(home).rows == continue_run(home, "run/config.yaml").rows == rows
+
+
+def test_results_of_records_that_were_read_as_prose_are_not_given_as_right(home):
+    with_a_step(home, {"route": {}}, data="text.jsonl")
+    with pytest.raises(moejax.MoejaxError, match=r"text\.jsonl read as prose"):
+        continue_run(home)
+
+
 def test_a_reference_cache_takes_its_own_reference_and_none_that_only_shares_its_fingerprint(home):
     lm, options = load(home / "saved"), {"context": 16, "cache": home / "reference_cache"}
     assert moejax.compare(lm, lm, TEXT, **options).kl < 1e-6

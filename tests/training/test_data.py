@@ -68,7 +68,7 @@ def test_files_as_people_save_them_read_the_same(tmp_path, name, lines):
         ('{"messages": [{"role": "user", "content": 1}, {"role": "assistant"}]}', "content must be text"),
         ('{"text": "a", "text": "b"}', "the key 'text' appears twice"),
         ('{"text": "a", "loss_mask": [0]}', "the key 'loss_mask' is not supported"),
-        (json.dumps({"messages": CHAT, "completion": "a"}), "the key 'completion' is not supported"),
+        (json.dumps({"messages": CHAT, "completion": "z"}), "the key 'completion' is not supported"),
         (json.dumps({"messages": CHAT, "Tools": [{"name": "a"}]}), "did you mean 'tools'"),
         (json.dumps({"messages": [*CHAT[:3], CHAT[3] | {"role": "Assistant"}]}), "the role 'Assistant' is unknown"),
         (json.dumps({"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}), "weight is 0 or 1"),

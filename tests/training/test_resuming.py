@@ -1,6 +1,7 @@
 """A folder of checkpoints belongs to one piece of work, and to one process at a time."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import optax
@@ -51,6 +52,7 @@ def test_other_work_is_refused_by_what_differs(folder):
         (model(strength=0.6), {}, "model's edits"),
         (model().route(mask=[(0, 1)]), {}, "model's routing"),
         (model(tokenizer=another_tokenizer()), {}, "tokenizer"),
+        (replace(model(), context=16), {}, "model's edits and context"),
         (model(), {"rate": 1.1e-3}, "optimizer"),
     ]:
         with pytest.raises(moejax.CheckpointError, match=f"differs in its {what};"):
@@ -74,6 +76,12 @@ def test_the_same_work_goes_on_from_a_moved_folder(folder, options):
 def test_a_mismatch_that_is_meant_becomes_the_folders_work(folder):
     assert steps_taken(folder, model(), rate=1e-4, allow_mismatch=True) == [2]
     assert steps_taken(folder, model(), rate=1e-4) == []
+
+
+def test_a_mismatch_that_cannot_be_resumed_leaves_the_folder_as_it_was(folder):
+    with pytest.raises(moejax.CheckpointError):
+        steps_taken(folder, model(), lora_rank=2, allow_mismatch=True)
+    assert steps_taken(folder, model()) == [2]
 
 
 def test_a_second_writer_is_refused(folder):
