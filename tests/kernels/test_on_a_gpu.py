@@ -1,0 +1,79 @@
+"""Whole models through the public interface, beside the float32 reference. Too slow to interpret: they need a card."""
+
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+
+import moejax
+from tests.support.hybrids import QWEN35, write_hybrid_gguf
+from tests.support.models import LOPSIDED, write_gguf
+from tests.support.weights import nmse
+
+QWEN3 = LOPSIDED | {"head_dim": 128, "num_attention_heads": 8, "num_key_value_heads": 2}
+HYBRID = QWEN35 | {"num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 256, "mrope_section": [11, 11, 10]}
+WRITERS = {
+    "packed": lambda path: write_gguf(path, QWEN3, "Q4_K_M"),
+    "floats": lambda path: write_gguf(path, LOPSIDED, "BF16"),
+    "hybrid": lambda path: write_hybrid_gguf(path, HYBRID, "Q4_K_M"),
+}
+IDS = np.random.default_rng(1).integers(0, 256, 300)
+
+pytestmark = [
+    pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX finds no GPU"),
+    pytest.mark.parametrize("family", WRITERS),
+]
+
+
+@pytest.fixture(scope="module")
+def load_both(tmp_path_factory):
+    @cache
+    def load(family):
+        path = WRITERS[family](tmp_path_factory.mktemp(family) / "model.gguf")
+        return moejax.load(path, backend="gpu"), moejax.load(path, backend="reference", dtype="float32")
+
+    return load
+
+
+def assert_scored_as_the_reference_would(exact, replies):
+    """By the median, since rounding changes a few tokens' experts."""
+    errors = []
+    for reply in replies:
+        first, ids = len(reply.prompt_ids), reply.prompt_ids + reply.token_ids
+        scores = np.asarray(jax.nn.log_softmax(exact.logits(np.pad(ids, (0, len(IDS) - len(ids))))))
+        errors.extend(abs(reply.logprobs - scores[np.arange(first, len(ids)) - 1, reply.token_ids]))
+    print(f"{len(errors)} log-probabilities are off by a median of {np.median(errors):.2g}")
+    assert len(errors) >= 16
+    assert np.median(errors) < 0.05
+
+
+def test_logits(load_both, family):
+    lm, exact = load_both(family)
+    error = np.median(nmse(lm.logits(IDS), exact.logits(IDS), axis=-1))
+    print(f"the logits have a median NMSE of {error:.2g}")
+    assert error < 1e-3
+    assert "reference" not in lm.kernels.values()
+
+
+def test_generating(load_both, family):
+    lm, exact = load_both(family)
+    first, again = (lm.generate(IDS[:100], max_tokens=48, temperature=1, seed=0) for _ in range(2))
+    assert_scored_as_the_reference_would(exact, [first])
+    np.testing.assert_array_equal(first.logprobs, again.logprobs)  # a race would show here
+    assert ("decode_layer" in lm.kernels) == (family == "packed")
+
+
+def test_generating_a_batch(load_both, family):
+    lm, exact = load_both(family)
+    prompts = [IDS[length : 2 * length] for length in (3, 9, 17, 30, 41, 70)]
+    assert_scored_as_the_reference_would(exact, lm.generate_batch(prompts, max_tokens=16, temperature=1, seed=0))
+
+
+def test_fine_tuning(load_both, family):
+    tuned, exact = (moejax.finetune(lm, IDS[:129].tolist(), steps=6) for lm in load_both(family))
+    losses, want = np.array(tuned.history.losses), np.array(exact.history.losses)
+    print(f"the losses are {losses.round(3)}, and the reference's {want.round(3)}")
+    assert want[-1] < want[0] - 0.2
+    np.testing.assert_allclose(losses, want, atol=0.1 * (want[0] - want[-1]))
+    assert (tuned.kernels["input_gradient"], tuned.kernels["weight_gradient"]) == ("gpu", "gpu")
