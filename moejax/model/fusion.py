@@ -17,7 +17,7 @@ from moejax.model.trip import Trip
 from moejax.parallel import Partition
 
 # The code that the operation stands for, noted on import, before anyone can have patched it.
-_STOCK_METHODS = {
+_STOCK_METHODS: dict[type, dict[str, object]] = {
     module: {name: member for name, member in vars(module).items() if inspect.isfunction(member)}
     for module in (Layer, RMSNorm, Attention, Router, SwitchGLU)
 }
