@@ -78,7 +78,7 @@ class LanguageModel:
     context: int | None = None
     _load_tokenizer: Callable[[], Tokenizer] | None = None
     _end_ids: Set[int] = frozenset()
-    _sampling: Mapping[str, float] = field(default_factory=dict)
+    _sampling: Mapping[str, Any] = field(default_factory=dict)
     _draft: DraftHead | None = None
     _metadata: Mapping[str, Any] = field(default_factory=dict)
     _files: frozenset[Path] = frozenset()
@@ -148,7 +148,7 @@ class LanguageModel:
         return Session(self._runner(), tokenizer, self._end_ids | (tokenizer.end_ids if tokenizer else set()), keep)
 
     def _reader(self, runner: Runner | None = None) -> Reader:
-        return Reader(runner or self._runner(), lambda: self.tokenizer, self._encoders, self._sampling)
+        return Reader(runner or self._runner(), lambda: self.tokenizer, self._encoders, self._sampling, self._metadata)
 
     def _request(self, session: Session, prompt: Prompt, **settings: Any) -> Request:
         return make_request(self._reader(session.runner), prompt, **settings)
@@ -366,9 +366,9 @@ class LanguageModel:
     def generate(self, prompt: Prompt, **settings: Any) -> Completion:
         """A str is raw text, ints are token ids, and dicts are chat messages; or it is what `prepare` made.
 
-        Settings: max_tokens, min_tokens, ignore_eos, stop, experts_per_token, record, temperature, top_k, top_p, min_p,
-        repetition_penalty, presence_penalty, frequency_penalty and seed; and for messages, those of `prepare`. What is
-        not given is the checkpoint's. A last message from the assistant is continued.
+        Settings: max_tokens, min_tokens, ignore_eos, ignore_unsupported, stop, experts_per_token, record, temperature,
+        top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty and seed; and for messages, those
+        of `prepare`. What is not given is the checkpoint's. A last message from the assistant is continued.
         """
         session = self._session()
         return session.stream(self._request(session, prompt, **settings)).finish()

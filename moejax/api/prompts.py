@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
+from gguf import GGUFValue
 from jaxtyping import ArrayLike, Int
 
+from moejax.checkpoints.generation import unsupported_settings
 from moejax.errors import ContextError, MoejaxError, require_integer, require_kind, require_one_of
 from moejax.inference.reading import require_room_for_trace
 from moejax.inference.reply import Request, stop_strings
@@ -29,7 +31,8 @@ _MOST_CHARACTERS_PER_TOKEN = 64  # on average. Text past that is refused without
 CHAT_SETTINGS = (
     "tools", "enable_thinking", "template", "add_generation_prompt", "continue_final_message", "max_pixels", "fps",
 )  # fmt: skip
-_OWN_SETTINGS = ("max_tokens", "min_tokens", "ignore_eos", "stop", "experts_per_token", "record")
+_OWN_SETTINGS = ("max_tokens", "min_tokens", "ignore_eos", "ignore_unsupported", "stop", "experts_per_token", "record")
+_MOST_TOKENS = 2**31 - 1
 _TOKENS_OF_RAW_TEXT = 1024  # by default. Text that is no chat has no turn to end
 
 
@@ -51,6 +54,7 @@ class Reader:
     tokenizer: Callable[[], Tokenizer]
     encoders: Encoders
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's, for settings of `generate`
+    metadata: Mapping[str, GGUFValue] = field(default_factory=dict)  # the checkpoint's, with its other settings
     tokens_of_raw_text: int = _TOKENS_OF_RAW_TEXT  # where a reply to it ends, if nothing says and it does not think
 
     def _encode(self, text: str, add_bos: bool = False) -> list[int]:
@@ -119,14 +123,43 @@ def _prompt_for_reply(reader: Reader, prompt: Prompt, chat: dict[str, Any]) -> t
     return reader.runner.check_ids(ids, "the prompt", spare=1).tolist(), media
 
 
+def _reply_lengths(
+    defaults: Mapping[str, Any], prompt_tokens: int, least: int | None, most: int | None
+) -> tuple[int, int | None]:
+    """The checkpoint's fill in for those that the caller has not given, and give way to one that the caller has."""
+    if most is not None:
+        require_integer("max_tokens", most, 0, _MOST_TOKENS)
+    if least is not None:
+        require_integer("min_tokens", least, 0, _MOST_TOKENS if most is None else most)
+    if most is None and "max_tokens" in defaults:
+        most = max(defaults["max_tokens"], least or 0)
+    elif most is None and (length := defaults.get("max_length")):
+        most = max(length - prompt_tokens, least or 0)
+        if most < 1:
+            raise ContextError(f"the prompt fills the checkpoint's max_length of {length:,} tokens; give max_tokens")
+    if least is None:
+        least = defaults.get("min_tokens", max(defaults.get("min_length", 0) - prompt_tokens, 0))
+    return int(least if most is None else min(least, most)), most
+
+
+def _refuse_unsupported(reader: Reader, sampling: Sampling, given: Mapping[str, Any]) -> None:
+    penalised = "repetition_penalty" not in given and sampling.repetition_penalty != 1
+    if keys := unsupported_settings(reader.metadata, sampling.temperature == 0, penalised):
+        raise MoejaxError(
+            f"the checkpoint asks for generation with {', '.join(keys)}, which moejax cannot apply; "
+            "to generate all the same, give ignore_unsupported=True, or take that out of the checkpoint's settings"
+        )
+
+
 def make_request(
     reader: Reader,
     prompt: Prompt,
     /,
     *,
     max_tokens: int | None = None,
-    min_tokens: int = 0,
+    min_tokens: int | None = None,
     ignore_eos: bool = False,
+    ignore_unsupported: bool = False,
     stop: str | Sequence[str] | None = None,
     experts_per_token: int | None = None,
     record: str | Sequence[str] | None = None,
@@ -135,23 +168,24 @@ def make_request(
     """For each setting the caller wins, then the checkpoint, then moejax. None is as good as not given."""
     for name in settings:
         require_one_of("the setting", name, [*_OWN_SETTINGS, *CHAT_SETTINGS, *vars(Sampling())])
-    runner, settings = reader.runner, {**reader.defaults, **{k: v for k, v in settings.items() if v is not None}}
+    given = {name: value for name, value in settings.items() if value is not None}
+    runner, settings = reader.runner, {**reader.defaults, **given}
     sampling = Sampling(**{name: settings[name] for name in vars(Sampling()) if name in settings})
     chat = {name: settings[name] for name in CHAT_SETTINGS if name in settings}
-    max_tokens = settings.get("max_tokens") if max_tokens is None else max_tokens
-    most = 2**31 - 1 if max_tokens is None else max_tokens
-    require_integer("max_tokens", most, 0, 2**31 - 1)
-    require_integer("min_tokens", min_tokens, 0, most)
     require_kind("ignore_eos", ignore_eos, bool, "True or False")
+    require_kind("ignore_unsupported", ignore_unsupported, bool, "True or False")
     if experts_per_token is not None:
         runner.model.config._check_experts_per_token(experts_per_token)  # one number, where routing takes a list too
         runner.model.routing.changed(runner.model.config, experts_per_token, None)
-    if strings := stop_strings(stop):
+    if strings := stop_strings(settings.get("stop") if stop is None else stop):
         reader.tokenizer()  # stop strings need one
     ids, media = _prompt_for_reply(reader, prompt, chat)
+    min_tokens, max_tokens = _reply_lengths(reader.defaults, len(ids), min_tokens, max_tokens)
+    if max_tokens != 0 and not ignore_unsupported:
+        _refuse_unsupported(reader, sampling, given)
     request = Request(
         ids,
-        min(int(most), runner.limit - len(ids)),
+        min(_MOST_TOKENS if max_tokens is None else int(max_tokens), runner.limit - len(ids)),
         sampling,
         strings,
         int(experts_per_token or 0),
@@ -159,7 +193,7 @@ def make_request(
         media=media,
         chat=is_chat(prompt),
         tools=plain_tools(chat.get("tools")),
-        min_tokens=int(min_tokens),
+        min_tokens=min_tokens,
         ignore_eos=ignore_eos,
     )
     if max_tokens is None and not request.chat:

@@ -35,7 +35,7 @@ class Checkpoint:
     read_from: frozenset[Path] = frozenset()  # for a model in memory, the files that it was loaded from
     adapter: Mapping[WeightName, LowRank] = field(default_factory=dict)
     encoders: EncoderFiles = field(default_factory=EncoderFiles)
-    sampling: Mapping[str, float] = field(default_factory=dict)  # its own defaults, under the names of `generate`
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # its own defaults, under the names of `generate`
     draft: DraftHead | None = None  # which is not run, but is kept for saving
 
     def merged(self) -> "Checkpoint":

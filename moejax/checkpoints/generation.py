@@ -1,10 +1,11 @@
 """How a checkpoint asks to be sampled, in each format's spelling.
 
 What `generate` takes becomes `Checkpoint.sampling`. The rest travels in `Checkpoint.metadata`, so that no export
-loses it.
+loses it, and generation can refuse what it would have to leave out.
 """
 
 import json
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from gguf import GGUFValue, GGUFValueType
 from moejax.checkpoints.opening import printable
 from moejax.checkpoints.settings import Settings, parse_json
 
+GENERATION_CONFIG = "generation_config.json"
 OWN_GENERATION = "moejax.generation"  # as JSON, the part of a generation_config.json that GGUF has no keys for
 GGUF_SAMPLING = "general.sampling."
 
@@ -35,6 +37,7 @@ _HONOURED = {  # by the keys of generation_config.json
     "presence_penalty": _Setting("presence_penalty", float, -1e6, 1e6),
     "frequency_penalty": _Setting("frequency_penalty", float, -1e6, 1e6),
     "max_new_tokens": _Setting("max_tokens", int, 1, 2**31 - 1),
+    "min_new_tokens": _Setting("min_tokens", int, 0, 2**31 - 1),
 }
 _SPELLINGS = {"temp": "temperature", "penalty_repeat": "repetition_penalty", "max_tokens": "max_new_tokens"}
 _GGUF_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
@@ -53,11 +56,15 @@ _UNCHOSEN: dict[str, Any] = {
     "early_stopping": False, "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "num_return_sequences": 1,
     "encoder_repetition_penalty": 1, "remove_invalid_values": False, "guidance_scale": 1, "penalty_last_n": -1,
 }  # fmt: skip
-KEYS_IN_CONFIG = (
-    *_HONOURED, *_UNCHOSEN, "min_new_tokens", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens",
-    "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "sequence_bias", "stop_strings",
-    "epsilon_cutoff", "eta_cutoff", "penalty_alpha",
+# What moejax cannot apply. These only shape a random draw, so a greedy reply is the same without them.
+_OF_DRAWING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h", "mirostat", "xtc_probability", "sequence")
+_OF_ANY_REPLY = (
+    "num_beams", "penalty_alpha", "dola_layers", "guidance_scale", "constraints", "force_words_ids", "bad_words_ids",
+    "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id",
+    "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty", "token_healing", "max_time",
+    "exponential_decay_length_penalty", "watermarking_config", "penalty_last_n",
 )  # fmt: skip
+KEYS_IN_CONFIG = (*_HONOURED, *_UNCHOSEN, *_OF_ANY_REPLY, "stop_strings", "epsilon_cutoff", "eta_cutoff")
 # An export writes its own.
 _OF_THE_FILE = ("bos_token_id", "eos_token_id", "transformers_version", "_from_model_config", "_commit_hash")
 # These change speed or what is returned, or are for speech, beams or a sampler that another key must turn on.
@@ -65,17 +72,18 @@ _NO_EFFECT = (
     "do_sample", "pad_token_id", "use_cache", "cache_", "max_cache_len", "compile_", "disable_compile", "low_memory",
     "prefill_chunk_size", "continuous_batching", "output_", "return_", "assistant_", "num_assistant_", "use_mtp",
     "prompt_lookup_", "target_lookbehind", "talker_", "length_penalty", "early_stopping", "mirostat_", "xtc_threshold",
-    "trust_remote_code", "attn_implementation", "chat_format", "renormalize_logits",
+    "trust_remote_code", "attn_implementation", "chat_format", "renormalize_logits", "decoder_start_token_id",
+    "max_matching_ngram_size", "is_assistant", "speculation_type",
 )  # fmt: skip
 
 
 class Generation(NamedTuple):
-    sampling: dict[str, float]
+    sampling: dict[str, Any]
     metadata: dict[str, GGUFValue]
 
 
-def _honoured(stated: Settings) -> dict[str, float]:
-    sampling = {}
+def _honoured(stated: Settings) -> dict[str, Any]:
+    sampling: dict[str, Any] = {}
     for key in stated.values:
         if (setting := _HONOURED.get(_SPELLINGS.get(key, key))) is None:
             continue
@@ -90,13 +98,34 @@ def _honoured(stated: Settings) -> dict[str, float]:
     return sampling
 
 
-def _has_effect(key: str, value: Any, sampling: Mapping[str, float], max_positions: int) -> bool:
-    if key == "max_length" and ("max_tokens" in sampling or (isinstance(value, int) and value >= max_positions)):
-        return False
-    if key == "penalty_last_n":
-        return value != -1 and sampling.get("repetition_penalty", 1) != 1
-    is_set = bool(value) or key.endswith("token_id")
-    return is_set and value != _UNCHOSEN.get(key) and not key.startswith(_NO_EFFECT)
+def _ends(stated: Settings, max_positions: int) -> dict[str, Any]:
+    """Where a reply ends. The two lengths count the prompt too. Exports take all three from the rest."""
+    ends: dict[str, Any] = {}
+    if stop := list(filter(None, stated.get_list("stop_strings", str, []))):
+        ends["stop"] = stop
+    for key in ("min_length", "max_length"):
+        if 0 < (length := stated.get(key, float, 0)) < max_positions and length != _UNCHOSEN[key]:
+            ends[key] = int(length)
+    return ends
+
+
+def _is_set(key: str, value: Any) -> bool:
+    if key == "sequence":  # of llama.cpp's samplers. Its usual order and transformers' both count as no choice
+        order = " ".join(re.findall("top_k|top_p|min_p|temp", str(value)))
+        return bool(value) and order not in ("top_k top_p min_p temp", "temp top_k top_p min_p")
+    zero_counts = key.endswith("token_id") or key == "penalty_last_n"
+    return (bool(value) or zero_counts) and value != _UNCHOSEN.get(key)
+
+
+def unsupported_settings(metadata: Mapping[str, GGUFValue], greedy: bool, penalised: bool) -> list[str]:
+    """Those that would change a reply. `penalised` says that it has the checkpoint's own repetition penalty."""
+    return [
+        key
+        for key, value in generation_config({}, metadata).items()
+        if (key in _OF_ANY_REPLY or (key in _OF_DRAWING and not greedy))
+        and _is_set(key, value)
+        and (penalised or key != "penalty_last_n")
+    ]
 
 
 def read_generation(stated: Settings, max_positions: int) -> Generation:
@@ -109,12 +138,11 @@ def read_generation(stated: Settings, max_positions: int) -> Generation:
     }
     if "do_sample" in _as_published(sampling):
         rest.pop("do_sample", None)
-    if unmet := [printable(key) for key, value in rest.items() if _has_effect(key, value, sampling, max_positions)]:
-        warnings.warn(
-            f"{stated.path} asks for generation with {', '.join(unmet[:8])}, which moejax does not apply; "
-            "logits are not affected, and every export keeps the request",
-            stacklevel=2,
-        )
+    known = (*KEYS_IN_CONFIG, *_OF_DRAWING, *_NO_EFFECT)
+    if unknown := [printable(key) for key, value in rest.items() if value and not key.startswith(known)]:
+        message = f"{stated.path} has generation settings that moejax does not know: {', '.join(unknown[:8])}"
+        warnings.warn(message, stacklevel=2)
+    sampling |= _ends(stated, max_positions)
     return Generation(sampling, {OWN_GENERATION: GGUFValue(json.dumps(rest), GGUFValueType.STRING)} if rest else {})
 
 
@@ -143,7 +171,7 @@ def _shortest(value: float) -> float:
         return float(str(np.float32(value)))
 
 
-def _as_published(sampling: Mapping[str, float]) -> dict[str, Any]:
+def _as_published(sampling: Mapping[str, Any]) -> dict[str, Any]:
     keys: dict[str, Any] = {key: sampling[each.name] for key, each in _HONOURED.items() if each.name in sampling}
     if keys.get("temperature") == 0:  # which transformers refuses
         del keys["temperature"]
@@ -153,13 +181,13 @@ def _as_published(sampling: Mapping[str, float]) -> dict[str, Any]:
     return keys
 
 
-def generation_config(sampling: Mapping[str, float], metadata: Mapping[str, GGUFValue]) -> dict[str, Any]:
+def generation_config(sampling: Mapping[str, Any], metadata: Mapping[str, GGUFValue]) -> dict[str, Any]:
     """All that a checkpoint states, but its end tokens."""
     rest = json.loads(metadata[OWN_GENERATION].value) if OWN_GENERATION in metadata else {}
     return {**rest, **_as_published(sampling)}
 
 
-def generation_as_gguf(sampling: Mapping[str, float], metadata: Mapping[str, GGUFValue]) -> dict[str, GGUFValue]:
+def generation_as_gguf(sampling: Mapping[str, Any], metadata: Mapping[str, GGUFValue]) -> dict[str, GGUFValue]:
     stated, keys = generation_config(sampling, metadata), {}
     if "do_sample" in _as_published(sampling) and not stated.pop("do_sample"):
         stated["temperature"] = 0.0

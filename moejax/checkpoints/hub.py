@@ -12,13 +12,12 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
 from moejax.checkpoints.addresses import Address
+from moejax.checkpoints.generation import GENERATION_CONFIG
 from moejax.checkpoints.hub_cache import COMMIT, cached_commits, cached_refs, known_sizes, remember, snapshot_folder
-from moejax.checkpoints.hugging_face.model import read_configs
+from moejax.checkpoints.hugging_face.model import check_settings
 from moejax.checkpoints.hugging_face.safetensors_reader import INDEX
-from moejax.checkpoints.schemes import choose_scheme
 from moejax.checkpoints.selection import CONFIG_FILES, Approval, lacks_parts, select_files, with_listed_shards
 from moejax.checkpoints.settings import MAX_HEADER_BYTES
-from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.errors import CheckpointError, MoejaxError
 
 
@@ -149,22 +148,16 @@ def _refuse_to_download(snapshot: Snapshot, names: Sequence[str]) -> None:
         )
 
 
-def _check_config(folder: Path) -> None:
-    """As far as the config tells, without any weights."""
-    configs, _ = read_configs(folder)
-    choose_scheme(TensorPool(folder, []), *configs)
-
-
 def _checked_folder(snapshot: Snapshot, names: list[str], may_download: bool) -> list[str]:
     """The config and the index come first: they say whether the weights are worth fetching, and which they are."""
-    first = [name for name in names if name in (*CONFIG_FILES, INDEX)]
+    first = [name for name in names if name in (*CONFIG_FILES, GENERATION_CONFIG, INDEX)]
     for name in first:
         if snapshot.sizes[name] > MAX_HEADER_BYTES:
             raise CheckpointError(f"{name} of {snapshot.repository} is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
     if not may_download:
         _refuse_to_download(snapshot, first)
     snapshot.download(first)
-    _check_config(snapshot.folder)
+    check_settings(snapshot.folder)
     return with_listed_shards(snapshot.folder, names, snapshot.sizes)
 
 

@@ -18,7 +18,9 @@ def _any_word(words: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])({'|'.join(words.split())})s?(?![a-z])")
 
 
-_OF_TRAINING_OR_SPEED = _any_word("dropout loss jitter initializer checkpointing implementation flash dtype liger")
+_OF_TRAINING_OR_SPEED = _any_word(
+    "dropout loss aux jitter freeze frozen initializer checkpointing implementation flash dtype liger"
+)
 _OF_THE_COMPUTATION = _any_word(
     r"""
     attn attention qkv? kqv kv head causal bidirectional window sliding swa sink alibi mask chunk
@@ -43,14 +45,31 @@ def require_fixed(settings: Settings, fixed: Mapping[str, Collection[Any]]) -> N
             raise settings.error(key, f"is {value!r:.60}; moejax supports {', '.join(map(str, values))}")
 
 
-def judge_unread(settings: Settings, harmless: Collection[str] = (), strict: Collection[str] = ()) -> None:
-    """Call this last. Both take wildcards. A key that is `strict` is about the computation whatever its name."""
+def _matches(key: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(key, each) for each in patterns)
+
+
+def judge_unread(
+    settings: Settings,
+    harmless: Collection[str] = (),
+    strict: Collection[str] = (),
+    off_at_zero: Collection[str] = ("*",),
+) -> None:
+    """Call this last. The lists take wildcards.
+
+    Args:
+        strict: keys that are about the computation whatever their names.
+        off_at_zero: those that ask for nothing when they are zero, false or empty.
+    """
     unknown = []
     for key, value in settings.unread().items():
         name = key.lower()
-        if not value or _OF_TRAINING_OR_SPEED.search(name) or any(fnmatchcase(key, each) for each in harmless):
+        if _matches(key, harmless) or (not value and _matches(key, off_at_zero)):
             continue
-        if _OF_THE_COMPUTATION.search(name) or any(fnmatchcase(key, each) for each in strict):
+        computes = _matches(key, strict) or "softcap" in name
+        if not computes and _OF_TRAINING_OR_SPEED.search(name):
+            continue
+        if computes or _OF_THE_COMPUTATION.search(name):
             raise settings.error(
                 printable(key),
                 f"is {value!r:.60}, which moejax does not implement, so its results could be wrong; "

@@ -22,7 +22,8 @@ from moejax.harness.caching import use_own_table
 from moejax.inference.generation import DEFAULT_SLOTS
 from moejax.inference.reply import Reply, Request
 from moejax.model.identity import model_identity
-from moejax.text.message import opens_with_reasoning
+from moejax.text.markers import END_THINK
+from moejax.text.message import has_turns, opens_reasoning, opens_with_reasoning
 from moejax.text.tokenizer import template_variables
 from moejax.version import __version__
 
@@ -58,7 +59,7 @@ class MoejaxLM(TemplateLM):
         )
         self.max_length = self._session.runner.limit
         # Which tasks sample, and how long their answers are, is for lm-eval to say. The checkpoint says how to sample.
-        stated = {name: value for name, value in self.lm._sampling.items() if name != "max_tokens"}
+        stated = {name: value for name, value in self.lm._sampling.items() if not name.startswith("max_")}
         defaults = _UNFILTERED | stated | {"temperature": stated.get("temperature") or 1.0}
         reader = self.lm._reader(self._session.runner)
         self._reader = replace(reader, defaults=defaults, tokens_of_raw_text=_TOKENS_OF_AN_ANSWER)
@@ -111,6 +112,13 @@ class MoejaxLM(TemplateLM):
         ]
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        tokenizer = self.lm.tokenizer
+        for _texts, context, continuation in requests:
+            if opens_reasoning(tokenizer, context) and END_THINK not in tokenizer.decode(continuation):
+                raise MoejaxError(
+                    "the prompt opens the model's reasoning, so the answers would be scored as its first thoughts; "
+                    "give enable_thinking=False, or run the task without a chat template"
+                )
         results = self._score([(context, continuation) for _, context, continuation in requests])
         for (texts, *_ids), result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood", texts, result)
@@ -129,30 +137,46 @@ class MoejaxLM(TemplateLM):
         """The request, and the task's stop strings."""
         settings: dict[str, Any] = {"seed": seed, **normalize_gen_kwargs(given, default_max_gen_toks=0)}
         until, stated = list(filter(None, settings.pop("until"))), settings.pop("max_gen_toks")
+        until = until or list(self._reader.defaults.get("stop", ()))
         if (count := stated or _TOKENS_OF_AN_ANSWER) >= self.max_length:
             raise ContextError(f"the task wants {count:,} tokens, too many for the context of {self.max_length:,}")
         if not settings.pop("do_sample"):
             settings["temperature"] = 0
         ids = self.tok_encode(context)[count - self.max_length :] or [self.prefix_token_id]
-        stop = None if self._think_end else until  # there is no telling beforehand whether that token will come
+        stop = [] if self._think_end else until  # there is no telling beforehand whether that token will come
         request = make_request(self._reader, ids, max_tokens=stated or None, stop=stop, **settings)
         return replace(request, chat=True), until
 
     def _answer(self, reply: Reply, until: list[str]) -> str:
         """Reasoning is never the answer, even if it is all there is."""
-        if not self._think_end:
-            return str(reply.message()["content"])
-        text = self.lm.tokenizer.decode(reply.token_ids)
-        if self._think_end not in text and (reply.thinking or opens_with_reasoning(text)):
+        text = self.lm.tokenizer.decode(reply.token_ids) if self._think_end else "".join(reply.pieces)
+        if (end := self._think_end or END_THINK) in text:  # some models write only the closing tag
+            return str(postprocess_generated_text(text, until, end))
+        # Raw text may only have shown the tag, and then the model ends its reply without closing it.
+        only_shown = reply.finish_reason == "stop" and not has_turns(self.lm.tokenizer, reply.request.prompt)
+        if opens_with_reasoning(text) or (reply.thinking and not only_shown):
             return ""
         return str(postprocess_generated_text(text, until, self._think_end))
+
+    def _replies(self, requests: list[Request]) -> list[Reply]:
+        """Where nothing opened the reasoning, a stop string may strike just after it. Those replies are made again."""
+        replies = self._session.answer(requests, self._slots, "Generating")
+        early = [
+            index
+            for index, reply in enumerate(replies)
+            if reply.request.stop and reply.message()["content"].rstrip().endswith(END_THINK)
+        ]
+        again = self._session.answer([replace(requests[index], stop=()) for index in early], self._slots, "Generating")
+        for index, reply in zip(early, again, strict=True):
+            replies[index] = reply
+        return replies
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         """Each request has a seed of its own."""
         asked = [
             self._to_generate(each.args[0], each.args[1], self._seed + index) for index, each in enumerate(requests)
         ]
-        replies = self._session.answer([request for request, _ in asked], self._slots, "Generating")
+        replies = self._replies([request for request, _ in asked])
         answers = [self._answer(reply, until) for reply, (_, until) in zip(replies, asked, strict=True)]
         if cut := sum(
             not text and reply.finish_reason == "length" for text, reply in zip(answers, replies, strict=True)

@@ -44,14 +44,16 @@ class Body(_Strict):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     experts_per_token: int | None = None
     max_tokens: Count | None = None
-    min_tokens: Count = 0
+    min_tokens: Count | None = None
     ignore_eos: bool = False
+    ignore_unsupported: bool = False
     logit_bias: Annotated[dict[str, float], Field(max_length=0)] = {}
     user: str = ""
 
     def settings(self) -> dict[str, Any]:
         """As `generate` takes them, but for the seed."""
-        names = {"stop", "experts_per_token", "max_tokens", "min_tokens", "ignore_eos", *vars(Sampling())} - {"seed"}
+        names = {"stop", "experts_per_token", "max_tokens", "min_tokens", "ignore_eos", "ignore_unsupported"}
+        names |= vars(Sampling()).keys() - {"seed"}
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         return given | {"top_k": 0} if self.top_k == -1 else given  # as vLLM and llama.cpp turn it off
 
@@ -111,9 +113,6 @@ class ChatBody(Body):
         template = template_variables(
             given, enable_thinking=self.enable_thinking, reasoning_effort=self.reasoning_effort
         )
-        if template.get("reasoning_effort") == "none":  # OpenAI's word, which templates do not know
-            del template["reasoning_effort"]
-            template = template_variables(template, enable_thinking=False)
         # In OpenAI's protocol a reply is a new message, even after one of the assistant's.
         prompted = not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
         chat = {"add_generation_prompt": prompted, "continue_final_message": self.continue_final_message}

@@ -26,9 +26,7 @@ def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
-def _require_known_keys(
-    what: str, given: Mapping[str, Any], known: Sequence[str], read: Set[str] = frozenset()
-) -> None:
+def require_known_keys(what: str, given: Mapping[str, Any], known: Sequence[str], read: Set[str] = frozenset()) -> None:
     for key, value in given.items():
         if key not in _BOOKKEEPING and key not in read and not _is_empty(value):
             require_known(what, key, known)
@@ -79,8 +77,8 @@ def plain_tools(tools: Any) -> list[dict[str, Any]]:
 def _plain_call(call: dict[str, Any]) -> dict[str, Any]:
     _require_name("tool_calls", call)
     if call.get("function"):
-        _require_known_keys("the tool call's key", call, ["function"])
-    _require_known_keys("the tool call's key", function_of(call), ["name", "arguments"])
+        require_known_keys("the tool call's key", call, ["function"])
+    require_known_keys("the tool call's key", function_of(call), ["name", "arguments"])
     arguments = _from_json(function_of(call).get("arguments"))
     return with_function(call, arguments={} if arguments is None else arguments)
 
@@ -101,7 +99,7 @@ def _plain_part(part: Any) -> dict[str, str]:
     key = _TEXT_KEYS.get(str(part.get("type") or "text")) if isinstance(part, Mapping) else None
     if key is None or not isinstance(part.get(key), str):
         raise MoejaxError(f"content must be text, or parts of type {', '.join(KINDS)} or text, not {part!r:.80}")
-    _require_known_keys("the text part's key", part, [key])
+    require_known_keys("the text part's key", part, [key])
     return {"type": "text", "text": part[key]}
 
 
@@ -119,6 +117,15 @@ def _plain_content(message: Message) -> str | list[dict[str, str]]:
     return content
 
 
+def _reasoning_in_details(message: Message) -> str | None:
+    """OpenRouter's form, in which a summary stands in for reasoning that a provider keeps to itself."""
+    details = _listed("reasoning_details", message.get("reasoning_details"))
+    for key in ("text", "summary"):
+        if text := "".join(each[key] for each in details if isinstance(each.get(key), str)):
+            return text
+    return None
+
+
 def _reasoning(message: Message) -> str | None:
     given = {key: message[key] for key in REASONING_KEYS if message.get(key) is not None}
     for key, text in given.items():
@@ -126,7 +133,8 @@ def _reasoning(message: Message) -> str | None:
             raise MoejaxError(f"{key} must be text, not {text!r:.80}")
     if len(set(given.values()) - {""}) > 1:
         raise MoejaxError(f"{' and '.join(given)} are names for one thing, but they differ")
-    return max(given.values(), default=None)
+    reasoning = max(given.values(), default=None)
+    return reasoning or _reasoning_in_details(message) or reasoning
 
 
 def plain_message(message: Message, own_roles: Set[str] = frozenset(), own_keys: Set[str] = frozenset()) -> Message:
@@ -135,7 +143,7 @@ def plain_message(message: Message, own_roles: Set[str] = frozenset(), own_keys:
         raise MoejaxError(f"a chat message is a dict with a role and content, not {message!r:.80}")
     if role not in ROLES and role not in own_roles:
         raise MoejaxError(f"the role {role!r:.60} is unknown; the roles are {', '.join(ROLES)}")
-    _require_known_keys("the key", message, _MESSAGE_KEYS, own_keys)
+    require_known_keys("the key", message, _MESSAGE_KEYS, own_keys)
     plain = {key: value for key, value in message.items() if value is not None and key not in _MESSAGE_KEYS}
     plain["role"] = "system" if role == "developer" and role not in own_roles else role
     plain["content"] = _plain_content(message)

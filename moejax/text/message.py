@@ -11,17 +11,27 @@ from moejax.text.markers import CALL, END_CALL, END_THINK, THINK, certain_length
 from moejax.text.tokenizer import Tokenizer
 
 Part = tuple[str, str | Call]  # "reasoning_content", "content" or "tool_calls", and more of it
+# The tag begins or ends a line, or follows a heading such as "A:". Elsewhere a sentence only mentions it.
+_OPENING = re.compile(rf"(^|[:>]) ?{THINK}|{THINK}[ \r]*$", re.MULTILINE)
+_HEADING = re.compile(r"\n[A-Z][a-z]*:")
+
+
+def has_turns(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
+    """Whether it is a rendered chat. Some tokenizers begin raw text with an end token too."""
+    return not tokenizer.end_ids.isdisjoint(prompt[1:])
 
 
 def opens_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
     """Qwen3.5's template writes the opening tag itself, so that a reply has only the closing one."""
     start = next((at for at in range(len(prompt), 0, -1) if prompt[at - 1] in tokenizer.end_ids), 0)
     last_turn = tokenizer.decode(prompt[start:]).rpartition(END_THINK)[2]
-    return last_turn.rstrip().endswith(THINK) or f"\n{THINK}\n" in last_turn  # and not where a sentence mentions it
+    if not has_turns(tokenizer, prompt):  # raw text has headings, such as "Question:", in place of turns
+        last_turn = _HEADING.split(last_turn)[-1]
+    return bool(_OPENING.search(last_turn))
 
 
 def opens_with_reasoning(reply: str) -> bool:
-    return reply.lstrip("\n").startswith(THINK)
+    return reply.lstrip().startswith(THINK)
 
 
 class MessageParser:
@@ -50,7 +60,7 @@ class MessageParser:
         self._half_marker, self._line_ends = "", 0  # both held back
         self._opening_tag = ""  # of the open call, if it has one
         self._stretches: list[str] = []  # of the open call, each up to a closing marker that a value quotes
-        self._pieces: list[str] = []  # since the last of those, or since the doubt began
+        self._pieces: list[str] = []  # since the last of those, since the doubt began, or the reply's first spaces
 
     @property
     def in_answer(self) -> bool:
@@ -68,15 +78,15 @@ class MessageParser:
         """With the `last` text, `cut_off` says that the model had not finished its turn."""
         text, at = self._half_marker + text, 0
         if self._state == "start":
-            opening = text.lstrip("\n")
-            self._line_ends += len(text) - len(opening)
-            text = opening
-            if text.startswith(THINK):
-                self._enter("reasoning_content", after_marker=True)
-                at = len(THINK)
-            elif THINK.startswith(text) and not last:
-                self._half_marker = text
+            opening = text.lstrip()
+            self._pieces.append(text.removesuffix(opening))
+            if THINK.startswith(opening) and opening != THINK and not last:
+                self._half_marker = opening
                 return
+            text = self._held() + opening
+            if opening.startswith(THINK):
+                self._enter("reasoning_content", after_marker=True)
+                at = text.index(THINK) + len(THINK)
             elif self._thinking:
                 self._enter("reasoning_content", after_marker=True)
             else:

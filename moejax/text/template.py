@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from moejax.errors import MoejaxError
 from moejax.text import template_worker
 from moejax.text.chat import Message, Tool, plain_messages, plain_tools
+from moejax.text.markers import THINK
 from moejax.text.placeholders import MARKERS, is_media, media_parts
 from moejax.text.probe import Probe
 
@@ -136,13 +137,29 @@ class ChatTemplate:
             raise MoejaxError("this checkpoint has no chat template; give the prompt as raw text (--raw)")
         names = _names_in(self.source)
         _refuse_misspelt(variables, names.variables)
+        if variables.get("documents") and "documents" not in names.variables:
+            raise MoejaxError("the checkpoint's chat template has no place for documents; put them in a message")
         plain, tools = plain_messages(messages, names.roles, names.keys), plain_tools(variables.get("tools"))
         shown = [*plain[:-1], _with_end_marked(plain[-1])] if continue_final_message else plain
         variables = {**self.special_tokens, "documents": None} | variables
-        text: str = _ask(self.source, _as_json(variables | {"messages": shown, "tools": tools or None}))["text"]
+        given = variables | {"messages": shown, "tools": tools or None}
+        text: str = _ask(self.source, _as_json(given))["text"]
         _require_all_media(plain, text)
+        _require_switch_obeyed(self.source, given, text)
         _require_all_text(self.source, plain, tools, variables)
         return _up_to_mark(text, plain[-1]) if continue_final_message else text
+
+
+def _require_switch_obeyed(source: str, variables: dict[str, Any], text: str) -> None:
+    """A template may ignore the switch, so long as it opens no reasoning."""
+    turned_off = variables.get("enable_thinking") is False and variables.get("add_generation_prompt")
+    if not turned_off or not text.rstrip().endswith(THINK):
+        return
+    if _ask(source, _as_json(variables | {"enable_thinking": True}))["text"].rstrip().endswith(THINK):
+        raise MoejaxError(
+            "the checkpoint's chat template always opens reasoning, so thinking cannot be turned off; "
+            'leave out enable_thinking=False or reasoning_effort="none", or use a model that has the switch'
+        )
 
 
 def _require_all_media(messages: Sequence[Message], text: str) -> None:

@@ -111,6 +111,9 @@ def template_variables(template: Mapping[str, Any] | None, **named: Any) -> dict
     for name, value in named.items():
         if value is not None and variables.setdefault(name, value) != value:
             raise MoejaxError(f"{name} is given twice, as {value!r:.60} and as {variables[name]!r:.60}")
+    if variables.get("reasoning_effort") == "none":  # OpenAI's word, which templates do not know
+        del variables["reasoning_effort"]
+        return template_variables(variables, enable_thinking=False)
     if variables.get("enable_thinking") is None:
         variables.pop("enable_thinking", None)
     else:  # templates test for `is false`, which neither 0 nor "false" is

@@ -128,6 +128,9 @@ def test_a_bad_index_is_refused_before_any_weights_come(hub, folder_files, shard
     [
         ({"model_type": "llama"}, "model_type is 'llama'"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope_type is 'linear'"),
+        ({"dual_chunk_attention_config": {"chunk_size": 4}}, "dual_chunk_attention_config"),
+        ({"top_p": 2}, "top_p must be"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method is 'bitsandbytes'"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 5}}, "bits is 5"),
         ({"text_config": {"quantization_config": {"quant_method": "awq", "version": "gemv"}}}, "version is 'gemv'"),

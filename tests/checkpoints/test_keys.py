@@ -51,6 +51,7 @@ def gguf_with(tmp_path, keys, config=PLAIN):
         "attention_multiplier": 0.1,
         "logits_scaling": 6.0,
         "final_logit_softcapping": 30.0,
+        "flash_attn_softcap": 30.0,
         "clip_qkv": 8.0,
         "swiglu_limit": 7.0,
         "topk_method": "sampled",
@@ -73,10 +74,19 @@ def test_the_keys_that_publishers_add_change_nothing(open_with):
         "router_aux_loss_coef": 0.001, "torch_dtype": "bfloat16", "use_cache": True, "use_qk_norm": True,
         "qkv_bias": False, "shared_expert_intermediate_size": 0, "unsloth_fixed": True, "model_name": "b",
         "layer_types": ["full_attention"], "is_causal": True, "rope_scaling": None, "transformers_version": "4.51.0",
+        "mlx_lm_extra_tensors": {"mtp_file": "a"}, "is_decoder": True, "router_aux_coef": 0.01, "freeze_router": True,
+        "tensor_parallel_size": 2, "mtplx_mtp_contract": {"a": 1}, "optiq_vision": {"sidecar": "a"},
     }  # fmt: skip
     assert open_with(added).config == open_with({}).config
     with pytest.warns(UserWarning, match="does not know: flavour"):
         open_with({"flavour": 3})
+
+
+def test_the_keys_that_tools_add_to_a_tokenizer_change_nothing(tmp_path):
+    multimodal.write_tokenizer(write_hugging_face(tmp_path, PLAIN))
+    want, path = open_checkpoint(tmp_path).load_tokenizer().encode("Hi a"), tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps({"fix_mistral_regex": True, "trust_remote_code": True}))
+    assert open_checkpoint(tmp_path).load_tokenizer().encode("Hi a") == want
 
 
 def test_yarn_in_each_spelling(open_with):
@@ -100,6 +110,9 @@ def test_yarn_in_each_spelling(open_with):
         "ARCH.rope.scale_linear": 2.0,
         "ARCH.rope.scaling.attn_factor": 2.0,
         "ARCH.never_heard_of": 1,
+        "ARCH.use_qk_norm": False,
+        "ARCH.rope.use_rope": False,
+        "ARCH.attention.flash_softcap": 30.0,
         "prism.hadamard.version": 1,
         "prism.hadamard.weight_names": ["output.weight"],
     }.items(),
@@ -119,6 +132,7 @@ def test_a_ggufs_notes_load_and_its_router_and_end_tokens_are_honoured(tmp_path)
         "ARCH.attention.causal": True, "ARCH.vocab_size": 300, "ARCH.expert_shared_feed_forward_length": 0,
         "general.quantized_by": "Unsloth", "quantize.imatrix.chunks_count": 9, "mradermacher.convert_type": "hf",
         "ARCH.expert_weights_scale": 2.5, "ARCH.expert_weights_norm": False, "tokenizer.ggml.eos_token_ids": [7, 9],
+        "ARCH.attention.sliding_window": 0, "ARCH.final_logit_softcapping": 0.0, "ARCH.use_parallel_residual": False,
     }  # fmt: skip
     checkpoint = gguf_with(tmp_path, keys)
     assert checkpoint.config.router == moejax.RouterConfig(scale=2.5, renormalise=False)

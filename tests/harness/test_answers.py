@@ -6,6 +6,7 @@ import pytest
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 
+from moejax import MoejaxError
 from moejax.harness import MoejaxLM
 from moejax.text import ChatTemplate
 from tests.support.chats import FULL_TEMPLATE
@@ -23,6 +24,30 @@ def test_reasoning_is_neither_stopped_nor_scored(lm, script, think_end_token, co
     assert answer(model, context, until=["\n\n"]) == "42"
     with pytest.warns(match="1 of 1 replies were cut off"):
         assert answer(model, context, until=["\n\n"], max_gen_toks=12) == ""
+
+
+@pytest.mark.parametrize(
+    ("context", "said", "want"),
+    [
+        ("Q: x\nA:", b" <think>\nmaybe 7\n\nno</think>42", "42"),
+        ("Q: x\nA: <think>\nLet me see. ", b"7\n\nno</think>\n\n42\n\nQ", "42"),
+        ("Q:", b"maybe 7, no</think>\n\n42\n\nQ", "42"),
+        ("Begin with\n<think>\nand count.", b"1, 2\n\nQ", "1, 2"),
+        ("user: Count.<|im_end|>\n<think>\n", b"1, 2", ""),
+    ],
+)
+def test_the_answer_is_found_however_reasoning_begins(lm, script, context, said, want):
+    script(said)
+    assert answer(MoejaxLM(lm), context, until=["\n\n"]) == want
+
+
+def test_choices_are_not_scored_inside_reasoning(lm):
+    def scores(context):
+        return MoejaxLM(lm).loglikelihood([Instance("loglikelihood", {}, (context, "A"), 0)])
+
+    with pytest.raises(MoejaxError, match="enable_thinking=False"):
+        scores("Q<|im_end|>\n<think>\n")
+    assert scores("Q<|im_end|>\n<think>\n\n</think>\n\n")[0][0] < 0
 
 
 def test_an_answer_without_reasoning_has_lm_evals_limit(lm, script):

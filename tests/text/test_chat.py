@@ -34,6 +34,8 @@ ECHOED = {"refusal": None, "annotations": [], "audio": None, "function_call": No
     [
         *((REPLY | {key: "Hm"}, "<think>Hm</think>4") for key in ("reasoning_content", "reasoning", "thinking")),
         (REPLY | {"reasoning": "Hm", "reasoning_content": "Hm", "thinking": ""}, "<think>Hm</think>4"),
+        (REPLY | {"reasoning_details": [{"type": "reasoning.text", "text": "Hm"}]}, "<think>Hm</think>4"),
+        (REPLY | {"reasoning": "Hm", "reasoning_details": [{"summary": "So"}]}, "<think>Hm</think>4"),
         (REPLY | ECHOED, "4"),
         (REPLY | {"content": [{"type": "text", "text": "4", "image": None, "cache_control": {"type": "x"}}]}, "4"),
         (REPLY | {"content": None, "refusal": "No"}, "No"),
@@ -173,3 +175,18 @@ def test_qwens_templates_render_as_in_transformers(data_folder, tmp_path):
     chats = [chat | {"chat_template": source} for source, chat in cases]
     want = peers.transformers("tokenize", folder=tmp_path, texts=[], chats=chats)["prompts"]
     assert [rendered(source=source, **chat) for source, chat in cases] == want
+
+
+def test_documents_need_a_place():
+    given = {"template": {"documents": [{"text": "Oslo"}]}}
+    assert rendered([USER], "{{ documents[0].text }}" + PLAIN, **given) == "Oslouser: Hi\n"
+    with pytest.raises(MoejaxError, match="no place for documents"):
+        rendered([USER], PLAIN, **given)
+
+
+@pytest.mark.parametrize("off", [{"enable_thinking": False}, {"template": {"reasoning_effort": "none"}}])
+def test_thinking_is_turned_off_or_that_is_refused(off):
+    assert rendered([USER], add_generation_prompt=True, **off).endswith("<think></think>")
+    assert rendered([USER], PLAIN, add_generation_prompt=True, **off) == "user: Hi\n"
+    with pytest.raises(MoejaxError, match="always opens reasoning"):
+        rendered([USER], PLAIN + "<think>\n", add_generation_prompt=True, **off)

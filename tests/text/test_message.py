@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.text import ChatTemplate
-from moejax.text.message import MessageParser
+from moejax.text.message import MessageParser, opens_reasoning
 
 TYPES = {"n": {"type": "integer"}, "s": {"type": "string"}, "b": {"type": "boolean"}, "o": {"type": "object"}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": TYPES}}}]
@@ -28,6 +29,8 @@ def parsed(pieces, tools=TOOLS, thinking=False, cut_off=True):
     [
         ("\n\nplain\n", ("", "\n\nplain\n", [])),
         ("<think>\nhm\n\nso\n</think>\n\nyes", ("hm\n\nso", "yes", [])),
+        (" \n\t<think>\nhm</think>yes", ("hm", "yes", [])),
+        (" \n <thin", ("", " \n <thin", [])),
         ("<think>\ncut off </thi", ("cut off </thi", "", [])),
         ("a <think> in passing", ("", "a <think> in passing", [])),
         (f"<think>\n{CALL}\n</think>\n\nNo.", (CALL, "No.", [])),
@@ -43,6 +46,26 @@ def test_replies_as_qwen_writes_them(text, want):
 def test_the_prompt_may_open_the_reasoning():
     for again in ("", "<think>\n"):
         assert parsed(f"{again}hm\n</think>\n\nyes", thinking=True) == ("hm", "yes", [])
+
+
+ASKED = "<|im_start|>user\nBegin with\n<think>\n<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "want"),
+    [
+        (ASKED, False),
+        (ASKED + "<think>Okay,", True),
+        (ASKED + "<think>\nHm.\nNote: ", True),
+        (ASKED + "<think>\n\n</think>\n\n", False),
+        ("Q: x\nA: <think>\nLet me see. ", True),
+        ("Reason inside <think> tags. What is", False),
+        ("Use this format:\n<think>\nthen answer.\n\nQ: x\nA:", False),
+    ],
+)
+def test_which_prompts_open_reasoning(prompt, want):
+    tokenizer = byte_tokenizer()
+    assert opens_reasoning(tokenizer, tokenizer.encode(prompt)) == want
 
 
 BARE, JSON = "<function=f>\n<parameter=s>\né\n</parameter>\n</function>", '{"name": "f", "arguments": {"s": "é"}}'
@@ -100,7 +123,7 @@ def test_without_tools_a_call_is_text():
 @given(
     st.lists(
         st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, CODER, CODER[:40], "\n", "<", "a"])
-        | st.sampled_from([BARE, JSON])
+        | st.sampled_from([BARE, JSON, " "])
     ),
     st.booleans(),
     st.booleans(),

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gguf import Keys
+
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.unread_keys import judge_unread, require_fixed
 from moejax.model import FAMILIES
@@ -15,6 +17,13 @@ _CONFIRMED_BY_TENSORS = (
 )  # fmt: skip
 _OF_THE_ENCODERS = ("n_deepstack_layers", "vision.*", "*_token_id")
 _OF_YARN = ("original_context_length", "finetuned", "yarn_*_factor", "yarn_beta_*")  # which are left when it is off
+# llama.cpp's converter copies zeros from a config into these, and llama.cpp takes them to mean that a feature is off.
+_OF_LLAMA_CPP = tuple(
+    key.removeprefix("{arch}.")
+    for group in (Keys.LLM, Keys.Attention, Keys.Rope, Keys.SSM)
+    for key in vars(group).values()
+    if isinstance(key, str) and key.startswith("{arch}.")
+)
 
 
 def judge_the_rest(settings: Settings, family: Family) -> None:
@@ -27,6 +36,7 @@ def judge_the_rest(settings: Settings, family: Family) -> None:
         "attention.causal": [True],
         "attention.layer_norm_epsilon": [model.take("attention.layer_norm_rms_epsilon")],
         "pooling_type": [0],
+        "use_qk_norm": [family.qk_norm],
         "rope.scale_linear": [0, 1],
         # Ollama's spellings.
         "rope.mrope_interleaved": [True],
@@ -40,7 +50,7 @@ def judge_the_rest(settings: Settings, family: Family) -> None:
         fixed |= {key: [0, 1] for key in ("logit_scale", "embedding_scale", "residual_scale")}
     require_fixed(model, fixed)
     harmless = [*_CONFIRMED_BY_TENSORS, *_OF_THE_ENCODERS, *(f"rope.scaling.{key}" for key in _OF_YARN)]
-    judge_unread(model, harmless, strict=["*"])
+    judge_unread(model, harmless, strict=["*"], off_at_zero=_OF_LLAMA_CPP)
     # No program reads the keys of another architecture than the file's.
     architectures = [f"{each.gguf_name}.*" for each in FAMILIES]
     judge_unread(settings, [*OF_ANY_FILE, *architectures, "tokenizer.*", "moejax.*"])

@@ -16,7 +16,8 @@ HARMLESS = (
     "return_dict*", "id2label", "label2id", "num_labels", "problem_type", "finetuning_task", "task_specific_params",
     "tokenizer_class", "processor_class", "chunk_size_feed_forward", "tie_word_embeddings", "torchscript",
     "use_bfloat16", "pretraining_tp", "base_model_*_plan", "unsloth*", "transformers.js_config", "quantization",
-    "quantization_config", "auto_map",
+    "quantization_config", "auto_map", "is_decoder", "trust_remote_code", "mlx_lm_*", "mtplx_*", "optiq_*",
+    "*_parallel", "*_parallel_size", "*_parallel_degree", "tp_size", "ep_size", "pp_size", "router_z_*",
 )  # fmt: skip
 # A tensor would be missing, spare or misshapen if one of these mattered and were wrong.
 _CONFIRMED_BY_TENSORS = (
@@ -44,7 +45,10 @@ def require_supported(configs: Sequence[Settings], family: Family) -> None:
         "attn_output_gate": [family.hybrid],
         "use_qk_norm": [family.qk_norm],
         "qk_norm": [family.qk_norm],
+        "use_qk_layernorm": [family.qk_norm],
+        "qk_layernorm": [family.qk_norm],
         "use_rope": [True],
+        "use_rotary": [True],
         "position_embedding_type": ["rope"],
     }
     if family.always_renormalises:

@@ -1,13 +1,14 @@
 """A model from a Hugging Face folder, as transformers 4 or 5 or MLX writes it."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.draft.folder import IN_THE_HEAD, draft_in_folder
-from moejax.checkpoints.generation import generation_in_config, read_generation
+from moejax.checkpoints.generation import GENERATION_CONFIG, Generation, generation_in_config, read_generation
 from moejax.checkpoints.hugging_face.encoders import NOT_TEXT, encoders_in_folder
 from moejax.checkpoints.hugging_face.keys import judge_the_rest, require_supported
 from moejax.checkpoints.hugging_face.rope import rope_fields
@@ -31,9 +32,10 @@ DELTA_KEYS = {
     "value_size": "linear_value_head_dim",
     "taps": "linear_conv_kernel_dim",
 }
+_Has = Callable[[int | None, str], bool]  # whether there is a weight, by its layer and role
 
 
-def _router(settings: Settings, family: Family, finder: WeightFinder) -> RouterConfig:
+def _router(settings: Settings, family: Family, has: _Has) -> RouterConfig:
     """By the keys that DeepSeek's configs use."""
     scorings = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
     method = settings.choice("topk_method", ["noaux_tc", "group_limited_greedy", "greedy"], "noaux_tc")
@@ -42,7 +44,7 @@ def _router(settings: Settings, family: Family, finder: WeightFinder) -> RouterC
         scoring=settings.look_up("scoring_func", scorings, "softmax"),
         renormalise=family.always_renormalises
         or settings.get("norm_topk_prob", bool, family.multimodal or family.hybrid),
-        biased=any(finder.has(layer, "router_bias") for layer in range(MAX_LAYERS)),
+        biased=any(has(layer, "router_bias") for layer in range(MAX_LAYERS)),
         scale=settings.get("routed_scaling_factor", float, 1.0),
         groups=1 if method == "greedy" else groups[0],
         groups_per_token=1 if method == "greedy" else groups[1],
@@ -50,7 +52,7 @@ def _router(settings: Settings, family: Family, finder: WeightFinder) -> RouterC
     )
 
 
-def _experts(settings: Settings, family: Family, finder: WeightFinder) -> dict[str, Any]:
+def _experts(settings: Settings, family: Family, has: _Has) -> dict[str, Any]:
     listed, step = settings.get_list("mlp_only_layers", int, []), settings.get("decoder_sparse_step", int, 1)
     if step < 1:
         raise settings.error("decoder_sparse_step", f"must be at least 1, not {step}")
@@ -62,7 +64,7 @@ def _experts(settings: Settings, family: Family, finder: WeightFinder) -> dict[s
             "intermediate_size" if family.dense_key_is_expert_width else "moe_intermediate_size", int
         ),
         "shared_width": settings.get("shared_expert_intermediate_size", int) if family.hybrid else 0,
-        "router": _router(settings, family, finder),
+        "router": _router(settings, family, has),
         "dense_layers": tuple(layer for layer in layers if layer in listed or (layer + 1) % step),
     }
 
@@ -89,7 +91,7 @@ def _multipliers(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _config(settings: Settings, family: Family, finder: WeightFinder, tied: bool) -> ModelConfig:
+def _config(settings: Settings, family: Family, has: _Has, tied: bool) -> ModelConfig:
     hidden, heads = settings.get("hidden_size", int), settings.get("num_attention_heads", int)
     head_size = settings.get("head_dim", int, 256 if family.hybrid else hidden // max(1, heads))
     return ModelConfig(
@@ -106,13 +108,13 @@ def _config(settings: Settings, family: Family, finder: WeightFinder, tied: bool
         norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
         delta=_delta(settings) if family.hybrid else None,
         **rope_fields(settings, family, head_size),
-        **(_experts(settings, family, finder) if family.has_experts else {}),
+        **(_experts(settings, family, has) if family.has_experts else {}),
         **(_multipliers(settings) if family.has_multipliers else {}),
     )
 
 
 def read_configs(folder: Path) -> tuple[list[Settings], Family]:
-    """From the whole model's to the text decoder's. It refuses what it can without seeing a tensor."""
+    """From the whole model's to the text decoder's."""
     configs = [read_json(folder / "config.json")]
     for key in ("thinker_config", "text_config"):
         if configs[-1].get(key, dict, {}):
@@ -120,6 +122,31 @@ def read_configs(folder: Path) -> tuple[list[Settings], Family]:
     families = {name: family for family in FAMILIES for name in family.hugging_face_names}
     require_supported(configs, family := configs[0].look_up("model_type", families))
     return configs, family
+
+
+def _judged_config(configs: Sequence[Settings], family: Family, has: _Has) -> ModelConfig:
+    """Call this after `choose_scheme`, which reads keys of its own."""
+    # transformers 5 writes a wrong value into Qwen3-VL's inner config.
+    ties = (tied for level in configs if (tied := level.get("tie_word_embeddings", bool, None)) is not None)
+    with configs[-1].blamed():
+        config = _config(configs[-1], family, has, tied=not has(None, "head") and next(ties, True))
+    judge_the_rest(configs, family, config)
+    return config
+
+
+def _generation(folder: Path, configs: Sequence[Settings], config: ModelConfig) -> tuple[Generation, frozenset[int]]:
+    """With the end tokens."""
+    own = read_json(folder / GENERATION_CONFIG, optional=True)
+    end_ids = frozenset(id_ for source in (*configs, own) for id_ in source.get_list("eos_token_id", int, []))
+    return read_generation(own if own.values else generation_in_config(configs), config.max_positions), end_ids
+
+
+def check_settings(folder: Path) -> None:
+    """Refuses all that can be judged without the weights. Warnings are left for when it is opened."""
+    configs, family = read_configs(folder)
+    with warnings.catch_warnings(action="ignore"):
+        choose_scheme(TensorPool(folder, []), *configs)
+        _generation(folder, configs, _judged_config(configs, family, has=lambda layer, role: False))
 
 
 def _by_part(folder: Path, family: Family) -> dict[str, list[RawTensor]]:
@@ -138,11 +165,7 @@ def open_hugging_face(folder: Path) -> Checkpoint:
     parts = _by_part(folder, family)
     pool = TensorPool(folder, parts.pop("text"))
     finder = WeightFinder(choose_scheme(pool, *configs))
-    # transformers 5 writes a wrong value into Qwen3-VL's inner config.
-    ties = (tied for level in configs if (tied := level.get("tie_word_embeddings", bool, None)) is not None)
-    with configs[-1].blamed():
-        config = _config(configs[-1], family, finder, tied=not finder.has(None, "head") and next(ties, True))
-    judge_the_rest(configs, family, config)
+    config = _judged_config(configs, family, finder.has)
     weights = finder.weights(config)
     pool.require_all_taken()
     finder.scheme.report()
@@ -154,11 +177,8 @@ def open_hugging_face(folder: Path) -> Checkpoint:
             f"{folder}: skipping {', '.join(unused)} ({size / 1e6:,.0f} MB), which moejax can neither run nor save",
             stacklevel=2,
         )
-    generation = read_json(folder / "generation_config.json", optional=True)
-    end_ids = frozenset(id_ for source in (*configs, generation) for id_ in source.get_list("eos_token_id", int, []))
+    (sampling, metadata), end_ids = _generation(folder, configs, config)
     load_tokenizer = tokenizer_loader(folder)
-    stated = generation if generation.values else generation_in_config(configs)
-    sampling, metadata = read_generation(stated, config.max_positions)
     return Checkpoint(
         folder, config, weights, end_ids, load_tokenizer, metadata, encoders=encoders, sampling=sampling, draft=draft
     )

@@ -31,6 +31,7 @@ _HARMLESS = (
     "_*", "*_class", "*_file", "*max_length", "pad*", "truncation*", "stride", "model_input_names", "errors", "backend",
     "is_local", "local_files_only", "from_slow", "legacy", "use_fast", "vocab_size", "clean_up_tokenization_spaces",
     "pretokenize_regex", "*_pixels", "image_*", "video_*", "audio_*", "tool_parser_type", "unsloth*", "chat_template",
+    "fix_mistral_regex", "trust_remote_code", "response_schema", "response_template",
 )  # fmt: skip
 
 
