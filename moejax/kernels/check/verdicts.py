@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import json
-import os
 import re
 import warnings
 from collections.abc import Callable
@@ -17,14 +16,11 @@ import jaxlib
 
 from moejax.kernels.check.comparing import DeviceLost
 from moejax.kernels.dispatch import Target
+from moejax.paths import cache_folder
 from moejax.version import __version__
 
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 _MOST_UNFINISHED = 2  # once may be a user's or a scheduler's doing
-
-
-def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "moejax" / name
 
 
 @cache
