@@ -121,6 +121,8 @@ class Reply:
     "Makes sampling repeatable."
     stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
     "End the reply before this text. May be repeated."
+    ignore_unsupported: bool | None = None
+    "Generate without those of the checkpoint's settings that moejax cannot apply."
     enable_thinking: Annotated[bool | None, Parameter(name="--thinking", negative="--no-thinking")] = None
     "Whether a model that has the switch thinks before it answers. Default: its chat template decides."
     template: list[str] | None = None

@@ -120,6 +120,7 @@ class Generate:
     max_tokens: Count | None = None
     temperature: float | None = None
     seed: int = 0
+    ignore_unsupported: bool = False
     enable_thinking: bool | None = None
     template: dict[str, Any] | None = None
 
