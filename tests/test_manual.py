@@ -31,6 +31,7 @@ RESULTS = {
     "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
     "calibration": lambda names: "Q6_K" in {t.tensor_type.name for t in gguf.GGUFReader("out.gguf").tensors},
     "media": lambda names: names["preference"].any() and names["reply"].usage.prompt_tokens > 60,
+    "data": lambda names: moejax.expert_stats(moejax.load("granite"), Path("sample.jsonl")).tokens > 30,
     "sharding": lambda names: names["lm"].mesh.size == 4,
     "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
     "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,
@@ -103,6 +104,8 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
                 Path("sample.yaml").write_text(sample)
                 assert read_config(Path("sample.yaml")).points
                 cli.main(["run", "sample.yaml"])
+            elif language == "json":
+                Path("sample.jsonl").write_text(sample)
             else:
                 for words in commands(sample):
                     changes |= run_command(words, stack)

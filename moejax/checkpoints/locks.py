@@ -24,13 +24,13 @@ class FolderInUse(CheckpointError):
 
 def _take(lock: Path, wait: bool) -> int | None:
     """Its descriptor, or None if the last holder removed the file meanwhile, which makes a lock on it worthless."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
     try:
-        lock.parent.mkdir(parents=True, exist_ok=True)
         handle = os.open(lock, os.O_CREAT | os.O_WRONLY, 0o666)
     except FileNotFoundError:
-        if lock.parent.parent.is_dir():
-            return None
-        raise
+        if lock.parent.exists():
+            raise
+        return None  # the last holder has just removed the folder too
     try:
         fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except OSError as error:

@@ -18,6 +18,8 @@ def run(config: Path, /, *overrides: str, dry_run: bool = False, as_json: Json =
     """
     from moejax.runs import running
     from moejax.runs.config import read_config
+    from moejax.runs.folder import with_its_folder
+    from moejax.runs.inputs import identity_of
     from moejax.runs.yaml_text import as_yaml
 
     if not dry_run:
@@ -26,12 +28,12 @@ def run(config: Path, /, *overrides: str, dry_run: bool = False, as_json: Json =
         print(json.dumps({"folder": str(results.folder), "results": results.rows}) if as_json else results)
         print(f"The results are in {results.folder}", file=sys.stderr)
         return
-    plan = read_config(config, overrides)
-    folder, done = running.dry_run(plan)
+    plan = with_its_folder(read_config(config, overrides), identity_of)
+    done = running.dry_run(plan)
     if as_json:
-        print(json.dumps({"folder": str(folder), "config": plan.resolved(), "done": done}))
+        print(json.dumps({"folder": str(plan.folder), "config": plan.resolved(), "done": done}))
         return
-    print(f"{as_yaml(plan.resolved())}\n# Would run in {folder}:")
+    print(f"{as_yaml(plan.resolved())}\n# Would run in {plan.folder}:")
     for point, steps in zip(plan.points, done, strict=True):
         swept = "".join(f"{key}={json.dumps(value)} " for key, value in point.swept.items())
         names = (f"{name} (done)" if finished else name for name, finished in steps.items())

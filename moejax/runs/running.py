@@ -86,14 +86,12 @@ def _results(config: RunConfig, names: list[list[str]], results: dict[str, Any])
     return RunResults(config.folder, list(config.sweep), rows)
 
 
-def dry_run(config: RunConfig) -> tuple[Path, list[dict[str, bool]]]:
-    """Checks all that can be checked without a model. Gives the folder, and for each point which steps are done."""
-    identify = cache(identity_of)
-    config = folder.with_its_folder(config, identify)
-    inputs = [given for given in inputs_of(config.described()) if given.kind != "checkpoint"]
-    folder.require_own(config, {given: identify(given) for given in inputs}, identify)
-    done = [{name: bool(folder.read_result(config.folder / name)) for name in row} for row in step_names(config)]
-    return config.folder, done
+def dry_run(config: RunConfig) -> list[dict[str, bool]]:
+    """Checks all that can be checked without a model. For each point, whether each of its steps is done."""
+    inputs = dict.fromkeys(given for given in inputs_of(config.described()) if given.kind != "checkpoint")
+    identities = {given: identity_of(given) for given in inputs}
+    folder.require_own(config, identities, identities.__getitem__)
+    return [{name: bool(folder.read_result(config.folder / name)) for name in row} for row in step_names(config)]
 
 
 def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunResults:

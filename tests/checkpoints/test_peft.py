@@ -14,6 +14,7 @@ from moejax.checkpoints.gguf.names import tensor_name
 from moejax.checkpoints.live import live_adapter
 from moejax.checkpoints.peft.reader import read_peft
 from moejax.checkpoints.peft.writer import write_peft
+from moejax.checkpoints.sketch import sketch_of_model
 from tests.support.adapters import write_module_lora
 from tests.support.exports import SMALL, with_random_adapter
 from tests.support.models import LOPSIDED, VARIANTS, tensor_values, write_gguf
@@ -53,7 +54,7 @@ def test_an_adapter_on_every_matrix_comes_back(tmp_path, variant, mesh):
 
 def test_factors_in_any_memory_order_are_saved_by_their_rows(source, tmp_path):
     lm, adapter = with_random_adapter(moejax.load(source))
-    write_peft(tmp_path / "out", lm.config, adapter, encoders=None)
+    write_peft(tmp_path / "out", lm.config, adapter, encoders=None, base=sketch_of_model(lm.model))
     saved, query, down = load_file(tmp_path / "out/adapter_model.safetensors"), adapter[0, "query"], adapter[1, "down"]
     assert not query.a.flags.c_contiguous
     np.testing.assert_array_equal(saved[f"{QUERY}.lora_A.weight"], query.a)

@@ -190,7 +190,7 @@ def test_two_processes_write_what_one_does(small_file, tmp_path):
         {path.relative_to(home): path.read_bytes() for path in home.glob("*/*")}
         for home in (tmp_path / "job", tmp_path / "alone")
     )
-    assert len(job) == 7
+    assert len(job) == 8
     assert job == alone
 
 

@@ -221,9 +221,9 @@ def test_a_spoiled_plan(small_file, plan, tmp_path, out, change, complaint):
         ({"preset": "Q8_0", "calibration": [TEXT, ""]}, "is empty"),
         ({"preset": "Q8_0", "calibration": []}, "is empty"),
         ({"preset": "Q8_0", "calibration": "too short"}, "has only 9 tokens"),
-        ({"preset": "Q8_0", "calibration": __file__}, "for the file, pass Path"),
+        ({"preset": "Q8_0", "calibration": __file__}, "for a file pass a pathlib.Path"),
         ({"preset": "Q8_0", "calibration": Path("absent.txt")}, "absent.txt"),
-        ({"preset": "Q8_0", "calibration": [1, 300] * 20}, "token id 300, outside"),
+        ({"preset": "Q8_0", "calibration": [1, 300] * 20}, "token id 300 is outside"),
         ({"preset": "Q8_0", "calibration": TEXT, "calibration_tokens": 0}, "calibration_tokens must be"),
     ],
 )

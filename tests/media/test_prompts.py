@@ -100,8 +100,8 @@ MISTAKES = [
     (lambda lm, x: lm.logits(replace(x, video_second_per_grid=None)), "needs video_second_per_grid"),
     (lambda lm, x: lm.logits(replace(x, feature_attention_mask=x.feature_attention_mask * 0)), "no frames"),
     (lambda lm, x: lm.logits(replace(x, input_features=x.input_features[0])), "input_features has shape"),
-    (lambda lm, x: moejax.finetune(lm, [chat(SMALL)]), "fine-tuning takes only text"),
-    (lambda lm, x: moejax.compare(lm, None, x), "a text is a str"),
+    (lambda lm, x: moejax.finetune(lm, [chat(SMALL)]), "record 1: this takes only text"),
+    (lambda lm, x: moejax.compare(lm, None, x), "the data: this takes only text"),
 ]
 
 

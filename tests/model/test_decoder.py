@@ -49,7 +49,7 @@ def test_gguf_has_no_key_for_renormalising_and_needs_it_on(tmp_path):
 @pytest.mark.parametrize("count", [1, 10])
 def test_experts_per_token_is_a_view_on_the_same_weights(exact_lm, count):
     values, view = tensor_values(LOPSIDED, "Q4_K_M"), exact_lm.route(experts_per_token=count)
-    assert view.model.layers is exact_lm.model.layers
+    assert all(a is b for a, b in zip(*(jax.tree.leaves(lm.model.layers) for lm in (view, exact_lm)), strict=True))
     assert nmse(view.logits(IDS[:20]), forward(LOPSIDED, values, IDS[:20], count)) < 1e-9
     assert nmse(exact_lm.logits(IDS[:20]), forward(LOPSIDED, values, IDS[:20])) < 1e-9
 

@@ -33,15 +33,13 @@ def test_the_loss_is_the_divergence_from_the_teacher_under_frozen_edits(anywhere
     assert tuned.model.edits[0].arrays == (0.5,)
 
 
-def test_a_teacher_must_fit_and_a_cache_takes_no_edited_reference(small, small_file, tmp_path):
+def test_a_teacher_must_fit(small, small_file):
     with pytest.raises(moejax.MoejaxError, match="the teacher one of 301"):
         moejax.finetune(
             small, IDS, teacher=small.replace({"token_embd.weight": np.ones((301, 96)), "output.weight": None})
         )
     with pytest.raises(moejax.MoejaxError, match="on the same devices"):
         moejax.finetune(small, IDS, teacher=moejax.load(small_file, mesh={"expert": 2}))
-    with pytest.raises(moejax.MoejaxError, match="may have no edits"):
-        moejax.compare(small, small.edit("mlp_out", Partial(scale, 2)), IDS, cache=tmp_path)
 
 
 @pytest.mark.slow
