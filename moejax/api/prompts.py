@@ -22,7 +22,7 @@ from moejax.media.preparing import prepare_media, require_sizes
 from moejax.model.inputs import as_array
 from moejax.model.points import points_to_record
 from moejax.text import Message, Tokenizer
-from moejax.text.chat import Tool, plain_tools
+from moejax.text.chat import Tool, ends_with_reply, plain_tools
 from moejax.text.placeholders import media_parts
 
 Chat = Sequence[Message] | Inputs
@@ -40,10 +40,6 @@ def is_chat(given: Any) -> bool:
     return isinstance(given, Inputs) or (
         isinstance(given, Sequence) and not isinstance(given, str) and any(isinstance(item, Mapping) for item in given)
     )
-
-
-def _ends_with_reply(messages: Sequence[Message]) -> bool:
-    return isinstance(messages[-1], Mapping) and messages[-1].get("role") == "assistant"
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,7 @@ class Reader:
         require_sizes(max_pixels, fps)
         if add_generation_prompt and continue_final_message:
             raise MoejaxError("add_generation_prompt starts a new message, so continue_final_message cannot go with it")
-        prompted = not _ends_with_reply(messages) if add_generation_prompt is None else add_generation_prompt
+        prompted = not ends_with_reply(messages) if add_generation_prompt is None else add_generation_prompt
 
         def render(messages: Sequence[Message], tools: Any) -> str:
             apply = self.tokenizer().apply_chat_template
@@ -116,7 +112,7 @@ def _prompt_for_reply(reader: Reader, prompt: Prompt, chat: dict[str, Any]) -> t
         raise MoejaxError(f"these inputs are prepared already; give {min(chat)} to `prepare`")
     if chat and not is_chat(prompt):
         raise MoejaxError(f"{min(chat)} needs a list of messages, and this prompt is raw text or token ids")
-    if is_chat(prompt) and not isinstance(prompt, Inputs) and _ends_with_reply(cast(Sequence[Message], prompt)):
+    if is_chat(prompt) and not isinstance(prompt, Inputs) and ends_with_reply(cast(Sequence[Message], prompt)):
         # After a closed turn and no generation prompt, a model would write the next turn's heading.
         chat = {"continue_final_message": "add_generation_prompt" not in chat} | chat
     ids, media = reader.tokens(prompt, **chat)

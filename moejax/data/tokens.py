@@ -1,7 +1,7 @@
 """From records to token ids, as the model sees them: control tokens in a text are those tokens."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from moejax.data.records import Chat, Record, Text, blamed
 from moejax.errors import MoejaxError
 from moejax.media.inputs import Inputs
 from moejax.text import Tokenizer
+from moejax.text.chat import ends_with_reply
 from moejax.text.placeholders import media_parts
 
 Ids = Int32[np.ndarray, " tokens"]
@@ -66,8 +67,7 @@ class Tokenizing:
                 yield self.checked(self.load_tokenizer().encode(piece, add_bos=number == 0))
         else:
             chat = require_text_alone(content)
-            answered = isinstance(last := chat.messages[-1], Mapping) and last.get("role") == "assistant"
-            text = self.rendered(chat, len(chat.messages), add_generation_prompt=not answered)
+            text = self.rendered(chat, len(chat.messages), add_generation_prompt=not ends_with_reply(chat.messages))
             yield self.checked(self.load_tokenizer().encode(text, add_bos=False))
 
     def end_of(self, content: Text | Chat | Inputs | np.ndarray) -> Ids:

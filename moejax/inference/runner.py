@@ -16,7 +16,7 @@ from moejax.model import Cache, Decoder, Routing
 from moejax.model.activations import NOTHING, Observer
 from moejax.model.cache import cache_bytes
 from moejax.model.ends import Ends
-from moejax.model.inputs import as_array, is_traced
+from moejax.model.inputs import as_array, is_traced, require_in_vocabulary
 from moejax.model.steering import refuse_strays
 from moejax.parallel.job import from_any_process
 
@@ -51,13 +51,12 @@ class Runner:
         return Runner(self.model.with_routing(routing), self._context)
 
     def check_ids(self, ids: Any, what: str, spare: int = 0) -> Int32[np.ndarray, " tokens"]:
-        ids, vocabulary = as_array(ids, what), self.model.config.vocabulary_size
+        ids = as_array(ids, what)
         if ids.size == 0:
             raise MoejaxError(f"{what} is empty")
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise MoejaxError(f"{what} must be a list of token ids, not {ids.dtype} of shape {ids.shape}")
-        if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
-            raise MoejaxError(f"{what} has token id {outside[0]}, outside the vocabulary of {vocabulary:,}")
+        require_in_vocabulary(self.model.config, ids, what)
         if len(ids) + spare > self.limit:
             raise ContextError(f"{what} has {len(ids):,} tokens, too many for the context of {self.limit:,}")
         return ids.astype(np.int32)

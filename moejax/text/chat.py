@@ -51,6 +51,10 @@ def _listed(what: str, given: Any) -> list[dict[str, Any]]:
     raise MoejaxError(f"{what} must be a list of dicts, or that as JSON text, not {given!r:.80}")
 
 
+def ends_with_reply(messages: Sequence[Message]) -> bool:
+    return isinstance(messages[-1], Mapping) and messages[-1].get("role") == "assistant"
+
+
 def function_of(entry: Mapping[str, Any]) -> Any:
     """Of a tool or a call. OpenAI nests it under "function", and templates take it bare too."""
     return entry.get("function") or entry
