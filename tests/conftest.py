@@ -37,9 +37,11 @@ def data_folder():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_program_cache(tmp_path_factory):
-    """Commands keep compiled programs, which also spares tests from compiling the same ones again."""
-    folder = str(tmp_path_factory.mktemp("programs"))
+def program_cache(tmp_path_factory):
+    """JAX finds a program by its whole text, the compiler's version and its flags, so none can be stale."""
+    kept = os.environ.get("MOEJAX_TEST_CACHE")
+    folder = str(Path(kept, "programs") if kept else tmp_path_factory.mktemp("programs"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
