@@ -23,11 +23,10 @@ import cyclopts
 import jax
 
 import moejax
+from moejax.decoder import Decoder
 from moejax.inference.bench import measure_speed
 from moejax.kernels.check.limits import measure_limits
 from moejax.kernels.native.library import thread_count
-from moejax.model import Decoder
-from moejax.model.cache import cache_bytes
 from tests.support.models import QWEN3_30B, write_gguf
 from tests.support.weights import GGUF_PY_TYPES
 
@@ -52,10 +51,10 @@ _Arm = Callable[[], list[float]]  # gives one run's rates of prefill and decodin
 
 def _limits(model: Decoder, sizes: _Sizes) -> list[float]:
     """The rates if prefill were only the layers' integer products, and decoding only reading weights and cache."""
-    config, limits = model.config, measure_limits(model.setup.kernels.target)
+    config, limits = model.config, measure_limits(model.runtime.kernels.target)
     operations = 0
     cached = sizes.depth + sizes.new_tokens // 2
-    read = cache_bytes(config, model.setup.partition.splits, 1, cached, model.setup.cache_dtype)
+    read = model.cache_bytes(cached, 1)
     for (layer, role), weight in model.weights().items():
         used = config.experts_per_token / weight.shape[0] if len(weight.shape) == 3 else 1
         if role != "embedding" or config.tied_embeddings:

@@ -20,12 +20,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from moejax.checkpoints.presets import PRESETS, q4_k_m
-from moejax.inference.bench import measure_speed
-from moejax.inference.random_model import random_model
+from moejax.inference.bench import measure_speed, random_model
+from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
 from moejax.inference.runner import Runner
-from moejax.inference.slots import ROW_TOKENS, Slots, rows_of
 from moejax.kernels import ExpertChoice, Kernels, experts
-from moejax.model import weight_shapes
+from moejax.models.family import weight_shapes
 from moejax.quant.synthetic import random_weight
 
 CONFIG = PRESETS["30b"]
@@ -83,7 +82,7 @@ def layer(
             _print_profile(events)
 
 
-def _step(slots: Slots, ids: np.ndarray) -> jax.Array:
+def _step(slots: KVCache, ids: np.ndarray) -> jax.Array:
     return slots.advance(rows_of(0, 0, ids), ROW_TOKENS if len(ids) > 1 else 1).logits
 
 
@@ -94,7 +93,7 @@ def model(layers: int = 48, prompt_tokens: int = 2048, runs: int = 5, profile: b
     runner, ids = Runner(random_model(Kernels("gpu"), outline)), np.arange(prompt_tokens, dtype=np.int32)
     speed = measure_speed(runner, prompt_tokens, 128, 0, runs)
     print(f"Tokens per second: prefill {_spread(speed.prefill_runs)}, decode {_spread(speed.decode_runs)}", flush=True)
-    slots = Slots(runner, 1, prompt_tokens)
+    slots = KVCache(runner, 1, prompt_tokens)
     for part in [ids, ids[:1]] if profile else []:
         _print_profile(kernel_events(partial(_step, slots, part)))
 

@@ -17,9 +17,9 @@ import jax
 
 import moejax
 from moejax.checkpoints import open_checkpoint
+from moejax.checkpoints.identity import model_identity
 from moejax.checkpoints.sketch import sketch_of_checkpoint, sketch_of_model
 from moejax.file_digests import files_identity
-from moejax.model.identity import model_identity
 
 
 def one_round(path: Path, timed: Callable[..., Any]) -> None:

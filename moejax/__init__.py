@@ -7,6 +7,7 @@ from moejax.errors import BackendError, CheckpointError, MoejaxError
 from moejax.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from moejax import models, nn
     from moejax.analysis.comparison import Comparison
     from moejax.analysis.stats import ExpertStats
     from moejax.api.analysing import compare, expert_stats
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
     from moejax.compress.report import QuantizeReport
     from moejax.inference.reply import Completion
     from moejax.inference.trace import Trace
+    from moejax.kernels import RouterConfig
     from moejax.media.inputs import Inputs
-    from moejax.model import DeltaNet, ModelConfig, RouterConfig, Yarn
+    from moejax.nn.config import DeltaNet, ModelConfig, Yarn
     from moejax.parallel.placement import balance_experts
     from moejax.quant.rounding import rounded
     from moejax.runs.running import run
@@ -47,6 +49,8 @@ __all__ = [
     "imatrix",
     "init",
     "load",
+    "models",
+    "nn",
     "quantize",
     "rounded",
     "run",
@@ -56,16 +60,16 @@ __all__ = [
 _HOMES = {
     "Comparison": "analysis.comparison",
     "Completion": "inference.reply",
-    "DeltaNet": "model",
+    "DeltaNet": "nn.config",
     "ExpertStats": "analysis.stats",
     "Imatrix": "checkpoints.imatrix_file",
     "Inputs": "media.inputs",
     "LanguageModel": "api.language_model",
-    "ModelConfig": "model",
+    "ModelConfig": "nn.config",
     "QuantizeReport": "compress.report",
-    "RouterConfig": "model",
+    "RouterConfig": "kernels",
     "Trace": "inference.trace",
-    "Yarn": "model",
+    "Yarn": "nn.config",
     "balance_experts": "parallel.placement",
     "compare": "api.analysing",
     "expert_stats": "api.analysing",
@@ -80,6 +84,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("models", "nn"):
+        return import_module(f"moejax.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'moejax' has no attribute {name!r}")
     return getattr(import_module(f"moejax.{_HOMES[name]}"), name)

@@ -77,7 +77,8 @@ class Computation(NamedTuple):
 
 def _traced(function: Callable[..., Any], *operands: Any) -> tuple[str, list[str]]:
     jaxpr = jax.make_jaxpr(lambda *operands: function(*operands))(*operands)  # a new function, or JAX would remember
-    return re.sub(r" at 0x[0-9a-f]+", "", str(jaxpr)), list(map(array_digest, _constants(jaxpr)))
+    without_places = re.sub(r" at 0x[0-9a-f]+|\w+Device\(id=[^)]*\)", "", str(jaxpr))
+    return without_places, list(map(array_digest, _constants(jaxpr)))
 
 
 @numpy_rules()

@@ -1,5 +1,6 @@
 """The exceptions that users see. Each message stands alone: the command line prints nothing else."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -59,3 +60,15 @@ def require_integer(what: str, value: object, low: int, high: int) -> None:
 def require_number(what: str, value: object, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         raise MoejaxError(f"{what} must be a number from {low:g} to {high:g}, not {value!r}")
+
+
+def matching(pattern: str, names: Iterable[str], what: str = "tensor") -> list[str]:
+    """Those in which a regular expression is found."""
+    names = list(names)
+    try:
+        found = [name for name in names if re.search(pattern, name)]
+    except (re.error, TypeError) as error:
+        raise MoejaxError(f"the pattern {pattern!r:.80} is not a regular expression: {error}") from None
+    if not found:
+        raise MoejaxError(f"the pattern {pattern!r:.80} matches no {what}; they have names like {names[-1]}")
+    return found

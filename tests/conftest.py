@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 import moejax
-from moejax.inference import programs
+from moejax.decoder import programs
 from moejax.inference.sampling import Sampler
 from moejax.quant import FORMATS
 from tests.support.absent_devices import TPUS
@@ -52,7 +52,7 @@ def room_for_programs():
     """Hundreds of tests' programs would use up a process's 65,530 memory maps, and the compiler would crash."""
     if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
-        programs._compile.cache_clear()
+        programs._program.cache_clear()
         gc.collect()
 
 

@@ -9,15 +9,15 @@ from typing import get_args, get_type_hints
 import moejax
 from moejax import cli
 from moejax.api.prompts import make_request
+from moejax.checkpoints.addresses import ALIASES
 from moejax.checkpoints.imatrix_file import Entry
-from moejax.checkpoints.sources import ALIASES
 from moejax.compress.report import TensorReport
+from moejax.decoder import Output
 from moejax.harness import MoejaxLM
 from moejax.inference.generation import Generation
 from moejax.inference.sampling import Sampling
-from moejax.model import Output
-from moejax.model.activations import At
-from moejax.model.points import POINTS
+from moejax.nn.context import At
+from moejax.nn.points import POINTS
 from moejax.runs.config import RUN_KEYS
 from moejax.runs.results import RunResults
 from moejax.runs.schema import Experiment

@@ -97,6 +97,8 @@ def _changed(own: np.ndarray, theirs: np.ndarray, same_experts: Sequence[np.ndar
 def _score(runner: Runner, chunk: np.ndarray, reference: Reference | None, replay: bool) -> dict[str, np.ndarray]:
     base, same = (reference.predict(chunk), reference.same_experts) if reference else (None, None)
     recorded: Any = base and base.expert_ids
+    if replay and recorded is None:
+        raise MoejaxError("replay needs a reference whose layers all choose experts")
     if replay and same:
         ids, real = _translated(recorded, same), np.ones(recorded.shape[1], bool)
         runner = runner.rerouted(runner.model.routing.replaying(runner.model.config, ids, real))
@@ -113,7 +115,9 @@ def _score(runner: Runner, chunk: np.ndarray, reference: Reference | None, repla
     joined = {name: np.concatenate(parts, dtype=np.float64) for name, parts in scores.items()}
     if not all(np.isfinite(values).all() for values in joined.values()):
         raise MoejaxError("the model's logits are not finite; its weights may be damaged")
-    return joined | ({"changed": _changed(own.expert_ids, recorded, same)} if same else {})
+    if same and recorded is not None and own.expert_ids is not None:
+        joined["changed"] = _changed(own.expert_ids, recorded, same)
+    return joined
 
 
 def _estimate(name: str, values: np.ndarray, exponentiated: bool = False) -> dict[str, Any]:

@@ -16,12 +16,11 @@ import numpy as np
 from moejax.analysis.matching import Router
 from moejax.analysis.scoring import Predictions, predict, scored_tokens
 from moejax.checkpoints.atomic import claim_folder, replacing
+from moejax.checkpoints.identity import differences, fingerprint, model_identity
 from moejax.checkpoints.settings import read_json
 from moejax.errors import MoejaxError
 from moejax.inference.reply import log_softmax
 from moejax.inference.runner import Runner
-from moejax.model.fingerprint import fingerprint
-from moejax.model.identity import differences, model_identity
 from moejax.parallel.job import true_on_first_process, wait_for_all
 
 _MANIFEST, _ROUTERS = "reference.json", "routers.npy"

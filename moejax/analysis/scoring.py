@@ -10,9 +10,9 @@ from moejax.inference.reply import log_softmax
 from moejax.inference.runner import Runner
 from moejax.inference.trace import stack_layers
 from moejax.kernels import NO_EXPERT
-from moejax.model.activations import NOTHING, Observer
+from moejax.nn.context import NO_OBSERVER, Observer
 
-_CHOICES = Observer(lambda seen: seen.get("expert_ids"))
+_CHOICES = Observer(lambda activations, batch: activations.get("expert_ids"))
 
 
 class Predictions(NamedTuple):
@@ -25,6 +25,7 @@ def scored_tokens(chunk: Int[np.ndarray, " tokens"]) -> Int[np.ndarray, " scored
 
 
 def predict(runner: Runner, chunk: Int[np.ndarray, " tokens"], with_routing: bool) -> Predictions:
-    hidden, ids = runner.record(runner.check_ids(chunk, "a chunk")[:-1], _CHOICES if with_routing else NOTHING)
+    hidden, ids = runner.record(runner.check_ids(chunk, "a chunk")[:-1], _CHOICES if with_routing else NO_OBSERVER)
     blocks = map(log_softmax, runner.logits(hidden[len(chunk) // 2 :]))
-    return Predictions(blocks, stack_layers(ids, NO_EXPERT) if ids else None)
+    all_route = ids and len(ids) == len(runner.model.config.sparse_layers)  # a swapped module may not
+    return Predictions(blocks, stack_layers(ids, NO_EXPERT) if all_route else None)

@@ -17,9 +17,10 @@ from moejax.inference.runner import Runner
 from moejax.inference.trace import stack_layers
 from moejax.kernels.router import RouterConfig, log_scores_of
 from moejax.media.layout import Media
-from moejax.model import ModelConfig
-from moejax.model.activations import Activations, Observer
-from moejax.model.inputs import MODALITIES
+from moejax.nn.batch import MODALITIES, Batch
+from moejax.nn.config import ModelConfig
+from moejax.nn.context import Observer
+from moejax.nn.points import ROUTING
 
 
 class _Sums(NamedTuple):
@@ -34,16 +35,18 @@ class _Sums(NamedTuple):
 class _Summing:
     router: RouterConfig
 
-    def __call__(self, seen: Activations) -> _Sums | None:
+    def __call__(self, activations: dict[str, Array], batch: Batch) -> _Sums | None:
         """With a leading axis for the modalities, of which text comes first."""
-        if "expert_ids" not in seen:
+        if not {*ROUTING, "expert_outputs"} <= activations.keys():
             return None
-        if seen.modalities is None:
-            return jax.tree.map(lambda array: array[None], self._sums(seen, seen.real))
-        return jax.vmap(lambda own: self._sums(seen, seen.real & (seen.modalities == own)))(jnp.arange(len(MODALITIES)))
+        if batch.modalities is None:
+            return jax.tree.map(lambda array: array[None], self._sums(activations, batch.mask))
+        return jax.vmap(lambda own: self._sums(activations, batch.mask & (batch.modalities == own)))(
+            jnp.arange(len(MODALITIES))
+        )
 
-    def _sums(self, seen: Activations, counted: Array) -> _Sums:
-        ids, weights, logits = seen["expert_ids"], seen["expert_weights"], seen["router_logits"]
+    def _sums(self, activations: dict[str, Array], counted: Array) -> _Sums:
+        ids, weights, logits = activations["expert_ids"], activations["expert_weights"], activations["router_logits"]
         chosen = (ids[..., None] == jnp.arange(logits.shape[-1])) & counted[..., None, None]
 
         def by_expert(values: Array) -> Array:
@@ -53,10 +56,10 @@ class _Summing:
         entropies = jax.scipy.special.entr(jax.nn.softmax(log_scores_of(logits, self.router))).sum(axis=-1)
         return _Sums(
             by_expert(weights).sum(axis=0),
-            by_expert(weights * jnp.linalg.norm(seen["expert_outputs"], axis=-1)).sum(axis=0),
+            by_expert(weights * jnp.linalg.norm(activations["expert_outputs"], axis=-1)).sum(axis=0),
             jnp.einsum("bte,btf->ef", used, used, precision="highest"),
             entropies.sum(where=counted),
-            by_expert(jnp.abs(seen["expert_outputs"]).max(axis=-1)).max(axis=0),
+            by_expert(jnp.abs(activations["expert_outputs"]).max(axis=-1)).max(axis=0),
         )
 
 
@@ -93,6 +96,8 @@ def measure_experts(runner: Runner, chunks: Iterable[tuple[Int[np.ndarray, " tok
     for ids, media in chunks:
         counts += np.bincount(media.modality if media else np.zeros(len(ids), int), minlength=len(counts))
         for step in runner.observe(runner.check_ids(ids, "a chunk"), observer, media):
+            if len(step.observations) < len(config.sparse_layers):
+                raise MoejaxError("some layer's modules never reach the routing points or the experts' outputs")
             for modality, fresh in enumerate(_by_modality(step.observations)):
                 totals[modality] = _added(totals[modality], fresh) if modality in totals else fresh
     each = {MODALITIES[at]: _from_totals(config, totals[at], int(counts[at])) for at in totals if counts[at]}

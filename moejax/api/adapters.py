@@ -10,8 +10,8 @@ from moejax.checkpoints.peft.encoders import adapted_encoders
 from moejax.checkpoints.peft.reader import base_in_peft, is_peft, read_peft
 from moejax.checkpoints.peft.writer import write_peft
 from moejax.checkpoints.sketch import sketch_of_checkpoint, sketch_of_model
+from moejax.decoder import Decoder
 from moejax.errors import CheckpointError, MoejaxError
-from moejax.model import Decoder
 from moejax.parallel.job import wait_for_all
 
 
@@ -32,6 +32,7 @@ def with_adapter_from(path: Path, checkpoint: Checkpoint, allow_mismatch: bool) 
 def save_adapter(model: Decoder, now: Checkpoint, path: Path, format: str | None) -> None:
     """`now` describes the model."""
     require_format(path, "gguf" if format is None else format, ("gguf", "peft"))
+    now.require_stock("an adapter's file")
     if not now.adapter:
         raise MoejaxError("this model has no adapter; a fully trained one is kept with `save`")
     if now.encoders.adapted:

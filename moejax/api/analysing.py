@@ -108,7 +108,11 @@ def require_same_tokens(lm: LanguageModel, other: LanguageModel, what: str) -> N
 
 
 def _routers(lm: LanguageModel) -> list[Router]:
-    return list(map(np.asarray, lm.tensors(r"ffn_gate_inp\.weight$").values())) if lm.config.sparse_layers else []
+    """None at all if a swapped module has dropped any."""
+    names = [name for name in lm.types if name.endswith("ffn_gate_inp.weight")]
+    if not names or len(names) < len(lm.config.sparse_layers):
+        return []
+    return list(map(np.asarray, lm.tensors(r"ffn_gate_inp\.weight$").values()))
 
 
 def _same_experts(lm: LanguageModel, counts: Sequence[int], routers: list[Router] | None) -> Matches | None:

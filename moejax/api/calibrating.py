@@ -12,18 +12,18 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
-from moejax.api.assembly import Site
+from moejax.api.model_loader import ModelLoader
 from moejax.api.prompts import is_chat
 from moejax.checkpoints import Checkpoint
 from moejax.compress.budget import Budget
 from moejax.compress.calibrated import write_compensated
+from moejax.compress.calibration_pass import CalibrationPass
 from moejax.compress.recipe import Recipe
 from moejax.compress.report import QuantizeReport
 from moejax.compress.resuming import resumable, weights_digest
 from moejax.compress.sensitivity import measure_costs
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.compress.type_plan import read_plan, write_plan
-from moejax.compress.walk import Walk
 from moejax.data.chunks import CONTEXT, beginning_and_tokens, equal_shares, records_to_measure, split_into_chunks
 from moejax.data.records import Data
 from moejax.data.tokens import Tokenizing
@@ -66,15 +66,22 @@ def _chunks(checkpoint: Checkpoint, calibration: Data, most: int) -> Int32[np.nd
     return np.stack(split_into_chunks(ids, min(context, len(ids)), tokenized[0][0]))
 
 
-def walk_of(checkpoint: Checkpoint, calibration: Data, most_tokens: int) -> Walk:
+def calibration_pass(checkpoint: Checkpoint, calibration: Data, most_tokens: int) -> CalibrationPass:
     if jax.process_count() > 1:
         raise MoejaxError("calibration needs only one layer in memory, and runs in one process; leave the job out")
-    site = Site.choose("auto", None, None)
-    return Walk(checkpoint.merged(), _chunks(checkpoint, calibration, most_tokens), site.partition(), site.dtype)
+    loader = ModelLoader.choose("auto", None, None)
+    return CalibrationPass(
+        checkpoint.merged(), _chunks(checkpoint, calibration, most_tokens), loader.partition(), loader.dtype
+    )
 
 
 def quantize_calibrated(
-    walk: Walk, recipe: Recipe, size: int | None, output: Path, writing: Callable[[Recipe], GGUFWriting], dry_run: bool
+    text_pass: CalibrationPass,
+    recipe: Recipe,
+    size: int | None,
+    output: Path,
+    writing: Callable[[Recipe], GGUFWriting],
+    dry_run: bool,
 ) -> QuantizeReport:
     """With a `size`, the recipe is the smallest that there can be."""
 
@@ -82,19 +89,19 @@ def quantize_calibrated(
         return writing(replace(recipe, types=types))
 
     def planned(budget: Budget) -> QuantizeReport:
-        return with_types(budget.spent_on(measure_costs(walk, budget.options))).report(written=False)
+        return with_types(budget.spent_on(measure_costs(text_pass, budget.options))).report(written=False)
 
-    checkpoint, unplanned = walk.checkpoint, writing(recipe)
+    checkpoint, unplanned = text_pass.checkpoint, writing(recipe)
     budget = size and Budget(checkpoint, size, recipe.types, recipe.pinned, lambda types: with_types(types).output.size)
     if dry_run and not budget:
         return unplanned.report(written=False)
-    model = weights_digest(checkpoint), unusual_fields(checkpoint.config), walk.setup.kernels.backend
+    model = weights_digest(checkpoint), unusual_fields(checkpoint.config), text_pass.partition.kernels.backend
     if dry_run and budget:
         return planned(budget)
-    request = walk.chunks, size, list(recipe.types.values()), list(recipe.pinned), unplanned.output.layout
+    request = text_pass.chunks, size, list(recipe.types.values()), list(recipe.pinned), unplanned.output.layout
     with resumable(output, [model, request]) as progress:
         if budget and not progress.plan.exists():
             write_plan(progress.plan, planned(budget).types)
         return write_compensated(
-            with_types(read_plan(checkpoint, progress.plan)) if budget else unplanned, walk, progress
+            with_types(read_plan(checkpoint, progress.plan)) if budget else unplanned, text_pass, progress
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moejax.api.analysing import chunks_of
-from moejax.api.calibrating import CALIBRATION_TOKENS, quantize_calibrated, walk_of
+from moejax.api.calibrating import CALIBRATION_TOKENS, calibration_pass, quantize_calibrated
 from moejax.api.language_model import LanguageModel, require_model
 from moejax.checkpoints import Checkpoint, open_checkpoint
 from moejax.checkpoints.imatrix_file import Imatrix
@@ -101,6 +101,7 @@ def quantize(
     if imatrix is not None and not isinstance(imatrix, Imatrix):
         imatrix = Imatrix.load(imatrix)
     checkpoint = source._checkpoint() if isinstance(source, LanguageModel) else open_checkpoint(source)
+    checkpoint.require_stock("gguf")
     if types is not None:
         wanted: Any = read_plan(checkpoint, types)
     else:
@@ -128,6 +129,6 @@ def quantize(
         )
 
     if calibration is not None:
-        walk = walk_of(checkpoint, calibration, calibration_tokens)
-        return quantize_calibrated(walk, recipe, budget, path, writing, dry_run)
+        text_pass = calibration_pass(checkpoint, calibration, calibration_tokens)
+        return quantize_calibrated(text_pass, recipe, budget, path, writing, dry_run)
     return writing(recipe).report(written=False) if dry_run else writing(recipe).write()

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
+from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -19,18 +20,22 @@ from jaxtyping import ArrayLike, Float, Float32, Int
 
 from moejax.analysis.stats import lowest_in_each_layer
 from moejax.api import adapters, saving
-from moejax.api.assembly import Site
+from moejax.api.model_loader import ModelLoader
 from moejax.api.prompts import CHAT_SETTINGS, Prompt, Reader, is_chat, make_request
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.draft.head import DraftHead
 from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.live import live_adapter, live_tensors, with_adapter
-from moejax.checkpoints.named import decoded_tensors, named_tensors
+from moejax.checkpoints.named import custom_floats, decoded_tensors, named_tensors
 from moejax.compress.on_load import outline_after_merging, read_weight
 from moejax.compress.pruning import descent, kept_experts, pruned_model
 from moejax.compress.replacing import replaced
-from moejax.errors import CheckpointError, MoejaxError, require_integer
-from moejax.inference import reading
+from moejax.decoder import Decoder, Routing
+from moejax.decoder.building import custom_modules, rebuilt, swapped
+from moejax.decoder.edits import Edit
+from moejax.decoder.routing import expert_table
+from moejax.errors import CheckpointError, MoejaxError, counted, require_integer
+from moejax.inference import full_pass
 from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session
 from moejax.inference.reply import Completion, Request
 from moejax.inference.runner import Runner
@@ -38,15 +43,14 @@ from moejax.inference.trace import Trace, stack_layers
 from moejax.media.encoders import Encoders
 from moejax.media.inputs import Inputs
 from moejax.media.preparing import with_float_pixels
-from moejax.model import Cache, Decoder, ModelConfig, Routing
-from moejax.model.edits import Edit
-from moejax.model.points import points_to_record
-from moejax.model.routing import expert_table
+from moejax.nn.cache import Cache
+from moejax.nn.config import ModelConfig
+from moejax.nn.points import points_to_record
 from moejax.paths import local_path
 from moejax.quant import AdaptedWeight
 from moejax.text import Message, Tokenizer
-from moejax.training.adapters import matched_adapter
 from moejax.training.history import History
+from moejax.training.parameters import matched_adapter
 
 Ids = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | str | Inputs
 Segments = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | None
@@ -88,7 +92,7 @@ class LanguageModel:
 
     def __post_init__(self) -> None:
         if self._encoders is None:
-            object.__setattr__(self, "_encoders", Encoders(EncoderFiles(), None, self.model.setup))
+            object.__setattr__(self, "_encoders", Encoders(EncoderFiles(), None, self.model.runtime))
 
     def __repr__(self) -> str:
         config, routing = self.config, self.model.routing
@@ -100,9 +104,11 @@ class LanguageModel:
             facts.append("steered")
         if self.model.edits:
             facts.append("edited")
+        if modules := custom_modules(self.model):
+            facts.append(f"with {counted(len(modules), 'custom module')}")
         if any(isinstance(weight, AdaptedWeight) for weight in self.model.weights().values()):
             facts.append("with an adapter")
-        return f"<moejax {config.family}: {', '.join(facts)}, on {self.model.setup.kernels.backend}>"
+        return f"<moejax {config.family}: {', '.join(facts)}, on {self.model.runtime.kernels.backend}>"
 
     @property
     def config(self) -> ModelConfig:
@@ -111,7 +117,7 @@ class LanguageModel:
     @property
     def mesh(self) -> Mesh | None:
         """None if the model is on one device."""
-        return Site.of(self.model).mesh
+        return ModelLoader.of(self.model).mesh
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -121,18 +127,23 @@ class LanguageModel:
 
     @property
     def types(self) -> dict[str, str]:
-        """Of every tensor, by GGUF's names."""
-        return {label: tensor.type_name for label, tensor in named_tensors(self.model).items()}
+        """Of every tensor: by GGUF's names, and for custom parameters by their paths."""
+        custom = {path: array.dtype.name for path, array in custom_floats(self.model).items()}
+        custom = {
+            path: {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}.get(name, name)
+            for path, name in custom.items()
+        }
+        return {label: tensor.type_name for label, tensor in named_tensors(self.model).items()} | custom
 
     @property
     def kernels(self) -> dict[str, str]:
         """What has run each operation so far."""
-        return self.model.setup.kernels.used
+        return self.model.runtime.kernels.used
 
     @property
     def expert_paths(self) -> list[str]:
         """For each layer's feed-forward part: "fused", or "unfused" and why."""
-        return [stage.expert_path for stage in self.model.stages()]
+        return [layer.expert_path for layer in self.model.hooked_layers()]
 
     def _runner(self) -> Runner:
         return Runner(self.model, self.context)
@@ -189,8 +200,16 @@ class LanguageModel:
             layers: numbered among all layers. None is each that has the point.
             state: first values. `fn(x, at, state)` then takes a token at a time, and returns `(x, state)`.
         """
-        edit = self.model.setup.partition.replicate(Edit.of(self.config, point, fn, layers, state))
+        edit = self.model.runtime.partition.replicate(Edit.of(self.config, point, fn, layers, state))
         return replace(self, model=self.model.with_edits((*self.model.edits, edit)))
+
+    def swap(self, pattern: str, make: Callable[[Any], nnx.Module]) -> "LanguageModel":
+        """A model in which each module whose dotted path matches a regular expression is `make(old)`.
+
+        Paths are transformers', such as layers.3.self_attn.q_proj, layers.3.mlp and layers.3.mlp.gate. A stock module
+        keeps its tensors' names wherever in its layer it is held. New parameters go by their paths.
+        """
+        return replace(self, model=swapped(self.model, pattern, make))
 
     def unedited(self) -> "LanguageModel":
         """The same weights, without the edits and routing that no file can hold."""
@@ -246,8 +265,8 @@ class LanguageModel:
             raise MoejaxError("this model has no adapter to merge")
         outline = outline_after_merging(now, quantize)
         read = partial(read_weight, now.merged(), outline)
-        merged = Site.of(self.model).assemble(outline, read, "the merged model")
-        return replace(self, model=merged.with_routing(self.model.routing).with_edits(self.model.edits))
+        runtime, weights = ModelLoader.of(self.model).read(outline, read, "the merged model")
+        return replace(self, model=rebuilt(self.model, runtime, weights))
 
     def save_adapter(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """As llama.cpp's GGUF LoRA, or with `format="peft"` as a new folder. In a job, every process calls this."""
@@ -290,17 +309,17 @@ class LanguageModel:
     def logits(self, ids: Ids, segments: Segments = None) -> Float32[Array, "*batch tokens vocabulary"]:
         """A str is raw text, and dicts are messages. In `segments`, 0 is padding, and a new number a new sequence."""
         tokens, media = self._reader(runner := self._runner()).tokens(ids)
-        return reading.logits(runner, tokens, segments, media)
+        return full_pass.logits(runner, tokens, segments, media)
 
     def trace(self, ids: Ids, record: str | Sequence[str] = (), segments: Segments = None) -> Trace:
         """Each token's log-probability and routing, and its activations at the points named in `record`."""
         points = points_to_record(self.config, record)
         tokens, media = self._reader(runner := self._runner()).tokens(ids)
-        return reading.trace(runner, tokens, segments, media, points)
+        return full_pass.trace(runner, tokens, segments, media, points)
 
     def unembed(self, residual: Float[ArrayLike, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
         """Logits, through the final norm, the head and the family's scale."""
-        return reading.unembed(self._runner(), residual)
+        return full_pass.unembed(self._runner(), residual)
 
     def cache(self, batch: int, length: int) -> Cache:
         """An empty one for `lm.model`, with room for `batch` sequences of `length` tokens."""
@@ -330,6 +349,7 @@ class LanguageModel:
             encoders=cast(EncoderFiles, self._encoders.source),
             sampling=self._sampling,
             draft=self._draft,
+            custom_modules=custom_modules(self.model),
         )
 
     def save(
@@ -341,6 +361,7 @@ class LanguageModel:
         allow_requantize: bool = False,
         encoders: bool = True,
         draft: bool = True,
+        speech: bool = True,
     ) -> None:
         """To a .gguf file or a new folder. In a job, every process calls this.
 
@@ -350,8 +371,13 @@ class LanguageModel:
             dtype: of safetensors, which are decoded; bfloat16 unless given.
             allow_requantize: lets GGUF round an adapter into packed weights, and make Q8_0 of types that it lacks.
             encoders: false leaves out the vision and audio encoders.
+            speech: false leaves out a speech decoder, which no file of ours can hold.
             draft: false leaves out the draft head.
         """
+        if speech and (skipped := self._described(self.config).encoders.skipped):
+            raise CheckpointError(
+                f"the checkpoint's {skipped} cannot be written; `save(..., speech=False)` leaves that out"
+            )
         saving.save(
             self.model,
             self._checkpoint(),

@@ -1,30 +1,84 @@
 """Making a `LanguageModel`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Int
 
 from moejax.api.adapters import with_adapter_from
-from moejax.api.assembly import Site
 from moejax.api.language_model import LanguageModel
-from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.live import with_adapter
+from moejax.api.model_loader import ModelLoader, check_kernels
+from moejax.checkpoints import Checkpoint, open_checkpoint
+from moejax.checkpoints.gguf.names import label_of
+from moejax.checkpoints.live import custom_arrays, is_random_key, with_adapter
 from moejax.checkpoints.mmproj.search import given_mmproj
 from moejax.checkpoints.sources import approve_any
 from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.compress.on_load import outline_after_packing, read_weight
-from moejax.errors import MoejaxError, require_integer, require_kind
+from moejax.compress.replacing import shape_following
+from moejax.decoder import Decoder
+from moejax.decoder.building import Make, Weights, build, custom_modules, listed, random_weight, swapped
+from moejax.errors import CheckpointError, MoejaxError, require_integer, require_kind
 from moejax.kernels.dispatch import FUSED_MAX_WIDTH
 from moejax.media.encoders import Encoders
-from moejax.model import ModelConfig
-from moejax.model.outline import Outline
-from moejax.model.weights import random_weight, weight_shapes
+from moejax.models.family import Outline, family_of, weight_shapes
+from moejax.nn.block import Runtime
+from moejax.nn.config import ModelConfig
+from moejax.nn.tree import value_of
 from moejax.paths import local_path
 from moejax.text import Tokenizer
+
+
+def _with_stored_parameters(model: Decoder, checkpoint: Checkpoint) -> Decoder:
+    """In place of the model's custom parameters, wherever the checkpoint has them."""
+    arrays, values = custom_arrays(model), {}
+    for path, node in model.custom_variables().items():
+        if read := checkpoint.custom_parameters.get(path):
+            if is_random_key(old := value_of(node)):
+                values[path] = jax.random.wrap_key_data(jnp.asarray(read(arrays[path])), impl=jax.random.key_impl(old))
+            else:
+                values[path] = read(jax.ShapeDtypeStruct(shape_following(node, model.config, path), old.dtype))
+    return model.with_weights({}, model.runtime.partition.replicate(values))
+
+
+def _model_of(
+    checkpoint: Checkpoint, runtime: Runtime, weights: Weights, swap: Mapping[str, Make], allow_mismatch: bool
+) -> Decoder:
+    """The family's tree, with the user's modules in it."""
+    # `make` gets whole stock modules, with zeros for any weight that it dropped before the model was saved.
+    dropped = {name: shape for name, shape in weight_shapes(checkpoint.config).items() if name not in weights}
+    zeros: Any = {name: np.broadcast_to(np.float32(0), shape) for name, shape in dropped.items()}
+    model = with_adapter(build(family_of(checkpoint.config).model, runtime, {**weights, **zeros}), checkpoint.adapter)
+    stored = model.weights()
+    if not checkpoint.custom_modules:
+        model = _with_stored_parameters(model, checkpoint)
+    for pattern, make in swap.items():
+        model = swapped(model, pattern, make)
+    if not checkpoint.custom_modules:
+        return model
+
+    def differing(saved: Iterable[Any], given: Iterable[Any]) -> list[Any]:
+        return sorted(set(saved) ^ set(given), key=str)
+
+    modules = custom_modules(model)
+    if not allow_mismatch and (paths := differing(checkpoint.custom_modules.items(), modules.items())):
+        path = paths[0][0]
+        raise CheckpointError(
+            f"{checkpoint.path} was saved with {checkpoint.custom_modules.get(path, 'no custom module')} at {path}, "
+            f"and swap gives {modules.get(path, 'none')}. If that is meant, pass allow_mismatch=True"
+        )
+    unmatched = differing(checkpoint.custom_parameters, model.custom_variables())
+    unmatched += [label_of(model.config, name, ()) for name in differing(checkpoint.tensors, model.weight_shapes())]
+    if unmatched:
+        raise CheckpointError(f"only one of {checkpoint.path} and the swapped model has {unmatched[0]}")
+    return _with_stored_parameters(model.with_weights(stored), checkpoint)  # `make` may have changed either kind
 
 
 def load(
@@ -38,6 +92,7 @@ def load(
     placement: Int[ArrayLike, "*layers experts"] | None = None,
     adapter: str | os.PathLike[str] | None = None,
     allow_mismatch: bool = False,
+    swap: Mapping[str, Make] | None = None,
     mmproj: str | os.PathLike[str] | None = None,
     context: int | None = None,
     experts_per_token: int | None = None,
@@ -54,15 +109,23 @@ def load(
         mesh: the sizes of its axes, such as {"data": 1, "expert": 4}. Unless given, the model is on one device.
         placement: each expert's device on the `expert` axis, as from `balance_experts`; for all sparse layers or each.
         adapter: a LoRA, as llama.cpp's GGUF file or as PEFT's folder.
-        allow_mismatch: use an adapter that was made for another model.
+        allow_mismatch: use an adapter that was made for another model, or other modules than a folder was saved with.
+        swap: what `LanguageModel.swap` takes, as {pattern: make}. A folder with modules of your own needs them again.
         mmproj: llama.cpp's file of encoders, in place of those that are in the checkpoint or beside it.
         experts_per_token: as `route` sets it, but checked before the weights are read.
         context: the limit on prompt plus reply. Unless given, it is the model's.
         fused: run each feed-forward layer as one operation, where it is no wider than `fused_max_width`.
     """
-    site = Site.choose(backend, mesh, dtype, fused=fused, fused_max_width=fused_max_width)
-    approve = approve_any if quantize else site.require_room_for_download
+    loader = ModelLoader.choose(backend, mesh, dtype, fused=fused, fused_max_width=fused_max_width)
+    approve = approve_any if quantize else loader.require_room_for_download
     checkpoint = open_checkpoint(source, approve, revision)
+    if swap is not None:
+        require_kind("swap", swap, Mapping, "a dict from patterns to what makes the new modules")
+    if checkpoint.custom_modules and not swap:
+        raise CheckpointError(
+            f"{checkpoint.path} was saved with {listed(checkpoint.custom_modules)}. No code is stored, so give it "
+            "again, as swap={pattern: make} or --swap"
+        )
     if context is not None:
         require_integer("for this model, the context", context, 1, checkpoint.config.max_positions)
     if experts_per_token is not None:
@@ -72,10 +135,12 @@ def load(
     if adapter is not None:
         checkpoint = with_adapter_from(local_path(adapter), checkpoint, allow_mismatch)
     outline = outline_after_packing(checkpoint, quantize)
-    model = site.assemble(outline, partial(read_weight, checkpoint, outline), str(checkpoint.path), placement, context)
+    read = partial(read_weight, checkpoint, outline)
+    runtime, weights = loader.read(outline, read, str(checkpoint.path), placement, context)
+    model = check_kernels(_model_of(checkpoint, runtime, weights, swap or {}, allow_mismatch))
     load_tokenizer = cache(checkpoint.load_tokenizer) if checkpoint.load_tokenizer else None
     lm = LanguageModel(
-        with_adapter(model, checkpoint.adapter),
+        model,
         context=context and int(context),
         _load_tokenizer=load_tokenizer,
         _end_ids=checkpoint.end_ids,
@@ -83,7 +148,7 @@ def load(
         _draft=checkpoint.draft,
         _metadata=checkpoint.metadata,
         _files=frozenset(checkpoint.files),
-        _encoders=Encoders(checkpoint.encoders, load_tokenizer, model.setup),
+        _encoders=Encoders(checkpoint.encoders, load_tokenizer, model.runtime),
     )
     return lm.route(experts_per_token)
 
@@ -120,6 +185,9 @@ def init(
         )
     require_integer("seed", seed, 0, 2**64 - 1)
     shapes = weight_shapes(config)
-    outline, site = Outline(config, dict.fromkeys(shapes, "F32")), Site.choose(backend, mesh, dtype)
-    model = site.assemble(outline, partial(random_weight, seed, shapes), "a float32 model of this config")
+    outline, loader = Outline(config, dict.fromkeys(shapes, "F32")), ModelLoader.choose(backend, mesh, dtype)
+    runtime, weights = loader.read(
+        outline, lambda name, part: random_weight(seed, name, shapes[name], part), "a float32 model of this config"
+    )
+    model = check_kernels(build(family_of(config).model, runtime, weights, seed))
     return LanguageModel(model, _load_tokenizer=(lambda: chosen) if chosen else None)

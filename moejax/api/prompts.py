@@ -10,8 +10,9 @@ from gguf import GGUFValue
 from jaxtyping import ArrayLike, Int
 
 from moejax.checkpoints.generation import unsupported_settings
+from moejax.decoder.inputs import as_array
 from moejax.errors import ContextError, MoejaxError, require_integer, require_kind, require_one_of
-from moejax.inference.reading import require_room_for_trace
+from moejax.inference.full_pass import require_room_for_trace
 from moejax.inference.reply import Request, stop_strings
 from moejax.inference.runner import Runner
 from moejax.inference.sampling import Sampling
@@ -19,8 +20,7 @@ from moejax.media.encoders import Encoders
 from moejax.media.inputs import Inputs
 from moejax.media.layout import Media, lay_out
 from moejax.media.preparing import prepare_media, require_sizes
-from moejax.model.inputs import as_array
-from moejax.model.points import points_to_record
+from moejax.nn.points import points_to_record
 from moejax.text import Message, Tokenizer
 from moejax.text.chat import Tool, ends_with_reply, plain_tools
 from moejax.text.placeholders import media_parts

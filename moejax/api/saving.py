@@ -16,8 +16,8 @@ from moejax.checkpoints.saved.writer import save_model
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
 from moejax.compress.to_gguf import GGUFWriting
+from moejax.decoder import Decoder
 from moejax.errors import MoejaxError, require_one_of
-from moejax.model import Decoder
 from moejax.parallel.job import wait_for_all
 from moejax.quant.packed import FLOAT_TYPES
 
@@ -73,6 +73,8 @@ def save(
     if format is None:
         format = "gguf" if path.suffix.lower() == ".gguf" else "orbax"
     require_format(path, format, ("gguf", "orbax", "safetensors"))
+    if format != "orbax":
+        now.require_stock(format)
     if format == "safetensors":
         _save_safetensors(now.merged(), path, _float_type(dtype))
     elif dtype is not None:

@@ -48,7 +48,7 @@ def finetune(
     folder = None if checkpoint_dir is None else local_path(checkpoint_dir)
     if teacher:
         require_same_tokens(lm, teacher, "teacher")
-        if teacher.model.setup.partition.replicated != lm.model.setup.partition.replicated:
+        if teacher.model.runtime.partition.replicated != lm.model.runtime.partition.replicated:
             raise MoejaxError("the teacher must be on the same devices as the student, and on the same mesh")
     if optimizer is not None:
         require_kind("the optimizer", optimizer, optax.GradientTransformation, "one of optax's, as optax.adam(1e-3) is")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from moejax.checkpoints.tensors.stored import StoredTensor
-from moejax.model.weights import WeightName
 from moejax.quant import LowRank, dequantize
+from moejax.roles import WeightName
 
 Adapter = Mapping[WeightName, LowRank]  # in host memory
 

@@ -7,18 +7,22 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gguf import GGUFValue
 
 from moejax.checkpoints.draft.head import DraftHead
 from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, unwritable
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Updated
-from moejax.model import ModelConfig
-from moejax.model.outline import Outline
-from moejax.model.weights import WeightName, is_packable
+from moejax.decoder.building import listed
+from moejax.errors import MoejaxError
+from moejax.models.family import Outline, family_of
+from moejax.nn.config import ModelConfig
 from moejax.quant import FORMATS, LowRank
+from moejax.roles import WeightName, is_packable
 from moejax.text import Tokenizer
 
+ReadParameter = Callable[[Any], np.ndarray]  # given the shape and dtype that it must have
 _OLLAMAS_ENCODER = ".vision."  # in the keys that describe it
 
 
@@ -37,6 +41,14 @@ class Checkpoint:
     encoders: EncoderFiles = field(default_factory=EncoderFiles)
     sampling: Mapping[str, Any] = field(default_factory=dict)  # its own defaults, under the names of `generate`
     draft: DraftHead | None = None  # which is not run, but is kept for saving
+    custom_modules: Mapping[str, str] = field(default_factory=dict)  # by path. Their code is never stored
+    custom_parameters: Mapping[str, ReadParameter] = field(default_factory=dict)  # by path
+
+    def require_stock(self, format: str) -> None:
+        """For a format that can only name a built-in family."""
+        if self.custom_modules or not family_of(self.config)._is_built_in:
+            what = listed(self.custom_modules) or f"the family {self.config.family}"
+            raise MoejaxError(f"{format} cannot hold {what}; `save` to a folder keeps any model")
 
     def merged(self) -> "Checkpoint":
         """With its adapter in its weights."""

@@ -5,7 +5,9 @@ from typing import Any
 
 from moejax.checkpoints.settings import Settings
 from moejax.errors import CheckpointError
-from moejax.model import DeltaNet, ModelConfig, RouterConfig, Yarn
+from moejax.kernels import RouterConfig
+from moejax.models.family import family_of
+from moejax.nn.config import DeltaNet, ModelConfig, Yarn
 
 
 def _build(kind: Any, settings: Settings, **nested: Any) -> Any:
@@ -26,7 +28,7 @@ def _delta(settings: Settings) -> Any:
 
 
 def config_from_table(settings: Settings) -> ModelConfig:
-    return _build(
+    config = _build(
         ModelConfig,
         settings,
         router=_build(RouterConfig, settings.table("router")),
@@ -36,3 +38,5 @@ def config_from_table(settings: Settings) -> ModelConfig:
         expert_counts=tuple(settings.get_list("expert_counts", int, [])),
         rope_sections=tuple(settings.get_list("rope_sections", int, [])),
     )
+    family_of(config)  # which refuses one that is not known
+    return config

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from moejax.checkpoints.tensors.stored import StoredTensor, extra_shape
-from moejax.model import Decoder, weight_shapes
-from moejax.model.weights import SLOTS, WeightName, is_packable
+from moejax.decoder import Decoder
+from moejax.nn.tree import value_of
 from moejax.parallel import WeightSpec
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 from moejax.quant.adapted import base_of
 from moejax.quant.packed import EXTRAS, extras_of, type_name
+from moejax.roles import EXPERT_MAP, WeightName, is_packable
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,17 @@ class _LiveTensor(StoredTensor):
         out[:] = matrices[matrix, row : row + len(out), byte : byte + out.shape[1]]
 
 
-def spec_and_slots(
+def spec_and_expert_map(
     weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]
 ) -> tuple[WeightSpec, Any]:
-    slots = weights.get((name[0], SLOTS)) if len(shape) == 3 else None
-    return WeightSpec(name[1], type_name(base_of(weights[name])), shape), slots
+    expert_map = weights.get((name[0], EXPERT_MAP)) if len(shape) == 3 else None
+    return WeightSpec(name[1], type_name(base_of(weights[name])), shape), expert_map
 
 
 def unplaced(model: Decoder, weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> Weight:
     """Without any adapter, in the file's bytes, shape and order of experts. `weights` are the model's."""
-    spec, slots = spec_and_slots(weights, name, shape)
-    return model.setup.partition.unplace(spec, base_of(weights[name]), slots)
+    spec, expert_map = spec_and_expert_map(weights, name, shape)
+    return model.runtime.partition.unplace(spec, base_of(weights[name]), expert_map)
 
 
 def stored_arrays(weight: Weight) -> dict[str, jax.Array]:
@@ -55,24 +56,34 @@ def stored_arrays(weight: Weight) -> dict[str, jax.Array]:
     return {"": weight.planes[0] if isinstance(weight, PackedWeight) else weight, **extras}
 
 
+def is_random_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def custom_arrays(model: Decoder) -> dict[str, jax.Array]:
+    """Its custom parameters by path, as files hold them: a random key is its plain numbers."""
+    values = {path: value_of(node) for path, node in model.custom_variables().items()}
+    return {path: jax.random.key_data(array) if is_random_key(array) else array for path, array in values.items()}
+
+
 def live_adapter(model: Decoder) -> dict[WeightName, LowRank]:
-    weights, partition, adapter = model.weights(), model.setup.partition, {}
-    for name, shape in weight_shapes(model.config).items():
+    weights, partition, adapter = model.weights(), model.runtime.partition, {}
+    for name, shape in model.weight_shapes().items():
         if isinstance(weight := weights[name], AdaptedWeight):
-            spec, slots = spec_and_slots(weights, name, shape)
-            a, b = (partition.to_host(partition.decoded(spec, getattr(weight.update, f), slots, f)) for f in "ab")
+            spec, expert_map = spec_and_expert_map(weights, name, shape)
+            a, b = (partition.to_host(partition.decoded(spec, getattr(weight.update, f), expert_map, f)) for f in "ab")
             adapter[name] = replace(weight.update, a=a, b=b)  # type: ignore[arg-type]
     return adapter
 
 
 def with_adapter(model: Decoder, adapter: Mapping[WeightName, LowRank]) -> Decoder:
     """The inverse of `live_adapter`."""
-    weights, shapes, partition, adapted = model.weights(), weight_shapes(model.config), model.setup.partition, {}
+    weights, shapes, partition, adapted = model.weights(), model.weight_shapes(), model.runtime.partition, {}
     size = sum(factor.nbytes for factor in jax.tree.leaves(list(adapter.values())))
     partition.require_memory(size // partition.splits.devices, "the adapter", "lower its rank")
     for name, update in adapter.items():
-        spec, slots = spec_and_slots(weights, name, shapes[name])
-        a, b = (partition.arrange(spec, getattr(update, factor), slots, factor) for factor in "ab")
+        spec, expert_map = spec_and_expert_map(weights, name, shapes[name])
+        a, b = (partition.arrange(spec, getattr(update, factor), expert_map, factor) for factor in "ab")
         adapted[name] = AdaptedWeight(base_of(weights[name]), replace(update, a=a, b=b))
     return model.with_weights(adapted)
 
@@ -99,7 +110,7 @@ def live_tensors(model: Decoder, first_rows: int | None = None) -> dict[WeightNa
 
     With `first_rows`, a packable matrix may have no more rows than those, which is far quicker.
     """
-    weights, shapes, partition = model.weights(), weight_shapes(model.config), model.setup.partition
+    weights, shapes, partition = model.weights(), model.weight_shapes(), model.runtime.partition
     for name, shape in shapes.items():
         if first_rows and is_packable(name[1]) and (len(shape) == 3 or partition.splits.axis(name[1], 2) is None):
             weights[name] = cut = _first_rows(base_of(weights[name]), first_rows)

@@ -1,24 +1,25 @@
-"""A loaded model's weights by GGUF's names."""
+"""A loaded model's weights by GGUF's names, and its custom parameters by their paths."""
 
 import math
 import re
-from collections.abc import Iterable
 from itertools import product
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from moejax.checkpoints.gguf.names import label_of
-from moejax.checkpoints.live import spec_and_slots
+from moejax.checkpoints.live import custom_arrays, spec_and_expert_map
 from moejax.checkpoints.tensors.published import from_published
-from moejax.errors import MoejaxError, require_integer, require_known
-from moejax.model import Decoder, ModelConfig, weight_shapes
-from moejax.model.config import MAX_LAYERS
-from moejax.model.inputs import is_traced
-from moejax.model.weights import FEED_FORWARD, OUTSIDE_LAYERS, ROLES, WeightName, axes_of, is_matrix
+from moejax.decoder import Decoder
+from moejax.decoder.inputs import is_traced
+from moejax.errors import MoejaxError, matching, require_integer, require_known
+from moejax.models.family import weight_shapes
+from moejax.nn.config import MAX_LAYERS, ModelConfig
 from moejax.quant import AdaptedWeight, AnyWeight
 from moejax.quant.adapted import base_of
 from moejax.quant.packed import type_name
+from moejax.roles import FEED_FORWARD, OUTSIDE_LAYERS, ROLES, WeightName, axes_of, is_matrix
 
 
 class Named(NamedTuple):
@@ -39,7 +40,7 @@ def held_array(weight: AnyWeight, factor: str) -> Any:
 
 def named_tensors(model: Decoder) -> dict[str, Named]:
     weights, found = model.weights(), []
-    for name, shape in weight_shapes(model.config).items():
+    for name, shape in model.weight_shapes().items():
         shapes, base = {"": shape}, label_of(model.config, name, shape)
         if isinstance(weight := weights[name], AdaptedWeight):
             shapes |= factor_shapes(shape, weight.update.rank)
@@ -68,29 +69,25 @@ def parsed(config: ModelConfig, label: str, shape: tuple[int, ...], type_name: s
     return known[label]._replace(shape=shape)
 
 
-def matching(pattern: str, names: Iterable[str], what: str = "tensor") -> list[str]:
-    """Those in which a regular expression is found."""
-    names = list(names)
-    try:
-        found = [name for name in names if re.search(pattern, name)]
-    except (re.error, TypeError) as error:
-        raise MoejaxError(f"the pattern {pattern!r:.80} is not a regular expression: {error}") from None
-    if not found:
-        raise MoejaxError(f"the pattern {pattern!r:.80} matches no {what}; they have names like {names[-1]}")
-    return found
+def custom_floats(model: Decoder) -> dict[str, Array]:
+    """Its custom parameters by path, but for counters and random keys."""
+    return {path: array for path, array in custom_arrays(model).items() if jnp.issubdtype(array.dtype, jnp.floating)}
 
 
 def decoded_tensors(model: Decoder, pattern: str) -> dict[str, Array]:
     """New float32 arrays, as transformers has them, with experts in their own order on any mesh."""
-    weights, partition, tensors = model.weights(), model.setup.partition, named_tensors(model)
-    chosen, shapes = {label: tensors[label] for label in matching(pattern, tensors)}, weight_shapes(model.config)
+    weights, partition, tensors = model.weights(), model.runtime.partition, named_tensors(model)
+    custom, shapes = custom_floats(model), weight_shapes(model.config)
+    labels = matching(pattern, [*custom, *tensors])
+    chosen = {label: tensors[label] for label in labels if label in tensors}
     if not is_traced(list(weights.values())):
         size = 4 * sum(math.prod(tensor.shape) for tensor in chosen.values())
         partition.require_memory(size, f"decoding {len(chosen)} tensors", "match fewer at a time")
 
     def decoded(tensor: Named) -> Array:
-        spec, slots = spec_and_slots(weights, tensor.weight, shapes[tensor.weight])
-        held = partition.decoded(spec, held_array(weights[tensor.weight], tensor.factor), slots, tensor.factor)
+        spec, expert_map = spec_and_expert_map(weights, tensor.weight, shapes[tensor.weight])
+        held = partition.decoded(spec, held_array(weights[tensor.weight], tensor.factor), expert_map, tensor.factor)
         return from_published(model.config, spec.role).inverse.of_array(held, tensor.factor)
 
-    return {label: decoded(tensor) for label, tensor in chosen.items()}
+    copies = {path: jnp.array(custom[path], jnp.float32) for path in labels if path in custom}
+    return {label: decoded(tensor) for label, tensor in chosen.items()} | copies

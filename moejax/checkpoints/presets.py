@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from moejax.model import DeltaNet, ModelConfig, weight_shapes
-from moejax.model.outline import Outline
-from moejax.model.weights import WeightName, is_packable
+from moejax.models.family import Outline, weight_shapes
+from moejax.nn.config import DeltaNet, ModelConfig
 from moejax.quant.mixes import MIXES, Traits
+from moejax.roles import WeightName, is_packable
 
 _30B = ModelConfig(
     vocabulary_size=151936, hidden_size=2048, layer_count=48, head_count=32, key_head_count=4, head_size=128,

@@ -22,10 +22,12 @@ from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.live import live_tensors
 from moejax.checkpoints.settings import Settings, parse_json
 from moejax.checkpoints.tensors.stored import StoredTensor
-from moejax.model import Decoder, ModelConfig, weight_shapes
-from moejax.model.weights import WeightName
+from moejax.decoder import Decoder
+from moejax.models.family import weight_shapes
+from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank, dequantize
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
+from moejax.roles import WeightName
 
 GGUF_KEY, FILE_NAME = "moejax.base_model", "moejax_base_model.json"
 _FORMAT_VERSION = 1
@@ -137,6 +139,8 @@ def _sketch(
 ) -> Sketch:
     found = {}
     for name, shape in weight_shapes(config).items():
+        if name not in tensors:  # a swapped module has dropped it
+            continue
         tensor, role = tensors[name], name[1]
         tolerance = tolerance_of(tensor.type_name)
         if role.endswith("router"):  # MLX packs them, and a model in memory no longer shows that

@@ -17,7 +17,7 @@ from moejax.checkpoints.saved.reader import MANIFEST, open_saved
 from moejax.checkpoints.selection import Approval, names_in, select_files
 from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError
-from moejax.model.outline import Outline
+from moejax.models.family import Outline
 from moejax.paths import local_path
 
 

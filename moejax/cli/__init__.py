@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 
 from moejax import MoejaxError, __version__
-from moejax.cli import check, compress, generate, measure, plan, run, serve
 from moejax.cli.job import Hosts
 
 app = App(

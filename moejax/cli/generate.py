@@ -19,7 +19,7 @@ def _source(model: str | None, which: Which | None) -> str:
         return model
     if model is not None or which is None:
         raise MoejaxError("give either a MODEL or --which 30b or 235b; `granite` is a small model to start with")
-    from moejax.checkpoints.sources import ALIASES
+    from moejax.checkpoints.addresses import ALIASES
 
     return ALIASES[which]
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+import pkgutil
 import re
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -51,6 +53,19 @@ def parse_variables(assignments: list[str]) -> dict[str, Any]:
     return variables
 
 
+def _parse_swap(text: str) -> tuple[str, Any]:
+    """The module is looked for in the working directory too, as by `python -m`."""
+    pattern, _, name = text.rpartition("=")
+    if not pattern or ":" not in name:
+        raise MoejaxError(f"--swap takes PATTERN=MODULE:NAME, as in 'mlp$=my_blocks:Gained', not {text!r:.80}")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return pattern, pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise MoejaxError(f"--swap cannot import {name}: {error}") from error
+
+
 def keep_compiled_programs() -> None:
     import jax
 
@@ -77,6 +92,8 @@ class Loading:
     "A LoRA adapter: llama.cpp's GGUF file, or PEFT's folder."
     allow_mismatch: bool = False
     "Use an adapter that was made for another model; and in imatrix, merge files of other models."
+    swap: list[str] | None = None
+    "PATTERN=MODULE:NAME, to put a module of your own at each path that matches. May be repeated."
     mmproj: Path | None = None
     "llama.cpp's file of encoders. Default: those in the checkpoint, or the file beside it."
     context: int | None = None
@@ -95,6 +112,8 @@ class Loading:
         keep_compiled_programs()
         mesh = default_mesh() if self.mesh is None else parse_mesh(self.mesh)
         keywords: dict[str, Any] = given(self) | {"mesh": mesh}
+        if self.swap:
+            keywords["swap"] = dict(map(_parse_swap, self.swap))
         return load(model, **keywords)
 
 

@@ -11,10 +11,10 @@ from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf.writer import padded_bytes
 from moejax.compress.recipe import fits
 from moejax.errors import MoejaxError
-from moejax.model.weights import OUTSIDE_LAYERS, WeightName, is_packable
 from moejax.quant import FORMATS
 from moejax.quant.encode import ENCODED_TYPES
 from moejax.quant.mixes import NEED_IMPORTANCE
+from moejax.roles import OUTSIDE_LAYERS, WeightName, is_packable
 
 Types = Mapping[WeightName, str]
 _OUTDONE = ("Q4_0", "Q4_1")  # by IQ4_NL, and by Q5_0 for its half bit more

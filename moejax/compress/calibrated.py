@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from moejax.checkpoints.live import in_memory
+from moejax.compress.calibration_pass import CalibrationPass
 from moejax.compress.covariance import Shared, embedded, pass_layer
 from moejax.compress.queue import Job
 from moejax.compress.report import QuantizeReport
 from moejax.compress.resuming import Progress, State
 from moejax.compress.to_gguf import GGUFWriting
-from moejax.compress.walk import Walk
-from moejax.model.weights import WeightName
 from moejax.quant.compensate import COMPENSATED_TYPES
+from moejax.roles import WeightName
 
 
 def _jobs(
@@ -28,19 +28,21 @@ def _jobs(
     yield from (((layer, role), writing.job((layer, role))) for role in rest)
 
 
-def write_compensated(writing: GGUFWriting, walk: Walk, progress: Progress) -> QuantizeReport:
+def write_compensated(writing: GGUFWriting, text_pass: CalibrationPass, progress: Progress) -> QuantizeReport:
     """Each layer is given the float model's activations."""
 
-    state = progress.load(writing.output.paths) or State(0, embedded(walk), writing.sums)
+    state = progress.load(writing.output.paths) or State(0, embedded(text_pass), writing.sums)
     writing.sums = state.sums
 
     def write_layer(layer: int | None) -> None:
-        floats = walk.read(layer)
-        writing.run(_jobs(writing, layer, floats, pass_layer(walk, layer, floats, state.hidden)))
+        floats = text_pass.read(layer)
+        writing.run(_jobs(writing, layer, floats, pass_layer(text_pass, layer, floats, state.hidden)))
 
-    written = [(layer, role) for layer, role in walk.checkpoint.tensors if layer is not None and layer < state.layers]
+    written = [
+        (layer, role) for layer, role in text_pass.checkpoint.tensors if layer is not None and layer < state.layers
+    ]
     with writing.opened(progress.parts, done=written):
-        for layer in range(state.layers, walk.checkpoint.config.layer_count):
+        for layer in range(state.layers, text_pass.checkpoint.config.layer_count):
             write_layer(layer)
             progress.save(State(layer + 1, state.hidden, writing.sums))
         write_layer(None)

@@ -10,15 +10,17 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Float32, Int32
 
-from moejax.compress.walk import INTO_MIXER, OUT_OF_MIXER, Walk, through_layer
+from moejax.compress.calibration_pass import CalibrationPass
+from moejax.decoder import Decoder
+from moejax.decoder.forward import HookedLayer
+from moejax.decoder.programs import call_program
 from moejax.jax_settings import numpy_rules
-from moejax.model.activations import recording
-from moejax.model.decoder import begin
-from moejax.model.ends import Ends
-from moejax.model.inputs import Tokens
-from moejax.model.parts import Hidden, Setup, Weights
-from moejax.model.trip import Trip
+from moejax.nn.batch import Batch
+from moejax.nn.block import Hidden
+from moejax.nn.context import recorder
+from moejax.nn.rope import Rotation
 from moejax.quant.compensate import Feedback, feedback_for
+from moejax.roles import MIXER_INPUTS, MIXER_OUTPUTS
 
 Covariance = Float32[Array, "columns columns"]
 _CHUNKS_TOGETHER, _TILE = 4, 512
@@ -26,7 +28,7 @@ _LAYER_COUNTS_AS = 512  # tokens, beside an expert's own
 _LAYER_SAMPLE = 1024  # tokens that stand for the layer, where they must go through each expert
 # Added to each variance, as a share of itself plus the mean. GPTQ's usual 0.01 overfits the text.
 _MIXER_DAMPING, _DAMPING = 0.1, 0.2
-_OBSERVER = recording(("mixer_in", "mixer_hidden", "mlp_in", "expert_ids", "expert_weights"))
+_OBSERVER = recorder(("mixer_in", "mixer_hidden", "mlp_in", "expert_ids", "expert_weights"))
 
 
 class Shared(NamedTuple):
@@ -55,14 +57,20 @@ def _steadied(own: Covariance, layer: Covariance, share: float, damping: float, 
     return mixed + jnp.diag((damping + len(own) / (4 * tokens)) * (jnp.diag(mixed) + 1))
 
 
-@partial(jax.jit, static_argnums=0)
-@numpy_rules()
-def _observed(setup: Setup, weights: Weights, x: Hidden, trip: Trip) -> tuple[Hidden, dict[str, Array], Any]:
+def _observed(layer: HookedLayer, x: Hidden, batch: Batch) -> tuple[Hidden, dict[str, Array], Any]:
     """The next layer's input, sums over the tokens, and what the experts need of each token."""
-    passed = through_layer(setup, weights, x, trip, _OBSERVER)
-    (seen,) = passed.observations
-    sums = {point: _gram(seen[point]) for point in ("mixer_in", "mixer_hidden", "mlp_in")}
-    return passed.x, sums, {point: lax.collapse(seen[point], 0, 2) for point in seen if not point.startswith("mixer")}
+    output = layer(x, None, batch)
+    (activations,) = output.observations
+    sums = {point: _gram(activations[point]) for point in ("mixer_in", "mixer_hidden", "mlp_in")}
+    return (
+        output.x,
+        sums,
+        {point: lax.collapse(activations[point], 0, 2) for point in activations if not point.startswith("mixer")},
+    )
+
+
+def _with_rotation(rotary_emb: Any, batch: Batch) -> Batch:
+    return batch._replace(rotation=Rotation(*rotary_emb(batch.positions)))
 
 
 @partial(jax.jit, static_argnames="with_inputs")
@@ -101,9 +109,13 @@ def _plain(roles: Sequence[str], covariance: Covariance, damping: float, tokens:
     return Shared(roles, 0, feedback_for(_steadied(covariance, covariance, 1.0, damping, tokens)))
 
 
-def _of_experts(floats: Mapping[str, Any], seen: dict[str, Any], layer: Covariance) -> Iterator[Shared]:
+def _of_experts(floats: Mapping[str, Any], activations: dict[str, Any], layer: Covariance) -> Iterator[Shared]:
     """A token counts as its routing weight squared. Experts share no hidden basis, so each sees the layer's sample."""
-    x, ids, weights = seen["mlp_in"], np.asarray(seen["expert_ids"]), np.asarray(seen["expert_weights"], float)
+    x, ids, weights = (
+        activations["mlp_in"],
+        np.asarray(activations["expert_ids"]),
+        np.asarray(activations["expert_weights"], float),
+    )
     sample = np.random.default_rng(0).permutation(len(x))[:_LAYER_SAMPLE]
     for expert, (gate, up) in enumerate(zip(floats["gate"], floats["up"], strict=True)):
         picks, factors = np.nonzero(ids == expert)[0], weights[ids == expert]
@@ -115,44 +127,46 @@ def _of_experts(floats: Mapping[str, Any], seen: dict[str, Any], layer: Covarian
         yield Shared(("down",), expert, feedback_for(_steadied(hidden, hidden_of_sample, *steadying)))
 
 
-def _of_layer(floats: Mapping[str, Any], sums: dict[str, Covariance], seen: dict[str, Any]) -> Iterator[Shared]:
-    x, sparse = seen["mlp_in"], "router" in floats
-    yield _plain(INTO_MIXER, sums["mixer_in"], _MIXER_DAMPING, len(x))
-    yield _plain(OUT_OF_MIXER, sums["mixer_hidden"], _MIXER_DAMPING, len(x))
+def _of_layer(floats: Mapping[str, Any], sums: dict[str, Covariance], activations: dict[str, Any]) -> Iterator[Shared]:
+    x, sparse = activations["mlp_in"], "router" in floats
+    yield _plain(MIXER_INPUTS, sums["mixer_in"], _MIXER_DAMPING, len(x))
+    yield _plain(MIXER_OUTPUTS, sums["mixer_hidden"], _MIXER_DAMPING, len(x))
     gate, up, down = ("shared_gate", "shared_up", "shared_down") if sparse else ("gate", "up", "down")
     if gate in floats:
         yield _plain((gate, up), sums["mlp_in"], _DAMPING, len(x))
         (hidden,) = _moments_of(x, floats[gate], floats[up], np.arange(len(x)), 1)
         yield _plain((down,), hidden, _DAMPING, len(x))
     if sparse:
-        yield from _of_experts(floats, seen, sums["mlp_in"])
+        yield from _of_experts(floats, activations, sums["mlp_in"])
 
 
-def _batches(walk: Walk) -> list[slice]:
-    return [slice(start, start + _CHUNKS_TOGETHER) for start in range(0, len(walk.chunks), _CHUNKS_TOGETHER)]
+def _batches(text_pass: CalibrationPass) -> list[slice]:
+    return [slice(start, start + _CHUNKS_TOGETHER) for start in range(0, len(text_pass.chunks), _CHUNKS_TOGETHER)]
 
 
-def embedded(walk: Walk) -> Float32[np.ndarray, "chunks tokens hidden"]:
-    ends = Ends(walk.setup, walk.placed(walk.read(None)))
-    return np.concatenate([begin(ends, Tokens(walk.chunks[batch]))[0] for batch in _batches(walk)])  # type: ignore[arg-type]
+def embedded(text_pass: CalibrationPass) -> Float32[np.ndarray, "chunks tokens hidden"]:
+    model, _ = text_pass.part(None, text_pass.read(None))
+    return np.concatenate(
+        [call_program(Decoder.start, model, Batch.of(text_pass.chunks[rows]))[0] for rows in _batches(text_pass)]
+    )
 
 
 def pass_layer(
-    walk: Walk, layer: int | None, floats: Mapping[str, Any], hidden: Float32[np.ndarray, "chunks tokens hidden"]
+    text_pass: CalibrationPass,
+    layer: int | None,
+    floats: Mapping[str, Any],
+    hidden: Float32[np.ndarray, "chunks tokens hidden"],
 ) -> Iterator[Shared]:
     """Moves `hidden` on, in place. Each covariance is built only when it is asked for. Layer None is the head."""
-    weights = walk.placed(floats)
+    part, _ = text_pass.part(layer, floats, _OBSERVER)
     if layer is None:
-        norm = Ends(walk.setup, weights).norm
-        total = reduce(jnp.add, (_gram(norm(jnp.asarray(hidden[batch]))) for batch in _batches(walk)))
-        return iter([_plain((walk.head,), total, _DAMPING, walk.chunks.size)])
-    sums, seen = None, []
-    for batch in _batches(walk):
-        ids = walk.chunks[batch]
-        starts = np.zeros(len(ids), np.int32)
-        trip = Trip.of(walk.setup.config, *walk.partition.replicate((ids, starts, starts + ids.shape[1])))
-        hidden[batch], fresh, by_token = _observed(walk.setup, weights, hidden[batch], trip)
+        total = reduce(jnp.add, (_gram(part.norm(jnp.asarray(hidden[rows]))) for rows in _batches(text_pass)))
+        return iter([_plain((text_pass.head,), total, _DAMPING, text_pass.chunks.size)])
+    sums, activations = None, []
+    for rows in _batches(text_pass):
+        batch = call_program(_with_rotation, text_pass.model.rotary_emb, Batch.of(text_pass.chunks[rows]))
+        hidden[rows], fresh, by_token = call_program(_observed, part, hidden[rows], batch)
         sums = fresh if sums is None else jax.tree.map(jnp.add, sums, fresh)
-        seen.append(by_token)
-    walk.require_finite(hidden, layer)
-    return _of_layer(floats, sums, jax.tree.map(lambda *parts: jnp.concatenate(parts), *seen))  # type: ignore[arg-type]
+        activations.append(by_token)
+    text_pass.require_finite(hidden, layer)
+    return _of_layer(floats, sums, jax.tree.map(lambda *parts: jnp.concatenate(parts), *activations))  # type: ignore[arg-type]

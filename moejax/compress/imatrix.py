@@ -13,39 +13,48 @@ from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
 from moejax.checkpoints.live import live_adapter
 from moejax.checkpoints.sketch import sketch_of_model
-from moejax.compress.walk import INTO_MIXER, OUT_OF_MIXER
+from moejax.decoder.building import custom_modules, listed
 from moejax.errors import MoejaxError
 from moejax.inference.runner import Runner
-from moejax.model import weight_shapes
-from moejax.model.activations import Activations, Observer
+from moejax.models.family import weight_shapes
+from moejax.nn.batch import Batch
+from moejax.nn.context import Observer
+from moejax.roles import MIXER_INPUTS, MIXER_OUTPUTS
 
 
-def _squared_inputs(seen: Activations) -> dict[tuple[str, ...], tuple[Array, Array]]:
+def _squared_inputs(activations: dict[str, Array], batch: Batch) -> dict[tuple[str, ...], tuple[Array, Array]]:
     """Sums and counts, by the roles that share an input in any layer that has them."""
 
     def squares(x: Array) -> Array:
-        real = jnp.expand_dims(seen.real, tuple(range(seen.real.ndim, x.ndim)))
+        real = jnp.expand_dims(batch.mask, tuple(range(batch.mask.ndim, x.ndim)))
         return jnp.where(real, jnp.square(x.astype(jnp.float32)), 0)
 
     def dense(x: Array) -> tuple[Array, Array]:
-        return squares(x).sum(axis=(0, 1))[None], seen.real.sum()[None]
+        return squares(x).sum(axis=(0, 1))[None], batch.mask.sum()[None]
 
-    x = seen["mlp_in"]
-    found = {INTO_MIXER: dense(seen["mixer_in"]), OUT_OF_MIXER: dense(seen["mixer_hidden"])}
-    if "expert_ids" not in seen:
-        return found | {("gate", "up"): dense(x), ("down",): dense(seen["dense_hidden"])}
-    if "shared_out" in seen:
-        found[("shared_down",)] = dense(seen["dense_hidden"])
-    chosen = jax.nn.one_hot(seen["expert_ids"], seen["router_logits"].shape[-1]) * seen.real[..., None, None]
+    x = activations["mlp_in"]
+    found = {MIXER_INPUTS: dense(activations["mixer_in"]), MIXER_OUTPUTS: dense(activations["mixer_hidden"])}
+    if "expert_ids" not in activations:
+        return found | {("gate", "up"): dense(x), ("down",): dense(activations["dense_hidden"])}
+    if "shared_out" in activations:
+        found[("shared_down",)] = dense(activations["dense_hidden"])
+    chosen = (
+        jax.nn.one_hot(activations["expert_ids"], activations["router_logits"].shape[-1]) * batch.mask[..., None, None]
+    )
     counts = chosen.sum(axis=(0, 1, 2))
     return found | {
         ("router", "shared_router", "shared_gate", "shared_up"): dense(x),
         ("gate", "up"): (jnp.einsum("bte,btc->ec", chosen.sum(axis=2), squares(x), precision="highest"), counts),
-        ("down",): (jnp.einsum("btke,btkc->ec", chosen, squares(seen["expert_hidden"]), precision="highest"), counts),
+        ("down",): (
+            jnp.einsum("btke,btkc->ec", chosen, squares(activations["expert_hidden"]), precision="highest"),
+            counts,
+        ),
     }
 
 
 def measure_importance(runner: Runner, chunks: list[Int[np.ndarray, " tokens"]], dataset: str) -> Imatrix:
+    if custom := custom_modules(runner.model):
+        raise MoejaxError(f"an imatrix is of the family's own modules, and this model has {listed(custom)}")
     totals: Any = None
     for chunk in tqdm(chunks, desc="Measuring", unit="chunk", leave=False, disable=None):
         for step in runner.observe(runner.check_ids(chunk, "a chunk"), Observer(_squared_inputs, opens_experts=True)):

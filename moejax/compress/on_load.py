@@ -10,11 +10,11 @@ from moejax.checkpoints.live import in_memory
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
-from moejax.model.outline import Outline
-from moejax.model.weights import WeightName
+from moejax.models.family import Outline
 from moejax.parallel import Part
 from moejax.quant import FORMATS, PackedWeight, Weight, dequantize
 from moejax.quant.packed import FLOAT_TYPES, aligned_empty, stored_bytes
+from moejax.roles import WeightName
 
 
 def outline_after_packing(checkpoint: Checkpoint, quantize: str | None) -> Outline:

@@ -9,9 +9,12 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from moejax.checkpoints.named import named_tensors
-from moejax.compress.replacing import Picked, replaced
+from moejax.compress.replacing import Picked, expert_axis_of, replaced
+from moejax.decoder import Decoder, Routing
+from moejax.decoder.decoder import layer_at
 from moejax.errors import MoejaxError
-from moejax.model import Decoder, ModelConfig, Routing
+from moejax.nn.config import ModelConfig
+from moejax.nn.tree import value_of
 
 Kept = list[Int[np.ndarray, " experts"]]  # by sparse layer
 
@@ -33,18 +36,22 @@ def kept_experts(config: ModelConfig, removed: Bool[np.ndarray, "layers experts"
 
 
 def pruned_model(model: Decoder, experts_per_token: int, kept: Kept) -> Decoder:
-    partition, of_layer = model.setup.partition, dict(zip(model.config.sparse_layers, kept, strict=True))
+    partition, of_layer = model.runtime.partition, dict(zip(model.config.sparse_layers, kept, strict=True))
     routing = _pruned_routing(model.routing, kept)
     stacks = jax.tree.leaves([weight for weight in model.weights().values() if weight.ndim == 3])
     experts_on_a_device = math.ceil(max(map(len, kept)) / partition.splits.devices)
     size = experts_on_a_device * sum(stack.nbytes // len(stack) for stack in stacks)
     partition.require_memory(size, "a pruned copy of the experts", "try them with `route(mask=...)`, which copies none")
-    changes = {
+    changes: dict[str, Any] = {
         label: Picked(of_layer[layer])
         for label, ((layer, role), factor, shape, *_) in named_tensors(model).items()
         if layer is not None and (len(shape) == 3 or (role in ("router", "router_bias") and factor != "a"))
     }
-    pruned = replaced(model.with_routing(Routing()), changes, experts_per_token=experts_per_token)
+    for path, node in model.custom_variables().items():
+        if (axis := expert_axis_of(node)) is not None and (layer := layer_at(path)) in of_layer:
+            changes[path] = partition.to_host(value_of(node)).take(of_layer[layer], axis)
+    counts = {layer: len(experts) for layer, experts in of_layer.items()}
+    pruned = replaced(model.with_routing(Routing()), changes, None, experts_per_token, counts)
     routing.require_enough_experts(pruned.config)
     return pruned.with_routing(routing)
 

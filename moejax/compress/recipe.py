@@ -12,15 +12,14 @@ import numpy as np
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf.names import label_of, tensor_name
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
-from moejax.checkpoints.named import matching
 from moejax.checkpoints.presets import preset_types
 from moejax.checkpoints.tensors.validation import MERGED
-from moejax.errors import MoejaxError, require_one_of
-from moejax.model.weights import WeightName, is_packable
+from moejax.errors import MoejaxError, matching, require_one_of
 from moejax.quant import FORMATS, GGUF_FORMATS
 from moejax.quant.encode import ENCODED_TYPES, type_named
 from moejax.quant.mixes import ALIASES, MIXES, NEED_IMPORTANCE, SHORTER_BLOCKS
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.roles import WeightName, is_packable
 
 _VOCABULARY = ("embedding", "head")  # llama.cpp measures no importance for these
 REQUANTIZING = "start from float weights, or pass --allow-requantize (allow_requantize=True)"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Int
 
 from moejax.checkpoints import Checkpoint
@@ -16,20 +17,25 @@ from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.live import in_memory, live_tensors
 from moejax.checkpoints.named import Named, factor_shapes, held_array, named_tensors, parsed
 from moejax.checkpoints.tensors.published import from_published
+from moejax.compress.implied_config import Shapes, config_following
 from moejax.compress.on_load import read_as
 from moejax.compress.recipe import fitted
-from moejax.errors import MoejaxError, require_known
-from moejax.model import Decoder, ModelConfig, Routing
-from moejax.model.following import config_following
-from moejax.model.inputs import is_traced
-from moejax.model.outline import Outline
-from moejax.model.points import checked_layers
-from moejax.model.weights import SLOTS, WeightName, is_packable
+from moejax.decoder import Decoder, Routing
+from moejax.decoder.building import rebuilt, runtime_for
+from moejax.decoder.decoder import layer_at
+from moejax.decoder.inputs import is_traced
+from moejax.errors import MoejaxError, require_integer, require_known
+from moejax.kernels.shapes import require_shape
+from moejax.models.family import Outline, weight_shapes
+from moejax.nn.config import ModelConfig
+from moejax.nn.points import checked_layers
+from moejax.nn.tree import value_of
 from moejax.parallel import MeshPartition, Partition, WeightSpec
-from moejax.parallel.placement import expert_slots, occupants
+from moejax.parallel.placement import expert_maps, occupants
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank
 from moejax.quant.encode import type_named
 from moejax.quant.packed import type_name
+from moejax.roles import EXPERT_MAP, Shape, WeightName, axes_of, is_packable
 
 
 class Picked(NamedTuple):
@@ -110,17 +116,17 @@ class _Placing:
     changes: Mapping[str, Any]
     partition: Partition
 
-    def _picked(self, held: Any, layer: int | None, experts: np.ndarray, slots: Any) -> Any:
+    def _picked(self, held: Any, layer: int | None, experts: np.ndarray, expert_map: Any) -> Any:
         if held.ndim < 3:
             return self.partition.replicate(np.asarray(held)[experts])
-        if slots is not None:
+        if expert_map is not None:
             experts = occupants(
-                np.asarray(slots), self.partition.splits.devices, np.asarray(self.old[layer, SLOTS])[experts]
+                np.asarray(expert_map), self.partition.splits.devices, np.asarray(self.old[layer, EXPERT_MAP])[experts]
             )
         return jax.tree.map(lambda stack: self.partition.pick_experts(stack, experts), held)
 
     def _kept(self, tensor: Named, spec: WeightSpec) -> Any:
-        before, held = self.model.setup.partition.splits, held_array(self.old[tensor.weight], tensor.factor)
+        before, held = self.model.runtime.partition.splits, held_array(self.old[tensor.weight], tensor.factor)
         moves = before.axis(spec.role, len(spec.shape)) != self.partition.splits.axis(spec.role, len(spec.shape))
         if tensor.factor and len(spec.shape) == 2 and (moves or tensor.base in self.changes):
             return self.partition.arrange(spec, held[: tensor.shape[0]], None, tensor.factor)  # its padding may differ
@@ -128,27 +134,29 @@ class _Placing:
             raise MoejaxError(f"the new shapes change how the mesh splits {tensor.label}; replace outside jit")
         return self.partition.place(spec, live_tensors(self.model)[tensor.weight].read, None) if moves else held
 
-    def __call__(self, tensor: Named, spec: WeightSpec, slots: Any) -> Any:
+    def __call__(self, tensor: Named, spec: WeightSpec, expert_map: Any) -> Any:
         if (values := self.changes.get(tensor.label)) is None:
             return self._kept(tensor, spec)
         if isinstance(values, Picked):
-            return self._picked(held_array(self.old[tensor.weight], tensor.factor), tensor.weight[0], *values, slots)
+            return self._picked(
+                held_array(self.old[tensor.weight], tensor.factor), tensor.weight[0], *values, expert_map
+            )
         if tensor.factor or spec.type_name == tensor.type_name:
-            return self.partition.arrange(spec, values, slots, tensor.factor)
+            return self.partition.arrange(spec, values, expert_map, tensor.factor)
         source = in_memory(tensor.label, self.partition.to_host(values) if isinstance(values, jax.Array) else values)
-        return self.partition.place(spec, partial(read_as, source, spec.type_name), slots)
+        return self.partition.place(spec, partial(read_as, source, spec.type_name), expert_map)
 
 
-def _slots(model: Decoder, old: Mapping[WeightName, Any], config: ModelConfig) -> dict[int | None, Any]:
+def _expert_maps(model: Decoder, old: Mapping[WeightName, Any], config: ModelConfig) -> dict[int | None, Any]:
     """A layer keeps its placement while it keeps its number of experts."""
-    partition = model.setup.partition
+    partition = model.runtime.partition
     if not isinstance(partition, MeshPartition):
         return {}
 
     def of_layer(layer: int) -> Any:
-        if model.config._experts_in(layer) == config._experts_in(layer):
-            return old[layer, SLOTS]
-        return partition.replicate(expert_slots(None, 1, config._experts_in(layer), partition.splits.devices)[0])
+        if model.config._experts_in(layer) == config._experts_in(layer) and (layer, EXPERT_MAP) in old:
+            return old[layer, EXPERT_MAP]
+        return partition.replicate(expert_maps(None, 1, config._experts_in(layer), partition.splits.devices)[0])
 
     return {layer: of_layer(layer) for layer in config.sparse_layers}
 
@@ -161,17 +169,79 @@ def _routing(model: Decoder, config: ModelConfig, experts_per_token: int | None)
     return routing
 
 
+def _dropped_shapes(model: Decoder, shapes: Shapes, expert_counts: Mapping[int, int]) -> dict[WeightName, Shape]:
+    """What the config still calls for, in the layers that are left, of weights that swapped modules have dropped."""
+    held, layers = model.weights(), {layer for layer, _ in shapes}
+    counts: dict[Any, int] = dict(expert_counts)
+    counts |= {name[0]: shape[0] for name, shape in shapes.items() if len(shape) == 3}
+
+    def following(name: WeightName, shape: Shape) -> Shape:
+        by_expert = axes_of(name[1], len(shape) == 3)[0] == "expert_count"
+        return (counts.get(name[0], shape[0]), *shape[1:]) if by_expert else shape
+
+    declared = weight_shapes(model.config).items()
+    return {name: following(name, shape) for name, shape in declared if name not in held and name[0] in layers}
+
+
+def expert_axis_of(node: Any) -> int | None:
+    """As a custom parameter declares it: `nnx.Param(values, expert_axis=0)`."""
+    return node.get_metadata().get("expert_axis") if isinstance(node, nnx.Variable) else None
+
+
+def shape_following(node: Any, config: ModelConfig, path: str) -> Shape:
+    """That a custom parameter must have in a model of this config."""
+    shape, axis, layer = list(value_of(node).shape), expert_axis_of(node), layer_at(path)
+    if axis is not None and layer is not None:
+        require_integer(f"the expert_axis of {path}", axis, -len(shape), len(shape) - 1)
+        shape[axis] = config._experts_in(layer)
+    return tuple(shape)
+
+
+def _custom_values(model: Decoder, config: ModelConfig, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are given, checked. Any other must not depend on a number of experts that has changed."""
+    values = {}
+    for path, node in model.custom_variables().items():
+        old, layer = value_of(node), layer_at(path)
+        if layer is not None and layer >= config.layer_count:
+            continue
+        count = 0 if layer is None else model.config._experts_in(layer)
+        is_declared = isinstance(node, nnx.Variable) and "expert_axis" in node.get_metadata()
+        if count and count in old.shape and not is_declared and count != config._experts_in(layer or 0):
+            raise MoejaxError(
+                f"{path} has an axis as long as its layer has experts, and their number changes; say which axis "
+                "follows them, as in nnx.Param(values, expert_axis=0), or expert_axis=None if none does"
+            )
+        new = given.get(path, old)
+        if path in given and jnp.issubdtype(old.dtype, jnp.floating):
+            new = jnp.asarray(_floats(path, new), old.dtype)
+        require_shape(path, new, shape_following(node, config, path))
+        if path in given:
+            values[path] = new
+    return model.runtime.partition.replicate(values)
+
+
 def replaced(
-    model: Decoder, changes: Mapping[str, Any], quantize: str | None = None, experts_per_token: int | None = None
+    model: Decoder,
+    changes: Mapping[str, Any],
+    quantize: str | None = None,
+    experts_per_token: int | None = None,
+    expert_counts: Mapping[int, int] | None = None,
 ) -> Decoder:
-    """`changes` are arrays, `Picked` or None, by GGUF's names. An adapter keeps its scale, and a new one has 1."""
+    """`changes` are arrays, `Picked` or None, by GGUF's names. An adapter keeps its scale, and a new one has 1.
+
+    `expert_counts` are by layer, for any in which custom modules have dropped the weights that would show them.
+    """
     if not isinstance(changes, Mapping):
         raise MoejaxError(f"`replace` takes a dict from tensors' names to arrays, not {changes!r:.60}")
-    changes = {k: v if v is None or isinstance(v, Picked) else _floats(k, v) for k, v in changes.items()}
-    tensors, old = _after(model.config, named_tensors(model), changes), model.weights()
-    config = config_following(
-        model.config, _shapes(model.config, tensors), partial(label_of, model.config), experts_per_token
-    )
+    variables, old = model.custom_variables(), model.weights()
+    custom = {path: changes[path] for path in variables if path in changes}
+    changes = {
+        k: v if v is None or isinstance(v, Picked) else _floats(k, v) for k, v in changes.items() if k not in custom
+    }
+    tensors = _after(model.config, named_tensors(model), changes)
+    shapes = _shapes(model.config, tensors)
+    shapes = _dropped_shapes(model, shapes, expert_counts or {}) | shapes
+    config = config_following(model.config, shapes, partial(label_of, model.config), experts_per_token)
     _require_fitting_adapters(tensors)
     for label, tensor in tensors.items():
         if label in changes and not isinstance(changes[label], Picked):
@@ -180,15 +250,15 @@ def replaced(
     types = {tensor.weight: tensor.type_name for tensor in bases}
     if quantize is not None:
         types |= _packed_types(config, {t.weight: changes[t.label] for t in bases if t.label in changes}, quantize)
-    outline, slots = Outline(config, types), _slots(model, old, config)
-    place = _Placing(model, old, changes, _partition_for(model.setup.partition, outline))
+    outline, expert_map = Outline(config, types), _expert_maps(model, old, config)
+    place = _Placing(model, old, changes, _partition_for(model.runtime.partition, outline))
 
     def placed(tensor: Named) -> Any:
         return place(
-            tensor, outline.specs[tensor.weight], slots.get(tensor.weight[0]) if len(tensor.shape) == 3 else None
+            tensor, outline.specs[tensor.weight], expert_map.get(tensor.weight[0]) if len(tensor.shape) == 3 else None
         )
 
-    weights: dict[WeightName, AnyWeight] = {(layer, SLOTS): row for layer, row in slots.items()}
+    weights: dict[WeightName, AnyWeight] = {(layer, EXPERT_MAP): row for layer, row in expert_map.items()}
     for tensor in bases:
         weights[tensor.weight] = weight = placed(tensor)
         if f"{tensor.label}.lora_a" in tensors:
@@ -196,7 +266,11 @@ def replaced(
             was = old.get(tensor.weight)
             scale = was.update.scale if isinstance(was, AdaptedWeight) else 1.0
             weights[tensor.weight] = AdaptedWeight(weight, LowRank(a, b, scale))
-    new = Decoder(config, weights, place.partition, model.setup.dtype, routing, model.edits)
+    new = rebuilt(model, runtime_for(config, weights, place.partition, model.runtime.dtype), weights)
+    new = new.with_weights({}, _custom_values(model, config, custom)).with_routing(routing)
+    for name in weights.keys() - new.weights().keys():
+        if name[1] != EXPERT_MAP:
+            raise MoejaxError(f"{label_of(config, name, shapes[name])} has no place: a swapped module has dropped it")
     for edit in new.edits:
         checked_layers(config, edit.point, edit.layers)  # which fails now, and not later, if a layer has lost the point
     return new

@@ -4,6 +4,7 @@ With labels drawn from the model's own predictions, the squared gradient G² of 
 the divergence. An error E in the weights then costs the sum of (G E)² / 2, for each token.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,83 +17,72 @@ from jax import Array, lax
 from jaxtyping import Float, Float32
 from tqdm.auto import tqdm
 
+from moejax.compress.calibration_pass import CalibrationPass
 from moejax.compress.queue import convert
-from moejax.compress.walk import INTO_MIXER, OUT_OF_MIXER, Walk, through_layer
+from moejax.decoder import Decoder
+from moejax.decoder.backward import Backpropagation, Carry, Parameters, add, with_parameters
+from moejax.decoder.programs import call_program
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.native.library import thread_count
-from moejax.model.decoder import begin
-from moejax.model.ends import Ends
-from moejax.model.inputs import Tokens
-from moejax.model.parts import Hidden, Setup, Weights
-from moejax.model.trip import Trip
-from moejax.model.weights import WeightName
+from moejax.nn.batch import Batch
+from moejax.nn.block import Hidden
 from moejax.quant import FORMATS
 from moejax.quant.compensate import COMPENSATED_TYPES
+from moejax.roles import MIXER_INPUTS, MIXER_OUTPUTS, WeightName
 
 Costs = dict[WeightName, dict[str, float]]
 _CHUNKS, _TOKENS = 16, 256  # the most that go through the backward pass
 _SAMPLED_WEIGHTS = 96 * 256  # of each tensor
 # What compensation leaves of the error, measured on held-out text.
-_LEFT = dict.fromkeys((*INTO_MIXER, *OUT_OF_MIXER), 0.45) | {"down": 0.8, "shared_down": 0.8, "embedding": 0.8}
+_LEFT = dict.fromkeys((*MIXER_INPUTS, *MIXER_OUTPUTS), 0.45) | {"down": 0.8, "shared_down": 0.8, "embedding": 0.8}
 _USUALLY_LEFT = 0.55
 
 
-@partial(jax.jit, static_argnums=0)
-@numpy_rules()
-def _forward(setup: Setup, weights: Weights, x: Hidden, trip: Trip) -> Hidden:
-    return through_layer(setup, weights, x.astype(jnp.float32), trip).x
+def _from_sampled_labels(head: Decoder, weights: Parameters, x: Hidden) -> tuple[Parameters, Hidden]:
+    """A chunk at a time, so that few logits exist at once."""
+    used = {role: weights[role] for role in weights if role != "embedding" or head.config.tied_embeddings}
+
+    def add_chunk(total: Parameters, chunk: tuple[Array, Array]) -> tuple[Parameters, Array]:
+        hidden, key = chunk
+        logits, pull_back = jax.vjp(lambda used, x: with_parameters(head, used).logits(x), used, hidden)
+        labels = jax.nn.one_hot(jax.random.categorical(key, logits), logits.shape[-1], dtype=logits.dtype)
+        of_weights, of_hidden = pull_back(jax.nn.softmax(logits) - labels)
+        return add(total, of_weights), of_hidden
+
+    keys = jax.random.split(jax.random.key(0), len(x))
+    of_used, of_x = lax.scan(add_chunk, jax.tree.map(jnp.zeros_like, used), (x, keys))
+    return jax.tree.map(jnp.zeros_like, weights) | of_used, of_x
 
 
-@partial(jax.jit, static_argnums=0)
-@numpy_rules()
-def _backward(setup: Setup, weights: Weights, x: Hidden, trip: Trip, from_above: Hidden) -> tuple[Weights, Hidden]:
-    return jax.vjp(partial(_forward, setup, trip=trip), weights, x.astype(jnp.float32))[1](from_above)
-
-
-@partial(jax.jit, static_argnums=0)
-@numpy_rules()
-def _from_sampled_labels(setup: Setup, weights: Weights, x: Hidden) -> tuple[Weights, Hidden]:
-    def add_chunk(total: Weights, chunk: tuple[Array, Array]) -> tuple[Weights, Array]:
-        logits, pull = jax.vjp(lambda used, x: Ends(setup, {**weights, **used}).logits(x), used, chunk[0])
-        labels = jax.nn.one_hot(jax.random.categorical(chunk[1], logits), logits.shape[-1], dtype=logits.dtype)
-        own, below = pull(jax.nn.softmax(logits) - labels)
-        return jax.tree.map(jnp.add, total, own), below
-
-    used = {role: weights[role] for role in weights if role != "embedding" or setup.config.tied_embeddings}
-    return lax.scan(add_chunk, jax.tree.map(jnp.zeros_like, used), (x, jax.random.split(jax.random.key(0), len(x))))
-
-
-@partial(jax.jit, static_argnums=0)
-@numpy_rules()
-def _with_look_up(setup: Setup, weights: Weights, tokens: Tokens, from_above: Hidden, of_head: Weights) -> Weights:
-    (of_table,) = jax.vjp(lambda weights: begin(Ends(setup, weights), tokens)[0], weights)[1](from_above)
-    return {role: gradient + of_head.get(role, 0) for role, gradient in of_table.items()}
-
-
-def _gradients(walk: Walk) -> Iterator[tuple[int | None, Mapping[str, Any], Any, int]]:
+def _gradients(text_pass: CalibrationPass) -> Iterator[tuple[int | None, Mapping[str, Any], Any, int]]:
     """From the last layer to the first, and then the rest: weights, their gradients, and the number of tokens."""
-    chosen = np.unique(np.linspace(0, len(walk.chunks) - 1, _CHUNKS).round().astype(int))
-    ids, setup, count = walk.chunks[chosen, :_TOKENS], walk.setup, walk.setup.config.layer_count
-    tokens = Tokens(ids)  # type: ignore[arg-type]
-    x, trip, _ = begin(Ends(setup, walk.placed(walk.read(None, "BF16"))), tokens)
-    inputs = []
-    with tqdm(
-        desc="Measuring", total=4 * count, bar_format="{l_bar}{bar}| {remaining}", leave=False, disable=None
-    ) as bar:
-        for layer in range(count):
-            inputs.append(x.astype(jnp.bfloat16))
-            x = _forward(setup, walk.placed(walk.read(layer, "BF16")), x, trip)
-            walk.require_finite(x, layer)
-            bar.update()
-        of_head, x = jax.device_get(_from_sampled_labels(setup, walk.placed(walk.read(None, "BF16")), x))
-        for layer in reversed(range(count)):
-            floats = walk.read(layer, "BF16")
-            gradients, x = _backward(setup, walk.placed(floats), inputs.pop(), trip, x)
+    chosen = np.unique(np.linspace(0, len(text_pass.chunks) - 1, _CHUNKS).round().astype(int))
+    ids, count = text_pass.chunks[chosen, :_TOKENS], text_pass.model.config.layer_count
+    floats: dict[str, Any] = {}  # of the part that is in memory
+    numbers = itertools.count()
+
+    def read_part(layer: int | None) -> tuple[Any, Parameters]:
+        floats.clear()
+        floats.update(text_pass.read(layer, "BF16"))
+        bar.update(layer is not None)
+        return text_pass.part(layer, floats)
+
+    def kept_as(carry: Carry) -> Carry:
+        layer = next(numbers)
+        text_pass.require_finite(carry.x, layer - 1 if layer else None)
+        return carry._replace(x=carry.x.astype(jnp.bfloat16))
+
+    def of_loss(carry: Carry) -> tuple[Parameters, Carry]:
+        text_pass.require_finite(carry.x, count - 1)
+        of_head, of_x = jax.device_get(call_program(_from_sampled_labels, *read_part(None), carry.x))
+        return of_head, Carry(of_x, None)
+
+    backpropagation, form = Backpropagation(text_pass.model.runtime, read_part), "{l_bar}{bar}| {remaining}"
+    with tqdm(desc="Measuring", total=4 * count, bar_format=form, leave=False, disable=None) as bar:
+        for layer, gradients in backpropagation.gradients(Batch.of(ids), of_loss, kept_as):
             yield layer, floats, gradients, ids.size
-            del floats, gradients  # before the next are read
-            bar.update(3)
-    floats = walk.read(None, "BF16")
-    yield None, floats, _with_look_up(setup, walk.placed(floats), tokens, x, of_head), ids.size
+            del gradients  # before the next are made
+            bar.update(0 if layer is None else 2)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -139,13 +129,13 @@ def _costs_of(role: str, weights: Any, gradients: Array, types: Sequence[str], t
         return dict(zip(types, pool.map(cost, types), strict=True))
 
 
-def measure_costs(walk: Walk, options: Mapping[WeightName, Sequence[str]]) -> Costs:
+def measure_costs(text_pass: CalibrationPass, options: Mapping[WeightName, Sequence[str]]) -> Costs:
     """Of each option, in nats for each token. Where there is no choice, nothing is measured."""
     costs = {name: dict.fromkeys(types, 0.0) for name, types in options.items()}
-    for layer, floats, gradients, tokens in _gradients(walk):
+    for layer, floats, gradients, tokens in _gradients(text_pass):
         for role in floats:
             if len(types := options[layer, role]) > 1:
                 costs[layer, role] = _costs_of(role, floats[role], gradients[role], types, tokens)
-                walk.require_finite(np.array([*costs[layer, role].values()]), layer)
+                text_pass.require_finite(np.array([*costs[layer, role].values()]), layer)
         del floats, gradients
     return costs

@@ -19,9 +19,9 @@ from moejax.compress.beside_the_model import Companions
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import Recipe, gguf_names
 from moejax.compress.report import QuantizeReport, TensorReport
-from moejax.model.weights import WeightName
 from moejax.parallel.job import wait_for_all
 from moejax.quant.packed import stored_bytes
+from moejax.roles import WeightName
 
 
 def _scale_name(name: str) -> str:

@@ -10,9 +10,9 @@ from moejax.checkpoints.atomic import write_json
 from moejax.checkpoints.settings import Settings, read_json
 from moejax.compress.recipe import fits, gguf_names
 from moejax.errors import CheckpointError, MoejaxError, require_known
-from moejax.model.weights import WeightName, is_packable
 from moejax.paths import local_path
 from moejax.quant.encode import type_named
+from moejax.roles import WeightName, is_packable
 
 _VERSION_KEY, _VERSION = "format_version", 1
 

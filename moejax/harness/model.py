@@ -16,12 +16,12 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from moejax.api.language_model import LanguageModel
 from moejax.api.loading import load
 from moejax.api.prompts import make_request
+from moejax.checkpoints.identity import model_identity
 from moejax.digests import digest
 from moejax.errors import ContextError, MoejaxError
 from moejax.harness.caching import use_own_table
 from moejax.inference.generation import DEFAULT_SLOTS
 from moejax.inference.reply import Reply, Request
-from moejax.model.identity import model_identity
 from moejax.text.markers import END_THINK
 from moejax.text.message import has_turns, opens_reasoning, opens_with_reasoning
 from moejax.text.tokenizer import template_variables

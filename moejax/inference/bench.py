@@ -1,17 +1,27 @@
 """Speed by llama-bench's method: random tokens, one warm-up, no sampling, and a wait for every token."""
 
+import functools
 import statistics
 import time
 from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int32
 
+from moejax.decoder import Decoder
+from moejax.decoder.building import build, first_values, runtime_for
 from moejax.errors import MoejaxError, require_integer
 from moejax.inference.engine import MOST_SLOTS
+from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
 from moejax.inference.runner import Runner
-from moejax.inference.slots import ROW_TOKENS, Slots, rows_of
 from moejax.inference.step import Row
+from moejax.kernels import Kernels
+from moejax.models.family import Outline, family_of
+from moejax.parallel import Partition, WeightSpec
+from moejax.quant import Weight
+from moejax.quant.synthetic import random_weight
 
 
 @dataclass(frozen=True)
@@ -24,10 +34,10 @@ class Speed:
     decode_runs: list[float]
 
 
-def prefill(slots: Slots, slot: int, start: int, ids: Int32[np.ndarray, " tokens"]) -> None:
-    rows, most = rows_of(slot, start, ids), slots.heights[ROW_TOKENS][-1]
+def prefill(cache: KVCache, slot: int, start: int, ids: Int32[np.ndarray, " tokens"]) -> None:
+    rows, most = rows_of(slot, start, ids), cache.heights[ROW_TOKENS][-1]
     for first in range(0, len(rows), most):
-        step = slots.advance(rows[first : first + most], ROW_TOKENS)
+        step = cache.advance(rows[first : first + most], ROW_TOKENS)
     step.logits.block_until_ready()
 
 
@@ -44,23 +54,49 @@ def measure_speed(runner: Runner, prompt_tokens: int, new_tokens: int, depth: in
     def random_ids(count: int) -> np.ndarray:
         return rng.integers(0, runner.model.config.vocabulary_size, count, np.int32)
 
-    slots = Slots(runner, batch, needed)
+    cache = KVCache(runner, batch, needed)
     for slot in range(batch if depth else 0):
-        prefill(slots, slot, 0, random_ids(depth))
+        prefill(cache, slot, 0, random_ids(depth))
 
     def prefill_rate() -> float:
         ids, start = random_ids(prompt_tokens), time.perf_counter()
-        prefill(slots, 0, depth, ids)
+        prefill(cache, 0, depth, ids)
         return prompt_tokens / (time.perf_counter() - start)
 
     def decode_rate(steps: int) -> float:
         ids, start = random_ids(steps * batch).reshape(steps, batch).tolist(), time.perf_counter()
         for place, tokens in enumerate(ids, depth):
             rows = [Row(slot, place, [token]) for slot, token in enumerate(tokens)]
-            slots.advance(rows, 1).logits.block_until_ready()
+            cache.advance(rows, 1).logits.block_until_ready()
         return steps * batch / (time.perf_counter() - start)
 
     decode_rate(1)
     prefills = [prefill_rate() for _ in range(runs + 1)][1:]
     decodes = [decode_rate(new_tokens) for _ in range(runs)]
     return Speed(statistics.median(prefills), statistics.median(decodes), prefills, decodes)
+
+
+def random_model(kernels: Kernels, outline: Outline) -> Decoder:
+    """A real shape and mix of types, for timing without a checkpoint.
+
+    Layers get copies of the same matrices, which spares making 18 GB of them. Each has its own router.
+    """
+    # Small outputs keep tokens distinct, and so the routing varied, as in a trained model.
+    gains, rng = {"embedding": outline.config.hidden_size**0.5, "output": 0.1, "down": 0.1}, np.random.default_rng(0)
+    gains |= {"delta_output": 0.1, "shared_down": 0.1}
+
+    def make(spec: WeightSpec) -> Weight:
+        if len(spec.shape) == 1:
+            return kernels.place(jnp.asarray(first_values(spec.role, *spec.shape)))
+        deviation = gains.get(spec.role, 1) * spec.shape[-1] ** -0.5
+        return kernels.place(random_weight(rng, spec.shape, spec.type_name, deviation))
+
+    shared = functools.cache(make)
+    weights = {
+        name: make(spec) if spec.role == "router" else jax.tree.map(jnp.copy, shared(spec))
+        for name, spec in outline.specs.items()
+    }
+    dtype = jnp.float32 if kernels.target.device.platform == "cpu" else jnp.bfloat16
+    return build(
+        family_of(outline.config).model, runtime_for(outline.config, weights, Partition(kernels), dtype), weights
+    )

@@ -13,17 +13,16 @@ from typing import NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from moejax.decoder.routing_hooks import refuse_invalid_ids
 from moejax.errors import ContextError, MoejaxError, counted
-from moejax.inference.reading import recorded_row
+from moejax.inference.full_pass import recorded_row
+from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
 from moejax.inference.reply import Reply, Request, score
 from moejax.inference.runner import Runner
-from moejax.inference.sampling import NOT_FINITE, Drawn, Sampler
-from moejax.inference.seating import Place, Seat, find_place
-from moejax.inference.slots import ROW_TOKENS, Slots, rows_of
-from moejax.inference.snapshots import likely_branches, snapshots_per_slot, thinned
+from moejax.inference.sampling import NOT_FINITE, Sampled, Sampler
+from moejax.inference.scheduler import Assignment, Slot, assign_slot, likely_branches, snapshots_per_slot, thinned
 from moejax.inference.step import SAMPLED, Row, Step, depths_of, row_at
-from moejax.model.activations import recording
-from moejax.model.steering import refuse_strays
+from moejax.nn.context import recorder
 from moejax.text import Tokenizer
 
 MOST_SLOTS = 1024
@@ -35,7 +34,7 @@ class _Launched(NamedTuple):
     replies: list[Reply]  # by row
     sampled: list[int | None]
     step: Step
-    drawn: Drawn
+    result: Sampled
 
 
 class Engine:
@@ -49,34 +48,34 @@ class Engine:
         runner: Runner,
         tokenizer: Tokenizer | None,
         end_ids: Set[int],
-        slots: int,
+        slot_count: int,
         tokens: int,
         interactive: bool = False,
         points: tuple[str, ...] = (),
     ) -> None:
-        self._observer = recording(points)
+        self._observer = recorder(points)
         self.runner, self._tokenizer, self._end_ids, self._interactive = runner, tokenizer, end_ids, interactive
         self.waiting: deque[Reply] = deque()
-        self.slot_count, self._tokens, self._steps, self._decoded_last = slots, tokens, 0, True
+        self.slot_count, self._tokens, self._steps, self._decoded_last = slot_count, tokens, 0, True
         # An accelerator is given its next step before this one's tokens are read, or it would idle in between.
         self.look_ahead = runner.device.platform != "cpu"
         self._start_afresh()
-        if interactive and (size := self.slots.irreversible_bytes):
+        if interactive and (size := self.cache.irreversible_bytes):
             splits = runner.partition.splits
             size = size * snapshots_per_slot(size) // (splits.devices if splits.recurrent_heads else 1)
             runner.partition.require_memory(size, "the room for snapshots of the cache", "use fewer slots")
 
     def _start_afresh(self) -> None:
         self._launched: deque[_Launched] = deque()
-        self.slots = Slots(self.runner, self.slot_count, self._tokens, self._observer)
-        self._seats = [Seat(slot, rewinds=not self.slots.irreversible_bytes) for slot in range(self.slot_count)]
-        self._sampler = Sampler(self.slots.count, self.runner.model.config.vocabulary_size, self.runner.partition)
+        self.cache = KVCache(self.runner, self.slot_count, self._tokens, self._observer)
+        self._slots = [Slot(index, rewinds=not self.cache.irreversible_bytes) for index in range(self.slot_count)]
+        self._sampler = Sampler(self.cache.count, self.runner.model.config.vocabulary_size, self.runner.partition)
         self._prepared: set[tuple[int, ...]] = set()
         self._preparing_seconds = 0.0
 
     @property
     def running(self) -> list[Reply]:
-        return [seat.reply for seat in self._seats if seat.reply and seat.busy]
+        return [slot.reply for slot in self._slots if slot.reply and slot.busy]
 
     @property
     def idle(self) -> bool:
@@ -97,15 +96,15 @@ class Engine:
         """After a step has raised, and may have taken the cache with it. Waiting requests are not affected."""
         for reply in self.running:
             reply.fail(error)
-        del self.slots
+        del self.cache
         self._start_afresh()
 
     def make_room(self, tokens: int) -> bool:
         """Lets the slots grow to so many tokens, if memory allows. They keep what they hold."""
-        if tokens > self.slots.capacity and self.runner.has_memory_for(tokens, self.slot_count):
+        if tokens > self.cache.capacity and self.runner.has_memory_for(tokens, self.slot_count):
             with self._untimed():
-                self.slots, self._prepared = self.slots.grown(tokens), set()
-        return tokens <= self.slots.capacity
+                self.cache, self._prepared = self.cache.grown(tokens), set()
+        return tokens <= self.cache.capacity
 
     @contextmanager
     def _untimed(self) -> Iterator[None]:
@@ -116,20 +115,20 @@ class Engine:
 
     def prepare(self, rows: int, tokens: int, depths: int = 0) -> None:
         """Compiles a step."""
-        if (shape := (height := self.slots.height(rows, tokens), tokens, depths)) not in self._prepared:
+        if (shape := (height := self.cache.height(rows, tokens), tokens, depths)) not in self._prepared:
             with self._untimed():
-                self.slots.program(height, tokens, depths=depths)
+                self.cache.program(height, tokens, depths=depths)
                 self._sampler.prepare(height)
             self._prepared.add(shape)
 
     def warm_up(self) -> None:
         """Compiles all that requests may need, short of media or more experts. Call it before any are added."""
-        shapes = [(rows, tokens) for tokens, heights in self.slots.heights.items() for rows in heights]
+        shapes = [(rows, tokens) for tokens, heights in self.cache.heights.items() for rows in heights]
         for shape in tqdm(shapes, desc="Compiling", unit="shape", leave=False, disable=None):
             self.prepare(*shape)
-        self.slots.copy(0, 0)
-        if self.slots.irreversible_bytes:
-            self.slots.restore(0, self.slots.snapshot(0))
+        self.cache.copy(0, 0)
+        if self.cache.irreversible_bytes:
+            self.cache.restore(0, self.cache.snapshot(0))
         self._sampler.warm_up()
         next(self.runner.logits(np.zeros((1, self.runner.model.config.hidden_size), np.float32)))
 
@@ -139,109 +138,113 @@ class Engine:
     def step(self) -> None:
         self._steps += 1
         self._grow()
-        decoding = [seat for seat in self._seats if self._wants_token(seat)]
+        decoding = [slot for slot in self._slots if self._wants_token(slot)]
         rows = self._prefill_rows(bool(decoding)) if self._decoded_last or not decoding else []
         self._decoded_last = not rows
         if rows:
             self._launch(rows, ROW_TOKENS)
         elif decoding:
-            self._launch([self._decode_row(seat) for seat in decoding], 1)
+            self._launch([self._decode_row(slot) for slot in decoding], 1)
         while len(self._launched) > (self.look_ahead and bool(rows or decoding)):
             self._collect(self._launched.popleft())
 
     def _grow(self) -> None:
         """A reply that has filled its slot gets a larger one, or ends there as it would at the end of the context."""
-        full = [seat for seat in self._seats if self._wants_token(seat) and seat.fed == self.slots.capacity]
-        if full and not self.make_room(self.slots.capacity + 1):
+        full = [slot for slot in self._slots if self._wants_token(slot) and slot.fed == self.cache.capacity]
+        if full and not self.make_room(self.cache.capacity + 1):
             while self._launched:
                 self._collect(self._launched.popleft())
-            for seat in full:
-                if seat.reply and seat.busy:
-                    seat.reply.out_of_room = True
-                    seat.reply.end(by_itself=False)
+            for slot in full:
+                if slot.reply and slot.busy:
+                    slot.reply.out_of_room = True
+                    slot.reply.end(by_itself=False)
 
-    def _wants_token(self, seat: Seat) -> bool:
-        return bool(seat.reply and seat.busy and 0 <= seat.fed - len(seat.prompt) < seat.reply.request.max_tokens - 1)
+    def _wants_token(self, slot: Slot) -> bool:
+        return bool(slot.reply and slot.busy and 0 <= slot.fed - len(slot.prompt) < slot.reply.request.max_tokens - 1)
 
-    def _decode_row(self, seat: Seat) -> Row:
-        assert seat.reply
-        seat.fed += 1
-        request = seat.reply.request
-        return row_at(seat.slot, seat.fed - 1, [SAMPLED], request.experts_per_token, request.media)
+    def _decode_row(self, slot: Slot) -> Row:
+        assert slot.reply
+        slot.fed += 1
+        request = slot.reply.request
+        return row_at(slot.index, slot.fed - 1, [SAMPLED], request.experts_per_token, request.media)
 
     def _prefill_rows(self, others_wait: bool) -> list[Row]:
         """First come, first served. A request gets its slot only when there is room to feed it."""
-        room = self.slots.heights[ROW_TOKENS][-1]
+        room = self.cache.heights[ROW_TOKENS][-1]
         room = max(1, room // 4) if others_wait and self._interactive else room
-        begun = deque(sorted(filter(self._wants_prompt, self._seats), key=lambda seat: seat.last_used))
-        rows, filling = list[Row](), list[Seat]()
-        while len(rows) < room and (seat := begun.popleft() if begun else self._admit(filling)):
-            assert seat.reply
-            request, start = seat.reply.request, seat.fed
-            seat.fed = min(request.tokens_to_feed, start + (room - len(rows)) * ROW_TOKENS, *seat.marks)
+        begun = deque(sorted(filter(self._wants_prompt, self._slots), key=lambda slot: slot.last_used))
+        rows, filling = list[Row](), list[Slot]()
+        while len(rows) < room and (slot := begun.popleft() if begun else self._admit(filling)):
+            assert slot.reply
+            request, start = slot.reply.request, slot.fed
+            slot.fed = min(request.tokens_to_feed, start + (room - len(rows)) * ROW_TOKENS, *slot.snapshot_points)
             with self._untimed():
                 rows += rows_of(
-                    seat.slot, start, seat.prompt[start : seat.fed], request.experts_per_token, request.media
+                    slot.index, start, slot.prompt[start : slot.fed], request.experts_per_token, request.media
                 )
-            filling.append(seat)
+            filling.append(slot)
         return rows
 
-    def _wants_prompt(self, seat: Seat) -> bool:
-        return bool(seat.reply and seat.busy and seat.fed < seat.reply.request.tokens_to_feed)
+    def _wants_prompt(self, slot: Slot) -> bool:
+        return bool(slot.reply and slot.busy and slot.fed < slot.reply.request.tokens_to_feed)
 
-    def _admit(self, filling: list[Seat]) -> Seat | None:
-        if not self.waiting or all(seat.busy for seat in self._seats):
+    def _admit(self, filling: list[Slot]) -> Slot | None:
+        if not self.waiting or all(slot.busy for slot in self._slots):
             return None
         request = self.waiting[0].request
         if not self.make_room(request.tokens_to_feed):
             needed = f"{counted(self.slot_count, 'slot')} of {request.tokens_to_feed:,} tokens"
             self.waiting.popleft().fail(ContextError(f"the prompt is too long: there is not the memory for {needed}"))
             return None
-        if not (place := find_place(self._seats, request, filling)):
+        if not (assignment := assign_slot(self._slots, request, filling)):
             return None
-        seat, reply, prompt = place.seat, self.waiting.popleft(), np.array(request.prompt, np.int32)
-        self._resume(place)
-        seat.reply, seat.prompt, seat.fed, seat.last_used = reply, prompt, place.shared, self._steps
-        reply.cached_tokens = place.shared
-        if not seat.rewinds:
-            marks = place.forks(prompt, request.media, (later.request for later in islice(self.waiting, 1)))
-            marks |= likely_branches(prompt, self._end_ids, self.runner.largest_chunk) if self._interactive else set()
-            seat.marks = {mark for mark in marks if seat.fed < mark <= request.tokens_to_feed}
+        slot, reply, prompt = assignment.slot, self.waiting.popleft(), np.array(request.prompt, np.int32)
+        self._resume(assignment)
+        slot.reply, slot.prompt, slot.fed, slot.last_used = reply, prompt, assignment.shared, self._steps
+        reply.cached_tokens = assignment.shared
+        if not slot.rewinds:
+            snapshot_points = assignment.forks(
+                prompt, request.media, (later.request for later in islice(self.waiting, 1))
+            )
+            snapshot_points |= (
+                likely_branches(prompt, self._end_ids, self.runner.largest_chunk) if self._interactive else set()
+            )
+            slot.snapshot_points = {point for point in snapshot_points if slot.fed < point <= request.tokens_to_feed}
         if request.max_tokens:
-            self._sampler.begin(seat.slot, request.sampling, prompt, self._end_ids, request.min_tokens)
+            self._sampler.begin(slot.index, request.sampling, prompt, self._end_ids, request.min_tokens)
         reply.times.append(self._now())
-        return seat
+        return slot
 
-    def _resume(self, place: Place) -> None:
-        seat, source = place.seat, place.source
-        if source is not seat:
-            self.slots.copy(source.slot, seat.slot)
-        if place.shared in source.snapshots:
-            self.slots.restore(seat.slot, source.snapshots[place.shared])
-        seat.snapshots = {tokens: state for tokens, state in source.snapshots.items() if tokens <= place.shared}
+    def _resume(self, assignment: Assignment) -> None:
+        slot, source = assignment.slot, assignment.source
+        if source is not slot:
+            self.cache.copy(source.index, slot.index)
+        if assignment.shared in source.snapshots:
+            self.cache.restore(slot.index, source.snapshots[assignment.shared])
+        slot.snapshots = {tokens: state for tokens, state in source.snapshots.items() if tokens <= assignment.shared}
 
-    def _keep_snapshot(self, seat: Seat) -> None:
-        seat.marks.remove(seat.fed)
-        most = snapshots_per_slot(self.slots.irreversible_bytes)
-        seat.snapshots = thinned(
-            seat.snapshots | {seat.fed: self.slots.snapshot(seat.slot)}, most, self.runner.largest_chunk
+    def _keep_snapshot(self, slot: Slot) -> None:
+        slot.snapshot_points.remove(slot.fed)
+        most = snapshots_per_slot(self.cache.irreversible_bytes)
+        slot.snapshots = thinned(
+            slot.snapshots | {slot.fed: self.cache.snapshot(slot.index)}, most, self.runner.largest_chunk
         )
 
     def _launch(self, rows: list[Row], tokens: int) -> None:
         self.prepare(len(rows), tokens, depths_of(rows))
-        seats = [self._seats[row.slot] for row in rows]
-        step = self.slots.advance(rows, tokens, self._sampler.latest)
-        for seat in seats:
-            if seat.fed in seat.marks:
-                self._keep_snapshot(seat)
-        ends = (row.start + len(row.ids) >= len(seat.prompt) for row, seat in zip(rows, seats, strict=True))
+        slots = [self._slots[row.slot] for row in rows]
+        step = self.cache.advance(rows, tokens, self._sampler.latest)
+        for slot in slots:
+            if slot.fed in slot.snapshot_points:
+                self._keep_snapshot(slot)
+        ends = (row.start + len(row.ids) >= len(slot.prompt) for row, slot in zip(rows, slots, strict=True))
         sampled = [row.slot if end else None for row, end in zip(rows, ends, strict=True)]
-        replies = [seat.reply for seat in seats if seat.reply]
+        replies = [slot.reply for slot in slots if slot.reply]
         self._launched.append(_Launched(rows, replies, sampled, step, self._sampler(step.logits, sampled)))
 
     def _collect(self, launched: _Launched) -> None:
-        tokens, logprobs = (np.asarray(array).tolist() for array in launched.drawn)
-        refuse_strays(launched.step.strays)
+        tokens, logprobs = (np.asarray(array).tolist() for array in launched.result)
+        refuse_invalid_ids(launched.step.invalid_ids)
         self._score_prompts(launched)
         self._record(launched)
         for index, (reply, token) in enumerate(zip(launched.replies, tokens, strict=False)):

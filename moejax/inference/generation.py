@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from moejax.errors import MoejaxError, require_integer
 from moejax.inference.engine import MOST_SLOTS, Engine
-from moejax.inference.reading import trace_of_reply
+from moejax.inference.full_pass import trace_of_reply
 from moejax.inference.reply import Completion, Reply, Request
 from moejax.inference.runner import Runner, bucket
 from moejax.text import Tokenizer

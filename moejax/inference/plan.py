@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from moejax.errors import MoejaxError, require_integer, require_one_of
 from moejax.inference.runner import largest_chunk
-from moejax.model import ModelConfig
-from moejax.model.outline import Outline
+from moejax.models.family import Outline
+from moejax.nn.config import ModelConfig
 from moejax.parallel.mesh import MAX_DEVICES, axis_sizes
 from moejax.parallel.rules import sequences_per_device
 

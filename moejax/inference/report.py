@@ -16,9 +16,8 @@ import jax
 
 from moejax.checkpoints.atomic import write_text
 from moejax.checkpoints.presets import PRESETS, q4_k_m
-from moejax.inference.bench import measure_speed
+from moejax.inference.bench import measure_speed, random_model
 from moejax.inference.generation import Session
-from moejax.inference.random_model import random_model
 from moejax.inference.reply import Request
 from moejax.inference.runner import Runner
 from moejax.kernels.check.cases import Check, unpacking_checks
@@ -27,7 +26,7 @@ from moejax.kernels.check.verdicts import circumstances
 from moejax.kernels.dispatch import Target
 from moejax.kernels.memory import free_bytes
 from moejax.kernels.tile_sizes import expert_tiling, neighbours
-from moejax.model.outline import Outline
+from moejax.models.family import Outline
 from moejax.parallel import Splits
 from moejax.quant import FORMATS
 

@@ -7,17 +7,16 @@ import jax
 import numpy as np
 from jaxtyping import Float32, Int, Int32
 
+from moejax.decoder import Decoder, Routing
+from moejax.decoder.inputs import as_array, is_traced, require_in_vocabulary
+from moejax.decoder.programs import compile_program
+from moejax.decoder.routing_hooks import refuse_invalid_ids
 from moejax.errors import ContextError, MoejaxError
-from moejax.inference.programs import compile_program
-from moejax.inference.step import CompiledStep, Step, as_overlay, as_table, compile_step, depths_of, row_at
+from moejax.inference.step import CompiledStep, Step, as_table, compile_step, depths_of, joined_media, row_at
 from moejax.kernels.attention import CACHE_BLOCK
 from moejax.media.layout import Media
-from moejax.model import Cache, Decoder, Routing
-from moejax.model.activations import NOTHING, Observer
-from moejax.model.cache import cache_bytes
-from moejax.model.ends import Ends
-from moejax.model.inputs import as_array, is_traced, require_in_vocabulary
-from moejax.model.steering import refuse_strays
+from moejax.nn.cache import Cache
+from moejax.nn.context import NO_OBSERVER, Observer
 from moejax.parallel.job import from_any_process
 
 # Padding to these costs less than compiling more shapes would.
@@ -40,7 +39,7 @@ class Runner:
 
     def __init__(self, model: Decoder, context: int | None = None) -> None:
         self.model, self._context = model, context
-        self.partition = model.setup.partition
+        self.partition = model.runtime.partition
         self.device = self.partition.device
         self.limit = context or model.config.max_positions
         self.largest_chunk = largest_chunk(self.device.platform)
@@ -70,8 +69,7 @@ class Runner:
 
     def has_memory_for(self, tokens: int, sequences: int) -> bool:
         """For a cache of this size. All the processes that hold the model ask together, and get one answer."""
-        model, own = self.model, self.partition.own_sequences(sequences)
-        size = cache_bytes(model.config, self.partition.splits, own, self._capacity(tokens), model.setup.cache_dtype)
+        size = self.model.cache_bytes(self._capacity(tokens), sequences)
         lack = None
         try:
             self.partition.require_memory(int(size * _HEADROOM), "the cache", "")
@@ -84,22 +82,22 @@ class Runner:
         cache: Cache,
         height: int,
         tokens: int,
-        most_experts: int,
+        max_top_k: int,
         observer: Observer,
         depths: int = 0,
         logits: bool = True,
     ) -> CompiledStep:
-        """For tables of this size, caches like this one, and overlays with so many `depths`."""
-        key = cache.capacity, len(cache.lengths), height, tokens, most_experts, observer, depths, logits
+        """For tables of this size, caches like this one, and media with so many `depths`."""
+        key = cache.capacity, len(cache.lengths), height, tokens, max_top_k, observer, depths, logits
         if key not in self._steps:
             if is_traced(self.model):
                 raise MoejaxError("under jit or grad a model can be run only by logits, trace, unembed and lm.model")
             if (replay := self.model.routing.replay) is not None and len(replay.lengths) > 1:
                 raise MoejaxError("a recording of several sequences can be replayed only by logits, trace and lm.model")
-            stages = self.placed.stages(observer, most_experts)
-            overlay = as_overlay([], height, tokens, depths, self.model.config.hidden_size)
-            operands = cache.layers, as_table([], height, tokens), cache.lengths, overlay
-            self._steps[key] = compile_step(self.placed.ends, stages, *operands, logits=logits)
+            layers = self.placed.hooked_layers(observer, max_top_k)
+            media = joined_media([], height, tokens, depths, self.model.config.hidden_size)
+            operands = cache.layers, as_table([], height, tokens), cache.lengths, media
+            self._steps[key] = compile_step(self.placed, layers, *operands, logits=logits)
         return self._steps[key]
 
     def observed_shapes(self, tokens: int) -> list[tuple[int, int]]:
@@ -108,7 +106,7 @@ class Runner:
         return sorted({(1, bucket(size, SMALLEST_CHUNK)) for size in sizes})
 
     def observe(
-        self, ids: Int[np.ndarray, " tokens"], observer: Observer = NOTHING, media: Media | None = None
+        self, ids: Int[np.ndarray, " tokens"], observer: Observer = NO_OBSERVER, media: Media | None = None
     ) -> Iterator[Step]:
         """A step for each chunk of a new sequence."""
         states = (cache := self.new_cache(len(ids))).layers
@@ -116,14 +114,14 @@ class Runner:
             row = row_at(0, start, ids[start : start + self.largest_chunk], media=media)
             size, depths = (1, bucket(len(row.ids), SMALLEST_CHUNK)), depths_of([row])
             program = self.compiled_step(cache, *size, 0, observer, depths, logits=False)
-            overlay = as_overlay([row], *size, depths, self.model.config.hidden_size)
-            step = program(states, as_table([row], *size), cache.lengths, overlay)
-            refuse_strays(step.strays)
+            features = joined_media([row], *size, depths, self.model.config.hidden_size)
+            step = program(states, as_table([row], *size), cache.lengths, features)
+            refuse_invalid_ids(step.invalid_ids)
             states = step.states
             yield step
 
     def record(
-        self, ids: Int[np.ndarray, " tokens"], observer: Observer = NOTHING
+        self, ids: Int[np.ndarray, " tokens"], observer: Observer = NO_OBSERVER
     ) -> tuple[Float32[np.ndarray, "tokens hidden"], list[Any]]:
         """The last hidden states, and by layer the observations, which must have a row for each token."""
         chunks = [jax.device_get((step.hidden, step.observations)) for step in self.observe(ids, observer)]
@@ -132,7 +130,10 @@ class Runner:
     def logits(self, hidden: Float32[np.ndarray, "tokens hidden"]) -> Iterator[Float32[np.ndarray, "rows vocabulary"]]:
         """A few rows at a time."""
         head = compile_program(
-            self.partition, Ends.logits, self.placed.ends, np.zeros((_HEAD_ROWS, hidden.shape[1]), np.float32)
+            self.partition,
+            Decoder.logits,
+            self.placed.without_layers(),
+            np.zeros((_HEAD_ROWS, hidden.shape[1]), np.float32),
         )
         for start in range(0, len(hidden), _HEAD_ROWS):
             rows = hidden[start : start + _HEAD_ROWS]

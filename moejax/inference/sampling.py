@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from moejax.errors import require_integer, require_number
-from moejax.inference.shortlists import Shortlist, all_sorted, best_by_ranking, best_by_top_k, log_total_by_groups
+from moejax.inference.top_k import TopK, all_sorted, best_by_ranking, best_by_top_k, log_total_by_groups
 from moejax.jax_settings import numpy_rules
 from moejax.parallel import Partition
 from moejax.plain import make_plain
@@ -48,12 +48,12 @@ class Sampling:
             require_integer("seed", self.seed, 0, 2**64 - 1)
 
 
-class Drawn(NamedTuple):
+class Sampled(NamedTuple):
     tokens: Int32[Array, " rows"]
     logprobs: Float32[Array, " rows"]  # the model's own, before any settings
 
 
-class _Knobs(NamedTuple):
+class _RowSettings(NamedTuple):
     temperature: Array
     top_k: Array
     top_p: Array
@@ -64,81 +64,85 @@ class _Knobs(NamedTuple):
     uniform: Array  # this token's random number, in [0, 1)
 
 
-def _draw(best: Shortlist, knobs: _Knobs, unrolled: bool) -> tuple[Int32[Array, ""], Bool[Array, ""]]:
+def _draw(best: TopK, row: _RowSettings, unrolled: bool) -> tuple[Int32[Array, ""], Bool[Array, ""]]:
     """Draws from the best tokens, and says whether that is settled, or the others could have mattered."""
-    (ids, odds, before, everything), count, limited = best, len(best.ids), knobs.top_k > 0
-    last = jnp.where(limited, jnp.minimum(knobs.top_k, count), count).astype(jnp.int32) - 1
+    (ids, odds, before, everything), count, limited = best, len(best.ids), row.top_k > 0
+    last = jnp.where(limited, jnp.minimum(row.top_k, count), count).astype(jnp.int32) - 1
     total = jnp.where(limited, before[last] + odds[last], everything)
-    limit = jnp.where(knobs.top_p == 1, jnp.inf, knobs.top_p * total)
+    limit = jnp.where(row.top_p == 1, jnp.inf, row.top_p * total)
 
     def summed(term: Callable[[Any], Array]) -> Array:
         """Unrolled, XLA fuses it with its neighbours, which saves a GPU three launches. It is slow to trace."""
         return reduce(jnp.add, map(term, range(count))) if unrolled else term(jnp.arange(count)).sum()
 
     def kept(place: Any) -> Array:
-        return (odds[place] >= knobs.min_p) & (odds[place] > 0) & (place <= last) & (before[place] < limit)
+        return (odds[place] >= row.min_p) & (odds[place] > 0) & (place <= last) & (before[place] < limit)
 
-    untruncated = ~limited & (knobs.top_p == 1) & (knobs.min_p == 0)
+    untruncated = ~limited & (row.top_p == 1) & (row.min_p == 0)
     mass = summed(lambda place: odds[place] * kept(place))
-    target = knobs.uniform * jnp.where(untruncated, total, mass)
+    target = row.uniform * jnp.where(untruncated, total, mass)
     reached = summed(lambda place: (kept(place) & (before[place] <= target)).astype(jnp.int32))
-    settled = jnp.where(limited, knobs.top_k <= count, ~kept(count - 1) | (untruncated & (target < mass)))
+    settled = jnp.where(limited, row.top_k <= count, ~kept(count - 1) | (untruncated & (target < mass)))
     finite = jnp.isfinite(everything)
     return jnp.where(finite, ids[jnp.maximum(reached - 1, 0)], NOT_FINITE), settled | ~finite
 
 
-def _choose(shortlist: Callable[..., Shortlist], seen: Array, logits: Array, line: Array) -> tuple[Array, Array]:
-    knobs, seen = _Knobs(*line[1:]), seen[line[0].astype(jnp.int32)]
-    penalised = jnp.where(logits > 0, logits / knobs.repetition_penalty, logits * knobs.repetition_penalty)
-    logits, counts = jnp.where(seen > 0, penalised, logits), jnp.floor(seen)
-    logits -= knobs.presence_penalty * (counts > 0) + knobs.frequency_penalty * counts
-    logits = jnp.where(seen < 0, -jnp.inf, logits)
-    return _draw(shortlist(logits, jnp.maximum(knobs.temperature, 1e-10)), knobs, unrolled=shortlist is best_by_ranking)
+def _choose(top_k: Callable[..., TopK], token_counts: Array, logits: Array, line: Array) -> tuple[Array, Array]:
+    row, token_counts = _RowSettings(*line[1:]), token_counts[line[0].astype(jnp.int32)]
+    penalised = jnp.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
+    logits, counts = jnp.where(token_counts > 0, penalised, logits), jnp.floor(token_counts)
+    logits -= row.presence_penalty * (counts > 0) + row.frequency_penalty * counts
+    logits = jnp.where(token_counts < 0, -jnp.inf, logits)
+    return _draw(top_k(logits, jnp.maximum(row.temperature, 1e-10)), row, unrolled=top_k is best_by_ranking)
 
 
-def _row_by_row(seen: Array, logits: Array, table: Array) -> Array:
+def _row_by_row(token_counts: Array, logits: Array, table: Array) -> Array:
     def one_row(*row: Array) -> Array:
-        token, settled = _choose(best_by_top_k, seen, *row)
-        return lax.cond(settled, lambda: token, lambda: _choose(all_sorted, seen, *row)[0])
+        token, settled = _choose(best_by_top_k, token_counts, *row)
+        return lax.cond(settled, lambda: token, lambda: _choose(all_sorted, token_counts, *row)[0])
 
-    return lax.map(lambda row: lax.cond(row[1][0] < len(seen), one_row, lambda *_: jnp.int32(0), *row), (logits, table))
+    return lax.map(
+        lambda row: lax.cond(row[1][0] < len(token_counts), one_row, lambda *_: jnp.int32(0), *row), (logits, table)
+    )
 
 
-def _all_rows_at_once(seen: Array, logits: Array, table: Array) -> Array:
+def _all_rows_at_once(token_counts: Array, logits: Array, table: Array) -> Array:
     """The branch is taken on the device, inside the CUDA graph."""
 
-    def choose(shortlist: Callable[..., Shortlist]) -> tuple[Array, Array]:
-        return jax.vmap(partial(_choose, shortlist, seen))(logits, table)
+    def choose(top_k: Callable[..., TopK]) -> tuple[Array, Array]:
+        return jax.vmap(partial(_choose, top_k, token_counts))(logits, table)
 
     tokens, settled = choose(best_by_ranking)
-    settled |= table[:, 0] >= len(seen)
+    settled |= table[:, 0] >= len(token_counts)
     return lax.cond(settled.all(), lambda: tokens, lambda: jnp.where(settled, tokens, choose(all_sorted)[0]))
 
 
 @jax.jit(donate_argnums=1, static_argnums=4)
 @numpy_rules()
-def sample(logits: Array, seen: Array, latest: Array, table: Array, on_gpu: bool) -> tuple[Drawn, Array, Array]:
-    """A line of the table is a row's slot, past the last if it takes no token, and then its knobs."""
-    tokens = (_all_rows_at_once if on_gpu else _row_by_row)(seen, logits, table)
+def sample(
+    logits: Array, token_counts: Array, latest: Array, table: Array, on_gpu: bool
+) -> tuple[Sampled, Array, Array]:
+    """A line of the table is a row's slot, past the last if it takes no token, and then its settings."""
+    tokens = (_all_rows_at_once if on_gpu else _row_by_row)(token_counts, logits, table)
     slots = table[:, 0].astype(jnp.int32)
     # In halves, since XLA makes one launch of a scatter, but three of a single update.
-    seen = seen.at[slots.repeat(2), tokens.repeat(2)].add(0.5, mode="drop", wrap_negative_indices=False)
+    token_counts = token_counts.at[slots.repeat(2), tokens.repeat(2)].add(0.5, mode="drop", wrap_negative_indices=False)
     changes = jnp.where(slots[:, None] == jnp.arange(len(latest)), tokens[:, None] - latest, 0)
     log_total: Any = log_total_by_groups if on_gpu else jax.nn.logsumexp
     logprobs = logits[jnp.arange(len(logits)), tokens] - jax.vmap(log_total)(logits)
-    return Drawn(tokens, logprobs), seen, latest + changes.sum(axis=0, dtype=jnp.int32)
+    return Sampled(tokens, logprobs), token_counts, latest + changes.sum(axis=0, dtype=jnp.int32)
 
 
 @jax.jit(donate_argnums=0)
 @numpy_rules()
-def _begin(seen: Array, slot: Array, counts: Array) -> Array:
-    return seen.at[slot].set(counts)
+def _begin(token_counts: Array, slot: Array, counts: Array) -> Array:
+    return token_counts.at[slot].set(counts)
 
 
 @jax.jit(donate_argnums=0)
 @numpy_rules()
-def _unbar(seen: Array, slot: Array) -> Array:
-    return seen.at[slot].add(jnp.where(seen[slot] < 0, jnp.float32(-_BARRED), jnp.float32(0)))
+def _unbar(token_counts: Array, slot: Array) -> Array:
+    return token_counts.at[slot].add(jnp.where(token_counts[slot] < 0, jnp.float32(-_BARRED), jnp.float32(0)))
 
 
 class Sampler:
@@ -148,7 +152,9 @@ class Sampler:
         self._partition, self._seeds = partition, np.random.default_rng(partition.random_seed())
         self._replies: dict[int, tuple[list[float], np.random.Generator]] = {}
         self._barred_for: dict[int, int] = {}  # by slot, how many more tokens
-        self._seen, self.latest = partition.replicate((np.zeros((slots, vocabulary), "f"), np.zeros(slots, np.int32)))
+        self._token_counts, self.latest = partition.replicate(
+            (np.zeros((slots, vocabulary), "f"), np.zeros(slots, np.int32))
+        )
 
     def begin(
         self,
@@ -161,34 +167,34 @@ class Sampler:
         """None of the first `min_tokens` is one of `end_ids`."""
         values = vars(settings) | ({"top_k": 1} if settings.temperature == 0 else {})
         rng = self._seeds.spawn(1)[0] if settings.seed is None else np.random.default_rng(settings.seed)
-        self._replies[slot] = [values[name] for name in _Knobs._fields[:-1]], rng
+        self._replies[slot] = [values[name] for name in _RowSettings._fields[:-1]], rng
         self._barred_for[slot] = min_tokens
-        counts = np.zeros(self._seen.shape[1], np.float32)
+        counts = np.zeros(self._token_counts.shape[1], np.float32)
         counts[prompt] = _IN_PROMPT
         counts[[id_ for id_ in end_ids if min_tokens and id_ < len(counts)]] += _BARRED
-        self._seen = _begin(self._seen, np.int32(slot), counts)
+        self._token_counts = _begin(self._token_counts, np.int32(slot), counts)
 
     def warm_up(self) -> None:
         """Compiles what `prepare` does not."""
         self.begin(0, Sampling(), np.zeros(0, np.int32))
-        self._seen = _unbar(self._seen, np.int32(0))
+        self._token_counts = _unbar(self._token_counts, np.int32(0))
 
     def prepare(self, rows: int) -> None:
         """Compiles for logits of so many rows."""
-        self(self._partition.replicate(np.zeros((rows, self._seen.shape[1]), np.float32)), [])
+        self(self._partition.replicate(np.zeros((rows, self._token_counts.shape[1]), np.float32)), [])
 
-    def __call__(self, logits: Float32[Array, "rows vocabulary"], slots: Sequence[int | None]) -> Drawn:
+    def __call__(self, logits: Float32[Array, "rows vocabulary"], slots: Sequence[int | None]) -> Sampled:
         """A token for each row that has a slot. `latest` keeps them by slot."""
-        table = np.full((len(logits), 1 + len(_Knobs._fields)), len(self._seen), np.float32)
+        table = np.full((len(logits), 1 + len(_RowSettings._fields)), len(self._token_counts), np.float32)
         for line, slot in zip(table, slots, strict=False):
             if slot is not None:
-                knobs, rng = self._replies[slot]
-                line[:] = slot, *knobs, rng.random(dtype=np.float32)
+                settings, rng = self._replies[slot]
+                line[:] = slot, *settings, rng.random(dtype=np.float32)
         on_gpu = self._partition.device.platform == "gpu"
-        drawn, self._seen, self.latest = sample(logits, self._seen, self.latest, table, on_gpu)
+        result, self._token_counts, self.latest = sample(logits, self._token_counts, self.latest, table, on_gpu)
         for slot in slots:
             if slot is not None and self._barred_for[slot]:
                 self._barred_for[slot] -= 1
                 if not self._barred_for[slot]:
-                    self._seen = _unbar(self._seen, np.int32(slot))
-        return drawn
+                    self._token_counts = _unbar(self._token_counts, np.int32(slot))
+        return result

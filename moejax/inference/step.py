@@ -10,14 +10,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from moejax.inference.programs import Program, compile_program
-from moejax.media.layout import Media
-from moejax.model.cache import LayerState
-from moejax.model.ends import Ends
-from moejax.model.inputs import Overlay
-from moejax.model.stages import Stage, through_layers
-from moejax.model.steering import Stray
-from moejax.model.trip import Trip
+from moejax.decoder import Decoder
+from moejax.decoder.forward import HookedLayer, run_layers
+from moejax.decoder.programs import Program, compile_program
+from moejax.decoder.routing_hooks import InvalidId
+from moejax.media.layout import Media, MediaFeatures
+from moejax.nn.batch import Batch
+from moejax.nn.cache import LayerState
 
 SAMPLED = -1  # an id that stands for the slot's latest token, which need not have left the device
 _FIELDS = 5  # of a row's line in the table, before its ids
@@ -25,7 +24,7 @@ _FIELDS = 5  # of a row's line in the table, before its ids
 _LAYERS_DECODED_TOGETHER = 12
 
 States = tuple[LayerState, ...]
-Table = Int32[np.ndarray, "rows fields_and_tokens"]
+Table = Int32[np.ndarray, "rows fields_and_tokens"]  # a `Batch` as one array, since each costs a transfer
 
 
 class Row(NamedTuple):
@@ -33,12 +32,17 @@ class Row(NamedTuple):
     start: int
     ids: Sequence[int] | Int32[np.ndarray, " tokens"]
     experts_per_token: int = 0  # 0 is the routing's own
-    shift: float = 0  # of its text's positions from their indices, which images and video bring about
-    overlay: Overlay | None = None  # if it is not all text
+    shift: float = 0  # of its text's position ids from their indices, which images and video bring about
+    media: MediaFeatures | None = None  # if it is not all text
+
+
+def row_at(slot: int, start: int, ids: Any, experts_per_token: int = 0, media: Media | None = None) -> Row:
+    """`media` are those of the sequence's prompt. Whatever of them this row needs is encoded now."""
+    row = Row(slot, start, ids, experts_per_token)
+    return row._replace(shift=media.shift_at(start), media=media.features(start, start + len(ids))) if media else row
 
 
 def as_table(rows: Sequence[Row], height: int, tokens: int) -> Table:
-    """One array, since each costs a transfer."""
     table = np.zeros((height, _FIELDS + tokens), np.int32)
     for line, row in zip(table, rows, strict=False):
         fields: Any = row.slot, row.start, len(row.ids), row.experts_per_token, np.float32(row.shift).view(np.int32)
@@ -46,28 +50,35 @@ def as_table(rows: Sequence[Row], height: int, tokens: int) -> Table:
     return table
 
 
+def _as_batch(table: Array, latest: Array, media: MediaFeatures | None) -> Batch:
+    """Undoes `as_table`, on the device."""
+    slots, starts, lengths, top_k, shifts = table[:, :_FIELDS].T
+    ids = jnp.where(table[:, _FIELDS:] == SAMPLED, latest[slots, None], table[:, _FIELDS:])
+    indices = starts[:, None] + jnp.arange(ids.shape[1])
+    position_ids = indices.astype(jnp.float32) + shifts.view(jnp.float32)[:, None]
+    batch = Batch(ids, starts, starts + lengths, slots, top_k, position_ids=position_ids)
+    return media.added_to(batch) if media else batch
+
+
 def depths_of(rows: Sequence[Row]) -> int:
-    """Of their overlays' features. Each number has its own programs."""
-    return max((len(row.overlay.features) for row in rows if row.overlay), default=0)
+    """Of their media's features. Each number has its own programs."""
+    return max((len(row.media.features) for row in rows if row.media), default=0)
 
 
-def as_overlay(rows: Sequence[Row], height: int, tokens: int, depths: int, hidden: int) -> Overlay | None:
+def joined_media(rows: Sequence[Row], height: int, tokens: int, depths: int, hidden: int) -> MediaFeatures | None:
     if not depths:
         return None
-    modality, turns = np.zeros((height, tokens), np.int32), np.zeros((3, height, tokens), np.float32)
+    modality = np.zeros((height, tokens), np.int32)
     features = np.zeros((depths, height, tokens, hidden), np.float32)
+    position_ids = np.zeros((3, height, tokens), np.float32)
     for index, row in enumerate(rows):
-        turns[:, index] = row.start + row.shift + np.arange(tokens)
-        if row.overlay:
-            own = row.overlay.padded(tokens, depths)
-            modality[index], features[:, index], turns[:, index] = own.modality[0], own.features[:, 0], own.turns[:, 0]
-    return Overlay._make([modality, features, turns])
-
-
-def row_at(slot: int, start: int, ids: Any, experts_per_token: int = 0, media: Media | None = None) -> Row:
-    """`media` are those of the sequence's prompt. Whatever of them this row needs is encoded now."""
-    row = Row(slot, start, ids, experts_per_token)
-    return row._replace(shift=media.shift_at(start), overlay=media.overlay(start, start + len(ids))) if media else row
+        position_ids[:, index] = row.start + row.shift + np.arange(tokens)
+        if row.media:
+            own = row.media.padded(tokens, depths)
+            modality[index] = own.modality[0]
+            features[:, index] = own.features[:, 0]
+            position_ids[:, index] = own.position_ids[:, 0]
+    return MediaFeatures._make([modality, features, position_ids])
 
 
 class Step(NamedTuple):
@@ -77,88 +88,82 @@ class Step(NamedTuple):
     hidden: Float32[Array, "rows tokens hidden"]
     logits: Float32[Array, "rows vocabulary"]  # after each row's last token, if they were asked for
     observations: list[Any]
-    strays: list[Stray]
+    invalid_ids: list[InvalidId]
 
 
-CompiledStep = Callable[[States, Table, Array, Overlay | None], Step]
-
-
-def _begin(ends: Ends, table: Array, latest: Array, overlay: Overlay | None) -> tuple[Array, Trip]:
-    (slots, starts, counts, experts, shifts), ids = table[:, :_FIELDS].T, table[:, _FIELDS:]
-    ids, indices = jnp.where(ids == SAMPLED, latest[slots, None], ids), starts[:, None] + jnp.arange(ids.shape[1])
-    turns = indices.astype(jnp.float32) + shifts.view(jnp.float32)[:, None]
-    trip = Trip.of(ends.setup.config, ids, starts, starts + counts, None, turns, overlay)
-    return ends.enter(ends.embed(ids), overlay), trip._replace(slots=slots, experts_per_token=experts)
+CompiledStep = Callable[[States, Table, Array, MediaFeatures | None], Step]
 
 
 @dataclass(frozen=True)
-class _Leg:
+class _LayerGroup:
     """What one program does of a step: some layers, with or without what comes before them all and after."""
 
-    opens: bool
-    closes: bool
-    logits: bool = True
+    embeds: bool
+    unembeds: bool
 
-    def __call__(self, parts: tuple[Any, Sequence[Stage]], states: States, *operands: Any) -> tuple[Step, Trip | None]:
-        """It takes `_begin`'s operands if it opens, and then gives the trip too. Otherwise it takes x and the trip."""
-        ends, stages = parts
-        x, trip = _begin(ends, *operands) if self.opens else operands
-        passed: Any = through_layers(stages, x, states, trip)
+    def __call__(self, parts: tuple[Any, Sequence[HookedLayer]], states: States, *operands: Any) -> tuple[Step, Any]:
+        """If it embeds, it takes `_as_batch`'s operands, and gives the batch too. Otherwise it takes x and that."""
+        model, layers = parts
+        x, batch = model.start(_as_batch(*operands)) if self.embeds else operands
+        output: Any = run_layers(layers, x, states, batch)
         logits: Any = None
-        if self.closes and self.logits:
-            logits = ends.logits(passed.x[jnp.arange(len(x)), jnp.maximum(trip.stops - trip.starts - 1, 0)])
-        step = Step(passed.states, passed.x, logits, passed.observations, passed.strays)
-        return step, trip if self.opens and not self.closes else None
+        if self.unembeds:
+            last = jnp.maximum(batch.stops - batch.starts - 1, 0)
+            logits = model.logits(output.x[jnp.arange(len(x)), last])
+        step = Step(output.states, output.x, logits, output.observations, output.invalid_ids)
+        return step, batch if self.embeds and not self.unembeds else None
 
 
-def whole_step(
-    model: tuple[Ends, Sequence[Stage]], states: States, table: Table, latest: Array, overlay: Overlay | None = None
-) -> Step:
-    return _Leg(opens=True, closes=True)(model, states, table, latest, overlay)[0]
+def whole_step(model: Decoder, layers: Sequence[HookedLayer], states: States, table: Table, latest: Array) -> Step:
+    """As one function, to trace."""
+    return _LayerGroup(embeds=True, unembeds=True)((model.without_layers(), layers), states, table, latest, None)[0]
 
 
-def _layers_by_leg(count: int, tokens: int, platform: str) -> list[slice]:
-    if tokens > 1:  # a program for each mix of types, and two for the ends
+def _layer_groups(count: int, tokens: int, platform: str) -> list[slice]:
+    if tokens > 1:  # a program for each mix of types, one for the embedding and one for the head
         return [slice(0), *(slice(layer, layer + 1) for layer in range(count)), slice(0)]
     together = _LAYERS_DECODED_TOGETHER if platform == "cpu" else count  # an accelerator would outrun its host
     return [slice(first, first + together) for first in range(0, count, together)]
 
 
-def _in_turn(legs: Sequence[tuple[slice, Program]], states: States, *operands: Any) -> Step:
-    (layers, first), *rest = legs
-    whole, trip = first(states[layers], *operands)
-    for layers, program in rest:
-        step, _ = program(states[layers], whole.hidden, trip)
+def _run_in_turn(programs: Sequence[tuple[slice, Program]], states: States, *operands: Any) -> Step:
+    (group, first), *rest = programs
+    whole, batch = first(states[group], *operands)
+    for group, program in rest:
+        step, _ = program(states[group], whole.hidden, batch)
         whole = step._replace(
             states=whole.states + step.states,
             observations=whole.observations + step.observations,
-            strays=whole.strays + step.strays,
+            invalid_ids=whole.invalid_ids + step.invalid_ids,
         )
     return whole
 
 
 def compile_step(
-    ends: Ends,
-    stages: Sequence[Stage],
+    model: Decoder,
+    layers: Sequence[HookedLayer],
     states: States,
     table: Table,
     latest: Array,
-    overlay: Overlay | None = None,
+    media: MediaFeatures | None = None,
     logits: bool = True,
 ) -> CompiledStep:
     """For operands like these. The step uses up the states that it is given."""
-    partition, rows, tokens = ends.setup.partition, len(table), table.shape[1] - _FIELDS
-    everywhere, spread = partition.replicated, partition.hidden_sharding(rows, tokens)
-    by_leg, legs = _layers_by_leg(len(stages), tokens, partition.device.platform), []
-    operands: Any = table, latest, overlay
-    for index, layers in enumerate(by_leg):
-        opens, closes = index == 0, index == len(by_leg) - 1
-        leg, parts = _Leg(opens, closes, closes and logits), (ends if opens or closes else None, stages[layers])
-        wanted = [partition.shardings_of(states[layers]), everywhere if closes else spread, *[everywhere] * 3]
+    partition, tokens = model.runtime.partition, table.shape[1] - _FIELDS
+    everywhere, between_layers = partition.replicated, partition.hidden_sharding(len(table), tokens)
+    groups, programs = _layer_groups(len(layers), tokens, partition.device.platform), []
+    operands: Any = table, latest, media
+    for index, group in enumerate(groups):
+        is_first, is_last = index == 0, index == len(groups) - 1
+        function = _LayerGroup(embeds=is_first, unembeds=is_last and logits)
+        parts = model.without_layers() if is_first or is_last else None, layers[group]
+        of_step = [partition.shardings_of(states[group]), everywhere if is_last else between_layers, *[everywhere] * 3]
+        shardings = Step._make(of_step), everywhere
         program = compile_program(
-            partition, leg, parts, states[layers], *operands, shardings=(Step._make(wanted), everywhere), donated=(0,)
+            partition, function, parts, states[group], *operands, shardings=shardings, donated=(0,)
         )
-        legs.append((layers, program))
-        if opens:
-            operands = program.results[0].hidden, program.results[1]
-    return partial(_in_turn, legs)
+        programs.append((group, program))
+        if is_first:
+            step, batch = program.results
+            operands = step.hidden, batch
+    return partial(_run_in_turn, programs)

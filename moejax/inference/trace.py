@@ -11,16 +11,17 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float32, Int, Int32
 
+from moejax.decoder.inputs import is_traced
+from moejax.decoder.losses import RouterSums
 from moejax.display import data_frame, heat_map, new_figure, over_picture
 from moejax.errors import MoejaxError, require_integer
 from moejax.jax_settings import numpy_rules
 from moejax.kernels import NO_EXPERT
 from moejax.media.layout import Gallery
 from moejax.media.patches import first_frame
-from moejax.model import ModelConfig
-from moejax.model.inputs import MODALITIES, is_traced
-from moejax.model.losses import RouterSums
-from moejax.model.points import ROUTING, checked_layers
+from moejax.nn.batch import MODALITIES
+from moejax.nn.config import ModelConfig
+from moejax.nn.points import ROUTING, checked_layers
 
 _FILLERS = {"expert_ids": NO_EXPERT, "router_logits": -np.inf}  # where a layer has fewer than others; otherwise 0
 
@@ -46,7 +47,8 @@ def _router_losses(config: ModelConfig, logits: Mapping[int, Array], ids: Mappin
 class Trace:
     """`trace[point, layer]` is what a layer went on with, after any edits, and `trace[point]` stacks its layers.
 
-    The arrays are NumPy's, unless the trace is made under `jit` or `grad`. An empty slot has id -1 and weight 0.
+    The arrays are NumPy's, unless the trace is made under `jit` or `grad`.
+    Where no expert is chosen, the id is -1 and the weight 0.
     """
 
     logprobs: Float32[np.ndarray, "*batch tokens"]  # of each token after those before it; 0 for a first one or padding
@@ -63,8 +65,11 @@ class Trace:
     def __getitem__(self, key: str | tuple[str, int]) -> Any:
         point, layer = key if isinstance(key, tuple) and len(key) == 2 else (key, None)
         layers = checked_layers(self._config, point, None if layer is None else [layer])
-        if point not in self._recorded:
+        if point not in (*self._recorded, *ROUTING):
             raise MoejaxError(f"{point!r} was not recorded; pass record=[{point!r}]")
+        for each in layers:
+            if each not in self._recorded.get(point, ()):
+                raise MoejaxError(f"the modules of layer {each} never reach {point!r}; have them call ctx.tap there")
         found = [self._recorded[point][each] for each in layers]
         return stack_layers(found, _FILLERS.get(point, 0)) if layer is None else found[0]
 
@@ -91,7 +96,7 @@ class Trace:
         return self._routing("router_logits")
 
     def _losses(self) -> tuple[Array, Array]:
-        logits, ids = (self._recorded.get(point, {}) for point in ROUTING[:2])
+        logits, ids = ({layer: self[point, layer] for layer in self.layers} for point in ROUTING[:2])
         return _router_losses(self._config, logits, ids, self._real)
 
     @property

@@ -85,7 +85,7 @@ class Kernels:
         self.target = replace(target, backend=self.backend)
         self._used: dict[str, set[str]] = defaultdict(set)
         self._warned: set[str] = set()
-        self._surveying = False
+        self._checking = False
         unavailable = None if self.backend == "reference" else "moejax has no kernels for this device"
         if self.support:
             unavailable = self.support.unavailable(self.target)
@@ -93,11 +93,11 @@ class Kernels:
             self._refuse("run", unavailable)
             self.backend = "reference"
 
-    def for_surveying(self) -> "Kernels":
+    def for_checking(self) -> "Kernels":
         """To trace a model with, so that its kernels are checked. The reference stands in, being quicker to trace."""
-        surveying = copy(self)
-        surveying._used, surveying._surveying = defaultdict(set), True
-        return surveying
+        checking = copy(self)
+        checking._used, checking._checking = defaultdict(set), True
+        return checking
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Kernels":
         return self  # copies of a model run on the same device
@@ -151,7 +151,7 @@ class Kernels:
             if self.support and not by_xla:
                 if reason := self.reason_to_decline(operation, *operands) or self._fault(operation, operands):
                     self._refuse(f"run {operation}", reason)
-                elif not self._surveying:
+                elif not self._checking:
                     self.record(operation, self.support.label(self.target))
                     # Kernels index with 32 bits, and choose their own precision.
                     with jax.enable_x64(False), jax.default_matmul_precision("default"):

@@ -15,7 +15,7 @@ from moejax.media.audio import AudioEncoder
 from moejax.media.blocks import Numerics
 from moejax.media.config import AudioConfig, VisionConfig
 from moejax.media.vision import VisionEncoder
-from moejax.model.parts import Setup
+from moejax.nn.block import Runtime
 from moejax.text import Tokenizer
 from moejax.text.placeholders import MARKERS
 
@@ -49,9 +49,9 @@ class Source(Protocol):
 class Encoders:
     """All views of a model share these. On a mesh, each process runs them on its own first device."""
 
-    def __init__(self, source: Source, tokenizer: Callable[[], Tokenizer] | None, setup: Setup) -> None:
-        self.source, self._tokenizer, self._kernels = source, tokenizer, setup.kernels
-        self._device, self._dtype = setup.partition.device, setup.dtype
+    def __init__(self, source: Source, tokenizer: Callable[[], Tokenizer] | None, runtime: Runtime) -> None:
+        self.source, self._tokenizer, self._kernels = source, tokenizer, runtime.kernels
+        self._device, self._dtype = runtime.partition.device, runtime.dtype
         self._modules: dict[str, Any] = {}
         self._features: dict[bytes, np.ndarray] = {}  # oldest first
         self._loading, self._encoding = threading.Lock(), threading.Lock()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from moejax.model.inputs import as_array
+from moejax.decoder.inputs import as_array
 
 FIELDS = {  # for each kind of media, the one with its values and the one with its items' sizes
     "image": ("pixel_values", "image_grid_thw"),

@@ -8,14 +8,38 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 from jaxtyping import Float32, Float64, Int, Int32
 
+from moejax.decoder.inputs import is_traced
 from moejax.errors import MoejaxError
 from moejax.kernels.shapes import require_shape
 from moejax.media.config import MOST_PIXELS, VisionConfig
 from moejax.media.encoders import Encoders, Piece
 from moejax.media.inputs import FIELDS, Inputs
-from moejax.model.inputs import MODALITIES, Overlay, is_traced
+from moejax.nn.batch import MODALITIES, Batch
+
+
+class MediaFeatures(NamedTuple):
+    """What images, video and sound make of some rows of tokens."""
+
+    modality: Int32[Array, "batch tokens"]  # an index into `MODALITIES`
+    features: Float32[Array, "depths batch tokens hidden"]  # embeddings, and then DeepStack's; zeros for text
+    position_ids: Float32[Array, "3 batch tokens"]  # RoPE's, of the text too
+
+    def padded(self, tokens: int, depths: int = 0) -> "MediaFeatures":
+        """On the host, with more tokens of text."""
+        spare, deeper = (0, tokens - self.modality.shape[1]), (0, max(0, depths - len(self.features)))
+        gaps = [(0, 0), spare], [deeper, (0, 0), spare, (0, 0)], [(0, 0), (0, 0), spare]
+        return MediaFeatures._make(map(np.pad, self, gaps))
+
+    def added_to(self, batch: Batch) -> Batch:
+        return batch._replace(
+            modalities=self.modality,
+            embeddings=self.features[0],
+            deepstack=self.features[1:],
+            position_ids=self.position_ids,
+        )
 
 
 class _Run(NamedTuple):
@@ -97,13 +121,13 @@ def _placed(encoders: Encoders, kind: str, arrays: dict[str, np.ndarray], ids: n
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Media:
-    """Of one prompt. Nothing is encoded until an overlay is asked for."""
+    """Of one prompt. Nothing is encoded until an features is asked for."""
 
     encoders: Encoders
     inputs: Inputs
     spans: list[Span]  # in order
     modality: Int32[np.ndarray, " tokens"]
-    turns: Float64[np.ndarray, "3 tokens"]  # RoPE's positions
+    position_ids: Float64[np.ndarray, "3 tokens"]  # RoPE's
     shifts: Float64[np.ndarray, " tokens"]  # how far the positions of text from here on are from its indices
 
     @property
@@ -119,7 +143,7 @@ class Media:
         own = self.modality[start:stop]
         return np.pad(own, (0, stop - start - len(own)))
 
-    def overlay(self, start: int, stop: int) -> Overlay | None:
+    def features(self, start: int, stop: int) -> MediaFeatures | None:
         """For these tokens of the prompt, as a batch of one; None if they are all text."""
         first, last = (bisect_right(self.spans, at, key=lambda span: span.start) for at in (start, stop - 1))
         if not (spans := [span for span in self.spans[max(0, first - 1) : last] if span.stop > start]):
@@ -132,8 +156,8 @@ class Media:
         for span, own in found:
             low, high = max(span.start, start), min(span.stop, stop)
             features[: len(own), 0, low - start : high - start] = own[:, low - span.start : high - span.start]
-        arrays: Any = self.modality[None, start:stop], features, np.float32(self.turns[:, None, start:stop])
-        return Overlay(*arrays)
+        arrays: Any = self.modality[None, start:stop], features, np.float32(self.position_ids[:, None, start:stop])
+        return MediaFeatures(*arrays)
 
     @property
     def gallery(self) -> "Gallery | None":
@@ -142,7 +166,7 @@ class Media:
         return Gallery(self.encoders.vision, places, spans) if spans else None
 
     def _identities(self) -> Iterator[tuple[Any, ...]]:
-        return ((start, piece.kind, piece.digest, self.turns[0, start]) for start, _, piece in self.spans)
+        return ((start, piece.kind, piece.digest, self.position_ids[0, start]) for start, _, piece in self.spans)
 
 
 @dataclass(frozen=True, repr=False)
@@ -167,11 +191,11 @@ def lay_out(encoders: Encoders, inputs: Inputs, ids: Int[np.ndarray, " tokens"],
         raise MoejaxError("the encoders take no traced arrays; close over the inputs")
     runs = sorted((run for kind in FIELDS for run in _placed(encoders, kind, arrays, ids)), key=lambda run: run[0])
     modality, changes = np.zeros(len(ids), np.int32), np.zeros(len(ids))
-    turns = np.full((3, len(ids)), np.nan)
+    position_ids = np.full((3, len(ids)), np.nan)
     for start, (pieces, offsets) in runs:
         stop, size, kind = start + offsets.shape[1], offsets.shape[1] // len(pieces), pieces[0].kind
         spans += [Span(start + size * index, start + size * (index + 1), piece) for index, piece in enumerate(pieces)]
-        modality[start:stop], turns[:, start:stop] = MODALITIES.index(kind), start + shift + offsets
+        modality[start:stop], position_ids[:, start:stop] = MODALITIES.index(kind), start + shift + offsets
         changes[stop - 1] = offsets.max() + 1 - (stop - start)
         shift += changes[stop - 1]
     for kind in {span.piece.kind for span in spans}:
@@ -179,5 +203,5 @@ def lay_out(encoders: Encoders, inputs: Inputs, ids: Int[np.ndarray, " tokens"],
             raise MoejaxError(f"the {kind} encoder makes rows of {made:,}, and this model takes {hidden_size:,}")
         encoders.module(kind)  # so that a failure is this prompt's alone, and not a whole batch's
     shifts = changes.cumsum()
-    turns = np.where(modality > 0, turns, np.arange(len(ids)) + shifts)
-    return Media(encoders, inputs, spans, modality, turns, shifts) if spans else None
+    position_ids = np.where(modality > 0, position_ids, np.arange(len(ids)) + shifts)
+    return Media(encoders, inputs, spans, modality, position_ids, shifts) if spans else None

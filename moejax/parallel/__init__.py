@@ -1,7 +1,7 @@
 """Everything that involves more than one device. No other room has a collective."""
 
 from moejax.parallel.on_mesh import MeshPartition
-from moejax.parallel.partition import Partition, Places
+from moejax.parallel.partition import CacheIndex, Partition
 from moejax.parallel.rules import Part, Splits, WeightSpec
 
-__all__ = ["MeshPartition", "Part", "Partition", "Places", "Splits", "WeightSpec"]
+__all__ = ["CacheIndex", "MeshPartition", "Part", "Partition", "Splits", "WeightSpec"]

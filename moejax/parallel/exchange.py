@@ -1,6 +1,6 @@
 """The two ways in which tokens meet experts on other devices. Both run inside `shard_map`, and drop nothing.
 
-Their choices name slots, which count through all devices, and not experts.
+Their choices name places in the stacks, which count through all devices, and not experts.
 """
 
 from collections.abc import Callable
@@ -17,15 +17,15 @@ LocalExperts = Callable[[Array, ExpertChoice], Array]
 _swap = partial(lax.all_to_all, axis_name=EXPERT, split_axis=0, concat_axis=0)
 
 
-def own_slots(slots: Array, room: int) -> Array:
-    return jnp.where(slots // room == lax.axis_index(EXPERT), slots % room, NO_EXPERT)
+def own_experts(places: Array, room: int) -> Array:
+    return jnp.where(places // room == lax.axis_index(EXPERT), places % room, NO_EXPERT)
 
 
 def by_sum(
     local: LocalExperts, room: int, x: Float[Array, "tokens hidden"], choice: ExpertChoice
 ) -> Float32[Array, "tokens hidden"]:
     """Every device has every token, and applies the experts that it holds."""
-    return lax.psum(local(x, choice._replace(ids=own_slots(choice.ids, room))), EXPERT)
+    return lax.psum(local(x, choice._replace(ids=own_experts(choice.ids, room))), EXPERT)
 
 
 def _ragged_all_to_all_on_cpu(
@@ -48,9 +48,9 @@ def by_all_to_all(
     peers, tokens = jnp.arange(lax.axis_size(EXPERT)), len(x)
     needs = (choice.ids // room == peers[:, None, None]).any(axis=-1)
     order = jnp.argsort(~needs, axis=1, stable=True)
-    # As one array, to save a trip. Float32 holds any slot exactly.
-    slots, shares = jnp.split(_swap(jnp.hstack([choice.ids.astype(jnp.float32), choice.weights])[order]), 2, axis=-1)
-    ids = own_slots(slots.astype(jnp.int32), room)
+    # As one array, to save an exchange. Float32 holds any place exactly.
+    places, shares = jnp.split(_swap(jnp.hstack([choice.ids.astype(jnp.float32), choice.weights])[order]), 2, axis=-1)
+    ids = own_experts(places.astype(jnp.int32), room)
     outgoing, incoming = needs.sum(axis=1), (ids != NO_EXPERT).any(axis=-1).sum(axis=1)
 
     def send(rows: Array, sent: Array, received: Array) -> Array:

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from moejax.kernels.memory import require_memory
 from moejax.parallel.job import from_first_process
 from moejax.parallel.mesh import EXPERT
-from moejax.parallel.partition import Partition, Slots, Weights
+from moejax.parallel.partition import ExpertMap, Partition, Weights
 from moejax.parallel.rules import Part, WeightSpec
 from moejax.parallel.shards import factor_axes, is_replicated_extra, join, resized, shard_on, specs_of, split_along
 from moejax.parallel.watchdog import run_watched, watched
@@ -26,16 +26,16 @@ from moejax.quant.packed import extras_of, in_matrix_order
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
-def _in_order(plane: Array, slots: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
-    wanted = lax.slice_in_dim(plane, 0, size, axis=axis) if slots is None else plane[slots]
+def _in_order(plane: Array, expert_map: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
+    wanted = lax.slice_in_dim(plane, 0, size, axis=axis) if expert_map is None else plane[expert_map]
     return lax.with_sharding_constraint(wanted, sharding)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
-def _spread(values: Array, slots: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
+def _spread(values: Array, expert_map: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
     """The inverse of `_in_order`. Spare places are zeros."""
     padded = jnp.pad(values, [(0, size - length if index == axis else 0) for index, length in enumerate(values.shape)])
-    placed = padded if slots is None else jnp.zeros_like(padded).at[slots].set(values, unique_indices=True)
+    placed = padded if expert_map is None else jnp.zeros_like(padded).at[expert_map].set(values, unique_indices=True)
     return lax.with_sharding_constraint(placed, sharding)
 
 
@@ -82,8 +82,8 @@ class MeshHolding(Partition):
         for device in devices:
             require_memory(device, each, f"on a mesh of {self.mesh.size} devices, {what}", advice)
 
-    def place(self, spec: WeightSpec, read: Callable[[Part | None], Weight], slots: Slots) -> Weight:
-        parts = self.splits.parts(spec, None if slots is None else np.asarray(slots))
+    def place(self, spec: WeightSpec, read: Callable[[Part | None], Weight], expert_map: ExpertMap) -> Weight:
+        parts = self.splits.parts(spec, None if expert_map is None else np.asarray(expert_map))
         shards, local = [], set(self.mesh.local_devices)
         for part, holders in zip(parts, self.mesh.devices.T, strict=True) if parts else [(None, local)]:
             if devices := [device for device in holders if device in local]:
@@ -91,14 +91,14 @@ class MeshHolding(Partition):
                 shards += [jax.device_put(shard, device) for device in devices]
         return join(self.mesh, parts[0].axis if parts else None, shards)
 
-    def unplace(self, spec: WeightSpec, weight: Weight, slots: Slots) -> Weight:
+    def unplace(self, spec: WeightSpec, weight: Weight, expert_map: ExpertMap) -> Weight:
         axis, count = self.splits.axis(spec.role, weight.ndim), self.splits.devices
         if isinstance(weight, PackedWeight):
             shards = {d: as_in_file(shard_on(d, weight, axis, count)) for d in self.mesh.local_devices}
             weight = join(self.mesh, axis, [jax.device_put(shard, device) for device, shard in shards.items()])
-        if slots is not None and np.array_equal(slots, np.arange(spec.shape[0])):
-            slots = None
-        if axis is None or (slots is None and weight.shape == spec.shape):
+        if expert_map is not None and np.array_equal(expert_map, np.arange(spec.shape[0])):
+            expert_map = None
+        if axis is None or (expert_map is None and weight.shape == spec.shape):
             return weight
 
         def in_order(plane: Array) -> Array:
@@ -107,7 +107,7 @@ class MeshHolding(Partition):
             shape = (spec.shape[0], *plane.shape[1:])
             first_even = next((index for index, size in enumerate(shape) if size % count == 0), None)
             sharding = NamedSharding(self.mesh, split_along(first_even))
-            return run_watched(_in_order, plane, slots, 0, shape[0], sharding)
+            return run_watched(_in_order, plane, expert_map, 0, shape[0], sharding)
 
         weight = jax.tree.map(in_order, weight)
         return replace(weight, rows=spec.shape[-2]) if isinstance(weight, PackedWeight) else weight
@@ -116,28 +116,28 @@ class MeshHolding(Partition):
         axis = self.splits.axis(spec.role, len(spec.shape))
         return factor_axes(len(spec.shape), axis)["ab".index(factor)] if factor else axis
 
-    def arrange(self, spec: WeightSpec, values: Array, slots: Slots, factor: str = "") -> Array:
+    def arrange(self, spec: WeightSpec, values: Array, expert_map: ExpertMap, factor: str = "") -> Array:
         if (axis := self._axis(spec, factor)) is None:
             return self.replicate(values)
         values = values if isinstance(values, jax.core.Tracer) or self._holds(values) else self.replicate(values)
         size = self.splits.devices * self.splits.share(spec)[axis]
         sharding = NamedSharding(self.mesh, specs_of(values, axis))
         with watched():
-            return _spread(values, slots, axis, size, sharding)
+            return _spread(values, expert_map, axis, size, sharding)
 
-    def decoded(self, spec: WeightSpec, weight: Weight, slots: Slots, factor: str = "") -> Array:
+    def decoded(self, spec: WeightSpec, weight: Weight, expert_map: ExpertMap, factor: str = "") -> Array:
         with watched():
-            return self._decoded(spec, weight, slots, self._axis(spec, factor))
+            return self._decoded(spec, weight, expert_map, self._axis(spec, factor))
 
     @partial(jax.jit, static_argnums=(0, 1, 4))
-    def _decoded(self, spec: WeightSpec, weight: Any, slots: Any, axis: int | None) -> Array:
+    def _decoded(self, spec: WeightSpec, weight: Any, expert_map: Any, axis: int | None) -> Array:
         if weight.ndim == 2 and (order := extras_of(weight).get("column_order")) is not None:  # it spans the devices
-            return in_matrix_order(self._decoded(spec, replace(weight, column_order=None), slots, axis), order)
+            return in_matrix_order(self._decoded(spec, replace(weight, column_order=None), expert_map, axis), order)
         if isinstance(weight, PackedWeight):
             split = split_along(axis)
             weight = self._on_devices(lambda own: dequantize_by_expert(own[spec.role]), split, {spec.role: weight})
         size = len(weight) if axis is None else spec.shape[axis]
-        return _in_order(weight.astype(jnp.float32), slots, axis or 0, size, self.replicated)
+        return _in_order(weight.astype(jnp.float32), expert_map, axis or 0, size, self.replicated)
 
     def pick_experts(self, stack: Array, places: np.ndarray) -> Array:
         sharding = NamedSharding(self.mesh, P(EXPERT))

@@ -20,7 +20,7 @@ from moejax.kernels.chunks import pad_to
 from moejax.parallel import exchange
 from moejax.parallel.holding import MeshHolding
 from moejax.parallel.mesh import DATA, EXPERT
-from moejax.parallel.partition import Partition, Places, Slots, Weights
+from moejax.parallel.partition import CacheIndex, ExpertMap, Partition, Weights
 from moejax.parallel.rules import COLUMNS, FEWEST_TOKENS_TO_EXCHANGE, sequences_per_device
 from moejax.quant import AdaptedWeight, AnyWeight
 from moejax.quant.adapted import base_of
@@ -29,8 +29,8 @@ from moejax.quant.packed import extras_of
 _BY_HEAD = P(DATA, None, EXPERT)
 
 
-def _in_slots(ids: Array, slots: Slots) -> Array:
-    return jnp.where(ids == NO_EXPERT, NO_EXPERT, jnp.asarray(slots)[ids])
+def _mapped(ids: Array, expert_map: ExpertMap) -> Array:
+    return jnp.where(ids == NO_EXPERT, NO_EXPERT, jnp.asarray(expert_map)[ids])
 
 
 def _column_order(weight: AnyWeight) -> Array | None:
@@ -114,41 +114,41 @@ class MeshPartition(MeshHolding):
         return self._on_devices(lambda _, own, all_: function(*own, *all_), spread, {}, (rows, spread), (shared, P()))
 
     def _mix(
-        self, mix: Callable[..., Any], state: Any, recurrent: bool, places: Places, *operands: tuple[Any, P]
+        self, mix: Callable[..., Any], state: Any, recurrent: bool, index: CacheIndex, *operands: tuple[Any, P]
     ) -> tuple[Array, Any]:
-        """`mix(*operands, state, places)` on each device's share. In the operands' specs, `DATA` marks the rows."""
+        """`mix(*operands, state, index)` on each device's share. In the operands' specs, `DATA` marks the rows."""
         cached = batch, heads = self._cache_spec(len(state[0]), recurrent)
         # A row's slot may be anywhere along `data`, so all see every row, and work on those that they hold.
-        scattered = places.slots is not None and batch is not None
+        scattered = index.slots is not None and batch is not None
         axes = {DATA: None if scattered else batch, EXPERT: heads, None: None}
 
-        def local(_: Weights, state: Any, places: Any, *operands: Any) -> Any:
+        def local(_: Weights, state: Any, index: Any, *operands: Any) -> Any:
             if scattered:
-                holder, slots = jnp.divmod(places.slots, len(state[0]))
-                stops = jnp.where(holder == lax.axis_index(DATA), places.stops, places.starts)
-                places = places._replace(stops=stops, slots=slots)
-            mixed, state = mix(*operands, state, places)
+                holder, slots = jnp.divmod(index.slots, len(state[0]))
+                stops = jnp.where(holder == lax.axis_index(DATA), index.stops, index.starts)
+                index = index._replace(stops=stops, slots=slots)
+            mixed, state = mix(*operands, state, index)
             return lax.psum(mixed, DATA) if scattered else mixed, state
 
-        shares = ((array, P(*map(axes.get, spec))) for array, spec in ((places, P(DATA)), *operands))
+        shares = ((array, P(*map(axes.get, spec))) for array, spec in ((index, P(DATA)), *operands))
         return self._on_devices(local, (P(axes[DATA], None, heads), cached), {}, (state, cached), *shares)
 
     def attend(
-        self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, places: Places
+        self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, index: CacheIndex
     ) -> tuple[Array, KeysAndValues]:
         copies = self.splits.cached_heads(keys.shape[2]) // keys.shape[2]
 
-        def attend(queries: Array, new: tuple[Array, Array], cache: KeysAndValues, places: Places) -> Any:
+        def attend(queries: Array, new: tuple[Array, Array], cache: KeysAndValues, index: CacheIndex) -> Any:
             if copies > 1:
                 new = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, lax.axis_index(EXPERT) // copies, 2), new)
-            return Partition.attend(self, queries, *new, cache, scale, places)
+            return Partition.attend(self, queries, *new, cache, scale, index)
 
         return self._mix(
-            attend, cache, False, places, (queries, _BY_HEAD), ((keys, values), P(DATA) if copies > 1 else _BY_HEAD)
+            attend, cache, False, index, (queries, _BY_HEAD), ((keys, values), P(DATA) if copies > 1 else _BY_HEAD)
         )
 
     def recur(
-        self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places
+        self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, index: CacheIndex
     ) -> tuple[Array, DeltaState]:
         """A device's rows of the matrices are not its heads', so each takes all the channels, and picks its own."""
         parts = self.splits.devices if self.splits.recurrent_heads else 1
@@ -156,31 +156,33 @@ class MeshPartition(MeshHolding):
         def own(parted: Array) -> Array:
             return lax.dynamic_index_in_dim(parted, lax.axis_index(EXPERT) % parts, parted.ndim - 2, keepdims=False)
 
-        def recur(inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places) -> Any:
+        def recur(inputs: DeltaInputs, filters: Array, state: DeltaState, index: CacheIndex) -> Any:
             channels, filters = (own(heads.parted_channels(x, parts)) for x in (inputs.channels, filters))
             inputs = DeltaInputs(channels, *(own(heads.parted(gates, parts)) for gates in inputs[1:]))
             values, state = Partition.recur(
-                self, replace(heads, count=heads.count // parts), inputs, filters, state, places
+                self, replace(heads, count=heads.count // parts), inputs, filters, state, index
             )
             if heads.alternate and parts > 1:  # nor are its columns of the last matrix
                 every = lax.all_gather(values, EXPERT, axis=2)
                 values = own(heads.joined(every).reshape(every.shape))
             return values, state
 
-        return self._mix(recur, state, True, places, (inputs, P(DATA)), (filters, P()))
+        return self._mix(recur, state, True, index, (inputs, P(DATA)), (filters, P()))
 
-    def project_by_expert(self, x: Array, weights: Weights, ids: Array, slots: Slots) -> dict[str, Array]:
+    def project_by_expert(self, x: Array, weights: Weights, ids: Array, expert_map: ExpertMap) -> dict[str, Array]:
         whole = P(self._batch_axis(len(x)))
 
-        def local(shards: Weights, x: Array, places: Array) -> dict[str, Array]:
-            own = exchange.own_slots(places, next(iter(shards.values())).shape[0])
+        def local(shards: Weights, x: Array, mapped: Array) -> dict[str, Array]:
+            own = exchange.own_experts(mapped, next(iter(shards.values())).shape[0])
             return lax.psum(Partition.project_by_expert(self, x, shards, own, None), EXPERT)
 
-        return self._on_devices(local, whole, weights, (x, whole), (_in_slots(ids, slots), whole))
+        return self._on_devices(local, whole, weights, (x, whole), (_mapped(ids, expert_map), whole))
 
-    def feed_forward(self, x: Array, weights: Weights, choice: ExpertChoice | None, slots: Slots = None) -> Array:
+    def feed_forward(
+        self, x: Array, weights: Weights, choice: ExpertChoice | None, expert_map: ExpertMap = None
+    ) -> Array:
         if choice is not None:
-            return self._experts(x, weights, choice._replace(ids=_in_slots(choice.ids, slots)))
+            return self._experts(x, weights, choice._replace(ids=_mapped(choice.ids, expert_map)))
         if "down" in self.splits.roles & set(weights) and _column_order(weights["down"]) is not None:
             inner = self.project(x, {role: weights[role] for role in ("gate", "up")})
             return self.project(jax.nn.silu(inner["gate"]) * inner["up"], {"down": weights["down"]})["down"]

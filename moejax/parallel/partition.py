@@ -30,10 +30,10 @@ from moejax.quant.adapted import adapted_rows
 from moejax.quant.converting import as_in_file, dequantize_by_expert
 
 Weights = Mapping[str, AnyWeight]  # by role
-Slots = Int32[Array | np.ndarray, " experts"] | None
+ExpertMap = Int32[Array | np.ndarray, " experts"] | None  # on a mesh, where each expert lies in its stacks
 
 
-class Places(NamedTuple):
+class CacheIndex(NamedTuple):
     """Of some rows of tokens in a cache, as `attention` explains them."""
 
     starts: Int32[Array, " batch"]
@@ -89,25 +89,27 @@ class Partition:
         """For so many bytes on each device."""
         require_memory(self.device, each, what, advice)
 
-    def place(self, spec: WeightSpec, read: Callable[[Part | None], Weight], slots: Slots) -> Weight:
+    def place(self, spec: WeightSpec, read: Callable[[Part | None], Weight], expert_map: ExpertMap) -> Weight:
         """`read` gives a part of the weight, or for None all of it."""
         return self.kernels.place(read(None))
 
-    def unplace(self, spec: WeightSpec, weight: Weight, slots: Slots) -> Weight:
+    def unplace(self, spec: WeightSpec, weight: Weight, expert_map: ExpertMap) -> Weight:
         """Back to the file's bytes, shape and order of experts."""
         return as_in_file(weight)
 
-    def arrange(self, spec: WeightSpec, values: Float[Array, "..."], slots: Slots, factor: str = "") -> Array:
+    def arrange(self, spec: WeightSpec, values: Float[Array, "..."], expert_map: ExpertMap, factor: str = "") -> Array:
         """`place` for floats, which may be traced: the weight's own, or the factor "a" or "b" of its adapter."""
         return self.replicate(values)
 
-    def decoded(self, spec: WeightSpec, weight: Weight, slots: Slots, factor: str = "") -> Float32[Array, "..."]:
+    def decoded(
+        self, spec: WeightSpec, weight: Weight, expert_map: ExpertMap, factor: str = ""
+    ) -> Float32[Array, "..."]:
         """Undoes `place` and `arrange`, as far as values go."""
         return dequantize_by_expert(weight)
 
-    def pick_experts(self, stack: Array, places: Int[np.ndarray, " count"]) -> Array:
-        """A new stack from these places in an old one, where -1 gives zeros."""
-        return stack[places]
+    def pick_experts(self, stack: Array, index: Int[np.ndarray, " count"]) -> Array:
+        """A new stack from these index in an old one, where -1 gives zeros."""
+        return stack[index]
 
     def embed(self, table: AnyWeight, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
         return adapted_rows(table, ids.ravel()).reshape(*ids.shape, table.shape[1])
@@ -120,7 +122,7 @@ class Partition:
         x: Float[Array, "batch tokens *k columns"],
         weights: Weights,
         ids: Int32[Array, "batch tokens k"],
-        slots: Slots,
+        expert_map: ExpertMap,
     ) -> dict[str, Float32[Array, "batch tokens k _"]]:
         results = matmul(self.kernels, lax.collapse(x, 0, 2), list(weights.values()), lax.collapse(ids, 0, 2))
         return {role: result.reshape(*ids.shape, -1) for role, result in zip(weights, results, strict=True)}
@@ -130,18 +132,22 @@ class Partition:
         return function(*rows, *shared)
 
     def attend(
-        self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, places: Places
+        self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, index: CacheIndex
     ) -> tuple[Array, KeysAndValues]:
-        starts, stops, slots, firsts = places
+        starts, stops, slots, firsts = index
         return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, slots, firsts)
 
     def recur(
-        self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, places: Places
+        self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, index: CacheIndex
     ) -> tuple[Array, DeltaState]:
-        return delta_rule(self.kernels, heads, inputs, filters, state, *places)
+        return delta_rule(self.kernels, heads, inputs, filters, state, *index)
 
     def feed_forward(
-        self, x: Float[Array, "*tokens hidden"], weights: Weights, choice: ExpertChoice | None, slots: Slots = None
+        self,
+        x: Float[Array, "*tokens hidden"],
+        weights: Weights,
+        choice: ExpertChoice | None,
+        expert_map: ExpertMap = None,
     ) -> Float32[Array, "*tokens hidden"]:
         own = {role.removeprefix("shared_"): weight for role, weight in weights.items()}
         return experts(self.kernels, x, own["gate"], own["up"], own["down"], choice)

@@ -19,8 +19,8 @@ def _as_table(what: str, values: Any, kinds: str) -> np.ndarray:
     return table
 
 
-def expert_slots(placement: Any, layers: int, experts: int, devices: int) -> Int32[np.ndarray, "layers experts"]:
-    """Where each expert lies in its layer's stack, of which every device holds an equal run of slots."""
+def expert_maps(placement: Any, layers: int, experts: int, devices: int) -> Int32[np.ndarray, "layers experts"]:
+    """Where each expert lies in its layer's stack, of which every device holds an equal run of places."""
     room = -(-experts // devices)
     homes = np.arange(experts) * devices // max(1, experts)
     if placement is not None:
@@ -29,19 +29,19 @@ def expert_slots(placement: Any, layers: int, experts: int, devices: int) -> Int
         raise MoejaxError(f"the placement has shape {homes.shape}, for {layers} sparse layers of {experts} experts")
     if len(outside := homes[(homes < 0) | (homes >= devices)]):
         raise MoejaxError(f"the placement names device {outside[0]}, and the mesh's expert axis has {devices}")
-    slots = np.empty((layers, experts), np.int32)
-    for layer, row in enumerate(np.broadcast_to(homes, slots.shape)):
+    expert_map = np.empty((layers, experts), np.int32)
+    for layer, row in enumerate(np.broadcast_to(homes, expert_map.shape)):
         for device in np.unique(row).tolist():
             if (count := (row == device).sum()) > room:
                 raise MoejaxError(f"the placement gives device {device} {count} experts, and each has room for {room}")
-            slots[layer, row == device] = device * room + np.arange(count)
-    return slots
+            expert_map[layer, row == device] = device * room + np.arange(count)
+    return expert_map
 
 
-def occupants(slots: Int32[np.ndarray, " experts"], devices: int, values: Any) -> Int32[np.ndarray, " slots"]:
-    """For each slot, its expert's entry in `values`, or -1 if it is spare."""
-    held = np.full(len(slots) + -len(slots) % devices, -1, np.int32)
-    held[slots] = values
+def occupants(expert_map: Int32[np.ndarray, " experts"], devices: int, values: Any) -> Int32[np.ndarray, " places"]:
+    """For each place in the stacks, its expert's entry in `values`, or -1 if it is spare."""
+    held = np.full(len(expert_map) + -len(expert_map) % devices, -1, np.int32)
+    held[expert_map] = values
     return held
 
 

@@ -9,16 +9,27 @@ from jaxtyping import Int
 
 from moejax.quant import FORMATS, TileLayout
 from moejax.quant.layouts import SPAN
+from moejax.roles import ROLES, is_matrix
 
 ROWS, COLUMNS = 0, 1
+# The one table from a matrix's logical axes to the mesh: these are split over `expert`.
+_SPLIT = (
+    "vocabulary_size",
+    "gated_query_width",
+    "query_width",
+    "key_width",
+    "channel_count",
+    "delta_width",
+    "dense_width",
+)
 _AXES = {
-    "embedding": ROWS, "head": ROWS,
-    "query": ROWS, "key": ROWS, "value": ROWS, "output": COLUMNS,
-    "delta_channels": ROWS, "delta_gate": ROWS, "delta_output": COLUMNS,
-    "gate": ROWS, "up": ROWS, "down": COLUMNS,
-}  # fmt: skip
+    name: index
+    for name, role in ROLES.items()
+    for index, axis in enumerate(role.axes)
+    if is_matrix(name) and axis in _SPLIT
+}
 _VOCABULARY = ("embedding", "head")
-FEWEST_TOKENS_TO_EXCHANGE = 32  # in a sequence. Below this, a sum costs less than two trips
+FEWEST_TOKENS_TO_EXCHANGE = 32  # in a sequence. Below this, a sum costs less than two exchanges
 
 
 def sequences_per_device(batch: int, data: int) -> int:
@@ -50,7 +61,13 @@ class Splits:
 
     @classmethod
     def choose(
-        cls, devices: int, heads: int, key_heads: int, weights: Iterable[WeightSpec], layout: TileLayout | None
+        cls,
+        devices: int,
+        heads: int,
+        key_heads: int,
+        recurrent_heads: int | None,
+        weights: Iterable[WeightSpec],
+        layout: TileLayout | None,
     ) -> "Splits":
         rules = cls(devices, frozenset(_AXES), layout.tile_rows if layout else 1)
         uneven = {weight.role for weight in weights if len(weight.shape) == 2 and not rules._divides(weight)}
@@ -61,7 +78,9 @@ class Splits:
             uneven |= {"key", "value"}
         if uneven & {"gate", "up", "down"}:
             uneven |= {"gate", "up", "down"}
-        return cls(devices, rules.roles - uneven, rules.tile_rows)
+        return cls(
+            devices, rules.roles - uneven, rules.tile_rows, bool(recurrent_heads and recurrent_heads % devices == 0)
+        )
 
     def _unit(self, weight: WeightSpec, axis: int) -> int:
         """Packed matrices part between tiles and between spans, and so never inside a block."""
@@ -87,12 +106,12 @@ class Splits:
             shape[axis] = -(-shape[axis] // (self.devices * unit)) * unit
         return tuple(shape)
 
-    def parts(self, weight: WeightSpec, slots: Int[np.ndarray, " experts"] | None) -> list[Part] | None:
+    def parts(self, weight: WeightSpec, expert_map: Int[np.ndarray, " experts"] | None) -> list[Part] | None:
         """For each device in turn, or None if the weight is replicated."""
         if (axis := self.axis(weight.role, len(weight.shape))) is None:
             return None
         held, each = np.full(self.devices * self.share(weight)[axis], -1), np.arange(weight.shape[axis])
-        held[each if slots is None else slots] = each
+        held[each if expert_map is None else expert_map] = each
         return [Part(axis, indices) for indices in np.split(held, self.devices)]
 
     @property

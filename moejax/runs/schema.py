@@ -9,7 +9,7 @@ from moejax.api.calibrating import CALIBRATION_TOKENS
 from moejax.compress.recipe import preset_named, require_one_request
 from moejax.compress.sizes import parse_size
 from moejax.errors import MoejaxError, require_known
-from moejax.model import ModelConfig
+from moejax.nn.config import ModelConfig
 from moejax.parallel.mesh import axis_sizes
 from moejax.training.settings import Training
 
@@ -140,6 +140,7 @@ class LmEval:
 class Save:
     format: Literal["gguf", "orbax", "safetensors", "adapter", "peft"] = "gguf"
     allow_requantize: bool = False
+    speech: bool = True  # false leaves out a speech decoder, which cannot be written
 
 
 @dataclass(frozen=True, kw_only=True)

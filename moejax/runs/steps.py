@@ -20,8 +20,8 @@ from moejax.checkpoints.atomic import replacing, write_text
 from moejax.checkpoints.imatrix_file import Imatrix
 from moejax.checkpoints.opening import open_file
 from moejax.compress.type_plan import write_plan
+from moejax.decoder import Routing
 from moejax.errors import CheckpointError
-from moejax.model import Routing
 from moejax.parallel.job import true_on_first_process, wait_for_all
 from moejax.runs import schema
 from moejax.runs.inputs import data_named
@@ -167,7 +167,7 @@ def _save(bench: Workbench, step: schema.Save, task: Task) -> Measures:
         if step.format == "peft":
             bench.lm.save_adapter(path, step.format)
         else:
-            bench.lm.save(path, step.format, allow_requantize=step.allow_requantize)
+            bench.lm.save(path, step.format, allow_requantize=step.allow_requantize, speech=step.speech)
     return {"file": f"{task.folder.name}/{path.name}"}
 
 

@@ -15,15 +15,15 @@ from moejax.data.records import Chat, Record, Text, blamed
 from moejax.data.tokens import MOST_TOKENS, Tokenizing, require_text_alone
 from moejax.digests import digest
 from moejax.errors import ContextError, MoejaxError
+from moejax.nn.batch import Batch
 
 UNSCORED = -1
 _LENGTH_UNIT = 32
 
 
-class Batch(NamedTuple):
-    ids: Int32[np.ndarray, "*batches sequences tokens"]
-    targets: Int32[np.ndarray, "*batches sequences tokens"]  # what follows each, or `UNSCORED`
-    lengths: Int32[np.ndarray, "*batches sequences"]
+class Examples(NamedTuple):
+    batch: Batch
+    targets: Int32[np.ndarray, "batch tokens"]  # what follows each token, or `UNSCORED`
 
 
 class _Example(NamedTuple):
@@ -161,7 +161,7 @@ class Dataset:
             tokenizer = digest([own._bpe.get_vocab(), own._template.source])
         return {"data": self._summary.hexdigest(), "tokenizer": tokenizer, "context": self._sequence_length}
 
-    def batch(self, step: int, shape: tuple[int, int], seed: int | None) -> Batch:
+    def batches(self, step: int, shape: tuple[int, int], seed: int | None) -> list[Examples]:
         """`shape` is batches and sequences. The data repeats, in a new order each time unless `seed` is None."""
         count, size, examples = shape[0] * shape[1], len(self._examples), []
         for row in range(count):
@@ -172,7 +172,7 @@ class Dataset:
         ids, targets = np.zeros(padded, np.int32), np.full(padded, UNSCORED, np.int32)
         for row, example in enumerate(examples):
             ids[row, : lengths[row]], targets[row, : lengths[row]] = example
-        return Batch(ids.reshape(*shape, -1), targets.reshape(*shape, -1), lengths.reshape(shape))
+        return [Examples(Batch.of(ids[rows], lengths[rows]), targets[rows]) for rows in np.arange(count).reshape(shape)]
 
 
 @lru_cache(maxsize=1)

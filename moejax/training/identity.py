@@ -6,11 +6,10 @@ from typing import Any
 
 import optax
 
+from moejax.checkpoints.identity import LAYOUTS, Identity, differences, fingerprint, model_identity
 from moejax.checkpoints.settings import Settings
+from moejax.decoder import Decoder
 from moejax.digests import computation_of, unusual_fields
-from moejax.model import Decoder
-from moejax.model.fingerprint import fingerprint
-from moejax.model.identity import LAYOUTS, Identity, differences, model_identity
 from moejax.training.data import Dataset
 from moejax.training.settings import Training
 
@@ -25,7 +24,7 @@ def _optimizer_digest(optimizer: optax.GradientTransformation, parameters: Any) 
 
 
 @dataclass(frozen=True)
-class Work:
+class TrainingIdentity:
     model: Decoder
     teacher: Decoder | None
     data: Dataset

@@ -12,15 +12,14 @@ import optax
 from tqdm.auto import tqdm
 
 from moejax.checkpoints.live import with_adapter
+from moejax.decoder import Decoder
 from moejax.errors import MoejaxError
-from moejax.model import Decoder
-from moejax.training.adapters import new_adapter
 from moejax.training.data import UNSCORED, Dataset
 from moejax.training.gradients import gradients
 from moejax.training.history import History
-from moejax.training.identity import Work
-from moejax.training.optimizing import Optimizer
-from moejax.training.parameters import own_shapes, trainable, with_parameters
+from moejax.training.identity import TrainingIdentity
+from moejax.training.optimizer import Optimizer
+from moejax.training.parameters import new_adapter, trainable, unpadded_shapes, with_trained
 from moejax.training.resuming import opened_checkpoints
 from moejax.training.settings import Training
 
@@ -37,20 +36,22 @@ def train(
     folder: Path | None = None,
     allow_mismatch: bool = False,
 ) -> tuple[Decoder, History]:
-    partition, shape = model.setup.partition, (settings.accumulation, settings.batch_size or 1)
+    partition, shape = model.runtime.partition, (settings.accumulation, settings.batch_size or 1)
     if math.prod(shape) * data.lengths[-1] > _MOST_TOKENS_IN_A_STEP:
         raise MoejaxError(f"a step is limited to {_MOST_TOKENS_IN_A_STEP:,} tokens; lower batch_size or accumulation")
     original, model = model, with_adapter(model, new_adapter(model, settings))
-    parameters, optimizing = trainable(model, settings), Optimizer(partition, settings, optimizer)
+    parameters, updater = trainable(model, settings), Optimizer(partition, settings, optimizer)
     size = sum(4 * math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(parameters))
     copies = 4  # the parameters, their gradients and AdamW's two moments
     partition.require_memory(copies * size, "the state of training", "use LoRA, a lower rank or fewer targets")
-    state, rows = optimizing.first_state(parameters), list[Any]()
+    state, rows = updater.first_state(parameters), list[Any]()
     placed, checkpoints = model.placed(), None
     with ExitStack() as stack:
         if folder:
-            work = Work(original, teacher, data, settings, optimizer, own_shapes(model, parameters))
-            checkpoints = stack.enter_context(opened_checkpoints(folder, model, work, allow_mismatch))
+            identity = TrainingIdentity(
+                original, teacher, data, settings, optimizer, unpadded_shapes(model, parameters)
+            )
+            checkpoints = stack.enter_context(opened_checkpoints(folder, model, identity, allow_mismatch))
             state, rows = checkpoints.restore(state, settings.steps)
         teacher = teacher and teacher.placed()
         progress = tqdm(
@@ -59,21 +60,20 @@ def train(
         bar = stack.enter_context(progress)
         for number in range(len(rows) + 1, settings.steps + 1):
             start = time.perf_counter()
-            batches = data.batch(number - 1, shape, settings.seed if settings.shuffle else None)
+            batches = data.batches(number - 1, shape, settings.seed if settings.shuffle else None)
             found, losses = gradients(placed, state.parameters, batches, settings, teacher)
-            state, norm = optimizing.update(state, found)
+            state, norm = updater.update(state, found)
             del found  # or two sets of gradients would be held during the next step
             measures = losses._asdict() | {"gradient_norm": norm}
             row = {"step": number} | {name: float(value) for name, value in measures.items()}
             if not all(map(math.isfinite, row.values())):
                 raise MoejaxError(f"at step {number} the loss or its gradient is not finite; lower the learning rate")
-            rows.append(
-                row | {"tokens": int((batches.targets != UNSCORED).sum()), "seconds": time.perf_counter() - start}
-            )
+            tokens = sum(int((targets != UNSCORED).sum()) for _, targets in batches)
+            rows.append(row | {"tokens": tokens, "seconds": time.perf_counter() - start})
             if checkpoints and (number % settings.checkpoint_every == 0 or number == settings.steps):
                 checkpoints.save(state, rows)
             if report:
                 report(rows[-1])
             bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
             bar.update()
-    return with_parameters(model, state.parameters), History(rows)
+    return with_trained(model, state.parameters), History(rows)

@@ -1,32 +1,40 @@
-"""Which of a model's arrays are trained. The others only ever enter a step as arguments."""
+"""Which of a model's arrays are trained, and the adapters that are added to be. The rest are only ever read."""
 
+import math
+import zlib
 from collections import defaultdict
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from flax import nnx
 
-from moejax.errors import MoejaxError
-from moejax.model import Decoder, ModelConfig, weight_shapes
-from moejax.model.ends import Ends
-from moejax.model.layers import Layer
-from moejax.model.weights import MIXER_ROLES, WeightName, is_matrix
-from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight
-from moejax.training.settings import Training
+from moejax.checkpoints.named import factor_shapes, named_tensors
+from moejax.decoder import Decoder
+from moejax.decoder.backward import CUSTOM, LOG_RATE, Parameters, with_parameters
+from moejax.errors import MoejaxError, matching, require_integer, require_number
+from moejax.nn.tree import custom_variables
+from moejax.quant import AdaptedWeight, LowRank, PackedWeight
+from moejax.roles import MIXER_ROLES, Shape, WeightName, is_matrix
+from moejax.training.settings import MAX_RANK, Training
 
-Own = dict[str, Array]  # of a layer or the ends: by role, and for an adapter's factors by "role.a" and "role.b"
-Parameters = dict[str, Own]  # by `owner`, for those that have any
-Part = TypeVar("Part", Ends, Layer)
+ModelParameters = dict[str, Parameters]  # by `part_name`, for the parts that have any
 _TARGETS = {"router": "router", "embedding": "vocabulary", "head": "vocabulary"}
 _TARGETS |= {role: "attention" for role in MIXER_ROLES if not role.endswith("norm")}
 _TOO_THIN_FOR_LORA = ("shared_router", "delta_strength", "delta_step", "delta_strength_step")
-_LOG_RATE = "delta_rate.log"  # trained in place of the rate itself, which must stay negative
 
 
-def targeted(config: ModelConfig, settings: Training) -> dict[WeightName, tuple[int, ...]]:
-    def target(role: str, shape: tuple[int, ...]) -> str:
+def part_name(layer: int | None) -> str:
+    return "model" if layer is None else str(layer)
+
+
+def _is_trained(node: Any) -> bool:
+    return isinstance(node, nnx.Param) and jnp.issubdtype(node.get_value().dtype, jnp.floating)
+
+
+def targeted(model: Decoder, settings: Training) -> dict[WeightName, Shape]:
+    def target(role: str, shape: Shape) -> str:
         return _TARGETS.get(role) or {1: "norms", 2: "dense", 3: "experts"}[len(shape)]
 
     def allowed(role: str) -> bool:
@@ -34,64 +42,97 @@ def targeted(config: ModelConfig, settings: Training) -> dict[WeightName, tuple[
             return is_matrix(role) and role not in _TOO_THIN_FOR_LORA
         return role != "router_bias"  # which has no gradient
 
-    shapes = {name: shape for name, shape in weight_shapes(config).items() if allowed(name[1])}
-    if not (chosen := {name: shape for name, shape in shapes.items() if target(name[1], shape) in settings.trained}):
+    shapes = {name: shape for name, shape in model.weight_shapes().items() if allowed(name[1])}
+    chosen = {name: shape for name, shape in shapes.items() if target(name[1], shape) in settings.trained}
+    if not chosen and (settings.trained or not any(map(_is_trained, model.custom_variables().values()))):
         raise MoejaxError(f"this model has none of the targets {list(settings.trained)}")
     return chosen
 
 
-def owner(layer: int | None) -> str:
-    return "model" if layer is None else str(layer)
-
-
-def trainable(model: Decoder, settings: Training) -> Parameters:
-    """The model's own arrays, which a step must not be given to use up."""
-    weights, parameters = model.weights(), defaultdict[str, Own](dict)
-    for layer, role in targeted(model.config, settings):
-        weight, own = weights[layer, role], parameters[owner(layer)]
+def trainable(model: Decoder, settings: Training) -> ModelParameters:
+    """The targets, and every custom `Param`. They are the model's own arrays, so no step may use them up."""
+    weights, parameters = model.weights(), defaultdict[str, Parameters](dict)
+    for layer, role in targeted(model, settings):
+        weight, of_part = weights[layer, role], parameters[part_name(layer)]
         if settings.lora_rank and isinstance(weight, AdaptedWeight):
-            own[f"{role}.a"] = weight.update.a
+            of_part[f"{role}.a"] = weight.update.a
             if role != "router" or weight.update.rank < weight.shape[0]:
-                own[f"{role}.b"] = weight.update.b
+                of_part[f"{role}.b"] = weight.update.b
         elif isinstance(weight, AdaptedWeight):
             raise MoejaxError("full training cannot go on beneath an adapter; `merge_adapter` first")
         elif isinstance(weight, PackedWeight):
             raise MoejaxError(
-                f"full training needs float weights, and {owner(layer)}.{role} is {weight.format.name}; "
+                f"full training needs float weights, and {part_name(layer)}.{role} is {weight.format.name}; "
                 "give a lora_rank, or targets that are floats, such as router and norms"
             )
         elif role == "delta_rate":
-            own[_LOG_RATE] = jnp.log(-weight)
+            of_part[LOG_RATE] = jnp.log(-weight)
         else:
-            own[role] = weight
+            of_part[role] = weight
+    for layer, part in model.parts().items():
+        for path, node in custom_variables(part).items():
+            if _is_trained(node):
+                parameters[part_name(layer)][CUSTOM + path] = node.get_value()
     return dict(parameters)
 
 
-def own_shapes(model: Decoder, parameters: Parameters) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
+def with_trained(model: Decoder, parameters: ModelParameters) -> Decoder:
+    parts = model.parts().items()
+    return model.with_parts(
+        {layer: with_parameters(part, parameters.get(part_name(layer), {})) for layer, part in parts}
+    )
+
+
+def is_by_expert(key: str, array: Any) -> bool:
+    """Whether a parameter is a stack, which a mesh holds in its own order."""
+    return array.ndim == 3 and not key.startswith(CUSTOM)
+
+
+def unpadded_shapes(model: Decoder, parameters: ModelParameters) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
     """As on one device: without the spare places for experts that a mesh may have."""
 
-    def shape(name: str, array: Array) -> tuple[int, ...]:
-        return (model.config._experts_in(int(name)), *array.shape[1:]) if array.ndim == 3 else array.shape
+    def shape(name: str, key: str, array: Any) -> Shape:
+        return (model.config._experts_in(int(name)), *array.shape[1:]) if is_by_expert(key, array) else array.shape
 
     return {
-        name: {key: jax.ShapeDtypeStruct(shape(name, array), jnp.float32) for key, array in own.items()}
-        for name, own in parameters.items()
+        name: {key: jax.ShapeDtypeStruct(shape(name, key, array), jnp.float32) for key, array in of_part.items()}
+        for name, of_part in parameters.items()
     }
 
 
-def _filled(role: str, weight: AnyWeight, own: Own) -> AnyWeight:
-    if role == "delta_rate" and _LOG_RATE in own:
-        return -jnp.exp(own[_LOG_RATE])
-    if not isinstance(weight, AdaptedWeight):
-        return own.get(role, weight)
-    factors: Any = {factor: own[f"{role}.{factor}"] for factor in "ab" if f"{role}.{factor}" in own}
-    return replace(weight, update=replace(weight.update, **factors))
+def _low_rank(name: WeightName, shape: Shape, rank: int, alpha: float, seed: int) -> LowRank:
+    """Begun as PEFT's are."""
+    shapes, rng = factor_shapes(shape, rank), np.random.default_rng([seed, zlib.crc32(repr(name).encode())])
+    a: Any = (2 * rng.random(shapes["a"], np.float32) - 1) / math.sqrt(shape[-1])
+    b: Any = np.zeros(shapes["b"], np.float32)
+    return LowRank(a, b, alpha / rank)
 
 
-def with_own(part: Part, own: Own) -> Part:
-    return type(part)(part.setup, {role: _filled(role, weight, own) for role, weight in part.weights().items()})
+def new_adapter(model: Decoder, settings: Training) -> dict[WeightName, LowRank]:
+    """For the targets that have none. It changes nothing until it is trained.
+
+    A router's is of full rank, with `b` fixed as the identity: all of it is trained, and still fits in an adapter.
+    """
+    if not (rank := settings.lora_rank):
+        return {}
+    weights, adapter = model.weights(), {}
+    for name, shape in targeted(model, settings).items():
+        if isinstance(weights[name], AdaptedWeight):
+            continue
+        if name[1] == "router":
+            factors: Any = np.zeros(shape, np.float32), np.eye(shape[0], dtype=np.float32)
+            adapter[name] = LowRank(factors[0], factors[1], 1.0)
+        else:
+            adapter[name] = _low_rank(name, shape, rank, settings.lora_alpha or 2 * rank, settings.seed)
+    return adapter
 
 
-def with_parameters(model: Decoder, parameters: Parameters) -> Decoder:
-    weights = model.weights().items()
-    return model.with_weights({name: _filled(name[1], w, parameters.get(owner(name[0]), {})) for name, w in weights})
+def matched_adapter(model: Decoder, pattern: str, rank: int, alpha: float, seed: int) -> dict[WeightName, LowRank]:
+    """For the matrices whose names match, and that have none."""
+    require_integer("the rank", rank, 1, MAX_RANK)
+    require_number("alpha", alpha, 1e-6, 1e6)
+    require_integer("seed", seed, 0, 2**31 - 1)
+    tensors = named_tensors(model)
+    matrices = [label for label, tensor in tensors.items() if is_matrix(tensor.weight[1]) and not tensor.factor]
+    bare = [tensors[label] for label in matching(pattern, matrices, "matrix") if f"{label}.lora_a" not in tensors]
+    return {tensor.weight: _low_rank(tensor.weight, tensor.shape, rank, alpha, seed) for tensor in bare}

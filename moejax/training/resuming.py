@@ -15,19 +15,20 @@ import jax
 import numpy as np
 
 from moejax.checkpoints.atomic import require_unused, write_json, writing_folder
+from moejax.checkpoints.identity import Identity
 from moejax.checkpoints.locks import locked, on_first_process
 from moejax.checkpoints.saved.writer import write_with_orbax
 from moejax.checkpoints.settings import read_json
+from moejax.decoder import Decoder
 from moejax.errors import CheckpointError
-from moejax.model import Decoder
-from moejax.model.identity import Identity
-from moejax.model.weights import SLOTS
 from moejax.parallel import WeightSpec
 from moejax.parallel.job import from_first_process, true_on_first_process, wait_for_all
 from moejax.parallel.placement import occupants
 from moejax.parallel.watchdog import watched
-from moejax.training.identity import Work
-from moejax.training.optimizing import State
+from moejax.roles import EXPERT_MAP
+from moejax.training.identity import TrainingIdentity
+from moejax.training.optimizer import State
+from moejax.training.parameters import is_by_expert
 
 _MANIFEST = "training.json"
 _FORMAT_VERSION = 2
@@ -42,8 +43,10 @@ class Checkpoints:
     """Only the latest is kept. In a job, all processes must see the same folder."""
 
     def __init__(self, folder: Path, model: Decoder) -> None:
-        self._folder, self._partition = folder, model.setup.partition
-        self._slots = {str(name[0]): np.asarray(row) for name, row in model.weights().items() if name[1] == SLOTS}
+        self._folder, self._partition = folder, model.runtime.partition
+        self._expert_maps = {
+            str(name[0]): np.asarray(row) for name, row in model.weights().items() if name[1] == EXPERT_MAP
+        }
         # Written with the next checkpoint, so that an attempt that fails before then leaves the folder as it was.
         self.unrecorded: Identity | None = None
 
@@ -55,19 +58,23 @@ class Checkpoints:
         paths = self._folder.glob("step_*")
         return [int(found[1]) for path in paths if (found := re.fullmatch(r"step_(\d+)", path.name))]
 
-    def _slots_of(self, path: tuple[Any, ...], leaf: Any) -> Any:
+    def _expert_map_of(self, path: tuple[Any, ...], leaf: Any) -> Any:
         """For a stack of experts on a mesh. Its layer is one of the keys on the way to it."""
-        keys = (getattr(step, "key", None) for step in path)
-        return next((self._slots[key] for key in keys if key in self._slots), None) if leaf.ndim == 3 else None
+        keys = [str(getattr(step, "key", "")) for step in path]
+        if not all(is_by_expert(key, leaf) for key in keys):
+            return None
+        return next((self._expert_maps[key] for key in keys if key in self._expert_maps), None)
 
     def _arrays(self, state: State) -> dict[str, Any]:
-        def in_own_order(leaf: Any, slots: Any) -> Any:
-            if slots is None:
+        def in_own_order(leaf: Any, expert_map: Any) -> Any:
+            if expert_map is None:
                 return leaf
-            return self._partition.unplace(WeightSpec("gate", "F32", (len(slots), *leaf.shape[1:])), leaf, slots)
+            return self._partition.unplace(
+                WeightSpec("gate", "F32", (len(expert_map), *leaf.shape[1:])), leaf, expert_map
+            )
 
         leaves = jax.tree.leaves_with_path(state)
-        return {_name(path): in_own_order(leaf, self._slots_of(path, leaf)) for path, leaf in leaves}
+        return {_name(path): in_own_order(leaf, self._expert_map_of(path, leaf)) for path, leaf in leaves}
 
     def save(self, state: State, rows: Rows) -> None:
         if self.unrecorded:
@@ -100,23 +107,23 @@ class Checkpoints:
             reason = str(error).partition(" [")[0][:300]
             raise CheckpointError(f"{folder} is damaged, or was made with another optimizer: {reason}") from error
 
-        def in_slots(path: tuple[Any, ...], leaf: Any) -> Any:
-            array, slots = arrays.pop(_name(path)), self._slots_of(path, leaf)
-            if slots is None:
+        def as_placed(path: tuple[Any, ...], leaf: Any) -> Any:
+            array, expert_map = arrays.pop(_name(path)), self._expert_map_of(path, leaf)
+            if expert_map is None:
                 return array
             return self._partition.pick_experts(
-                array, occupants(slots, self._partition.splits.devices, range(len(slots)))
+                array, occupants(expert_map, self._partition.splits.devices, range(len(expert_map)))
             )
 
-        return jax.tree.map_with_path(in_slots, like), read_json(folder / "history.json").get_list("rows", dict)
+        return jax.tree.map_with_path(as_placed, like), read_json(folder / "history.json").get_list("rows", dict)
 
 
-def _require_same_work(manifest: Path, work: Work) -> int:
+def _require_same_work(manifest: Path, wanted: TrainingIdentity) -> int:
     """Gives the manifest's version."""
     stored = read_json(manifest)
     stored.require_version(_FORMAT_VERSION)
     version = stored.get("format_version", int)
-    if differing := work.differences(stored.table("identity"), version):
+    if differing := wanted.differences(stored.table("identity"), version):
         raise CheckpointError(
             f"{manifest.parent} holds a fine-tuning that differs in its {differing}; name a new folder, or pass "
             "allow_mismatch=True to go on from it even so"
@@ -125,10 +132,12 @@ def _require_same_work(manifest: Path, work: Work) -> int:
 
 
 @contextmanager
-def opened_checkpoints(folder: Path, model: Decoder, work: Work, allow_mismatch: bool) -> Iterator[Checkpoints]:
+def opened_checkpoints(
+    folder: Path, model: Decoder, wanted: TrainingIdentity, allow_mismatch: bool
+) -> Iterator[Checkpoints]:
     """Keeps the folder to this work and this process. One with no steps left to take is only read."""
     checkpoints, manifest = Checkpoints(folder.resolve(), model), folder / _MANIFEST
-    finished = checkpoints.latest_step() >= work.settings.steps
+    finished = checkpoints.latest_step() >= wanted.settings.steps
     with on_first_process(nullcontext() if finished else locked(folder)):
         version = None
         if not true_on_first_process(manifest.exists()):
@@ -136,8 +145,8 @@ def opened_checkpoints(folder: Path, model: Decoder, work: Work, allow_mismatch:
         elif allow_mismatch:
             read_json(manifest).require_version(_FORMAT_VERSION)
         else:
-            version = _require_same_work(manifest, work)
+            version = _require_same_work(manifest, wanted)
         if version != _FORMAT_VERSION and not finished:
-            checkpoints.unrecorded = work.identity()
+            checkpoints.unrecorded = wanted.identity()
         wait_for_all()  # until all have looked at the folder as it was
         yield checkpoints

@@ -18,7 +18,7 @@ def test_a_zero_head_scores_the_vocabulary_size_without_holding_all_logits(rng):
         max_positions=16384, dense_width=8,
     )  # fmt: skip
     lm = moejax.init(config)
-    lm.model.ends.head.set_value(0 * lm.model.ends.head.get_value())
+    lm.model.lm_head.weight.set_value(0 * lm.model.lm_head.weight.get_value())
     tracemalloc.start()
     result = moejax.compare(lm, None, rng.integers(0, 151936, 16384), context=16384)
     peak = tracemalloc.get_traced_memory()[1]

@@ -5,6 +5,7 @@ import pytest
 from flax import nnx
 
 import moejax
+from moejax.nn.tree import weights_of
 from tests.support.adapters import write_lora
 from tests.support.models import LOPSIDED, VARIANTS, tensor_values, write_gguf
 from tests.support.numpy_model import forward
@@ -49,7 +50,7 @@ def test_a_gguf_file_has_the_adapter_merged_in_but_only_if_asked(packed_file, tm
     (tensor,) = (t for t in gguf.GGUFReader(tmp_path / "out.gguf").tensors if t.name == "blk.1.attn_v.weight")
     assert tensor.tensor_type.name == "Q6_K"
     assert nmse(gguf.dequantize(tensor.data, tensor.tensor_type), merged) < 1e-3
-    assert lm.merge_adapter("Q8_0").model.layers[1].mixer.value.get_value().format.name == "Q8_0"
+    assert lm.merge_adapter("Q8_0").model.layers[1].self_attn.v_proj.weight.get_value().format.name == "Q8_0"
 
 
 A, B = "blk.0.attn_q.weight.lora_a", "blk.0.attn_q.weight.lora_b"
@@ -94,4 +95,4 @@ def test_weights_and_factors_in_any_memory_order_are_saved_by_their_rows(rng, tm
     adapted.save_adapter(tmp_path / "lora.gguf")
     loaded = moejax.load(tmp_path / name), moejax.load(tmp_path / "model.gguf", adapter=tmp_path / "lora.gguf")
     for got, want in zip(loaded, (lm, adapted), strict=True):
-        jax.tree.map(np.testing.assert_array_equal, got.model.layers[1].weights(), want.model.layers[1].weights())
+        jax.tree.map(np.testing.assert_array_equal, weights_of(got.model.layers[1]), weights_of(want.model.layers[1]))

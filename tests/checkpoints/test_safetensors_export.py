@@ -13,6 +13,7 @@ import moejax
 from moejax import RouterConfig
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.hugging_face import safetensors_writer
+from moejax.nn.tree import weights_of
 from tests.support import jobs
 from tests.support.adapters import write_lora
 from tests.support.chats import CHATS, TEXTS
@@ -87,7 +88,8 @@ def test_weights_in_any_memory_order_are_saved_by_their_rows(rng, small_file, tm
     assert not lm.model.weights()[1, "down"].flags.c_contiguous
     lm.save(tmp_path / "out", "safetensors", dtype="float32")
     jax.tree.map(
-        np.testing.assert_array_equal, *(each.model.layers[1].weights() for each in (moejax.load(tmp_path / "out"), lm))
+        np.testing.assert_array_equal,
+        *(weights_of(each.model.layers[1]) for each in (moejax.load(tmp_path / "out"), lm)),
     )
 
 

@@ -87,7 +87,7 @@ def test_every_kind_of_model_is_kept_bit_for_bit(rng, tmp_path, variant, mix, de
 
 def test_changed_weights_and_routing_are_what_is_saved(lm, tmp_path):
     fresh = moejax.init(lm.config, seed=1).route(experts_per_token=2)
-    fresh.model.ends.norm.scale[...] *= 3
+    fresh.model.norm.weight[...] *= 3
     fresh.save(tmp_path)  # an empty folder will do
     again = moejax.load(tmp_path)
     assert again.config.experts_per_token == 2

@@ -50,7 +50,7 @@ def models(request, tmp_path_factory):
 def assert_alike(got, want):
     assert got.types["blk.1.ffn_down_exps.weight"] in FORMATS
     errors = nmse(got.logits(IDS), want.logits(IDS), axis=-1)
-    if got.model.setup.kernels.backend == "reference":
+    if got.model.runtime.kernels.backend == "reference":
         assert errors.max() < 1e-8
     else:
         assert np.median(errors) < 1e-3
@@ -64,7 +64,7 @@ def assert_same_tensors(got, want):
 
 def test_running_and_saving(models, tmp_path):
     lm, floats = models
-    splits = lm.model.setup.partition.splits
+    splits = lm.model.runtime.partition.splits
     assert splits.devices == 1 or {"head", "query", "output", "up", "down"} <= splits.roles
     assert_alike(lm, floats)
     greedy = {"max_tokens": 3, "temperature": 0}

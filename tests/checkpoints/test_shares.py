@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from moejax.checkpoints import open_checkpoint
-from moejax.parallel.placement import expert_slots
+from moejax.parallel.placement import expert_maps
 from moejax.quant import dequantize
 from tests.support.folders import write_hugging_face
 from tests.support.models import VARIANTS, tensor_values, write_gguf
@@ -28,7 +28,7 @@ def test_only_a_devices_own_bytes_are_read(tmp_path, monkeypatch, write, variant
         "head_dim": 64,
     }
     checkpoint, values = open_checkpoint(WRITERS[write](tmp_path, config)), tensor_values(config, "Q8_0")
-    splits, (slots,) = checkpoint.outline.splits("cpu", 2), expert_slots([1, 0, 0, 1, 1, 0, 1, 0, 0, 1], 1, 10, 2)
+    splits, (slots,) = checkpoint.outline.splits("cpu", 2), expert_maps([1, 0, 0, 1, 1, 0, 1, 0, 0, 1], 1, 10, 2)
     counts, read = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(read(*arguments)) or counts[-1])
     for role, name in NAMES.items():

@@ -11,7 +11,7 @@ import pytest
 
 import moejax
 from moejax import MoejaxError
-from moejax.api.calibrating import walk_of
+from moejax.api.calibrating import calibration_pass
 from moejax.checkpoints import open_checkpoint
 from moejax.cli import main
 from moejax.compress import calibrated
@@ -96,7 +96,7 @@ def test_work_for_another_text_is_not_resumed(small_file, plan, compensated, out
 
 @pytest.mark.slow
 def test_variances_are_those_of_the_loaded_model_and_an_unvisited_expert_takes_its_layers(small_file, small):
-    walk = walk_of(open_checkpoint(small_file), [ids := np.array([5, 9] * 8)], 512)
+    walk = calibration_pass(open_checkpoint(small_file), [ids := np.array([5, 9] * 8)], 512)
     found = {(roles[0], expert): each for roles, expert, each in pass_layer(walk, 0, walk.read(0), embedded(walk))}
     trace = small.trace(ids, record=["mlp_in"])
     x, chosen, weights = (np.asarray(trace[point, 0]) for point in ("mlp_in", "expert_ids", "expert_weights"))
@@ -116,7 +116,7 @@ def test_estimated_costs_follow_the_true_divergence(tmp_path, out):
     checkpoint, base = open_checkpoint(source), moejax.load(source, backend="reference", dtype="float32")
     rng, names = np.random.default_rng(0), gguf_names(checkpoint)
     options = {name: ["Q4_0", "Q8_0"] if len(t.shape) > 1 else ["F32"] for name, t in checkpoint.tensors.items()}
-    costs = measure_costs(walk_of(checkpoint, [rng.integers(0, 256, 8192)], 8192), options)
+    costs = measure_costs(calibration_pass(checkpoint, [rng.integers(0, 256, 8192)], 8192), options)
     ids = rng.integers(0, 256, (8, 256))
     want = jax.nn.log_softmax(base.logits(ids))
     for name, compensated_share in {

@@ -27,7 +27,7 @@ def test_the_saved_file_has_the_very_bytes_of_the_kept_experts(tmp_path, site):
     lm = moejax.load(source, **site)
     small = lm.prune(EVEN)
     assert (lm.config.expert_count, small.config.expert_count) == (10, 7)
-    assert small.model.ends.embedding.get_value().planes[0] is lm.model.ends.embedding.get_value().planes[0]
+    assert small.model.embed_tokens.weight.get_value().planes[0] is lm.model.embed_tokens.weight.get_value().planes[0]
     assert np.median(nmse(small.logits(IDS), without(tensor_values(LOPSIDED, "exotic"), EVEN), axis=-1)) < 2e-3
     small.save(tmp_path / "small.gguf")
     before, after = ({t.name: t.data for t in gguf.GGUFReader(p).tensors} for p in (source, tmp_path / "small.gguf"))
@@ -58,7 +58,7 @@ def test_steering_follows_the_experts_to_their_new_ids(exact_lm):
 
 
 def test_pruning_at_random_is_seeded(lm):
-    routers = [lm.prune(0.3, seed=seed).model.layers[1].router.weight.get_value() for seed in (0, 0, 1)]
+    routers = [lm.prune(0.3, seed=seed).model.layers[1].mlp.gate.weight.get_value() for seed in (0, 0, 1)]
     assert routers[0].shape == (7, 256)
     assert [np.array_equal(routers[0], other) for other in routers[1:]] == [True, False]
 

@@ -71,7 +71,11 @@ def test_a_mesh_stops_splitting_what_no_longer_divides(small_file, rng):
     halved = {name: v[:16] for name, v in VALUES.items() if name.endswith(("attn_k", "attn_v"))}
     narrow = {name: v[:, :159] if "down" in name else v[:159] for name, v in VALUES.items() if 160 in v.shape}
     new, factors = lm.replace(named(halved | narrow)), lm.tensors("lora")
-    assert lm.model.setup.partition.splits.roles - new.model.setup.partition.splits.roles == {"key", "value", *ROLES}
+    assert lm.model.runtime.partition.splits.roles - new.model.runtime.partition.splits.roles == {
+        "key",
+        "value",
+        *ROLES,
+    }
     adapted = {
         name: v + 4 * factors[f"{name}.weight.lora_b"] @ factors[f"{name}.weight.lora_a"]
         for name, v in VALUES.items()

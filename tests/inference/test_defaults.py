@@ -65,9 +65,9 @@ def test_the_cache_grows_with_a_reply_whatever_the_context(exact_lm, small_cache
     request = Request(*prompts(58), 12, GREEDY, ignore_eos=True)
     engine = replace(exact_lm, context=2048)._session().engine(1, request.tokens_to_reserve)
     engine.look_ahead = look_ahead
-    assert engine.slots.capacity == 64
+    assert engine.cache.capacity == 64
     (reply,) = answered(engine, request)
-    assert (len(reply.token_ids), engine.slots.capacity) == (12, 128)
+    assert (len(reply.token_ids), engine.cache.capacity) == (12, 128)
     assert_greedy(request.prompt, reply.token_ids)
 
 

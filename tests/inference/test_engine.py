@@ -132,4 +132,4 @@ def test_a_chat_feeds_only_what_is_new_even_when_its_cache_grows(packed_file, mo
         cached.append(generation._reply.cached_tokens)
         assert_follows_the_equations(generation._reply)
     assert cached == [0, 22, 46]
-    assert session._spare.slots.capacity == 128
+    assert session._spare.cache.capacity == 128

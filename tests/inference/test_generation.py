@@ -90,7 +90,7 @@ def test_bad_requests(lm, prompt, settings, complaint):
 
 def test_damaged_weights_are_reported_not_sampled(packed_file):
     lm = moejax.load(packed_file)
-    lm.model.ends.norm.scale.set_value(lm.model.ends.norm.scale.get_value() * np.nan)
+    lm.model.norm.weight.set_value(lm.model.norm.weight.get_value() * np.nan)
     with pytest.raises(MoejaxError, match="not finite"):
         lm.generate("x")
 

@@ -4,7 +4,7 @@ import pytest
 
 from moejax import MoejaxError
 from moejax.inference.sampling import NOT_FINITE, Sampler, Sampling, _all_rows_at_once, _row_by_row
-from moejax.inference.shortlists import log_total_by_groups
+from moejax.inference.top_k import log_total_by_groups
 from moejax.kernels import Kernels
 from moejax.parallel import Partition
 from tests.support.numpy_model import softmax

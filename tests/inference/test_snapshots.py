@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax.inference import snapshots
+from moejax.inference import scheduler
 from moejax.inference.reply import Request
 from tests.support.engines import GREEDY, answered, new_engine, prompts, submit
 from tests.support.hybrids import QWEN35, TINY, hybrid_values, write_hybrid_gguf
@@ -80,16 +80,16 @@ def test_a_cancelled_request_leaves_nothing_behind(hybrid):
 
 
 def test_a_server_without_room_for_its_snapshots_is_refused_as_it_starts(hybrid, monkeypatch):
-    monkeypatch.setattr(snapshots, "_FEWEST", 10**9)
-    monkeypatch.setattr(snapshots, "_MOST", 10**9)
+    monkeypatch.setattr(scheduler, "_FEWEST", 10**9)
+    monkeypatch.setattr(scheduler, "_MOST", 10**9)
     with pytest.raises(moejax.MoejaxError, match=r"snapshots.*fewer slots"):
         new_engine(hybrid, 2, interactive=True)
 
 
 def test_snapshots_are_bounded_and_the_most_useful_stay(hybrid, monkeypatch):
-    monkeypatch.setattr(snapshots, "_BUDGET_BYTES", 0)
+    monkeypatch.setattr(scheduler, "_BUDGET_BYTES", 0)
     engine, said = new_engine(hybrid, 2, interactive=True), [*prompts(900)[0], END]
     for turn in prompts(10, 11, 12):
         said += [*turn, END]
         answered(engine, ask([*said, START, 9]))
-    assert [list(seat.snapshots) for seat in engine._seats] == [[901, len(said)], []]
+    assert [list(slot.snapshots) for slot in engine._slots] == [[901, len(said)], []]

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import moejax
+from moejax.decoder.building import rebuilt, runtime_for
+from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
 from moejax.inference.runner import Runner
-from moejax.inference.slots import ROW_TOKENS, Slots, rows_of
 from moejax.inference.step import Row
 from moejax.kernels import NO_EXPERT, Kernels, RouterConfig, pick_experts, weigh_experts
 from moejax.kernels.attention import reference as attention
@@ -18,10 +19,10 @@ from moejax.kernels.check.cases import Shape, decode_layer_trial
 from moejax.kernels.check.comparing import compare, program_of
 from moejax.kernels.decode_layer import LayerSettings
 from moejax.kernels.experts import reference as experts
-from moejax.model import Decoder
-from moejax.model.parts import RMSNorm
+from moejax.nn.linear import RMSNorm
 from moejax.parallel import Partition
 from tests.support.models import GRANITE, LOPSIDED, write_gguf
+from tests.support.tiny import Gained
 from tests.support.weights import nmse
 
 pytestmark = pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
@@ -68,7 +69,7 @@ def test_the_choice_of_experts_is_the_routers(rng, kernels, count):
 
 def decoded(model):
     """Two sequences of different lengths, the second with fewer experts; an idle row; and slots out of order."""
-    slots = Slots(Runner(model), 4, 64)
+    slots = KVCache(Runner(model), 4, 64)
     slots.advance([*rows_of(3, 0, np.arange(9)), *rows_of(0, 0, np.arange(20, 25))], ROW_TOKENS)
     steps = ([Row(3, 9 + at, [7]), Row(0, 5 + at, [8], 2), Row(1, at, [9])] for at in range(2))
     return np.array([slots.advance(rows, 1).logits[:3] for rows in steps])
@@ -77,14 +78,14 @@ def decoded(model):
 def on_references(kernels, model):
     """As a GPU would choose its operations, but with each one's reference in its place."""
     weights = {name: kernels.place(weight) for name, weight in model.weights().items()}
-    return Decoder(model.config, weights, Partition(kernels.for_surveying()), np.float32, model.routing, model.edits)
+    return rebuilt(model, runtime_for(model.config, weights, Partition(kernels.for_checking()), np.float32), weights)
 
 
 @pytest.mark.parametrize("config", [LOPSIDED, LOPSIDED | GRANITE], ids=["qwen", "granite"])
 def test_the_reference_is_the_layer_as_written(tmp_path, kernels, config):
     exact = moejax.load(write_gguf(tmp_path / "m.gguf", config | HEADS, "Q4_K_M"), backend="reference").model
     got = decoded(model := on_references(kernels, exact))
-    assert "decode_layer" in model.setup.kernels.used
+    assert "decode_layer" in model.runtime.kernels.used
     assert nmse(got, decoded(exact), axis=-1).max() < 1e-4  # the cache is bfloat16
 
 
@@ -93,11 +94,11 @@ def test_if_it_fails_its_check_the_usual_operations_run(tmp_path, kernels):
     kernels.inspector = mock.Mock(fault=lambda _, operation, __: "it is wrong" if operation == "decode_layer" else None)
     model = moejax.load(path, backend="reference").model
     with pytest.raises(moejax.BackendError, match="cannot run decode_layer: it is wrong"):
-        Slots(Runner(on_references(kernels, model)), 1, 64).program(1, 1)
+        KVCache(Runner(on_references(kernels, model)), 1, 64).program(1, 1)
     kernels._by_name = False
     with pytest.warns(UserWarning, match="decode_layer: it is wrong. Using the operations that it fuses") as caught:
-        Slots(Runner(model := on_references(kernels, model)), 1, 64).program(1, 1)
-    assert (len(caught), set(model.setup.kernels.used)) == (1, {"attention", "experts", "matmul"})
+        KVCache(Runner(model := on_references(kernels, model)), 1, 64).program(1, 1)
+    assert (len(caught), set(model.runtime.kernels.used)) == (1, {"attention", "experts", "matmul"})
 
 
 class Doubled(RMSNorm):
@@ -105,19 +106,24 @@ class Doubled(RMSNorm):
         return 2 * super().__call__(x)
 
 
-@pytest.mark.parametrize("change", ["nothing", "steering", "edit", "module", "method", "epsilon", "fused=False"])
+@pytest.mark.parametrize(
+    "change", ["nothing", "steering", "edit", "module", "wrapped", "method", "epsilon", "scale", "fused=False"]
+)
 def test_a_changed_layer_runs_as_written(tmp_path, monkeypatch, kernels, change):
     lm = moejax.load(
         write_gguf(tmp_path / "m.gguf", LOPSIDED | HEADS | {"num_hidden_layers": 1}, "Q4_K"), backend="reference"
     )
     kernels.fused = change != "fused=False"
     views = {"steering": lm.route(zero=[(0, 1)]), "edit": lm.edit("heads", lambda x, at: 2 * x)}
+    views["wrapped"] = lm.swap("experts", Gained)
     model = on_references(kernels, views.get(change, lm).model)
     if change == "module":
-        model.layers[0].mixer_norm = Doubled(model.setup, model.layers[0].weights(), "mixer_norm")
+        model.layers[0].input_layernorm = Doubled.from_module(model.layers[0].input_layernorm)
     if change == "method":
         monkeypatch.setattr(RMSNorm, "__call__", lambda self, x: x)
     if change == "epsilon":
-        model.layers[0].mixer_norm.epsilon = 0.5
-    Slots(Runner(model), 1, 64).program(1, 1)
-    assert ("decode_layer" in model.setup.kernels.used) == (change == "nothing")
+        model.layers[0].input_layernorm.epsilon = 0.5
+    if change == "scale":
+        model.layers[0].self_attn.scale = 0.5
+    KVCache(Runner(model), 1, 64).program(1, 1)
+    assert ("decode_layer" in model.runtime.kernels.used) == (change == "nothing")

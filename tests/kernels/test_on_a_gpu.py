@@ -9,6 +9,7 @@ import pytest
 import moejax
 from tests.support.hybrids import QWEN35, write_hybrid_gguf
 from tests.support.models import LOPSIDED, write_gguf
+from tests.support.tiny import Gained
 from tests.support.weights import nmse
 
 QWEN3 = LOPSIDED | {"head_dim": 128, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -62,6 +63,11 @@ def test_generating(load_both, family):
     assert_scored_as_the_reference_would(exact, [first])
     np.testing.assert_array_equal(first.logprobs, again.logprobs)  # a race would show here
     assert ("decode_layer" in lm.kernels) == (family == "packed")
+
+
+def test_generating_with_a_swapped_module(load_both, family):
+    lm, exact = (each.swap(r"layers\.0\.mlp$", Gained) for each in load_both(family))
+    assert_scored_as_the_reference_would(exact, [lm.generate(IDS[:20], max_tokens=24, temperature=1, seed=0)])
 
 
 def test_generating_a_batch(load_both, family):

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from moejax.api.assembly import Site
+from moejax.api.model_loader import ModelLoader
 from moejax.checkpoints.presets import PRESETS
 from moejax.kernels import Kernels
 from moejax.kernels.dispatch import Target
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("chip", CHIPS)]
 
 def assert_lowers_well(chip, outline, name, tokens, count=None):
     kernels = Kernels("tpu", Target(AbsentTpu(CHIPS[chip][0]), peers=count or 1))
-    partition = Site(kernels, count and absent_mesh(chip, count), None).partition(outline)
+    partition = ModelLoader(kernels, count and absent_mesh(chip, count), None).partition(outline)
     function, operands, _ = operation(partition, outline, name, tokens)
     if not count:
         operands = jax.tree.map(lambda leaf: leaf.update(sharding=None), operands)  # no device to be on

@@ -9,11 +9,13 @@ import pytest
 from flax import nnx
 
 import moejax
-from moejax.api.assembly import Site
+from moejax.api.model_loader import ModelLoader
 from moejax.checkpoints import open_checkpoint
 from moejax.compress.on_load import read_weight
+from moejax.decoder.building import build
 from moejax.kernels import Kernels, mosaic_gpu
 from moejax.kernels.dispatch import Target
+from moejax.models import Qwen3MoeModel
 from tests.support.models import LOPSIDED, VARIANTS, tensor_values, write_gguf
 from tests.support.numpy_model import forward
 from tests.support.weights import nmse
@@ -31,7 +33,8 @@ def test_an_edited_layer_with_packed_sequences_on_an_accelerator(tmp_path, backe
     config = LOPSIDED | {"num_hidden_layers": 1, "num_experts": 4, "moe_intermediate_size": 256}
     checkpoint = open_checkpoint(write_gguf(tmp_path / "model.gguf", config, "Q4_K_M"))
     kernels, outline = Kernels(backend, target), checkpoint.outline
-    model = Site(kernels, None, jnp.bfloat16).assemble(outline, partial(read_weight, checkpoint, outline), "a layer")
+    loader = ModelLoader(kernels, None, jnp.bfloat16)
+    model = build(Qwen3MoeModel, *loader.read(outline, partial(read_weight, checkpoint, outline), "a layer"))
     view, segments = (
         moejax.LanguageModel(model).edit("expert_ids", lambda x, at: x // 2 - 1),
         np.repeat([0, 1, 2], [2, 6, 13]),

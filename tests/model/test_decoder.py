@@ -7,7 +7,6 @@ import pytest
 from flax import nnx
 
 import moejax
-from moejax.model.rope import Rotation
 from tests.support.folders import write_hugging_face
 from tests.support.models import LOPSIDED, VARIANTS, tensor_values, write_gguf
 from tests.support.numpy_model import forward, rotations
@@ -64,7 +63,7 @@ def test_bfloat16_activations(packed_file, exact_lm):
 def test_rope_keeps_its_precision_at_long_range(tmp_path, variant):
     config, positions = VARIANTS[variant], [257, 4095, 40959]
     lm = moejax.load(write_gguf(tmp_path / "model.gguf", config, "Q4_K_M"), dtype="bfloat16")
-    cos, sin = np.asarray(Rotation.at(lm.config, jnp.array([positions])))[:, 0, :, 0]
+    cos, sin = np.asarray(lm.model.rotary_emb(jnp.array([positions])))[:, 0, :, 0]
     assert np.abs(cos + 1j * sin - rotations(config, positions)).max() < 1e-2
 
 
@@ -132,6 +131,6 @@ def test_gradients_on_the_reference_match_finite_differences(exact_lm):
 def test_changed_weights_take_effect_and_others_keep_their_buffers():
     lm = moejax.init(SMALL)
     before, buffers = lm.logits([1, 2, 3]), jax.tree.leaves(lm.model.layers)
-    lm.model.ends.head.set_value(2 * lm.model.ends.head.get_value())
+    lm.model.lm_head.weight.set_value(2 * lm.model.lm_head.weight.get_value())
     assert nmse(lm.logits([1, 2, 3]), 2 * before) < 1e-10
     assert all(a is b and not a.is_deleted() for a, b in zip(buffers, jax.tree.leaves(lm.model.layers), strict=True))

@@ -11,8 +11,8 @@ from flax import nnx
 from jax.tree_util import Partial
 
 import moejax
-from moejax.model import stages
-from moejax.model.points import POINTS
+from moejax.decoder import programs
+from moejax.nn.points import POINTS
 from tests.support.compiling import compilations
 from tests.support.models import LOPSIDED, SMALL, tensor_values
 from tests.support.numpy_model import forward, softmax
@@ -178,7 +178,7 @@ def test_data_is_copied_and_a_bare_function_is_traced_anew(small):
 
 @slow
 def test_a_sweep_of_bare_functions_frees_its_old_programs(small, monkeypatch):
-    monkeypatch.setattr(stages, "_jitted", lru_cache(3)(stages._jitted.__wrapped__))
+    monkeypatch.setattr(programs, "_program", lru_cache(6)(programs._program.__wrapped__))
     counts = []
     for size in range(2, 8):
         small.edit("residual", lambda x, at, size=size: size * x, 1).logits(IDS[:2])

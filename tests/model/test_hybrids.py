@@ -181,5 +181,5 @@ def test_packed_weights_on_four_devices(tmp_path, config):
     lm = moejax.load(
         write_hybrid_gguf(tmp_path / "model.gguf", config, "Q4_K_M"), backend="reference", mesh={"expert": 4}
     )
-    assert {"delta_output", "query"} <= lm.model.setup.partition.splits.roles
+    assert {"delta_output", "query"} <= lm.model.runtime.partition.splits.roles
     assert nmse(lm.logits(ids := long_ids()), forward(config, hybrid_values(config, "Q4_K_M"), ids)) < 1e-9

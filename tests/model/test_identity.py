@@ -7,7 +7,7 @@ import pytest
 from jax.tree_util import Partial
 
 import moejax
-from moejax.model.identity import differences, model_identity
+from moejax.checkpoints.identity import differences, model_identity
 from tests.support.tiny import TINY
 
 DOWN = "blk.0.ffn_down_exps.weight"

@@ -26,11 +26,11 @@ def test_another_models_cache(change):
 
 @pytest.mark.parametrize(
     ("role", "shape", "message"),
-    [("down", (2, 48, 24), "down weight"), ("up", (4, 32, 48), "up weight"), ("gate", (3, 24, 48), "the router")],
+    [("down", (2, 48, 24), "down weight"), ("up", (4, 32, 48), "up weight"), ("gate", (3, 24, 48), "the router gives")],
 )
 def test_an_edited_expert_weight(role, shape, message):
     model = moejax.init(SMALL).model
-    getattr(model.layers[0].feed_forward, role).set_value(jnp.ones(shape))
+    getattr(model.layers[0].mlp.experts, f"{role}_proj").set_value(jnp.ones(shape))
     with pytest.raises(MoejaxError, match=f"{message} has shape"):
         model([1, 2])
 

@@ -98,11 +98,11 @@ def test_gradients(load, alone, mesh, backend, mix):
 def test_every_token_sent_to_one_device(load, backend, tokens):
     def skewed(mesh):
         model = load(backend, mesh, "F32").model
-        model.layers[1].router.weight[...] *= 0  # ties go to experts 0 to 2
+        model.layers[1].mlp.gate.weight[...] *= 0  # ties go to experts 0 to 2
         return model
 
     ids, spread, single = IDS[:1, :tokens], skewed({"expert": 4}), skewed(None)
-    assert np.asarray(spread.layers[1].feed_forward.slots[:3]).tolist() == [0, 1, 2]
+    assert np.asarray(spread.layers[1].mlp.experts.expert_map[:3]).tolist() == [0, 1, 2]
     run = jax.jit(lambda model: model(ids).logits)
     assert nmse(run(spread), run(single)) < 1e-9
     got = gradients(spread, ids)
@@ -120,8 +120,10 @@ def test_a_spare_slot_is_never_chosen(tmp_path, experts, devices):
     values, model = tensor_values(config), lm.model
     # One large feature makes every logit negative, so that a spare slot's zero would win.
     values["token_embd"][:, 0], values["blk.0.ffn_gate_inp"][:, 0] = 40, -1
-    model.ends.embedding[...] = jax.device_put(np.float32(values["token_embd"]), model.ends.embedding[...].sharding)
-    model.layers[0].router.weight[...] = model.layers[0].router.weight[...].at[:, 0].set(-1)
+    model.embed_tokens.weight[...] = jax.device_put(
+        np.float32(values["token_embd"]), model.embed_tokens.weight[...].sharding
+    )
+    model.layers[0].mlp.gate.weight[...] = model.layers[0].mlp.gate.weight[...].at[:, 0].set(-1)
     assert lm.trace(IDS[0]).router_logits.max() < 0
     assert nmse(lm.logits(IDS[0]), forward(config, values, IDS[0])) < 1e-9
 
@@ -164,7 +166,7 @@ def test_any_placement_gives_the_same_model(load, alone):
     assert worst_error(gradients(lm.model), alone("cpu", "F32")) < 1e-9
     np.testing.assert_array_equal(lm.trace(IDS[0]).expert_ids, load("cpu", mix="F32").trace(IDS[0]).expert_ids)
     last = tensor_values(CONFIG)["blk.1.ffn_gate_exps"][9]
-    np.testing.assert_array_equal(lm.model.layers[1].feed_forward.gate[...].addressable_shards[2].data[0], last)
+    np.testing.assert_array_equal(lm.model.layers[1].mlp.experts.gate_proj[...].addressable_shards[2].data[0], last)
 
 
 @pytest.mark.exhaustive

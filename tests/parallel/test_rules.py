@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 import moejax
 from moejax.checkpoints.presets import PRESETS, q4_k_m
-from moejax.model.weights import DELTA_ROLES
-from moejax.parallel.placement import expert_slots
+from moejax.parallel.placement import expert_maps
 
 VOCABULARY, HEADS = {"embedding", "head"}, {"query", "output"}
 
@@ -27,14 +26,14 @@ VOCABULARY, HEADS = {"embedding", "head"}, {"query", "output"}
 def test_the_235b_is_split_where_its_shapes_allow(devices, roles, cached_heads):
     """It has 64 heads of 128 and 4 key heads. On 64 devices, one head is half a block of the output's columns."""
     splits = q4_k_m(PRESETS["235b"]).splits("tpu", devices)
-    assert splits.roles - {"gate", "up", "down", *DELTA_ROLES} == roles
+    assert splits.roles - {"gate", "up", "down", "delta_channels", "delta_gate", "delta_output"} == roles
     assert splits.cached_heads(4) == cached_heads
 
 
 @given(st.lists(st.integers(0, 1000), min_size=1, max_size=40), st.integers(1, 9))
 def test_a_balanced_placement_always_fits(loads, devices):
     homes = moejax.balance_experts(loads, devices)
-    (slots,) = expert_slots(homes, 1, len(loads), devices)
+    (slots,) = expert_maps(homes, 1, len(loads), devices)
     assert len(set(slots)) == len(loads)
     np.testing.assert_array_equal(slots // -(-len(loads) // devices), homes)
     assert np.bincount(homes, loads).max() <= sum(loads) / devices + max(loads)

@@ -74,7 +74,7 @@ def test_a_byte_order_mark_and_nulls_are_harmless(client):
     assert post(client, "completions", body).json()["usage"]["total_tokens"] == 2
 
 
-def test_other_sites_pages_need_a_key(client):
+def test_other_loaders_pages_need_a_key(client):
     assert post(client, "completions", {"prompt": "x"}, headers={"Origin": "https://example.org"}).status_code == 403
 
 
@@ -139,7 +139,7 @@ def test_a_client_that_leaves_frees_its_slots_and_its_place_in_the_queue(client,
 def test_a_step_that_fails_takes_only_its_own_requests(served, monkeypatch, stream):
     client, service = served
     want = complete(client, temperature=0).choices[0].text
-    monkeypatch.setattr(service.engine.slots, "advance", lambda *_: 1 / 0)
+    monkeypatch.setattr(service.engine.cache, "advance", lambda *_: 1 / 0)
     with pytest.raises(openai.APIError, match="ZeroDivisionError"):
         list(complete(client, stream=stream))
     assert complete(client, temperature=0).choices[0].text == want

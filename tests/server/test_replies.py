@@ -182,7 +182,7 @@ def test_top_k_is_off_at_minus_one(client, lm):
 def test_the_checkpoint_gives_the_defaults_and_the_slots_grow(lm, monkeypatch):
     monkeypatch.setattr(serving, "_FIRST_SLOT_TOKENS", 1024)
     with in_this_process(replace(lm, _sampling={"top_k": 1, "max_tokens": 5}), slots=1) as (client, service):
-        assert service.engine.slots.capacity == 1024
+        assert service.engine.cache.capacity == 1024
         with monkeypatch.context() as patch:
             patch.setattr(service.engine.runner, "has_memory_for", lambda *_: False)
             with pytest.raises(openai.BadRequestError, match="not the memory for 1 slot of 1,100"):

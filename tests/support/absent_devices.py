@@ -22,7 +22,7 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
-from moejax.api.assembly import Site
+from moejax.api.model_loader import ModelLoader
 from moejax.checkpoints.presets import PRESETS
 from moejax.kernels import Kernels
 from moejax.kernels.dispatch import Target
@@ -134,16 +134,18 @@ def count_bundles(device, types):
     return dict(zip(types, counts, strict=True))
 
 
-def _site(devices):
+def _loader(devices):
     name, _, shape = devices.partition(":")
     found = _absent_tpus(name, shape) if name in TPUS else _absent_gpus(name, shape)
     mesh = make_mesh({"expert": len(found)}, found) if shape else None
-    return Site(Kernels("tpu" if name in TPUS else "gpu", Target(found[0], peers=mesh.size if mesh else 1)), mesh, None)
+    return ModelLoader(
+        Kernels("tpu" if name in TPUS else "gpu", Target(found[0], peers=mesh.size if mesh else 1)), mesh, None
+    )
 
 
-def _rehearse(site, model, name, mix, tokens, layers=None):
+def _rehearse(loader, model, name, mix, tokens, layers=None):
     outline = outline_of(model, mix, layers=int(layers) if layers else None if name.startswith("whole") else 2)
-    partition = site.partition(outline)
+    partition = loader.partition(outline)
     with jax.default_device(partition.device):
         if name in ("self_check", "report"):
             return rehearse_checks(partition, outline, name)
@@ -169,11 +171,11 @@ def count_launches(device, model, cases):
 
 
 def main(devices, model, *cases):
-    site = _site(devices)
+    loader = _loader(devices)
     for case in cases:
         print("compiling", case, flush=True)
         start = time.perf_counter()
-        done = _rehearse(site, model, *case.split(":"))
+        done = _rehearse(loader, model, *case.split(":"))
         seconds, texts = time.perf_counter() - start, {id(program): program.as_text() for program in done.programs}
         for shape in re.findall(r"= u32\[([\d,]+)\]\S* (?:copy|reshape|transpose)\(", "".join(texts.values())):
             print("copies packed words:", math.prod(map(int, shape.split(","))))
@@ -183,7 +185,7 @@ def main(devices, model, *cases):
             "seconds": seconds,
             "programs": len(texts),
             "collectives": Counter(name for call in done.calls for name in re.findall(_COLLECTIVE, texts[id(call)])),
-            "kernels": site.kernels.used,
+            "kernels": loader.kernels.used,
             "launches": _launches(os.environ.get(_DUMPS)),
         }
         print("compiled", json.dumps(facts), flush=True)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import jax
 
-from moejax.inference.survey import survey_kernels
+from moejax.api.model_loader import check_kernels
 from moejax.kernels import Kernels
 from moejax.kernels.check import self_check
 from moejax.kernels.check.cases import shape_for, tiling_checks, unpacking_checks, weightless_checks
@@ -49,7 +49,7 @@ def rehearse_checks(partition, outline, name):
         if name == "self_check":
             kernels = Kernels("gpu", target, inspector=self_check.SelfCheck())
             with mock.patch.multiple(self_check, compare=compile_, remembered=lambda _, __, find: find()):
-                survey_kernels(abstract_model(replace(partition, kernels=kernels), outline))
+                check_kernels(abstract_model(replace(partition, kernels=kernels), outline))
             return rehearsal
         shape = shape_for(target)
         for check in *unpacking_checks(shape, "Q4_K"), *tiling_checks("gpu", shape, "Q4_K"), *weightless_checks(shape):

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from moejax.checkpoints.live import with_adapter
-from moejax.model import weight_shapes
-from moejax.model.weights import is_matrix
+from moejax.models.family import weight_shapes
 from moejax.quant import LowRank
+from moejax.roles import is_matrix
 
 # As lopsided as the models that it shrinks.
 SMALL = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 48, "moe_intermediate_size": 48}

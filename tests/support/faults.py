@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.extend
 
-from moejax.api import assembly
+from moejax.api import model_loader
 from moejax.kernels.attention import pallas as attention
 from moejax.kernels.dispatch import Target
 from moejax.kernels.experts import pallas as experts
@@ -22,7 +22,7 @@ FAULTS = {
 
 
 def pretend_to_be_on_a_tpu(set_attribute):
-    set_attribute(assembly, "Target", partial(Target, interpret=True, backend="tpu"))
+    set_attribute(model_loader, "Target", partial(Target, interpret=True, backend="tpu"))
 
 
 def spoil(set_attribute, operation, fault):

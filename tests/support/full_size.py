@@ -11,9 +11,10 @@ from jax import ShapeDtypeStruct as Shaped
 from jax.sharding import NamedSharding
 
 from moejax.checkpoints.presets import PRESETS, q4_k_m
-from moejax.inference.programs import run_program
+from moejax.decoder.building import build, runtime_for
+from moejax.decoder.programs import run_program
+from moejax.inference.kv_cache import ROW_TOKENS
 from moejax.inference.sampling import sample
-from moejax.inference.slots import ROW_TOKENS
 from moejax.inference.step import as_table, compile_step, whole_step
 from moejax.kernels import ExpertChoice, attention, experts, matmul
 from moejax.kernels.dispatch import LAYOUTS
@@ -21,18 +22,18 @@ from moejax.kernels.input_gradient import input_gradient
 from moejax.kernels.tile_sizes import Tiling
 from moejax.kernels.tiles import tile_in_order
 from moejax.kernels.weight_gradient import weight_gradient
-from moejax.model import Cache, Decoder
-from moejax.model.cache import LayerState, state_shapes
-from moejax.model.outline import Outline
-from moejax.model.weights import SLOTS
+from moejax.models.family import Outline, family_of
+from moejax.nn.batch import Batch
+from moejax.nn.cache import Cache, LayerState, mixer_of
 from moejax.parallel import MeshPartition
 from moejax.parallel.shards import factor_axes, resized, specs_of
 from moejax.quant import FORMATS, AdaptedWeight, LowRank, PackedWeight, take_rows
 from moejax.quant.layouts import plane_shapes
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
-from moejax.training.data import Batch
+from moejax.roles import EXPERT_MAP
+from moejax.training.data import Examples
 from moejax.training.gradients import gradients
-from moejax.training.optimizing import Optimizer
+from moejax.training.optimizer import Optimizer
 from moejax.training.parameters import targeted, trainable
 from moejax.training.settings import Training
 from tests.support.rehearsal import rehearse
@@ -77,18 +78,19 @@ def _placed(partition, spec, backend=None):
 def abstract_model(partition, outline, backend=None):
     config, weights = outline.config, {name: _placed(partition, spec, backend) for name, spec in outline.specs.items()}
     if isinstance(partition, MeshPartition):
-        weights |= {(layer, SLOTS): Shaped((config.expert_count,), jnp.int32) for layer in config.sparse_layers}
-    return Decoder(config, weights, partition, jnp.bfloat16)
+        weights |= {(layer, EXPERT_MAP): Shaped((config.expert_count,), jnp.int32) for layer in config.sparse_layers}
+    return build(family_of(config).model, runtime_for(config, weights, partition, jnp.bfloat16), weights)
 
 
-def _cache(partition, config, capacity):
-    def state(recurrent):
-        shapes = state_shapes(config, recurrent, partition.splits, 1, capacity, jnp.bfloat16)
-        return LayerState(
-            jax.tree.map(lambda like: like.update(sharding=partition.cache_sharding(1, recurrent)), shapes)
-        )
+def _cache(model, capacity):
+    partition = model.runtime.partition
 
-    states = tuple(state(layer in config.recurrent_layers) for layer in range(config.layer_count))
+    def state(mixer):
+        shapes = mixer._state_shapes(partition.splits, 1, capacity, jnp.bfloat16)
+        sharding = partition.cache_sharding(1, mixer._recurrent)
+        return LayerState(jax.tree.map(lambda like: like.update(sharding=sharding), shapes))
+
+    states = tuple(state(mixer_of(layer)) for layer in model.layers)
     return Cache(states, Shaped((1,), jnp.int32), capacity)
 
 
@@ -100,8 +102,8 @@ def _one_tile(kernels, x, weight):
 
 
 def _adapted(model, outline):
-    partition, settings, adapted = model.setup.partition, Training(), {}
-    targets = targeted(outline.config, settings)
+    partition, settings, adapted = model.runtime.partition, Training(), {}
+    targets = targeted(model, settings)
     for name, spec in outline.specs.items():
         if name in targets:
             *experts, rows, columns = spec.shape
@@ -116,10 +118,10 @@ def _adapted(model, outline):
 
 
 def _train(tokens, model):
-    settings, ids = Training(), np.zeros((1, 1, tokens), np.int32)
-    optimizer = Optimizer(model.setup.partition, settings, None)
+    settings, ids = Training(), np.zeros((1, tokens), np.int32)
+    optimizer = Optimizer(model.runtime.partition, settings, None)
     state = optimizer.first_state(trainable(model, settings))
-    batches = Batch(ids, ids, np.zeros((1, 1), np.int32))
+    batches = [Examples(Batch.of(ids), ids)]
     optimizer.update(state, gradients(model, state.parameters, batches, settings)[0])
 
 
@@ -129,7 +131,7 @@ def _table(tokens):
 
 def _infer(tokens, model, cache):
     operands = cache.layers, _table(tokens), cache.lengths
-    compile_step(model.ends, model.stages(), *operands)(*operands)
+    compile_step(model, model.hooked_layers(), *operands)(*operands)
 
 
 def rehearse_operation(partition, outline, name, tokens):
@@ -138,7 +140,7 @@ def rehearse_operation(partition, outline, name, tokens):
     if name in ("lora_step", "whole_lora_step"):
         return rehearse(partition, partial(_train, tokens), _adapted(model, outline))
     if name in ("step", "whole_step"):
-        cache = _cache(partition, outline.config, max(CONTEXT, 2 * tokens))
+        cache = _cache(model, max(CONTEXT, 2 * tokens))
         return rehearse(partition, partial(_infer, tokens), model, cache)
     function, operands, donated = operation(partition, outline, name, tokens)
     run = partial(run_program, partition, lambda _, *operands: function(*operands), None, donated=donated)
@@ -151,14 +153,14 @@ def operation(partition, outline, name, tokens, loaded_for=None):
     k, counts = config.experts_per_token, (config.head_count, config.key_head_count, config.key_head_count)
     x, ids = Shaped((tokens, config.hidden_size), jnp.bfloat16), Shaped((tokens, k), jnp.int32)
     dy, prompt = Shaped((tokens, k, config.expert_width), jnp.float32), Shaped((tokens,), jnp.int32)
-    cache, weights = _cache(partition, config, max(CONTEXT, 2 * tokens)), model.weights()
+    cache, weights = _cache(model, max(CONTEXT, 2 * tokens)), model.weights()
 
     def of(*roles):
         return [weights[None if role == "head" else 1, role] for role in roles]
 
     if name == "step":
         operands = model, cache.layers, Shaped(_table(tokens).shape, jnp.int32), cache.lengths
-        return lambda model, *rest: whole_step((model.ends, model.stages()), *rest), operands, (1,)
+        return lambda model, *rest: whole_step(model, model.hooked_layers(), *rest), operands, (1,)
     if name == "gradient":
         graph, *state = nnx.split(model, nnx.Param, ...)
         return (

@@ -6,7 +6,7 @@ from unittest import mock
 
 import jax
 
-from moejax.inference.programs import Program
+from moejax.decoder.programs import Program
 
 
 @dataclass

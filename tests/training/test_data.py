@@ -17,8 +17,10 @@ LINES = [json.dumps({"messages": CHAT}, ensure_ascii=False), json.dumps({"text":
 
 def sequences(data, longest=128, count=1, tokenizer=TOKENIZER):
     """What is read, and what is scored."""
-    batch = Dataset(read_records(data), Tokenizing(lambda: tokenizer, 259), longest, 128).batch(0, (1, count), None)
-    rows = zip(*(array[0] for array in batch), strict=True)
+    ((batch, targets),) = Dataset(read_records(data), Tokenizing(lambda: tokenizer, 259), longest, 128).batches(
+        0, (1, count), None
+    )
+    rows = zip(batch.ids, targets, batch.stops, strict=True)
     return [(tokenizer.decode(ids[:n]), tokenizer.decode(targets[targets >= 0])) for ids, targets, n in rows]
 
 
@@ -45,7 +47,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_for_each_reply(
 
 def test_each_epoch_has_every_sequence_in_a_new_order():
     data = Dataset(read_records(list(range(11))), Tokenizing(None, 259), 1, 128)
-    epochs = [data.batch(step, (2, 5), 3).ids.ravel().tolist() for step in (0, 1)]
+    epochs = [np.ravel([batch.ids for batch, _ in data.batches(step, (2, 5), 3)]).tolist() for step in (0, 1)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10))
     assert epochs[0] != epochs[1]
 
@@ -88,7 +90,7 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, line, message):
 def test_a_chat_is_learnt_whole_and_lengthens_only_its_own_step():
     assert sequences(CHAT, 8) == sequences(CHAT)
     data = Dataset(read_records([CHAT, list(range(33))]), Tokenizing(lambda: TOKENIZER, 259), 32, 2048)
-    assert [data.batch(step, (1, 1), None).ids.shape[-1] for step in (0, 1)] == [64, 32]
+    assert [data.batches(step, (1, 1), None)[0].batch.ids.shape[-1] for step in (0, 1)] == [64, 32]
 
 
 def test_a_reply_of_weight_zero_is_read_and_not_learnt():
@@ -98,7 +100,7 @@ def test_a_reply_of_weight_zero_is_read_and_not_learnt():
 def test_a_rendered_chat_has_its_control_tokens():
     text = TOKENIZER.apply_chat_template(CHAT, add_generation_prompt=False)
     data = Dataset(read_records({"text": text}), Tokenizing(lambda: TOKENIZER, 259), 128, 128)
-    assert np.bincount(data.batch(0, (1, 1), None).ids.ravel())[257:].tolist() == [4, 4]
+    assert np.bincount(data.batches(0, (1, 1), None)[0].batch.ids.ravel())[257:].tolist() == [4, 4]
 
 
 def with_template(source):
@@ -134,5 +136,5 @@ def test_a_prompt_and_its_reply_never_part_inside_a_token():
     )
     chat = [CHAT[0], {"role": "assistant", "content": ""}]
     data = Dataset(read_records(chat), Tokenizing(lambda: tokenizer, 259), 128, 128)
-    targets = data.batch(0, (1, 1), None).targets
+    targets = data.batches(0, (1, 1), None)[0].targets
     assert targets[targets >= 0].tolist() == [258]

@@ -11,9 +11,10 @@ from flax import nnx
 
 import moejax
 from moejax.checkpoints.live import live_adapter
-from moejax.training.data import Batch
+from moejax.nn.batch import Batch
+from moejax.training.data import Examples
 from moejax.training.gradients import gradients
-from moejax.training.optimizing import Optimizer
+from moejax.training.optimizer import Optimizer
 from moejax.training.parameters import trainable
 from moejax.training.settings import Training
 from tests.support.adapters import write_lora
@@ -65,19 +66,20 @@ def test_the_losses_follow_their_definitions_and_ignore_padding(exact_lm):
     balance = 10 * ((z >= np.sort(z)[:, [-3]]).mean(axis=0) * softmax(z).mean(axis=0)).sum()
     want = -np.log(odds[np.arange(5, 20), IDS[6:21]]).mean(), balance, np.mean(np.log(np.exp(z).sum(axis=1)) ** 2)
     ids = np.resize(IDS, 301)
-    batches = Batch(*(np.int32([[row]]) for row in (ids[:-1], np.where(scored, ids[1:], -1), 20)))
+    batches = [Examples(Batch.of(np.int32([ids[:-1]]), np.int32([20])), np.int32([np.where(scored, ids[1:], -1)]))]
     got = gradients(exact_lm.model, {}, batches, Training())[1]
     np.testing.assert_allclose(got, want, rtol=1e-4)
 
 
 def test_the_loss_never_holds_all_logits():
     model = moejax.init(replace(SMALL, vocabulary_size=151936, layer_count=1, max_positions=8192)).model
-    batches, settings = Batch(*np.zeros((2, 1, 1, 8192), np.int32), np.int32([[8192]])), Training(lora_rank=0)
+    ids = np.zeros((1, 8192), np.int32)
+    batches, settings = [Examples(Batch.of(ids), ids)], Training(lora_rank=0)
 
     def step(model):
         return gradients(model, trainable(model, settings), batches, settings)
 
-    assert rehearse(model.setup.partition, step, model).peak_bytes < 2**30  # they would take 4.6 GiB
+    assert rehearse(model.runtime.partition, step, model).peak_bytes < 2**30  # they would take 4.6 GiB
 
 
 @pytest.mark.parametrize("scoring", ["sigmoid", pytest.param("sqrt_softplus", marks=pytest.mark.exhaustive)])
@@ -176,7 +178,7 @@ def test_a_step_on_a_mesh_matches_one_device(tmp_path, backend):
     assert got.history.rows[0]["gradient_norm"] == pytest.approx(want.history.rows[0]["gradient_norm"], rel=1e-4)
     assert_same_adapters(got, want, 1e-8)
     parameters = trainable(got.model, Training())
-    adam = Optimizer(got.model.setup.partition, Training(), None).first_state(parameters).optimizer["0"][0]
+    adam = Optimizer(got.model.runtime.partition, Training(), None).first_state(parameters).optimizer["0"][0]
     for key, shape in {"gate.a": (5, 4, 256), "query.b": (256, 4), "output.a": (4, 256)}.items():
         assert adam.mu[key].sharding == adam.nu[key].sharding == parameters["0"][key].sharding
         assert adam.mu[key].addressable_shards[0].data.shape == shape

@@ -11,7 +11,7 @@ from moejax.checkpoints.schemes import Scheme
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor, held_open
 from moejax.checkpoints.tensors.views import decoded
-from moejax.model import ModelConfig
+from moejax.nn.config import ModelConfig
 from moejax.quant.packed import FLOAT_TYPES
 
 IN_THE_HEAD = re.compile(r"^(.*?\.)??mtp\.")

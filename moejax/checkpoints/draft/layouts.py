@@ -8,10 +8,11 @@ from moejax.checkpoints.gguf.names import label_of, tensor_name
 from moejax.checkpoints.hugging_face.names import Names
 from moejax.checkpoints.tensors.published import from_published
 from moejax.checkpoints.tensors.stored import StoredTensor
-from moejax.checkpoints.tensors.validation import MERGED, Shape
+from moejax.checkpoints.tensors.validation import MERGED
 from moejax.checkpoints.tensors.views import Joined, Matrix, Rows, Stack, decoded
-from moejax.model import ModelConfig, weight_shapes
-from moejax.model.weights import FEED_FORWARD, ROLES
+from moejax.models.family import quirks_of, weight_shapes
+from moejax.nn.config import ModelConfig
+from moejax.roles import FEED_FORWARD, ROLES, Shape
 
 _NAMES, _MIXTURE = Names(PUBLISHED), "mlp"
 _AROUND_THE_LAYER = {
@@ -134,7 +135,7 @@ def _published_experts(rest: dict[str, StoredTensor], config: ModelConfig, layer
     if not all(label in rest and len(rest[label].shape) == 3 for label in labels):
         return {}
     gate, up, down = stacks = [rest.pop(label) for label in labels]
-    if config._traits.fuses_experts and gate.shape == up.shape:
+    if quirks_of(config).fuses_experts and gate.shape == up.shape:
         return dict(zip(_NAMES.fused(layer, _MIXTURE)[0], (Joined.of(decoded(gate), decoded(up)), down), strict=True))
     return {
         _NAMES.numbered(layer, _MIXTURE, role).format(expert): Matrix.of(stack, expert)

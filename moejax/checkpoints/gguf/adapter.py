@@ -14,9 +14,10 @@ from moejax.checkpoints.opening import printable
 from moejax.checkpoints.sketch import GGUF_KEY, Sketch
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.errors import CheckpointError
-from moejax.model import ModelConfig, weight_shapes
-from moejax.model.weights import is_matrix
+from moejax.models.family import weight_shapes
+from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank
+from moejax.roles import is_matrix
 
 _OWN_KEYS = ("adapter.type", "adapter.lora.alpha", "adapter.lora.task_name", "adapter.lora.prompt_prefix")
 _DESCRIPTIONS = ("general.", "moejax.", "split.", "tokenizer.", "training.")  # of the file or of its base
@@ -32,7 +33,7 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
     if settings.get("general.type", str, "model") != "adapter":
         raise CheckpointError(f"{path} is not a LoRA adapter: its general.type is not 'adapter'")
     settings.choice("adapter.type", ["lora"])
-    if (found := settings.get("general.architecture", str)) != (own := family_in_gguf(config).gguf_name):
+    if (found := settings.get("general.architecture", str)) != (own := family_in_gguf(config).name):
         raise settings.error("general.architecture", f"is {found!r:.60}, and the model's is {own}")
     if not np.isfinite(alpha := settings.get("adapter.lora.alpha", float, 0)):
         raise settings.error("adapter.lora.alpha", f"is {alpha}")
@@ -75,6 +76,6 @@ def write_adapter(
         b = b * np.float32(update.scale * update.rank / alpha)
         name = tensor_name(layer, role, stacked=b.ndim == 3)
         arrays[f"{name}.lora_a"], arrays[f"{name}.lora_b"] = (b, update.a.T) if role == "embedding" else (update.a, b)
-    kind = {"general.architecture": family_in_gguf(config).gguf_name, "general.type": "adapter"}
+    kind = {"general.architecture": family_in_gguf(config).name, "general.type": "adapter"}
     keys = {"adapter.type": "lora", "adapter.lora.alpha": alpha, GGUF_KEY: base and base.to_json()}
     write_arrays(path, typed(kind | keys), arrays, sources)

@@ -28,9 +28,10 @@ from moejax.checkpoints.mmproj.writer import deepstack_in_llama_cpp
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Reordered
 from moejax.errors import CheckpointError
-from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
-from moejax.model.families import Family
-from moejax.model.weights import WeightName
+from moejax.kernels import RouterConfig
+from moejax.models.family import Family, built_in_families
+from moejax.nn.config import DeltaNet, ModelConfig, Yarn
+from moejax.roles import WeightName
 
 _OF_THE_OLD_FILE = ("split.", "quantize.", "moejax.", "general.alignment", "general.architecture", "general.file_type")
 _OF_THE_OLD_TENSORS = (
@@ -56,8 +57,7 @@ def _hybrid_keys(config: ModelConfig, delta: DeltaNet, draft_layers: int) -> dic
         "ssm.group_count": delta.key_head_count,
         "ssm.time_step_rank": delta.value_head_count,
         "ssm.inner_size": delta._value_width,
-        "rope.dimension_count": config._turned_size,
-        "expert_shared_feed_forward_length": config.shared_width or None,
+        "rope.dimension_count": config._rotary_size,
         "full_attention_interval": interval,
         "attention.recurrent_layers": None if regular else recurrent + [False] * draft_layers,
     }
@@ -70,7 +70,7 @@ def _standard_keys(config: ModelConfig, family: Family, draft_layers: int) -> di
         "context_length": config.max_positions,
         "embedding_length": config.hidden_size,
         "vocab_size": config.vocabulary_size,
-        "feed_forward_length": config.expert_width if family.dense_key_is_expert_width else config.dense_width,
+        "feed_forward_length": config.dense_width,
         "attention.head_count": config.head_count,
         "attention.head_count_kv": config.key_head_count,
         "attention.key_length": config.head_size,
@@ -78,15 +78,14 @@ def _standard_keys(config: ModelConfig, family: Family, draft_layers: int) -> di
         "attention.layer_norm_rms_epsilon": float(config.norm_epsilon),
         "rope.freq_base": float(config.rope_theta),
     }
-    if family.has_experts:
+    if family._has_experts:
         keys["expert_count"], keys["expert_used_count"] = config.expert_count, config.experts_per_token
         keys["expert_feed_forward_length"] = config.expert_width
-    if family.has_multipliers:
-        keys["logit_scale"], keys["embedding_scale"] = float(config.logit_divisor), float(config.embedding_scale)
-        keys["residual_scale"] = float(config.residual_scale)
-        keys["attention.scale"] = float(config.attention_scale) if config.attention_scale else None
-    if family.multimodal:
-        every_pair = [len(range(axis, config._turned_size // 2, 3)) for axis in range(3)]
+    for name, key in (family._quirks.gguf_keys or {}).items():
+        value = getattr(config, name) or None
+        keys[key] = value if value is None or name.endswith("width") else float(value)
+    if family._quirks.multimodal:
+        every_pair = [len(range(axis, config._rotary_size // 2, 3)) for axis in range(3)]
         keys["rope.dimension_sections"] = [*(config.rope_sections or every_pair), 0]
     if config.delta:
         keys |= _hybrid_keys(config, config.delta, draft_layers)
@@ -94,16 +93,16 @@ def _standard_keys(config: ModelConfig, family: Family, draft_layers: int) -> di
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = "yarn", float(yarn.factor)
         keys["rope.scaling.original_context_length"] = yarn.original_positions
         keys["rope.scaling.attn_factor"] = yarn._amplitude / replace(yarn, attention_factor=None)._amplitude
-    return {f"{family.gguf_name}.{key}": value for key, value in keys.items()}
+    return {f"{family.name}.{key}": value for key, value in keys.items()}
 
 
 def _beyond_llama_cpp(config: ModelConfig, family: Family) -> dict[str, Any]:
     assumed: dict[str, Any] = {"qk_norm": family.qk_norm}
-    if family.has_experts:
+    if family._has_experts:
         assumed |= {"router": RouterConfig(), "dense_layers": ()}
-    if not family.has_multipliers:
-        assumed |= {"attention_scale": None, "embedding_scale": 1, "residual_scale": 1, "logit_divisor": 1}
-    if not family.multimodal:
+    scales = {"attention_scale": None, "embedding_scale": 1, "residual_scale": 1, "logit_divisor": 1}
+    assumed |= {name: value for name, value in scales.items() if name not in family.config_keys}
+    if not family._quirks.multimodal:
         assumed["rope_sections"] = ()
     if config.delta:
         assumed["delta"] = replace(config.delta, value_size=config.delta.key_size)
@@ -127,9 +126,9 @@ def _tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
 def _still_true(checkpoint: Checkpoint, family: Family) -> dict[str, GGUFValue]:
     """Of the old file's keys, those that `replace` cannot have outdated."""
     old, tokens = checkpoint.metadata, checkpoint.metadata.get("tokenizer.ggml.tokens")
-    stale = [*_OF_THE_OLD_FILE, GGUF_SAMPLING, *(f"{family.gguf_name}.{key}" for key in _OF_THE_OLD_TENSORS)]
-    stale.append(f"{family.gguf_name}.rope.scaling.yarn_attn_factor")  # the new attn_factor includes it
-    stale += [f"{other.gguf_name}." for other in FAMILIES if other.gguf_name != family.gguf_name]
+    stale = [*_OF_THE_OLD_FILE, GGUF_SAMPLING, *(f"{family.name}.{key}" for key in _OF_THE_OLD_TENSORS)]
+    stale.append(f"{family.name}.rope.scaling.yarn_attn_factor")  # the new attn_factor includes it
+    stale += [f"{other.name}." for other in built_in_families() if other.name != family.name]
     carried = {key: entry for key, entry in old.items() if not key.startswith(tuple(stale)) or key == OWN_TOKENIZER}
     if tokens and len(tokens.value) != checkpoint.config.vocabulary_size:
         return {key: entry for key, entry in carried.items() if not key.startswith(("tokenizer.", OWN_TOKENIZER))}
@@ -151,7 +150,7 @@ def gguf_metadata(checkpoint: Checkpoint, draft_layers: int = 0) -> dict[str, GG
     keys["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     if len(checkpoint.end_ids) >= len(END_KEYS):
         keys |= {OWN_VERSION: 1, OWN_END_IDS: sorted(id_ for id_ in checkpoint.end_ids if id_ in range(2**31))}
-    architecture = family.gguf_name
+    architecture = family.name
     if own := _beyond_llama_cpp(config, family):
         if barring := [name for name in own if name != "rope_sections"]:  # which no text depends on
             architecture = ONLY_FOR_US + architecture
@@ -166,9 +165,9 @@ def gguf_metadata(checkpoint: Checkpoint, draft_layers: int = 0) -> dict[str, GG
 def keys_for_decoder(checkpoint: Checkpoint, encoders: StoredEncoders | None) -> dict[str, Any]:
     """What llama.cpp's decoder must know of the encoders."""
     family = family_in_gguf(checkpoint.config)
-    if not encoders or not family.multimodal or family.hybrid:
+    if not encoders or not family._quirks.multimodal or family._quirks.hybrid:
         return {}
-    return {f"{family.gguf_name}.n_deepstack_layers": len(deepstack_in_llama_cpp(encoders))}
+    return {f"{family.name}.n_deepstack_layers": len(deepstack_in_llama_cpp(encoders))}
 
 
 def in_gguf_order(config: ModelConfig, name: WeightName, tensor: StoredTensor) -> StoredTensor:

@@ -6,8 +6,7 @@ from gguf import Keys
 
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.unread_keys import judge_unread, require_fixed
-from moejax.model import FAMILIES
-from moejax.model.families import Family
+from moejax.models.family import Family, built_in_families
 
 OF_ANY_FILE = ("general.*", "split.*", "quantize.*", "training.*", "mradermacher.*", "unsloth*")
 # A tensor would be missing, spare or misshapen if one of these mattered and were wrong.
@@ -28,7 +27,7 @@ _OF_LLAMA_CPP = tuple(
 
 def judge_the_rest(settings: Settings, family: Family) -> None:
     """Once the config has been built from them. The tokenizer's are judged when it is."""
-    model = settings.under(f"{family.gguf_name}.")
+    model = settings.under(f"{family.name}.")
     sections = model.get_list("rope.dimension_sections", int, [])
     if any(sections[3:]):
         raise model.error("rope.dimension_sections", f"is {sections!r:.60}, and moejax has only three axes")
@@ -44,7 +43,7 @@ def judge_the_rest(settings: Settings, family: Family) -> None:
         "mrope_sections": [sections, sections[:3]],
         "norm_top_k_prob": [model.get("expert_weights_norm", bool, True)],
     }
-    if family.has_multipliers:
+    if "logit_divisor" in family.config_keys:
         fixed["rope.scaling.finetuned"] = [True]  # for Granite, llama.cpp takes false to mean no RoPE
     else:
         fixed |= {key: [0, 1] for key in ("logit_scale", "embedding_scale", "residual_scale")}
@@ -52,5 +51,5 @@ def judge_the_rest(settings: Settings, family: Family) -> None:
     harmless = [*_CONFIRMED_BY_TENSORS, *_OF_THE_ENCODERS, *(f"rope.scaling.{key}" for key in _OF_YARN)]
     judge_unread(model, harmless, strict=["*"], off_at_zero=_OF_LLAMA_CPP)
     # No program reads the keys of another architecture than the file's.
-    architectures = [f"{each.gguf_name}.*" for each in FAMILIES]
+    architectures = [f"{each.name}.*" for each in built_in_families()]
     judge_unread(settings, [*OF_ANY_FILE, *architectures, "tokenizer.*", "moejax.*"])

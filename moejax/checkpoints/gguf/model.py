@@ -31,9 +31,9 @@ from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.checkpoints.unread_keys import require_fixed
 from moejax.errors import CheckpointError
-from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, Yarn
-from moejax.model.config import MAX_LAYERS
-from moejax.model.families import Family
+from moejax.kernels import RouterConfig
+from moejax.models.family import Family, built_in_families
+from moejax.nn.config import MAX_LAYERS, DeltaNet, ModelConfig, Yarn
 
 
 def _router(model: Settings, biased: bool) -> RouterConfig:
@@ -89,40 +89,38 @@ def _delta(model: Settings, pool: TensorPool) -> DeltaNet:
 def _experts(model: Settings, family: Family, pool: TensorPool) -> dict[str, Any]:
     layers = range(min(_layer_count(model), MAX_LAYERS))
     used = model.get("expert_used_count", int)
-    if family.dense_key_is_expert_width:
-        width = model.get("feed_forward_length", int)
-    else:
-        width = model.get("expert_feed_forward_length", int, 0) or model.get("feed_forward_length", int) // max(1, used)
+    keys = family._quirks.gguf_keys or {}
+    width = model.get(keys["expert_width"], int, 0) or model.get("feed_forward_length", int) // max(1, used)
     # A layer that has lost its router but kept its experts is damaged, not dense.
     sparse = [tensor_name(layer, "router") in pool or tensor_name(layer, "down", True) in pool for layer in layers]
     return {
         "expert_count": model.get("expert_count", int),
         "experts_per_token": used,
         "expert_width": width,
-        "shared_width": model.get("expert_shared_feed_forward_length", int, 0) if family.hybrid else 0,
+        "shared_width": model.get(keys["shared_width"], int, 0) if "shared_width" in keys else 0,
         "router": _router(model, any(tensor_name(layer, "router_bias") in pool for layer in layers)),
         "dense_layers": tuple(layer for layer in layers if not sparse[layer]),
     }
 
 
-def _multipliers(model: Settings) -> dict[str, Any]:
-    return {
-        "logit_divisor": model.get("logit_scale", float),
-        "embedding_scale": model.get("embedding_scale", float, 0) or 1.0,
-        "residual_scale": model.get("residual_scale", float, 0) or 1.0,
-        "attention_scale": model.get("attention.scale", float, 0) or None,
-    }
+def _multipliers(model: Settings, family: Family) -> dict[str, Any]:
+    """To llama.cpp, a scale that is absent or 0 is off."""
+    keys = {name: key for name, key in (family._quirks.gguf_keys or {}).items() if not name.endswith("width")}
+    found = {name: model.get(key, float, 0) or getattr(ModelConfig, name) for name, key in keys.items()}
+    return found | ({"logit_divisor": model.get(keys["logit_divisor"], float)} if "logit_divisor" in keys else {})
 
 
 def _config(model: Settings, family: Family, pool: TensorPool) -> ModelConfig:
     hidden, heads = model.get("embedding_length", int), model.get("attention.head_count", int)
     head_size = model.get("attention.key_length", int, hidden // max(1, heads))
     turned = model.get("rope.dimension_count", int, head_size)
-    for key in ["attention.value_length"] if family.hybrid else ["attention.value_length", "rope.dimension_count"]:
+    for key in (
+        ["attention.value_length"] if family._quirks.hybrid else ["attention.value_length", "rope.dimension_count"]
+    ):
         if model.get(key, int, head_size) != head_size:
             raise model.error(key, f"must equal the head size, {head_size}")
     return ModelConfig(
-        family=family.gguf_name,
+        family=family.name,
         vocabulary_size=math.prod(pool.take(tensor_name(None, "embedding")).shape[:1]),
         hidden_size=hidden,
         layer_count=_layer_count(model),
@@ -136,11 +134,11 @@ def _config(model: Settings, family: Family, pool: TensorPool) -> ModelConfig:
         norm_epsilon=model.get("attention.layer_norm_rms_epsilon", float),
         rope_theta=model.get("rope.freq_base", float, 10000.0),
         rotary_size=None if turned == head_size else turned,
-        delta=_delta(model, pool) if family.hybrid else None,
+        delta=_delta(model, pool) if family._quirks.hybrid else None,
         yarn=_yarn(model),
-        rope_sections=tuple(model.get_list("rope.dimension_sections", int)[:3]) if family.multimodal else (),
-        **(_experts(model, family, pool) if family.has_experts else {}),
-        **(_multipliers(model) if family.has_multipliers else {}),
+        rope_sections=tuple(model.get_list("rope.dimension_sections", int)[:3]) if family._quirks.multimodal else (),
+        **(_experts(model, family, pool) if family._has_experts else {}),
+        **_multipliers(model, family),
     )
 
 
@@ -156,7 +154,7 @@ def _by_part(model: Settings, family: Family, stored: list[RawTensor]) -> tuple[
     """The decoder's tensors, and the draft head's. Ollama's files also hold a vision encoder, which is neither."""
     first = _layer_count(model)
     blocks = range(first, min(model.get("block_count", int), first + MAX_LAYERS))
-    of_the_head, of_ollama = (PUBLISHED, *(f"blk.{layer}." for layer in blocks)), ("v.",) * family.hybrid
+    of_the_head, of_ollama = (PUBLISHED, *(f"blk.{layer}." for layer in blocks)), ("v.",) * family._quirks.hybrid
     draft = [tensor for tensor in stored if tensor.name.startswith(of_the_head)]
     decoder = [tensor for tensor in stored if not tensor.name.startswith(of_the_head + of_ollama)]
     if draft and not any(tensor.name.startswith("blk.") for tensor in decoder):
@@ -171,14 +169,14 @@ def _draft_beside(settings: Settings) -> DraftHead | None:
 
 
 def _heads_are_in_our_order(model: Settings, family: Family) -> bool:
-    if family.alternates_heads:
+    if family._quirks.alternates_heads:
         return model.get("ssm.v_head_reordered", bool, True)
     model.choice("ssm.v_head_reordered", [False], False)
     return True
 
 
 def _family(settings: Settings) -> Family:
-    families = {family.gguf_name: family for family in FAMILIES}
+    families = {family.name: family for family in built_in_families()}
     name = settings.get("general.architecture", str).removeprefix(ONLY_FOR_US)
     return families.get(name) or settings.look_up("general.architecture", families)
 
@@ -189,7 +187,7 @@ def open_gguf(path: Path) -> Checkpoint:
     if (kind := settings.get("general.type", str, "model")) in ("adapter", "imatrix", "mmproj"):
         raise settings.error("general.type", f"is {kind!r}, so this is not a model; pass it with --{kind}")
     family = _family(settings)
-    model = settings.under(f"{family.gguf_name}.")
+    model = settings.under(f"{family.name}.")
     of_the_decoder, of_the_head = _by_part(model, family, stored)
     pool = TensorPool(path, of_the_decoder)
     with settings.blamed():

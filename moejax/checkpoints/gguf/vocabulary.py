@@ -13,7 +13,7 @@ from moejax.checkpoints.templates import DEFAULT, chat_template, templates_by_na
 from moejax.checkpoints.unread_keys import judge_unread
 from moejax.checkpoints.vocabulary import SPLITTING, begin_with, blaming, byte_level_bpe
 from moejax.errors import CheckpointError
-from moejax.model import ModelConfig
+from moejax.nn.config import ModelConfig
 from moejax.text import Tokenizer
 
 _NAMED = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # by transformers, and by GGUF

@@ -11,17 +11,17 @@ from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.published import Order, head_order, rows_when_joined
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.checkpoints.tensors.stored import StoredTensor
-from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, Shape, validated_weights
+from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, validated_weights
 from moejax.checkpoints.tensors.views import Mapped, Reordered
-from moejax.model import ModelConfig
-from moejax.model.families import Family
-from moejax.model.weights import WeightName
+from moejax.models.family import Family, family_of
+from moejax.nn.config import ModelConfig
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.roles import Shape, WeightName
 
 
 def interleaved_order(family: Family, role: str, rows: int, head_size: int) -> Order | None:
     """Where each row lies in the file, if they move: a query's and a key's do where RoPE pairs neighbours."""
-    if not family.gguf_interleaves_rope or role not in ("query", "key"):
+    if not family._quirks.gguf_interleaves_rope or role not in ("query", "key"):
         return None
     return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
 
@@ -60,7 +60,7 @@ def gguf_weights(config: ModelConfig, pool: TensorPool, heads_in_our_order: bool
     for (layer, role), tensor in tensors.items():
         if role == "delta_rate":
             tensors[layer, role] = tensor = Mapped.of(tensor, partial(_decaying, tensor))
-        if (order := interleaved_order(config._traits, role, tensor.shape[0], config.head_size)) is not None:
+        if (order := interleaved_order(family_of(config), role, tensor.shape[0], config.head_size)) is not None:
             tensors[layer, role] = Reordered.of(tensor, order)
         elif not heads_in_our_order:
             tensors[layer, role] = head_order(config, role).of_tensor(tensor)

@@ -26,7 +26,7 @@ from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor, held_open
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.media.config import AS_OMNI, FRAMES_PER_PATCH, AudioConfig, VisionConfig
-from moejax.model.families import Family
+from moejax.models.family import Family
 
 NOT_TEXT = re.compile(
     r"(?:thinker\.)?(?:model\.)?(?:language_model\.)*(visual|vision_tower|audio_tower|talker|code2wav)\."
@@ -62,7 +62,7 @@ def _sizes(own: Settings, keys: Mapping[str, str], config: type) -> dict[str, An
 def _vision(files: TextCopies, outer: Settings, family: Family) -> VisionConfig:
     own, omni = outer.table("vision_config"), bool(outer.get("audio_config", dict, {}))
     sizes = _sizes(own, VISION_KEYS, VisionConfig)
-    deepstack = [] if family.hybrid else own.get_list("deepstack_visual_indexes", int, [8, 16, 24])
+    deepstack = [] if family._quirks.hybrid else own.get_list("deepstack_visual_indexes", int, [8, 16, 24])
     side = math.isqrt(max(0, own.get("num_position_embeddings", int, VisionConfig.table_side**2)))
     with own.blamed():
         config = VisionConfig(**sizes, norm_epsilon=1e-6, table_side=side, deepstack=tuple(deepstack))
@@ -154,6 +154,6 @@ def encoders_in_folder(
     if raw := {SENSES[part]: held_open(parts[part]) for part in used}:
         copies = TextCopies(folder, {_ALL_PROCESSORS, *_PROCESSOR_FILES.values()})
         files = replace(files, find=partial(_open, copies, scheme_for, outer, family, raw))
-    elif family.multimodal:
+    elif family._quirks.multimodal:
         files = replace(files, absence=f"{folder} holds only the text decoder; give one with mmproj= or --mmproj")
     return files, sorted(parts.keys() - used)

@@ -18,30 +18,23 @@ from moejax.checkpoints.generation import generation_config
 from moejax.checkpoints.gguf.names import family_in_gguf
 from moejax.checkpoints.hugging_face.encoder_export import encoder_keys, encoder_tensors, processor_files, token_names
 from moejax.checkpoints.hugging_face.model import DELTA_KEYS, FULL_ATTENTION, LINEAR_ATTENTION
-from moejax.checkpoints.hugging_face.names import Names, mixture_of
+from moejax.checkpoints.hugging_face.names import Names
 from moejax.checkpoints.hugging_face.safetensors_writer import writing_shards
 from moejax.checkpoints.hugging_face.vocabulary import tokenizer_as_files
 from moejax.checkpoints.tensors.published import Order, from_published, home_of
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import MoejaxError
-from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig, weight_shapes
-from moejax.model.families import Family
-from moejax.model.weights import WeightName
+from moejax.kernels import RouterConfig
+from moejax.models.family import FAMILIES, Family, weight_shapes
+from moejax.nn.config import DeltaNet, ModelConfig
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
+from moejax.roles import WeightName
 from moejax.text import Tokenizer
 
-_CLASSES = {
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "granitemoe": "GraniteMoeForCausalLM",
-    "qwen3_next": "Qwen3NextForCausalLM",
-    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
-    "qwen3_5_text": "Qwen3_5ForCausalLM",
-    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
-    "qwen3_omni_moe": "Qwen3OmniMoeForConditionalGeneration",
-    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
-    "qwen3_5": "Qwen3_5ForConditionalGeneration",
-}
+
+def _first_type(family: Family) -> tuple[str, str]:
+    """Its `model_type` and class. A hybrid's first is its decoder's alone."""
+    return next(iter(family.model_types.items()))
 
 
 def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
@@ -49,18 +42,18 @@ def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
     if len(set(config.expert_counts)) > 1:
         yield f"uneven experts ({min(config.expert_counts)} to {config.expert_count} in a layer)"
     fixed: dict[str, Any] = {"qk_norm": family.qk_norm}
-    if not family.has_multipliers:
-        fixed |= {"embedding_scale": 1, "residual_scale": 1, "logit_divisor": 1}
-        if config.attention_scale and not math.isclose(config.attention_scale, config.head_size**-0.5, rel_tol=1e-7):
-            fixed["attention_scale"] = None
-    if family.always_renormalises:  # their classes have no dense layers either
+    usual: dict[str, Any] = {"embedding_scale": 1, "residual_scale": 1, "logit_divisor": 1, "shared_width": 0}
+    if config.attention_scale and not math.isclose(config.attention_scale, config.head_size**-0.5, rel_tol=1e-7):
+        usual["attention_scale"] = None
+    fixed |= {name: value for name, value in usual.items() if name not in family.config_keys}
+    if family._quirks.always_renormalises:  # their classes have no dense layers either
         fixed["dense_layers"] = ()
-    if not family.hybrid:
-        fixed |= {"shared_width": 0, "rotary_size": None}
-    elif family.has_experts and not config.shared_width:
+    if not family._quirks.hybrid:
+        fixed["rotary_size"] = None
+    elif family._has_experts and not config.shared_width:
         yield "a model without a shared expert"
     yield from (f"{name}={getattr(config, name)}" for name, value in fixed.items() if getattr(config, name) != value)
-    free = {"group_ranked_by"} if family.always_renormalises else {"group_ranked_by", "renormalise"}
+    free = {"group_ranked_by"} if family._quirks.always_renormalises else {"group_ranked_by", "renormalise"}
     for name, value in asdict(config.router).items():
         if config.sparse_layers and name not in free and value != getattr(RouterConfig, name):
             yield f"a router with {name}={value}"
@@ -69,14 +62,14 @@ def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
 def family_in_transformers(config: ModelConfig, encoders: StoredEncoders | None = None) -> Family:
     """The family whose class computes what this model does. Without its encoders, a multimodal one is Qwen3-MoE."""
     family = family_in_gguf(config)
-    if family.multimodal and not family.hybrid:
+    if family._quirks.multimodal and not family._quirks.hybrid:
         model_type = "qwen3_moe"
         if encoders:
             model_type = "qwen3_omni_moe" if encoders.is_omni else "qwen3_vl_moe"
-        family = next(each for each in FAMILIES if model_type in each.hugging_face_names)
+        family = next(each for each in FAMILIES if model_type in each.model_types)
     if beyond := list(_beyond_transformers(config, family)):
         raise MoejaxError(
-            f"transformers' {_CLASSES[family.hugging_face_names[0]]} cannot express {' or '.join(beyond)}; "
+            f"transformers' {_first_type(family)[1]} cannot express {' or '.join(beyond)}; "
             'saving with the format "orbax" keeps any model'
         )
     return family
@@ -86,8 +79,8 @@ def _encoders_to_write(checkpoint: Checkpoint) -> StoredEncoders | None:
     family, encoders = family_in_gguf(checkpoint.config), checkpoint.encoders_to_keep()
     if not encoders:
         return None
-    omni = bool(encoders.audio) and not family.hybrid
-    if not (family.multimodal and encoders.vision and encoders.is_omni == omni):
+    omni = bool(encoders.audio) and not family._quirks.hybrid
+    if not (family._quirks.multimodal and encoders.vision and encoders.is_omni == omni):
         raise unwritable("transformers has no class for them with this decoder, though the other formats hold both")
     return encoders
 
@@ -96,22 +89,20 @@ def _multimodal_keys(
     text: dict[str, Any], family: Family, encoders: StoredEncoders, tokenizer: Tokenizer | None
 ) -> dict[str, Any]:
     """The config of the whole model, from its decoder's."""
-    model_type = family.hugging_face_names[1 if family.hybrid else 0]  # a hybrid's first is its decoder's alone
+    model_type = list(family.model_types)[1 if family._quirks.hybrid else 0]
     inner = {key: value for key, value in text.items() if key != "architectures"} | {"model_type": f"{model_type}_text"}
     shared = {key: text[key] for key in ("tie_word_embeddings", "torch_dtype")}
     keys = shared | encoder_keys(encoders, tokenizer) | {"text_config": inner}
     if encoders.is_omni:
         keys = shared | {"thinker_config": keys, "enable_audio_output": False}
-    return {"architectures": [_CLASSES[model_type]], "model_type": model_type} | keys
+    return {"architectures": [family.model_types[model_type]], "model_type": model_type} | keys
 
 
 def _expert_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
-    keys: dict[str, Any] = {"num_experts_per_tok": config.experts_per_token}
-    if family.dense_key_is_expert_width:
-        return keys | {"num_local_experts": config.expert_count, "intermediate_size": config.expert_width}
+    keys = {"num_experts_per_tok": config.experts_per_token, family._quirks.expert_count_key: config.expert_count}
+    if family._quirks.mixture != "mlp":  # Granite's class has none of the rest
+        return keys
     return keys | {
-        "num_experts": config.expert_count,
-        "moe_intermediate_size": config.expert_width,
         "norm_topk_prob": config.router.renormalise,
         "decoder_sparse_step": 1,
         "mlp_only_layers": config.dense_layers,
@@ -123,18 +114,18 @@ def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
     keys["layer_types"] = [
         LINEAR_ATTENTION if layer in delta.layers else FULL_ATTENTION for layer in range(config.layer_count)
     ]
-    share = config._turned_size / config.head_size  # whose product with the head's size will be rounded down
+    share = config._rotary_size / config.head_size  # whose product with the head's size will be rounded down
     keys["partial_rotary_factor"] = (
-        share if share * config.head_size >= config._turned_size else math.nextafter(share, 1)
+        share if share * config.head_size >= config._rotary_size else math.nextafter(share, 1)
     )
-    return keys | ({"shared_expert_intermediate_size": config.shared_width} if config.shared_width else {})
+    return keys
 
 
 def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
     """With the keys of transformers 4, which 5 reads too. It insists that a float be written as one."""
     keys: dict[str, Any] = {
-        "architectures": [_CLASSES[family.hugging_face_names[0]]],
-        "model_type": family.hugging_face_names[0],
+        "architectures": [_first_type(family)[1]],
+        "model_type": _first_type(family)[0],
         "vocab_size": config.vocabulary_size,
         "hidden_size": config.hidden_size,
         "intermediate_size": config.dense_width,
@@ -158,13 +149,12 @@ def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
         } | numbers
     if config.delta:
         keys |= _hybrid_keys(config, config.delta)
-    if family.multimodal and config.rope_sections:
+    if family._quirks.multimodal and config.rope_sections:
         keys.setdefault("rope_scaling", {"rope_type": "default"})["mrope_section"] = config.rope_sections
-    if family.has_multipliers:
-        keys["logits_scaling"], keys["residual_multiplier"] = float(config.logit_divisor), float(config.residual_scale)
-        keys["embedding_multiplier"] = float(config.embedding_scale)
-        keys["attention_multiplier"] = float(config._score_scale)
-    return keys | (_expert_keys(config, family) if family.has_experts else {})
+    for name, key in family.config_keys.items():
+        value = config._score_scale if name == "attention_scale" else getattr(config, name)
+        keys[key] = value if name.endswith("width") else float(value)
+    return keys | (_expert_keys(config, family) if family._has_experts else {})
 
 
 def _token_keys(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -189,12 +179,12 @@ class _Destination(NamedTuple):
 def _destinations(
     config: ModelConfig, family: Family, names: Names, name: WeightName, shape: tuple[int, ...]
 ) -> list[_Destination]:
-    (layer, role), mixture = name, mixture_of(family)
+    (layer, role), mixture = name, family._quirks.mixture
     if len(shape) < 3:
         home = home_of(config, role, shape)
         return [_Destination(names.single(layer, home.role, mixture)[0], home.shape, rows=home.rows)]
     count, rows, columns = shape
-    if not family.fuses_experts:
+    if not family._quirks.fuses_experts:
         return [_Destination(names.numbered(layer, mixture, role).format(expert), shape[1:]) for expert in range(count)]
     inward, outward = names.fused(layer, mixture)[-1]
     if role == "down":

@@ -6,8 +6,8 @@ from typing import Any
 from moejax.checkpoints.generation import KEYS_IN_CONFIG
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.unread_keys import judge_unread, require_fixed
-from moejax.model import ModelConfig
-from moejax.model.families import Family
+from moejax.models.family import Family
+from moejax.nn.config import ModelConfig
 
 # Any of transformers' configs may have these.
 HARMLESS = (
@@ -42,7 +42,7 @@ def require_supported(configs: Sequence[Settings], family: Family) -> None:
         "hidden_activation": _SILU,
         "activation_function": _SILU,
         "output_gate_type": _SILU,
-        "attn_output_gate": [family.hybrid],
+        "attn_output_gate": [family._quirks.hybrid],
         "use_qk_norm": [family.qk_norm],
         "qk_norm": [family.qk_norm],
         "use_qk_layernorm": [family.qk_norm],
@@ -51,10 +51,10 @@ def require_supported(configs: Sequence[Settings], family: Family) -> None:
         "use_rotary": [True],
         "position_embedding_type": ["rope"],
     }
-    if family.always_renormalises:
+    if family._quirks.always_renormalises:
         fixed["norm_topk_prob"] = [True]
-    if not family.has_multipliers:
-        fixed |= {key: [1] for key in ("logits_scaling", "embedding_multiplier", "residual_multiplier")}
+    for key in {"logits_scaling", "embedding_multiplier", "residual_multiplier"} - {*family.config_keys.values()}:
+        fixed[key] = [1]
     for config in configs:
         require_fixed(config, fixed)
         if any(name.startswith("AutoModel") for name in config.get("auto_map", dict, {})):
@@ -65,7 +65,7 @@ def require_supported(configs: Sequence[Settings], family: Family) -> None:
 
 def _window_is_off(decoder: Settings, family: Family, config: ModelConfig) -> bool:
     """Qwen's classes have a switch for it, and published configs leave a size beside that."""
-    has_switch = "use_sliding_window" in decoder.values or family.gguf_name in ("qwen3", "qwen3moe")
+    has_switch = "use_sliding_window" in {**family.defaults, **decoder.values}
     return has_switch or decoder.get("sliding_window", int, 0) >= config.max_positions
 
 
@@ -74,9 +74,9 @@ def judge_the_rest(configs: Sequence[Settings], family: Family, config: ModelCon
     *outer, decoder = configs
     harmless = [*HARMLESS, *_OF_THE_DRAFT_HEAD, *_OF_OTHER_PARTS, "max_window_layers"]
     own = [*_CONFIRMED_BY_TENSORS, *(["sliding_window"] if _window_is_off(decoder, family, config) else [])]
-    if not family.has_experts:
+    if not family._has_experts:
         own += ["num_experts_per_tok", "norm_topk_prob"]
-    if not family.hybrid and set(decoder.get_list("layer_types", str, [])) - {"full_attention"}:
+    if not family._quirks.hybrid and set(decoder.get_list("layer_types", str, [])) - {"full_attention"}:
         raise decoder.error("layer_types", "may hold only full_attention in this family")
     judge_unread(decoder, [*harmless, *own])
     for level in outer:  # some tools repeat the decoder's keys there

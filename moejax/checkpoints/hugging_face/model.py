@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,9 @@ from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.raw import RawTensor
 from moejax.errors import require_integer
-from moejax.model import FAMILIES, DeltaNet, ModelConfig, RouterConfig
-from moejax.model.config import MAX_LAYERS
-from moejax.model.families import Family
+from moejax.kernels import RouterConfig
+from moejax.models.family import FAMILIES, Family
+from moejax.nn.config import MAX_LAYERS, DeltaNet, ModelConfig
 
 FULL_ATTENTION, LINEAR_ATTENTION = "full_attention", "linear_attention"
 DELTA_KEYS = {
@@ -42,8 +43,8 @@ def _router(settings: Settings, family: Family, has: _Has) -> RouterConfig:
     groups = settings.get("n_group", int, 1), settings.get("topk_group", int, 1)
     return RouterConfig(
         scoring=settings.look_up("scoring_func", scorings, "softmax"),
-        renormalise=family.always_renormalises
-        or settings.get("norm_topk_prob", bool, family.multimodal or family.hybrid),
+        renormalise=family._quirks.always_renormalises
+        or settings.get("norm_topk_prob", bool, family.defaults.get("norm_topk_prob", False)),
         biased=any(has(layer, "router_bias") for layer in range(MAX_LAYERS)),
         scale=settings.get("routed_scaling_factor", float, 1.0),
         groups=1 if method == "greedy" else groups[0],
@@ -60,10 +61,6 @@ def _experts(settings: Settings, family: Family, has: _Has) -> dict[str, Any]:
     return {
         "expert_count": settings.get("num_experts" if "num_experts" in settings.values else "num_local_experts", int),
         "experts_per_token": settings.get("num_experts_per_tok", int),
-        "expert_width": settings.get(
-            "intermediate_size" if family.dense_key_is_expert_width else "moe_intermediate_size", int
-        ),
-        "shared_width": settings.get("shared_expert_intermediate_size", int) if family.hybrid else 0,
         "router": _router(settings, family, has),
         "dense_layers": tuple(layer for layer in layers if layer in listed or (layer + 1) % step),
     }
@@ -82,20 +79,20 @@ def _delta(settings: Settings) -> DeltaNet:
     )
 
 
-def _multipliers(settings: Settings) -> dict[str, Any]:
-    return {
-        "logit_divisor": settings.get("logits_scaling", float, 1.0),
-        "embedding_scale": settings.get("embedding_multiplier", float, 1.0),
-        "residual_scale": settings.get("residual_multiplier", float, 1.0),
-        "attention_scale": settings.get("attention_multiplier", float, 1.0),
-    }
+def _family_fields(settings: Settings, family: Family) -> dict[str, Any]:
+    found = {}
+    for name, key in family.config_keys.items():
+        kind = int if isinstance(getattr(ModelConfig, name, 0), int) else float
+        default = [family.defaults[key]] if key in family.defaults else []
+        found[name] = settings.get(key, kind, *default)
+    return found
 
 
 def _config(settings: Settings, family: Family, has: _Has, tied: bool) -> ModelConfig:
     hidden, heads = settings.get("hidden_size", int), settings.get("num_attention_heads", int)
-    head_size = settings.get("head_dim", int, 256 if family.hybrid else hidden // max(1, heads))
-    return ModelConfig(
-        family=family.gguf_name,
+    head_size = settings.get("head_dim", int, family.defaults.get("head_dim", hidden // max(1, heads)))
+    fields = dict(
+        family=family.name,
         vocabulary_size=settings.get("vocab_size", int),
         hidden_size=hidden,
         layer_count=settings.get("num_hidden_layers", int),
@@ -105,12 +102,12 @@ def _config(settings: Settings, family: Family, has: _Has, tied: bool) -> ModelC
         dense_width=settings.get("intermediate_size", int, 0),
         qk_norm=family.qk_norm,
         tied_embeddings=tied,
-        norm_epsilon=settings.get("rms_norm_eps", float, 1e-6),
-        delta=_delta(settings) if family.hybrid else None,
+        norm_epsilon=settings.get("rms_norm_eps", float, family.defaults.get("rms_norm_eps", 1e-6)),
+        delta=_delta(settings) if family._quirks.hybrid else None,
         **rope_fields(settings, family, head_size),
-        **(_experts(settings, family, has) if family.has_experts else {}),
-        **(_multipliers(settings) if family.has_multipliers else {}),
+        **(_experts(settings, family, has) if family._has_experts else {}),
     )
+    return ModelConfig(**fields | _family_fields(settings, family))
 
 
 def read_configs(folder: Path) -> tuple[list[Settings], Family]:
@@ -119,7 +116,7 @@ def read_configs(folder: Path) -> tuple[list[Settings], Family]:
     for key in ("thinker_config", "text_config"):
         if configs[-1].get(key, dict, {}):
             configs.append(configs[-1].table(key))
-    families = {name: family for family in FAMILIES for name in family.hugging_face_names}
+    families = {name: family for family in FAMILIES for name in family.model_types}
     require_supported(configs, family := configs[0].look_up("model_type", families))
     return configs, family
 
@@ -153,7 +150,9 @@ def _by_part(folder: Path, family: Family) -> dict[str, list[RawTensor]]:
     """The text decoder's tensors, and those of each other part that the checkpoint has."""
     parts: dict[str, list[RawTensor]] = {"text": [], "draft": []}
     for tensor in read_safetensors(folder):
-        if family.multimodal and (match := NOT_TEXT.match(tensor.name)):
+        for old, new in family.renames.items():
+            tensor = replace(tensor, name=tensor.name.replace(old, new))
+        if family._quirks.multimodal and (match := NOT_TEXT.match(tensor.name)):
             parts.setdefault(match[1], []).append(tensor)
         else:
             parts["draft" if IN_THE_HEAD.match(tensor.name) else "text"].append(tensor)
@@ -166,19 +165,27 @@ def open_hugging_face(folder: Path) -> Checkpoint:
     pool = TensorPool(folder, parts.pop("text"))
     finder = WeightFinder(choose_scheme(pool, *configs))
     config = _judged_config(configs, family, finder.has)
-    weights = finder.weights(config)
+    weights, custom = finder.weights(config), finder.custom_parameters(config)
     pool.require_all_taken()
     finder.scheme.report()
     scheme_for = partial(type(finder.scheme), settings=finder.scheme.settings)
     draft = draft_in_folder(folder, parts.pop("draft"), scheme_for, config, finder.has_plain_norms(config))
     encoders, unused = encoders_in_folder(folder, configs, family, parts, scheme_for)
-    if size := sum(tensor.size for part in unused for tensor in parts[part]):
-        warnings.warn(
-            f"{folder}: skipping {', '.join(unused)} ({size / 1e6:,.0f} MB), which moejax can neither run nor save",
-            stacklevel=2,
-        )
+    if unused:  # such as Qwen3-Omni's speech
+        size = sum(tensor.size for part in unused for tensor in parts[part])
+        encoders = replace(encoders, skipped=f"{' and '.join(unused)} ({size / 1e6:,.0f} MB)")
+        warnings.warn(f"{folder}: skipping {encoders.skipped}, which moejax can neither run nor save", stacklevel=2)
     (sampling, metadata), end_ids = _generation(folder, configs, config)
     load_tokenizer = tokenizer_loader(folder)
     return Checkpoint(
-        folder, config, weights, end_ids, load_tokenizer, metadata, encoders=encoders, sampling=sampling, draft=draft
+        folder,
+        config,
+        weights,
+        end_ids,
+        load_tokenizer,
+        metadata,
+        encoders=encoders,
+        sampling=sampling,
+        draft=draft,
+        custom_parameters=custom,
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from moejax.model.families import Family
+from moejax.roles import ROLES
 
 # The text decoder's prefix and its head's, as published, and as transformers 5 and MLX rename them.
 _PREFIXES = [
@@ -17,44 +17,16 @@ _PREFIXES = [
     ("thinker.model.language_model.", "thinker."),
     ("thinker.language_model.model.", "thinker.language_model."),
 ]
-_NAMES = {
-    "embedding": ["embed_tokens.weight"],
-    "norm": ["norm.weight"],
-    "mixer_norm": ["input_layernorm.weight"],
-    "query": ["self_attn.q_proj.weight"],
-    "key": ["self_attn.k_proj.weight"],
-    "value": ["self_attn.v_proj.weight"],
-    "output": ["self_attn.o_proj.weight"],
-    "query_norm": ["self_attn.q_norm.weight"],
-    "key_norm": ["self_attn.k_norm.weight"],
-    "delta_channels": ["linear_attn.in_proj_qkv.weight"],
-    "delta_gate": ["linear_attn.in_proj_z.weight"],
+# A weight's name is its path in the module tree, but for these.
+_NAMES = {name: [role.path] for name, role in ROLES.items()} | {
     "delta_joined": ["linear_attn.in_proj_qkvz.weight"],
-    "delta_strength": ["linear_attn.in_proj_b.weight"],
-    "delta_step": ["linear_attn.in_proj_a.weight"],
-    "delta_strength_step": ["linear_attn.in_proj_ba.weight"],
     "delta_filters": ["linear_attn.conv1d.weight"],
     "delta_rate": ["linear_attn.A_log"],
-    "delta_step_bias": ["linear_attn.dt_bias"],
-    "delta_norm": ["linear_attn.norm.weight"],
-    "delta_output": ["linear_attn.out_proj.weight"],
-    "feed_forward_norm": ["post_attention_layernorm.weight"],
     "router": ["mlp.gate.weight", "block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"],
     "router_bias": ["mlp.gate.e_score_correction_bias"],
-    "gate": ["mlp.gate_proj.weight"],
-    "up": ["mlp.up_proj.weight"],
-    "down": ["mlp.down_proj.weight"],
-    "shared_gate": ["mlp.shared_expert.gate_proj.weight"],
-    "shared_up": ["mlp.shared_expert.up_proj.weight"],
-    "shared_down": ["mlp.shared_expert.down_proj.weight"],
-    "shared_router": ["mlp.shared_expert_gate.weight"],
 }
 _QWEN_MIXTURE, _GRANITE_MIXTURE = "mlp", "block_sparse_moe"  # the module with a layer's router and experts
 MIXTURES = _QWEN_MIXTURE, _GRANITE_MIXTURE
-
-
-def mixture_of(family: Family) -> str:
-    return _GRANITE_MIXTURE if family.gguf_name == "granitemoe" else _QWEN_MIXTURE
 
 
 @dataclass(frozen=True)
@@ -81,6 +53,10 @@ class Names:
 
     def _prefix(self, layer: int | None) -> str:
         return self.body + ("" if layer is None else f"layers.{layer}.")
+
+    def at_path(self, path: str) -> str:
+        """Of a custom parameter."""
+        return (self.head if path.startswith("lm_head.") else self.body) + path
 
     def single(self, layer: int | None, role: str, mixture: str | None = None) -> list[str]:
         """Of a weight that is no stack. With a mixture, the first is as published and the last as in transformers 5."""

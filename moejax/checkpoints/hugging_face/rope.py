@@ -6,12 +6,11 @@ from typing import Any
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.unread_keys import judge_unread, require_fixed
 from moejax.errors import require_integer, require_number
-from moejax.model import Yarn
-from moejax.model.families import Family
+from moejax.models.family import Family
+from moejax.nn.config import Yarn
 
 # These may also stand beside the decoder's other keys.
 _LOOSE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "rope_type")
-_USUAL_THETA = {"qwen3_vl_moe": 5e5, "qwen3_omni_moe": 1e6}  # of transformers' classes, where it is not 10,000
 _KINDS = {"default": "default", "mrope": "default", "yarn": "yarn"}
 
 
@@ -51,14 +50,13 @@ def _yarn(rope: Settings, max_positions: int) -> Yarn:
 def rope_fields(decoder: Settings, family: Family, head_size: int) -> dict[str, Any]:
     """Of a `ModelConfig`."""
     rope, max_positions = _gathered(decoder), decoder.get("max_position_embeddings", int)
-    theta = rope.get("rope_theta", float, _USUAL_THETA.get(family.hugging_face_names[0], 1e4))
+    theta = rope.get("rope_theta", float, family.defaults.get("rope_theta", 1e4))
     found = {"rope_theta": theta, "max_positions": max_positions}
-    if family.multimodal:
+    if family._quirks.multimodal:
         require_fixed(rope, {"mrope_interleaved": [True], "interleaved": [True]})
-        usual = [11, 11, 10] if family.hybrid else [24, 20, 20]
-        found["rope_sections"] = tuple(rope.get_list("mrope_section", int, usual))
-    if family.hybrid:
-        share = rope.get("partial_rotary_factor", float, 0.25)
+        found["rope_sections"] = tuple(rope.get_list("mrope_section", int, family.defaults["mrope_section"]))
+    if "partial_rotary_factor" in family.defaults:
+        share = rope.get("partial_rotary_factor", float, family.defaults["partial_rotary_factor"])
         require_number("partial_rotary_factor", share, 0, 1)
         require_integer("head_dim", head_size, 1, 1 << 30)
         found["rotary_size"] = None if share == 1 else int(head_size * share)

@@ -1,20 +1,32 @@
 """Finding a model's weights among the tensors of a safetensors checkpoint, in any of their layouts."""
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
+import numpy as np
+
+from moejax.checkpoints.checkpoint import ReadParameter
 from moejax.checkpoints.hugging_face.names import MIXTURES, Names
 from moejax.checkpoints.schemes import Scheme
 from moejax.checkpoints.schemes.mlx import MLX
 from moejax.checkpoints.tensors.published import CENTRED_NORMS, JOINED, from_published, home_of
 from moejax.checkpoints.tensors.stored import StoredTensor
-from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, Numbered, Shape, validated_weights
-from moejax.model import ModelConfig
-from moejax.model.weights import WeightName, is_matrix
+from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, Numbered, validated_weights
+from moejax.decoder.decoder import declared_model
+from moejax.models.family import family_of
+from moejax.nn.config import ModelConfig
+from moejax.nn.tree import value_of
+from moejax.roles import Shape, WeightName, is_matrix
 
 _NUMBERED = re.compile(r"(.*\.experts\.)(\d{1,9})(\.\w+\.)\w+")
+
+
+def _read_floats(tensor: StoredTensor, like: Any) -> np.ndarray:
+    return np.asarray(replace(tensor, shape=(math.prod(tensor.shape),)).read(), like.dtype).reshape(like.shape)
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,16 @@ class WeightFinder:
             return matrix if home.rows is None else Merged(matrix, JOINED, home.rows)
         tensor = self.scheme.floats(name)
         return replace(tensor, shape=shape) if tensor.shape in (home.shape, (*shape, 1)) else tensor
+
+    def custom_parameters(self, config: ModelConfig) -> dict[str, ReadParameter]:
+        """Those of a family of the user's own. Each is the tensor at its path."""
+        found: dict[str, ReadParameter] = {}
+        for path, node in declared_model(family_of(config).model, config).custom_variables().items():
+            tensor, shape = self.scheme.floats(self._names.at_path(path)), value_of(node).shape
+            if tensor.shape != shape:
+                raise tensor.error(f"has shape {tensor.shape}, where the model has {shape}")
+            found[path] = partial(_read_floats, tensor)
+        return found
 
     def has_plain_norms(self, config: ModelConfig) -> bool:
         """MLX adds the 1 to them when it turns the convolution, which is the only sure sign of either."""

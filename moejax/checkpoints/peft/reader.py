@@ -28,10 +28,11 @@ from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.published import from_published, home_of
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import CheckpointError
-from moejax.model import ModelConfig, weight_shapes
-from moejax.model.weights import WeightName
+from moejax.models.family import weight_shapes
+from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank, dequantize
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.roles import WeightName
 
 _EMBEDDING: WeightName = (None, "embedding")
 _HEAD: WeightName = (None, "head")

@@ -12,15 +12,16 @@ from moejax.checkpoints.adapters import Adapter
 from moejax.checkpoints.atomic import write_json, write_text, writing_folder
 from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.hugging_face.export import family_in_transformers
-from moejax.checkpoints.hugging_face.names import Names, mixture_of
+from moejax.checkpoints.hugging_face.names import Names
 from moejax.checkpoints.hugging_face.safetensors_writer import writing_files
 from moejax.checkpoints.peft.config import CONFIG, settings_for
 from moejax.checkpoints.peft.layout import WEIGHTS, Target, fused_targets
 from moejax.checkpoints.sketch import FILE_NAME, Sketch
 from moejax.checkpoints.tensors.published import from_published, home_of
-from moejax.model import ModelConfig, weight_shapes
-from moejax.model.weights import FEED_FORWARD
+from moejax.models.family import weight_shapes
+from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank
+from moejax.roles import FEED_FORWARD
 
 
 def _joined(rows: int, parts: list[tuple[LowRank, Any]]) -> LowRank:
@@ -35,7 +36,7 @@ def _joined(rows: int, parts: list[tuple[LowRank, Any]]) -> LowRank:
 
 def _targets(config: ModelConfig, adapter: Adapter, names: Names) -> Iterator[tuple[Target, LowRank, Any]]:
     """Each update with the rows of its target that it is for."""
-    mixture, shapes = mixture_of(family_in_transformers(config)), weight_shapes(config)
+    mixture, shapes = family_in_transformers(config)._quirks.mixture, weight_shapes(config)
     for (layer, role), update in adapter.items():
         if len(shape := shapes[layer, role]) == 3:
             inward, outward = weights = names.fused(layer, mixture)[0]

@@ -26,19 +26,22 @@ from moejax.checkpoints.mmproj.reader import read_mmproj
 from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.templates import DEFAULT, chat_template
 from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor, extra_shape
-from moejax.checkpoints.tensors.validation import Shape, validated_weights
+from moejax.checkpoints.tensors.validation import validated_weights
 from moejax.checkpoints.tensors.views import Transposed
 from moejax.checkpoints.unread_keys import judge_unread
 from moejax.checkpoints.vocabulary import blaming
 from moejax.errors import CheckpointError
+from moejax.models.family import weight_shapes
 from moejax.quant import FORMATS
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty
+from moejax.roles import Shape
 from moejax.text import Tokenizer
 
 MANIFEST, TOKENIZER, ADAPTER, ENCODERS = "moejax.json", "tokenizer.json", "adapter.gguf", "mmproj.gguf"
 DRAFT = "draft.gguf"
 NOTES = "general."  # of GGUF's keys, those that describe a model in any format
-FORMAT_VERSION = 1
+CUSTOM = "custom"  # the Orbax checkpoint of the custom parameters
+FORMAT_VERSION = 2  # which adds custom modules. A model without any is written as version 1
 
 
 def array_name(weight: str, extra: str) -> str:
@@ -120,6 +123,15 @@ def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Sh
     return replace(tensor, extras=extras)
 
 
+def _read_custom(folder: Path, path: str, like: Any) -> np.ndarray:
+    with _SavedTensor(f"{CUSTOM}/{path}", "F32", like.shape, folder).opened() as store:
+        if (found := (store.dtype.numpy_dtype, store.shape)) != (like.dtype, like.shape):
+            raise CheckpointError(
+                f"{folder}: {path} is {found[0]} of shape {found[1]}, and the module has {like.dtype} of {like.shape}"
+            )
+        return store.read().result()
+
+
 def _read_tokenizer(files: TextCopies, settings: Settings) -> Tokenizer:
     """Undoes `Tokenizer._serialise`."""
     source = settings.get("chat_template", str, None)
@@ -144,7 +156,10 @@ def open_saved(folder: Path) -> Checkpoint:
     with manifest.blamed():
         config = config_from_table(manifest.table("config"))
     types = manifest.table("types")
-    tensors = validated_weights(config, partial(_find, folder, types))
+    modules = manifest.get("custom_modules", dict, {})
+    custom = {path: partial(_read_custom, folder, path) for path in manifest.get_list("custom_parameters", str, [])}
+    absent = [name for name in weight_shapes(config) if f"{group_name(name[0])}/{name[1]}" not in types.values]
+    tensors = validated_weights(config, partial(_find, folder, types), set(absent if modules else ()))
     names = {array.name for tensor in tensors.values() for array in (tensor, *tensor.extras.values())}
     if spare := sorted(types.values.keys() - names):
         raise types.error(spare[0], "is an array that the config has no place for")
@@ -172,4 +187,6 @@ def open_saved(folder: Path) -> Checkpoint:
         encoders=encoders,
         sampling=sampling,
         draft=draft,
+        custom_modules=modules,
+        custom_parameters=custom,
     )

@@ -11,10 +11,11 @@ from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.draft.file import write_draft
 from moejax.checkpoints.generation import GGUF_SAMPLING, generation_config
 from moejax.checkpoints.gguf.adapter import write_adapter
-from moejax.checkpoints.live import stored_arrays, unplaced
+from moejax.checkpoints.live import custom_arrays, stored_arrays, unplaced
 from moejax.checkpoints.mmproj.writer import write_mmproj
 from moejax.checkpoints.saved.reader import (
     ADAPTER,
+    CUSTOM,
     DRAFT,
     ENCODERS,
     FORMAT_VERSION,
@@ -25,7 +26,7 @@ from moejax.checkpoints.saved.reader import (
     group_name,
 )
 from moejax.checkpoints.templates import DEFAULT, templates_by_name
-from moejax.model import Decoder, weight_shapes
+from moejax.decoder import Decoder
 from moejax.parallel.watchdog import watched
 from moejax.quant.packed import EXTRAS, type_name
 
@@ -50,7 +51,7 @@ def write_with_orbax(folder: Path, arrays: dict[str, Any]) -> None:
 def _write_weights(folder: Path, model: Decoder) -> dict[str, str]:
     """A layer at a time, since undoing a layout makes a copy. Returns each array's type."""
     weights, types = model.weights(), {}
-    for layer, entries in groupby(weight_shapes(model.config).items(), key=lambda entry: entry[0][0]):
+    for layer, entries in groupby(model.weight_shapes().items(), key=lambda entry: entry[0][0]):
         arrays: dict[str, Any] = {}
         for (_, role), shape in entries:
             weight = unplaced(model, weights, (layer, role), shape)
@@ -71,7 +72,11 @@ def _notes(now: Checkpoint) -> dict[str, str]:
 def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
     """`now` describes the model."""
     tokenizer = now.load_tokenizer() if now.load_tokenizer else None
-    manifest = {"format_version": FORMAT_VERSION, "config": asdict(now.config), "end_ids": sorted(now.end_ids)}
+    manifest: dict[str, Any] = {"format_version": 1, "config": asdict(now.config), "end_ids": sorted(now.end_ids)}
+    custom = custom_arrays(model)
+    if custom or now.custom_modules:
+        manifest |= {"format_version": FORMAT_VERSION, "custom_modules": now.custom_modules}
+        manifest["custom_parameters"] = list(custom)
     manifest["generation"] = generation_config(now.sampling, now.metadata)
     manifest["encoders"] = bool(encoders := now.encoders_to_keep())
     if draft := now.draft and now.draft.to_keep():
@@ -80,6 +85,8 @@ def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
         manifest["notes"] = notes
     with writing_folder(path) as partial:
         manifest |= {"adapter": bool(now.adapter), "types": _write_weights(partial, model)}
+        if custom:
+            write_with_orbax(partial / CUSTOM, custom)
         if now.adapter:
             write_adapter(partial / ADAPTER, now.config, now.adapter)
         if encoders:

@@ -9,7 +9,8 @@ from jaxtyping import Int
 
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Mapped, Reordered, with_columns
-from moejax.model import DeltaNet, ModelConfig
+from moejax.models.family import quirks_of
+from moejax.nn.config import DeltaNet, ModelConfig
 
 Order = Int[np.ndarray, " count"]  # for each row or column of ours, which it is of theirs
 Change = Callable[[Any], Any]  # of NumPy's arrays or JAX's
@@ -55,7 +56,7 @@ def _alternating(delta: DeltaNet, size: int) -> Order:
 
 
 def head_order(config: ModelConfig, role: str) -> Form:
-    if not (config.delta and config._traits.alternates_heads and role.startswith("delta")) or role == "delta_norm":
+    if not (config.delta and quirks_of(config).alternates_heads and role.startswith("delta")) or role == "delta_norm":
         return Form()
     order, size, cues = partial(_alternating, config.delta), config.delta.value_size, 2 * config.delta._key_width
     if role in ("delta_channels", "delta_filters"):
@@ -64,7 +65,7 @@ def head_order(config: ModelConfig, role: str) -> Form:
 
 
 def from_published(config: ModelConfig, role: str) -> Form:
-    if config._traits.hybrid and role in CENTRED_NORMS:
+    if quirks_of(config).hybrid and role in CENTRED_NORMS:
         return Form(values=(lambda weight: weight + 1, lambda scale: scale - 1))
     return head_order(config, role)._replace(values=(_rate, _log_rate) if role == "delta_rate" else None)
 
@@ -86,7 +87,7 @@ class Home(NamedTuple):
 
 
 def home_of(config: ModelConfig, role: str, shape: tuple[int, ...]) -> Home:
-    if config.delta and config._traits.joins_projections and role in JOINED:
+    if config.delta and quirks_of(config).joins_projections and role in JOINED:
         rows = config.delta._channels + config.delta._value_width
         return Home("delta_joined", (rows, shape[1]), rows_when_joined(config.delta, role))
     return Home(role, (shape[0], 1, shape[1]) if role == "delta_filters" else shape)

@@ -1,17 +1,17 @@
 """The one check of a checkpoint's weights against its settings, and so against each other. It reads headers only."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from moejax.checkpoints.tensors.published import JOINED, Order
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Reordered, Rows, Stack
 from moejax.errors import CheckpointError
-from moejax.model import ModelConfig, weight_shapes
-from moejax.model.weights import WeightName, axes_of, axis_name
+from moejax.models.family import weight_shapes
+from moejax.nn.config import ModelConfig
 from moejax.quant.packed import described
+from moejax.roles import Shape, WeightName, axes_of, axis_name
 
-Shape = tuple[int, ...]
 MERGED = {  # the parts, in the order of their rows
     "gate_up": ("gate", "up"),
     "qkv": ("query", "key", "value"),
@@ -83,11 +83,16 @@ def _part(tensor: StoredTensor, order: Order | None, parts: Mapping[str, Shape],
 
 
 def validated_weights(
-    config: ModelConfig, find: Callable[[int | None, str, Shape], Found]
+    config: ModelConfig, find: Callable[[int | None, str, Shape], Found], absent: Container[WeightName] = ()
 ) -> dict[WeightName, StoredTensor]:
-    """Every loader's `find` gives a layer's weight as its files have it, of whatever shape."""
+    """Every loader's `find` gives a layer's weight as its files have it, of whatever shape.
+
+    The `absent` are those that custom modules have dropped.
+    """
     shapes, weights = weight_shapes(config), {}
     for (layer, role), shape in shapes.items():
+        if (layer, role) in absent:
+            continue
         found = find(layer, role, shape)
         if isinstance(found, Numbered):
             found = _stacked(found, shape, role)

@@ -1,0 +1,349 @@
+"""What every family's model is built on. The family makes its modules, and this runs them."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jaxtyping import Bool, Float, Float32, Int
+
+from moejax.decoder.edits import Edit
+from moejax.decoder.forward import HookedLayer, LayerOptions, LayerOutput, checked_call, run_layers
+from moejax.decoder.inputs import checked_batch, is_traced, require_fitting_cache, require_in_vocabulary
+from moejax.decoder.programs import call_program
+from moejax.decoder.replay import UNSETTLED_GAPS, settled
+from moejax.decoder.routing import Routing
+from moejax.decoder.routing_hooks import refuse_invalid_ids
+from moejax.errors import MoejaxError, require_integer
+from moejax.jax_settings import numpy_rules
+from moejax.nn.batch import Batch
+from moejax.nn.block import Block, Hidden, role_of
+from moejax.nn.cache import Cache, LayerState, cache_bytes, mixer_of
+from moejax.nn.config import ModelConfig
+from moejax.nn.context import NO_OBSERVER, Observer
+from moejax.nn.linear import multiply
+from moejax.nn.points import checked_layers
+from moejax.nn.rope import Rotation
+from moejax.nn.tree import (
+    custom_variables,
+    has_custom_code,
+    joined,
+    named_variables,
+    weights_of,
+    with_attributes,
+    with_roles,
+    with_values,
+)
+from moejax.quant import AnyWeight
+from moejax.roles import ROLES, Shape, WeightName
+
+
+class Output(NamedTuple):
+    logits: Float32[Array, "*batch tokens vocabulary"]
+    cache: Cache | None  # if one was given
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class View:
+    """How a model is run, beyond its modules."""
+
+    routing: Routing = field(default_factory=Routing)
+    edits: tuple[Edit, ...] = ()
+
+
+class Decoder(Block):
+    """A subclass takes a `ModelConfig`, makes the three modules below and any others, and defines `unembed`.
+
+    Together they are `unembed(layers[-1](... layers[0](embed_tokens(ids), ctx) ..., ctx))`, which `run` does with a
+    program for each kind of layer.
+    """
+
+    embed_tokens: Any
+    rotary_emb: Any
+    layers: Any  # an `nnx.List`
+
+    _view: View
+    _swap_id: int = 0  # see `LayerOptions`
+
+    def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
+        """From the last layer's output to logits."""
+        raise NotImplementedError
+
+    def tied_head(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
+        """Multiplies by the table of embeddings, however `embed_tokens` has been wrapped."""
+        for holder in named_variables(self.embed_tokens).values():
+            if role_of(holder) == "embedding":
+                return multiply(self.runtime, x, holder)[0]
+        raise MoejaxError("this model's head is tied to its table of embeddings, which `embed_tokens` no longer holds")
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.runtime.config
+
+    # The way forward.
+
+    @numpy_rules()
+    def __call__(
+        self,
+        ids: Int[Array, "*batch tokens"] | None = None,
+        *,
+        embeddings: Float[Array, "*batch tokens hidden"] | None = None,
+        positions: Int[Array, "*batch tokens"] | Int[Array, "3 *batch tokens"] | None = None,
+        cache: Cache | None = None,
+        segments: Int[Array, "*batch tokens"] | None = None,
+        deepstack: Float[Array, "layers *batch tokens hidden"] | None = None,
+    ) -> Output:
+        """`embeddings`, if given, stand in for the rows that `ids` would look up. The cache is never changed.
+
+        `positions` are RoPE's. With M-RoPE they may lead with an axis for time, height and width.
+        In `segments`, 0 is padding, and a new number begins a new sequence; with a cache they are 0 or 1.
+        `deepstack` is added to the outputs of the first layers, as Qwen3-VL does with an image's features.
+        """
+        batch, shape = checked_batch(self.config, ids, segments, embeddings, positions, deepstack)
+        output, batch = self.run(batch, cache)
+        states: Any = output.states
+        logits = self.without_layers().logits(output.x.reshape(*shape, -1))
+        return Output(logits, cache and Cache(states, batch.stops, cache.capacity))
+
+    @numpy_rules()
+    def run(
+        self, batch: Batch, cache: Cache | None = None, observer: Observer = NO_OBSERVER
+    ) -> tuple[LayerOutput, Batch]:
+        """Up to `unembed`. Also gives the batch as the layers had it."""
+        if cache:
+            require_fitting_cache(cache, batch, len(self.layers))
+        cached = cache and (cache.lengths, np.int32(cache.capacity))
+        x, started, refused = call_program(_start_after, self.without_layers(), batch, cached)
+        model = self
+        if self.routing.replay is not None:
+            model, misfits = self._with_replay_settled(batch.stops.max(), started, cached=cache is not None)
+            refused |= misfits
+
+        states = cache.layers if cache else [None] * len(self.layers)
+        output = run_layers(model.hooked_layers(observer), x, states, started)
+        refuse_invalid_ids(output.invalid_ids)
+        if is_traced(refused):  # then the checks could not raise
+            output = output._replace(x=jnp.where(refused[:, None, None], jnp.nan, output.x))
+        return output, started
+
+    def start(self, batch: Batch) -> tuple[Hidden, Batch]:
+        """The first layer's input, and the batch with what all layers share."""
+        batch = batch.with_packing()
+        positions = batch.positions if batch.position_ids is None else batch.position_ids
+        rotation = Rotation(*checked_call(self.rotary_emb, "rotary_emb", positions))
+        if batch.embeddings is not None and batch.modalities is None:
+            x = batch.embeddings
+        else:
+            x = checked_call(self.embed_tokens, "embed_tokens", batch.ids)
+        if batch.embeddings is not None and batch.modalities is not None:
+            x = jnp.where(batch.modalities[..., None] > 0, batch.embeddings, x)
+        x = x.astype(jnp.float32) * self.config.embedding_scale
+        if batch.packing:
+            x = jnp.where(batch.mask[..., None], x, 0)
+        return x, batch._replace(embeddings=None, position_ids=None, rotation=rotation)
+
+    @numpy_rules()
+    def embed(self, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
+        """An id outside the vocabulary raises, or under `jit` gives NaN."""
+        require_in_vocabulary(self.config, ids, "the input")
+        return self.embed_tokens(ids)
+
+    @numpy_rules()
+    def logits(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
+        """`unembed`, whatever the user's JAX settings."""
+        return checked_call(self, "the head", x, method="unembed").astype(jnp.float32)
+
+    def hooked_layers(self, observer: Observer = NO_OBSERVER, max_top_k: int = 0) -> list[HookedLayer]:
+        """`max_top_k` makes room for rows that ask for more experts than the routing gives."""
+        config, routing = self.config, self.routing
+        if routing.replay is not None and routing.replay.has_known_gaps:
+            raise MoejaxError(UNSETTLED_GAPS)
+        top_ks = dict(zip(config.sparse_layers, routing.counts(config), strict=True))
+        edits = self._edits_by_layer()
+
+        def hooked(index: int) -> HookedLayer:
+            top_k = top_ks.get(index, 0)
+            sizes = config._experts_in(index), top_k, top_k and max(top_k, max_top_k)
+            return HookedLayer(
+                self.layers[index],
+                np.int32(index),
+                np.int32(bisect_left(config.sparse_layers, index)),
+                routing,
+                edits[index],
+                final_edits=edits[index + 1] if index == config.layer_count - 1 else (),
+                options=LayerOptions(self.runtime, *sizes, observer, self._swap_id, index),
+            )
+
+        return [hooked(index) for index in range(config.layer_count)]
+
+    def _edits_by_layer(self) -> dict[int, tuple[Edit, ...]]:
+        by_layer: dict[int, tuple[Edit, ...]] = defaultdict(tuple)
+        functions = {function: function.as_it_is_now() for function in {edit.function for edit in self.edits}}
+        for edit in self.edits:
+            in_any_layer = replace(edit, layers=None, function=functions[edit.function])  # layers share programs
+            for index in checked_layers(self.config, edit.point, edit.layers):
+                by_layer[index] += (in_any_layer,)
+        return by_layer
+
+    def _with_replay_settled(self, width: Any, batch: Batch, cached: bool) -> tuple[Self, Bool[Array, " #batch"]]:
+        """A view whose recording fits the padding of a batch that was given so wide, and the rows that none can."""
+        recording: Any = self.routing.replay
+        if cached or not (recording.has_known_gaps or is_traced(recording)):
+            return self, recording.gaps.any(axis=1)
+        recording, misfits = settled(recording, batch.mask, width)
+        if not is_traced(misfits) and np.asarray(misfits).any():
+            raise MoejaxError(UNSETTLED_GAPS)
+        return self.with_routing(replace(self.routing, replay=recording)), misfits
+
+    # The cache.
+
+    def new_cache(self, capacity: int, sequences: int = 1) -> Cache:
+        require_integer("a cache's capacity", capacity, 1, 1 << 24)
+        require_integer("a cache's batch", sequences, 1, 1 << 24)
+        partition, what = self.runtime.partition, f"a cache of {sequences * capacity:,} tokens"
+        partition.require_memory(self.cache_bytes(capacity, sequences), what, "lower the context or max_tokens")
+        self._require_cacheable()
+
+        def empty_state(layer: HookedLayer) -> LayerState:
+            mixer = mixer_of(layer.layer)
+            of_edits = jax.tree.map(jnp.copy, layer.first_edit_states(sequences))  # a step uses them up
+            state = None if mixer is None else mixer._empty_state(sequences, capacity)
+            return LayerState(state, partition.replicate(of_edits))
+
+        lengths = jnp.zeros(sequences, jnp.int32, device=partition.replicated)
+        return Cache(tuple(map(empty_state, self.hooked_layers())), lengths, capacity)
+
+    def cache_bytes(self, capacity: int, sequences: int) -> int:
+        """On one device."""
+        partition, dtype = self.runtime.partition, self.runtime.cache_dtype
+        return cache_bytes(self.layers, partition.splits, partition.own_sequences(sequences), capacity, dtype)
+
+    def _require_cacheable(self) -> None:
+        """A cache cuts a sequence into pieces, and only mixers carry a state from one to the next.
+
+        So each kind of custom layer is shown three sequences, and then the same with the first changed. If the others'
+        outputs move, it looks across tokens in some way of its own.
+        """
+        if not has_custom_code(self) or is_traced(self):
+            return
+        plain, partition = with_attributes(self, _view=View()), self.runtime.partition
+        kinds = {jax.tree.structure(each): each for each in plain.hooked_layers() if has_custom_code(each.layer)}
+        batch = Batch.of(np.zeros((2, 4), np.int32), segments=np.int32([[1, 1, 2, 2], [1, 1, 1, 1]]))
+        _, batch, _ = call_program(_start_after, plain.without_layers(), batch, None)
+        first, other = np.random.default_rng(0).standard_normal((2, 2, 4, self.config.hidden_size), np.float32)
+        changed = np.arange(8).reshape(2, 4) < 2
+        second = np.where(changed[..., None], other, first)
+        for layer in kinds.values():
+            outputs = [run_layers([layer], x, [None], batch).x for x in partition.replicate((first, second))]
+            if is_traced(outputs):
+                return
+            before, after = (partition.to_host(x)[~changed] - first[~changed] for x in outputs)
+            if np.linalg.norm(after - before) > 0.01 * np.linalg.norm(before):
+                raise MoejaxError(
+                    f"a module in layer {layer.options.number} lets tokens see each other other than through "
+                    "nn.Attention or nn.GatedDeltaNet, so no cache can serve it; logits, trace and finetune need none"
+                )
+
+    # Views. Each shares this model's arrays in modules of its own, so updating one leaves the other as it is.
+
+    @property
+    def routing(self) -> Routing:
+        return self._view.routing
+
+    @property
+    def edits(self) -> tuple[Edit, ...]:
+        return self._view.edits
+
+    def with_routing(self, routing: Routing) -> Self:
+        return with_attributes(jax.tree.map(lambda array: array, self), _view=replace(self._view, routing=routing))
+
+    def with_edits(self, edits: tuple[Edit, ...]) -> Self:
+        return with_attributes(jax.tree.map(lambda array: array, self), _view=replace(self._view, edits=edits))
+
+    def placed(self) -> Self:
+        """With its routing on its devices."""
+        return self.with_routing(self.runtime.partition.replicate(self.routing))
+
+    # Its parts: each layer, and all the rest. A part's weights go by their roles, and it has programs of its own.
+
+    def without_layers(self) -> Self:
+        return with_attributes(self, layers=(), _view=None)
+
+    def parts(self) -> dict[int | None, Any]:
+        return {None: self.without_layers()} | dict(enumerate(self.layers))
+
+    def with_parts(self, parts: Mapping[int | None, Any]) -> Self:
+        layers: Sequence[nnx.Module] = [part for index, part in parts.items() if index is not None]
+        return with_attributes(parts[None], layers=nnx.List(layers), _view=self._view)
+
+    def weights(self) -> dict[WeightName, AnyWeight]:
+        return {(index, role): w for index, part in self.parts().items() for role, w in weights_of(part).items()}
+
+    def weight_shapes(self) -> dict[WeightName, Shape]:
+        """As in a file, whatever a mesh has added. A swapped module may have dropped some of the config's."""
+        weights = self.weights()
+        return {name: shape for name, shape in declared_shapes(type(self), self.config).items() if name in weights}
+
+    def custom_variables(self) -> dict[str, Any]:
+        """Those that have no role, by their paths."""
+        parts = self.parts().items()
+        return {joined(path_of(i), path): node for i, part in parts for path, node in custom_variables(part).items()}
+
+    def with_weights(self, weights: Mapping[WeightName, AnyWeight], custom: Mapping[str, Any] | None = None) -> Self:
+        """With these weights and custom parameters in place of its own."""
+        by_role: dict[int | None, dict[str, AnyWeight]] = defaultdict(dict)
+        by_path: dict[int | None, dict[str, Any]] = defaultdict(dict)
+        for (index, role), weight in weights.items():
+            by_role[index][role] = weight
+        for path, value in (custom or {}).items():
+            index = layer_at(path)
+            by_path[index][path if index is None else path.removeprefix(f"{path_of(index)}.")] = value
+        return self.with_parts({i: with_values(part, by_role[i], by_path[i]) for i, part in self.parts().items()})
+
+
+def path_of(layer: int | None) -> str:
+    return "" if layer is None else f"layers.{layer}"
+
+
+def layer_at(path: str) -> int | None:
+    return int(path.split(".")[1]) if path.startswith("layers.") else None
+
+
+@lru_cache(maxsize=16)
+def declared_model(kind: Any, config: ModelConfig) -> Decoder:
+    """The tree as a family makes it, with roles and shapes but no values. It is shared, so never change it."""
+    with jax.ensure_compile_time_eval():
+        model = kind(config)
+        model._view = nnx.data(View())
+        return model.with_parts({index: with_roles(part) for index, part in model.parts().items()})
+
+
+@lru_cache(maxsize=16)
+def declared_shapes(kind: Any, config: ModelConfig) -> Mapping[WeightName, Shape]:
+    """In the order in which files have them."""
+    weights = declared_model(kind, config).weights()
+    names = ((layer, role) for layer in (None, *range(config.layer_count)) for role in ROLES)
+    return {name: weights[name].shape for name in names if name in weights}
+
+
+def _start_after(
+    model: Decoder, batch: Batch, cached: tuple[Array, Array] | None
+) -> tuple[Hidden, Batch, Bool[Array, " batch"]]:
+    """`start`, after the tokens in a cache of these lengths and this capacity. Also says which rows it cannot take."""
+    if cached is None:
+        return *model.start(batch), jnp.zeros(len(batch.ids), bool)
+    (lengths, capacity), segments = cached, batch.segments
+    batch = batch.with_packing(one_sequence_in_a_row=True)
+    stops = lengths + batch.stops
+    refused = stops > capacity
+    if segments is not None:
+        refused |= (segments != batch.mask).any(axis=1)
+    return *model.start(batch._replace(starts=lengths, stops=jnp.minimum(stops, capacity))), refused

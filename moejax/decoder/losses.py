@@ -1,0 +1,87 @@
+"""How well a model predicts its tokens, and the routers' two auxiliary losses."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float32, Int32
+
+from moejax.decoder.decoder import Decoder
+from moejax.kernels import RouterConfig
+from moejax.kernels.chunks import pad_to
+from moejax.kernels.router import log_scores_of
+from moejax.nn.block import Hidden
+
+_HEAD_ROWS = 256  # on a device, logits exist for this many tokens at a time
+
+
+def _in_runs(model: Decoder, function: Callable[..., Array], *operands: Array) -> Float32[Array, "batch tokens"]:
+    """A number for each token, from logits that a gradient does not keep either."""
+    batch, tokens = operands[0].shape[:2]
+    run = min(tokens, max(1, _HEAD_ROWS // model.runtime.partition.own_sequences(batch)))
+    padded = (pad_to(array, run, *[1] * (array.ndim - 2)) for array in operands)
+    runs: Any = [array.reshape(batch, -1, run, *array.shape[2:]).swapaxes(0, 1) for array in padded]
+    results = lax.map(jax.checkpoint(lambda operands: function(*operands)), runs)
+    return results.swapaxes(0, 1).reshape(batch, -1)[:, :tokens]
+
+
+def log_probabilities(
+    model: Decoder, hidden: Hidden, targets: Int32[Array, "batch tokens"]
+) -> Float32[Array, "batch tokens"]:
+    def of_run(hidden: Array, wanted: Array) -> Array:
+        logits = model.logits(hidden)
+        own = jnp.where(wanted[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
+        return own - jax.nn.logsumexp(logits, axis=-1)
+
+    return _in_runs(model, of_run, hidden, targets)
+
+
+def divergences(model: Decoder, hidden: Hidden, teacher: Decoder, taught: Hidden) -> Float32[Array, "batch tokens"]:
+    """KL(teacher || student)."""
+
+    def of_run(hidden: Array, taught: Array) -> Array:
+        own, wanted = jax.nn.log_softmax(model.logits(hidden)), jax.nn.log_softmax(teacher.logits(taught))
+        return (jnp.exp(wanted) * (wanted - own)).sum(axis=-1)
+
+    return _in_runs(model, of_run, hidden, taught)
+
+
+class RouterSums(NamedTuple):
+    """Over the tokens that are not padding, and over layers."""
+
+    loads: Float32[Array, " experts"]
+    odds: Float32[Array, " experts"]
+    squares: Float32[Array, ""]
+    decisions: Float32[Array, ""]
+
+    @classmethod
+    def zeros(cls, experts: int) -> "RouterSums":
+        return cls._make(np.zeros(shape, np.float32) for shape in (experts, experts, (), ()))
+
+    @classmethod
+    def of(
+        cls,
+        router: RouterConfig,
+        experts: int,
+        logits: Float32[Array, "*tokens _"],
+        ids: Int32[Array, "*tokens k"],
+        real: Bool[Array, "*tokens"],
+    ) -> "RouterSums":
+        """Of one layer, which may have fewer `experts` than the others."""
+        tokens = tuple(range(real.ndim))
+        chosen = (ids[..., None] == jnp.arange(experts)) & real[..., None, None]
+        shares = jax.nn.softmax(log_scores_of(logits, router))
+        return cls(
+            chosen.sum(axis=(*tokens, real.ndim), dtype=jnp.float32),
+            pad_to(shares.sum(axis=tokens, where=real[..., None]), experts),
+            jnp.square(jax.nn.logsumexp(logits, axis=-1)).sum(where=real),
+            real.sum(dtype=jnp.float32),
+        )
+
+    def losses(self) -> tuple[Float32[Array, ""], Float32[Array, ""]]:
+        """Switch Transformer's balance loss, pooled over the layers as in transformers, and ST-MoE's z loss."""
+        decisions = jnp.maximum(self.decisions, 1)
+        return len(self.loads) * (self.loads / decisions * self.odds / decisions).sum(), self.squares / decisions

@@ -1,0 +1,159 @@
+"""Whole sequences in one pass, which also works inside a user's `jit` or `grad`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float32
+
+from moejax.decoder import Decoder
+from moejax.decoder.forward import LayerOutput
+from moejax.decoder.inputs import as_array, checked_segments, is_traced
+from moejax.decoder.losses import log_probabilities
+from moejax.decoder.programs import call_program
+from moejax.errors import MoejaxError
+from moejax.inference.reply import Reply
+from moejax.inference.runner import SMALLEST_CHUNK, Runner, bucket
+from moejax.inference.step import Row, Step
+from moejax.inference.trace import Trace
+from moejax.kernels.memory import require_memory
+from moejax.kernels.shapes import require_shape
+from moejax.media.layout import Media
+from moejax.nn.batch import Batch
+from moejax.nn.context import recorder
+from moejax.nn.points import BY_CHOICE, layers_with, width_of
+from moejax.nn.tree import has_custom_code
+from moejax.parallel.watchdog import watched
+from moejax.quant.packed import aligned_empty
+from moejax.roles import Shape
+
+
+def _checked(runner: Runner, ids: Any, segments: Any, media: Media | None) -> tuple[Batch, Shape]:
+    """Padding may hold any id. Of traced ids only the shape and type can be checked."""
+    if media and segments is not None:
+        raise MoejaxError("a prompt with images, video or sound is one sequence, and takes no segments")
+    ids = as_array(ids, "the input")
+    if ids.ndim not in (1, 2) or not ids.size or ids.dtype.kind not in "iu":
+        runner.check_ids(np.zeros(ids.shape, ids.dtype), "the input")
+    rows = ids.reshape(-1, ids.shape[-1])
+    segments = None if segments is None else checked_segments(segments, ids.shape)
+    if is_traced((rows, segments)):
+        runner.check_ids(np.zeros(rows.shape[1], int), "the input")
+    else:
+        for row in rows if segments is None else rows * (segments != 0):
+            runner.check_ids(row, "the input")
+    return Batch.of(rows.astype(np.int32), segments=segments), ids.shape
+
+
+def _padded_to_a_bucket(batch: Batch) -> Batch:
+    """Powers of two up to 512, and then four lengths for each doubling."""
+    count = batch.ids.shape[1]
+    size = bucket(count, SMALLEST_CHUNK)
+    spare = size - count if size <= 512 else -count % (size // 8)
+    ids, segments = jax.tree.map(lambda array: np.pad(array, ((0, 0), (0, spare))), (batch.ids, batch.segments))
+    return batch._replace(ids=ids, segments=segments)
+
+
+def _run(runner: Runner, batch: Batch, media: Media | None, points: tuple[str, ...] = ()) -> tuple[LayerOutput, Batch]:
+    """The user's own code sees the very shape that was given. Otherwise padding costs less than compiling would."""
+    model, features = runner.placed, media and media.features(0, batch.ids.size)
+    if not (model.edits or has_custom_code(model) or is_traced((batch, model))):
+        batch = _padded_to_a_bucket(batch)
+        features = features and features.padded(batch.ids.size)
+    with watched():
+        return model.run(features.added_to(batch) if features else batch, observer=recorder(points))
+
+
+def _as_given(runner: Runner, shape: Shape, arrays: Any) -> Any:
+    """From [batch, padded tokens, ...], and on the host unless any is traced."""
+    if not is_traced(arrays):
+        arrays = jax.tree.map(lambda a: a if isinstance(a, np.ndarray) else runner.partition.to_host(a), arrays)
+    return jax.tree.map(lambda array: array[:, : shape[-1]].reshape(*shape, *array.shape[2:]), arrays)
+
+
+def unembed(runner: Runner, hidden: Any) -> Float32[Array, "*tokens vocabulary"]:
+    hidden, config = as_array(hidden, "the residual", "numbers"), runner.model.config
+    require_shape("the residual", hidden, (*hidden.shape[:-1], config.hidden_size))
+    if is_traced((hidden, head := runner.model.without_layers())):
+        return head.logits(jnp.asarray(hidden, jnp.float32))
+    shape = (math.prod(hidden.shape[:-1]), config.vocabulary_size)
+    _require_room_for_logits(runner, shape[0])
+    logits, filled = aligned_empty(shape, np.float32), 0
+    for block in runner.logits(hidden.reshape(-1, config.hidden_size).astype(np.float32)):
+        logits[filled : filled + len(block)] = block
+        filled += len(block)
+    with jax.default_device(runner.device):  # and not committed to it, so that a mesh can take them
+        return jax.device_put(logits.reshape(*hidden.shape[:-1], shape[1]))
+
+
+def _require_room_for_logits(runner: Runner, tokens: int) -> None:
+    size = 4 * tokens * runner.model.config.vocabulary_size
+    require_memory(runner.device, size, f"the array of logits for {tokens:,} tokens", "pass fewer")
+
+
+def logits(runner: Runner, ids: Any, segments: Any, media: Media | None) -> Float32[Array, "*batch tokens vocabulary"]:
+    batch, shape = _checked(runner, ids, segments, media)
+    if not is_traced((batch, runner.model)):
+        _require_room_for_logits(runner, batch.ids.size)
+    return unembed(runner, _as_given(runner, shape, _run(runner, batch, media)[0].x))
+
+
+def _scores(head: Decoder, batch: Batch, hidden: Array) -> tuple[Array, Array, Array]:
+    """The first fields of a trace."""
+    next_ids = jnp.roll(batch.padding_last(batch.ids), -1, axis=1)
+    of_next = log_probabilities(head, batch.padding_last(hidden), next_ids)
+    logprobs = batch.as_given(jnp.roll(of_next, 1, axis=1))
+    return jnp.where(batch.mask & (batch.positions > 0), logprobs, 0), batch.modality, batch.mask
+
+
+def _assembled(
+    runner: Runner, batch: Batch, shape: Shape, hidden: Any, layers: Sequence[dict[str, Any]], media: Media | None
+) -> Trace:
+    layers = [*layers, {"residual": hidden} if layers and "residual" in layers[0] else {}]
+    points = dict.fromkeys(point for layer in layers for point in layer)
+    recorded = {point: {at: layer[point] for at, layer in enumerate(layers) if point in layer} for point in points}
+    with watched():
+        scores = call_program(_scores, runner.placed.without_layers(), batch, hidden)
+    arrays = _as_given(runner, shape, (*scores, recorded))
+    modality = media.modality_of(0, shape[0]) if media else arrays[1]
+    return Trace(arrays[0], modality, arrays[2], arrays[3], runner.model.config, media.gallery if media else None)
+
+
+def require_room_for_trace(runner: Runner, tokens: int, points: Sequence[str]) -> None:
+    config = runner.model.config
+    width = sum(width_of(config, point) * len(layers_with(config, point)) for point in points)
+    require_memory(runner.device, 12 * tokens * width, "the trace", "pass fewer tokens, or record fewer points")
+
+
+def trace(runner: Runner, ids: Any, segments: Any, media: Media | None, points: tuple[str, ...]) -> Trace:
+    batch, shape = _checked(runner, ids, segments, media)
+    if not is_traced((batch, runner.model)):
+        require_room_for_trace(runner, batch.ids.size, points)
+    output, batch = _run(runner, batch, media, points)
+    return _assembled(runner, batch, shape, output.x, output.observations, media)
+
+
+def recorded_row(runner: Runner, step: Step, index: int, row: Row, points: Sequence[str]) -> Any:
+    """With its own number of experts, however many a neighbour asked for."""
+    model, tokens = runner.model, (index, slice(len(row.ids)))
+    counts = dict(zip(model.config.sparse_layers, model.routing.counts(model.config), strict=True))
+
+    def own(layer: int, point: str, array: Array) -> np.ndarray:
+        top_k = row.experts_per_token or counts[layer] if point in BY_CHOICE else None
+        return np.asarray(array)[tokens][:, :top_k].copy()
+
+    layers = [{p: own(at, p, found[p]) for p in points if p in found} for at, found in enumerate(step.observations)]
+    return np.asarray(step.hidden)[tokens].copy(), layers
+
+
+def trace_of_reply(runner: Runner, reply: Reply) -> Trace:
+    """Of its prompt, and all its tokens but the last."""
+    ids: Any = np.array([reply.request.prompt + reply.token_ids[:-1]], np.int32)
+    hidden, layers = jax.tree.map(lambda *pieces: np.concatenate(pieces)[None, : ids.size], *reply.recorded)
+    batch = _padded_to_a_bucket(Batch.of(ids))
+    hidden = np.pad(hidden, ((0, 0), (0, batch.ids.size - ids.size), (0, 0)))
+    return _assembled(runner, batch, (ids.size,), hidden, layers, reply.request.media)

@@ -1,0 +1,144 @@
+"""What a family says of itself, so that its files can be read and written; and the families that are known."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from moejax.decoder import Decoder
+from moejax.decoder.decoder import declared_model, declared_shapes
+from moejax.errors import MoejaxError, require_kind, require_known, require_one_of
+from moejax.kernels.dispatch import LAYOUTS
+from moejax.kernels.memory import held_bytes
+from moejax.nn.cache import cache_bytes, cache_dtype
+from moejax.nn.config import ModelConfig
+from moejax.parallel import Splits, WeightSpec
+from moejax.quant import FORMATS
+from moejax.roles import Shape, WeightName
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quirks:
+    """How a built-in family's files differ from its module tree. Only `moejax.checkpoints` reads these."""
+
+    gguf_keys: Mapping[str, str] | None = None  # as `Family.config_keys`. None if it is not built in
+    gguf_interleaves_rope: bool = False  # its GGUF files reorder each head's query and key rows
+    always_renormalises: bool = False  # transformers ignores norm_topk_prob
+    fuses_experts: bool = False  # as published, a layer's experts are two tensors
+    mixture: str = "mlp"  # as published, the module with a layer's router and experts
+    expert_count_key: str = "num_experts"
+    multimodal: bool = False  # its positions have three axes, and its checkpoints more than a text decoder
+    hybrid: bool = False  # it has recurrent layers and gates on attention, and transformers centres its norms at 0
+    joins_projections: bool = False  # the delta rule's, key head by key head
+    alternates_heads: bool = False  # as held and in GGUF, the delta rule's value heads take the key heads in turn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """An architecture that `moejax.load` and `moejax.init` know, once it is registered.
+
+    Args:
+        name: as in `ModelConfig.family`.
+        model: its class, which is called with a `ModelConfig`.
+        model_types: each `model_type` that a config.json may give, and transformers' class for it.
+        config_keys: for numeric fields of `ModelConfig` beyond those that every family has, their keys in config.json.
+            A family has experts if it names `expert_width`.
+        defaults: what transformers assumes for keys that config.json leaves out.
+        renames: in the names of a checkpoint's tensors, what to replace so that they are the model's paths.
+        qk_norm: whether attention norms its queries and keys.
+    """
+
+    name: str
+    model: type[Decoder]
+    model_types: Mapping[str, str]
+    config_keys: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    renames: Mapping[str, str] = field(default_factory=dict)
+    qk_norm: bool = False
+    _quirks: Quirks = field(default_factory=Quirks)
+
+    @property
+    def _has_experts(self) -> bool:
+        return "expert_width" in self.config_keys
+
+    @property
+    def _is_built_in(self) -> bool:
+        """Only those can be written as GGUF or safetensors."""
+        return self._quirks.gguf_keys is not None
+
+
+FAMILIES: list[Family] = []
+
+
+def register(family: Family) -> None:
+    """It takes the place of an earlier one of yours with the same name, as when a notebook's cell is run again."""
+    require_kind("the family", family, Family, "a moejax.models.Family")
+    if not (isinstance(family.model, type) and issubclass(family.model, Decoder)):
+        raise MoejaxError(f"a family's model must be a subclass of moejax.models.Decoder, not {family.model!r:.60}")
+    for name in family.config_keys:
+        require_known("the field of ModelConfig", name, [each.name for each in fields(ModelConfig)])
+    FAMILIES[:] = [other for other in FAMILIES if other._is_built_in or other.name != family.name]
+    for other in FAMILIES:
+        if other.model_types.keys() & family.model_types.keys() or (
+            other.name == family.name and not family._is_built_in
+        ):
+            raise MoejaxError(f"the family {other.name} has that name or model_type already; `lm.swap` can change it")
+    FAMILIES.append(family)
+
+
+def built_in_families() -> list[Family]:
+    return [family for family in FAMILIES if family._is_built_in]
+
+
+def family_of(config: ModelConfig) -> Family:
+    require_one_of("family", config.family, dict.fromkeys(family.name for family in FAMILIES))
+    family = next(family for family in FAMILIES if family.name == config.family)
+    if family._is_built_in and family._quirks.hybrid != (config.delta is not None):
+        wanted = "a moejax.DeltaNet" if family._quirks.hybrid else "None"
+        raise MoejaxError(f"in the family {family.name}, delta must be {wanted}, not {config.delta!r:.60}")
+    return family
+
+
+def quirks_of(config: ModelConfig) -> Quirks:
+    return family_of(config)._quirks
+
+
+def family_for(own: Family, has_experts: bool) -> Family:
+    """Of a model that has gained or lost its experts: the first with the same class, if there is one."""
+    alike = (each for each in (own, *FAMILIES) if each.model is own.model and each._is_built_in == own._is_built_in)
+    return next((family for family in alike if family._has_experts == has_experts), own)
+
+
+def weight_shapes(config: ModelConfig) -> dict[WeightName, Shape]:
+    """Of all the weights that a checkpoint with this config must have, known before any is read."""
+    return dict(declared_shapes(family_of(config).model, config))
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model without its weights, which is enough to say how it is split and what memory it takes."""
+
+    config: ModelConfig
+    types: Mapping[WeightName, str]
+
+    @cached_property
+    def specs(self) -> dict[WeightName, WeightSpec]:
+        shapes = weight_shapes(self.config).items()
+        return {name: WeightSpec(name[1], self.types[name], shape) for name, shape in shapes if name in self.types}
+
+    def splits(self, backend: str, devices: int) -> Splits:
+        config = self.config
+        heads = config.head_count, config.key_head_count, config.delta.key_head_count if config.delta else None
+        return Splits.choose(devices, *heads, self.specs.values(), LAYOUTS[backend])
+
+    def weight_bytes(self, backend: str, splits: Splits) -> dict[WeightName, int]:
+        """On one device."""
+        return {name: held_bytes(backend, spec.type_name, splits.share(spec)) for name, spec in self.specs.items()}
+
+    def cache_bytes(self, backend: str, splits: Splits, sequences: int, capacity: int, activations: DTypeLike) -> int:
+        """On one device."""
+        layers = declared_model(family_of(self.config).model, self.config).layers
+        dtype = cache_dtype(backend, any(name in FORMATS for name in self.types.values()), activations)
+        return cache_bytes(layers, splits, sequences, capacity, dtype)

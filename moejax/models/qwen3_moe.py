@@ -1,0 +1,67 @@
+"""Qwen3-MoE: 30B-A3B, 235B-A22B and their relatives.
+
+Each layer is attention and then a feed-forward block, both behind an RMSNorm and added to the residual stream. In most
+layers that block is a sparse mixture of experts, and in `config.dense_layers` it is one MLP.
+
+The attributes have transformers' names, and a checkpoint fills the tree by them. The blocks are in `moejax/nn`. Their
+weights may be floats, packed or adapted, on one device or a mesh, and nothing here depends on which.
+"""
+
+from flax import nnx
+from jax import Array
+from jaxtyping import Float32
+
+from moejax import nn
+from moejax.decoder import Decoder
+from moejax.models.family import Family, Quirks, register
+from moejax.nn.config import ModelConfig
+
+
+class Qwen3MoeLayer(nn.Block):
+    decodes_fused = True  # a GPU has one kernel for all of this, which it uses while nothing here is changed
+
+    def __init__(self, config: ModelConfig, index: int) -> None:
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)
+        self.self_attn = nn.Attention(config)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)
+        is_sparse = index in config.sparse_layers
+        self.mlp = nn.SparseMoE(config, index) if is_sparse else nn.MLP(config.hidden_size, config.dense_width)
+        self.residual_scale = config.residual_scale  # 1, except in Granite
+
+    def __call__(self, x: Float32[Array, "batch tokens hidden"], ctx: nn.Context) -> Array:
+        # `ctx.tap` gives back its value, after `lm.trace` has read it or `lm.edit` has changed it.
+        normed = ctx.tap("mixer_in", self.input_layernorm(x))
+        x += self.residual_scale * ctx.tap("mixer_out", self.self_attn(normed, ctx))
+
+        normed = ctx.tap("mlp_in", self.post_attention_layernorm(x))
+        return x + self.residual_scale * ctx.tap("mlp_out", self.mlp(normed, ctx))
+
+
+class Qwen3MoeModel(Decoder):
+    """`Decoder` embeds the ids, takes them through each of the layers, and calls `unembed`."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.embed_tokens = nn.Embed(config.vocabulary_size, config.hidden_size)
+        self.rotary_emb = nn.RotaryEmbedding(config)
+        self.layers = nnx.List(self.make_layer(config, index) for index in range(config.layer_count))
+        self.norm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)
+        self.lm_head = None if config.tied_embeddings else nn.Linear(config.hidden_size, config.vocabulary_size)
+
+    def make_layer(self, config: ModelConfig, index: int) -> nnx.Module:
+        return Qwen3MoeLayer(config, index)
+
+    def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
+        x = self.norm(x) / self.config.logit_divisor
+        return self.tied_head(x) if self.lm_head is None else self.lm_head(x)
+
+
+QWEN3_MOE = Family(
+    name="qwen3moe",
+    model=Qwen3MoeModel,
+    model_types={"qwen3_moe": "Qwen3MoeForCausalLM"},
+    config_keys={"expert_width": "moe_intermediate_size"},
+    defaults={"use_sliding_window": False},
+    qk_norm=True,
+    _quirks=Quirks(gguf_keys={"expert_width": "expert_feed_forward_length"}),
+)
+register(QWEN3_MOE)

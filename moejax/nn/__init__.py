@@ -1,0 +1,26 @@
+"""The building blocks of a model, to subclass or compose. They know no family, file format or mesh."""
+
+from moejax.kernels import ExpertChoice
+from moejax.nn.attention import Attention
+from moejax.nn.block import Block
+from moejax.nn.context import Context
+from moejax.nn.delta_net import GatedDeltaNet
+from moejax.nn.linear import Embed, Linear, RMSNorm
+from moejax.nn.moe import MLP, Experts, Router, SparseMoE
+from moejax.nn.rope import RotaryEmbedding
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "Block",
+    "Context",
+    "Embed",
+    "ExpertChoice",
+    "Experts",
+    "GatedDeltaNet",
+    "Linear",
+    "RMSNorm",
+    "RotaryEmbedding",
+    "Router",
+    "SparseMoE",
+]

@@ -1,0 +1,106 @@
+"""The one description of some rows of tokens, for generating, scoring, calibrating and training alike."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Float32, Int32, Real, Shaped
+
+from moejax.nn.rope import Rotation
+from moejax.parallel import CacheIndex
+
+MODALITIES = ("text", "image", "video", "audio")
+
+
+def _at_columns(x: Shaped[Array, "batch tokens *rest"], columns: Int32[Array, "batch tokens"]) -> Array:
+    return jnp.take_along_axis(x, jnp.expand_dims(columns, range(2, x.ndim)), axis=1, mode="promise_in_bounds")
+
+
+class Packing(NamedTuple):
+    """For rows with padding anywhere, and perhaps several sequences. Kernels take them with their padding last."""
+
+    mask: Bool[Array, "batch tokens"]
+    order: Int32[Array, "batch tokens"]  # the columns, with those of padding last
+    ranks: Int32[Array, "batch tokens"]  # each column's place in that order
+    firsts: Int32[Array, "batch tokens"] | None  # in that order, where each token's sequence begins
+
+
+class Batch(NamedTuple):
+    """A row's tokens stand from `start` to `stop` in its sequence. The rest of it is padding, and changes no state."""
+
+    ids: Int32[Array, "batch tokens"]
+    starts: Int32[Array, " batch"]
+    stops: Int32[Array, " batch"]
+    slots: Int32[Array, " batch"] | None = None  # each row's sequence in the cache, if it is not the row's number
+    top_k: Int32[Array, " batch"] | None = None  # each row's experts per token, or 0 for the model's
+    modalities: Int32[Array, "batch tokens"] | None = None  # indices into `MODALITIES`, unless all is text
+    deepstack: Float32[Array, "layers batch tokens hidden"] | None = None  # added to the first layers' outputs
+
+    # `Decoder.start` uses these up, before the first layer...
+    segments: Int32[Array, "batch tokens"] | None = None  # 0 is padding, and a new number a new sequence
+    embeddings: Float[Array, "batch tokens hidden"] | None = None  # of the tokens that are not text, or else of all
+    position_ids: Real[Array, "*axes batch tokens"] | None = None  # RoPE's, if they are not the `positions`
+
+    # ...and works these out, once for all the layers.
+    packing: Packing | None = None
+    rotation: Rotation | None = None
+
+    @classmethod
+    def of(cls, ids: Any, lengths: Any = None, **fields: Any) -> "Batch":
+        """Sequences from their beginnings. Unless `lengths` are given, they fill their rows."""
+        starts: Any = np.zeros(len(ids), np.int32)
+        return cls(ids, starts, starts + ids.shape[1] if lengths is None else lengths, **fields)
+
+    def with_packing(self, one_sequence_in_a_row: bool = False) -> "Batch":
+        """In place of its `segments`."""
+        if self.segments is None:
+            return self
+        mask = self.segments != 0
+        order = jnp.argsort(~mask, axis=1, stable=True).astype(jnp.int32)
+        firsts = None
+        if not one_sequence_in_a_row:
+            ordered = _at_columns(self.segments, order)
+            begins = ordered != jnp.roll(ordered, 1, axis=1)
+            firsts = lax.cummax(jnp.where(begins, self._columns, 0), axis=1)
+        return self._replace(
+            ids=jnp.where(mask, self.ids, 0),
+            stops=self.starts + mask.sum(axis=1, dtype=jnp.int32),
+            segments=None,
+            packing=Packing(mask, order, jnp.argsort(order, axis=1).astype(jnp.int32), firsts),
+        )
+
+    @property
+    def _columns(self) -> Int32[Array, "batch tokens"]:
+        return jnp.broadcast_to(jnp.arange(self.ids.shape[1], dtype=jnp.int32), self.ids.shape)
+
+    @property
+    def cache_index(self) -> CacheIndex:
+        return CacheIndex(self.starts, self.stops, self.slots, self.packing.firsts if self.packing else None)
+
+    @property
+    def positions(self) -> Int32[Array, "batch tokens"]:
+        """From the start of each token's sequence."""
+        positions, firsts = self.starts[:, None] + self._columns, self.cache_index.firsts
+        return self.as_given(positions if firsts is None else positions - firsts)
+
+    @property
+    def positions_in_row(self) -> Int32[Array, "batch tokens"]:
+        """How many tokens come before each, in the cache and in all the sequences of its row."""
+        return self.as_given(self.starts[:, None] + self._columns)
+
+    @property
+    def mask(self) -> Bool[Array, "batch tokens"]:
+        """False on padding."""
+        return self.packing.mask if self.packing else self.positions < self.stops[:, None]
+
+    @property
+    def modality(self) -> Int32[Array, "batch tokens"]:
+        return jnp.zeros_like(self.ids) if self.modalities is None else self.modalities
+
+    def padding_last(self, x: Shaped[Array, "batch tokens *rest"]) -> Shaped[Array, "batch tokens *rest"]:
+        return _at_columns(x, self.packing.order) if self.packing else x
+
+    def as_given(self, x: Shaped[Array, "batch tokens *rest"]) -> Shaped[Array, "batch tokens *rest"]:
+        """Undoes `padding_last`."""
+        return _at_columns(x, self.packing.ranks) if self.packing else x

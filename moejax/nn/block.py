@@ -1,0 +1,111 @@
+"""What all blocks share: how they hold weights, and how they reach the kernels."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float32
+
+from moejax.kernels import Kernels
+from moejax.nn.config import ModelConfig
+from moejax.parallel import Partition
+from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight
+from moejax.roles import EXPERT_MAP
+
+Hidden = Float32[Array, "batch tokens hidden"]
+_STOCK_METHODS: dict[type, dict[str, object]] = {}  # of moejax's own blocks, from before anyone could patch them
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how a model runs. All its blocks have the same one."""
+
+    config: ModelConfig
+    partition: Partition  # runs the heavy operations, on one device or on a mesh
+    dtype: Any  # of the activations that enter a product. The residual stream, norms and routers are always float32
+    cache_dtype: Any
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.partition.kernels
+
+
+class Block(nnx.Module):
+    """A Flax module whose constructor only declares its weights. `load`, `init` or `swap` gives them their values."""
+
+    runtime: Runtime  # set together with the values
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("moejax."):
+            _STOCK_METHODS[cls] = {name: value for name, value in vars(cls).items() if inspect.isfunction(value)}
+
+    @classmethod
+    def from_module(cls, module: nnx.Module) -> Self:
+        """One of this class with all the attributes of another: how a subclass takes the place of a stock block."""
+        block = object.__new__(cls)
+        vars(block).update(vars(module))
+        return block
+
+
+def is_stock(module: nnx.Module) -> bool:
+    """Whether it computes just what moejax's source says, so that a fused kernel may stand in for it."""
+    methods = _STOCK_METHODS.get(type(module))
+    if methods is None:
+        return False
+    return all(name not in vars(module) and vars(type(module)).get(name) is methods[name] for name in methods)
+
+
+def declare_weight(*shape: int) -> nnx.Param:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+class Packed(nnx.Variable):
+    """Holds a packed weight. It is not a `Param`, so gradients and optimizers leave it alone."""
+
+
+class Adapted(nnx.Module):
+    """Holds a weight with its LoRA adapter. The kernels add the update, so no block needs to know of it."""
+
+    def __init__(self, role: str, weight: AdaptedWeight) -> None:
+        self.base = hold(role, weight.base)
+        self.a = nnx.LoRAParam(weight.update.a)
+        self.b = nnx.LoRAParam(weight.update.b)
+        self.scale = weight.update.scale
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.get_value().shape
+
+    def get_value(self) -> AdaptedWeight:
+        return AdaptedWeight(self.base.get_value(), LowRank(self.a.get_value(), self.b.get_value(), self.scale))
+
+
+Holder = nnx.Variable | Adapted  # each gives its weight from `get_value`
+
+
+def hold(role: str, weight: AnyWeight) -> Any:
+    """A `Holder` that remembers the weight's role, wherever in its layer it may be moved."""
+    if isinstance(weight, AdaptedWeight):
+        return Adapted(role, weight)
+    if isinstance(weight, PackedWeight):
+        return Packed(weight, role=role)
+    if role in ("router_bias", EXPERT_MAP):  # which have no gradients
+        return nnx.Variable(weight, role=role)
+    return nnx.Param(weight, role=role)
+
+
+def role_of(node: Any) -> str:
+    """Empty for a custom parameter."""
+    if isinstance(node, Adapted):
+        return role_of(node.base)
+    return node.get_metadata().get("role", "") if isinstance(node, nnx.Variable) else ""
+
+
+def by_role(*holders: Holder) -> dict[str, AnyWeight]:
+    """As a `Partition` takes weights."""
+    return {role_of(holder): holder.get_value() for holder in holders}

@@ -1,0 +1,63 @@
+"""The blocks that take one array and no context. Their weights may be floats, packed or adapted."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Float32, Int
+
+from moejax.kernels.formulas import rms_norm
+from moejax.nn.block import Block, Holder, Runtime, by_role, declare_weight, is_stock, role_of
+
+
+class Linear(Block):
+    """`x @ weight.T`, with no bias."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        self.weight = declare_weight(out_features, in_features)
+
+    def __call__(self, x: Float[Array, "*tokens in"]) -> Float32[Array, "*tokens out"]:
+        return multiply(self.runtime, x, self.weight)[0]
+
+
+class Embed(Block):
+    """An id outside the vocabulary gives NaN."""
+
+    def __init__(self, vocabulary_size: int, hidden_size: int) -> None:
+        self.weight = declare_weight(vocabulary_size, hidden_size)
+
+    def __call__(self, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
+        table = self.weight.get_value()
+        if role_of(self.weight):  # a mesh may have split the table, and padded it
+            rows, size = self.runtime.partition.embed(table, ids), self.runtime.config.vocabulary_size
+        else:
+            rows, size = table[ids], len(table)
+        return jnp.where(((ids >= 0) & (ids < size))[..., None], rows, jnp.nan)
+
+
+class RMSNorm(Block):
+    def __init__(self, size: int, epsilon: float) -> None:
+        self.weight = declare_weight(size)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Float32[Array, "*tokens size"]) -> Float32[Array, "*tokens size"]:
+        return rms_norm(x, self.weight.get_value(), self.epsilon)
+
+
+def multiply(runtime: Runtime, x: Float[Array, "*tokens in"], *weights: Holder) -> list[Array]:
+    """By several weights in one kernel, which prepares `x` only once."""
+    products = runtime.partition.project(x.astype(runtime.dtype), by_role(*weights))
+    for role in products.keys() & {"embedding", "head"}:  # a mesh may pad the vocabulary
+        products[role] = products[role][..., : runtime.config.vocabulary_size]
+    return [products[role_of(weight)] for weight in weights]
+
+
+def can_fuse(*linears: nnx.Module) -> bool:
+    """Whether a kernel may take their weights, in place of calling them."""
+    return all(type(linear) is Linear and is_stock(linear) and role_of(linear.weight) for linear in linears)
+
+
+def apply_together(x: Float[Array, "*tokens in"], *linears: Linear) -> list[Array]:
+    """`[linear(x) for linear in linears]`, as one kernel unless any of them has been swapped."""
+    if can_fuse(*linears):
+        return multiply(linears[0].runtime, x, *(linear.weight for linear in linears))
+    return [linear(x) for linear in linears]

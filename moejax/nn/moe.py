@@ -1,0 +1,121 @@
+"""The feed-forward blocks: a dense MLP, and a sparse mixture of experts."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float32
+
+from moejax.errors import MoejaxError
+from moejax.kernels import NO_EXPERT, ExpertChoice, matmul, pick_experts, weigh_experts
+from moejax.kernels.shapes import require_shape
+from moejax.nn.block import Block, Hidden, by_role, declare_weight
+from moejax.nn.config import ModelConfig
+from moejax.nn.context import Context
+from moejax.nn.linear import Linear, apply_together, can_fuse
+
+RouterLogits = Float32[Array, "batch tokens experts"]
+
+
+class MLP(Block):
+    """SwiGLU."""
+
+    def __init__(self, hidden_size: int, width: int) -> None:
+        self.gate_proj = Linear(hidden_size, width)
+        self.up_proj = Linear(hidden_size, width)
+        self.down_proj = Linear(width, hidden_size)
+
+    def __call__(self, x: Hidden, ctx: Context) -> Hidden:
+        if (weights := self._fusable_weights()) and not ctx._opens_experts:
+            return self.runtime.partition.feed_forward(x.astype(self.runtime.dtype), weights, None)
+        gates, ups = apply_together(x, self.gate_proj, self.up_proj)
+        return self.down_proj(ctx.tap("dense_hidden", jax.nn.silu(gates) * ups))
+
+    def _fusable_weights(self) -> dict[str, Any] | None:
+        linears = self.gate_proj, self.up_proj, self.down_proj
+        return by_role(*(linear.weight for linear in linears)) if can_fuse(*linears) else None
+
+
+class Router(Block):
+    """Gives each expert's logit. Unlike `Linear` it never rounds its input, since a near tie decides a token's way."""
+
+    def __init__(self, hidden_size: int, expert_count: int) -> None:
+        self.weight = declare_weight(expert_count, hidden_size)
+
+    def __call__(self, x: Hidden, ctx: Context) -> RouterLogits:
+        product = partial(matmul, self.runtime.kernels)
+        return self.runtime.partition.per_token(product, [x], [[self.weight.get_value()]])[0]
+
+
+class Experts(Block):
+    """A stack of SwiGLU MLPs. Each token goes through those that it has chosen, and gets their weighted sum."""
+
+    def __init__(self, expert_count: int, hidden_size: int, width: int) -> None:
+        self.gate_proj = declare_weight(expert_count, width, hidden_size)
+        self.up_proj = declare_weight(expert_count, width, hidden_size)
+        self.down_proj = declare_weight(expert_count, hidden_size, width)
+        self.expert_map: Any = nnx.Variable(None)  # on a mesh, where each expert lies in the stacks
+
+    @property
+    def expert_count(self) -> int:
+        expert_map = self.expert_map.get_value()
+        return self.gate_proj.shape[0] if expert_map is None else len(expert_map)
+
+    def __call__(self, x: Hidden, choice: ExpertChoice, ctx: Context) -> Hidden:
+        if (logits := ctx._activations.get("router_logits")) is not None:
+            require_shape("what the router gives", logits, (*x.shape[:-1], self.expert_count))
+        if choice.ids is ctx._activations.get("expert_ids"):  # whose hooks have checked them
+            return self._apply(x, choice, ctx)
+        valid = (choice.ids >= NO_EXPERT) & (choice.ids < self.expert_count)
+        output = self._apply(x, choice._replace(ids=jnp.where(valid, choice.ids, NO_EXPERT)), ctx)
+        return jnp.where(valid.all(axis=-1, keepdims=True), output, jnp.nan)
+
+    def _apply(self, x: Hidden, choice: ExpertChoice, ctx: Context) -> Hidden:
+        partition, dtype, expert_map = self.runtime.partition, self.runtime.dtype, self.expert_map.get_value()
+        if not ctx._opens_experts:
+            return partition.feed_forward(x.astype(dtype), self._fusable_weights(), choice, expert_map)
+
+        # The same in steps, for a trace or an edit of what is in between.
+        inner = partition.project_by_expert(
+            x.astype(dtype), by_role(self.gate_proj, self.up_proj), choice.ids, expert_map
+        )
+        hidden = ctx.tap("expert_hidden", jax.nn.silu(inner["gate"]) * inner["up"])
+        outer = partition.project_by_expert(hidden.astype(dtype), by_role(self.down_proj), choice.ids, expert_map)
+        return (ctx.tap("expert_outputs", outer["down"]) * choice.weights[..., None]).sum(axis=-2)
+
+    def _fusable_weights(self) -> dict[str, Any]:
+        return by_role(self.gate_proj, self.up_proj, self.down_proj)
+
+
+class SparseMoE(Block):
+    """A router and its experts, for the layer with this index; and a shared expert, if the config has one."""
+
+    def __init__(self, config: ModelConfig, index: int) -> None:
+        expert_count = config._experts_in(index)
+        self.gate = Router(config.hidden_size, expert_count)
+        self.router_config = config.router
+        self.e_score_correction_bias = declare_weight(expert_count) if config.router.biased else None
+        self.experts = Experts(expert_count, config.hidden_size, config.expert_width)
+        self.shared_expert = MLP(config.hidden_size, config.shared_width) if config.shared_width else None
+        self.shared_expert_gate = Router(config.hidden_size, 1) if config.shared_width else None
+
+    def __call__(self, x: Hidden, ctx: Context) -> Hidden:
+        logits = ctx.tap("router_logits", self.gate(x, ctx))
+        output = self.experts(x, self.select_experts(logits, ctx), ctx)
+        if self.shared_expert is not None and self.shared_expert_gate is not None:
+            weight = jax.nn.sigmoid(self.shared_expert_gate(x, ctx))
+            output += ctx.tap("shared_out", weight * self.shared_expert(x, ctx))
+        return output
+
+    def select_experts(self, logits: RouterLogits, ctx: Context) -> ExpertChoice:
+        """The `ctx.top_k` best for each token, and their weights."""
+        if not ctx.top_k:
+            raise MoejaxError("this layer is dense in the model's config; `replace` can give it experts")
+        per_token = self.runtime.partition.per_token
+        bias = None if self.e_score_correction_bias is None else self.e_score_correction_bias.get_value()
+        ids = ctx.tap("expert_ids", per_token(partial(pick_experts, self.router_config, ctx.top_k), [logits], [bias]))
+        weights = per_token(partial(weigh_experts, self.router_config), [logits, ids], [])
+        return ExpertChoice(ids, ctx.tap("expert_weights", weights))

@@ -1,0 +1,63 @@
+"""The places in a layer where users may read or change what passes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from moejax.errors import MoejaxError, require_integer, require_known
+from moejax.nn.config import ModelConfig
+
+ROUTING = ("router_logits", "expert_ids", "expert_weights")
+IN_EXPERTS = ("expert_hidden", "expert_outputs")
+BY_CHOICE = (*ROUTING[1:], *IN_EXPERTS)
+POINTS = (
+    "residual", "queries", "keys", "values", "heads", "mixer_out", "mlp_in", *ROUTING, *IN_EXPERTS, "shared_out",
+    "mlp_out",
+)  # fmt: skip
+
+
+def layers_with(config: ModelConfig, point: str) -> tuple[int, ...]:
+    """One past the last layer, `residual` is what enters the final norm."""
+    if point in (*ROUTING, *IN_EXPERTS):
+        return config.sparse_layers
+    if point == "shared_out":
+        return config.sparse_layers if config.shared_width else ()
+    lacking = config.recurrent_layers if point in ("queries", "keys", "values") else ()
+    return tuple(layer for layer in range(config.layer_count + (point == "residual")) if layer not in lacking)
+
+
+def width_of(config: ModelConfig, point: str) -> int:
+    """How many numbers a token has there, at most."""
+    k, head = config.experts_per_token, config.head_size
+    widths = {"queries": config.head_count * head}
+    widths["heads"] = max(widths["queries"], config.delta._value_width if config.delta else 0)
+    widths |= dict.fromkeys(("keys", "values"), config.key_head_count * head)
+    widths |= {"router_logits": config.expert_count, "expert_ids": k, "expert_weights": k}
+    widths |= {"expert_hidden": k * config.expert_width, "expert_outputs": k * config.hidden_size}
+    return widths.get(point, config.hidden_size)
+
+
+def checked_layers(config: ModelConfig, point: Any, layers: Any = None) -> tuple[int, ...]:
+    """A layer or several, or for None each that has the point."""
+    require_known("the point", point, POINTS)
+    having = layers_with(config, point)
+    if layers is None:
+        if not having:
+            raise MoejaxError(f"no layer of this model has the point {point!r}")
+        return having
+    layers = layers.tolist() if hasattr(layers, "tolist") else layers
+    named = list(layers) if isinstance(layers, Iterable) else [layers]
+    for layer in named:
+        require_integer(f"for the point {point!r}, a layer", layer, 0, config.layer_count - (point != "residual"))
+        if layer not in having:
+            raise MoejaxError(f"layer {layer} has no point {point!r}")
+    return tuple(sorted(set(map(int, named))))
+
+
+def points_to_record(config: ModelConfig, record: Any) -> tuple[str, ...]:
+    """A point or several, and those of routing in any case."""
+    if isinstance(record, Mapping):
+        raise MoejaxError(f"record takes a list of points, and keeps them in every layer; pass {list(record)!r:.80}")
+    asked = list(record) if isinstance(record, Iterable) and not isinstance(record, str) else [record]
+    for point in asked:
+        checked_layers(config, point)
+    return tuple(point for point in POINTS if point in (*asked, *ROUTING))
