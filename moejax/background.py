@@ -1,4 +1,4 @@
-"""TrainingIdentity that may never end, and so must not keep the process alive as an executor's thread would."""
+"""Work that may never end, and so must not keep the process alive as an executor's thread would."""
 
 import threading
 from collections.abc import Callable

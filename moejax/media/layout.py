@@ -121,7 +121,7 @@ def _placed(encoders: Encoders, kind: str, arrays: dict[str, np.ndarray], ids: n
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Media:
-    """Of one prompt. Nothing is encoded until an features is asked for."""
+    """Of one prompt. Nothing is encoded until its features are asked for."""
 
     encoders: Encoders
     inputs: Inputs

@@ -2,6 +2,14 @@
 
 from moejax.decoder import Decoder
 from moejax.models.family import Family, register
-from moejax.models.qwen3_moe import Qwen3MoeLayer, Qwen3MoeModel
+from moejax.models.granitemoe import GRANITE_MOE
+from moejax.models.qwen3 import QWEN3
+from moejax.models.qwen3_5 import QWEN35, QWEN35_MOE
+from moejax.models.qwen3_moe import QWEN3_MOE, Qwen3MoeLayer, Qwen3MoeModel
+from moejax.models.qwen3_next import QWEN3_NEXT
+from moejax.models.qwen3_vl_moe import QWEN3_OMNI_MOE, QWEN3_VL_MOE
 
 __all__ = ["Decoder", "Family", "Qwen3MoeLayer", "Qwen3MoeModel", "register"]
+
+for _family in (QWEN3_MOE, QWEN3, QWEN3_VL_MOE, QWEN3_OMNI_MOE, GRANITE_MOE, QWEN3_NEXT, QWEN35_MOE, QWEN35):
+    register(_family)

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-from moejax.models.family import Quirks, register
+from moejax.models.family import Quirks
 from moejax.models.qwen3_moe import QWEN3_MOE
 
-register(
-    replace(
-        QWEN3_MOE, name="qwen3", model_types={"qwen3": "Qwen3ForCausalLM"}, config_keys={}, _quirks=Quirks(gguf_keys={})
-    )
+QWEN3 = replace(
+    QWEN3_MOE, name="qwen3", model_types={"qwen3": "Qwen3ForCausalLM"}, config_keys={}, _quirks=Quirks(gguf_keys={})
 )

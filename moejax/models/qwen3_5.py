@@ -5,7 +5,6 @@ from dataclasses import replace
 from flax import nnx
 
 from moejax import nn
-from moejax.models.family import register
 from moejax.models.qwen3_moe import Qwen3MoeModel
 from moejax.models.qwen3_next import QWEN3_NEXT, Qwen3NextLayer
 from moejax.nn.config import ModelConfig
@@ -20,22 +19,18 @@ class Qwen35Model(Qwen3MoeModel):
 _QUIRKS = replace(
     QWEN3_NEXT._quirks, multimodal=True, fuses_experts=True, joins_projections=False, alternates_heads=True
 )
-_QWEN35 = replace(QWEN3_NEXT, model=Qwen35Model, defaults={**QWEN3_NEXT.defaults, "mrope_section": [11, 11, 10]})
+_SHARED = replace(QWEN3_NEXT, model=Qwen35Model, defaults={**QWEN3_NEXT.defaults, "mrope_section": [11, 11, 10]})
 
-register(
-    replace(
-        _QWEN35,
-        name="qwen35moe",
-        model_types={"qwen3_5_moe_text": "Qwen3_5MoeForCausalLM", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"},
-        _quirks=replace(_QUIRKS, always_renormalises=True),
-    )
+QWEN35_MOE = replace(
+    _SHARED,
+    name="qwen35moe",
+    model_types={"qwen3_5_moe_text": "Qwen3_5MoeForCausalLM", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"},
+    _quirks=replace(_QUIRKS, always_renormalises=True),
 )
-register(
-    replace(
-        _QWEN35,
-        name="qwen35",
-        model_types={"qwen3_5_text": "Qwen3_5ForCausalLM", "qwen3_5": "Qwen3_5ForConditionalGeneration"},
-        config_keys={},
-        _quirks=replace(_QUIRKS, gguf_keys={}),
-    )
+QWEN35 = replace(
+    _SHARED,
+    name="qwen35",
+    model_types={"qwen3_5_text": "Qwen3_5ForCausalLM", "qwen3_5": "Qwen3_5ForConditionalGeneration"},
+    config_keys={},
+    _quirks=replace(_QUIRKS, gguf_keys={}),
 )

@@ -13,7 +13,7 @@ from jaxtyping import Float32
 
 from moejax import nn
 from moejax.decoder import Decoder
-from moejax.models.family import Family, Quirks, register
+from moejax.models.family import Family, Quirks
 from moejax.nn.config import ModelConfig
 
 
@@ -64,4 +64,3 @@ QWEN3_MOE = Family(
     qk_norm=True,
     _quirks=Quirks(gguf_keys={"expert_width": "expert_feed_forward_length"}),
 )
-register(QWEN3_MOE)

@@ -5,7 +5,7 @@ from jax import Array
 from jaxtyping import Float32
 
 from moejax import nn
-from moejax.models.family import Family, Quirks, register
+from moejax.models.family import Family, Quirks
 from moejax.models.qwen3_moe import Qwen3MoeModel
 from moejax.nn.config import ModelConfig
 
@@ -51,4 +51,3 @@ QWEN3_NEXT = Family(
         joins_projections=True,
     ),
 )
-register(QWEN3_NEXT)

@@ -107,9 +107,9 @@ class Partition:
         """Undoes `place` and `arrange`, as far as values go."""
         return dequantize_by_expert(weight)
 
-    def pick_experts(self, stack: Array, index: Int[np.ndarray, " count"]) -> Array:
-        """A new stack from these index in an old one, where -1 gives zeros."""
-        return stack[index]
+    def pick_experts(self, stack: Array, places: Int[np.ndarray, " count"]) -> Array:
+        """A new stack from these places in an old one, where -1 gives zeros."""
+        return stack[places]
 
     def embed(self, table: AnyWeight, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
         return adapted_rows(table, ids.ravel()).reshape(*ids.shape, table.shape[1])
