@@ -9,9 +9,9 @@ from typing import get_args, get_type_hints
 import moejax
 from moejax import cli
 from moejax.api.prompts import make_request
-from moejax.checkpoints.addresses import ALIASES
+from moejax.checkpoints.hub import ALIASES
 from moejax.checkpoints.imatrix_file import Entry
-from moejax.compress.report import TensorReport
+from moejax.compress.to_gguf import TensorReport
 from moejax.decoder import Output
 from moejax.harness import MoejaxLM
 from moejax.inference.generation import Generation
@@ -21,10 +21,9 @@ from moejax.nn.points import POINTS
 from moejax.runs.config import RUN_KEYS
 from moejax.runs.results import RunResults
 from moejax.runs.schema import Experiment
-from moejax.server.app import make_app
+from moejax.server.app import make_app, make_service
 from moejax.server.protocol import ChatBody, CompletionBody
-from moejax.server.serving import make_service
-from moejax.training.history import History
+from moejax.training.loop import History
 from moejax.training.settings import Training
 
 ROOT = Path(__file__).parents[1]

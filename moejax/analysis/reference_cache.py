@@ -13,10 +13,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from moejax.analysis.matching import Router
-from moejax.analysis.scoring import Predictions, predict, scored_tokens
-from moejax.checkpoints.atomic import claim_folder, replacing
+from moejax.analysis.comparison import Predictions, Router, predict, scored_tokens
 from moejax.checkpoints.identity import differences, fingerprint, model_identity
+from moejax.checkpoints.output import claim_folder, replacing
 from moejax.checkpoints.settings import read_json
 from moejax.errors import MoejaxError
 from moejax.inference.reply import log_softmax

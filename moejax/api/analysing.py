@@ -8,20 +8,25 @@ from itertools import groupby, islice
 import numpy as np
 from tqdm.auto import tqdm
 
-from moejax.analysis.comparison import Comparison, Reference, compare_on
-from moejax.analysis.matching import Matches, Router, contradicted, matched_by_counts, matched_by_routers
+from moejax.analysis.comparison import (
+    Comparison,
+    Matches,
+    Reference,
+    Router,
+    compare_on,
+    contradicted,
+    matched_by_counts,
+    matched_by_routers,
+    predict,
+)
 from moejax.analysis.reference_cache import ReferenceCache
-from moejax.analysis.scoring import predict
-from moejax.analysis.stats import ExpertStats
-from moejax.analysis.summing import measure_experts
+from moejax.analysis.stats import ExpertStats, measure_experts
 from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
 from moejax.api.prompts import Reader
-from moejax.data.chunks import read_chunks, records_to_measure
 from moejax.data.records import Chat, Data, Record, blamed
-from moejax.data.tokens import Ids, Tokenizing
+from moejax.data.tokens import Ids, Tokenizing, read_chunks, records_to_measure
 from moejax.errors import MoejaxError, require_integer
-from moejax.media.inputs import Inputs
-from moejax.media.layout import Media
+from moejax.media.layout import Inputs, Media
 from moejax.paths import local_path
 
 _ANY_TEXT = "The quick brown fox jumps over the lazy dog."

@@ -19,14 +19,20 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Float32, Int
 
 from moejax.analysis.stats import lowest_in_each_layer
-from moejax.api import adapters, saving
+from moejax.api import saving
 from moejax.api.model_loader import ModelLoader
 from moejax.api.prompts import CHAT_SETTINGS, Prompt, Reader, is_chat, make_request
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.draft.head import DraftHead
 from moejax.checkpoints.encoder_files import EncoderFiles
-from moejax.checkpoints.live import live_adapter, live_tensors, with_adapter
-from moejax.checkpoints.named import custom_floats, decoded_tensors, named_tensors
+from moejax.checkpoints.live import (
+    custom_floats,
+    decoded_tensors,
+    live_adapter,
+    live_tensors,
+    named_tensors,
+    with_adapter,
+)
 from moejax.compress.on_load import outline_after_merging, read_weight
 from moejax.compress.pruning import descent, kept_experts, pruned_model
 from moejax.compress.replacing import replaced
@@ -41,7 +47,7 @@ from moejax.inference.reply import Completion, Request
 from moejax.inference.runner import Runner
 from moejax.inference.trace import Trace, stack_layers
 from moejax.media.encoders import Encoders
-from moejax.media.inputs import Inputs
+from moejax.media.layout import Inputs
 from moejax.media.preparing import with_float_pixels
 from moejax.nn.cache import Cache
 from moejax.nn.config import ModelConfig
@@ -49,7 +55,7 @@ from moejax.nn.points import points_to_record
 from moejax.paths import local_path
 from moejax.quant import AdaptedWeight
 from moejax.text import Message, Tokenizer
-from moejax.training.history import History
+from moejax.training.loop import History
 from moejax.training.parameters import matched_adapter
 
 Ids = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | str | Inputs
@@ -270,7 +276,7 @@ class LanguageModel:
 
     def save_adapter(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """As llama.cpp's GGUF LoRA, or with `format="peft"` as a new folder. In a job, every process calls this."""
-        adapters.save_adapter(self.model, self._checkpoint(), local_path(path), format)
+        saving.save_adapter(self.model, self._checkpoint(), local_path(path), format)
 
     def prepare(
         self,

@@ -12,13 +12,13 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Int
 
-from moejax.api.adapters import with_adapter_from
 from moejax.api.language_model import LanguageModel
 from moejax.api.model_loader import ModelLoader, check_kernels
+from moejax.api.saving import with_adapter_from
 from moejax.checkpoints import Checkpoint, open_checkpoint
 from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.live import custom_arrays, is_random_key, with_adapter
-from moejax.checkpoints.mmproj.search import given_mmproj
+from moejax.checkpoints.mmproj import given_mmproj
 from moejax.checkpoints.sources import approve_any
 from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.compress.on_load import outline_after_packing, read_weight

@@ -28,8 +28,7 @@ from moejax.nn.config import ModelConfig
 from moejax.nn.tree import bound
 from moejax.parallel import MeshPartition, Part, Partition, Splits
 from moejax.parallel.job import from_any_process, wait_for_all
-from moejax.parallel.mesh import EXPERT, make_mesh
-from moejax.parallel.placement import expert_maps
+from moejax.parallel.mesh import EXPERT, expert_maps, make_mesh
 from moejax.roles import EXPERT_MAP, WeightName
 
 _ADVICE = "try a smaller quantization, or more devices on the mesh's expert axis"

@@ -17,13 +17,12 @@ from moejax.inference.reply import Request, stop_strings
 from moejax.inference.runner import Runner
 from moejax.inference.sampling import Sampling
 from moejax.media.encoders import Encoders
-from moejax.media.inputs import Inputs
-from moejax.media.layout import Media, lay_out
+from moejax.media.layout import Inputs, Media, lay_out
 from moejax.media.preparing import prepare_media, require_sizes
 from moejax.nn.points import points_to_record
 from moejax.text import Message, Tokenizer
 from moejax.text.chat import Tool, ends_with_reply, plain_tools
-from moejax.text.placeholders import media_parts
+from moejax.text.markers import media_parts
 
 Chat = Sequence[Message] | Inputs
 Prompt = str | Sequence[int] | Int[ArrayLike, " tokens"] | Chat

@@ -1,4 +1,4 @@
-"""Writing a model or its adapter, in the format that was asked for."""
+"""Writing a model, or reading and writing its adapter, in the format that was asked for."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,15 +11,21 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.gguf.adapter import base_in_gguf, read_adapter, write_adapter
 from moejax.checkpoints.hugging_face.export import published_tensors, writing_hugging_face
-from moejax.checkpoints.saved.writer import save_model
+from moejax.checkpoints.peft.reader import adapted_encoders, base_in_peft, is_peft, read_peft
+from moejax.checkpoints.peft.writer import write_peft
+from moejax.checkpoints.saved import save_model
+from moejax.checkpoints.sketch import sketch_of_checkpoint, sketch_of_model
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.decoder import Decoder
-from moejax.errors import MoejaxError, require_one_of
+from moejax.errors import CheckpointError, MoejaxError, require_one_of
 from moejax.parallel.job import wait_for_all
 from moejax.quant.packed import FLOAT_TYPES
+
+# Writing a model or its adapter, in the format that was asked for.
 
 _GGUF_LACKS_IT = "save to a folder, which loses nothing, or pass allow_requantize=True"
 _SUFFIXES = {".gguf": "gguf", ".safetensors": "safetensors"}
@@ -86,3 +92,37 @@ def save(
         wait_for_all()
     else:
         save_model(path, model, now)
+
+
+# Reading and writing an adapter, in either form, together with the record of its base.
+
+
+def with_adapter_from(path: Path, checkpoint: Checkpoint, allow_mismatch: bool) -> Checkpoint:
+    if checkpoint.adapter:
+        raise MoejaxError(f"{checkpoint.path} has an adapter already; `merge_adapter` and save it, to add another")
+    adapter = read_peft(path, checkpoint) if is_peft(path) else read_adapter(path, checkpoint.config)
+    base = None if allow_mismatch else base_in_peft(path) if is_peft(path) else base_in_gguf(path)
+    if base and (label := base.difference(sketch_of_checkpoint(checkpoint))):
+        raise CheckpointError(
+            f"{path} was made for another model than {checkpoint.path}, or another pruning of it: {label} differs. "
+            "If that is meant, pass allow_mismatch=True or --allow-mismatch"
+        )
+    encoders = adapted_encoders(path, checkpoint.encoders) if is_peft(path) else checkpoint.encoders
+    return replace(checkpoint, adapter=adapter, encoders=encoders)
+
+
+def save_adapter(model: Decoder, now: Checkpoint, path: Path, format: str | None) -> None:
+    """`now` describes the model."""
+    require_format(path, "gguf" if format is None else format, ("gguf", "peft"))
+    now.require_stock("an adapter's file")
+    if not now.adapter:
+        raise MoejaxError("this model has no adapter; a fully trained one is kept with `save`")
+    if now.encoders.adapted:
+        raise MoejaxError("a part of this model's adapter is merged into its encoders, so only `save` can keep it all")
+    base = sketch_of_model(model)
+    if format == "peft":
+        # Qwen3.5's folders also load as a class of text alone, so its adapters are for that.
+        write_peft(path, now.config, now.adapter, None if now.config.delta else now.encoders.to_keep(), base)
+    else:
+        write_adapter(path, now.config, now.adapter, now.read_from, base)
+        wait_for_all()

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,70 @@ from gguf import GGUFValue
 
 from moejax.checkpoints.draft.head import DraftHead
 from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, unwritable
+from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Updated
 from moejax.decoder.building import listed
-from moejax.errors import MoejaxError
+from moejax.errors import CheckpointError, MoejaxError
+from moejax.kernels import RouterConfig
 from moejax.models.family import Outline, family_of
-from moejax.nn.config import ModelConfig
-from moejax.quant import FORMATS, LowRank
+from moejax.nn.config import DeltaNet, ModelConfig, Yarn
+from moejax.quant import FORMATS, LowRank, dequantize
 from moejax.roles import WeightName, is_packable
 from moejax.text import Tokenizer
+
+# A `ModelConfig` from plain data, as `dataclasses.asdict` gives it.
+
+
+def _build(kind: Any, settings: Settings, **nested: Any) -> Any:
+    known = {field.name: field for field in fields(kind)}
+    for key in settings.values:
+        if key not in known:
+            raise settings.error(key, "is not a known setting")
+        if known[key].type is bool:
+            settings.get(key, bool)
+    try:
+        return kind(**{**settings.values, **nested})
+    except TypeError as error:
+        raise CheckpointError(f"{settings.path}: {error}") from None
+
+
+def _delta(settings: Settings) -> Any:
+    return _build(DeltaNet, settings, layers=tuple(settings.get_list("layers", int)))
+
+
+def config_from_table(settings: Settings) -> ModelConfig:
+    config = _build(
+        ModelConfig,
+        settings,
+        router=_build(RouterConfig, settings.table("router")),
+        yarn=_build(Yarn, settings.table("yarn")) if settings.get("yarn", dict, None) else None,
+        delta=_delta(settings.table("delta")) if settings.get("delta", dict, None) else None,
+        dense_layers=tuple(settings.get_list("dense_layers", int)),
+        expert_counts=tuple(settings.get_list("expert_counts", int, [])),
+        rope_sections=tuple(settings.get_list("rope_sections", int, [])),
+    )
+    family_of(config)  # which refuses one that is not known
+    return config
+
+
+# What LoRA adapters share, whether their files are llama.cpp's or PEFT's.
+
+Adapter = Mapping[WeightName, LowRank]  # in host memory
+
+
+def factor_values(tensor: StoredTensor, shape: tuple[int, ...]) -> Any:
+    if tensor.shape != shape:
+        pruned = len(shape) == 3 and tensor.shape[1:] == shape[1:]
+        hint = "; it was made for another number of experts, as after pruning" if pruned else ""
+        raise tensor.error(f"has shape {tensor.shape}, where this model needs {shape}{hint}")
+    tensor.require_whole()
+    if not np.isfinite(values := np.asarray(dequantize(tensor.read()))).all():
+        raise tensor.error("has NaN or infinite values")
+    return values
+
+
+# What every file format is read into.
 
 ReadParameter = Callable[[Any], np.ndarray]  # given the shape and dtype that it must have
 _OLLAMAS_ENCODER = ".vision."  # in the keys that describe it

@@ -1,24 +1,168 @@
 """Fetching a model from the Hugging Face hub into its usual cache. One commit serves the listing and every file."""
 
+import json
+import re
+import secrets
 import shutil
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from moejax.checkpoints.addresses import Address
 from moejax.checkpoints.generation import GENERATION_CONFIG
-from moejax.checkpoints.hub_cache import COMMIT, cached_commits, cached_refs, known_sizes, remember, snapshot_folder
+from moejax.checkpoints.gguf.container import PART_SUFFIX
 from moejax.checkpoints.hugging_face.model import check_settings
-from moejax.checkpoints.hugging_face.safetensors_reader import INDEX
+from moejax.checkpoints.hugging_face.safetensors_file import INDEX
 from moejax.checkpoints.selection import CONFIG_FILES, Approval, lacks_parts, select_files, with_listed_shards
-from moejax.checkpoints.settings import MAX_HEADER_BYTES
+from moejax.checkpoints.settings import MAX_HEADER_BYTES, read_json
 from moejax.errors import CheckpointError, MoejaxError
+
+# What a user types to name a model on the hub: an id or an alias, with a revision and a GGUF file's tag.
+
+ALIASES = {
+    "30b": "Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M",
+    "235b": "Qwen/Qwen3-235B-A22B-GGUF:Q4_K_M",
+    "next-80b": "Qwen/Qwen3-Next-80B-A3B-Instruct-GGUF:Q4_K_M",
+    "3.5-35b": "unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M",
+    "3.5-122b": "unsloth/Qwen3.5-122B-A10B-GGUF:Q4_K_M",
+    "3.5-397b": "unsloth/Qwen3.5-397B-A17B-GGUF:Q4_K_M",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+MAIN = "main"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.safetensors)")
+_PARTS = re.compile(r"(?P<name>[^:@]+)(@(?P<before>[^:@]*))?(:(?P<tag>[^@]*))?(@(?P<after>[^:@]*))?")
+_REVISION = re.compile(r"\w[\w.+=,#-]*(/\w[\w.+=,#-]*)*")  # it names a file in the cache, so no part may be ".."
+_URL = re.compile(
+    r"(hf://(models/)?|https?://(www\.)?(huggingface\.co|hf\.co)/)(?P<repository>[^/@:?#]+/[^/@:?#]+)"
+    r"((@|/(blob|resolve|tree)/)(?P<revision>refs/pr/\d+|[^/:?#]+))?([/:](?P<file>[^?#]*))?"
+)
+
+
+class Address(NamedTuple):
+    repository: str
+    revision: str = MAIN
+    tag: str | None = None
+
+    def __str__(self) -> str:
+        revision = "" if self.revision == MAIN else f"@{self.revision}"
+        return self.repository + revision + (f":{self.tag}" if self.tag else "")
+
+
+def parse_address(source: str, revision: str | None = None) -> Address | None:
+    """`owner/name@REVISION:TAG`, with the last two in either order. None if it names nothing on the hub."""
+    if not (parts := _PARTS.fullmatch(source)):
+        return None
+    repository, _, usual_tag = ALIASES.get(parts["name"].lower(), parts["name"]).partition(":")
+    if not _HUB_ID.fullmatch(repository):
+        return None
+    revisions = [each for each in (parts["before"], parts["after"], revision) if each is not None]
+    for each in revisions:
+        if not isinstance(each, str) or not _REVISION.fullmatch(each):
+            raise CheckpointError(f"the revision {each!r:.80} is not the name of a branch, tag or commit")
+    if len(set(revisions)) > 1:
+        raise CheckpointError(f"{repository} is given two revisions, {' and '.join(revisions)}")
+    return Address(repository, revisions[0] if revisions else MAIN, parts["tag"] or usual_tag or None)
+
+
+def refuse_hub_url(source: str) -> None:
+    """Says what to type in its place."""
+    if url := _URL.match(source):
+        file = unquote(url["file"] or "")
+        tag = PART_SUFFIX.sub("", file).removesuffix(".gguf") if file.endswith(".gguf") else None
+        address = Address(url["repository"], unquote(url["revision"] or MAIN), tag)
+        raise CheckpointError(f"{source} is a URL; name a model on the hub as {address}")
+
+
+# The hub's cache, which has a snapshot for each commit, and our notes of what the hub said of those commits.
+#
+# A snapshot holds only the files that were asked for. Without the whole listing, a name could mean another file offline
+# than it does online, and a file that was never fetched would pass for one that the repository lacks.
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class _Notes(NamedTuple):
+    sizes: dict[str, int]  # of all the commit's files
+    revisions: list[str]  # that have stood for it
+
+
+def _folder_name(repository: str) -> str:
+    return "models--" + repository.replace("/", "--")
+
+
+def _home(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, _folder_name(repository)).absolute()
+
+
+def snapshot_folder(repository: str, commit: str) -> Path:
+    return _home(repository) / "snapshots" / commit
+
+
+def _notes_path(repository: str, commit: str) -> Path:
+    """In the folder that the hub's client sets aside for other libraries."""
+    return Path(constants.HF_ASSETS_CACHE, "moejax", _folder_name(repository), "commits", f"{commit}.json")
+
+
+def _read_notes(repository: str, commit: str) -> _Notes:
+    notes = read_json(_notes_path(repository, commit), optional=True)
+    return _Notes(notes.get("sizes", dict, {}), notes.get_list("revisions", str, []))
+
+
+def _write(path: Path, text: str) -> None:
+    """Every process of a job writes, since each host may have its own cache. One that is read-only still serves."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
+        partial.write_text(text)
+        partial.replace(path)
+
+
+def remember(address: Address, commit: str, sizes: dict[str, int]) -> None:
+    """The client moves no ref for a download by commit, and `hf cache prune` deletes a snapshot that has none."""
+    revisions = set(_read_notes(address.repository, commit).revisions)
+    if not commit.startswith(address.revision):
+        revisions.add(address.revision)
+        _write(_home(address.repository) / "refs" / address.revision, commit)
+    _write(_notes_path(address.repository, commit), json.dumps(_Notes(sizes, sorted(revisions))._asdict()))
+
+
+def known_sizes(repository: str, commit: str) -> dict[str, int]:
+    """Of a snapshot that another program fetched, only what it holds is known."""
+    if sizes := _read_notes(repository, commit).sizes:
+        return sizes
+    folder = snapshot_folder(repository, commit)
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+
+
+def cached_refs(repository: str) -> dict[str, str]:
+    """The commit that each branch or tag stood for when it was last fetched."""
+    folder = _home(repository) / "refs"
+    paths = [path for path in folder.rglob("[!.]*") if path.is_file()]
+    return {path.relative_to(folder).as_posix(): path.read_text().strip() for path in paths}
+
+
+def cached_commits(address: Address) -> list[str]:
+    """Those that may stand for the revision, the best first. Another branch may hold another model, so never its."""
+    repository, revision, refs = address.repository, address.revision, cached_refs(address.repository)
+    folders = (_home(repository) / "snapshots").glob("*")
+    commits = [folder.name for folder in sorted(folders, key=lambda folder: -folder.stat().st_mtime_ns)]
+    if revision not in refs and re.fullmatch(r"[0-9a-f]{7,40}", revision):
+        return [commit for commit in commits if commit.startswith(revision)]
+    named = {commit: _read_notes(repository, commit).revisions for commit in commits}
+    current = [commit for commit in commits if commit == refs.get(revision)]
+    earlier = [commit for commit in commits if revision in named[commit]]
+    unnamed = [commit for commit in commits if not named[commit] and commit not in refs.values()]
+    return list(dict.fromkeys(current + earlier + (unnamed if revision == MAIN else [])))
+
+
+# Fetching a model from the Hugging Face hub into its usual cache. One commit serves the listing and every file.
 
 
 def _reason(error: BaseException) -> str:

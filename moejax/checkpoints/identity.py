@@ -25,7 +25,7 @@ from moejax.kernels import NO_EXPERT, Kernels
 from moejax.nn.batch import Batch
 from moejax.nn.tree import bound, has_custom_code
 from moejax.parallel import Partition, WeightSpec
-from moejax.parallel.watchdog import run_watched
+from moejax.parallel.job import run_watched
 from moejax.quant import CPU_TILES, GPU_TILES, TPU_TILES, AdaptedWeight, AnyWeight, PackedWeight, TileLayout
 from moejax.quant.adapted import base_of
 from moejax.quant.converting import on_host, to_layout

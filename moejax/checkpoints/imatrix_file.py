@@ -14,9 +14,9 @@ from jaxtyping import Float64
 
 from moejax.checkpoints.gguf.container import read_gguf
 from moejax.checkpoints.gguf.writer import typed, write_arrays
-from moejax.checkpoints.opening import open_file, printable, refuse_placeholder
+from moejax.checkpoints.settings import open_file, printable, refuse_placeholder
 from moejax.checkpoints.sketch import GGUF_KEY, Sketch
-from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import TensorPool
 from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.paths import local_path

@@ -7,9 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from moejax.checkpoints.gguf.container import PART_SUFFIX
-from moejax.checkpoints.hugging_face.safetensors_reader import INDEX
-from moejax.checkpoints.opening import printable
-from moejax.checkpoints.settings import read_json
+from moejax.checkpoints.hugging_face.safetensors_file import INDEX
+from moejax.checkpoints.settings import printable, read_json
 from moejax.errors import CheckpointError
 
 CONFIG_FILES = (

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 
 from moejax import MoejaxError, __version__
+from moejax.cli import compress, generate, measure, run
 from moejax.cli.job import Hosts
 
 app = App(
@@ -24,12 +25,12 @@ for command in (
     measure.inspect,
     measure.perplexity,
     measure.bench,
-    check.check,
-    plan.plan,
+    measure.check,
+    measure.plan,
     compress.imatrix,
     compress.quantize,
     run.run,
-    serve.serve,
+    generate.serve,
 ):
     app.command(command)
 

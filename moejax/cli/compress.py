@@ -66,8 +66,8 @@ def quantize(
         dry_run: Only print the types and sizes.
     """
     import moejax
-    from moejax.api.calibrating import CALIBRATION_TOKENS
-    from moejax.compress.type_plan import require_plan_writable, write_plan
+    from moejax.api.quantizing import CALIBRATION_TOKENS
+    from moejax.compress.budget import require_plan_writable, write_plan
 
     if save_types:
         require_plan_writable(save_types, output)

@@ -1,11 +1,14 @@
-"""The commands that write text."""
+"""The commands that write text, or serve it."""
 
 import sys
-from typing import TYPE_CHECKING, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter
 
 from moejax.cli.job import Hosts
 from moejax.cli.options import Attachments, Json, Loading, Model, Reply, Sizes, Text, print_json
-from moejax.errors import MoejaxError
+from moejax.errors import MoejaxError, require_extra
 
 if TYPE_CHECKING:
     from moejax import Completion
@@ -19,7 +22,7 @@ def _source(model: str | None, which: Which | None) -> str:
         return model
     if model is not None or which is None:
         raise MoejaxError("give either a MODEL or --which 30b or 235b; `granite` is a small model to start with")
-    from moejax.checkpoints.addresses import ALIASES
+    from moejax.checkpoints.hub import ALIASES
 
     return ALIASES[which]
 
@@ -124,3 +127,38 @@ def chat(
                 if not interactive or (isinstance(error, KeyboardInterrupt) and jax.process_count() > 1):
                     raise
                 print(f"\nmoejax: that turn was dropped: {str(error) or 'interrupted'}", file=sys.stderr)
+
+
+# The server's command.
+
+
+def serve(
+    model: Model,
+    /,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: Annotated[str | None, Parameter(env_var="MOEJAX_API_KEY")] = None,
+    no_api_key: bool = False,
+    slots: int = 16,
+    max_queue: int = 256,
+    sizes: Sizes = Sizes(),
+    loading: Loading = Loading(),
+    hosts: Hosts = Hosts(),
+) -> None:
+    """Answer OpenAI's chat and completion requests over HTTP.
+
+    Args:
+        host: The address to listen on. The default can be reached from this machine only.
+        port: 0 takes any that is free.
+        api_key: Clients must send it as a bearer token.
+        no_api_key: Serve without one, even on an address that other machines can reach.
+        slots: Replies made at the same time. Their caches grow as needed, or are made at once for a given --context.
+        max_queue: Replies that may wait for a slot. Past it, requests are refused.
+    """
+    require_extra("serve", "fastapi", "uvicorn")
+    from moejax.server import app
+
+    listener, sizing = app.listen(host, port, api_key, no_api_key), sizes.settings()
+    name = Path(model).resolve().name if Path(model).exists() else model
+    app.serve(loading.load(model), name, listener, api_key, slots, max_queue, sizing)

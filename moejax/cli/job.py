@@ -31,8 +31,7 @@ class Hosts:
         """Inside, only process 0 is heard. Any process that fails says why, and ends at once."""
         import jax
 
-        from moejax.parallel.job import start_job, wait_for_all
-        from moejax.parallel.job_settings import Job, find_job
+        from moejax.parallel.job import Job, find_job, start_job, wait_for_all
 
         if not (job := find_job(Job(self.coordinator, self.processes, self.process_id), os.environ)):
             yield

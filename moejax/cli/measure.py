@@ -1,12 +1,15 @@
-"""The commands that report on a model."""
+"""The commands that report on a model, or on this hardware."""
 
 import json
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Literal
 
 from moejax.cli.job import Hosts
-from moejax.cli.options import Json, Loading, Model, print_json
-from moejax.errors import counted
+from moejax.cli.options import Json, Loading, Model, parse_mesh, print_json
+from moejax.errors import BackendError, MoejaxError, counted
+from moejax.paths import local_path
 
 
 def inspect(model: Model, /, *, as_json: Json = False, hosts: Hosts = Hosts()) -> None:
@@ -48,8 +51,8 @@ def perplexity(
         reference: A second model, run as it is stored, to measure KL divergence and top-1 agreement from.
     """
     from moejax import compare
-    from moejax.data.chunks import CONTEXT
     from moejax.data.records import require_readable
+    from moejax.data.tokens import CONTEXT
 
     require_readable(text)  # before the model, which takes longer
     lm, as_stored = loading.load(model), replace(loading, quantize=None, experts_per_token=None, adapter=None)
@@ -96,3 +99,114 @@ def bench(
     ]:
         print(f"{name:<9}{median:.1f} tokens/s  ({min(each):.1f} to {max(each):.1f})")
     print("kernels  " + ", ".join(f"{operation}: {backend}" for operation, backend in lm.kernels.items()))
+
+
+# The command that says whether a model fits.
+
+
+def plan(
+    model: Model,
+    /,
+    *,
+    devices: str,
+    mesh: str | None = None,
+    context: int | None = None,
+    batch: int = 1,
+    as_json: Json = False,
+    hosts: Hosts = Hosts(),
+) -> None:
+    """Say what a model takes of each device, and how fast it could decode. Reads headers only, and downloads nothing.
+
+    Args:
+        devices: Such as h100:4 or v5e:4x4. They need not be present.
+        mesh: Such as data=2,expert=4. Default: all devices on expert.
+        context: Tokens in each sequence's cache. Default: 8192.
+        batch: Sequences at once.
+    """
+    from moejax.checkpoints.sources import open_outline
+    from moejax.inference.plan import make_plan
+
+    result = make_plan(open_outline(model), devices, None if mesh is None else parse_mesh(mesh), context, batch)
+    if as_json:
+        print(json.dumps(asdict(result)))
+        return
+    rows = {
+        "mesh": ", ".join(f"{axis}={size}" for axis, size in result.mesh.items()),
+        "split": ", ".join(result.split) or "nothing",
+        "weights": f"{result.weight_bytes / 1e9:.2f} GB",
+        "cache": f"{result.cache_bytes / 1e9:.2f} GB",
+        "temporaries": f"{result.temporary_bytes / 1e9:.2f} GB",
+        "each device": f"{result.bytes_per_device / 1e9:.2f} GB of {result.available_bytes / 1e9:.2f} GB",
+        "fits": "yes" if result.fits else "no",
+        "decoding": f"at most {result.decode_bound_tokens_per_second:,.0f} tokens/s by memory bandwidth, "
+        f"or {result.decode_bound_at_full_context:,.0f} with the cache full",
+    }
+    for name, value in rows.items():
+        print(f"{name:<13}{value}")
+
+
+# The command that tests the kernels on this hardware.
+
+_ROW = "{:<22}{:<18}{:<22}{:>8}{:>11}  {}"
+
+
+def check(
+    *,
+    backend: Literal["auto", "reference", "cpu", "gpu", "tpu"] = "auto",
+    interpret: bool = False,
+    types: str = "",
+    report: Path | None = None,
+    as_json: Json = False,
+    hosts: Hosts = Hosts(),
+) -> None:
+    """Run every kernel against the reference, and time it. Needs no model.
+
+    Args:
+        backend: Default: that of the device which JAX finds.
+        interpret: Emulate the gpu or tpu kernels on the CPU, at a small size.
+        types: Such as Q4_K,Q6_K. Default: all.
+        report: Also time the 30B shape and other tile sizes, and write it all to this JSON file, as for a bug report.
+            After 7.5 minutes, tile sizes and the less usual types are skipped.
+    """
+    from moejax.inference.report import Report, report_refusal
+    from moejax.kernels.check.running import Checker, Result, chosen_types
+
+    report = report and local_path(report)
+    names = chosen_types(types.replace(",", " ").split())
+    try:
+        checker = Checker(backend, interpret)
+    except BackendError as error:
+        if report:
+            report_refusal(report, error)
+        raise
+    results: list[Result] = []
+
+    def announce(result: Result) -> None:
+        if not as_json:
+            if not results:
+                print(_ROW.format("kernel", "type", "backend", "NMSE", "time, us", "share of the limit"))
+            error = "" if result.nmse is None else f"{result.nmse:.0e}"
+            time = "" if result.microseconds is None else f"{result.microseconds:,.0f}"
+            share = f"{result.share_of_limit:4.0%} of {result.limit}" if result.limit else ""
+            verdict = "" if result.passed else "  FAILED"
+            print(
+                _ROW.format(result.kernel, result.type, result.backend, error, time, share + verdict).rstrip(),
+                flush=True,
+            )
+        results.append(result)
+
+    errors = {}
+    if report is None:
+        for each in checker.checks(names):
+            announce(checker.run(each))
+    else:
+        (written := Report(checker, report, announce)).write(names)
+        errors, skipped = written.facts["errors"], len(written.facts["skipped"])
+        unfinished = f"; there was no time for {skipped} steps" if skipped else ""
+        print(f"Wrote {report}{unfinished}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"device": checker.target.device.device_kind, "results": list(map(asdict, results))}))
+    failures = {f"{result.kernel} on {result.type}": result.fault for result in results if result.fault} | errors
+    if failures:
+        name, cause = next(iter(failures.items()))
+        raise MoejaxError(f"{len(failures)} of the checks failed, such as {name}: {cause.splitlines()[0]}")

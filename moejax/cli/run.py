@@ -17,10 +17,9 @@ def run(config: Path, /, *overrides: str, dry_run: bool = False, as_json: Json =
         dry_run: Only check the config, and print it with its defaults and its steps.
     """
     from moejax.runs import running
-    from moejax.runs.config import read_config
+    from moejax.runs.config import as_yaml, read_config
     from moejax.runs.folder import with_its_folder
     from moejax.runs.inputs import identity_of
-    from moejax.runs.yaml_text import as_yaml
 
     if not dry_run:
         keep_compiled_programs()

@@ -1,20 +1,58 @@
-"""Choosing types so that a file of a given size loses least."""
+"""Choosing types so that a file of a given size loses least, and keeping that choice as a plan."""
 
 import math
+import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
+from numbers import Real
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf.writer import padded_bytes
-from moejax.compress.recipe import fits
-from moejax.errors import MoejaxError
+from moejax.checkpoints.output import write_json
+from moejax.checkpoints.settings import Settings, read_json
+from moejax.compress.recipe import fits, gguf_names
+from moejax.errors import CheckpointError, MoejaxError, require_known
+from moejax.paths import local_path
 from moejax.quant import FORMATS
-from moejax.quant.encode import ENCODED_TYPES
+from moejax.quant.encode import ENCODED_TYPES, type_named
 from moejax.quant.mixes import NEED_IMPORTANCE
 from moejax.roles import OUTSIDE_LAYERS, WeightName, is_packable
+
+# Numbers of bytes as people write them.
+
+_LARGEST_SIZE = 1 << 60
+_PLAIN = re.compile(r"\d{4,19}")  # a shorter number has more likely lost its unit
+_WITH_UNIT = re.compile(r"(?P<number>\d{1,19}(?:\.\d{1,19})?|\.\d{1,19})\s*(?:(?P<prefix>[KMGT])(?P<binary>I?)B?|B)")
+_POWERS = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}
+
+
+def _bytes_in(text: str) -> Decimal:
+    """0 if it is not a size."""
+    if _PLAIN.fullmatch(text):
+        return Decimal(text)
+    if match := _WITH_UNIT.fullmatch(text):
+        return Decimal(match["number"]) * (1024 if match["binary"] else 1000) ** _POWERS[match["prefix"]]
+    return Decimal(0)
+
+
+def parse_size(what: str, size: object) -> int:
+    """A number is bytes."""
+    is_number = isinstance(size, Real) and not isinstance(size, bool)
+    found: Any = size if is_number else _bytes_in(str(size).strip().upper())
+    if not 1 <= found <= _LARGEST_SIZE:
+        raise MoejaxError(f"{what} is a size such as 500MB, 12GB or 7.5GiB, not {size!r:.60}")
+    return int(found)
+
+
+# Choosing types so that a file of a given size loses least.
 
 Types = Mapping[WeightName, str]
 _OUTDONE = ("Q4_0", "Q4_1")  # by IQ4_NL, and by Q5_0 for its half bit more
@@ -99,3 +137,56 @@ class Budget:
             if (excess := self.file_bytes(types) - self.size) <= 0:
                 return types
             room = max(0, room - excess)
+
+
+# Each tensor's type by its name in GGUF: a plan that users keep, edit and give back.
+
+_VERSION_KEY, _VERSION = "format_version", 1
+
+
+def require_plan_writable(path: Path, output: Path) -> None:
+    """Before hours of work. Only another plan is ever replaced."""
+    path = local_path(path)
+    if not path.parent.is_dir():
+        raise MoejaxError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.resolve() == local_path(output).resolve():
+        raise MoejaxError(f"the plan and the model would both be {path}; choose another name")
+    with suppress(CheckpointError):
+        if not path.exists() or "token_embd.weight" in read_json(path).values:
+            return
+    raise MoejaxError(f"{path} exists and is not a plan, so it is not replaced; choose another name")
+
+
+def write_plan(path: Path, types: Mapping[str, str]) -> None:
+    write_json(local_path(path), {_VERSION_KEY: _VERSION, **types})
+
+
+def _by_weight(checkpoint: Checkpoint, given: Mapping[str, str]) -> dict[WeightName, str]:
+    names, types = {label: name for name, label in gguf_names(checkpoint).items()}, {}
+    for label in given:
+        require_known("the tensor", label, names)
+    for label, name in names.items():
+        if is_packable(name[1]) and label not in given:
+            raise MoejaxError(f"the types lack {label}; a plan names every matrix, and tensor_types changes a few")
+        try:
+            types[name] = kind = type_named(given.get(label, "F32"))
+        except MoejaxError as error:
+            raise MoejaxError(f"for {label}, {error}") from None
+        if not is_packable(name[1]) and kind != "F32":
+            raise MoejaxError(f"{label} is always F32, and cannot be {kind}")
+        if not fits(kind, columns := checkpoint.tensors[name].shape[-1]):
+            raise MoejaxError(f"{label} cannot be {kind}: its rows of {columns} are not whole blocks")
+    return types
+
+
+def read_plan(checkpoint: Checkpoint, plan: Mapping[str, str] | str | os.PathLike[str]) -> dict[WeightName, str]:
+    """What is always F32 may be left out, and so may the version: `json.dump(report.types)` is a plan."""
+    if isinstance(plan, Mapping):
+        settings = Settings(Path("types"), plan)
+    elif isinstance(plan, str | os.PathLike):
+        settings = read_json(local_path(plan))
+    else:
+        raise MoejaxError(f"types is an earlier report's `types` or a JSON file of them, not {plan!r:.60}")
+    settings.require_version(_VERSION, _VERSION_KEY, default=1)
+    with settings.blamed():
+        return _by_weight(checkpoint, {key: value for key, value in settings.values.items() if key != _VERSION_KEY})

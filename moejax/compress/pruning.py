@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from moejax.checkpoints.named import named_tensors
+from moejax.checkpoints.live import named_tensors
 from moejax.compress.replacing import Picked, expert_axis_of, replaced
 from moejax.decoder import Decoder, Routing
 from moejax.decoder.decoder import layer_at

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxtyping import Float, Float32
 from tqdm.auto import tqdm
 
-from moejax.compress.calibration_pass import CalibrationPass
+from moejax.compress.calibration import CalibrationPass
 from moejax.compress.queue import convert
 from moejax.decoder import Decoder
 from moejax.decoder.backward import Backpropagation, Carry, Parameters, add, with_parameters

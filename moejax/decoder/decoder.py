@@ -18,8 +18,7 @@ from moejax.decoder.edits import Edit
 from moejax.decoder.forward import HookedLayer, LayerOptions, LayerOutput, checked_call, run_layers
 from moejax.decoder.inputs import checked_batch, is_traced, require_fitting_cache, require_in_vocabulary
 from moejax.decoder.programs import call_program
-from moejax.decoder.replay import UNSETTLED_GAPS, settled
-from moejax.decoder.routing import Routing
+from moejax.decoder.routing import UNSETTLED_GAPS, Routing, settled
 from moejax.decoder.routing_hooks import refuse_invalid_ids
 from moejax.errors import MoejaxError, require_integer
 from moejax.jax_settings import numpy_rules

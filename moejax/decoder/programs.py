@@ -14,7 +14,7 @@ from jax import Array
 
 from moejax.jax_settings import numpy_rules
 from moejax.parallel import Partition
-from moejax.parallel.watchdog import run_watched
+from moejax.parallel.job import run_watched
 
 _MOST_PROGRAMS = 384  # each takes a hundred memory maps on a CPU, and Linux gives a process 65,530
 

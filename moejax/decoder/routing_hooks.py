@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int32
 
-from moejax.decoder.replay import Replayed
-from moejax.decoder.routing import Steering
+from moejax.decoder.routing import Replayed, Steering
 from moejax.errors import MoejaxError
 from moejax.kernels import NO_EXPERT, RouterConfig
 from moejax.kernels.router import log_weights_of

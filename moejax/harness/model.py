@@ -12,6 +12,7 @@ from lm_eval.api.model import CacheHook, TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from sqlitedict import SqliteDict
 
 from moejax.api.language_model import LanguageModel
 from moejax.api.loading import load
@@ -19,13 +20,23 @@ from moejax.api.prompts import make_request
 from moejax.checkpoints.identity import model_identity
 from moejax.digests import digest
 from moejax.errors import ContextError, MoejaxError
-from moejax.harness.caching import use_own_table
 from moejax.inference.generation import DEFAULT_SLOTS
 from moejax.inference.reply import Reply, Request
 from moejax.text.markers import END_THINK
 from moejax.text.message import has_turns, opens_reasoning, opens_with_reasoning
 from moejax.text.tokenizer import template_variables
 from moejax.version import __version__
+
+# lm-eval keeps answers by their requests alone, so that a second model would be given the first one's.
+
+
+def use_own_table(answers: SqliteDict, name: str) -> None:
+    """Points lm-eval's open database at a table of this name, in the same file."""
+    SqliteDict(answers.filename, tablename=name).close()  # which creates it
+    answers.tablename = name
+
+
+# lm-eval's three kinds of request, on the engine. Long inputs are cut as its Hugging Face backend cuts them.
 
 _UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
 _TOKENS_OF_AN_ANSWER = 256  # lm-eval's default

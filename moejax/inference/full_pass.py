@@ -27,7 +27,7 @@ from moejax.nn.batch import Batch
 from moejax.nn.context import recorder
 from moejax.nn.points import BY_CHOICE, layers_with, width_of
 from moejax.nn.tree import has_custom_code
-from moejax.parallel.watchdog import watched
+from moejax.parallel.job import watched
 from moejax.quant.packed import aligned_empty
 from moejax.roles import Shape
 

@@ -18,7 +18,7 @@ from moejax.inference.runner import Runner
 from moejax.inference.step import CompiledStep, Row, States, Step, as_table, depths_of, joined_media, row_at
 from moejax.media.layout import Media
 from moejax.nn.context import NO_OBSERVER, Observer
-from moejax.parallel.watchdog import run_watched
+from moejax.parallel.job import run_watched
 
 ROW_TOKENS = 32
 _EXACT_ROWS = 4

@@ -14,18 +14,17 @@ from typing import Any, NamedTuple
 
 import jax
 
-from moejax.checkpoints.atomic import write_text
+from moejax.checkpoints.output import write_text
 from moejax.checkpoints.presets import PRESETS, q4_k_m
 from moejax.inference.bench import measure_speed, random_model
 from moejax.inference.generation import Session
 from moejax.inference.reply import Request
 from moejax.inference.runner import Runner
-from moejax.kernels.check.cases import Check, unpacking_checks
-from moejax.kernels.check.running import Checker, Result
-from moejax.kernels.check.verdicts import circumstances
+from moejax.kernels.check.running import Check, Checker, Result, unpacking_checks
+from moejax.kernels.check.self_check import circumstances
 from moejax.kernels.dispatch import Target
 from moejax.kernels.memory import free_bytes
-from moejax.kernels.tile_sizes import expert_tiling, neighbours
+from moejax.kernels.tiles import expert_tiling, neighbours
 from moejax.models.family import Outline
 from moejax.parallel import Splits
 from moejax.quant import FORMATS

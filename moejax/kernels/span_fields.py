@@ -13,8 +13,8 @@ from jax import Array
 from jaxtyping import Float32, Int, Int32
 
 from moejax.quant.blocks import TRIT_BYTES, TRIT_POWERS, BlockFormat, Field
+from moejax.quant.decode import read_number
 from moejax.quant.layouts import SPAN, spacing
-from moejax.quant.numbers import read_number
 
 Weights = Int[np.ndarray, " slots"]  # which of the span's weights each slot is at
 

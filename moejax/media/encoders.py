@@ -11,13 +11,11 @@ from jaxtyping import Float32
 
 from moejax.errors import MoejaxError
 from moejax.kernels.memory import require_memory
-from moejax.media.audio import AudioEncoder
-from moejax.media.blocks import Numerics
 from moejax.media.config import AudioConfig, VisionConfig
-from moejax.media.vision import VisionEncoder
+from moejax.media.towers import AudioEncoder, Numerics, VisionEncoder
 from moejax.nn.block import Runtime
 from moejax.text import Tokenizer
-from moejax.text.placeholders import MARKERS
+from moejax.text.markers import MARKERS
 
 _KEPT_BYTES = 1 << 29  # of features: 16,000 tokens of the 30B's
 _SENSES = {"image": "vision", "video": "vision", "audio": "audio"}

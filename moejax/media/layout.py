@@ -1,4 +1,4 @@
-"""Where in a prompt each piece of its media stands, and the positions that follow from that."""
+"""A prompt with its images, videos and sounds: where each piece stands, and the positions that follow from that."""
 
 import hashlib
 from bisect import bisect_right
@@ -9,15 +9,49 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
-from jaxtyping import Float32, Float64, Int, Int32
+from jaxtyping import Float, Float32, Float64, Int, Int32
 
-from moejax.decoder.inputs import is_traced
+from moejax.decoder.inputs import as_array, is_traced
 from moejax.errors import MoejaxError
 from moejax.kernels.shapes import require_shape
 from moejax.media.config import MOST_PIXELS, VisionConfig
 from moejax.media.encoders import Encoders, Piece
-from moejax.media.inputs import FIELDS, Inputs
 from moejax.nn.batch import MODALITIES, Batch
+
+# A prompt with its images, videos and sounds, ready for the encoders.
+
+FIELDS = {  # for each kind of media, the one with its values and the one with its items' sizes
+    "image": ("pixel_values", "image_grid_thw"),
+    "video": ("pixel_values_videos", "video_grid_thw"),
+    "audio": ("input_features", "feature_attention_mask"),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inputs:
+    """Made by `LanguageModel.prepare`, or from the arrays that transformers' processor gives under the same names.
+
+    A grid counts an item's pairs of frames, and its rows and columns of patches.
+    """
+
+    input_ids: Int[np.ndarray, " tokens"]
+    pixel_values: Float[np.ndarray, "patches values"] | None = None
+    image_grid_thw: Int[np.ndarray, "images 3"] | None = None
+    pixel_values_videos: Float[np.ndarray, "video_patches values"] | None = None
+    video_grid_thw: Int[np.ndarray, "videos 3"] | None = None
+    video_second_per_grid: Float[np.ndarray, " videos"] | None = None  # only Omni needs it
+    input_features: Float[np.ndarray, "sounds bins frames"] | None = None
+    feature_attention_mask: Int[np.ndarray, "sounds frames"] | None = None
+
+    @property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: as_array(array, name, "numbers") for name, array in vars(self).items() if array is not None}
+
+    def __repr__(self) -> str:
+        return f"<moejax inputs: {', '.join(f'{name} {list(array.shape)}' for name, array in self._arrays.items())}>"
+
+
+# Where in a prompt each piece of its media stands, and the positions that follow from that.
 
 
 class MediaFeatures(NamedTuple):

@@ -1,4 +1,4 @@
-"""Everything that involves more than one device. No other room has a collective."""
+"""Everything that involves more than one device. No other package has a collective."""
 
 from moejax.parallel.on_mesh import MeshPartition
 from moejax.parallel.partition import CacheIndex, Partition

@@ -1,9 +1,17 @@
-"""Several processes as one job: starting it, and what its processes tell each other."""
+"""Several processes as one job: finding it, starting it, what its processes tell each other, and their watchdog."""
 
+import os
 import re
 import socket
-from collections.abc import Callable
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,9 +19,128 @@ from jax.experimental import multihost_utils
 
 from moejax.background import in_background
 from moejax.errors import MoejaxError, require_integer
-from moejax.parallel.job_settings import Job
-from moejax.parallel.mesh import compile_alike
-from moejax.parallel.watchdog import set_timeout, watched
+from moejax.parallel.mesh import MAX_DEVICES, compile_alike
+
+# Which job a process belongs to. That comes from flags and variables alone: nothing is ever probed for.
+
+_DEFAULT_PORT = 8476
+_ADDRESS = re.compile(r"(\[[\da-fA-F:]+\]|[\w.-]+)(?::(\d{1,5}))?")
+
+
+class Job(NamedTuple):
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+
+
+def _number(variables: Mapping[str, str], name: str) -> int | None:
+    if (text := variables.get(name, "").strip()) and not text.isdecimal():
+        raise MoejaxError(f"{name} must be a whole number, not {text!r:.60}")
+    return int(text) if text else None
+
+
+def _announced(variables: Mapping[str, str]) -> Job:
+    """By the first scheduler that has started several processes."""
+    if (tasks := _number(variables, "SLURM_STEP_NUM_TASKS") or 1) > 1:  # set by srun, and not by sbatch alone
+        first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
+        port = 20000 + (_number(variables, "SLURM_JOB_ID") or 0) % 10000  # jobs may share a node
+        return Job(f"{first}:{port}" if first else None, tasks, _number(variables, "SLURM_PROCID"))
+    if (ranks := _number(variables, "OMPI_COMM_WORLD_SIZE") or 1) > 1:
+        return Job(None, ranks, _number(variables, "OMPI_COMM_WORLD_RANK"))
+    if len(hosts := variables.get("TPU_WORKER_HOSTNAMES", "").split(",")) > 1:
+        return Job(hosts[0].strip().partition(":")[0], len(hosts), _number(variables, "TPU_WORKER_ID"))
+    return Job()
+
+
+def find_job(given: Job, variables: Mapping[str, str]) -> Job | None:
+    """Flags beat JAX's variables, which beat the scheduler's. None means that this process runs alone."""
+    counts = (_number(variables, name) for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
+    sources = given, Job(variables.get("JAX_COORDINATOR_ADDRESS") or None, *counts), _announced(variables)
+    job = Job._make(next((v for v in values if v is not None), None) for values in zip(*sources, strict=True))
+    if job == Job() or job.processes == 1:
+        return None
+    if missing := [f"--{name.replace('_', '-')}" for name, value in job._asdict().items() if value is None]:
+        raise MoejaxError(f"a job of several processes also needs {' and '.join(missing)}; --processes 1 runs alone")
+    require_integer("the number of processes", job.processes, 1, MAX_DEVICES)
+    require_integer(f"with {job.processes} processes, the process id", job.process_id, 0, (job.processes or 1) - 1)
+    if not (address := _ADDRESS.fullmatch(job.coordinator or "")) or not 0 < int(address[2] or 1) < 1 << 16:
+        raise MoejaxError(f"the coordinator must be HOST or HOST:PORT, not {job.coordinator!r:.80}")
+    return job._replace(coordinator=f"{address[1]}:{address[2] or _DEFAULT_PORT}")
+
+
+# Ends a process that has waited too long for the others of its job.
+#
+# JAX notices a process that is dead, but not one that is alive and stuck. A collective cannot be interrupted, so all
+# that is left to do is to say why, and exit.
+
+_POLL_SECONDS = 0.25
+_DEFAULT_SECONDS = "300"
+
+
+class _Watchdog:
+    def __init__(self) -> None:
+        given = os.environ.get("MOEJAX_TIMEOUT") or _DEFAULT_SECONDS
+        require_integer("MOEJAX_TIMEOUT", int(given) if given.isdecimal() else given, 1, 1 << 20)
+        self.seconds = int(given)
+        self.unfinished: deque[Callable[[], bool]] = deque()  # oldest first; each says whether it is over
+        self._process = f"process {jax.process_index()} of {jax.process_count()}"
+        threading.Thread(target=self._run, name="moejax-watchdog", daemon=True).start()
+
+    def _run(self) -> None:
+        waited = 0.0  # by polls and not by the clock, which goes on while a whole job is suspended
+        while waited <= self.seconds:
+            time.sleep(_POLL_SECONDS)
+            waited = waited + _POLL_SECONDS if self.unfinished else 0
+            while self.unfinished and self.unfinished[0]():
+                self.unfinished.popleft()
+                waited = 0
+        message = (
+            f"moejax: error: in {self._process}: another process has stopped or is stuck: nothing has finished for "
+            f"{self.seconds} seconds. If it is only slow, raise --timeout or MOEJAX_TIMEOUT\n"
+        )
+        with suppress(OSError):
+            os.write(2, message.encode())
+        os._exit(1)
+
+
+_watchdog = cache(_Watchdog)
+
+
+def set_timeout(seconds: int) -> None:
+    _watchdog().seconds = seconds
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    """Around a call that waits for other processes."""
+    over = threading.Event()
+    if jax.process_count() > 1:
+        _watchdog().unfinished.append(over.is_set)
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _settled(array: Any) -> bool:
+    """One that was dropped or used up is waited for by nobody."""
+    with suppress(RuntimeError):
+        return array is None or array.is_ready()
+    return True
+
+
+def run_watched(program: Callable[..., Any], *operands: Any) -> Any:
+    """For a program with collectives, whose results may be waited for long after it was launched."""
+    if jax.process_count() == 1:
+        return program(*operands)
+    with watched():
+        results = program(*operands)
+    arrays = list(map(weakref.ref, jax.tree.leaves(results)))
+    _watchdog().unfinished.append(lambda: all(_settled(array()) for array in arrays))
+    return results
+
+
+# Several processes as one job: starting it, and what its processes tell each other.
 
 IDLE_SECONDS = 0.5  # between messages to processes that wait for work, and would otherwise time out
 _LONGEST_TEXT = 1024  # bytes

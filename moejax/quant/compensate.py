@@ -19,8 +19,7 @@ from moejax.quant.blocks import BlockFormat
 from moejax.quant.encode import Encoded, pack
 from moejax.quant.search import EFFORTS
 from moejax.quant.search.fitting import fit_groups, units_for
-from moejax.quant.search.grids import Weights, grid_of
-from moejax.quant.search.steps import KEEPING, kept
+from moejax.quant.search.grids import KEEPING, Weights, grid_of, kept
 from moejax.quant.triangular import unit_lower_inverse
 
 COMPENSATED_TYPES = frozenset(EFFORTS)  # Q8_0 errs no more than the rounding of the activations that it meets

@@ -8,8 +8,7 @@ import gguf
 import numpy as np
 from jaxtyping import Int
 
-from moejax.quant.blocks import PARITY, UNSTORED, BlockFormat, Field, Number, Positions
-from moejax.quant.codebooks import Codebook
+from moejax.quant.blocks import PARITY, UNSTORED, BlockFormat, Codebook, Field, Number, Positions
 
 _FLOAT_BITS = {Number.F16: 16, Number.BF16: 16, Number.F32: 32}
 

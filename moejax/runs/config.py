@@ -1,7 +1,9 @@
 """From a YAML file and overrides to the experiments of a run."""
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -9,15 +11,158 @@ from os.path import abspath, exists
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
+import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from moejax.data.files import read_text
+from moejax.data.records import read_text
 from moejax.digests import digest
 from moejax.errors import MoejaxError, require_known
 from moejax.paths import local_path
-from moejax.runs.overrides import changed, parse_override, require_effect
-from moejax.runs.schema import CONFIG_VERSION, TASK_FILE, Experiment
-from moejax.runs.yaml_text import LARGEST_CONFIG, Lines, parse_yaml
+from moejax.runs.schema import CONFIG_VERSION, TASK_FILE, Experiment, Step
+
+# YAML as people write it, within limits, and with the line of every key.
+
+Lines = dict[tuple[str, ...], int]
+LARGEST_CONFIG = 1 << 20  # characters
+_MOST_VALUES, _DEEPEST = 1 << 17, 32  # once aliases are expanded
+
+
+class _Loader(yaml.SafeLoader):
+    """As in YAML 1.2, 1e-4 is a number, while dates, 010 and 1:30 are not what YAML 1.1 makes of them."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [
+            (tag, pattern) for tag, pattern in resolvers if not tag.endswith(("timestamp", "int", "float", "value"))
+        ]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?\d+(_\d+)*$"), list("-+0123456789"))
+    _kind.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), list("-+.0123456789")
+    )
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+
+
+def _note_lines(node: Any, path: tuple[str, ...], lines: Lines) -> None:
+    if len(lines) > _MOST_VALUES or len(path) > _DEEPEST:
+        raise ValueError(f"it is over the limit of {_MOST_VALUES:,} values, or of {_DEEPEST} levels")
+    children = []
+    if isinstance(node, yaml.SequenceNode):
+        children = [(str(index), item, item) for index, item in enumerate(node.value)]
+    elif isinstance(node, yaml.MappingNode):
+        children = [(key.value if isinstance(key, yaml.ScalarNode) else "?", key, value) for key, value in node.value]
+    for name, start, child in children:
+        if (*path, name) in lines:
+            raise yaml.MarkedYAMLError(problem=f"the key {name!r:.60} appears twice", problem_mark=start.start_mark)
+        lines[*path, name] = start.start_mark.line + 1
+        _note_lines(child, (*path, name), lines)
+
+
+def parse_yaml(origin: str, text: str) -> tuple[Any, Lines]:
+    lines: Lines = {}
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        _note_lines(root, (), lines)
+        return root and loader.construct_document(root), lines
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        advice = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if (at := text.find("\xa0")) >= 0:
+            number = text.count("\n", 0, at) + 1
+            advice += f"; line {number} has a no-break space, which YAML does not take for a space"
+        raise MoejaxError(f"{origin}{line}: {error.problem}{advice}") from None
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError, RecursionError) as error:
+        raise MoejaxError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def as_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
+
+
+# Changing a config's table by dotted keys, as overrides and sweeps do.
+
+Table = dict[str, Any]
+_LONGEST_KEY = 255
+
+
+def _names_a_file(dotted: str) -> bool:
+    return (
+        dotted in ("model.source", "model.adapter", "model.tokenizer")
+        or dotted.startswith("data.")
+        or dotted.endswith("quantize.types")
+    )
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """A file that it names is found from the working folder, and not from the config's."""
+    dotted, equals, given = text.partition("=")
+    if not equals or not 0 < len(dotted) <= _LONGEST_KEY:
+        raise MoejaxError(f"an override is KEY=VALUE, as in model.quantize=Q8_0, not {text!r:.60}")
+    value, _ = parse_yaml(f"the override {dotted}", given)
+    if _names_a_file(dotted) and isinstance(value, str) and exists(value):
+        value = str(Path(value).absolute())
+    return dotted, value
+
+
+def _with_settings(step: Any) -> Any:
+    """`- save` and `- save:` stand for `- save: {}`."""
+    step = {step: {}} if isinstance(step, str) else step
+    return {kind: {} if own is None else own for kind, own in step.items()} if isinstance(step, dict) else step
+
+
+def _spelled_out(table: Table) -> Table:
+    if not isinstance(table.get("steps"), list):
+        return dict(table)
+    return table | {"steps": list(map(_with_settings, table["steps"]))}
+
+
+def _place_of(kind: str, steps: list[Any], dotted: str) -> int:
+    require_known(f"in {dotted}, the step", kind, get_type_hints(Step))
+    found = [place for place, step in enumerate(steps) if isinstance(step, dict) and kind in step]
+    if len(found) != 1:
+        raise MoejaxError(f"{dotted}: there are {len(found)} {kind} steps; name one by its place, as in steps.0.{kind}")
+    return found[0]
+
+
+def _with(node: Any, keys: Sequence[str], value: Any, dotted: str) -> Any:
+    """A changed copy, since an alias may share the original. A step is named by its place, or by its kind."""
+    if not keys:
+        return value
+    key: Any = int(keys[0]) if keys[0].isdecimal() else keys[0]
+    node = {} if node is None else copy.copy(node)
+    if isinstance(node, list) and isinstance(key, str):
+        return _with(node, [str(_place_of(key, node, dotted)), *keys], value, dotted)
+    if not isinstance(node, dict) and not (isinstance(node, list) and key < len(node)):
+        raise MoejaxError(f"{dotted}: there is no {key!r} in {node!r:.60}")
+    node[key] = _with(node[key] if isinstance(node, list) else node.get(key), keys[1:], value, dotted)
+    return node
+
+
+def changed(table: Table, changes: Mapping[str, Any]) -> Table:
+    table = _spelled_out(table)
+    for dotted, value in changes.items():
+        table = _spelled_out(_with(table, dotted.split("."), value, dotted))
+    return table
+
+
+def require_effect(origin: Path, changes: Mapping[str, Any], swept: Sequence[Table]) -> None:
+    """A step has two names, so a sweep may overwrite an override unseen. `swept` are tables that it has changed."""
+    for dotted, value in changes.items():
+        is_within_a_step = dotted.startswith("steps.") and dotted.count(".") > 1
+        if is_within_a_step and any(changed(table, {dotted: value}) != table for table in swept):
+            raise MoejaxError(f"{origin}: the sweep overwrites {dotted}; spell it as the sweep does, to take it out")
+
+
+# From a YAML file and overrides to the experiments of a run.
 
 SAMPLES = ("sample:train", "sample:test")
 RUN_KEYS = ("output", "sweep")  # beside those of an experiment

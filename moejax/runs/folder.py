@@ -1,10 +1,11 @@
 """A run's folder, which belongs to one config and one set of inputs. Only process 0 writes in it."""
 
 import glob
+import hashlib
 import json
 import os
 import platform
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -15,15 +16,85 @@ from typing import Any
 import jax
 
 from moejax import __version__
-from moejax.checkpoints.atomic import require_unused, write_json, write_text
-from moejax.checkpoints.locks import locked, on_first_process
-from moejax.checkpoints.settings import read_json
+from moejax.checkpoints.output import locked, on_first_process, require_unused, write_json, write_text
+from moejax.checkpoints.saved import ADAPTER, MANIFEST
+from moejax.checkpoints.settings import open_file, read_json
+from moejax.data.records import RECORD_FILES
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.parallel.job import from_first_process
-from moejax.runs import version_1
-from moejax.runs.config import RunConfig
-from moejax.runs.inputs import Input, inputs_of, places_in
-from moejax.runs.yaml_text import as_yaml
+from moejax.runs.config import Point, RunConfig, as_yaml
+from moejax.runs.inputs import Input, adapter_files, checkpoint_files, data_named, inputs_of, places_in
+from moejax.runs.schema import Step
+
+# Opening a run folder of version 1. It knew weights only by pieces of their files, and left out other defaults.
+
+_PIECES, _PIECE_BYTES = 64, 1 << 16
+_LEAST_STRIDE = 64 * _PIECE_BYTES
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "generate": {"max_tokens": 128, "temperature": 0.0},
+    "lm_eval": {"enable_thinking": True},
+}
+
+
+def with_old_defaults(config: RunConfig) -> RunConfig:
+    """A run that began with them keeps them, or its steps would not be comparable."""
+
+    def filled(step: Step) -> Step:
+        defaults = _DEFAULTS.get(step.kind, {})
+        absent = {key: value for key, value in defaults.items() if getattr(step.settings, key) is None}
+        return replace(step, **{step.kind: replace(step.settings, **absent)})
+
+    points = [Point(swept, replace(own, steps=list(map(filled, own.steps)))) for swept, own in config.points]
+    return replace(config, points=points)
+
+
+def add_old_defaults(experiments: list[Any]) -> None:
+    """To those of a manifest, which left them out."""
+    for step in (step for experiment in experiments for step in experiment["steps"]):
+        for kind in step.keys() & _DEFAULTS.keys():
+            step[kind] = _DEFAULTS[kind] | step[kind]
+
+
+def misread_data(config: RunConfig) -> str | None:
+    """A file of records that some step measured. Version 1 took its JSON for prose."""
+    for _, experiment in config.points:
+        for name in (name for step in experiment.steps if not step.finetune for name in step.texts):
+            if experiment.data[name].lower().endswith(RECORD_FILES):
+                return experiment.data[name]
+    return None
+
+
+def _of_data(name: str) -> dict[str, object]:
+    if isinstance(data := data_named(name), str):
+        return {"bytes": len(data.encode()), "sha256": hashlib.sha256(data.encode()).hexdigest()}
+    with open_file(data) as file:
+        return {"bytes": data.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}  # type: ignore[call-overload]
+
+
+def _of_weights(source: str) -> dict[str, object]:
+    paths, summary = checkpoint_files(source, beside=(MANIFEST, ADAPTER, "config.json")), hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with open_file(path) as file:
+            for start in range(0, size, max(_LEAST_STRIDE, size // _PIECES)):
+                file.seek(start)
+                summary.update(file.read(_PIECE_BYTES))
+    return {"bytes": sum(path.stat().st_size for path in paths), "sha256_of_pieces": summary.hexdigest()}
+
+
+def is_unchanged(stored: Mapping[str, Any], old_name: str, given: Input) -> bool:
+    if given.kind == "checkpoint":
+        return old_name not in stored or stored[old_name] == _of_weights(given.name)  # a tokenizer was not recorded
+    if given.kind != "adapter":
+        return bool(stored.get(old_name) == _of_data(given.name))
+    for path in adapter_files(Path(given.name)):
+        old_path = os.path.normpath(os.path.join(old_name, os.path.relpath(path, given.name)))
+        if stored.get(old_path) != _of_data(str(path)):
+            return False
+    return True
+
+
+# A run's folder, which belongs to one config and one set of inputs. Only process 0 writes in it.
 
 _MANIFEST, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
 _FORMAT_VERSION = 2  # of the whole folder, with all that its steps write
@@ -59,14 +130,14 @@ class _Manifest:
         return bool(self.version == 1 or self.stored.get("old_defaults", bool, False))
 
     def as_it_began(self, config: RunConfig) -> RunConfig:
-        return version_1.with_old_defaults(config) if self.has_old_defaults else config
+        return with_old_defaults(config) if self.has_old_defaults else config
 
     def config_difference(self, experiments: list[Any]) -> str | None:
         """But for where its files lie."""
         try:
             old = _without_paths(self.experiments)
             if self.version == 1:
-                version_1.add_old_defaults(old)
+                add_old_defaults(old)
         except (KeyError, TypeError, AttributeError):
             raise self.stored.error("experiments", "is damaged") from None
         if old == (new := _without_paths(experiments)):
@@ -81,7 +152,7 @@ class _Manifest:
 
     def is_unchanged(self, old_name: str, given: Input, identify: Identify) -> bool:
         if self.version == 1:
-            return version_1.is_unchanged(self.inputs, old_name, given)
+            return is_unchanged(self.inputs, old_name, given)
         return bool(self.inputs.get(old_name) == identify(given))
 
 
@@ -118,7 +189,7 @@ def require_own(config: RunConfig, inputs: Collection[Input], identify: Identify
     manifest, experiments = _Manifest(config.folder), config.described(defaults=False)
     if key := manifest.config_difference(experiments):
         raise MoejaxError(f"{config.folder} holds a run whose config differs in {key}; {_ADVICE}")
-    if manifest.version == 1 and (name := version_1.misread_data(config)):
+    if manifest.version == 1 and (name := misread_data(config)):
         raise MoejaxError(f"the results in {config.folder} are of {name} read as prose, and not as records; {_ADVICE}")
     for old_name, given in manifest.old_names(experiments):
         if given in inputs and not manifest.is_unchanged(old_name, given, identify):

@@ -12,16 +12,14 @@ from typing import Any, NamedTuple
 import yaml
 
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.opening import open_file
 from moejax.checkpoints.peft.reader import is_peft, peft_files
-from moejax.checkpoints.saved.reader import ADAPTER, MANIFEST
-from moejax.data.files import read_text
-from moejax.digests import digest
-from moejax.file_digests import files_identity
+from moejax.checkpoints.saved import ADAPTER, MANIFEST
+from moejax.checkpoints.settings import open_file
+from moejax.data.records import read_text
+from moejax.digests import digest, files_identity
 from moejax.parallel.job import read_on_first_process
-from moejax.runs.config import SAMPLES
+from moejax.runs.config import LARGEST_CONFIG, SAMPLES
 from moejax.runs.schema import TASK_FILE
-from moejax.runs.yaml_text import LARGEST_CONFIG
 
 _BESIDE_THE_WEIGHTS = (
     MANIFEST, ADAPTER, "*config*.json", "tokenizer*", "*tokens*.json", "chat_template*", "vocab.json", "merges.txt",

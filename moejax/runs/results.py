@@ -11,7 +11,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from moejax.checkpoints.atomic import replacing
+from moejax.checkpoints.output import replacing
 from moejax.display import data_frame, new_figure
 from moejax.errors import MoejaxError
 

@@ -1,27 +1,204 @@
 """Carrying out a config. Points of a sweep share the steps that they begin with."""
 
+import json
 import os
 import sys
 import time
+import zlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
+
+from moejax.analysis.stats import ExpertStats
+from moejax.api.analysing import compare, expert_stats
 from moejax.api.language_model import LanguageModel
 from moejax.api.loading import init, load
-from moejax.checkpoints.atomic import write_text
+from moejax.api.quantizing import imatrix, quantize
+from moejax.api.training import finetune
+from moejax.checkpoints.imatrix_file import Imatrix
+from moejax.checkpoints.output import replacing, write_text
+from moejax.checkpoints.settings import open_file
+from moejax.compress.budget import write_plan
+from moejax.decoder import Routing
 from moejax.digests import digest
-from moejax.parallel.job import default_mesh
+from moejax.errors import CheckpointError
+from moejax.parallel.job import default_mesh, true_on_first_process, wait_for_all
 from moejax.paths import local_path
-from moejax.runs import folder
+from moejax.runs import folder, schema
 from moejax.runs.config import RunConfig, read_config
-from moejax.runs.inputs import identity_of, inputs_of
+from moejax.runs.inputs import data_named, identity_of, inputs_of
 from moejax.runs.results import RunResults, save_plot
 from moejax.runs.schema import Experiment
-from moejax.runs.steps import LEAVE_NO_MARK, STEPS, Task, Workbench
+
+# What each kind of step does. A step that is done already only brings the model to where it left it.
+
+Measures = dict[str, Any]
+_STATS_ARRAYS = ("layers", "tokens", "load", "mean_weight", "reap", "largest_output", "coactivation", "entropy")
+
+
+@dataclass
+class Workbench:
+    """What passes from one step to the next."""
+
+    experiment: schema.Experiment
+    site: dict[str, Any]  # backend, dtype and mesh
+    original: LanguageModel
+    lm: LanguageModel
+    stats: ExpertStats | None = None
+    imatrix: Imatrix | None = None
+
+    def text(self, name: str) -> str | Path:
+        return data_named(self.experiment.data[name])
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Path
+    done: bool
+    log: Callable[[Measures], object]
+
+
+def _write_stats(path: Path, stats: ExpertStats) -> None:
+    with replacing(path) as file:
+        np.savez_compressed(file, **{name: getattr(stats, name) for name in _STATS_ARRAYS})
+
+
+def _read_stats(path: Path) -> ExpertStats:
+    try:
+        with open_file(path) as file, np.load(file) as saved:
+            arrays = {name: saved[name] for name in _STATS_ARRAYS}
+    except (ValueError, KeyError, EOFError, BadZipFile, zlib.error):
+        raise CheckpointError(f"{path} is damaged; remove {path.parent} to have it made again") from None
+    return ExpertStats(tuple(arrays.pop("layers").tolist()), int(arrays.pop("tokens")), **arrays)
+
+
+def _stats(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
+    path = task.folder / "stats.npz"
+    if task.done:
+        bench.stats = _read_stats(path)
+        return {}
+    bench.stats = expert_stats(bench.lm, bench.text(step.data), context=step.context, chunks=step.chunks)
+    _write_stats(path, bench.stats)
+    save_plot(task.folder / "stats.png", bench.stats.plot)
+    return bench.stats.summary()
+
+
+def _imatrix(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
+    path = task.folder / "imatrix.gguf"
+    if not task.done:
+        imatrix(bench.lm, bench.text(step.data), context=step.context, chunks=step.chunks).save(path)
+        wait_for_all()
+    bench.imatrix = Imatrix.load(path)
+    return {"rare_experts": len(bench.imatrix.rare_experts())}
+
+
+def _route(bench: Workbench, step: schema.Route, task: Task) -> Measures:
+    bias = {(layer, expert): amount for layer, expert, amount in step.bias} if step.bias else None
+    bench.lm = bench.lm.route(step.experts_per_token, top_p=step.top_p, bias=bias, mask=step.mask, zero=step.zero)
+    return {}
+
+
+def _prune(bench: Workbench, step: schema.Prune, task: Task) -> Measures:
+    experts: Any = step.fraction if step.experts is None else step.experts
+    if step.fraction is not None and step.by != "random" and bench.stats:
+        experts = bench.stats.lowest(step.by, step.fraction)
+    bench.lm, bench.stats, bench.imatrix = bench.lm.prune(experts, seed=step.seed), None, None
+    if not task.done:
+        kept = {layer: np.flatnonzero(row).tolist() for layer, row in enumerate(bench.lm._prunings[0]) if len(row)}
+        write_text(task.folder / "kept_experts.json", json.dumps(kept))
+    return {"experts": sum(bench.lm.config.experts_by_layer)}
+
+
+def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
+    path, before, measures = task.folder / "model.gguf", bench.lm, {}
+    if not task.done:
+        plain = replace(before, model=before.model.with_routing(Routing()))
+        texts = [bench.text(name) for name in step.texts]
+        # The config says which imatrix is meant, even if a step since has trained the weights.
+        guide: Any = {"calibration": texts} if texts else {"imatrix": bench.imatrix, "allow_mismatch": True}
+        report = quantize(plain, path, **asdict(step) | guide)
+        write_plan(task.folder / "types.json", report.types)
+        measures = {"bytes": report.bytes, "bits_per_weight": 8 * report.bytes / sum(t.weights for t in report.tensors)}
+        wait_for_all()
+    quantized = load(path, context=before.context, **bench.site).model
+    bench.lm = replace(before, model=quantized.with_routing(before.model.routing))
+    return measures
+
+
+def _finetune(bench: Workbench, step: schema.Finetune, task: Task) -> Measures:
+    settings = asdict(step)
+    data = bench.text(settings.pop("data"))
+    settings["teacher"] = bench.original if settings.pop("distil") else None
+    bench.lm = finetune(bench.lm, data, checkpoint_dir=task.folder / "checkpoints", callback=task.log, **settings)
+    history: Any = bench.lm.history
+    if not task.done:
+        save_plot(task.folder / "training.png", history.plot)
+    return {"first_loss": history.losses[0], "last_loss": history.losses[-1], "history": history.rows}
+
+
+def _merge(bench: Workbench, step: schema.Merge, task: Task) -> Measures:
+    bench.lm = bench.lm.merge_adapter(step.quantize)
+    return {}
+
+
+def _evaluate(bench: Workbench, step: schema.Evaluate, task: Task) -> Measures:
+    reference = bench.original if step.compare or step.replay else None
+    text = bench.text(step.data)
+    found = compare(bench.lm, reference, text, context=step.context, chunks=step.chunks, replay=step.replay)
+    save_plot(task.folder / "evaluation.png", found.plot)
+    return {name: value for name, value in asdict(found).items() if isinstance(value, int | float)}
+
+
+def _generate(bench: Workbench, step: schema.Generate, task: Task) -> Measures:
+    prompt = step.prompt if step.raw else [{"role": "user", "content": step.prompt}]
+    settings = {name: value for name, value in asdict(step).items() if name not in ("prompt", "raw")}
+    return {"text": bench.lm.generate(prompt, **settings).text}
+
+
+def _lm_eval(bench: Workbench, step: schema.LmEval, task: Task) -> Measures:
+    from moejax.harness.tasks import measures_of, run_tasks
+
+    found = run_tasks(bench.lm, **asdict(step))
+    write_text(task.folder / "lm_eval.json", json.dumps(found, indent=1, default=str))
+    return measures_of(found)
+
+
+def _save(bench: Workbench, step: schema.Save, task: Task) -> Measures:
+    names = {"gguf": "model.gguf", "adapter": "adapter.gguf", "peft": "adapter"}
+    path = task.folder / names.get(step.format, "model")
+    if step.format == "adapter":
+        bench.lm.save_adapter(path)
+    elif not true_on_first_process(path.exists()):  # it may have been written just before an interruption
+        if step.format == "peft":
+            bench.lm.save_adapter(path, step.format)
+        else:
+            bench.lm.save(path, step.format, allow_requantize=step.allow_requantize, speech=step.speech)
+    return {"file": f"{task.folder.name}/{path.name}"}
+
+
+STEPS: dict[str, Callable[[Workbench, Any, Task], Measures]] = {
+    "stats": _stats,
+    "imatrix": _imatrix,
+    "route": _route,
+    "prune": _prune,
+    "quantize": _quantize,
+    "finetune": _finetune,
+    "merge": _merge,
+    "evaluate": _evaluate,
+    "generate": _generate,
+    "lm_eval": _lm_eval,
+    "save": _save,
+}
+LEAVE_NO_MARK = ("evaluate", "generate", "lm_eval", "save")  # on the steps that follow
+
+
+# Carrying out a config. Points of a sweep share the steps that they begin with.
 
 
 def step_names(config: RunConfig) -> list[list[str]]:

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from moejax.api.calibrating import CALIBRATION_TOKENS
+from moejax.api.quantizing import CALIBRATION_TOKENS
+from moejax.compress.budget import parse_size
 from moejax.compress.recipe import preset_named, require_one_request
-from moejax.compress.sizes import parse_size
 from moejax.errors import MoejaxError, require_known
 from moejax.nn.config import ModelConfig
 from moejax.parallel.mesh import axis_sizes

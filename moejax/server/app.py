@@ -1,14 +1,21 @@
-"""The routes."""
+"""The routes, and starting and stopping the server."""
 
 import asyncio
+import ipaddress
 import secrets
+import signal
+import socket
+import sys
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI
 from fastapi import Request as Http
 from fastapi.middleware.cors import CORSMiddleware
@@ -16,25 +23,31 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from moejax.api.language_model import LanguageModel
 from moejax.api.prompts import make_request
-from moejax.errors import MoejaxError
+from moejax.errors import MoejaxError, require_integer
 from moejax.inference.reply import Request
-from moejax.server.answering import Answer, MakeChoice, json_response
-from moejax.server.choices import ChatChoice, Json, ReplyFailed, TextChoice
-from moejax.server.inline import with_inline_media
-from moejax.server.protocol import MOST_CHOICES, Body, ChatBody, CompletionBody
-from moejax.server.refusals import (
+from moejax.parallel.job import wait_for_all
+from moejax.server.answering import Answer, ChatChoice, Json, MakeChoice, ReplyFailed, TextChoice, json_response
+from moejax.server.protocol import (
     LARGEST_BODY,
     LARGEST_BODY_WITH_MEDIA,
+    MOST_CHOICES,
+    Body,
+    ChatBody,
+    CompletionBody,
     admitted_origins,
     describe,
     read_body,
     require_permission,
+    with_inline_media,
+    with_tools_as_text,
 )
 from moejax.server.service import QueueFull, Service
-from moejax.server.tools import with_tools_as_text
 from moejax.text import Message, Tokenizer
-from moejax.text.placeholders import media_parts
+from moejax.text.markers import media_parts
+
+# The routes.
 
 _DECODED_AT_ONCE = 2  # chats with media, since a small file may take a gigabyte to decode
 _TOKENS_OF_A_COMPLETION = 16  # OpenAI's default
@@ -136,3 +149,67 @@ def make_app(
 
     app.include_router(routes)
     return app
+
+
+# Starting and stopping: the socket, the engine's thread and uvicorn.
+
+_FIRST_SLOT_TOKENS = 4096  # unless a context is given. The slots grow when a request needs more
+_SECONDS_TO_FINISH = 5  # for replies under way, once the server is told to stop
+
+
+def listen(host: str, port: int, api_key: str | None, no_api_key: bool = False) -> socket.socket | None:
+    """Before the model is loaded, so that a port in use is found at once. In a job, only process 0 listens."""
+    require_integer("the port", port, 0, 65535)
+    if api_key is not None and not api_key.strip():
+        raise MoejaxError("the API key is empty")
+    if jax.process_index():
+        return None
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        *_, address = socket.getaddrinfo(host or None, port, family, socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+        if not (api_key or no_api_key or ipaddress.ip_address(address[0]).is_loopback):
+            advice = "give --api-key, or --no-api-key if that is meant"
+            raise MoejaxError(f"anyone who can reach {address[0]} could use this server; {advice}")
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        raise MoejaxError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+
+
+def make_service(lm: LanguageModel, slots: int, max_queue: int) -> Service:
+    require_integer("the queue's length", max_queue, 0, 1 << 16)
+    engine = lm._session().engine(slots, lm.context or _FIRST_SLOT_TOKENS, interactive=True)
+    return Service(engine, lm._reader(engine.runner), max_queue)
+
+
+def serve(
+    lm: LanguageModel,
+    name: str,
+    listener: socket.socket | None,
+    api_key: str | None,
+    slots: int,
+    max_queue: int,
+    sizing: Mapping[str, Any],
+) -> None:
+    """Until SIGINT or SIGTERM. In a job, every process calls this. `sizing` has keywords of `prepare`."""
+    tokenizer, service = lm.tokenizer, make_service(lm, slots, max_queue)
+    service.engine.warm_up()
+    wait_for_all()
+    if not listener:
+        return service.run()
+    app = make_app(service, tokenizer, name, api_key, sizing)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH))
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again, which would skip telling the others
+        signal.signal(number, server.handle_exit)
+    host, port = listener.getsockname()[:2]
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    print(
+        f"Serving {name} at {address}: {slots} slots of up to {service.engine.runner.limit:,} tokens", file=sys.stderr
+    )
+    with ThreadPoolExecutor(1, "moejax-engine") as thread:
+        engine = thread.submit(service.run)
+        engine.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        try:
+            server.run([listener])
+        finally:
+            service.stop()
+    engine.result()

@@ -17,8 +17,7 @@ from moejax.errors import MoejaxError
 from moejax.inference.engine import Engine
 from moejax.inference.reply import Reply, Request
 from moejax.inference.sampling import Sampling
-from moejax.media.inputs import Inputs
-from moejax.media.layout import Media
+from moejax.media.layout import Inputs, Media
 from moejax.parallel.job import IDLE_SECONDS, from_first_process
 
 _log = logging.getLogger("moejax")

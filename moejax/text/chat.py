@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from moejax.errors import MoejaxError, require_known
-from moejax.text.placeholders import KINDS, is_media
+from moejax.text.markers import KINDS, is_media
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]

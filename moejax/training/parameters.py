@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from moejax.checkpoints.named import factor_shapes, named_tensors
+from moejax.checkpoints.live import factor_shapes, named_tensors
 from moejax.decoder import Decoder
 from moejax.decoder.backward import CUSTOM, LOG_RATE, Parameters, with_parameters
 from moejax.errors import MoejaxError, matching, require_integer, require_number

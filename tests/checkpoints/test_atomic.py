@@ -12,10 +12,8 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax.checkpoints.atomic import write_text, writing_folder
 from moejax.checkpoints.gguf.writer import GGUFOutput, typed
-from moejax.checkpoints.locks import locked
-from moejax.checkpoints.staging import staging
+from moejax.checkpoints.output import locked, staging, write_text, writing_folder
 
 TABLE = dict.fromkeys("abc", ("F32", (64,)))
 
@@ -110,7 +108,7 @@ def test_a_file_system_without_locks_is_still_written(tmp_path, monkeypatch):
 
 def test_what_a_killed_writer_left_is_cleared(tmp_path):
     killed = (
-        "import os, pathlib; from moejax.checkpoints.staging import staging\n"
+        "import os, pathlib; from moejax.checkpoints.output import staging\n"
         "with staging(pathlib.Path('out')) as a, staging(pathlib.Path('other.gguf')) as b:\n"
         "    (a.folder / 'half').touch(), (b.folder / 'half').touch(), os.kill(os.getpid(), 9)"
     )

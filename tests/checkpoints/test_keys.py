@@ -9,7 +9,7 @@ import pytest
 import moejax
 from moejax import CheckpointError
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.mmproj.reader import read_mmproj
+from moejax.checkpoints.mmproj import read_mmproj
 from tests.support import multimodal
 from tests.support.folders import write_hugging_face
 from tests.support.models import GRANITE, SMALL, write_gguf

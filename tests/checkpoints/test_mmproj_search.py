@@ -6,7 +6,7 @@ import pytest
 import moejax
 from moejax import CheckpointError
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.mmproj.search import select_mmproj
+from moejax.checkpoints.mmproj import select_mmproj
 from tests.support.multimodal import write_multimodal
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import moejax
 from moejax import RouterConfig
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.hugging_face import safetensors_writer
+from moejax.checkpoints.hugging_face import safetensors_file
 from moejax.nn.tree import weights_of
 from tests.support import jobs
 from tests.support.adapters import write_lora
@@ -59,7 +59,7 @@ def test_a_gguf_file_becomes_the_published_folder(tmp_path, variant, dtype, stor
 
 
 def test_packed_weights_are_decoded_into_shards(lm, tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors_writer, "SHARD_BYTES", 10**7)
+    monkeypatch.setattr(safetensors_file, "SHARD_BYTES", 10**7)
     lm.save(folder := tmp_path / "out", "safetensors", dtype="float32")
     want = _tensors(write_hugging_face(tmp_path / "published", mix="Q4_K_M"))
     _assert_same_tensors(folder, want)
@@ -172,7 +172,7 @@ _SAVE_IN_A_JOB = """
 import os, sys
 import moejax
 from moejax.parallel.job import start_job
-from moejax.parallel.job_settings import Job, find_job
+from moejax.parallel.job import Job, find_job
 from tests.support.exports import with_random_adapter
 
 start_job(find_job(Job(), os.environ), 120)

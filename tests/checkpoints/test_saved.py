@@ -10,7 +10,7 @@ import pytest
 
 import moejax
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.saved import writer
+from moejax.checkpoints import saved as saved_format
 from tests.support.models import VARIANTS, tensor_table, write_with
 from tests.support.weights import nmse
 
@@ -102,12 +102,12 @@ def test_nothing_is_overwritten(lm, copy, packed_file):
 
 
 def test_a_failed_save_leaves_nothing(lm, tmp_path, monkeypatch):
-    def until_the_disk_is_full(folder, arrays, write=writer.write_with_orbax):
+    def until_the_disk_is_full(folder, arrays, write=saved_format.write_with_orbax):
         if folder.name == "layer_1":
             raise OSError(28, "No space left on device")
         write(folder, arrays)
 
-    monkeypatch.setattr(writer, "write_with_orbax", until_the_disk_is_full)
+    monkeypatch.setattr(saved_format, "write_with_orbax", until_the_disk_is_full)
     with pytest.raises(moejax.CheckpointError, match=r"cannot write .*No space"):
         lm.save(tmp_path / "saved")
     assert not list(tmp_path.iterdir())

@@ -8,7 +8,7 @@ import pytest
 
 import moejax
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.hugging_face.safetensors_reader import read_safetensors
+from moejax.checkpoints.hugging_face.safetensors_file import read_safetensors
 from moejax.kernels.dispatch import LAYOUTS
 from moejax.kernels.memory import held_bytes
 from moejax.quant import dequantize

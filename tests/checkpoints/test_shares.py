@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from moejax.checkpoints import open_checkpoint
-from moejax.parallel.placement import expert_maps
+from moejax.parallel.mesh import expert_maps
 from moejax.quant import dequantize
 from tests.support.folders import write_hugging_face
 from tests.support.models import VARIANTS, tensor_values, write_gguf

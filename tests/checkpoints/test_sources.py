@@ -7,7 +7,7 @@ import pytest
 import moejax
 from moejax import CheckpointError
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.addresses import Address, parse_address
+from moejax.checkpoints.hub import Address, parse_address
 from moejax.checkpoints.selection import select_files
 
 LISTING = [

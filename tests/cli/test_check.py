@@ -6,7 +6,7 @@ import pytest
 from moejax.cli import main
 from moejax.inference import report
 from moejax.kernels.check import running
-from moejax.kernels.check.cases import Shape
+from moejax.kernels.check.running import Shape
 from moejax.kernels.matmul import cpu
 
 

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 import moejax
 from moejax import MoejaxError
 from moejax.checkpoints import open_checkpoint
-from moejax.compress.budget import Budget, candidates, cheapest
+from moejax.compress.budget import Budget, candidates, cheapest, parse_size
 from moejax.compress.recipe import Recipe, gguf_names
-from moejax.compress.sizes import parse_size
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.quant import FORMATS
 from tests.support.models import QWEN3_30B, write_gguf

@@ -11,14 +11,14 @@ import pytest
 
 import moejax
 from moejax import MoejaxError
-from moejax.api.calibrating import calibration_pass
+from moejax.api.quantizing import calibration_pass
 from moejax.checkpoints import open_checkpoint
 from moejax.cli import main
 from moejax.compress import calibrated
-from moejax.compress.covariance import embedded, pass_layer
+from moejax.compress.calibration import embedded, pass_layer
 from moejax.compress.recipe import gguf_names
 from moejax.compress.sensitivity import measure_costs
-from moejax.data.chunks import equal_shares
+from moejax.data.tokens import equal_shares
 from tests.support.models import SMALL, tensor_bytes, write_gguf
 
 TEXT = "".join(np.random.default_rng(0).choice(list("etaoin shr"), 1024))

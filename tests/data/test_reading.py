@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moejax
-from moejax.api.calibrating import _with_a_share_each
+from moejax.api.quantizing import _with_a_share_each
 from moejax.checkpoints import open_checkpoint
-from moejax.data import files
+from moejax.data import records
 from moejax.data.records import Text
 from moejax.data.tokens import Tokenizing
 from tests.support.models import LOPSIDED, write_gguf
@@ -94,8 +94,8 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(qwen, text, size):
 def test_a_file_in_pieces_is_the_file(tmp_path_factory, text):
     (path := tmp_path_factory.getbasetemp() / "pieces.txt").write_text(text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "PIECE", 2)
-        assert "".join(files.text_pieces(path)) == text.strip("\n")
+        patch.setattr(records, "PIECE", 2)
+        assert "".join(records.text_pieces(path)) == text.strip("\n")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import jax
 import psutil
 import pytest
 
-from moejax.kernels import cgroups
+from moejax.kernels import memory
 from moejax.kernels.memory import free_bytes
 from moejax.kernels.native.library import thread_count
 
@@ -15,8 +15,8 @@ def host(tmp_path, monkeypatch):
     monkeypatch.delenv("MOEJAX_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
-    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
-    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(memory, "_MOUNT", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIPS", tmp_path / "memberships")
 
     def write(files):
         for name, text in files.items():

@@ -18,13 +18,12 @@ from moejax import BackendError
 from moejax.api import model_loader
 from moejax.kernels import Kernels, KeysAndValues, matmul, mosaic_gpu, native
 from moejax.kernels.attention import pallas as attention
-from moejax.kernels.check import comparing, self_check, verdicts
+from moejax.kernels.check import comparing, self_check
 from moejax.kernels.check.self_check import SelfCheck
-from moejax.kernels.check.shrinking import trial_of
-from moejax.kernels.check.trials import Matrix, Products
+from moejax.kernels.check.trials import Matrix, Products, trial_of
 from moejax.kernels.dispatch import Target
 from moejax.kernels.matmul import pallas
-from moejax.kernels.tile_sizes import plan_tiles
+from moejax.kernels.tiles import plan_tiles
 from moejax.parallel import Partition
 from tests.support import jobs
 from tests.support.faults import pretend_to_be_on_a_tpu, spoil
@@ -162,15 +161,15 @@ def counting(*faults):
 
 def test_a_verdict_is_paid_for_once_for_each_trial_and_version(checks, monkeypatch):
     find = counting(None, "it is wrong", None, None)
-    assert [verdicts.remembered(interpreted(), "first", find) for _ in range(2)] == [None, None]
-    (fault,) = {verdicts.remembered(interpreted(), "second", find) for _ in range(2)}
+    assert [self_check.remembered(interpreted(), "first", find) for _ in range(2)] == [None, None]
+    (fault,) = {self_check.remembered(interpreted(), "second", find) for _ in range(2)}
     assert fault.startswith(f"it is wrong; to check it again, delete {checks}")
     monkeypatch.setattr(jax, "__version__", "99")
-    assert verdicts.remembered(interpreted(), "second", find) is None
-    monkeypatch.setattr(verdicts, "_NVIDIA_DRIVER", driver := checks.parent / "version")
+    assert self_check.remembered(interpreted(), "second", find) is None
+    monkeypatch.setattr(self_check, "_NVIDIA_DRIVER", driver := checks.parent / "version")
     driver.write_text("NVRM version: Open Kernel Module for x86_64  600.1.02  Release Build  (me@host)\nGCC 13.3\n")
-    assert verdicts.circumstances(interpreted())["driver"] == ["600.1.02"]
-    verdicts.remembered(interpreted(), "second", find)
+    assert self_check.circumstances(interpreted())["driver"] == ["600.1.02"]
+    self_check.remembered(interpreted(), "second", find)
     assert len(list(checks.iterdir())) == 4
 
 
@@ -180,23 +179,23 @@ def test_an_interrupted_check_or_a_damaged_file_is_no_verdict(checks):
 
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
-            verdicts.remembered(interpreted(), "trial", interrupted)
-    assert verdicts.remembered(interpreted(), "trial", counting(None)) is None
+            self_check.remembered(interpreted(), "trial", interrupted)
+    assert self_check.remembered(interpreted(), "trial", counting(None)) is None
     next(checks.iterdir()).write_bytes(b'{"fault": nu\xff')
-    assert verdicts.remembered(interpreted(), "trial", counting("wrong")).startswith("wrong")
+    assert self_check.remembered(interpreted(), "trial", counting("wrong")).startswith("wrong")
 
 
 def test_without_a_folder_the_check_still_runs(checks):
     checks.parent.touch()
     with pytest.warns(UserWarning, match="checked at every start"):
-        assert verdicts.remembered(interpreted(), "trial", counting("wrong")) == "wrong"
+        assert self_check.remembered(interpreted(), "trial", counting("wrong")) == "wrong"
 
 
 @slow
 def test_a_kernel_that_has_ended_two_processes_is_not_tried_again():
-    script = f"import os; from {__name__} import *; verdicts.remembered(interpreted(), 'trial', lambda: os._exit(9))"
+    script = f"import os; from {__name__} import *; self_check.remembered(interpreted(), 'trial', lambda: os._exit(9))"
     assert [subprocess.run([sys.executable, "-c", script]).returncode for _ in range(2)] == [9, 9]
-    assert verdicts.remembered(interpreted(), "trial", counting()).startswith("it has ended the process 2 times")
+    assert self_check.remembered(interpreted(), "trial", counting()).startswith("it has ended the process 2 times")
 
 
 def test_a_kernel_that_hangs_is_reported_and_then_avoided(monkeypatch):

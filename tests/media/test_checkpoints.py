@@ -10,8 +10,8 @@ import pytest
 
 import moejax
 from moejax import CheckpointError, MoejaxError
-from moejax.checkpoints.mmproj.search import select_mmproj
-from moejax.compress import beside_the_model
+from moejax.checkpoints.mmproj import select_mmproj
+from moejax.compress import to_gguf
 from tests.support import schemes
 from tests.support.media_files import audio, chat, film, image, picture, sound, video
 from tests.support.multimodal import IDS, PIXELS, change_tensors, encoder_values, write_mmproj, write_multimodal
@@ -201,7 +201,7 @@ def test_a_model_is_not_replaced_if_its_mmproj_cannot_be(vl, omni, tmp_path, mon
 
     vl.save(path := tmp_path / "m.gguf")
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    monkeypatch.setattr(beside_the_model, "write_mmproj", fill_the_disk)
+    monkeypatch.setattr(to_gguf, "write_mmproj", fill_the_disk)
     with pytest.raises(CheckpointError, match="the disk is full"):
         omni.route(2).save(path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

@@ -7,8 +7,8 @@ import pytest
 
 import moejax
 from moejax.kernels import Kernels
-from moejax.media.blocks import Block, Numerics
 from moejax.media.config import VisionConfig
+from moejax.media.towers import Block, Numerics
 from tests.support.compiling import compilations
 from tests.support.media_files import audio, chat, film, image, picture, sound, video
 from tests.support.weights import nmse
@@ -21,7 +21,7 @@ def features(lm, *parts, **options):
 def test_an_item_is_the_same_alone_with_others_and_in_any_bucket(omni, omni_folder, monkeypatch):
     parts = image(picture(300, 500)), audio(sound(0.4)), image(picture(64, 96)), audio(sound(9))
     together, fresh = features(omni, *parts), moejax.load(omni_folder)
-    monkeypatch.setattr("moejax.media.vision._TILE_TOKENS", 6)  # which the second image fills
+    monkeypatch.setattr("moejax.media.towers._TILE_TOKENS", 6)  # which the second image fills
     for part, want in zip(parts, together, strict=True):
         assert nmse(features(fresh, part)[0], want) < 1e-11
 

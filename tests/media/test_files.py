@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from moejax import MoejaxError
-from moejax.media import containers, videos
+from moejax.media import decoding
 from tests.support.media_files import (
     audio,
     chat,
@@ -227,11 +227,11 @@ def test_sounds_that_were_joined_as_bytes(omni):
 
 def test_limits_hold_where_a_header_gives_no_length(omni, monkeypatch):
     moving, heard = video_file(FRAMES, format="matroska"), sound_file(sound(3), 16_000, "matroska", "flac")
-    monkeypatch.setattr(videos, "MOST_DECODED_PIXELS", FRAMES[..., 0].size - 1)
+    monkeypatch.setattr(decoding, "MOST_DECODED_PIXELS", FRAMES[..., 0].size - 1)
     with pytest.raises(MoejaxError, match="frames together"):
         omni.prepare(chat(video(moving)))
-    monkeypatch.setattr(containers, "MOST_SECONDS", 2)
-    monkeypatch.setattr("moejax.media.sounds._stated_seconds", lambda _: 0)
+    monkeypatch.setattr(decoding, "MOST_SECONDS", 2)
+    monkeypatch.setattr("moejax.media.decoding._stated_seconds", lambda _: 0)
     for part in (video(moving), audio(heard)):
         with pytest.raises(MoejaxError, match="limit of 2 seconds"):
             omni.prepare(chat(part))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import moejax
 from moejax.checkpoints.presets import PRESETS, q4_k_m
-from moejax.parallel.placement import expert_maps
+from moejax.parallel.mesh import expert_maps
 
 VOCABULARY, HEADS = {"embedding", "head"}, {"query", "output"}
 

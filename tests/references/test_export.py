@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax.checkpoints.hugging_face import safetensors_writer
+from moejax.checkpoints.hugging_face import safetensors_file
 from tests.support import peers
 from tests.support.chats import CHATS, TEXTS, assert_same_as_transformers
 from tests.support.exports import SMALL, with_random_adapter
@@ -74,7 +74,7 @@ def exchange(tmp_path_factory):
     models = {name: moejax.load(source, **EXACT) for name, source in sources.items()}
     models["pruned and adapted"] = with_random_adapter(models["plain"])[0].prune(0.3).route(2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(safetensors_writer, "SHARD_BYTES", 10**7)
+        patch.setattr(safetensors_file, "SHARD_BYTES", 10**7)
         for name, lm in models.items():
             lm.save(folder := home / f"saved {name}", "safetensors", dtype="float32")
             calls[f"model {name}"] = "logits", {"folder": folder, "ids": IDS}

@@ -3,7 +3,8 @@
 import pytest
 
 import moejax
-from experiments import interpret, policy_gradient, speculate
+from experiments import interpret, own_family, own_router, policy_gradient, speculate
+from moejax.models import family
 from tests.support import granite, peers
 from tests.support.folders import write_hugging_face
 from tests.support.models import SMALL
@@ -39,3 +40,25 @@ def test_speculating_gives_the_same_tokens_on_the_reference(capsys):
 def test_generation_and_training_agree_on_the_reference(capsys):
     policy_gradient.main("granite", steps=3, samples=1, tokens=8, backend="reference")
     assert [gap < 1e-4 for *_, gap in numbers_in(capsys)] == [True] * 3
+
+
+@pytest.mark.granite
+@pytest.mark.exhaustive
+def test_a_router_of_ones_own_is_trained_in_packed_granite(data_folder, tmp_path, capsys):
+    own_router.main("granite", data_folder / "wiki.valid.txt", tmp_path / "tuned", quantize="Q8_0")
+    (before, after), (difference,) = numbers_in(capsys)
+    assert after < before
+    assert difference == 0
+
+
+def test_mixtral_from_outside_gives_transformers_logits(tmp_path, capsys):
+    ids, known = list(range(3, 43)), list(family.FAMILIES)
+    want = peers.transformers("write_mixtral", folder=tmp_path / "mixtral", ids=ids)
+    try:
+        own_family.main(tmp_path / "mixtral", *ids)
+        error = nmse(moejax.load(tmp_path / "mixtral").logits(ids), want["logits"])
+    finally:
+        family.FAMILIES[:] = known
+    assert str(want["reply"]) in capsys.readouterr().out
+    print(f"NMSE {error:.1e}")
+    assert error < 1e-6

@@ -3,9 +3,8 @@ from pathlib import Path
 import pytest
 
 import moejax
-from moejax.runs.config import read_config
+from moejax.runs.config import as_yaml, read_config
 from moejax.runs.running import dry_run, step_names
-from moejax.runs.yaml_text import as_yaml
 
 SHIPPED = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 CLEAN = """\

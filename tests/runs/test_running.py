@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import moejax
-from moejax import file_digests
+from moejax import digests
 from moejax.cli import main
 from moejax.runs.inputs import Input, identity_of
 from moejax.runs.results import RunResults
@@ -121,7 +121,7 @@ def project(tmp_path, monkeypatch):
 
 def test_any_changed_byte_of_the_weights_is_noticed_whatever_the_files_times(project, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(project / "cache"))
-    monkeypatch.setattr(file_digests, "_LEAST_REMEMBERED", 0)
+    monkeypatch.setattr(digests, "_LEAST_REMEMBERED", 0)
     moejax.run("r.yaml")
     assert len(list(project.glob("cache/moejax/digests/*"))) == 2
     before, data = (path := project / "m.gguf").stat(), bytearray(path.read_bytes())

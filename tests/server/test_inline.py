@@ -3,7 +3,7 @@
 import pytest
 
 from moejax import MoejaxError
-from moejax.server.inline import with_inline_media
+from moejax.server.protocol import with_inline_media
 
 URL = {"url": "data:image/png;base64,eA=="}
 IMAGE = {"type": "image_url", "image_url": URL}

@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from moejax import MoejaxError
-from moejax.server.refusals import LARGEST_BODY
-from moejax.server.serving import listen
+from moejax.server.app import listen
+from moejax.server.protocol import LARGEST_BODY
 from tests.support.servers import client_of, health, in_this_process, wait_until
 
 HELLO = {"messages": [{"role": "user", "content": "hi"}]}

@@ -10,7 +10,7 @@ import pytest
 
 import moejax
 from moejax.cli import main
-from moejax.server import serving
+from moejax.server import app
 from moejax.text import ChatTemplate
 from tests.support.chats import CHATS, TOOL_CHAT
 from tests.support.compiling import compilations
@@ -180,7 +180,7 @@ def test_top_k_is_off_at_minus_one(client, lm):
 
 
 def test_the_checkpoint_gives_the_defaults_and_the_slots_grow(lm, monkeypatch):
-    monkeypatch.setattr(serving, "_FIRST_SLOT_TOKENS", 1024)
+    monkeypatch.setattr(app, "_FIRST_SLOT_TOKENS", 1024)
     with in_this_process(replace(lm, _sampling={"top_k": 1, "max_tokens": 5}), slots=1) as (client, service):
         assert service.engine.cache.capacity == 1024
         with monkeypatch.context() as patch:

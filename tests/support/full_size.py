@@ -19,14 +19,13 @@ from moejax.inference.step import as_table, compile_step, whole_step
 from moejax.kernels import ExpertChoice, attention, experts, matmul
 from moejax.kernels.dispatch import LAYOUTS
 from moejax.kernels.input_gradient import input_gradient
-from moejax.kernels.tile_sizes import Tiling
-from moejax.kernels.tiles import tile_in_order
+from moejax.kernels.tiles import Tiling, tile_in_order
 from moejax.kernels.weight_gradient import weight_gradient
 from moejax.models.family import Outline, family_of
 from moejax.nn.batch import Batch
 from moejax.nn.cache import Cache, LayerState, mixer_of
 from moejax.parallel import MeshPartition
-from moejax.parallel.shards import factor_axes, resized, specs_of
+from moejax.parallel.holding import factor_axes, resized, specs_of
 from moejax.quant import FORMATS, AdaptedWeight, LowRank, PackedWeight, take_rows
 from moejax.quant.layouts import plane_shapes
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes

@@ -9,8 +9,7 @@ import httpx2
 import openai
 import uvicorn
 
-from moejax.server.app import make_app
-from moejax.server.serving import listen, make_service
+from moejax.server.app import listen, make_app, make_service
 from tests.support import jobs
 
 

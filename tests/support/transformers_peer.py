@@ -50,6 +50,23 @@ def write_peft(folder, adapter, ids, settings, dtype="float32"):
     return result
 
 
+@torch.no_grad()
+def write_mixtral(folder, ids):
+    """Small and lopsided, with random weights. Returns its logits, and its greedy reply."""
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(
+        vocab_size=300, hidden_size=96, intermediate_size=160, num_hidden_layers=3, num_attention_heads=6,
+        num_key_value_heads=2, num_local_experts=5, num_experts_per_tok=2, max_position_embeddings=512,
+    )  # fmt: skip
+    model = transformers.MixtralForCausalLM(config).eval()
+    for weight in model.parameters():
+        weight.normal_(1 if weight.ndim == 1 else 0, 0.15)
+    model.save_pretrained(folder)
+    prompt = torch.tensor([ids])
+    reply = model.generate(prompt, max_new_tokens=8, do_sample=False)[0, len(ids) :]
+    return {"logits": model(prompt).logits[0].tolist(), "reply": reply.tolist()}
+
+
 def end_ids(folder):
     return transformers.GenerationConfig.from_pretrained(folder).eos_token_id
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from moejax.checkpoints.adapters import Adapter, factor_values
+from moejax.checkpoints.checkpoint import Adapter, factor_values
 from moejax.checkpoints.gguf.container import read_gguf
+from moejax.checkpoints.gguf.model import interleaved_order
 from moejax.checkpoints.gguf.names import family_in_gguf, tensor_name
-from moejax.checkpoints.gguf.weights import interleaved_order
 from moejax.checkpoints.gguf.writer import typed, write_arrays
-from moejax.checkpoints.opening import printable
+from moejax.checkpoints.settings import printable
 from moejax.checkpoints.sketch import GGUF_KEY, Sketch
-from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import TensorPool
 from moejax.errors import CheckpointError
 from moejax.models.family import weight_shapes
 from moejax.nn.config import ModelConfig

@@ -12,6 +12,7 @@ from gguf import GGUFValue
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.generation import GGUF_SAMPLING, generation_as_gguf
+from moejax.checkpoints.gguf.model import interleaved_order
 from moejax.checkpoints.gguf.names import (
     END_KEYS,
     ONLY_FOR_US,
@@ -22,9 +23,8 @@ from moejax.checkpoints.gguf.names import (
     family_in_gguf,
 )
 from moejax.checkpoints.gguf.vocabulary import tokenizer_as_gguf
-from moejax.checkpoints.gguf.weights import interleaved_order
 from moejax.checkpoints.gguf.writer import typed
-from moejax.checkpoints.mmproj.writer import deepstack_in_llama_cpp
+from moejax.checkpoints.mmproj import deepstack_in_llama_cpp
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Reordered
 from moejax.errors import CheckpointError

@@ -1,4 +1,4 @@
-"""A model from GGUF metadata."""
+"""A model from a GGUF file: its config, and its weights in any of their layouts."""
 
 import json
 import math
@@ -8,13 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.config_table import config_from_table
-from moejax.checkpoints.draft.file import draft_of, read_draft
+import numpy as np
+from gguf import Keys
+
+from moejax.checkpoints.checkpoint import Checkpoint, config_from_table
+from moejax.checkpoints.draft.files import draft_of, read_draft
 from moejax.checkpoints.draft.head import PUBLISHED, DraftHead
 from moejax.checkpoints.generation import OWN_GENERATION, generation_in_gguf, read_generation
 from moejax.checkpoints.gguf.container import read_gguf
-from moejax.checkpoints.gguf.keys import judge_the_rest
 from moejax.checkpoints.gguf.names import (
     END_KEYS,
     ONLY_FOR_US,
@@ -22,18 +23,129 @@ from moejax.checkpoints.gguf.names import (
     OWN_END_IDS,
     OWN_SETTINGS,
     OWN_VERSION,
+    label_of,
     tensor_name,
 )
 from moejax.checkpoints.gguf.vocabulary import tokenizer_from_gguf
-from moejax.checkpoints.gguf.weights import gguf_weights
-from moejax.checkpoints.settings import Settings, parse_json
-from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.raw import RawTensor
-from moejax.checkpoints.unread_keys import require_fixed
+from moejax.checkpoints.settings import Settings, judge_unread, parse_json, require_fixed
+from moejax.checkpoints.tensors.published import Order, head_order, rows_when_joined
+from moejax.checkpoints.tensors.stored import (
+    RawTensor,
+    StoredTensor,
+    TensorPool,
+    take_activation_scales,
+    warn_of_activations,
+)
+from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, validated_weights
+from moejax.checkpoints.tensors.views import Mapped, Reordered
 from moejax.errors import CheckpointError
 from moejax.kernels import RouterConfig
-from moejax.models.family import Family, built_in_families
+from moejax.models.family import Family, built_in_families, family_of
 from moejax.nn.config import MAX_LAYERS, DeltaNet, ModelConfig, Yarn
+from moejax.quant.packed import FLOAT_TYPES
+from moejax.roles import Shape, WeightName
+
+# The keys of a GGUF model that no field of ours holds: those that may have only one value, and the harmless.
+
+OF_ANY_FILE = ("general.*", "split.*", "quantize.*", "training.*", "mradermacher.*", "unsloth*")
+# A tensor would be missing, spare or misshapen if one of these mattered and were wrong.
+_CONFIRMED_BY_TENSORS = (
+    "vocab_size", "*feed_forward_length", "expert_count", "expert_used_count", "expert_shared_count",
+    "leading_dense_block_count", "full_attention_interval", "attention.recurrent_layers",
+)  # fmt: skip
+_OF_THE_ENCODERS = ("n_deepstack_layers", "vision.*", "*_token_id")
+_OF_YARN = ("original_context_length", "finetuned", "yarn_*_factor", "yarn_beta_*")  # which are left when it is off
+# llama.cpp's converter copies zeros from a config into these, and llama.cpp takes them to mean that a feature is off.
+_OF_LLAMA_CPP = tuple(
+    key.removeprefix("{arch}.")
+    for group in (Keys.LLM, Keys.Attention, Keys.Rope, Keys.SSM)
+    for key in vars(group).values()
+    if isinstance(key, str) and key.startswith("{arch}.")
+)
+
+
+def judge_the_rest(settings: Settings, family: Family) -> None:
+    """Once the config has been built from them. The tokenizer's are judged when it is."""
+    model = settings.under(f"{family.name}.")
+    sections = model.get_list("rope.dimension_sections", int, [])
+    if any(sections[3:]):
+        raise model.error("rope.dimension_sections", f"is {sections!r:.60}, and moejax has only three axes")
+    fixed: dict[str, list[Any]] = {
+        "attention.causal": [True],
+        "attention.layer_norm_epsilon": [model.take("attention.layer_norm_rms_epsilon")],
+        "pooling_type": [0],
+        "use_qk_norm": [family.qk_norm],
+        "rope.scale_linear": [0, 1],
+        # Ollama's spellings.
+        "rope.mrope_interleaved": [True],
+        "rope.mrope_section": [sections, sections[:3]],
+        "mrope_sections": [sections, sections[:3]],
+        "norm_top_k_prob": [model.get("expert_weights_norm", bool, True)],
+    }
+    if "logit_divisor" in family.config_keys:
+        fixed["rope.scaling.finetuned"] = [True]  # for Granite, llama.cpp takes false to mean no RoPE
+    else:
+        fixed |= {key: [0, 1] for key in ("logit_scale", "embedding_scale", "residual_scale")}
+    require_fixed(model, fixed)
+    harmless = [*_CONFIRMED_BY_TENSORS, *_OF_THE_ENCODERS, *(f"rope.scaling.{key}" for key in _OF_YARN)]
+    judge_unread(model, harmless, strict=["*"], off_at_zero=_OF_LLAMA_CPP)
+    # No program reads the keys of another architecture than the file's.
+    architectures = [f"{each.name}.*" for each in built_in_families()]
+    judge_unread(settings, [*OF_ANY_FILE, *architectures, "tokenizer.*", "moejax.*"])
+
+
+# Finding a model's weights among the tensors of a GGUF file, in any of their layouts.
+
+
+def interleaved_order(family: Family, role: str, rows: int, head_size: int) -> Order | None:
+    """Where each row lies in the file, if they move: a query's and a key's do where RoPE pairs neighbours."""
+    if not family._quirks.gguf_interleaves_rope or role not in ("query", "key"):
+        return None
+    return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
+
+
+def _take(pool: TensorPool, name: str) -> RawTensor:
+    """With the scale for each matrix that NVFP4 conversions add."""
+    tensor, stem = pool.take(name), name.removesuffix("weight")
+    if tensor.type_name not in FLOAT_TYPES and f"{stem}scale" in pool:
+        return replace(tensor, extras={"multipliers": pool.take_multipliers(f"{stem}scale", tensor.shape)})
+    return tensor
+
+
+def _find(config: ModelConfig, pool: TensorPool, layer: int | None, role: str, shape: Shape) -> Found:
+    for merged, roles in MERGED.items():
+        if role in roles and (name := tensor_name(layer, merged, stacked=len(shape) == 3)) in pool:
+            rows = rows_when_joined(config.delta, role) if config.delta and merged == "delta_joined" else None
+            return Merged(_take(pool, name), roles, rows)
+    name = label_of(config, (layer, role), shape)
+    if role == "delta_step_bias" and name.removesuffix(".bias") in pool:  # as Ollama has it
+        name = name.removesuffix(".bias")
+    tensor = _take(pool, name)
+    return replace(tensor, shape=shape) if (1, *tensor.shape) == shape else tensor
+
+
+def _decaying(tensor: StoredTensor, rates: np.ndarray) -> np.ndarray:
+    if not (rates <= 0).all():
+        raise tensor.error("must be negative, as -exp(A_log) is")
+    return rates
+
+
+def gguf_weights(config: ModelConfig, pool: TensorPool, heads_in_our_order: bool) -> dict[WeightName, StoredTensor]:
+    tensors = validated_weights(config, partial(_find, config, pool))
+    unused = take_activation_scales(pool)
+    pool.require_all_taken()
+    warn_of_activations(pool.origin, unused)
+    for (layer, role), tensor in tensors.items():
+        if role == "delta_rate":
+            tensors[layer, role] = tensor = Mapped.of(tensor, partial(_decaying, tensor))
+        if (order := interleaved_order(family_of(config), role, tensor.shape[0], config.head_size)) is not None:
+            tensors[layer, role] = Reordered.of(tensor, order)
+        elif not heads_in_our_order:
+            tensors[layer, role] = head_order(config, role).of_tensor(tensor)
+    return tensors
+
+
+# A model from GGUF metadata.
 
 
 def _router(model: Settings, biased: bool) -> RouterConfig:

@@ -8,10 +8,16 @@ from gguf import TokenType
 from tokenizers import AddedToken, normalizers
 
 from moejax.checkpoints.gguf.names import OWN_TOKENIZER
-from moejax.checkpoints.settings import Settings, parse_json
-from moejax.checkpoints.templates import DEFAULT, chat_template, templates_by_name
-from moejax.checkpoints.unread_keys import judge_unread
-from moejax.checkpoints.vocabulary import SPLITTING, begin_with, blaming, byte_level_bpe
+from moejax.checkpoints.settings import Settings, judge_unread, parse_json
+from moejax.checkpoints.vocabulary import (
+    DEFAULT,
+    SPLITTING,
+    begin_with,
+    blaming,
+    byte_level_bpe,
+    chat_template,
+    templates_by_name,
+)
 from moejax.errors import CheckpointError
 from moejax.nn.config import ModelConfig
 from moejax.text import Tokenizer

@@ -13,9 +13,8 @@ import jax
 import numpy as np
 from gguf import GGUFValue, GGUFValueType, WriterState
 
-from moejax.checkpoints.disk import Table, Write, flush, require_space, write_at
 from moejax.checkpoints.gguf.container import read_part
-from moejax.checkpoints.staging import clear_leftovers, staging
+from moejax.checkpoints.output import Table, Write, clear_leftovers, flush, require_space, staging, write_at
 from moejax.errors import CheckpointError
 from moejax.quant.formats import GGML_TYPE_IDS
 from moejax.quant.packed import stored_bytes

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from moejax.checkpoints.encoder_files import StoredEncoders
-from moejax.checkpoints.hugging_face.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
+from moejax.checkpoints.hugging_face.encoders import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
 from moejax.media.config import FRAMES_PER_PATCH, AudioConfig, VisionConfig
-from moejax.media.spectrogram import HOP, SAMPLING_RATE, WINDOW
+from moejax.media.towers import HOP, SAMPLING_RATE, WINDOW
 from moejax.text import Tokenizer
-from moejax.text.placeholders import MARKERS
+from moejax.text.markers import MARKERS
 
 Published = tuple[tuple[int, ...], Callable[[], np.ndarray]]  # a shape, and what reads the values
 # Omni's processor asks its tokenizer for these.

@@ -17,16 +17,140 @@ from moejax.checkpoints.encoder_files import (
     flattened,
     require_dimensions,
 )
-from moejax.checkpoints.holding import TextCopies
-from moejax.checkpoints.hugging_face.encoder_keys import judge_audio, judge_pictures, judge_sounds, judge_vision
-from moejax.checkpoints.hugging_face.encoder_names import AUDIO_KEYS, PATCH_KERNEL, VISION_KEYS, published_name
+from moejax.checkpoints.hugging_face.keys import HARMLESS
 from moejax.checkpoints.schemes import Scheme
-from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.raw import RawTensor, held_open
-from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.settings import Settings, judge_unread, require_fixed
+from moejax.checkpoints.tensors.stored import RawTensor, StoredTensor, TensorPool, TextCopies, held_open
 from moejax.media.config import AS_OMNI, FRAMES_PER_PATCH, AudioConfig, VisionConfig
+from moejax.media.towers import HOP, SAMPLING_RATE, WINDOW
 from moejax.models.family import Family
+
+# What the encoders' weights and settings are called in a Hugging Face folder.
+
+VISION_KEYS = {
+    "layer_count": "depth",
+    "width": "hidden_size",
+    "head_count": "num_heads",
+    "mlp_width": "intermediate_size",
+    "output_size": "out_hidden_size",
+    "patch_size": "patch_size",
+    "merge_size": "spatial_merge_size",
+}
+AUDIO_KEYS = {
+    "layer_count": "encoder_layers",
+    "width": "d_model",
+    "head_count": "encoder_attention_heads",
+    "mlp_width": "encoder_ffn_dim",
+    "output_size": "output_dim",
+    "mel_bins": "num_mel_bins",
+    "channels": "downsample_hidden_size",
+}
+PATCH_KERNEL = "patch_embed.proj.weight"  # which holds both frames
+_MODULES = {
+    "v.patch_embd": "patch_embed.proj",
+    "v.position_embd": "pos_embed",
+    "a.conv_out": "conv_out",
+    "a.post_ln": "ln_post",
+    "mm.a.mlp.1": "proj1",
+    "mm.a.mlp.2": "proj2",
+} | {f"a.conv2d.{number}": f"conv2d{number}" for number in (1, 2, 3)}
+_IN_VISION_BLOCKS = {
+    "ln1": "norm1",
+    "attn_qkv": "attn.qkv",
+    "attn_out": "attn.proj",
+    "ln2": "norm2",
+    "ffn_up": "mlp.linear_fc1",
+    "ffn_down": "mlp.linear_fc2",
+}
+_IN_AUDIO_BLOCKS = {"ln1": "self_attn_layer_norm", "ln2": "final_layer_norm", "ffn_up": "fc1", "ffn_down": "fc2"} | {
+    f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "out")
+}
+
+
+def _mergers(config: VisionConfig, as_omni: bool) -> dict[str, str]:
+    members = ("ln_q", "mlp.0", "mlp.2") if as_omni else ("norm", "linear_fc1", "linear_fc2")
+    deep_list = "merger_list" if as_omni else "deepstack_merger_list"
+    deep = (f"{deep_list}.{index}" for index in range(len(config.deepstack)))
+    mergers = zip(config.mergers, ("merger", *deep), strict=True)
+    return {
+        name: f"{module}.{member}" for names, module in mergers for name, member in zip(names, members, strict=True)
+    }
+
+
+def published_name(name: str, vision: VisionConfig | None, as_omni: bool) -> str:
+    """Within its encoder. Omni has its own names for the mergers."""
+    module, _, kind = name.removesuffix(".1").rpartition(".")
+    if block := re.fullmatch(r"([va])\.blk\.(\d+)\.(\w+)", module):
+        stack, parts = ("blocks", _IN_VISION_BLOCKS) if block[1] == "v" else ("layers", _IN_AUDIO_BLOCKS)
+        return f"{stack}.{block[2]}.{parts[block[3]]}.{kind}"
+    modules = _MODULES | _mergers(vision, as_omni) if vision else _MODULES
+    return f"{modules[module]}.{kind}"
+
+
+# The keys of the encoders' and their processors' configs that no field of ours holds.
+
+_OF_ANY_PROCESSOR = ("_*", "*_type", "processor_class", "return_*", "device", "auto_map")
+# Omni has both in one file.
+_OF_PICTURES = (
+    "size", "*_pixels", "image_mean", "image_std", "*patch_size", "merge_size", "do_*", "resample", "rescale_factor",
+    "*data_format", "default_to_square", "disable_grouping", "cap_pixels_per_frame", "max_image_size",
+)  # fmt: skip
+_OF_SOUNDS = (
+    "feature_size", "sampling_rate", "n_fft", "hop_length", "dither", "padding_*", "chunk_length", "n_samples",
+    "nb_max_frames",
+)  # fmt: skip
+_BICUBIC = 3
+
+
+def judge_vision(own: Settings, config: VisionConfig) -> None:
+    fixed: dict[str, list[Any]] = {
+        "hidden_act": ["gelu_pytorch_tanh"],
+        "temporal_patch_size": [FRAMES_PER_PATCH],
+        "spatial_patch_size": [config.patch_size],
+        "in_channels": [3],
+        "in_chans": [3],
+        "apply_vit_abs_pos_embed": [True],
+        "layer_norm_eps": [config.norm_epsilon],
+        "num_hidden_layers": [config.layer_count],
+        "num_attention_heads": [config.head_count],
+    }
+    require_fixed(own, fixed)
+    if own.get("rope_parameters", dict, {}):
+        require_fixed(rope := own.table("rope_parameters"), {"rope_type": ["axial", "default"], "rope_theta": [10000]})
+        judge_unread(rope, strict=["*"])
+    # Qwen3.5's class has no DeepStack, whatever its config lists.
+    judge_unread(own, [*HARMLESS, "deepstack_visual_indexes", "image_size", "tokens_per_second", "skip_vision"])
+
+
+def judge_audio(own: Settings, config: AudioConfig) -> None:
+    require_fixed(own, {"activation_function": ["gelu"], "num_hidden_layers": [config.layer_count]})
+    judge_unread(own, [*HARMLESS, "max_source_positions", "conv_chunksize"])
+
+
+def judge_pictures(processor: Settings, config: VisionConfig) -> None:
+    """Of images or of video, which are cut and normalised alike."""
+    fixed: dict[str, list[Any]] = {
+        "patch_size": [config.patch_size],
+        "merge_size": [config.merge_size],
+        "temporal_patch_size": [FRAMES_PER_PATCH],
+        "image_mean": [list(config.mean)],
+        "image_std": [list(config.deviation)],
+        "rescale_factor": [1 / 255],
+        "resample": [_BICUBIC],
+        "max_video_tokens": [768],
+        "do_center_crop": [False],
+    }
+    require_fixed(processor, fixed | {f"do_{step}": [True] for step in ("resize", "rescale", "normalize")})
+    judge_unread(processor, [*_OF_ANY_PROCESSOR, *_OF_PICTURES, *_OF_SOUNDS])
+
+
+def judge_sounds(extractor: Settings, config: AudioConfig) -> None:
+    fixed = {"sampling_rate": SAMPLING_RATE, "n_fft": WINDOW, "hop_length": HOP, "feature_size": config.mel_bins}
+    require_fixed(extractor, {key: [value] for key, value in (fixed | {"dither": 0}).items()})
+    judge_unread(extractor, [*_OF_ANY_PROCESSOR, *_OF_PICTURES, *_OF_SOUNDS])
+
+
+# The encoders in a Hugging Face folder, as transformers or MLX writes them.
 
 NOT_TEXT = re.compile(
     r"(?:thinker\.)?(?:model\.)?(?:language_model\.)*(visual|vision_tower|audio_tower|talker|code2wav)\."

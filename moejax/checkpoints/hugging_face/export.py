@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moejax.checkpoints.atomic import write_json, write_text, writing_folder
 from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.draft.files import OWN_EMBEDDING, as_published
 from moejax.checkpoints.draft.head import Tensors, layer_count
-from moejax.checkpoints.draft.layouts import OWN_EMBEDDING, as_published
 from moejax.checkpoints.encoder_files import StoredEncoders, unwritable
 from moejax.checkpoints.generation import generation_config
 from moejax.checkpoints.gguf.names import family_in_gguf
 from moejax.checkpoints.hugging_face.encoder_export import encoder_keys, encoder_tensors, processor_files, token_names
 from moejax.checkpoints.hugging_face.model import DELTA_KEYS, FULL_ATTENTION, LINEAR_ATTENTION
-from moejax.checkpoints.hugging_face.names import Names
-from moejax.checkpoints.hugging_face.safetensors_writer import writing_shards
+from moejax.checkpoints.hugging_face.safetensors_file import writing_shards
 from moejax.checkpoints.hugging_face.vocabulary import tokenizer_as_files
+from moejax.checkpoints.hugging_face.weights import Names
+from moejax.checkpoints.output import write_json, write_text, writing_folder
 from moejax.checkpoints.tensors.published import Order, from_published, home_of
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import MoejaxError

@@ -8,18 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.draft.folder import IN_THE_HEAD, draft_in_folder
+from moejax.checkpoints.draft.files import IN_THE_HEAD, draft_in_folder
 from moejax.checkpoints.generation import GENERATION_CONFIG, Generation, generation_in_config, read_generation
 from moejax.checkpoints.hugging_face.encoders import NOT_TEXT, encoders_in_folder
-from moejax.checkpoints.hugging_face.keys import judge_the_rest, require_supported
-from moejax.checkpoints.hugging_face.rope import rope_fields
-from moejax.checkpoints.hugging_face.safetensors_reader import read_safetensors
+from moejax.checkpoints.hugging_face.keys import judge_the_rest, require_supported, rope_fields
+from moejax.checkpoints.hugging_face.safetensors_file import read_safetensors
 from moejax.checkpoints.hugging_face.vocabulary import tokenizer_loader
 from moejax.checkpoints.hugging_face.weights import WeightFinder
 from moejax.checkpoints.schemes import choose_scheme
 from moejax.checkpoints.settings import Settings, read_json
-from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.raw import RawTensor
+from moejax.checkpoints.tensors.stored import RawTensor, TensorPool
 from moejax.errors import require_integer
 from moejax.kernels import RouterConfig
 from moejax.models.family import FAMILIES, Family

@@ -9,11 +9,18 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, normalizers
 
-from moejax.checkpoints.holding import TextCopies
-from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.templates import DEFAULT, chat_template, templates_by_name
-from moejax.checkpoints.unread_keys import judge_unread
-from moejax.checkpoints.vocabulary import SPLITTING, begin_with, blaming, byte_level_bpe, splitter
+from moejax.checkpoints.settings import Settings, judge_unread
+from moejax.checkpoints.tensors.stored import TextCopies
+from moejax.checkpoints.vocabulary import (
+    DEFAULT,
+    SPLITTING,
+    begin_with,
+    blaming,
+    byte_level_bpe,
+    chat_template,
+    splitter,
+    templates_by_name,
+)
 from moejax.errors import CheckpointError
 from moejax.text import Tokenizer
 

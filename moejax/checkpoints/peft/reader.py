@@ -8,25 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from moejax.checkpoints.adapters import Adapter, factor_values
-from moejax.checkpoints.checkpoint import Checkpoint
-from moejax.checkpoints.hugging_face.encoders import NOT_TEXT
-from moejax.checkpoints.hugging_face.names import MIXTURES, Names
-from moejax.checkpoints.hugging_face.safetensors_reader import read_shard
-from moejax.checkpoints.peft.config import (
+from moejax.checkpoints.checkpoint import Adapter, Checkpoint, factor_values
+from moejax.checkpoints.encoder_files import EncoderFiles, EncoderTensor, StoredEncoders
+from moejax.checkpoints.hugging_face.encoders import NOT_TEXT, SENSES, published_name
+from moejax.checkpoints.hugging_face.safetensors_file import read_shard
+from moejax.checkpoints.hugging_face.weights import MIXTURES, Names
+from moejax.checkpoints.peft.layout import (
     CONFIG,
+    PREFIX,
+    WEIGHTS,
+    Target,
+    fused_targets,
     listed,
     ranks_and_scales,
     read_settings,
     require_known_layout,
     require_targeted,
 )
-from moejax.checkpoints.peft.layout import PREFIX, WEIGHTS, Target, fused_targets
 from moejax.checkpoints.settings import Settings, read_text
 from moejax.checkpoints.sketch import FILE_NAME, Sketch, rows_differ, tolerance_of
-from moejax.checkpoints.tensors.pool import TensorPool
 from moejax.checkpoints.tensors.published import from_published, home_of
-from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.stored import StoredTensor, TensorPool
+from moejax.checkpoints.tensors.views import Updated
 from moejax.errors import CheckpointError
 from moejax.models.family import weight_shapes
 from moejax.nn.config import ModelConfig
@@ -184,3 +187,39 @@ def read_peft(path: Path, checkpoint: Checkpoint) -> Adapter:
     if not adapter and not for_encoders:
         raise CheckpointError(f"{path} adapts no weight")
     return adapter
+
+
+# The part of a PEFT adapter that is for the encoders, as `all-linear` makes one. It is merged as they are read.
+
+
+def _targets(encoders: StoredEncoders, prefix: str, sense: str) -> dict[Target, str]:
+    """Each linear layer of one encoder, under the names that it may have there, with our name for it."""
+    shapes = getattr(encoders, sense).shapes
+    return {
+        Target(prefix + published_name(own, encoders.vision, as_omni), shape, is_parameter=False): own
+        for own, shape in shapes.items()
+        for as_omni in (False, True)
+        if len(shape) == 2 and not encoders.tensors[own].arrange
+    }
+
+
+def adapted_encoders(path: Path, files: EncoderFiles) -> EncoderFiles:
+    """An update for an encoder that the model lacks changes nothing, and is passed over."""
+    settings, pool = open_weights(path)
+    prefixes = {found[0]: SENSES.get(found[1]) for found in map(encoder_prefix, pool) if found}
+    if not prefixes or not (encoders := files.stored):
+        return files
+    tensors, adapted = dict(encoders.tensors), False
+    for prefix, sense in prefixes.items():
+        if not sense or not getattr(encoders, sense):
+            continue
+        targets = {target: own for target, own in _targets(encoders, prefix, sense).items() if target.is_in(pool)}
+        known = {name for target in targets for name in target.tensors}
+        for name in (name for name in pool if name.startswith(PREFIX + prefix) and name not in known):
+            raise pool.take(name).error("has no place in this model's encoder")
+        for target, update in read_updates(settings, pool, list(targets)).items():
+            if update.b.any():  # training on text alone leaves it at zero
+                own, adapted = targets[target], True
+                tensors[own] = EncoderTensor(Updated.of(tensors[own].stored, update))
+    merged = replace(encoders, tensors=tensors)
+    return EncoderFiles(lambda: merged, stated=files.stated, adapted=True) if adapted else files

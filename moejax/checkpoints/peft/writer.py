@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from moejax.checkpoints.adapters import Adapter
-from moejax.checkpoints.atomic import write_json, write_text, writing_folder
+from moejax.checkpoints.checkpoint import Adapter
 from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.hugging_face.export import family_in_transformers
-from moejax.checkpoints.hugging_face.names import Names
-from moejax.checkpoints.hugging_face.safetensors_writer import writing_files
-from moejax.checkpoints.peft.config import CONFIG, settings_for
-from moejax.checkpoints.peft.layout import WEIGHTS, Target, fused_targets
+from moejax.checkpoints.hugging_face.safetensors_file import writing_files
+from moejax.checkpoints.hugging_face.weights import Names
+from moejax.checkpoints.output import write_json, write_text, writing_folder
+from moejax.checkpoints.peft.layout import CONFIG, WEIGHTS, Target, fused_targets, settings_for
 from moejax.checkpoints.sketch import FILE_NAME, Sketch
 from moejax.checkpoints.tensors.published import from_published, home_of
 from moejax.models.family import weight_shapes

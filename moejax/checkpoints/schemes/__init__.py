@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 
-from moejax.checkpoints.schemes.awq import AWQ
+from moejax.checkpoints.schemes.awq_gptq import AWQ, GPTQ
 from moejax.checkpoints.schemes.compressed_tensors import CompressedTensors
-from moejax.checkpoints.schemes.fp8 import FP8
-from moejax.checkpoints.schemes.gptq import GPTQ
+from moejax.checkpoints.schemes.fp8 import FP8, ModelOpt
+from moejax.checkpoints.schemes.method import Scheme
 from moejax.checkpoints.schemes.mlx import MLX
-from moejax.checkpoints.schemes.modelopt import ModelOpt
-from moejax.checkpoints.schemes.scheme import Scheme
 from moejax.checkpoints.settings import Settings, read_json
-from moejax.checkpoints.tensors.pool import TensorPool
+from moejax.checkpoints.tensors.stored import TensorPool
 
 _METHODS: dict[str, Callable[[TensorPool, Settings], Scheme]] = {
     "awq": AWQ, "compressed-tensors": CompressedTensors, "fp8": FP8, "gptq": GPTQ, "mlx": MLX,

@@ -4,15 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moejax.checkpoints.schemes.float4 import nvfp4_matrix
-from moejax.checkpoints.schemes.float8 import float8_matrices
-from moejax.checkpoints.schemes.integers import Groups, ZeroPoints, group_width, integer_matrix, require_whole_blocks
-from moejax.checkpoints.schemes.method import Method, require_understood
-from moejax.checkpoints.schemes.module_lists import by_targets
-from moejax.checkpoints.schemes.planes import WHOLE, Tile, require_plane
+from moejax.checkpoints.schemes.codes import (
+    Groups,
+    ZeroPoints,
+    float8_matrices,
+    group_width,
+    integer_matrix,
+    nvfp4_matrix,
+    require_whole_blocks,
+)
+from moejax.checkpoints.schemes.method import WHOLE, Method, Tile, by_targets, require_plane, require_understood
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.stored import StoredTensor, TensorPool
 from moejax.checkpoints.tensors.views import Changed
 from moejax.quant.formats import INTEGER_BITS
 from moejax.quant.packed import FLOAT_TYPES

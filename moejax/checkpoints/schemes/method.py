@@ -1,17 +1,203 @@
-"""What the methods in a `quantization_config` share."""
+"""What the schemes share: their settings, and the planes in which a quantized matrix comes."""
 
+import fnmatch
+import math
+import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import NamedTuple, Self, TypeVar
 
-from moejax.checkpoints.schemes.scheme import Scheme
+import numpy as np
+from jaxtyping import Int, Shaped, UInt32
+
+from moejax.checkpoints.patterns import first_matches
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.tensors.activation_scales import take_activation_scales, warn_of_activations
-from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.raw import RawTensor
-from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.stored import (
+    RawTensor,
+    StoredTensor,
+    TensorPool,
+    take_activation_scales,
+    warn_of_activations,
+)
+from moejax.checkpoints.tensors.views import Transposed, View
+from moejax.quant import FORMATS
 from moejax.quant.formats import FLOAT8_NAMES
 from moejax.quant.packed import FLOAT_TYPES
+
+# What the schemes share, which is also all that a float checkpoint needs.
+
+
+class Scheme:
+    """In every scheme, a matrix that was left unquantized is plain floats."""
+
+    def __init__(self, pool: TensorPool, settings: Settings) -> None:
+        self.pool, self.settings = pool, settings
+
+    def has(self, name: str) -> bool:
+        """`name` is that of the float weight, here and below."""
+        return name in self.pool
+
+    def floats(self, name: str) -> StoredTensor:
+        if (tensor := self.pool.take(name)).type_name not in FLOAT_TYPES:
+            raise tensor.error(
+                f"has type {tensor.type_name}, where {' or '.join(FLOAT_TYPES)} is needed: "
+                f"{self.settings.path.name} names no quantization that has such a tensor"
+            )
+        return tensor
+
+    def matrices(self, name: str, columns: int, transposed: bool = False) -> StoredTensor:
+        """`columns` is how many the settings give it, which packed codes do not reveal."""
+        return Transposed.of(self.floats(name)) if transposed else self.floats(name)
+
+    def report(self) -> None:
+        """Warns of what was odd but did not stop the loading."""
+
+
+# Small integers in a little-endian stream of 32-bit words, which here runs down the first axis.
+
+
+def from_words(
+    words: UInt32[np.ndarray, "words streams"], bits: int, places: Int[np.ndarray, " count"]
+) -> UInt32[np.ndarray, "count streams"]:
+    word, shift = np.divmod(np.uint32(bits * places), np.uint32(32))
+    values, split = words[word], shift + bits > 32
+    values >>= shift[:, None]
+    values[split] |= words[word[split] + 1] << 32 - shift[split, None]
+    values &= 2**bits - 1
+    return values
+
+
+def to_words(values: UInt32[np.ndarray, "count streams"], bits: int) -> UInt32[np.ndarray, "words streams"]:
+    """For a multiple of 32 values."""
+    runs = values.reshape(-1, 32, values.shape[1])
+    words = np.zeros((len(runs), bits, values.shape[1]), np.uint32)
+    for place in range(32):
+        word, shift = divmod(place * bits, 32)
+        words[:, word] |= runs[:, place] << shift
+        if shift + bits > 32:
+            words[:, word + 1] |= runs[:, place] >> 32 - shift
+    return words.reshape(-1, values.shape[1])
+
+
+# The tensors in which a quantized matrix comes, its planes, and the view that joins them into blocks.
+
+WHOLE = 1 << 62  # as the side of a tile
+
+
+@dataclass(frozen=True)
+class Joined(View):
+    """Packed matrices whose sources are their planes: codes, scales and so on."""
+
+    @abstractmethod
+    def _fields(self, matrix: int, rows: range, blocks: range) -> list[Shaped[np.ndarray, "rows ..."]]:
+        """In the order of a block's bytes."""
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        size = FORMATS[self.type_name].block_bytes
+        rows, blocks = range(row, row + len(out)), range(byte // size, (byte + out.shape[1]) // size)
+        shape = len(rows), len(blocks), -1
+        fields = [np.ascontiguousarray(field).view(np.uint8) for field in self._fields(matrix, rows, blocks)]
+        np.concatenate([field.reshape(shape) for field in fields], axis=2, out=out.reshape(shape))
+
+
+def scaled(blocks: range, factor: int) -> range:
+    return range(blocks.start * factor, blocks.stop * factor)
+
+
+def require_plane(plane: StoredTensor, types: Collection[str], shape: tuple[int, ...], beside: StoredTensor) -> None:
+    """`beside` is the plane that decides what this one must be."""
+    if plane.type_name not in types or plane.shape != shape:
+        needs = "it needs" if plane is beside else f"{beside.name}, {beside.type_name} of shape {beside.shape}, needs"
+        wanted = f"{' or '.join(types)} of shape {shape}"
+        raise plane.error(f"is {plane.type_name} of shape {plane.shape}, where {needs} {wanted}")
+
+
+class Tile(NamedTuple):
+    """The weights that share a scale. The last tiles of a matrix may be cut short."""
+
+    rows: int
+    columns: int
+
+    @classmethod
+    def stated(cls, settings: Settings, key: str) -> Self:
+        if len(sides := settings.get_list(key, int)) != 2 or min(sides) < 1:
+            raise settings.error(key, f"is {sides!r:.60}, where a number of rows and a number of columns belong")
+        return cls(*(min(side, WHOLE) for side in sides))
+
+    def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], self, strict=True)))
+
+    def checked(
+        self, plane: RawTensor, types: Collection[str], shape: tuple[int, ...], codes: StoredTensor
+    ) -> RawTensor:
+        """A plane with an entry for each tile of such a matrix. A single entry may have no axes."""
+        grid = self.grid(shape)
+        plane = replace(plane, shape=grid) if math.prod(plane.shape) == math.prod(grid) == 1 else plane
+        require_plane(plane, types, grid, codes)
+        return plane
+
+    def spread(
+        self, plane: StoredTensor, matrix: int, rows: range, columns: range
+    ) -> Shaped[np.ndarray, "rows columns"]:
+        """From that plane, the entries for these weights."""
+        bands, groups = np.arange(rows.start, rows.stop) // self.rows, np.array(columns) // self.columns
+        return plane.window(matrix, range(bands[0], bands[-1] + 1), range(plane.shape[-1]))[bands - bands[0]][:, groups]
+
+
+# The lists by which configs name modules. Each library has its own kind of pattern.
+
+T = TypeVar("T")
+_DEEPEST = 16  # parts of a module's name that are looked at; real ones have up to 9
+
+
+def matched_from_start(settings: Settings, key: str, patterns: Sequence[str], modules: Sequence[str]) -> dict[str, int]:
+    """For each module that has one, the first of the regular expressions that matches how its name begins."""
+    found = first_matches(settings, key, list(patterns), modules, whole=False)
+    return {module: index for module, index in zip(modules, found, strict=True) if index is not None}
+
+
+def by_parts(settings: Settings, key: str, modules: Sequence[str]) -> set[str]:
+    """An entry is whole parts of a name, so "mlp.gate" is not "mlp.gate_proj"; or a pattern for its start."""
+    entries = settings.get_list(key, str, [])
+    plain = {tuple(entry.strip(".").split(".")) for entry in entries if re.fullmatch(r"[\w.]*", entry)}
+    patterns = [
+        fnmatch.translate(entry) if entry.startswith("*") else rf"(?:{entry})(?:(?<=\.)|(?=\.|$))"
+        for entry in entries
+        if not re.fullmatch(r"[\w.]*", entry)
+    ]
+
+    def is_named(module: str) -> bool:
+        parts = tuple(module.split(".", _DEEPEST))
+        return any(parts[first:end] in plain for first, end in combinations(range(len(parts) + 1), 2))
+
+    return {*filter(is_named, modules if plain else ()), *matched_from_start(settings, key, patterns, modules)}
+
+
+def by_wildcards(settings: Settings, key: str, modules: Sequence[str]) -> set[str]:
+    """As one pattern, since there may be hundreds."""
+    either = "|".join(map(fnmatch.translate, settings.get_list(key, str, [])))
+    return set(matched_from_start(settings, key, [either] if either else [], modules))
+
+
+def by_targets(settings: Settings, key: str, targets: Mapping[str, T], modules: Sequence[str]) -> dict[str, T]:
+    """As compressed-tensors chooses: by a module's name, or else by a pattern after "re:", or else by its class."""
+    patterns = sorted(target for target in targets if target.startswith("re:"))
+    matched = matched_from_start(settings, key, [pattern.removeprefix("re:") for pattern in patterns], modules)
+
+    def target_of(module: str) -> str:
+        if module in targets:
+            return module
+        if module in matched:
+            return patterns[matched[module]]
+        return "Embedding" if module.endswith("embed_tokens") else "Linear"
+
+    return {module: targets[target] for module in modules if (target := target_of(module)) in targets}
+
+
+# What the methods in a `quantization_config` share.
 
 
 def require_understood(settings: Settings, keys: Collection[str]) -> None:

@@ -7,14 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moejax.checkpoints.schemes.float4 import float4_matrices
-from moejax.checkpoints.schemes.method import require_understood
-from moejax.checkpoints.schemes.planes import Joined, require_plane, scaled
-from moejax.checkpoints.schemes.scheme import Scheme
+from moejax.checkpoints.schemes.codes import float4_matrices
+from moejax.checkpoints.schemes.method import Joined, Scheme, require_plane, require_understood, scaled
 from moejax.checkpoints.settings import Settings
-from moejax.checkpoints.tensors.activation_scales import warn_of_activations
-from moejax.checkpoints.tensors.pool import TensorPool
-from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.stored import StoredTensor, TensorPool, warn_of_activations
 from moejax.checkpoints.tensors.views import Changed
 from moejax.quant import FORMATS
 from moejax.quant.blocks import Number

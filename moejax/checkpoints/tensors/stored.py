@@ -1,10 +1,16 @@
-"""A tensor that is still on disk."""
+"""Tensors that are still on disk, and a checkpoint's pool of them by name."""
 
 import math
+import os
+import re
+import warnings
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cache
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +18,71 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped, UInt8
 
+from moejax.checkpoints.settings import Settings, open_file, parse_json, read_text
 from moejax.errors import CheckpointError
 from moejax.parallel import Part
 from moejax.quant import FORMATS, PackedWeight, Weight
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty, stored_bytes
+
+# Keeping what a model reads only later, so that its files may be moved, replaced or deleted meanwhile.
+
+_MOST_MATCHES = 64  # of one pattern
+
+
+class HeldFile:
+    """Open for as long as anything refers to it. Only writing into the file itself can spoil it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with open_file(path) as file:
+            self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._status = os.fstat(self._descriptor)
+        self.size = self._status.st_size
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HeldFile":
+        return self
+
+    def descriptor(self) -> int:
+        now = os.fstat(self._descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
+            raise CheckpointError(f"{self._path} has changed since the model was loaded")
+        return self._descriptor
+
+    def is_at(self, path: Path) -> bool:
+        return path.exists() and os.path.samestat(path.stat(), self._status)
+
+
+class TextCopies:
+    """Of the small files of a folder that match some patterns. One that is damaged fails only when it is used."""
+
+    def __init__(self, folder: Path, patterns: Iterable[str]) -> None:
+        self.folder = folder
+        self._texts: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
+        for path in (path for pattern in patterns for path in islice(folder.glob(pattern), _MOST_MATCHES)):
+            name = path.relative_to(folder).as_posix()
+            try:
+                self._texts[name] = read_text(path)
+            except CheckpointError as error:
+                self._errors[name] = str(error)
+
+    @property
+    def names(self) -> list[str]:
+        return sorted([*self._texts, *self._errors])
+
+    def text(self, name: str) -> str:
+        if name not in self._texts:
+            raise CheckpointError(self._errors.get(name, f"{self.folder / name} is missing"))
+        return self._texts[name]
+
+    def json(self, name: str) -> Settings:
+        """Empty if there is no such file."""
+        path = self.folder / name
+        return parse_json(path, self.text(name)) if name in self.names else Settings(path, {})
+
+
+# A tensor that is still on disk.
 
 # By safetensors' names. Only the floats are weights by themselves.
 ELEMENT_TYPES = FLOAT_TYPES | {
@@ -120,3 +187,117 @@ class StoredTensor(ABC):
         data = self._read_bytes(leading, slice(*edges))
         matrices = leading if len(self.shape) == 3 else 0
         return self._as_weight(data if len(self.shape) > 1 else data[0], len(columns), matrices)
+
+
+# Tensors that are plain bytes in files, as in GGUF and safetensors.
+
+
+@dataclass(frozen=True)
+class RawTensor(StoredTensor):
+    path: Path
+    start: int
+    held: HeldFile | None = field(default=None, kw_only=True)  # read in place of whatever is at the path by then
+
+    @property
+    def files(self) -> set[Path]:
+        return {self.path}
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        if not self.held:
+            with open_file(self.path) as file:
+                yield file.fileno()
+            return
+        try:
+            yield self.held.descriptor()
+        except OSError as error:  # a network's disk may forget a deleted file
+            raise CheckpointError(f"{self.path}: {error.strerror}") from error
+
+    def require_whole(self) -> None:
+        if self.held:
+            self.held.descriptor()  # which fails if the file has changed
+        if (end := self.start + self.size) > (size := self.held.size if self.held else self.path.stat().st_size):
+            raise CheckpointError(
+                f"{self.path} is cut short: tensor {self.name} ends at byte {end:,}, and the file at {size:,}"
+            )
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        """Without the file's own buffer, which would read ahead into other devices' bytes."""
+        stride = self.row_bytes
+        first = self.start + (matrix * math.prod(self.shape[-2:-1]) + row) * stride + byte
+        with self._opened() as descriptor:
+            for index, run in enumerate(out.reshape(1, -1) if out.shape[1] == stride else out):
+                at = first + index * stride
+                while len(run):
+                    if not (count := os.preadv(descriptor, [run.data], at)):
+                        raise CheckpointError(f"{self.path} was cut short while tensor {self.name} was being read")
+                    run, at = run[count:], at + count
+
+
+def held_open(tensors: Iterable[RawTensor]) -> list[RawTensor]:
+    """For those that are read long after the model is loaded."""
+    hold = cache(HeldFile)
+    return [replace(tensor, path=tensor.path.absolute(), held=hold(tensor.path)) for tensor in tensors]
+
+
+# A checkpoint's tensors by name. Each must be taken, so that none is silently ignored.
+
+
+class TensorPool:
+    def __init__(self, origin: Path, tensors: Iterable[RawTensor]) -> None:
+        self.origin = origin
+        self._tensors: dict[str, RawTensor] = {}
+        for tensor in tensors:
+            if self._tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise CheckpointError(f"{origin}: tensor {tensor.name} appears twice")
+        self._left = dict.fromkeys(self._tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def take(self, name: str, needed_by: str = "") -> RawTensor:
+        if name not in self._tensors:
+            reason = f": {needed_by}" if needed_by else ""
+            raise CheckpointError(f"{self.origin}: tensor {name} is missing{reason}")
+        self._left.pop(name, None)
+        return self._tensors[name]
+
+    def take_multipliers(self, name: str, weight_shape: tuple[int, ...]) -> RawTensor:
+        """A float for each matrix of a weight."""
+        tensor, shape = self.take(name), weight_shape[:-2] or (1,)
+        if (tensor.shape or (1,)) != shape or tensor.type_name not in FLOAT_TYPES:
+            raise tensor.error(f"is {tensor.type_name} of shape {tensor.shape}, where floats of shape {shape} belong")
+        return replace(tensor, shape=(*shape, 1))
+
+    def left(self) -> KeysView[str]:
+        """The names that have not been taken."""
+        return self._left.keys()
+
+    def require_all_taken(self) -> None:
+        if spare := list(self._left):
+            others = f" (and {len(spare) - 1} more)" if len(spare) > 1 else ""
+            raise CheckpointError(f"{self.origin}: tensor {spare[0]}{others} has no place in this model")
+
+
+# Checkpoints may hold scales for rounding activations or the cache, which no kernel here uses.
+
+_NAMES = re.compile(
+    r".*([._](input|output|activation)_(global_scale|scale|zero_point)|\.(q|k|v|kv|prob)_(scale|zero_point|bias))"
+)
+
+
+def take_activation_scales(pool: TensorPool) -> list[str]:
+    return [pool.take(name).name for name in pool if _NAMES.fullmatch(name)]
+
+
+def warn_of_activations(origin: Path, signs: Sequence[str]) -> None:
+    """`signs` are the keys or tensors that ask for them to be quantized, if any do."""
+    if signs:
+        warnings.warn(
+            f"{origin} was made to run with quantized activations ({signs[0]}). moejax uses only its weights, "
+            "so its logits will differ a little from those of an engine that quantizes both",
+            stacklevel=2,
+        )

@@ -10,7 +10,7 @@ from moejax.kernels.decode_layer import LayerSettings, Places
 from moejax.kernels.dispatch import Target
 from moejax.kernels.experts import pallas as experts
 from moejax.kernels.matmul import pallas as matmul
-from moejax.kernels.tile_sizes import plan_tiles
+from moejax.kernels.tiles import plan_tiles
 from moejax.quant import PackedWeight
 from moejax.quant.packed import extras_of
 

@@ -3,7 +3,7 @@ from jax import Array
 
 from moejax.kernels.dispatch import Target
 from moejax.kernels.router import ExpertChoice
-from moejax.kernels.tile_sizes import plan_tiles
+from moejax.kernels.tiles import plan_tiles
 from moejax.quant import Weight
 
 

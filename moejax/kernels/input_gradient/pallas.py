@@ -2,7 +2,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moejax.kernels.dispatch import Target
-from moejax.kernels.tile_sizes import plan_tiles
+from moejax.kernels.tiles import plan_tiles
 from moejax.quant import PackedWeight, Weight
 
 

@@ -11,8 +11,8 @@ from jaxtyping import BFloat16, Float, Float32, Int32
 
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.dispatch import Target
-from moejax.kernels.mosaic_gpu.operands import Operand
 from moejax.kernels.mosaic_gpu.primitives import RIGHT, ROWS, STEP, launch, load, mma, store_transposed, zeros
+from moejax.kernels.mosaic_gpu.unpack import Operand
 from moejax.kernels.tiles import TokenTiles
 from moejax.quant import Weight
 from moejax.quant.layouts import SPAN

@@ -2,7 +2,6 @@
 
 from moejax.kernels.mosaic_tpu import generation
 from moejax.kernels.mosaic_tpu.attention import attend
-from moejax.kernels.mosaic_tpu.gradients import multiply_transposed, sum_outer_products
-from moejax.kernels.mosaic_tpu.product import multiply_tiles, unsupported
+from moejax.kernels.mosaic_tpu.product import multiply_tiles, multiply_transposed, sum_outer_products, unsupported
 
 __all__ = ["attend", "generation", "multiply_tiles", "multiply_transposed", "sum_outer_products", "unsupported"]

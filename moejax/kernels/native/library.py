@@ -13,8 +13,8 @@ import psutil
 from jax import Array
 
 from moejax.errors import require_integer, require_one_of
-from moejax.kernels.cgroups import allowed_cpus
 from moejax.kernels.dispatch import Target
+from moejax.kernels.memory import allowed_cpus
 
 _MODULE = "moejax.kernels.native._library"
 _HANDLERS = ("matmul", "input_gradient", "weight_gradient", "experts", "attention", "delta_rule")

@@ -2,8 +2,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moejax.kernels.dispatch import Target
-from moejax.kernels.tile_sizes import expert_tiling
-from moejax.kernels.tiles import tile_by_expert
+from moejax.kernels.tiles import expert_tiling, tile_by_expert
 
 _FEWEST_TOKENS = 16  # tokens are summed over here, and the matrix units sum over 16 at least
 

@@ -15,9 +15,22 @@ from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from moejax.quant.blocks import BlockFormat, Field
-from moejax.quant.numbers import read_number
-from moejax.quant.search.grids import Fields, Grid, Run, Weights, grid_of
-from moejax.quant.search.steps import GROUPS, RUNS, Combine, along, best_of, kept, ratio, total
+from moejax.quant.decode import read_number
+from moejax.quant.search.grids import (
+    GROUPS,
+    RUNS,
+    Combine,
+    Fields,
+    Grid,
+    Run,
+    Weights,
+    along,
+    best_of,
+    grid_of,
+    kept,
+    ratio,
+    total,
+)
 
 
 class Effort(NamedTuple):

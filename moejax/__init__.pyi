@@ -1,0 +1,29 @@
+from . import models as models
+from . import nn as nn
+from .analysis.comparison import Comparison as Comparison
+from .analysis.stats import ExpertStats as ExpertStats
+from .api.analysing import compare as compare
+from .api.analysing import expert_stats as expert_stats
+from .api.language_model import LanguageModel as LanguageModel
+from .api.loading import init as init
+from .api.loading import load as load
+from .api.quantizing import imatrix as imatrix
+from .api.quantizing import quantize as quantize
+from .api.training import finetune as finetune
+from .checkpoints.imatrix_file import Imatrix as Imatrix
+from .compress.to_gguf import QuantizeReport as QuantizeReport
+from .errors import BackendError as BackendError
+from .errors import CheckpointError as CheckpointError
+from .errors import MoejaxError as MoejaxError
+from .inference.reply import Completion as Completion
+from .inference.trace import Trace as Trace
+from .kernels import RouterConfig as RouterConfig
+from .media.layout import Inputs as Inputs
+from .nn.config import DeltaNet as DeltaNet
+from .nn.config import ModelConfig as ModelConfig
+from .nn.config import Yarn as Yarn
+from .parallel.mesh import balance_experts as balance_experts
+from .quant.encode import rounded as rounded
+from .runs.running import run as run
+
+__version__: str

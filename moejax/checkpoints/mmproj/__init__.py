@@ -1,1 +1,0 @@
-"""llama.cpp's `mmproj`: a GGUF file with a model's encoders."""
