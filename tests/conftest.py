@@ -10,6 +10,7 @@ from hypothesis import settings
 import moejax
 from moejax.decoder import programs
 from moejax.inference.sampling import Sampler
+from moejax.models.family import FAMILIES
 from moejax.quant import FORMATS
 from tests.support.absent_devices import TPUS
 from tests.support.hybrids import QWEN35, TINY, write_hybrid_gguf
@@ -54,6 +55,14 @@ def room_for_programs():
         jax.clear_caches()
         programs._program.cache_clear()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def only_built_in_families():
+    """Whatever a test registers is forgotten after it."""
+    known = list(FAMILIES)
+    yield
+    FAMILIES[:] = known
 
 
 @pytest.fixture(scope="session")

@@ -35,6 +35,11 @@ RESULTS = {
     "sharding": lambda names: names["lm"].mesh.size == 4,
     "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
     "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,
+    "modules": lambda names: (
+        (names["again"].logits([1, 2]) == names["tuned"].logits([1, 2])).all()
+        and names["again"].tensors("gain")["layers.0.mlp.gain"] != 1
+        and names["parallel"].history.losses[-1] < names["parallel"].history.losses[0]
+    ),
     "ideas": lambda names: (
         moejax.load("granite", adapter="adapter").trace(names["ids"]).logprobs.sum() > names["trace"].logprobs.sum() + 1
         and names["doubled"].config.expert_count == 20

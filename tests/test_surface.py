@@ -35,7 +35,11 @@ OPERATORS = ("__getitem__", "__add__", "__next__")
 def signature(function):
     """Without annotations, which may grow wider."""
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"]))
+    return str(
+        inspect.Signature(
+            [each.replace(annotation=each.empty) for each in parameters if each.name != "self" and each.name[0] != "_"]
+        )
+    )
 
 
 def members(name, thing):
@@ -48,9 +52,32 @@ def members(name, thing):
             yield f"{name}.{member}{signature(value) if inspect.isroutine(value) and callable(value) else ''}"
 
 
+def modules_names(module):
+    """Of these classes' members, only the ones that are listed here are public."""
+    listed = {
+        "Attention": ["attend"],
+        "Block": ["from_module"],
+        "Context": ["tap"],
+        "Decoder": ["unembed", "tied_head"],
+        "Qwen3MoeModel": ["make_layer"],
+        "SparseMoE": ["select_experts"],
+    }
+    for name in module.__all__:
+        thing = getattr(module, name)
+        made = name not in ("Block", "Context", "Decoder")
+        called = thing if name in ("register", "ExpertChoice", "Family") else thing.__init__
+        yield f"{module.__name__}.{name}{signature(called) if made else ''}"
+        called = ["__call__"] if module is moejax.nn and made and name != "ExpertChoice" else []
+        for member in [*called, *listed.get(name, ())]:
+            yield f"{name}.{member}{signature(getattr(thing, member))}"
+
+
 def python_names(lm):
     for name in moejax.__all__:
         thing = getattr(moejax, name)
+        if inspect.ismodule(thing):
+            yield from modules_names(thing)
+            continue
         called = inspect.isfunction(thing) or thing in MADE_BY_USERS
         yield f"moejax.{name}{signature(thing) if called else ''}"
         if inspect.isclass(thing):
@@ -108,4 +135,7 @@ def test_every_public_name_is_in_the_manual():
     listed = Path(__file__).with_name("surface.txt").read_text()
     listed = re.sub(r"=('[^']*'|[^\s,)]+)|^(setting of|variables:|points:|aliases:|GET|POST)", "", listed, flags=re.M)
     name = r"(?:--|/)?[A-Za-z][\w/-]*"
-    assert set(re.findall(name, re.sub("|".join(OPERATORS), "", listed))) - set(re.findall(name, code)) == set()
+    assert (
+        set(re.findall(name, re.sub("|".join([*OPERATORS, "__call__"]), "", listed))) - set(re.findall(name, code))
+        == set()
+    )

@@ -90,6 +90,7 @@ class LanguageModel:
     _end_ids: Set[int] = frozenset()
     _sampling: Mapping[str, Any] = field(default_factory=dict)
     _draft: DraftHead | None = None
+    _has_speech: bool = False
     _metadata: Mapping[str, Any] = field(default_factory=dict)
     _files: frozenset[Path] = frozenset()
     _prunings: tuple[list[np.ndarray], ...] = ()  # for each model that this was pruned from, which experts are left
@@ -380,9 +381,9 @@ class LanguageModel:
             speech: false leaves out a speech decoder, which no file of ours can hold.
             draft: false leaves out the draft head.
         """
-        if speech and (skipped := self._described(self.config).encoders.skipped):
+        if speech and self._has_speech:
             raise CheckpointError(
-                f"the checkpoint's {skipped} cannot be written; `save(..., speech=False)` leaves that out"
+                "the model's speech decoder cannot be written; `save(..., speech=False)` leaves it out"
             )
         saving.save(
             self.model,

@@ -96,6 +96,7 @@ class Checkpoint:
     encoders: EncoderFiles = field(default_factory=EncoderFiles)
     sampling: Mapping[str, Any] = field(default_factory=dict)  # its own defaults, under the names of `generate`
     draft: DraftHead | None = None  # which is not run, but is kept for saving
+    has_speech: bool = False  # a speech decoder, which is neither run nor kept
     custom_modules: Mapping[str, str] = field(default_factory=dict)  # by path. Their code is never stored
     custom_parameters: Mapping[str, ReadParameter] = field(default_factory=dict)  # by path
 

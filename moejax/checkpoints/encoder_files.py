@@ -85,7 +85,6 @@ class EncoderFiles:
     stamps: dict[Path, Any] = field(default_factory=dict)  # of the model's files, if `find` looks beside them
     none_at_load: bool = False
     adapted: bool = False  # a part of the model's adapter is merged into them
-    skipped: str = ""  # the checkpoint's other parts, such as a speech decoder, which no file of ours can hold
 
     def found_now(self) -> "EncoderFiles":
         """So that their files may be moved or deleted. Without sound ones, it looks again when they are needed."""
@@ -93,11 +92,7 @@ class EncoderFiles:
             stored = self.stored
         except CheckpointError:
             return self
-        return (
-            EncoderFiles(lambda: stored, stated=self.stated, skipped=self.skipped)
-            if stored
-            else replace(self, none_at_load=True)
-        )
+        return EncoderFiles(lambda: stored, stated=self.stated) if stored else replace(self, none_at_load=True)
 
     @cached_property
     def stored(self) -> StoredEncoders | None:

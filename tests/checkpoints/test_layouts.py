@@ -110,3 +110,14 @@ def test_three_axes_of_positions_survive_gguf_and_saving(rng, tmp_path):
 def test_three_axes_need_a_model_that_has_them(lm):
     with pytest.raises(moejax.MoejaxError, match="M-RoPE"):
         lm.model([1, 2], positions=np.zeros((3, 2), int))
+
+
+def test_a_speech_decoder_is_left_out_of_a_save_only_on_request(tmp_path):
+    extra = {"talker.x": np.zeros(2, np.float32)}
+    write_hugging_face(tmp_path / "omni", OMNI | ONE_LAYER, edit=lambda tensors: tensors.update(extra))
+    with pytest.warns(UserWarning, match="skipping talker"):
+        lm = moejax.load(tmp_path / "omni").lora()
+    with pytest.raises(moejax.CheckpointError, match=r"speech decoder cannot be written.*speech=False"):
+        lm.save(tmp_path / "saved")
+    lm.save(tmp_path / "saved", speech=False)
+    assert moejax.load(tmp_path / "saved").types == lm.types

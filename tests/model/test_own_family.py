@@ -37,10 +37,7 @@ class BiasedModel(MixtralModel):
 
 @pytest.fixture(autouse=True)
 def registered():
-    known = list(family.FAMILIES)
     models.register(replace(MIXTRAL, model=BiasedModel))
-    yield
-    family.FAMILIES[:] = known
 
 
 @pytest.fixture

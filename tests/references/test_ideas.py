@@ -4,7 +4,6 @@ import pytest
 
 import moejax
 from experiments import interpret, own_family, own_router, policy_gradient, speculate
-from moejax.models import family
 from tests.support import granite, peers
 from tests.support.folders import write_hugging_face
 from tests.support.models import SMALL
@@ -52,13 +51,10 @@ def test_a_router_of_ones_own_is_trained_in_packed_granite(data_folder, tmp_path
 
 
 def test_mixtral_from_outside_gives_transformers_logits(tmp_path, capsys):
-    ids, known = list(range(3, 43)), list(family.FAMILIES)
+    ids = list(range(3, 43))
     want = peers.transformers("write_mixtral", folder=tmp_path / "mixtral", ids=ids)
-    try:
-        own_family.main(tmp_path / "mixtral", *ids)
-        error = nmse(moejax.load(tmp_path / "mixtral").logits(ids), want["logits"])
-    finally:
-        family.FAMILIES[:] = known
+    own_family.main(tmp_path / "mixtral", *ids)
+    error = nmse(moejax.load(tmp_path / "mixtral").logits(ids), want["logits"])
     assert str(want["reply"]) in capsys.readouterr().out
     print(f"NMSE {error:.1e}")
     assert error < 1e-6

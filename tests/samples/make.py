@@ -1,4 +1,4 @@
-"""Writes the samples of the newest formats, from those of version 1: python tests/samples/make.py tests/samples/v2.
+"""Writes the samples of the newest formats, from those of version 1: python -m tests.samples.make tests/samples/v2.
 
 The samples of a version that has been released are never made again. They stand for what users have stored.
 """
@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import moejax
+from tests.support.tiny import Gained
 
 RUN = """\
 model: {source: ../v1/saved, backend: cpu}
@@ -17,14 +18,18 @@ steps:
 """
 
 
+def hide_the_folder(path, home):
+    path.write_text(path.read_text().replace(str(home.parent), "/samples"))
+
+
 def run_folder(home):
     """Its first step holds a fine-tuning's checkpoint."""
     (home / "run.yaml").write_text(RUN)
     moejax.run(home / "run.yaml", [f"output={home / 'run'}"])
     for path in home.glob("run/*/*.png"):
         path.unlink()
-    for path in [home / "run/run.json", home / "run/config.yaml", *home.rglob("commit_success.txt")]:
-        path.write_text(path.read_text().replace(str(home.parent), "/samples"))
+    for path in [home / "run/run.json", home / "run/config.yaml"]:
+        hide_the_folder(path, home)
 
 
 def reference_cache(home):
@@ -37,7 +42,15 @@ def adapter(home):
     moejax.load(home / "../v1/own_blocks").lora(rank=1, match="attn_k").save_adapter(home / "adapter.gguf")
 
 
+def custom_modules(home):
+    """A saved folder of version 2. Its gain of 1.5 multiplies the logits."""
+    own = moejax.load(home / "../v1/saved").swap("^norm$", Gained)
+    own.replace({"norm.gain": 1.5}).save(home / "custom_modules")
+
+
 if __name__ == "__main__":
     (folder := Path(sys.argv[1]).resolve()).mkdir()
-    for make in (run_folder, reference_cache, adapter):
+    for make in (run_folder, reference_cache, adapter, custom_modules):
         make(folder)
+    for path in folder.rglob("commit_success.txt"):
+        hide_the_folder(path, folder)

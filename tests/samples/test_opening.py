@@ -10,6 +10,7 @@ import pytest
 
 import moejax
 from moejax.checkpoints import open_checkpoint
+from tests.support.tiny import Gained
 
 V1 = Path(__file__).parent / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -184,6 +185,11 @@ def test_the_record_of_a_base(home, second):
     lm.replace({name: -values for name, values in lm.tensors("attn_q.w").items()}).save(home / "other")
     with pytest.raises(moejax.CheckpointError, match="made for another model"):
         moejax.load(home / "other", adapter=second / "adapter.gguf")
+
+
+def test_a_folder_with_custom_modules():
+    lm = moejax.load(V1.with_name("v2") / "custom_modules", backend="reference", swap={"^norm$": Gained})
+    np.testing.assert_allclose(lm.logits([1, 2, 3]), 1.5 * load(V1 / "saved").logits([1, 2, 3]), atol=1e-4)
 
 
 IN_JSON = b'"format_version": 1', b'"format_version": 9'

@@ -6,12 +6,13 @@ import os
 import re
 import subprocess
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import gguf
 import numpy as np
 
+from tests.support.peer_cache import remembered
 from tests.support.weights import nmse
 
 
@@ -26,11 +27,21 @@ def _run(command, stdin=""):
     return done.stdout + done.stderr
 
 
+@cache
+def _packages(python):
+    listing = "sorted((each.name, each.version) for each in importlib.metadata.distributions())"
+    return _run([python, "-P", "-c", f"import importlib.metadata, sys; print(sys.version, {listing})"])
+
+
 def _call(environment, peer, function, **arguments):
     python, script = _location(f"MOEJAX_{environment.upper()}_PYTHON"), Path(__file__).with_name(f"{peer}_peer.py")
-    with tempfile.NamedTemporaryFile() as answer:
-        _run([python, "-P", script, function, answer.name], json.dumps(arguments, default=str))
-        return json.load(answer)
+
+    def run():
+        with tempfile.NamedTemporaryFile() as answer:
+            _run([python, "-P", script, function, answer.name], json.dumps(arguments, default=str))
+            return json.load(answer)
+
+    return remembered([_packages(python), script.read_text(), function], arguments, run)
 
 
 transformers, mlx, packers = (partial(_call, peer, peer) for peer in ("transformers", "mlx", "packers"))

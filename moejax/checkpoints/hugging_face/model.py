@@ -169,10 +169,11 @@ def open_hugging_face(folder: Path) -> Checkpoint:
     scheme_for = partial(type(finder.scheme), settings=finder.scheme.settings)
     draft = draft_in_folder(folder, parts.pop("draft"), scheme_for, config, finder.has_plain_norms(config))
     encoders, unused = encoders_in_folder(folder, configs, family, parts, scheme_for)
-    if unused:  # such as Qwen3-Omni's speech
-        size = sum(tensor.size for part in unused for tensor in parts[part])
-        encoders = replace(encoders, skipped=f"{' and '.join(unused)} ({size / 1e6:,.0f} MB)")
-        warnings.warn(f"{folder}: skipping {encoders.skipped}, which moejax can neither run nor save", stacklevel=2)
+    if size := sum(tensor.size for part in unused for tensor in parts[part]):
+        warnings.warn(
+            f"{folder}: skipping {', '.join(unused)} ({size / 1e6:,.0f} MB), which moejax can neither run nor save",
+            stacklevel=2,
+        )
     (sampling, metadata), end_ids = _generation(folder, configs, config)
     load_tokenizer = tokenizer_loader(folder)
     return Checkpoint(
@@ -186,4 +187,5 @@ def open_hugging_face(folder: Path) -> Checkpoint:
         sampling=sampling,
         draft=draft,
         custom_parameters=custom,
+        has_speech=bool({"talker", "code2wav"} & parts.keys()),
     )
