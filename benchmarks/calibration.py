@@ -110,13 +110,13 @@ def layer(folder: Path, size: str = "900MB") -> None:
     if not (source := folder / "30B-two-layers.gguf").exists():
         write_gguf(source, config, "BF16")
     ids, times = np.random.default_rng(0).integers(0, config["vocab_size"], quantizing.CALIBRATION_TOKENS), {}
-    read = quantizing.Walk.read
+    read = quantizing.CalibrationPass.read
 
-    def timed_read(walk: quantizing.Walk, layer: int | None, *rest: str) -> dict:
+    def timed_read(text_pass: quantizing.CalibrationPass, layer: int | None, *rest: str) -> dict:
         times[len(times), layer] = time.perf_counter()
-        return read(walk, layer, *rest)
+        return read(text_pass, layer, *rest)
 
-    with patch.object(quantizing.Walk, "read", timed_read):
+    with patch.object(quantizing.CalibrationPass, "read", timed_read):
         print(moejax.quantize(source, folder / "30B-quantized.gguf", size=size, calibration=ids))
     for (_, at), seconds in zip(times, np.diff([*times.values(), time.perf_counter()]), strict=True):
         print(f"layer {at}: {seconds:.1f} s")

@@ -22,7 +22,7 @@ class MixtralMoE(nn.SparseMoE):
         ids = ctx.tap("expert_ids", jax.lax.top_k(logits, ctx.top_k)[1])
         is_chosen = ids >= 0  # padding, `route` and edits may leave a token fewer
         best = jax.numpy.take_along_axis(logits, ids, axis=-1)
-        return nn.ExpertChoice(ids, ctx.tap("expert_weights", jax.nn.softmax(best, where=is_chosen)))
+        return nn.ExpertChoice(ids, jax.nn.softmax(best, where=is_chosen))
 
 
 class MixtralLayer(nnx.Module):

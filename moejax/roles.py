@@ -1,7 +1,7 @@
 """The weights that moejax knows, by their roles in a layer.
 
-A role is a weight's name in all that is stored. A weight that has one can be packed, adapted, sharded and written to
-GGUF. Any other variable in a model is a custom parameter: it goes by its path, and every device has all of it.
+A role is a weight's name in all that is stored. Only a weight that has one can be packed, adapted, sharded or written
+to GGUF. Any other variable in a model is a custom parameter: it goes by its path, and is on every device.
 """
 
 from typing import NamedTuple

@@ -92,8 +92,6 @@ def matched_by_counts(
     return None
 
 
-# Perplexity, and how far a model is from a reference, token by token.
-
 _LABELS = {
     "perplexity": "perplexity",
     "reference_perplexity": "reference",

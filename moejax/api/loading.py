@@ -24,7 +24,7 @@ from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.compress.on_load import outline_after_packing, read_weight
 from moejax.compress.replacing import shape_following
 from moejax.decoder import Decoder
-from moejax.decoder.building import Make, Weights, build, custom_modules, listed, random_weight, swapped
+from moejax.decoder.building import Make, Weights, build, custom_modules, initial_values, listed, swapped
 from moejax.errors import CheckpointError, MoejaxError, require_integer, require_kind
 from moejax.kernels.dispatch import FUSED_MAX_WIDTH
 from moejax.media.encoders import Encoders
@@ -55,10 +55,9 @@ def _model_of(
     # `make` gets whole stock modules, with zeros for any weight that it dropped before the model was saved.
     dropped = {name: shape for name, shape in weight_shapes(checkpoint.config).items() if name not in weights}
     zeros: Any = {name: np.broadcast_to(np.float32(0), shape) for name, shape in dropped.items()}
-    model = with_adapter(build(family_of(checkpoint.config).model, runtime, {**weights, **zeros}), checkpoint.adapter)
-    stored = model.weights()
+    model = build(family_of(checkpoint.config).model, runtime, {**weights, **zeros})
     if not checkpoint.custom_modules:
-        model = _with_stored_parameters(model, checkpoint)
+        model = with_adapter(_with_stored_parameters(model, checkpoint), checkpoint.adapter)
     for pattern, make in swap.items():
         model = swapped(model, pattern, make)
     if not checkpoint.custom_modules:
@@ -78,7 +77,8 @@ def _model_of(
     unmatched += [label_of(model.config, name, ()) for name in differing(checkpoint.tensors, model.weight_shapes())]
     if unmatched:
         raise CheckpointError(f"only one of {checkpoint.path} and the swapped model has {unmatched[0]}")
-    return _with_stored_parameters(model.with_weights(stored), checkpoint)  # `make` may have changed either kind
+    model = _with_stored_parameters(model.with_weights(weights), checkpoint)  # `make` may have changed either kind
+    return with_adapter(model, checkpoint.adapter)
 
 
 def load(
@@ -121,7 +121,7 @@ def load(
     checkpoint = open_checkpoint(source, approve, revision)
     if swap is not None:
         require_kind("swap", swap, Mapping, "a dict from patterns to what makes the new modules")
-    if checkpoint.custom_modules and not swap:
+    if checkpoint.custom_modules and swap is None:
         raise CheckpointError(
             f"{checkpoint.path} was saved with {listed(checkpoint.custom_modules)}. No code is stored, so give it "
             "again, as swap={pattern: make} or --swap"
@@ -188,7 +188,7 @@ def init(
     shapes = weight_shapes(config)
     outline, loader = Outline(config, dict.fromkeys(shapes, "F32")), ModelLoader.choose(backend, mesh, dtype)
     runtime, weights = loader.read(
-        outline, lambda name, part: random_weight(seed, name, shapes[name], part), "a float32 model of this config"
+        outline, lambda name, part: initial_values(seed, name, shapes[name], part), "a float32 model of this config"
     )
     model = check_kernels(build(family_of(config).model, runtime, weights, seed))
     return LanguageModel(model, _load_tokenizer=(lambda: chosen) if chosen else None)

@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from moejax.decoder import Decoder
-from moejax.decoder.building import runtime_for
+from moejax.decoder.building import default_dtype, runtime_for
 from moejax.errors import MoejaxError, require_one_of
 from moejax.inference.kv_cache import ROW_TOKENS, doublings
 from moejax.inference.runner import SMALLEST_CACHE, largest_chunk
@@ -26,7 +25,7 @@ from moejax.nn.block import Runtime
 from moejax.nn.cache import LayerState, mixer_of
 from moejax.nn.config import ModelConfig
 from moejax.nn.tree import bound
-from moejax.parallel import MeshPartition, Part, Partition, Splits
+from moejax.parallel import MeshPartition, Partition, Shard, Splits
 from moejax.parallel.job import from_any_process, wait_for_all
 from moejax.parallel.mesh import EXPERT, expert_maps, make_mesh
 from moejax.roles import EXPERT_MAP, WeightName
@@ -62,7 +61,7 @@ class ModelLoader:
             inspector = SelfCheck() if mesh is None else SelfCheck(from_any_process)
         kernels = Kernels(backend, target, inspector=inspector, **fusing)
         if dtype is None:
-            dtype = jnp.float32 if kernels.target.device.platform == "cpu" else jnp.bfloat16
+            dtype = default_dtype(kernels)
         # Never float16: real experts emit values near its limit.
         require_one_of("dtype", getattr(dtype, "__name__", str(dtype)), ("float32", "bfloat16"))
         return cls(kernels, mesh, dtype)
@@ -86,7 +85,7 @@ class ModelLoader:
     def read(
         self,
         outline: Outline,
-        read: Callable[[WeightName, Part | None], Any],
+        read: Callable[[WeightName, Shard | None], Any],
         what: str,
         placement: Any = None,
         context: int | None = None,

@@ -37,6 +37,7 @@ from moejax.data.tokens import (
 )
 from moejax.digests import unusual_fields
 from moejax.errors import MoejaxError, require_integer
+from moejax.models.family import require_stock
 from moejax.paths import local_path
 from moejax.text import Tokenizer
 
@@ -198,7 +199,7 @@ def quantize(
     if imatrix is not None and not isinstance(imatrix, Imatrix):
         imatrix = Imatrix.load(imatrix)
     checkpoint = source._checkpoint() if isinstance(source, LanguageModel) else open_checkpoint(source)
-    checkpoint.require_stock("gguf")
+    require_stock("gguf", checkpoint.config, checkpoint.custom_modules)
     if types is not None:
         wanted: Any = read_plan(checkpoint, types)
     else:

@@ -22,6 +22,7 @@ from moejax.compress.recipe import make_recipe
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.decoder import Decoder
 from moejax.errors import CheckpointError, MoejaxError, require_one_of
+from moejax.models.family import require_stock
 from moejax.parallel.job import wait_for_all
 from moejax.quant.packed import FLOAT_TYPES
 
@@ -80,7 +81,7 @@ def save(
         format = "gguf" if path.suffix.lower() == ".gguf" else "orbax"
     require_format(path, format, ("gguf", "orbax", "safetensors"))
     if format != "orbax":
-        now.require_stock(format)
+        require_stock(format, now.config, now.custom_modules)
     if format == "safetensors":
         _save_safetensors(now.merged(), path, _float_type(dtype))
     elif dtype is not None:
@@ -114,7 +115,7 @@ def with_adapter_from(path: Path, checkpoint: Checkpoint, allow_mismatch: bool) 
 def save_adapter(model: Decoder, now: Checkpoint, path: Path, format: str | None) -> None:
     """`now` describes the model."""
     require_format(path, "gguf" if format is None else format, ("gguf", "peft"))
-    now.require_stock("an adapter's file")
+    require_stock("an adapter's file", now.config, now.custom_modules)
     if not now.adapter:
         raise MoejaxError("this model has no adapter; a fully trained one is kept with `save`")
     if now.encoders.adapted:

@@ -15,8 +15,7 @@ from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, unwri
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Updated
-from moejax.decoder.building import listed
-from moejax.errors import CheckpointError, MoejaxError
+from moejax.errors import CheckpointError
 from moejax.kernels import RouterConfig
 from moejax.models.family import Outline, family_of
 from moejax.nn.config import DeltaNet, ModelConfig, Yarn
@@ -75,8 +74,6 @@ def factor_values(tensor: StoredTensor, shape: tuple[int, ...]) -> Any:
     return values
 
 
-# What every file format is read into.
-
 ReadParameter = Callable[[Any], np.ndarray]  # given the shape and dtype that it must have
 _OLLAMAS_ENCODER = ".vision."  # in the keys that describe it
 
@@ -99,12 +96,6 @@ class Checkpoint:
     has_speech: bool = False  # a speech decoder, which is neither run nor kept
     custom_modules: Mapping[str, str] = field(default_factory=dict)  # by path. Their code is never stored
     custom_parameters: Mapping[str, ReadParameter] = field(default_factory=dict)  # by path
-
-    def require_stock(self, format: str) -> None:
-        """For a format that can only name a built-in family."""
-        if self.custom_modules or not family_of(self.config)._is_built_in:
-            what = listed(self.custom_modules) or f"the family {self.config.family}"
-            raise MoejaxError(f"{format} cannot hold {what}; `save` to a folder keeps any model")
 
     def merged(self) -> "Checkpoint":
         """With its adapter in its weights."""

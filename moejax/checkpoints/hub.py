@@ -162,9 +162,6 @@ def cached_commits(address: Address) -> list[str]:
     return list(dict.fromkeys(current + earlier + (unnamed if revision == MAIN else [])))
 
 
-# Fetching a model from the Hugging Face hub into its usual cache. One commit serves the listing and every file.
-
-
 def _reason(error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         return _reason(error.__cause__)

@@ -172,5 +172,5 @@ def fingerprint(model: Decoder, *, any_layout: bool = False) -> str:
     replay = (own := model.routing.replay) and (own.ids, (own.ids == NO_EXPERT).all(axis=(0, 3)))
     steering = model.routing.counts(model.config), model.routing.steering, replay
     edits = [[edit.point, edit.layers, *map(describe, jax.tree.leaves(edit))] for edit in model.edits]
-    custom = [modules] if (modules := custom_modules(model)) else []  # which no model had then
+    custom = [modules] if (modules := custom_modules(model)) else []  # version 1 had none, so these never match
     return digest([unusual_fields(model.config), weights, steering, numerics, edits, *custom])

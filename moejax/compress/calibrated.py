@@ -107,9 +107,6 @@ def resumable(output: Path, facts: Any) -> Iterator[Progress]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-# Writing a GGUF file a layer at a time, with each matrix's errors compensated for the inputs that it sees.
-
-
 def _jobs(
     writing: GGUFWriting, layer: int | None, floats: Mapping[str, Any], inputs: Iterable[Shared]
 ) -> Iterator[tuple[WeightName, Job]]:

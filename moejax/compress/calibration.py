@@ -74,8 +74,6 @@ class CalibrationPass:
             raise MoejaxError(f"{self.checkpoint.path} overflows {where}; its weights may be damaged")
 
 
-# The covariance of each matrix's inputs over a text, made safe to rely on for other texts.
-
 Covariance = Float32[Array, "columns columns"]
 _CHUNKS_TOGETHER, _TILE = 4, 512
 _LAYER_COUNTS_AS = 512  # tokens, beside an expert's own

@@ -13,10 +13,10 @@ from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
 from moejax.checkpoints.live import live_adapter
 from moejax.checkpoints.sketch import sketch_of_model
-from moejax.decoder.building import custom_modules, listed
+from moejax.decoder.building import custom_modules
 from moejax.errors import MoejaxError
 from moejax.inference.runner import Runner
-from moejax.models.family import weight_shapes
+from moejax.models.family import require_stock, weight_shapes
 from moejax.nn.batch import Batch
 from moejax.nn.context import Observer
 from moejax.roles import MIXER_INPUTS, MIXER_OUTPUTS
@@ -53,8 +53,7 @@ def _squared_inputs(activations: dict[str, Array], batch: Batch) -> dict[tuple[s
 
 
 def measure_importance(runner: Runner, chunks: list[Int[np.ndarray, " tokens"]], dataset: str) -> Imatrix:
-    if custom := custom_modules(runner.model):
-        raise MoejaxError(f"an imatrix is of the family's own modules, and this model has {listed(custom)}")
+    require_stock("an imatrix", runner.model.config, custom_modules(runner.model))
     totals: Any = None
     for chunk in tqdm(chunks, desc="Measuring", unit="chunk", leave=False, disable=None):
         for step in runner.observe(runner.check_ids(chunk, "a chunk"), Observer(_squared_inputs, opens_experts=True)):

@@ -11,7 +11,7 @@ from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import make_recipe
 from moejax.models.family import Outline
-from moejax.parallel import Part
+from moejax.parallel import Shard
 from moejax.quant import FORMATS, PackedWeight, Weight, dequantize
 from moejax.quant.packed import FLOAT_TYPES, aligned_empty, stored_bytes
 from moejax.roles import WeightName
@@ -33,11 +33,11 @@ def outline_after_merging(checkpoint: Checkpoint, quantize: str | None) -> Outli
     )
 
 
-def read_weight(checkpoint: Checkpoint, outline: Outline, name: WeightName, part: Part | None) -> Weight:
+def read_weight(checkpoint: Checkpoint, outline: Outline, name: WeightName, part: Shard | None) -> Weight:
     return read_as(checkpoint.tensors[name], outline.types[name], part)
 
 
-def read_as(tensor: StoredTensor, type_name: str, part: Part | None) -> Weight:
+def read_as(tensor: StoredTensor, type_name: str, part: Shard | None) -> Weight:
     if len(tensor.shape) == 1 or (type_name == "F32" and tensor.type_name != "F32"):
         weight = tensor.read(part)
         return np.asarray(dequantize(weight) if isinstance(weight, PackedWeight) else weight, np.float32)  # type: ignore[return-value]

@@ -173,6 +173,7 @@ def make_recipe(
     preset = preset_named(wanted) if isinstance(wanted, str) else None
     if preset:
         types = preset_types(preset, checkpoint.config, with_imatrix=calibrated or imatrix is not None)
+        types = {name: types[name] for name in checkpoint.tensors}  # a swapped module may have dropped some
     elif isinstance(wanted, Mapping):
         types = dict(wanted)
     else:

@@ -121,9 +121,6 @@ def config_following(config: ModelConfig, shapes: Shapes, label: Naming, experts
     return implied
 
 
-# A model with some tensors changed, added or removed. It shares all the others.
-
-
 _NUMPY_KINDS = np.ndarray | np.generic | int | float
 
 
@@ -212,7 +209,7 @@ class _Placing:
             experts = occupants(
                 np.asarray(expert_map), self.partition.splits.devices, np.asarray(self.old[layer, EXPERT_MAP])[experts]
             )
-        return jax.tree.map(lambda stack: self.partition.pick_experts(stack, experts), held)
+        return jax.tree.map(lambda stack: self.partition.take_experts(stack, experts), held)
 
     def _kept(self, tensor: Named, spec: WeightSpec) -> Any:
         before, held = self.model.runtime.partition.splits, held_array(self.old[tensor.weight], tensor.factor)
@@ -260,7 +257,8 @@ def _routing(model: Decoder, config: ModelConfig, experts_per_token: int | None)
 
 def _dropped_shapes(model: Decoder, shapes: Shapes, expert_counts: Mapping[int, int]) -> dict[WeightName, Shape]:
     """What the config still calls for, in the layers that are left, of weights that swapped modules have dropped."""
-    held, layers = model.weights(), {layer for layer, _ in shapes}
+    held = model.weight_shapes()
+    removed = {layer for layer, _ in held} - {layer for layer, _ in shapes}  # the layers that lose their last weights
     counts: dict[Any, int] = dict(expert_counts)
     counts |= {name[0]: shape[0] for name, shape in shapes.items() if len(shape) == 3}
 
@@ -269,7 +267,7 @@ def _dropped_shapes(model: Decoder, shapes: Shapes, expert_counts: Mapping[int, 
         return (counts.get(name[0], shape[0]), *shape[1:]) if by_expert else shape
 
     declared = weight_shapes(model.config).items()
-    return {name: following(name, shape) for name, shape in declared if name not in held and name[0] in layers}
+    return {name: following(name, shape) for name, shape in declared if name not in held and name[0] not in removed}
 
 
 def expert_axis_of(node: Any) -> int | None:

@@ -149,9 +149,6 @@ class Companions:
         return written
 
 
-# A checkpoint and a recipe, into a GGUF file.
-
-
 def _scale_name(name: str) -> str:
     return name.removesuffix("weight") + "scale"
 

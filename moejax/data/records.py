@@ -90,8 +90,6 @@ def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                 yield place, value
 
 
-# Data as users bring it: texts, chats and token ids, in memory or in files.
-
 Data = str | os.PathLike[str] | Mapping[str, Any] | Inputs | Iterable[Any]
 
 _MOST_RECORDS = 1 << 24

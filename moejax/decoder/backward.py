@@ -18,7 +18,8 @@ from moejax.decoder.programs import run_program
 from moejax.decoder.routing_hooks import InvalidId, refuse_invalid_ids
 from moejax.nn.batch import Batch
 from moejax.nn.block import Hidden, Runtime
-from moejax.nn.tree import Module, weights_of, with_values
+from moejax.nn.rope import Rotation
+from moejax.nn.tree import Module, custom_variables, value_of, weights_of, with_values
 from moejax.quant import AdaptedWeight
 
 # The arrays of one layer, or of the rest of the model, that get gradients. A key is a weight's role, "ROLE.a" or
@@ -38,7 +39,11 @@ def with_parameters(part: Module, parameters: Parameters) -> Module:
             weights[role] = parameters[role]
     if LOG_RATE in parameters:
         weights["delta_rate"] = -jnp.exp(parameters[LOG_RATE])
-    custom = {key.removeprefix(CUSTOM): value for key, value in parameters.items() if key.startswith(CUSTOM)}
+    custom = {  # they are trained as float32, and used in the types that their modules chose
+        path: parameters[CUSTOM + path].astype(value_of(node).dtype)
+        for path, node in custom_variables(part).items()
+        if CUSTOM + path in parameters
+    }
     return with_values(part, weights, custom)
 
 
@@ -47,6 +52,7 @@ class Carry(NamedTuple):
 
     x: Hidden
     totals: Any  # the sum of the layers' observations so far, or None if they make none
+    rotation: Rotation | None = None  # the batch's, if `rotary_emb` has parameters to train
 
 
 def add(first: Any, second: Any) -> Any:
@@ -57,15 +63,21 @@ def _start(model: Decoder, parameters: Parameters, batch: Batch) -> tuple[Hidden
     return with_parameters(model, parameters).start(batch)
 
 
-def _start_backward(model: Decoder, parameters: Parameters, batch: Batch, gradient: Hidden, of_head: Any) -> Parameters:
-    _, pull_back = jax.vjp(lambda parameters: _start(model, parameters, batch)[0], parameters)
-    return add(of_head, pull_back(gradient)[0])
+def _start_backward(model: Decoder, parameters: Parameters, batch: Batch, gradient: Carry, of_head: Any) -> Parameters:
+    def start(parameters: Parameters) -> tuple[Hidden, Rotation | None]:
+        x, started = _start(model, parameters, batch)
+        return x, None if gradient.rotation is None else started.rotation
+
+    _, pull_back = jax.vjp(start, parameters)
+    return add(of_head, pull_back((gradient.x, gradient.rotation))[0])
 
 
 def _forward(layer: HookedLayer, parameters: Parameters, carry: Carry, batch: Batch) -> tuple[Carry, list[InvalidId]]:
+    if carry.rotation is not None:
+        batch = batch._replace(rotation=carry.rotation)
     output = replace(layer, layer=with_parameters(layer.layer, parameters))(carry.x, None, batch)
     totals = None if carry.totals is None else add(carry.totals, *output.observations)
-    return Carry(output.x, totals), output.invalid_ids
+    return Carry(output.x, totals, carry.rotation), output.invalid_ids
 
 
 def _backward(
@@ -91,13 +103,16 @@ class Backpropagation:
 
     def carry_sharding(self, batch: Batch) -> Any:
         partition = self.runtime.partition
-        return Carry._make([partition.hidden_sharding(*batch.ids.shape), partition.replicated])
+        return Carry._make([partition.hidden_sharding(*batch.ids.shape), partition.replicated, partition.replicated])
 
     def forward(self, batch: Batch, keep: Callable[[Carry], object] = lambda carry: None) -> tuple[Carry, Batch]:
         """`keep` is given each layer's input."""
         partition, carried = self.runtime.partition, self.carry_sharding(batch)
-        x, batch = run_program(partition, _start, *self.part(None), batch, shardings=(carried.x, partition.replicated))
-        carry = Carry(x, self.first_totals)
+        model, parameters = self.part(None)
+        x, batch = run_program(partition, _start, model, parameters, batch, shardings=(carried.x, partition.replicated))
+        trains_rope = any(key.startswith(f"{CUSTOM}rotary_emb.") for key in parameters)
+        carry = Carry(x, self.first_totals, batch.rotation if trains_rope else None)
+        del model, parameters  # before the next are read
         for index in range(self.runtime.config.layer_count):
             keep(carry)
             operands = *self.part(index), carry, batch
@@ -132,6 +147,6 @@ class Backpropagation:
             yield (
                 None,
                 run_program(
-                    partition, _start_backward, model, parameters, batch, gradient.x, of_head, shardings=shardings
+                    partition, _start_backward, model, parameters, batch, gradient, of_head, shardings=shardings
                 ),
             )

@@ -1,8 +1,11 @@
 """Giving a tree of modules its values, and putting the user's own modules into it."""
 
+import inspect
 import itertools
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -15,13 +18,15 @@ from jaxtyping import Float32
 
 from moejax.decoder.decoder import Decoder, declared_model, path_of
 from moejax.errors import MoejaxError, matching
-from moejax.nn.block import Runtime, role_of
+from moejax.kernels import Kernels
+from moejax.nn.block import Runtime, is_stock, role_of
 from moejax.nn.cache import cache_dtype
 from moejax.nn.config import ModelConfig
 from moejax.nn.moe import Experts
 from moejax.nn.tree import (
     bound,
     custom_variables,
+    joined,
     map_modules,
     named_modules,
     named_variables,
@@ -29,8 +34,9 @@ from moejax.nn.tree import (
     structure_of,
     value_of,
     with_attributes,
+    with_values,
 )
-from moejax.parallel import Part, Partition
+from moejax.parallel import Partition, Shard
 from moejax.quant import AnyWeight, PackedWeight
 from moejax.quant.adapted import base_of
 from moejax.roles import Shape, WeightName
@@ -47,7 +53,7 @@ def first_values(name: str, length: int) -> Float32[np.ndarray, " length"]:
     return np.full(length, not name.endswith("bias"), np.float32)
 
 
-def random_weight(seed: int, name: WeightName, shape: Shape, part: Part | None = None) -> Float32[np.ndarray, "..."]:
+def initial_values(seed: int, name: WeightName, shape: Shape, part: Shard | None = None) -> Float32[np.ndarray, "..."]:
     """Matrices are normal with deviation 0.02, as in transformers."""
     if len(shape) == 1:
         return first_values(name[1], *shape)
@@ -62,6 +68,10 @@ def random_weight(seed: int, name: WeightName, shape: Shape, part: Part | None =
     return np.stack([matrix(expert) if expert >= 0 else np.zeros(shape[1:], np.float32) for expert in experts])
 
 
+def default_dtype(kernels: Kernels) -> DTypeLike:
+    return jnp.float32 if kernels.target.device.platform == "cpu" else jnp.bfloat16
+
+
 def runtime_for(config: ModelConfig, weights: Weights, partition: Partition, dtype: DTypeLike) -> Runtime:
     packed = any(isinstance(base_of(weight), PackedWeight) for weight in weights.values())
     return Runtime(config, partition, jnp.dtype(dtype), cache_dtype(partition.kernels.backend, packed, dtype))
@@ -73,7 +83,7 @@ def _with_custom_values(model: Decoder, runtime: Runtime, seed: int) -> Decoder:
     for path, node in model.custom_variables().items():
         value = value_of(node)
         if isinstance(value, jax.ShapeDtypeStruct):
-            value = random_weight(seed, (None, path), value.shape)
+            value = initial_values(seed, (None, path), value.shape)
         if not isinstance(value, jax.Array | np.ndarray | np.generic | Number):
             raise MoejaxError(f"{path} must be an array, not {value!r:.60}")
         values[path] = jnp.array(value, jnp.asarray(value).dtype)  # a copy, and never of a weak type
@@ -88,29 +98,34 @@ def _require_named_experts(model: Decoder) -> None:
             )
 
 
-def build(kind: type[Decoder], runtime: Runtime, weights: Weights, seed: int = 0) -> Decoder:
+def build(model_class: type[Decoder], runtime: Runtime, weights: Weights, seed: int = 0) -> Decoder:
     """A family's tree, filled with these weights."""
-    declared = declared_model(kind, runtime.config)
+    declared = declared_model(model_class, runtime.config)
     _require_named_experts(declared)
     return _with_custom_values(declared.with_weights(weights), runtime, seed)
 
 
 def _described(module: nnx.Module) -> str:
-    settings = {} if type(module).__module__.startswith("flax.") else settings_of(module)
-    plain = [f"{name}={value!r}" for name, value in sorted(settings.items()) if isinstance(value, Number | str)]
+    """Flax's own whole numbers are sizes, which the parameters show, and which pruning may change."""
+    plain_types = float | bool | str if type(module).__module__.startswith("flax.") else Number | str
+    plain = [
+        f"{name}={value!r}" for name, value in sorted(settings_of(module).items()) if isinstance(value, plain_types)
+    ]
     return type(module).__name__ + (f"({', '.join(plain)})" if plain else "")
 
 
 def custom_modules(model: Decoder) -> dict[str, str]:
     """By path, the class and the plain settings of each module that is not as the family makes it."""
-    declared, found = structure_of(declared_model(type(model), model.config)), {}
-    for path, module in named_modules(model):
-        if path in declared:
-            is_custom = (type(module), settings_of(module)) != declared[path]
-        else:  # a stock block that has only been wrapped is none
-            is_custom = not type(module).__module__.startswith("moejax.")
-        if is_custom:
-            found[path] = _described(module)
+    declared_parts, found = declared_model(type(model), model.config).parts(), {}
+    for index, part in model.parts().items():
+        declared = structure_of(declared_parts[index]) if index in declared_parts else {}
+        for path, module in named_modules(part):
+            own = type(module), settings_of(module)
+            is_as_declared = own == declared[path] if path in declared else own in declared.values()  # it is wrapped
+            if type(module).__module__.startswith("moejax.") and not is_stock(module):
+                found[joined(path_of(index), path)] = f"a patched {_described(module)}"
+            elif not is_as_declared:
+                found[joined(path_of(index), path)] = _described(module)
     return found
 
 
@@ -123,16 +138,55 @@ def listed(modules: Mapping[str, str]) -> str:
 def rebuilt(model: Decoder, runtime: Runtime, weights: Weights) -> Decoder:
     """For another config or other weights. A part keeps its custom modules, if the family's own would be as before."""
     old, new = (declared_model(type(model), config).parts() for config in (model.config, runtime.config))
-    parts, stock = model.parts(), dict(new)
+    parts, chosen = model.parts(), dict(new)
     for index in new.keys() & old.keys():
-        if new[index] is old[index] or structure_of(new[index]) == structure_of(old[index]):
-            stock[index] = parts[index]
-        elif structure_of(parts[index]) != structure_of(old[index]) or custom_variables(old[index]):
+        own, before = parts[index], structure_of(old[index])
+        if structure_of(own) == before and custom_variables(own).keys() == custom_variables(new[index]).keys():
+            values = {path: value_of(node) for path, node in custom_variables(own).items()}
+            chosen[index] = with_values(new[index], {}, values)
+        elif structure_of(new[index]) == before:
+            chosen[index] = own
+        else:
             raise MoejaxError(
                 f"the new tensors change how {path_of(index) or 'the model'} is built, and it has modules or "
                 "parameters of your own; replace first, and then swap"
             )
-    return _with_custom_values(model.with_parts(stock).with_weights(weights), runtime, seed=0)
+    return _with_custom_values(model.with_parts(chosen).with_weights(weights), runtime, seed=0)
+
+
+def _closed_over(value: Any, depth: int = 4) -> Iterator[Any]:
+    """A static attribute or a method, and all that it keeps hold of."""
+    yield value
+    held: list[Any] = []
+    if inspect.ismethod(value):
+        held = [value.__self__]
+    elif inspect.isfunction(value):
+        held = list(value.__defaults__ or ())
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # the name has no value yet
+                held.append(cell.cell_contents)
+    elif isinstance(value, partial):
+        held = [value.func, *value.args, *value.keywords.values()]
+    for each in held if depth else ():
+        yield from _closed_over(each, depth - 1)
+
+
+def _require_no_hidden_weights(model: Decoder) -> None:
+    """What a function closes over is no part of the tree, and would stay behind as the model is trained or saved."""
+    in_tree = set(map(id, named_variables(model).values()))
+    for path, module in named_modules(model):
+        if type(module).__module__.startswith("moejax.") and is_stock(module):
+            continue
+        methods = (method for name, method in vars(type(module)).items() if name != "__init__")
+        functions = filter(callable, [*vars(module).values(), *methods])
+        for function in (each for each in functions if not isinstance(each, nnx.Module | nnx.Variable | type)):
+            for held in _closed_over(function):
+                variables = named_variables(held).values() if isinstance(held, nnx.Module | nnx.Variable) else ()
+                if any(role_of(variable) or id(variable) in in_tree for variable in variables):
+                    raise MoejaxError(
+                        f"a function in {path} keeps hold of a {type(held).__name__}, whose weights would then be "
+                        "neither trained nor saved; make that an attribute, and reach it through `self` as it runs"
+                    )
 
 
 def _require_no_shared_parameters(model: Decoder) -> None:
@@ -158,6 +212,7 @@ def swapped(model: Decoder, pattern: str, make: Make) -> Decoder:
 
     new = map_modules(swap, model.with_weights({}))  # a copy, which `make` is free to change
     _require_no_shared_parameters(new)
+    _require_no_hidden_weights(new)
     _require_named_experts(new)
     before = model.weights()
     for (layer, role), weight in new.weights().items():

@@ -14,6 +14,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Bool, Float, Float32, Int
 
+from moejax.decoder.cache_check import require_cacheable
 from moejax.decoder.edits import Edit
 from moejax.decoder.forward import HookedLayer, LayerOptions, LayerOutput, checked_call, run_layers
 from moejax.decoder.inputs import checked_batch, is_traced, require_fitting_cache, require_in_vocabulary
@@ -32,7 +33,6 @@ from moejax.nn.points import checked_layers
 from moejax.nn.rope import Rotation
 from moejax.nn.tree import (
     custom_variables,
-    has_custom_code,
     joined,
     named_variables,
     weights_of,
@@ -126,7 +126,7 @@ class Decoder(Block):
             model, misfits = self._with_replay_settled(batch.stops.max(), started, cached=cache is not None)
             refused |= misfits
 
-        states = cache.layers if cache else [None] * len(self.layers)
+        states = cache.layers if cache else [None] * self.config.layer_count
         output = run_layers(model.hooked_layers(observer), x, states, started)
         refuse_invalid_ids(output.invalid_ids)
         if is_traced(refused):  # then the checks could not raise
@@ -165,12 +165,24 @@ class Decoder(Block):
         config, routing = self.config, self.routing
         if routing.replay is not None and routing.replay.has_known_gaps:
             raise MoejaxError(UNSETTLED_GAPS)
+        if len(self.layers) != config.layer_count:
+            raise MoejaxError(
+                f"the config has {config.layer_count} layers, and the model {len(self.layers)}; use `replace`"
+            )
         top_ks = dict(zip(config.sparse_layers, routing.counts(config), strict=True))
         edits = self._edits_by_layer()
 
         def hooked(index: int) -> HookedLayer:
             top_k = top_ks.get(index, 0)
-            sizes = config._experts_in(index), top_k, top_k and max(top_k, max_top_k)
+            options = LayerOptions(
+                self.runtime,
+                expert_count=config._experts_in(index),
+                top_k=top_k,
+                max_top_k=max(top_k, max_top_k) if top_k else 0,
+                observer=observer,
+                swap_id=self._swap_id,
+                number=index,
+            )
             return HookedLayer(
                 self.layers[index],
                 np.int32(index),
@@ -178,7 +190,7 @@ class Decoder(Block):
                 routing,
                 edits[index],
                 final_edits=edits[index + 1] if index == config.layer_count - 1 else (),
-                options=LayerOptions(self.runtime, *sizes, observer, self._swap_id, index),
+                options=options,
             )
 
         return [hooked(index) for index in range(config.layer_count)]
@@ -209,11 +221,11 @@ class Decoder(Block):
         require_integer("a cache's batch", sequences, 1, 1 << 24)
         partition, what = self.runtime.partition, f"a cache of {sequences * capacity:,} tokens"
         partition.require_memory(self.cache_bytes(capacity, sequences), what, "lower the context or max_tokens")
-        self._require_cacheable()
+        require_cacheable(with_attributes(self, _view=View()))
 
         def empty_state(layer: HookedLayer) -> LayerState:
             mixer = mixer_of(layer.layer)
-            of_edits = jax.tree.map(jnp.copy, layer.first_edit_states(sequences))  # a step uses them up
+            of_edits = jax.tree.map(jnp.copy, layer.first_edit_states(sequences))  # they will be donated
             state = None if mixer is None else mixer._empty_state(sequences, capacity)
             return LayerState(state, partition.replicate(of_edits))
 
@@ -224,32 +236,6 @@ class Decoder(Block):
         """On one device."""
         partition, dtype = self.runtime.partition, self.runtime.cache_dtype
         return cache_bytes(self.layers, partition.splits, partition.own_sequences(sequences), capacity, dtype)
-
-    def _require_cacheable(self) -> None:
-        """A cache cuts a sequence into pieces, and only mixers carry a state from one to the next.
-
-        So each kind of custom layer is shown three sequences, and then the same with the first changed. If the others'
-        outputs move, it looks across tokens in some way of its own.
-        """
-        if not has_custom_code(self) or is_traced(self):
-            return
-        plain, partition = with_attributes(self, _view=View()), self.runtime.partition
-        kinds = {jax.tree.structure(each): each for each in plain.hooked_layers() if has_custom_code(each.layer)}
-        batch = Batch.of(np.zeros((2, 4), np.int32), segments=np.int32([[1, 1, 2, 2], [1, 1, 1, 1]]))
-        _, batch, _ = call_program(_start_after, plain.without_layers(), batch, None)
-        first, other = np.random.default_rng(0).standard_normal((2, 2, 4, self.config.hidden_size), np.float32)
-        changed = np.arange(8).reshape(2, 4) < 2
-        second = np.where(changed[..., None], other, first)
-        for layer in kinds.values():
-            outputs = [run_layers([layer], x, [None], batch).x for x in partition.replicate((first, second))]
-            if is_traced(outputs):
-                return
-            before, after = (partition.to_host(x)[~changed] - first[~changed] for x in outputs)
-            if np.linalg.norm(after - before) > 0.01 * np.linalg.norm(before):
-                raise MoejaxError(
-                    f"a module in layer {layer.options.number} lets tokens see each other other than through "
-                    "nn.Attention or nn.GatedDeltaNet, so no cache can serve it; logits, trace and finetune need none"
-                )
 
     # Views. Each shares this model's arrays in modules of its own, so updating one leaves the other as it is.
 
@@ -281,7 +267,7 @@ class Decoder(Block):
 
     def with_parts(self, parts: Mapping[int | None, Any]) -> Self:
         layers: Sequence[nnx.Module] = [part for index, part in parts.items() if index is not None]
-        return with_attributes(parts[None], layers=nnx.List(layers), _view=self._view)
+        return with_attributes(parts[None], layers=nnx.List(layers), _view=self._view, _swap_id=self._swap_id)
 
     def weights(self) -> dict[WeightName, AnyWeight]:
         return {(index, role): w for index, part in self.parts().items() for role, w in weights_of(part).items()}
@@ -317,18 +303,18 @@ def layer_at(path: str) -> int | None:
 
 
 @lru_cache(maxsize=16)
-def declared_model(kind: Any, config: ModelConfig) -> Decoder:
+def declared_model(model_class: Any, config: ModelConfig) -> Decoder:
     """The tree as a family makes it, with roles and shapes but no values. It is shared, so never change it."""
     with jax.ensure_compile_time_eval():
-        model = kind(config)
+        model = model_class(config)
         model._view = nnx.data(View())
         return model.with_parts({index: with_roles(part) for index, part in model.parts().items()})
 
 
 @lru_cache(maxsize=16)
-def declared_shapes(kind: Any, config: ModelConfig) -> Mapping[WeightName, Shape]:
+def declared_shapes(model_class: Any, config: ModelConfig) -> Mapping[WeightName, Shape]:
     """In the order in which files have them."""
-    weights = declared_model(kind, config).weights()
+    weights = declared_model(model_class, config).weights()
     names = ((layer, role) for layer in (None, *range(config.layer_count)) for role in ROLES)
     return {name: weights[name].shape for name in names if name in weights}
 

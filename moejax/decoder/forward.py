@@ -126,7 +126,7 @@ class HookedLayer:
         if self.options.expert_count:
             needed += self.routing.points
         for point in needed:
-            if point not in ctx._activations:
+            if point not in ctx._tapped:
                 raise MoejaxError(
                     f"this view changes {point!r} in layer {self.options.number}, whose modules never reach that "
                     f"point; have them call ctx.tap({point!r}, value)"

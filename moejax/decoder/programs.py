@@ -80,7 +80,7 @@ def compile_program(
     shardings: Any = None,
     donated: tuple[int, ...] = (),
 ) -> Program:
-    """`function(fixed, *operands)`, for this `fixed` and any operands like these, of which it uses up the `donated`.
+    """`function(fixed, *operands)`, for this `fixed` and any operands like these, of which some may be `donated`.
 
     `function` must equal itself from call to call. Its results are replicated, unless `shardings` says otherwise.
     """

@@ -116,9 +116,6 @@ def recording_of(config: ModelConfig, given: Any, real: Any = None) -> Recording
     return Recording._make([ids, lengths.astype(np.int32), gaps, np.int32(places)])
 
 
-# Changes to a model's routing, as data that enters the compiled step.
-
-
 class Steering(NamedTuple):
     bias: Float32[Array, "*layers experts"]  # added to the logits, so it moves the weights too
     mask: Bool[Array, "*layers experts"]  # never chosen, as if pruned

@@ -36,8 +36,6 @@ def use_own_table(answers: SqliteDict, name: str) -> None:
     answers.tablename = name
 
 
-# lm-eval's three kinds of request, on the engine. Long inputs are cut as its Hugging Face backend cuts them.
-
 _UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
 _TOKENS_OF_AN_ANSWER = 256  # lm-eval's default
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from moejax.decoder import Decoder
-from moejax.decoder.building import build, first_values, runtime_for
+from moejax.decoder.building import build, default_dtype, first_values, runtime_for
 from moejax.errors import MoejaxError, require_integer
 from moejax.inference.engine import MOST_SLOTS
 from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
@@ -96,7 +96,7 @@ def random_model(kernels: Kernels, outline: Outline) -> Decoder:
         name: make(spec) if spec.role == "router" else jax.tree.map(jnp.copy, shared(spec))
         for name, spec in outline.specs.items()
     }
-    dtype = jnp.float32 if kernels.target.device.platform == "cpu" else jnp.bfloat16
+    dtype = default_dtype(kernels)
     return build(
         family_of(outline.config).model, runtime_for(outline.config, weights, Partition(kernels), dtype), weights
     )

@@ -115,7 +115,9 @@ class Engine:
 
     def prepare(self, rows: int, tokens: int, depths: int = 0) -> None:
         """Compiles a step."""
-        if (shape := (height := self.cache.height(rows, tokens), tokens, depths)) not in self._prepared:
+        height = self.cache.height(rows, tokens)
+        shape = height, tokens, depths
+        if shape not in self._prepared:
             with self._untimed():
                 self.cache.program(height, tokens, depths=depths)
                 self._sampler.prepare(height)
@@ -145,7 +147,8 @@ class Engine:
             self._launch(rows, ROW_TOKENS)
         elif decoding:
             self._launch([self._decode_row(slot) for slot in decoding], 1)
-        while len(self._launched) > (self.look_ahead and bool(rows or decoding)):
+        left_running = 1 if self.look_ahead and (rows or decoding) else 0
+        while len(self._launched) > left_running:
             self._collect(self._launched.popleft())
 
     def _grow(self) -> None:

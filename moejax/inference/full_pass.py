@@ -38,7 +38,7 @@ def _checked(runner: Runner, ids: Any, segments: Any, media: Media | None) -> tu
         raise MoejaxError("a prompt with images, video or sound is one sequence, and takes no segments")
     ids = as_array(ids, "the input")
     if ids.ndim not in (1, 2) or not ids.size or ids.dtype.kind not in "iu":
-        runner.check_ids(np.zeros(ids.shape, ids.dtype), "the input")
+        runner.check_ids(np.zeros(ids.shape, ids.dtype), "the input")  # which names the fault, even under jit
     rows = ids.reshape(-1, ids.shape[-1])
     segments = None if segments is None else checked_segments(segments, ids.shape)
     if is_traced((rows, segments)):
@@ -143,7 +143,7 @@ def recorded_row(runner: Runner, step: Step, index: int, row: Row, points: Seque
     counts = dict(zip(model.config.sparse_layers, model.routing.counts(model.config), strict=True))
 
     def own(layer: int, point: str, array: Array) -> np.ndarray:
-        top_k = row.experts_per_token or counts[layer] if point in BY_CHOICE else None
+        top_k = (row.experts_per_token or counts[layer]) if point in BY_CHOICE else None
         return np.asarray(array)[tokens][:, :top_k].copy()
 
     layers = [{p: own(at, p, found[p]) for p in points if p in found} for at, found in enumerate(step.observations)]

@@ -84,7 +84,7 @@ class KVCache:
         height, most = self.height(len(rows), tokens), max(row.experts_per_token for row in rows)
         program = self.program(height, tokens, most if most > self._usual else 0, depths := depths_of(rows))
         media = joined_media(rows, height, tokens, depths, self._runner.model.config.hidden_size)
-        latest = self._cache.lengths if latest is None else latest  # which stay zero: rows say where they start
+        latest = self._cache.lengths if latest is None else latest  # any ids will do if no row is `SAMPLED`
         step = program(self._cache.layers, as_table(rows, height, tokens), latest, media)
         self._cache = replace(self._cache, layers=step.states)
         return step

@@ -102,8 +102,6 @@ def best_by_ranking(logits: Float32[Array, " vocabulary"], temperature: Float32[
     return TopK(ids, odds, before, jnp.where(peaks[0] > _LOWEST, totals[0], jnp.nan))
 
 
-# Choosing the next token. Settings are arrays, so changing one compiles nothing.
-
 _IN_PROMPT = 0.5  # added to the count of each token that is in the prompt
 _BARRED = -1  # added to the count of each token that may not be drawn yet
 NOT_FINITE = -1  # the token that stands for logits gone wrong

@@ -18,7 +18,7 @@ _FEWEST_WORTH_COPYING = 64  # tokens. A whole slot is copied, which takes as lon
 _REWRITTEN = 8  # tokens at the end of a chat's prompt that its next turn may write differently
 Snapshots = dict[int, Any]  # by the number of tokens that the state has seen, in rising order
 _BUDGET_BYTES = 1 << 31  # for all slots together
-_FEWEST, _MOST = 2, 8  # in a slot
+_FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 8  # in a slot
 _IN_PLAIN_TEXT = 256  # tokens between the places at which a text without messages may get its last one
 
 
@@ -62,9 +62,8 @@ class Assignment(NamedTuple):
     slot: Slot
     source: Slot  # whose cache it starts from
     shared: int
-    common_prefix: (
-        int  # the most that any slot has in common with the prompt, which it may have been unable to go back to
-    )
+    # the most that any slot has in common with the prompt, which it may have been unable to go back to
+    common_prefix: int
 
     def forks(self, prompt: np.ndarray, media: Media | None, later: Iterable[Request]) -> set[int]:
         """Where other prompts are known to part from this one."""
@@ -92,7 +91,7 @@ def assign_slot(slots: Sequence[Slot], request: Request, filling: Sequence[Slot]
 
 def snapshots_per_slot(cache_bytes: int) -> int:
     """From the size of one for each slot."""
-    return int(np.clip(_BUDGET_BYTES // cache_bytes, _FEWEST, _MOST))
+    return int(np.clip(_BUDGET_BYTES // cache_bytes, _FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS))
 
 
 def likely_branches(prompt: Int32[np.ndarray, " tokens"], end_ids: Set[int], stride: int) -> set[int]:

@@ -43,6 +43,7 @@ def row_at(slot: int, start: int, ids: Any, experts_per_token: int = 0, media: M
 
 
 def as_table(rows: Sequence[Row], height: int, tokens: int) -> Table:
+    """Padded to `height` rows of so many tokens."""
     table = np.zeros((height, _FIELDS + tokens), np.int32)
     for line, row in zip(table, rows, strict=False):
         fields: Any = row.slot, row.start, len(row.ids), row.experts_per_token, np.float32(row.shift).view(np.int32)
@@ -61,7 +62,7 @@ def _as_batch(table: Array, latest: Array, media: MediaFeatures | None) -> Batch
 
 
 def depths_of(rows: Sequence[Row]) -> int:
-    """Of their media's features. Each number has its own programs."""
+    """The levels of their media's features: embeddings, and then DeepStack's. Each number has its own programs."""
     return max((len(row.media.features) for row in rows if row.media), default=0)
 
 
@@ -120,8 +121,10 @@ def whole_step(model: Decoder, layers: Sequence[HookedLayer], states: States, ta
 
 
 def _layer_groups(count: int, tokens: int, platform: str) -> list[slice]:
-    if tokens > 1:  # a program for each mix of types, one for the embedding and one for the head
-        return [slice(0), *(slice(layer, layer + 1) for layer in range(count)), slice(0)]
+    """The layers of each program. The first program also embeds, and the last also unembeds."""
+    if tokens > 1:  # with those two apart, layers of one kind share a program
+        no_layers = slice(0)
+        return [no_layers, *(slice(layer, layer + 1) for layer in range(count)), no_layers]
     together = _LAYERS_DECODED_TOGETHER if platform == "cpu" else count  # an accelerator would outrun its host
     return [slice(first, first + together) for first in range(0, count, together)]
 
@@ -148,7 +151,7 @@ def compile_step(
     media: MediaFeatures | None = None,
     logits: bool = True,
 ) -> CompiledStep:
-    """For operands like these. The step uses up the states that it is given."""
+    """For operands like these. The states that the step is given are donated."""
     partition, tokens = model.runtime.partition, table.shape[1] - _FIELDS
     everywhere, between_layers = partition.replicated, partition.hidden_sharding(len(table), tokens)
     groups, programs = _layer_groups(len(layers), tokens, partition.device.platform), []

@@ -37,9 +37,6 @@ def allowed_bytes() -> float:
     return min((size for (size,) in limits), default=math.inf)
 
 
-# Refusing what would not fit on a device, before the system kills the process for it.
-
-
 def held_bytes(backend: str, type_name: str, shape: Sequence[int]) -> int:
     """Of a weight, once it is placed."""
     as_float32 = len(shape) == 1 or (backend, type_name) == ("tpu", "F16")

@@ -137,8 +137,6 @@ def audio_part(part: Part, number: int) -> Float32[np.ndarray, " samples"]:
     return samples
 
 
-# From a chat with images, videos and sounds to its `Inputs`.
-
 MOST_PARTS = 1024
 _ANY_PAD = "|".join(re.escape(MARKERS[kind]) for kind in KINDS)
 _KIND_OF = {MARKERS[kind]: kind for kind in KINDS}

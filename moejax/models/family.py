@@ -8,6 +8,7 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from moejax.decoder import Decoder
+from moejax.decoder.building import listed
 from moejax.decoder.decoder import declared_model, declared_shapes
 from moejax.errors import MoejaxError, require_kind, require_known, require_one_of
 from moejax.kernels.dispatch import LAYOUTS
@@ -79,13 +80,13 @@ def register(family: Family) -> None:
         raise MoejaxError(f"a family's model must be a subclass of moejax.models.Decoder, not {family.model!r:.60}")
     for name in family.config_keys:
         require_known("the field of ModelConfig", name, [each.name for each in fields(ModelConfig)])
-    FAMILIES[:] = [other for other in FAMILIES if other._is_built_in or other.name != family.name]
-    for other in FAMILIES:
+    others = [other for other in FAMILIES if other._is_built_in or other.name != family.name]
+    for other in others:
         if other.model_types.keys() & family.model_types.keys() or (
             other.name == family.name and not family._is_built_in
         ):
             raise MoejaxError(f"the family {other.name} has that name or model_type already; `lm.swap` can change it")
-    FAMILIES.append(family)
+    FAMILIES[:] = [*others, family]
 
 
 def built_in_families() -> list[Family]:
@@ -99,6 +100,13 @@ def family_of(config: ModelConfig) -> Family:
         wanted = "a moejax.DeltaNet" if family._quirks.hybrid else "None"
         raise MoejaxError(f"in the family {family.name}, delta must be {wanted}, not {config.delta!r:.60}")
     return family
+
+
+def require_stock(format: str, config: ModelConfig, custom_modules: Mapping[str, str]) -> None:
+    """For a format that can only describe a built-in family."""
+    if custom_modules or not family_of(config)._is_built_in:
+        what = listed(custom_modules) or f"the family {config.family}"
+        raise MoejaxError(f"{format} cannot hold {what}; `save` to a folder keeps any model")
 
 
 def quirks_of(config: ModelConfig) -> Quirks:

@@ -3,8 +3,9 @@
 Each layer is attention and then a feed-forward block, both behind an RMSNorm and added to the residual stream. In most
 layers that block is a sparse mixture of experts, and in `config.dense_layers` it is one MLP.
 
-The attributes have transformers' names, and a checkpoint fills the tree by them. The blocks are in `moejax/nn`. Their
-weights may be floats, packed or adapted, on one device or a mesh, and nothing here depends on which.
+The blocks are in `moejax/nn`. They only declare their weights, and so take no random key: a checkpoint fills the tree
+by the attributes' names, which are transformers'. A weight may then be floats, packed or adapted, on one device or a
+mesh, and nothing here depends on which.
 """
 
 from flax import nnx
@@ -18,7 +19,8 @@ from moejax.nn.config import ModelConfig
 
 
 class Qwen3MoeLayer(nn.Block):
-    decodes_fused = True  # a GPU has one kernel for all of this, which it uses while nothing here is changed
+    # When it generates, a GPU may run this whole layer as one operation; never a subclass, or one with a swapped part.
+    decodes_fused = True
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)
@@ -29,7 +31,11 @@ class Qwen3MoeLayer(nn.Block):
         self.residual_scale = config.residual_scale  # 1, except in Granite
 
     def __call__(self, x: Float32[Array, "batch tokens hidden"], ctx: nn.Context) -> Array:
-        # `ctx.tap` gives back its value, after `lm.trace` has read it or `lm.edit` has changed it.
+        """`ctx` brings the positions, the mask and this layer's KV cache to the blocks that need them.
+
+        `ctx.tap` gives back its value, after `lm.trace` has read it or `lm.edit` has changed it. "Mixer" is the name
+        that attention shares with the recurrent blocks of other families.
+        """
         normed = ctx.tap("mixer_in", self.input_layernorm(x))
         x += self.residual_scale * ctx.tap("mixer_out", self.self_attn(normed, ctx))
 
@@ -38,7 +44,10 @@ class Qwen3MoeLayer(nn.Block):
 
 
 class Qwen3MoeModel(Decoder):
-    """`Decoder` embeds the ids, takes them through each of the layers, and calls `unembed`."""
+    """`Decoder` has the forward pass: `embed_tokens` and `rotary_emb`, each of the `layers`, and then `unembed`.
+
+    It also supplies `self.config`, and `tied_head`, which multiplies by the table of embeddings.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         self.embed_tokens = nn.Embed(config.vocabulary_size, config.hidden_size)
@@ -51,16 +60,17 @@ class Qwen3MoeModel(Decoder):
         return Qwen3MoeLayer(config, index)
 
     def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
-        x = self.norm(x) / self.config.logit_divisor
+        x = self.norm(x) / self.config.logit_divisor  # 1, except in Granite
         return self.tied_head(x) if self.lm_head is None else self.lm_head(x)
 
 
+# How its checkpoints are recognised and read.
 QWEN3_MOE = Family(
     name="qwen3moe",
     model=Qwen3MoeModel,
     model_types={"qwen3_moe": "Qwen3MoeForCausalLM"},
-    config_keys={"expert_width": "moe_intermediate_size"},
-    defaults={"use_sliding_window": False},
+    config_keys={"expert_width": "moe_intermediate_size"},  # a field of `ModelConfig`, and its key in config.json
+    defaults={"use_sliding_window": False},  # so a `sliding_window` alone turns nothing on
     qk_norm=True,
-    _quirks=Quirks(gguf_keys={"expert_width": "expert_feed_forward_length"}),
+    _quirks=Quirks(gguf_keys={"expert_width": "expert_feed_forward_length"}),  # the same in GGUF
 )

@@ -1,4 +1,4 @@
-"""The building blocks of a model, to subclass or compose. They know no family, file format or mesh."""
+"""The building blocks of a model, to subclass or compose. They know no family and no file format."""
 
 from moejax.kernels import ExpertChoice
 from moejax.nn.attention import Attention

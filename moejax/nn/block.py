@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import jax
@@ -10,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float32
 
+from moejax.errors import MoejaxError
 from moejax.kernels import Kernels
 from moejax.nn.config import ModelConfig
 from moejax.parallel import Partition
@@ -37,7 +39,10 @@ class Runtime:
 class Block(nnx.Module):
     """A Flax module whose constructor only declares its weights. `load`, `init` or `swap` gives them their values."""
 
-    runtime: Runtime  # set together with the values
+    @cached_property
+    def runtime(self) -> Runtime:
+        """Set together with the values."""
+        raise MoejaxError(f"this {type(self).__name__} has no weights yet; put a new block into a model with `lm.swap`")
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

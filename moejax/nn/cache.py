@@ -48,7 +48,7 @@ class LayerState(NamedTuple):
     @property
     def irreversible(self) -> "LayerState":
         """The part that cannot go back to an earlier token, as keys and values can by forgetting the later ones."""
-        return self if isinstance(self.mixer, DeltaState) else self._replace(mixer=None)
+        return self._replace(mixer=None) if isinstance(self.mixer, KeysAndValues) else self
 
 
 @jax.tree_util.register_dataclass

@@ -71,7 +71,7 @@ class Context:
 
     batch: Batch
     layer: Int32[Array, ""]  # traced, so that layers share their programs
-    top_k: int  # how many experts to choose for each token
+    top_k: int  # how many experts to choose for each token. Tapping their ids leaves some tokens fewer
 
     def __init__(
         self,
@@ -85,6 +85,7 @@ class Context:
         self.batch, self.layer, self.top_k = batch, layer, top_k
         self._hooks = hooks
         self._activations: dict[str, Array] = {}  # one that nothing reads costs nothing
+        self._tapped: dict[str, Array] = {}  # as the hooks left them
         self._opens_experts = opens_experts or any(hook.point in IN_EXPERTS for hook in hooks)
         self._state = state  # None if there is no cache
         self._state_is_new = False
@@ -94,7 +95,7 @@ class Context:
         for hook in self._hooks:
             if hook.point == point:
                 value = hook.function(value, self._at())
-        self._activations[point] = value
+        self._activations[point] = self._tapped[point] = value
         return value
 
     def _at(self) -> At:

@@ -19,7 +19,7 @@ class GatedDeltaNet(Mixer):
     """Each value head keeps a decaying matrix from keys to values, which each token corrects at its own key.
 
     Args:
-        joined: one matrix, `in_proj_ba`, gives each key head's strengths and then its steps.
+        joined: one matrix, `in_proj_ba`, gives each key head's strengths of update (beta) and then its steps (dt).
         alternating: the value heads take the key heads in turn, and are not grouped by them.
     """
 
@@ -29,7 +29,7 @@ class GatedDeltaNet(Mixer):
         if (delta := config.delta) is None:
             raise MoejaxError("a GatedDeltaNet needs a config with a `delta`")
         self.heads = Heads(delta.key_head_count, delta._group, delta.key_size, delta.value_size, alternating)
-        self.taps = delta.taps
+        self.conv_kernel_size = delta.taps
         self.joined = joined
 
         self.in_proj_qkv = Linear(config.hidden_size, delta._channels)
@@ -47,9 +47,9 @@ class GatedDeltaNet(Mixer):
 
     def __call__(self, x: Hidden, ctx: Context) -> Hidden:
         heads = self.heads
-        channels, gates, strengths, steps = self._project(x)
-        log_decays = self.decay_rate.get_value() * jax.nn.softplus(steps + self.dt_bias.get_value())
-        values = self._recur(DeltaInputs(channels, log_decays, jax.nn.sigmoid(strengths)), ctx)
+        channels, gates, beta, dt = self._project(x)
+        log_decays = self.decay_rate.get_value() * jax.nn.softplus(dt + self.dt_bias.get_value())
+        values = self._recur(DeltaInputs(channels, log_decays, jax.nn.sigmoid(beta)), ctx)
 
         by_head = *x.shape[:-1], -1, heads.value_size
         hidden = self.norm(values.reshape(by_head)).reshape(gates.shape) * jax.nn.silu(gates)
@@ -61,8 +61,8 @@ class GatedDeltaNet(Mixer):
         if not self.joined:
             return apply_together(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)
         channels, gates, both = apply_together(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_ba)
-        strengths, steps = jnp.split(self.heads.parted(both, self.heads.count), 2, axis=-1)
-        return [channels, gates, self.heads.joined(strengths), self.heads.joined(steps)]
+        beta, dt = jnp.split(self.heads.parted(both, self.heads.count), 2, axis=-1)
+        return [channels, gates, self.heads.joined(beta), self.heads.joined(dt)]
 
     def _recur(self, inputs: DeltaInputs, ctx: Context) -> Array:
         """The convolution, and then the delta rule."""
@@ -76,4 +76,4 @@ class GatedDeltaNet(Mixer):
         return batch.as_given(ctx._mix(self, recur_from))
 
     def _state_shapes(self, splits: Splits, sequences: int, capacity: int, dtype: DTypeLike) -> DeltaState:
-        return DeltaState.shapes(self.heads, self.taps, sequences)
+        return DeltaState.shapes(self.heads, self.conv_kernel_size, sequences)

@@ -16,6 +16,7 @@ from moejax.nn.block import Block, Hidden, by_role, declare_weight
 from moejax.nn.config import ModelConfig
 from moejax.nn.context import Context
 from moejax.nn.linear import Linear, apply_together, can_fuse
+from moejax.roles import FEED_FORWARD
 
 RouterLogits = Float32[Array, "batch tokens experts"]
 
@@ -36,7 +37,8 @@ class MLP(Block):
 
     def _fusable_weights(self) -> dict[str, Any] | None:
         linears = self.gate_proj, self.up_proj, self.down_proj
-        return by_role(*(linear.weight for linear in linears)) if can_fuse(*linears) else None
+        weights = by_role(*(linear.weight for linear in linears)) if can_fuse(*linears) else {}
+        return weights if tuple(role.removeprefix("shared_") for role in weights) == FEED_FORWARD else None
 
 
 class Router(Block):
@@ -65,9 +67,17 @@ class Experts(Block):
         return self.gate_proj.shape[0] if expert_map is None else len(expert_map)
 
     def __call__(self, x: Hidden, choice: ExpertChoice, ctx: Context) -> Hidden:
+        # The kernels trust their ids, and both the router and the stacks may be the user's.
         if (logits := ctx._activations.get("router_logits")) is not None:
             require_shape("what the router gives", logits, (*x.shape[:-1], self.expert_count))
-        if choice.ids is ctx._activations.get("expert_ids"):  # whose hooks have checked them
+        if "expert_ids" not in ctx._tapped:
+            raise MoejaxError(
+                "the chosen experts must go through ctx.tap('expert_ids', ids) first: that is where padding, `route` "
+                "and a request's experts_per_token take effect"
+            )
+        are_checked = choice.ids is ctx._tapped["expert_ids"]  # by the hooks there
+        ctx._activations.update(expert_ids=choice.ids, expert_weights=choice.weights)  # traces show what was used
+        if are_checked:
             return self._apply(x, choice, ctx)
         valid = (choice.ids >= NO_EXPERT) & (choice.ids < self.expert_count)
         output = self._apply(x, choice._replace(ids=jnp.where(valid, choice.ids, NO_EXPERT)), ctx)
@@ -75,19 +85,19 @@ class Experts(Block):
 
     def _apply(self, x: Hidden, choice: ExpertChoice, ctx: Context) -> Hidden:
         partition, dtype, expert_map = self.runtime.partition, self.runtime.dtype, self.expert_map.get_value()
+        weights = self._fusable_weights()
         if not ctx._opens_experts:
-            return partition.feed_forward(x.astype(dtype), self._fusable_weights(), choice, expert_map)
+            return partition.feed_forward(x.astype(dtype), weights, choice, expert_map)
 
         # The same in steps, for a trace or an edit of what is in between.
-        inner = partition.project_by_expert(
-            x.astype(dtype), by_role(self.gate_proj, self.up_proj), choice.ids, expert_map
-        )
+        down = {"down": weights.pop("down")}
+        inner = partition.project_by_expert(x.astype(dtype), weights, choice.ids, expert_map)
         hidden = ctx.tap("expert_hidden", jax.nn.silu(inner["gate"]) * inner["up"])
-        outer = partition.project_by_expert(hidden.astype(dtype), by_role(self.down_proj), choice.ids, expert_map)
-        return (ctx.tap("expert_outputs", outer["down"]) * choice.weights[..., None]).sum(axis=-2)
+        outputs = partition.project_by_expert(hidden.astype(dtype), down, choice.ids, expert_map)["down"]
+        return (ctx.tap("expert_outputs", outputs) * choice.weights[..., None]).sum(axis=-2)
 
     def _fusable_weights(self) -> dict[str, Any]:
-        return by_role(self.gate_proj, self.up_proj, self.down_proj)
+        return {"gate": self.gate_proj.get_value(), "up": self.up_proj.get_value(), "down": self.down_proj.get_value()}
 
 
 class SparseMoE(Block):
@@ -104,18 +114,18 @@ class SparseMoE(Block):
 
     def __call__(self, x: Hidden, ctx: Context) -> Hidden:
         logits = ctx.tap("router_logits", self.gate(x, ctx))
-        output = self.experts(x, self.select_experts(logits, ctx), ctx)
+        ids, weights = self.select_experts(logits, ctx)
+        output = self.experts(x, ExpertChoice(ids, ctx.tap("expert_weights", weights)), ctx)
         if self.shared_expert is not None and self.shared_expert_gate is not None:
             weight = jax.nn.sigmoid(self.shared_expert_gate(x, ctx))
             output += ctx.tap("shared_out", weight * self.shared_expert(x, ctx))
         return output
 
     def select_experts(self, logits: RouterLogits, ctx: Context) -> ExpertChoice:
-        """The `ctx.top_k` best for each token, and their weights."""
+        """The `ctx.top_k` best for each token, and their weights. The hooks make any that it may not take -1."""
         if not ctx.top_k:
             raise MoejaxError("this layer is dense in the model's config; `replace` can give it experts")
         per_token = self.runtime.partition.per_token
         bias = None if self.e_score_correction_bias is None else self.e_score_correction_bias.get_value()
         ids = ctx.tap("expert_ids", per_token(partial(pick_experts, self.router_config, ctx.top_k), [logits], [bias]))
-        weights = per_token(partial(weigh_experts, self.router_config), [logits, ids], [])
-        return ExpertChoice(ids, ctx.tap("expert_weights", weights))
+        return ExpertChoice(ids, per_token(partial(weigh_experts, self.router_config), [logits, ids], []))

@@ -10,9 +10,10 @@ ROUTING = ("router_logits", "expert_ids", "expert_weights")
 IN_EXPERTS = ("expert_hidden", "expert_outputs")
 BY_CHOICE = (*ROUTING[1:], *IN_EXPERTS)
 POINTS = (
-    "residual", "queries", "keys", "values", "heads", "mixer_out", "mlp_in", *ROUTING, *IN_EXPERTS, "shared_out",
-    "mlp_out",
+    "residual", "mixer_in", "queries", "keys", "values", "heads", "mixer_out", "mlp_in", *ROUTING, *IN_EXPERTS,
+    "shared_out", "mlp_out",
 )  # fmt: skip
+# Blocks also tap "mixer_hidden" and "dense_hidden", the inputs of their last matrices, for calibration alone.
 
 
 def layers_with(config: ModelConfig, point: str) -> tuple[int, ...]:

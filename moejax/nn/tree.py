@@ -1,5 +1,6 @@
 """Walks and maps over a tree of modules. Each keeps whatever it does not know, and none changes its argument."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -134,6 +135,8 @@ def settings_of(module: nnx.Module) -> dict[str, Any]:
     def described(value: Any) -> Any:
         if isinstance(value, Holder | jax.Array | np.ndarray):
             return "variable", role_of(value)
+        if inspect.isfunction(value):  # a lambda is a new object each time that its module is made
+            return value.__code__
         return ("module",) if _is_module(value) else value
 
     attributes = vars(module).items()

@@ -2,6 +2,6 @@
 
 from moejax.parallel.on_mesh import MeshPartition
 from moejax.parallel.partition import CacheIndex, Partition
-from moejax.parallel.rules import Part, Splits, WeightSpec
+from moejax.parallel.rules import Shard, Splits, WeightSpec
 
-__all__ = ["CacheIndex", "MeshPartition", "Part", "Partition", "Splits", "WeightSpec"]
+__all__ = ["CacheIndex", "MeshPartition", "Partition", "Shard", "Splits", "WeightSpec"]

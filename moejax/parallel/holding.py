@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 from moejax.kernels.memory import require_memory
 from moejax.parallel.job import from_first_process, run_watched, watched
 from moejax.parallel.mesh import EXPERT
-from moejax.parallel.partition import ExpertMap, Partition, Weights
-from moejax.parallel.rules import COLUMNS, Part, WeightSpec
+from moejax.parallel.partition import ExpertMap, Partition, WeightsByRole
+from moejax.parallel.rules import COLUMNS, Shard, WeightSpec
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 from moejax.quant.converting import as_in_file, dequantize_by_expert
 from moejax.quant.packed import extras_of, in_matrix_order
@@ -76,9 +76,6 @@ def shard_on(device: Any, weight: Weight, axis: int | None, devices: int) -> Wei
     return resized(jax.tree.map(own, weight), axis, over=devices)
 
 
-# How a mesh holds weights and other arrays: the half of `Partition` that runs no layer.
-
-
 @partial(jax.jit, static_argnums=(2, 3, 4))
 def _in_order(plane: Array, expert_map: Array | None, axis: int, size: int, sharding: Sharding) -> Array:
     wanted = lax.slice_in_dim(plane, 0, size, axis=axis) if expert_map is None else plane[expert_map]
@@ -100,7 +97,7 @@ def _picked(stack: Array, places: Array, sharding: Sharding) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshHolding(Partition):
+class MeshPlacement(Partition):
     mesh: Mesh
 
     @property
@@ -136,7 +133,7 @@ class MeshHolding(Partition):
         for device in devices:
             require_memory(device, each, f"on a mesh of {self.mesh.size} devices, {what}", advice)
 
-    def place(self, spec: WeightSpec, read: Callable[[Part | None], Weight], expert_map: ExpertMap) -> Weight:
+    def place(self, spec: WeightSpec, read: Callable[[Shard | None], Weight], expert_map: ExpertMap) -> Weight:
         parts = self.splits.parts(spec, None if expert_map is None else np.asarray(expert_map))
         shards, local = [], set(self.mesh.local_devices)
         for part, holders in zip(parts, self.mesh.devices.T, strict=True) if parts else [(None, local)]:
@@ -193,17 +190,19 @@ class MeshHolding(Partition):
         size = len(weight) if axis is None else spec.shape[axis]
         return _in_order(weight.astype(jnp.float32), expert_map, axis or 0, size, self.replicated)
 
-    def pick_experts(self, stack: Array, places: np.ndarray) -> Array:
+    def take_experts(self, stack: Array, places: np.ndarray) -> Array:
         sharding = NamedSharding(self.mesh, P(EXPERT))
         if not stack.size:
             return jnp.zeros((len(places), *stack.shape[1:]), stack.dtype, device=sharding)
         return run_watched(_picked, stack, places, sharding)
 
-    def _on_devices(self, function: Callable[..., Any], result: Any, weights: Weights, *operands: tuple[Any, P]) -> Any:
+    def _on_devices(
+        self, function: Callable[..., Any], result: Any, weights: WeightsByRole, *operands: tuple[Any, P]
+    ) -> Any:
         """`function` gets a device's weights, and then its share of each operand."""
         axes = {role: self.splits.axis(role, weight.ndim) for role, weight in weights.items()}
 
-        def local(shards: Weights, *arrays: Any) -> Any:
+        def local(shards: WeightsByRole, *arrays: Any) -> Any:
             # Codebook formats have an empty plane, and XLA crashes if such an operand is sharded and used.
             shards = jax.tree.map(lambda plane: plane if plane.size else jnp.zeros(plane.shape, plane.dtype), shards)
             return function({r: resized(shards[r], axes[r], over=self.splits.devices) for r in axes}, *arrays)

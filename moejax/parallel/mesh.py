@@ -63,20 +63,24 @@ def _as_table(what: str, values: Any, kinds: str) -> np.ndarray:
 
 def expert_maps(placement: Any, layers: int, experts: int, devices: int) -> Int32[np.ndarray, "layers experts"]:
     """Where each expert lies in its layer's stack, of which every device holds an equal run of places."""
-    room = -(-experts // devices)
-    homes = np.arange(experts) * devices // max(1, experts)
+    experts_per_device = -(-experts // devices)
+    device_of_expert = np.arange(experts) * devices // max(1, experts)
     if placement is not None:
-        homes = _as_table("the placement", placement, "iu")
-    if homes.shape not in ((experts,), (layers, experts)):
-        raise MoejaxError(f"the placement has shape {homes.shape}, for {layers} sparse layers of {experts} experts")
-    if len(outside := homes[(homes < 0) | (homes >= devices)]):
+        device_of_expert = _as_table("the placement", placement, "iu")
+    if device_of_expert.shape not in ((experts,), (layers, experts)):
+        raise MoejaxError(
+            f"the placement has shape {device_of_expert.shape}, for {layers} sparse layers of {experts} experts"
+        )
+    if len(outside := device_of_expert[(device_of_expert < 0) | (device_of_expert >= devices)]):
         raise MoejaxError(f"the placement names device {outside[0]}, and the mesh's expert axis has {devices}")
     expert_map = np.empty((layers, experts), np.int32)
-    for layer, row in enumerate(np.broadcast_to(homes, expert_map.shape)):
+    for layer, row in enumerate(np.broadcast_to(device_of_expert, expert_map.shape)):
         for device in np.unique(row).tolist():
-            if (count := (row == device).sum()) > room:
-                raise MoejaxError(f"the placement gives device {device} {count} experts, and each has room for {room}")
-            expert_map[layer, row == device] = device * room + np.arange(count)
+            if (count := (row == device).sum()) > experts_per_device:
+                raise MoejaxError(
+                    f"the placement gives device {device} {count} experts, and each has room for {experts_per_device}"
+                )
+            expert_map[layer, row == device] = device * experts_per_device + np.arange(count)
     return expert_map
 
 
@@ -89,21 +93,21 @@ def occupants(expert_map: Int32[np.ndarray, " experts"], devices: int, values: A
 
 def _balance(loads: np.ndarray, devices: int) -> np.ndarray:
     """The busiest expert goes to the idlest device with room; then pairs swap while that relieves the busiest."""
-    homes, totals, counts = np.empty(len(loads), np.int32), np.zeros(devices), np.zeros(devices, int)
+    device_of_expert, totals, counts = np.empty(len(loads), np.int32), np.zeros(devices), np.zeros(devices, int)
     for expert in np.argsort(-loads, kind="stable"):
-        home = homes[expert] = np.where(counts * devices < len(loads), totals, np.inf).argmin()
-        totals[home] += loads[expert]
-        counts[home] += 1
+        device = device_of_expert[expert] = np.where(counts * devices < len(loads), totals, np.inf).argmin()
+        totals[device] += loads[expert]
+        counts[device] += 1
     for _ in loads:
-        totals = np.bincount(homes, loads, devices)
-        own = np.flatnonzero(homes == totals.argmax())
+        totals = np.bincount(device_of_expert, loads, devices)
+        own = np.flatnonzero(device_of_expert == totals.argmax())
         moved = loads[own, None] - loads
-        peaks = np.maximum(totals.max() - moved, totals[homes] + moved)
+        peaks = np.maximum(totals.max() - moved, totals[device_of_expert] + moved)
         if not peaks.size or peaks.min() >= totals.max():
             break
         leaving, coming = np.unravel_index(peaks.argmin(), peaks.shape)
-        homes[[own[leaving], coming]] = homes[[coming, own[leaving]]]
-    return homes
+        device_of_expert[[own[leaving], coming]] = device_of_expert[[coming, own[leaving]]]
+    return device_of_expert
 
 
 def balance_experts(loads: Real[ArrayLike, "*layers experts"], devices: int) -> Int32[np.ndarray, "*layers experts"]:

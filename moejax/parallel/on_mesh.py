@@ -18,9 +18,9 @@ from jax.sharding import PartitionSpec as P
 from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, Heads, KeysAndValues
 from moejax.kernels.chunks import pad_to
 from moejax.parallel import exchange
-from moejax.parallel.holding import MeshHolding
+from moejax.parallel.holding import MeshPlacement
 from moejax.parallel.mesh import DATA, EXPERT
-from moejax.parallel.partition import CacheIndex, ExpertMap, Partition, Weights
+from moejax.parallel.partition import CacheIndex, ExpertMap, Partition, WeightsByRole
 from moejax.parallel.rules import COLUMNS, FEWEST_TOKENS_TO_EXCHANGE, sequences_per_device
 from moejax.quant import AdaptedWeight, AnyWeight
 from moejax.quant.adapted import base_of
@@ -45,7 +45,7 @@ def _as_packed(weight: Any, order: Array) -> AnyWeight:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeshPartition(MeshHolding):
+class MeshPartition(MeshPlacement):
     def own_sequences(self, batch: int) -> int:
         return sequences_per_device(batch, self.mesh.shape[DATA])
 
@@ -78,7 +78,7 @@ class MeshPartition(MeshHolding):
         split = "embedding" in self.splits.roles
         result = self._spec(ids.shape, spread=split)
 
-        def look_up(weights: Weights, ids: Array) -> Array:
+        def look_up(weights: WeightsByRole, ids: Array) -> Array:
             shard, size = weights["embedding"], weights["embedding"].shape[0]
             rows = Partition.embed(self, shard, ids % size)
             own = ids // size == lax.axis_index(EXPERT)
@@ -87,7 +87,7 @@ class MeshPartition(MeshHolding):
         return self._on_devices(look_up, result, {"embedding": table}, (ids, P(*self._spec(ids.shape)[:-1])))
 
     @partial(jax.jit, static_argnums=0)
-    def project(self, x: Array, weights: Weights) -> dict[str, Array]:
+    def project(self, x: Array, weights: WeightsByRole) -> dict[str, Array]:
         tokens, split = x.shape[:-1], self.splits.roles
         spread = self._spec(tokens, spread=True)
         if not split & set(weights):
@@ -97,7 +97,7 @@ class MeshPartition(MeshHolding):
             if (order := _column_order(weight)) is not None:  # a device's columns then want other devices' inputs
                 x, weights = x[..., order], {role: _as_packed(weight, order)}
 
-            def summed(shards: Weights, x: Array) -> Any:
+            def summed(shards: WeightsByRole, x: Array) -> Any:
                 return jax.tree.map(lambda part: self._total(part, spread), Partition.project(self, x, shards))
 
             return self._on_devices(summed, spread, weights, (x, self._spec(tokens, EXPERT)))
@@ -122,7 +122,7 @@ class MeshPartition(MeshHolding):
         scattered = index.slots is not None and batch is not None
         axes = {DATA: None if scattered else batch, EXPERT: heads, None: None}
 
-        def local(_: Weights, state: Any, index: Any, *operands: Any) -> Any:
+        def local(_: WeightsByRole, state: Any, index: Any, *operands: Any) -> Any:
             if scattered:
                 holder, slots = jnp.divmod(index.slots, len(state[0]))
                 stops = jnp.where(holder == lax.axis_index(DATA), index.stops, index.starts)
@@ -162,24 +162,26 @@ class MeshPartition(MeshHolding):
             values, state = Partition.recur(
                 self, replace(heads, count=heads.count // parts), inputs, filters, state, index
             )
-            if heads.alternate and parts > 1:  # nor are its columns of the last matrix
+            if heads.alternate and parts > 1:  # a device's columns of `out_proj` are not its heads' either
                 every = lax.all_gather(values, EXPERT, axis=2)
                 values = own(heads.joined(every).reshape(every.shape))
             return values, state
 
         return self._mix(recur, state, True, index, (inputs, P(DATA)), (filters, P()))
 
-    def project_by_expert(self, x: Array, weights: Weights, ids: Array, expert_map: ExpertMap) -> dict[str, Array]:
+    def project_by_expert(
+        self, x: Array, weights: WeightsByRole, ids: Array, expert_map: ExpertMap
+    ) -> dict[str, Array]:
         whole = P(self._batch_axis(len(x)))
 
-        def local(shards: Weights, x: Array, mapped: Array) -> dict[str, Array]:
+        def local(shards: WeightsByRole, x: Array, mapped: Array) -> dict[str, Array]:
             own = exchange.own_experts(mapped, next(iter(shards.values())).shape[0])
             return lax.psum(Partition.project_by_expert(self, x, shards, own, None), EXPERT)
 
         return self._on_devices(local, whole, weights, (x, whole), (_mapped(ids, expert_map), whole))
 
     def feed_forward(
-        self, x: Array, weights: Weights, choice: ExpertChoice | None, expert_map: ExpertMap = None
+        self, x: Array, weights: WeightsByRole, choice: ExpertChoice | None, expert_map: ExpertMap = None
     ) -> Array:
         if choice is not None:
             return self._experts(x, weights, choice._replace(ids=_mapped(choice.ids, expert_map)))
@@ -188,14 +190,14 @@ class MeshPartition(MeshHolding):
             return self.project(jax.nn.silu(inner["gate"]) * inner["up"], {"down": weights["down"]})["down"]
         spread = self._spec(x.shape[:-1], spread=True)
 
-        def dense(shards: Weights, x: Array) -> Array:
+        def dense(shards: WeightsByRole, x: Array) -> Array:
             if not self.splits.roles & set(weights):
                 return Partition.feed_forward(self, x, shards, None)
             return self._total(Partition.feed_forward(self, self._gather(x, spread), shards, None), spread)
 
         return self._on_devices(dense, spread, weights, (x, spread))
 
-    def _experts(self, x: Array, weights: Weights, choice: ExpertChoice) -> Array:
+    def _experts(self, x: Array, weights: WeightsByRole, choice: ExpertChoice) -> Array:
         tokens, devices = x.shape[1], self.splits.devices
         route: Any = exchange.by_sum
         if tokens >= FEWEST_TOKENS_TO_EXCHANGE and devices > 1:
@@ -205,7 +207,7 @@ class MeshPartition(MeshHolding):
             choice = ExpertChoice(ids + NO_EXPERT, shares)
         self.kernels.record("exchange", "sum" if route is exchange.by_sum else "all-to-all")
 
-        def apply(shards: Weights, x: Array, choice: ExpertChoice) -> Array:
+        def apply(shards: WeightsByRole, x: Array, choice: ExpertChoice) -> Array:
             rows, choice = jax.tree.map(lambda array: lax.collapse(array, 0, -1), (x, choice))
 
             def local(rows: Array, choice: ExpertChoice) -> Array:

@@ -24,12 +24,12 @@ from moejax.kernels import (
     matmul,
 )
 from moejax.kernels.memory import require_memory
-from moejax.parallel.rules import Part, Splits, WeightSpec
+from moejax.parallel.rules import Shard, Splits, WeightSpec
 from moejax.quant import AnyWeight, Weight
 from moejax.quant.adapted import adapted_rows
 from moejax.quant.converting import as_in_file, dequantize_by_expert
 
-Weights = Mapping[str, AnyWeight]  # by role
+WeightsByRole = Mapping[str, AnyWeight]  # by role
 ExpertMap = Int32[Array | np.ndarray, " experts"] | None  # on a mesh, where each expert lies in its stacks
 
 
@@ -89,7 +89,7 @@ class Partition:
         """For so many bytes on each device."""
         require_memory(self.device, each, what, advice)
 
-    def place(self, spec: WeightSpec, read: Callable[[Part | None], Weight], expert_map: ExpertMap) -> Weight:
+    def place(self, spec: WeightSpec, read: Callable[[Shard | None], Weight], expert_map: ExpertMap) -> Weight:
         """`read` gives a part of the weight, or for None all of it."""
         return self.kernels.place(read(None))
 
@@ -107,20 +107,22 @@ class Partition:
         """Undoes `place` and `arrange`, as far as values go."""
         return dequantize_by_expert(weight)
 
-    def pick_experts(self, stack: Array, places: Int[np.ndarray, " count"]) -> Array:
+    def take_experts(self, stack: Array, places: Int[np.ndarray, " count"]) -> Array:
         """A new stack from these places in an old one, where -1 gives zeros."""
         return stack[places]
 
     def embed(self, table: AnyWeight, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
         return adapted_rows(table, ids.ravel()).reshape(*ids.shape, table.shape[1])
 
-    def project(self, x: Float[Array, "*tokens columns"], weights: Weights) -> dict[str, Float32[Array, "*tokens _"]]:
+    def project(
+        self, x: Float[Array, "*tokens columns"], weights: WeightsByRole
+    ) -> dict[str, Float32[Array, "*tokens _"]]:
         return dict(zip(weights, matmul(self.kernels, x, list(weights.values())), strict=True))
 
     def project_by_expert(
         self,
         x: Float[Array, "batch tokens *k columns"],
-        weights: Weights,
+        weights: WeightsByRole,
         ids: Int32[Array, "batch tokens k"],
         expert_map: ExpertMap,
     ) -> dict[str, Float32[Array, "batch tokens k _"]]:
@@ -145,7 +147,7 @@ class Partition:
     def feed_forward(
         self,
         x: Float[Array, "*tokens hidden"],
-        weights: Weights,
+        weights: WeightsByRole,
         choice: ExpertChoice | None,
         expert_map: ExpertMap = None,
     ) -> Float32[Array, "*tokens hidden"]:

@@ -43,7 +43,7 @@ class WeightSpec(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Part(NamedTuple):
+class Shard(NamedTuple):
     """What one device holds of a weight."""
 
     axis: int
@@ -106,13 +106,13 @@ class Splits:
             shape[axis] = -(-shape[axis] // (self.devices * unit)) * unit
         return tuple(shape)
 
-    def parts(self, weight: WeightSpec, expert_map: Int[np.ndarray, " experts"] | None) -> list[Part] | None:
+    def parts(self, weight: WeightSpec, expert_map: Int[np.ndarray, " experts"] | None) -> list[Shard] | None:
         """For each device in turn, or None if the weight is replicated."""
         if (axis := self.axis(weight.role, len(weight.shape))) is None:
             return None
         held, each = np.full(self.devices * self.share(weight)[axis], -1), np.arange(weight.shape[axis])
         held[each if expert_map is None else expert_map] = each
-        return [Part(axis, indices) for indices in np.split(held, self.devices)]
+        return [Shard(axis, indices) for indices in np.split(held, self.devices)]
 
     @property
     def heads(self) -> bool:

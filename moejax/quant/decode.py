@@ -49,9 +49,6 @@ def read_number(field: Field, bits: Int32[Array, "*values"], has_float16: bool =
     return value - field.zero_point if field.zero_point else value
 
 
-# The definition of what a block's bytes mean, in plain JAX.
-
-
 def _byte_runs(field: Field) -> Iterator[tuple[int, int]]:
     """Splits a field's width into (first bit, length) runs that are contiguous within one byte."""
     continues = ((np.diff(field.positions) == 1) & (field.positions[:, 1:] % 8 != 0)).all(axis=0)

@@ -162,8 +162,6 @@ def require_effect(origin: Path, changes: Mapping[str, Any], swept: Sequence[Tab
             raise MoejaxError(f"{origin}: the sweep overwrites {dotted}; spell it as the sweep does, to take it out")
 
 
-# From a YAML file and overrides to the experiments of a run.
-
 SAMPLES = ("sample:train", "sample:test")
 RUN_KEYS = ("output", "sweep")  # beside those of an experiment
 _MOST_POINTS = 1024

@@ -94,8 +94,6 @@ def is_unchanged(stored: Mapping[str, Any], old_name: str, given: Input) -> bool
     return True
 
 
-# A run's folder, which belongs to one config and one set of inputs. Only process 0 writes in it.
-
 _MANIFEST, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
 _FORMAT_VERSION = 2  # of the whole folder, with all that its steps write
 _ADVICE = "results are never overwritten, so name a new folder with output=FOLDER"

@@ -198,9 +198,6 @@ STEPS: dict[str, Callable[[Workbench, Any, Task], Measures]] = {
 LEAVE_NO_MARK = ("evaluate", "generate", "lm_eval", "save")  # on the steps that follow
 
 
-# Carrying out a config. Points of a sweep share the steps that they begin with.
-
-
 def step_names(config: RunConfig) -> list[list[str]]:
     """For each point, its steps' folders: by place and kind, and in a sweep by the first point that has the step."""
     names: dict[str, str] = {}

@@ -131,8 +131,6 @@ def usage(replies: Sequence[Reply], per_prompt: int) -> Json:
     }
 
 
-# From the engine's replies to a response, whole or streamed.
-
 MakeChoice = Callable[[int, Reply], Choice]
 
 

@@ -133,8 +133,6 @@ def ends_inside_a_value(stretches: Sequence[str]) -> bool:
     return opened > max(closed) and last.lstrip().startswith(_FUNCTION)
 
 
-# Parting a reply's text into reasoning, content and tool calls. Where the text is cut into pieces changes nothing.
-
 Part = tuple[str, str | Call]  # "reasoning_content", "content" or "tool_calls", and more of it
 # The tag begins or ends a line, or follows a heading such as "A:". Elsewhere a sentence only mentions it.
 _OPENING = re.compile(rf"(^|[:>]) ?{THINK}|{THINK}[ \r]*$", re.MULTILINE)

@@ -69,8 +69,6 @@ class Probe:
         return with_function(call, name=name, arguments=arguments)
 
 
-# A checkpoint's chat template, which is untrusted code.
-
 _HERE = "moejax_continues_here"
 _LONGEST_KEPT_OUTLINE = 1 << 16  # characters
 

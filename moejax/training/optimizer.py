@@ -97,7 +97,7 @@ class Optimizer:
         return self._joined(results)
 
     def update(self, state: State, gradients: ModelParameters) -> tuple[State, Float32[Array, ""]]:
-        """Uses up the state. Also gives the gradients' norm, before any clipping."""
+        """The state is donated. Also gives the gradients' norm, before any clipping."""
         partition, pieces, results = self._partition, self._pieces(state.parameters), {}
         norm: Any = np.float32(0)
         for of_part in gradients.values():

@@ -50,7 +50,7 @@ def targeted(model: Decoder, settings: Training) -> dict[WeightName, Shape]:
 
 
 def trainable(model: Decoder, settings: Training) -> ModelParameters:
-    """The targets, and every custom `Param`. They are the model's own arrays, so no step may use them up."""
+    """The targets, and every custom `Param`. They are the model's own arrays, so no step may donate them."""
     weights, parameters = model.weights(), defaultdict[str, Parameters](dict)
     for layer, role in targeted(model, settings):
         weight, of_part = weights[layer, role], parameters[part_name(layer)]

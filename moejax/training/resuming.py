@@ -84,8 +84,6 @@ class TrainingIdentity:
         return differences(dict(stored.values), self.identity(stored) if version > 1 else self._identity_in_version_1())
 
 
-# A fine-tuning's checkpoints. Experts are in their own order, so any mesh can resume them.
-
 _MANIFEST = "training.json"
 _FORMAT_VERSION = 2
 Rows = list[dict[str, float]]
@@ -167,7 +165,7 @@ class Checkpoints:
             array, expert_map = arrays.pop(_name(path)), self._expert_map_of(path, leaf)
             if expert_map is None:
                 return array
-            return self._partition.pick_experts(
+            return self._partition.take_experts(
                 array, occupants(expert_map, self._partition.splits.devices, range(len(expert_map)))
             )
 

@@ -48,7 +48,7 @@ def test_an_edited_expert_weight(role, shape, message):
         (lambda lm: moejax.init(SMALL, dtype=3), "dtype '3'"),
         (lambda lm: moejax.init(replace(SMALL, expert_count=4096, expert_width=1 << 20)), "too large for memory"),
         (lambda lm: replace(SMALL, dense_layers=(7,)), "dense_layers"),
-        (lambda lm: replace(SMALL, family="zz"), "family 'zz'"),
+        (lambda lm: moejax.init(replace(SMALL, family="zz")), "family 'zz'"),
         (lambda lm: matmul(Kernels(), jnp.ones((3, 128)), [jnp.ones((8, 256))]), "weight has shape"),
     ],
 )

@@ -78,6 +78,8 @@ def test_gguf_and_safetensors_refuse_it(tmp_path):
     for format in ("gguf", "safetensors"):
         with pytest.raises(MoejaxError, match="cannot hold the family mixtral"):
             lm.save(tmp_path / "out", format)
+    with pytest.raises(MoejaxError, match="imatrix cannot hold the family mixtral"):
+        moejax.imatrix(lm, IDS)
 
 
 @pytest.mark.parametrize(
@@ -92,3 +94,4 @@ def test_gguf_and_safetensors_refuse_it(tmp_path):
 def test_mistakes_are_named(change, complaint):
     with pytest.raises(MoejaxError, match=complaint):
         models.register(replace(MIXTRAL, **change))
+    assert family.FAMILIES[-1].model is BiasedModel

@@ -307,11 +307,98 @@ def test_a_hook_at_a_point_that_a_module_skips_is_refused(tiny):
             use()
 
 
-def test_a_module_that_looks_across_tokens_scores_but_has_no_cache(tiny):
-    own = tiny.swap(MLPS, calling(lambda inner, x, ctx: inner(x, ctx) + x.cumsum(axis=1)))
+def shifted(inner, x, ctx):
+    """Right for whole sequences, however they are packed."""
+    return inner(x + jnp.where(ctx.batch.positions[..., None] > 0, jnp.roll(x, 1, axis=1), 0), ctx)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "function", "part"),
+    [
+        (MLPS, shifted, "layer 0"),
+        pytest.param("k_proj", lambda inner, x: inner(x.cumsum(axis=1)), "layer 0", marks=slow),
+        pytest.param(
+            "embed_tokens", lambda inner, ids: inner(ids) + inner(jnp.roll(ids, 1, axis=1)), "embed", marks=slow
+        ),
+    ],
+)
+def test_a_module_that_looks_across_tokens_scores_but_has_no_cache(tiny, pattern, function, part):
+    own = tiny.swap(pattern, calling(function))
     assert np.isfinite(own.logits(IDS)).all()
-    with pytest.raises(MoejaxError, match="in layer 0 lets tokens see each other"):
+    with pytest.raises(MoejaxError, match=f"in {part}.* lets tokens see each other"):
         own.generate(IDS, max_tokens=1)
+
+
+class EqualShares(nn.SparseMoE):
+    def select_experts(self, logits, ctx):
+        ids, _ = super().select_experts(logits, ctx)
+        return nn.ExpertChoice(ids, jnp.where(ids >= 0, 0.5, 0))
+
+
+def test_hooks_and_traces_get_the_weights_that_a_subclass_gives(tiny):
+    own = tiny.swap(MLPS, EqualShares.from_module)
+    assert (own.trace(IDS).expert_weights == 0.5).all()
+    assert not own.route(zero=[(0, expert) for expert in range(8)]).trace(IDS, "mlp_out")["mlp_out"].any()
+
+
+class Stretched(nnx.Module):
+    def __init__(self, inner):
+        self.inner, self.stretch = inner, nnx.Param(jnp.ones((), jnp.bfloat16))
+
+    def __call__(self, positions):
+        return self.inner(positions * self.stretch[...].astype(jnp.float32))
+
+
+@slow
+def test_a_parameter_of_rope_trains_and_keeps_its_type(tiny, tmp_path):
+    own, name = tiny.swap("rotary_emb", Stretched), "rotary_emb.stretch"
+    want = jax.grad(lambda value: -own.replace({name: value}).trace(IDS).logprobs[1:].mean())(jnp.ones(()))
+    tuned = moejax.finetune(own, IDS, targets=[], steps=1, optimizer=optax.sgd(0.5 / float(want)))
+    tuned.save(tmp_path / "saved")
+    loaded = moejax.load(tmp_path / "saved", swap={"rotary_emb": Stretched})
+    assert (loaded.types[name], loaded.tensors(name)[name]) == ("BF16", pytest.approx(0.5, abs=0.01))
+
+
+class Shrunk(nnx.Module):
+    """A layer with none of the stock weights."""
+
+    def __init__(self, old):
+        self.gain = nnx.Param(jnp.full(32, 0.5))
+
+    def __call__(self, x, ctx):
+        return self.gain[...] * x
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_layer_without_stock_weights_is_kept(layer):
+    own = moejax.init(replace(TINY, layer_count=2)).swap(rf"layers\.{layer}$", Shrunk)
+    changed = own.replace(own.tensors("output_norm")).prune(0.25).lora().merge_adapter()
+    assert changed.config.experts_by_layer == (6, 6)
+    assert list(changed.tensors("gain")) == [f"layers.{layer}.gain"]
+
+
+@slow
+def test_stock_weights_do_the_job_of_the_place_that_holds_them(tiny):
+    def exchanged(experts):
+        experts.gate_proj, experts.up_proj = experts.up_proj, experts.gate_proj
+        return experts
+
+    gate, up = tiny.tensors("ffn_(gate|up)_exps").items()
+    want = tiny.replace({gate[0]: up[1], up[0]: gate[1]})
+    np.testing.assert_array_equal(tiny.swap("experts$", exchanged).logits(IDS), want.logits(IDS))
+
+
+def test_a_setting_of_a_wrapped_block_and_a_patched_class_count_as_custom(tiny, tmp_path, monkeypatch):
+    def sharpened(attention):
+        attention.scale = 5.0
+        return Gained(attention)
+
+    tiny.swap("self_attn$", sharpened).save(tmp_path / "saved")
+    with pytest.raises(CheckpointError, match=r"scale=5\.0\) at layers\.0\.self_attn\.inner"):
+        moejax.load(tmp_path / "saved", swap={"self_attn$": Gained})
+    monkeypatch.setattr(nn.SparseMoE, "__call__", lambda self, x, ctx: x)
+    with pytest.raises(MoejaxError, match="a patched SparseMoE"):
+        tiny.save(tmp_path / "out.gguf")
 
 
 def test_a_layer_that_attends_twice_scores_but_has_no_cache(tiny):
@@ -322,16 +409,28 @@ def test_a_layer_that_attends_twice_scores_but_has_no_cache(tiny):
 
 
 def test_ids_that_name_no_expert_are_never_read_as_one(tiny):
-    def shifted(inner, x, choice, ctx):
+    def beyond(inner, x, choice, ctx):
         return inner(x, choice._replace(ids=choice.ids + TINY.expert_count), ctx)
 
-    assert np.isnan(tiny.swap("experts$", calling(shifted)).logits(IDS)).all()
+    assert np.isnan(tiny.swap("experts$", calling(beyond)).logits(IDS)).all()
 
 
 class Counting(Gained):
     def __call__(self, x, *context):
         self.gain[...] += 1
         return super().__call__(x, *context)
+
+
+class Untapped(nn.SparseMoE):
+    def select_experts(self, logits, ctx):
+        weights, ids = jax.lax.top_k(jax.nn.softmax(logits), ctx.top_k)
+        return nn.ExpertChoice(ids, weights)
+
+
+class WithBoundMethod(Gained):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.forward = self.__call__
 
 
 def held_twice(old):
@@ -351,6 +450,9 @@ SHARED = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
         (MLPS, held_twice, "holds its .* weight twice"),
         ("layernorm", lambda old: Calling(SHARED, None), "are one parameter"),
         (MLPS, lambda old: nn.SparseMoE(TINY, 0), "has experts of its own"),
+        (MLPS, lambda old: Calling(None, lambda _, *operands: old(*operands)), "keeps hold of a SparseMoE"),
+        (MLPS, WithBoundMethod, "keeps hold of a WithBoundMethod"),
+        (MLPS, Untapped.from_module, "must go through ctx.tap"),
         (MLPS, Counting, "changes its own variables"),
         (ROUTERS, calling(lambda inner, x, ctx: inner(x, ctx)[..., :4]), "what the router gives has shape"),
         (r"layers\.0$", calling(lambda inner, x, ctx: inner(x, ctx)[..., :4]), "the output of layer 0 has shape"),
@@ -363,10 +465,13 @@ def test_mistakes_are_named(tiny, pattern, make, complaint):
 
 def test_swapping_again_reads_what_the_code_closes_over_again(tiny):
     factor = [1]
-    make = calling(lambda inner, x: factor[0] * inner(x))
-    before = tiny.swap("lm_head", make).logits(IDS)
-    factor[0] = 3
-    assert nmse(tiny.swap("lm_head", make).logits(IDS), 3 * before) < 1e-10
+    make = calling(lambda inner, x, ctx: factor[0] * inner(x, ctx))
+
+    def output():
+        return tiny.swap(MLPS, make).replace({}).trace(IDS, "mlp_out")["mlp_out"]
+
+    before, factor[0] = output(), 3
+    assert nmse(output(), 3 * before) < 1e-10
 
 
 def test_swapped_layers_still_share_their_programs():

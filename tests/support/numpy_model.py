@@ -149,7 +149,8 @@ def forward(
     x = weights["token_embd"][ids] * config.get("embedding_multiplier", 1)
     for layer in range(config["num_hidden_layers"]):
         block, x = f"blk.{layer}", at("residual", layer, x)
-        mixed, last = (delta_net if f"{block}.ssm_a" in weights else attention)(norm(x, f"{block}.attn_norm"), block)
+        h = at("mixer_in", layer, norm(x, f"{block}.attn_norm"))
+        mixed, last = (delta_net if f"{block}.ssm_a" in weights else attention)(h, block)
         mixed = at("heads", layer, mixed).reshape(tokens, -1)
         x = x + residual * at("mixer_out", layer, multiply(mixed, f"{block}.{last}"))
         h = at("mlp_in", layer, norm(x, f"{block}.post_attention_norm" if hybrid else f"{block}.ffn_norm"))

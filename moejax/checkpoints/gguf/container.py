@@ -89,8 +89,6 @@ def checked_against_offsets(tensors: list[RawTensor], alignment: int, file_size:
     return tensors
 
 
-# The GGUF container: metadata and a table of tensors, in one file or several.
-
 PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _MAX_ENTRIES = 1 << 16  # keys, or tensors
 _MAX_ELEMENTS = 1 << 23  # in all of a header's arrays together

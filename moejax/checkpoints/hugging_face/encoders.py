@@ -150,8 +150,6 @@ def judge_sounds(extractor: Settings, config: AudioConfig) -> None:
     judge_unread(extractor, [*_OF_ANY_PROCESSOR, *_OF_PICTURES, *_OF_SOUNDS])
 
 
-# The encoders in a Hugging Face folder, as transformers or MLX writes them.
-
 NOT_TEXT = re.compile(
     r"(?:thinker\.)?(?:model\.)?(?:language_model\.)*(visual|vision_tower|audio_tower|talker|code2wav)\."
 )

@@ -20,7 +20,7 @@ from jaxtyping import Int, Shaped, UInt8
 
 from moejax.checkpoints.settings import Settings, open_file, parse_json, read_text
 from moejax.errors import CheckpointError
-from moejax.parallel import Part
+from moejax.parallel import Shard
 from moejax.quant import FORMATS, PackedWeight, Weight
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty, stored_bytes
 
@@ -176,7 +176,7 @@ class StoredTensor(ABC):
         self.fill(data, matrix, rows.start, 0)
         return self._as_weight(data, self.shape[-1], matrix)
 
-    def read(self, part: Part | None = None) -> Weight:
+    def read(self, part: Shard | None = None) -> Weight:
         """Into host memory. A mapped file would count the weights twice while they are repacked."""
         leading, columns = np.arange(self.shape[0] if len(self.shape) > 1 else 1), range(self.shape[-1])
         if part and part.axis == 0:

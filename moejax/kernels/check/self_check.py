@@ -90,8 +90,6 @@ def remembered(target: Target, trial: object, find_fault: Callable[[], str | Non
     return verdict["fault"] and f"{verdict['fault']}; to check it again, delete {path}"
 
 
-# No kernel serves a model on an accelerator until it has matched the reference there.
-
 _MOST_SECONDS = 240  # for a trial. Other hosts wait 300, so a hang is remembered before they end the job
 
 

@@ -76,7 +76,9 @@ def _without_updates(kernels: Kernels, x: Array, weights: Sequence[Weight], ids:
 
 def _scaled(kernels: Kernels, x: Array, weights: Sequence[Weight], ids: Array | None) -> list[Array]:
     plain = tuple(map(without_extras, weights))
-    product = _product if kernels.backend == "reference" else _product_by_kernels  # which leaves it forward mode
+    product = (
+        _product if kernels.backend == "reference" else _product_by_kernels
+    )  # it needs no custom VJP, so `jvp` works too
     results = product(kernels, lax.collapse(x, 0, -1) if ids is None else x, plain, ids)
     for index, weight in enumerate(weights):
         if isinstance(weight, PackedWeight) and weight.multipliers is not None:

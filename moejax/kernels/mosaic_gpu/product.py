@@ -92,9 +92,6 @@ def multiply_with_wgmma(
     return pl.run_scoped(accumulate, *[plgpu.ACC((ROWS, x.shape[0]))] * len(streams))
 
 
-# The forward product on a GPU: tiles of tokens times their experts' weights.
-
-
 def unsupported(weights: Sequence[Weight]) -> str | None:
     if (largest := max(plane.size for plane in jax.tree.leaves(weights))) >= 2**31:
         return f"a weight of {largest:,} elements would overflow 32-bit offsets"

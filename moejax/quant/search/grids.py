@@ -68,8 +68,6 @@ def best_of(errors: Array, candidates: Array) -> Array:
     return kept(lax.bitcast_convert_type(best, candidates.dtype))
 
 
-# The values that a format's codes can take, and how to find the nearest.
-
 Weights = Float32[Array, "run runs groups blocks"]
 Run = Sequence[Array] | Weights  # as a list, one loop serves all its weights
 Fields = dict[str, Int32[Array, "_ runs groups blocks"]]  # by the name of a `BlockFormat` field
