@@ -9,8 +9,8 @@ from typing import get_args, get_type_hints
 import moejax
 from moejax import cli
 from moejax.api.prompts import make_request
-from moejax.checkpoints.hub import ALIASES
 from moejax.checkpoints.imatrix_file import Entry
+from moejax.checkpoints.selection import ALIASES
 from moejax.compress.to_gguf import TensorReport
 from moejax.decoder import Output
 from moejax.harness import MoejaxLM

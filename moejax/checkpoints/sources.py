@@ -9,12 +9,19 @@ from pathlib import Path
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, stamps_of
 from moejax.checkpoints.gguf.model import open_gguf
-from moejax.checkpoints.hub import ALIASES, Address, parse_address, refuse_hub_url
 from moejax.checkpoints.hugging_face.model import open_hugging_face
 from moejax.checkpoints.mmproj import mmproj_in_folder, mmproj_in_repository
 from moejax.checkpoints.presets import PRESETS, q4_k_m
 from moejax.checkpoints.saved import MANIFEST, open_saved
-from moejax.checkpoints.selection import Approval, names_in, select_files
+from moejax.checkpoints.selection import (
+    ALIASES,
+    Address,
+    Approval,
+    names_in,
+    parse_address,
+    refuse_hub_url,
+    select_files,
+)
 from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError
 from moejax.models.family import Outline

@@ -22,7 +22,7 @@ def _source(model: str | None, which: Which | None) -> str:
         return model
     if model is not None or which is None:
         raise MoejaxError("give either a MODEL or --which 30b or 235b; `granite` is a small model to start with")
-    from moejax.checkpoints.hub import ALIASES
+    from moejax.checkpoints.selection import ALIASES
 
     return ALIASES[which]
 

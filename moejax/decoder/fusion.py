@@ -22,7 +22,7 @@ from moejax.roles import FEED_FORWARD
 
 _HONOURED_FIELDS = (
     "vocabulary_size", "hidden_size", "head_count", "key_head_count", "head_size", "max_positions", "expert_count",
-    "experts_per_token", "expert_width", "norm_epsilon", "attention_scale", "residual_scale",
+    "experts_per_token", "expert_width", "qk_norm", "norm_epsilon", "attention_scale", "residual_scale",
 )  # fmt: skip
 
 

@@ -51,16 +51,18 @@ class Program:
 
 @lru_cache(maxsize=_MOST_PROGRAMS)
 def _program(function: Any, fixed: _Signature, ahead: _AheadOfTime | None) -> Any:
-    def program(leaves: Sequence[Array], *operands: Any) -> Any:
-        return function(jax.tree.unflatten(fixed.structure, leaves), *operands)
+    def program(structure: Any, leaves: Sequence[Array], *operands: Any) -> Any:
+        return function(jax.tree.unflatten(structure, leaves), *operands)
 
     program.__name__ = getattr(function, "__name__", type(function).__name__).strip("_")  # for profiles
     if ahead is None:
-        return jax.jit(program)
-    donated = [1 + index for index in ahead.donated]
-    jitted = jax.jit(program, out_shardings=jax.tree.unflatten(*ahead.shardings), donate_argnums=donated)
+        return jax.jit(program, static_argnums=0)
+    donated = [2 + index for index in ahead.donated]
+    jitted = jax.jit(
+        program, static_argnums=0, out_shardings=jax.tree.unflatten(*ahead.shardings), donate_argnums=donated
+    )
     operands = jax.tree.unflatten(ahead.operands.structure, ahead.operands.abstract_leaves())
-    return jitted.lower(fixed.abstract_leaves(), *operands).compile()
+    return jitted.lower(fixed.structure, fixed.abstract_leaves(), *operands).compile()
 
 
 @numpy_rules()
@@ -68,7 +70,7 @@ def call_program(function: Callable[..., Any], fixed: Any, *operands: Any) -> An
     """`jax.jit(function)(fixed, *operands)`, which also works under a user's own `jit` or `grad`."""
     leaves, structure = jax.tree.flatten(fixed)
     shapes = tuple(getattr(leaf, "shape", ()) for leaf in (*leaves, *jax.tree.leaves(operands)))
-    return _program(function, _Signature(structure, shapes), None)(leaves, *operands)
+    return _program(function, _Signature(structure, shapes), None)(structure, leaves, *operands)
 
 
 @numpy_rules()

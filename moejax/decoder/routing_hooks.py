@@ -77,7 +77,7 @@ def refuse_invalid_ids(examples: Sequence[InvalidId]) -> None:
     for layer, experts, found in (np.asarray(each) for each in examples if not isinstance(each, jax.core.Tracer)):
         if found != NO_EXPERT:
             raise MoejaxError(
-                f"an edit or a module gave 'expert_ids' in layer {layer} the id {found}, outside -1 to {experts - 1}"
+                f"an edit or a module at 'expert_ids' in layer {layer} gave the id {found}, outside -1 to {experts - 1}"
             )
 
 

@@ -17,8 +17,8 @@ from moejax.display import data_frame, heat_map, new_figure, over_picture
 from moejax.errors import MoejaxError, require_integer
 from moejax.jax_settings import numpy_rules
 from moejax.kernels import NO_EXPERT
-from moejax.media.images import first_frame
 from moejax.media.layout import Gallery
+from moejax.media.patches import first_frame
 from moejax.nn.batch import MODALITIES
 from moejax.nn.config import ModelConfig
 from moejax.nn.points import ROUTING, checked_layers

@@ -15,8 +15,8 @@ from jaxtyping import Float32, Float64, UInt8
 from moejax.errors import ContextError, MoejaxError, require_extra, require_integer, require_number
 from moejax.media.config import MOST_PIXELS, VisionConfig
 from moejax.media.encoders import Encoders
-from moejax.media.images import as_patches, frame_size, image_size, in_pairs, normalised, sampled_frames
 from moejax.media.layout import FIELDS, Inputs
+from moejax.media.patches import as_patches, frame_size, image_size, in_pairs, normalised, sampled_frames
 from moejax.media.towers import HOP, SAMPLING_RATE, WINDOW, log_mel
 from moejax.text import Message
 from moejax.text.markers import KINDS, MARKERS, media_parts

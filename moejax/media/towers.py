@@ -16,7 +16,7 @@ from moejax.kernels import Kernels, KeysAndValues, attention
 from moejax.kernels.attention.cpu import takes_heads_of
 from moejax.kernels.formulas import rotate
 from moejax.media.config import CONVOLUTIONS, AudioConfig, EncoderConfig, VisionConfig
-from moejax.media.images import normalised, patch_places
+from moejax.media.patches import normalised, patch_places
 
 # The transformer block that both encoders are made of.
 #

@@ -7,8 +7,7 @@ import pytest
 import moejax
 from moejax import CheckpointError
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.hub import Address, parse_address
-from moejax.checkpoints.selection import select_files
+from moejax.checkpoints.selection import Address, parse_address, select_files
 
 LISTING = [
     "README.md", "config.json", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K.gguf", "m-BF16.gguf", "mmproj-F16.gguf",

@@ -178,7 +178,7 @@ def test_data_is_copied_and_a_bare_function_is_traced_anew(small):
 
 @slow
 def test_a_sweep_of_bare_functions_frees_its_old_programs(small, monkeypatch):
-    monkeypatch.setattr(programs, "_program", lru_cache(6)(programs._program.__wrapped__))
+    monkeypatch.setattr(programs, "_program", lru_cache(5)(programs._program.__wrapped__))
     counts = []
     for size in range(2, 8):
         small.edit("residual", lambda x, at, size=size: size * x, 1).logits(IDS[:2])

@@ -55,10 +55,10 @@ def gradients(model, ids=IDS):
 
     to_floats, to_rows = jax.jit(jax.grad(loss, (0, 1)))(floats, rows, rest)
     named = nnx.merge(graph, to_floats, rest).weights()
-    found = {name: np.asarray(w) for name, w in named.items() if isinstance(w, jax.Array) and name[1] != "slots"}
+    found = {name: np.asarray(w) for name, w in named.items() if isinstance(w, jax.Array) and name[1] != "expert_map"}
     for (layer, role), stack in found.items():
-        if stack.ndim == 3 and (layer, "slots") in named:
-            found[layer, role] = stack[np.asarray(named[layer, "slots"])]
+        if stack.ndim == 3 and (layer, "expert_map") in named:
+            found[layer, role] = stack[np.asarray(named[layer, "expert_map"])]
     return found | {"rows": np.asarray(to_rows)}
 
 
@@ -150,7 +150,7 @@ def test_other_families_and_types(tmp_path, variant, mix, devices):
 def test_a_batch_continues_from_its_cache(load, want):
     model = load("reference", {"data": 2, "expert": 4}).model
     step = jax.jit(lambda model, ids, cache: model(ids, cache=cache))
-    _, filled = step(model, IDS[:, :40], model.new_cache(64, batch=2))
+    _, filled = step(model, IDS[:, :40], model.new_cache(64, sequences=2))
     assert filled.layers[0].mixer.keys.addressable_shards[0].data.shape == (1, 1, 64, 128)
     assert nmse(step(model, IDS[:, 40:], filled).logits[0], want[40:]) < 1e-9
 

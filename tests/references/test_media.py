@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moejax
-from moejax.media.images import frame_size, image_size
+from moejax.media.patches import frame_size, image_size
 from tests.support import peers
 from tests.support.media_files import audio, chat, film, image, image_file, picture, sound, sound_file, video
 from tests.support.multimodal import DECODERS, IMAGE_AREAS, write_mmproj, write_multimodal
