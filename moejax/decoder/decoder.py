@@ -254,8 +254,8 @@ class Decoder(Block):
         return with_attributes(jax.tree.map(lambda array: array, self), _view=replace(self._view, edits=edits))
 
     def placed(self) -> Self:
-        """With its routing on its devices."""
-        return self.with_routing(self.runtime.partition.replicate(self.routing))
+        """With its routing on its devices. This one is only for running, and shares the modules."""
+        return with_attributes(self, _view=replace(self._view, routing=self.runtime.partition.replicate(self.routing)))
 
     # Its parts: each layer, and all the rest. A part's weights go by their roles, and it has programs of its own.
 

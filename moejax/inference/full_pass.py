@@ -61,7 +61,7 @@ def _padded_to_a_bucket(batch: Batch) -> Batch:
 def _run(runner: Runner, batch: Batch, media: Media | None, points: tuple[str, ...] = ()) -> tuple[LayerOutput, Batch]:
     """The user's own code sees the very shape that was given. Otherwise padding costs less than compiling would."""
     model, features = runner.placed, media and media.features(0, batch.ids.size)
-    if not (model.edits or has_custom_code(model) or is_traced((batch, model))):
+    if not (model.edits or runner.is_traced or is_traced(batch) or has_custom_code(model)):
         batch = _padded_to_a_bucket(batch)
         features = features and features.padded(batch.ids.size)
     with watched():
@@ -97,7 +97,7 @@ def _require_room_for_logits(runner: Runner, tokens: int) -> None:
 
 def logits(runner: Runner, ids: Any, segments: Any, media: Media | None) -> Float32[Array, "*batch tokens vocabulary"]:
     batch, shape = _checked(runner, ids, segments, media)
-    if not is_traced((batch, runner.model)):
+    if not (runner.is_traced or is_traced(batch)):
         _require_room_for_logits(runner, batch.ids.size)
     return unembed(runner, _as_given(runner, shape, _run(runner, batch, media)[0].x))
 
@@ -131,7 +131,7 @@ def require_room_for_trace(runner: Runner, tokens: int, points: Sequence[str]) -
 
 def trace(runner: Runner, ids: Any, segments: Any, media: Media | None, points: tuple[str, ...]) -> Trace:
     batch, shape = _checked(runner, ids, segments, media)
-    if not is_traced((batch, runner.model)):
+    if not (runner.is_traced or is_traced(batch)):
         require_room_for_trace(runner, batch.ids.size, points)
     output, batch = _run(runner, batch, media, points)
     return _assembled(runner, batch, shape, output.x, output.observations, media)

@@ -38,12 +38,14 @@ class Runner:
     """A model's weights as they are now, with its limit on length."""
 
     def __init__(self, model: Decoder, context: int | None = None) -> None:
-        self.model, self._context = model, context
+        arrays, structure = jax.tree.flatten(model)
+        self.model: Decoder = jax.tree.unflatten(structure, arrays)  # a copy, so that later updates leave it alone
+        self.is_traced, self._context = is_traced(arrays), context
         self.partition = model.runtime.partition
         self.device = self.partition.device
         self.limit = context or model.config.max_positions
         self.largest_chunk = largest_chunk(self.device.platform)
-        self.placed = model.placed()
+        self.placed = self.model.placed()
         self._steps: dict[Any, CompiledStep] = {}
 
     def rerouted(self, routing: Routing) -> "Runner":
@@ -90,7 +92,7 @@ class Runner:
         """For tables of this size, caches like this one, and media with so many `depths`."""
         key = cache.capacity, len(cache.lengths), height, tokens, max_top_k, observer, depths, logits
         if key not in self._steps:
-            if is_traced(self.model):
+            if self.is_traced:
                 raise MoejaxError("under jit or grad a model can be run only by logits, trace, unembed and lm.model")
             if (replay := self.model.routing.replay) is not None and len(replay.lengths) > 1:
                 raise MoejaxError("a recording of several sequences can be replayed only by logits, trace and lm.model")

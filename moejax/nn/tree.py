@@ -37,6 +37,8 @@ def named_modules(module: nnx.Module, path: str = "") -> Iterator[tuple[str, nnx
     """The module and all those within it, by their dotted paths."""
     yield path, module
     for name, value in vars(module).items():
+        if name.startswith(_NO_SETTINGS):
+            continue
         if _is_module(value):
             yield from named_modules(value, joined(path, name))
         elif isinstance(value, list | tuple | dict):

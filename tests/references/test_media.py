@@ -97,8 +97,8 @@ def test_inputs_features_and_logits_equal_transformers(written, models, kind, na
         nmse(trace["residual", 0][trace.modality > 0], want["embeddings"][trace.modality > 0]),
     ]
     if "deepstack" in want:
-        overlay = lm._reader().tokens(theirs)[1].overlay(0, len(trace.modality))
-        errors.append(nmse(overlay.features[1:, 0, trace.modality == 1], want["deepstack"]))
+        encoded = lm._reader().tokens(theirs)[1].features(0, len(trace.modality))
+        errors.append(nmse(encoded.features[1:, 0, trace.modality == 1], want["deepstack"]))
     print(kind, name, errors)
     assert errors[0] < 1e-8
     assert max(errors[1:]) < 1e-11  # the wrong GELU gives 1e-7

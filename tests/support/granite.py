@@ -5,6 +5,7 @@ python -m tests.support.granite OUT.gguf
 
 import json
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
 from tests.support.models import tensor_table, write_gguf
-from tests.support.peers import llama_cpp
+from tests.support.peer_cache import remembered
+from tests.support.peers import llama_cpp, llama_cpp_files
 from tests.support.weights import FLOAT_TYPES
 
 
@@ -35,7 +37,14 @@ def _vocabulary(folder):
 
 
 def write_q4_k_m(path):
-    folder = download()
+    """It takes a minute, so it is kept like a peer's answer: for this code, checkpoint and build of llama.cpp."""
+    folder, support = download(), Path(__file__).parent
+    code = [(support / name).read_text() for name in ("granite.py", "models.py", "weights.py")]
+    remembered([code, version("gguf")], [folder, path, llama_cpp_files()], lambda: _quantize(folder, path))
+    return path
+
+
+def _quantize(folder, path):
     config = json.loads((folder / "config.json").read_text())
     config |= {
         "head_dim": config["hidden_size"] // config["num_attention_heads"],
@@ -58,7 +67,6 @@ def write_q4_k_m(path):
     floats = write_gguf(path.with_suffix(".bf16"), config, "BF16", vocabulary=_vocabulary(folder), source=source)
     llama_cpp("llama-quantize", floats, path, "Q4_K_M")
     floats.unlink()
-    return path
 
 
 if __name__ == "__main__":

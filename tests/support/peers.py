@@ -52,6 +52,13 @@ def llama_cpp(program, *arguments):
     return _run([_location("MOEJAX_LLAMA_CPP") / program, *arguments])
 
 
+def llama_cpp_files():
+    """Those that decide what llama-quantize writes."""
+    programs = _location("MOEJAX_LLAMA_CPP")
+    libraries = [path for name in ("ggml", "llama") for path in sorted(programs.parent.glob(f"lib/lib{name}*"))]
+    return [programs / "llama-quantize", *libraries]
+
+
 def ggml_quantize(values, type_name, importance=None, library=None):
     """By default every column is equally important."""
     kind, (rows, columns) = gguf.GGMLQuantizationType[type_name], values.shape
