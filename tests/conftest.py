@@ -139,7 +139,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if given.get("kernels") in ("gpu", "tpu"):
-            rare = given.get("name") in FORMATS.keys() - {"Q4_K", "Q6_K", "Q8_0"}
+            rare = item.get_closest_marker("rare") or given.get("name") in FORMATS.keys() - {"Q4_K", "Q6_K", "Q8_0"}
             item.add_marker(pytest.mark.exhaustive if rare else pytest.mark.slow)
         if item.get_closest_marker("compile") and str(given.get("device", given.get("devices")))[:3] in TPUS:
             item.add_marker(pytest.mark.libtpu)

@@ -48,6 +48,7 @@ def both(folder, config, scheme, **settings):
         (schemes.nvfp4(), SMALL, "separate", "NVFP4"),
     ],
 )
+@pytest.mark.slow
 def test_every_weight_and_every_devices_share_of_it(tmp_path, scheme, config, layout, held_as):
     packed, floats = map(open_checkpoint, both(tmp_path, config, scheme, layout=layout, shards=2))
     assert packed.tensors[0, "down"].type_name == held_as

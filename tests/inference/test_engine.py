@@ -49,7 +49,7 @@ def test_more_experts_than_usual(exact_lm):
         assert_follows_the_equations(reply)
 
 
-@pytest.mark.parametrize("model", ["exact_lm", "lm"])
+@pytest.mark.parametrize("model", [pytest.param("exact_lm", marks=pytest.mark.slow), "lm"])
 def test_neighbours_change_nothing(request, model):
     lm, sampling = request.getfixturevalue(model), Sampling(temperature=1, frequency_penalty=0.5, seed=5)
     own = Request(*prompts(45), 12, sampling, alternatives=3)

@@ -10,7 +10,9 @@ from tests.support.models import LOPSIDED, tensor_values
 from tests.support.numpy_model import forward
 
 
-@pytest.mark.parametrize("prompt_tokens", [1, 5, 513, 530])
+@pytest.mark.parametrize(
+    "prompt_tokens", [1, 5, *(pytest.param(count, marks=pytest.mark.slow) for count in (513, 530))]
+)
 def test_greedy_tokens_follow_the_equations(rng, exact_lm, prompt_tokens):
     prompt = rng.integers(0, 256, prompt_tokens).tolist()
     reply = exact_lm.generate(prompt, max_tokens=6, temperature=0)

@@ -25,7 +25,7 @@ def by_loop(queries, keys, values, start):
 
 @pytest.mark.parametrize(
     ("heads", "key_heads", "size"),
-    [(16, 2, 128), (4, 2, 64), (6, 2, 40), (2, 1, 256)]
+    [(16, 2, 128), pytest.param(4, 2, 64, marks=pytest.mark.rare), (6, 2, 40), (2, 1, 256)]
     + [pytest.param(*heads, marks=pytest.mark.exhaustive) for heads in WIDE_HEADS],
 )
 @pytest.mark.parametrize(
@@ -90,7 +90,11 @@ def test_rows_share_slots_and_idle_rows_touch_nothing(rng, kernels, size):
 
 @pytest.mark.parametrize(
     ("lengths", "size"),
-    [([1, 70, 3, 130], 64), ([204], 64), pytest.param([1, 70, 3, 130], 256, marks=pytest.mark.exhaustive)],
+    [
+        ([1, 70, 3, 130], 64),
+        pytest.param([204], 64, marks=pytest.mark.rare),
+        pytest.param([1, 70, 3, 130], 256, marks=pytest.mark.exhaustive),
+    ],
     ids=["four", "one", "wide"],
 )
 def test_packed_sequences_see_only_themselves(rng, kernels, lengths, size):

@@ -137,7 +137,10 @@ def test_a_kernel_first_met_under_a_gradient_is_checked_there(rng, checks, monke
     assert len(list(checks.iterdir())) == 2
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 5, 32, 300, 512, 1024, 2048, 8192])
+@pytest.mark.parametrize(
+    "tokens",
+    [1, 5, 300, 8192, *(pytest.param(count, marks=pytest.mark.exhaustive) for count in (4, 32, 512, 1024, 2048))],
+)
 @pytest.mark.parametrize("name", ["experts", "qkv", "head"])
 def test_a_trial_has_the_models_widths_and_tiles_but_is_small(name, tokens):
     target = interpreted()

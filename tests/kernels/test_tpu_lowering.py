@@ -27,7 +27,7 @@ def assert_lowers_well(chip, outline, name, tokens, count=None):
 
 
 @pytest.mark.parametrize(
-    "model", [pytest.param(n, marks=[pytest.mark.exhaustive] * bool(c.delta)) for n, c in PRESETS.items()]
+    "model", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "30b")) for name in PRESETS]
 )
 @pytest.mark.parametrize(
     ("name", "tokens"),

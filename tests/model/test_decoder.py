@@ -45,7 +45,7 @@ def test_gguf_has_no_key_for_renormalising_and_needs_it_on(tmp_path):
     np.testing.assert_allclose(trace.expert_weights.sum(axis=-1), 1, rtol=1e-6)
 
 
-@pytest.mark.parametrize("count", [1, 10])
+@pytest.mark.parametrize("count", [1, pytest.param(10, marks=pytest.mark.slow)])
 def test_experts_per_token_is_a_view_on_the_same_weights(exact_lm, count):
     values, view = tensor_values(LOPSIDED, "Q4_K_M"), exact_lm.route(experts_per_token=count)
     assert all(a is b for a, b in zip(*(jax.tree.leaves(lm.model.layers) for lm in (view, exact_lm)), strict=True))

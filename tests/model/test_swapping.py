@@ -137,6 +137,7 @@ def test_a_mesh(small_file, tmp_path):
     assert nmse(loaded.logits(IDS), tuned.logits(IDS)) < 1e-9
 
 
+@slow
 def test_a_subclass_outlives_every_change_of_the_weights(tiny):
     own, edited = tiny.swap(MLPS, DoubledMoE.from_module), tiny.edit("mlp_out", lambda x, at: 2 * x)
     norm = {"output_norm.weight": np.full(32, 1.5)}
@@ -183,6 +184,7 @@ def test_they_train_beside_lora_and_resume_only_as_the_same_code(tiny, tmp_path)
         moejax.finetune(tiny.swap("self_attn$", Gained), TEXT, steps=3, **settings)
 
 
+@slow
 def test_the_identity_covers_the_code_and_its_parameters(tiny):
     def identity(factor):
         return model_identity(tiny.swap(MLPS, calling(lambda inner, *rest: factor * inner(*rest))).model)
@@ -273,6 +275,7 @@ def test_the_command_line_takes_it(tiny, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["token_ids"] == want.token_ids
 
 
+@slow
 def test_pruning_cuts_a_parameter_along_the_axis_that_it_declares(small):
     pairs = [(0, 1), (0, 4), (2, 9)]
     pruned = small.swap(ROUTERS, FreshRouter).prune(pairs)
@@ -369,6 +372,7 @@ class Shrunk(nnx.Module):
         return self.gain[...] * x
 
 
+@slow
 @pytest.mark.parametrize("layer", [0, 1])
 def test_a_layer_without_stock_weights_is_kept(layer):
     own = moejax.init(replace(TINY, layer_count=2)).swap(rf"layers\.{layer}$", Shrunk)
@@ -474,6 +478,7 @@ def test_swapping_again_reads_what_the_code_closes_over_again(tiny):
     assert nmse(output(), 3 * before) < 1e-10
 
 
+@slow
 def test_swapped_layers_still_share_their_programs():
     counts = []
     for layers in (2, 5):

@@ -195,7 +195,7 @@ lm.logits([1, 2]) if sys.argv[2] == "step" else lm.save(sys.argv[3])
 
 
 @slow
-@pytest.mark.parametrize("where", ["step", "save"])
+@pytest.mark.parametrize("where", ["step", pytest.param("save", marks=pytest.mark.exhaustive)])
 def test_a_process_that_is_alive_but_stuck_is_not_waited_for(packed_file, tmp_path, monkeypatch, where):
     monkeypatch.setenv("MOEJAX_TIMEOUT", "15")
     command = ["-c", _ONE_IS_STUCK, packed_file, where, tmp_path / "saved"]
@@ -243,6 +243,7 @@ print(len(lm.generate_batch([[1], [2]], max_tokens=2)))
 """
 
 
+@slow
 def test_a_hybrid_does_not_hang_on_a_mesh_of_every_device(tmp_path):
     """XLA has only a thread for each device here, and in the other tests some to spare."""
     config = moejax.ModelConfig(

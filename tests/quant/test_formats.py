@@ -10,6 +10,7 @@ from moejax.quant.converting import file_bytes, to_layout
 from moejax.quant.encode import encode
 from moejax.quant.layouts import plane_shapes
 from tests.support.weights import (
+    DISTINCT,
     GGUF_PY_TYPES,
     KINDS,
     NEWEST_TYPES,
@@ -20,7 +21,11 @@ from tests.support.weights import (
     random_weight,
 )
 
-LAYOUTS = pytest.mark.parametrize("layout", [CPU_TILES, GPU_TILES, TPU_TILES], ids=lambda layout: layout.name)
+LAYOUTS = pytest.mark.parametrize(
+    "layout",
+    [CPU_TILES, *(pytest.param(each, marks=pytest.mark.slow) for each in (GPU_TILES, TPU_TILES))],
+    ids=lambda layout: layout.name,
+)
 
 
 def test_every_type_that_gguf_py_decodes_is_here():
@@ -32,7 +37,14 @@ def test_random_bytes_decode_bit_for_bit(rng, name):
     assert_decodes_bit_for_bit(rng.integers(0, 256, (4096, FORMATS[name].block_bytes), np.uint8), name)
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name not in GGUF_PY_TYPES])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in DISTINCT))
+        for name in FORMATS
+        if name not in GGUF_PY_TYPES
+    ],
+)
 def test_other_formats_decode_as_numpy_does(rng, name):
     weight, values = random_weight(rng, (5, 384), name)
     np.testing.assert_allclose(dequantize(weight), values, rtol=0, atol=3e-8)
