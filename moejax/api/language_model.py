@@ -21,16 +21,15 @@ from jaxtyping import ArrayLike, Float, Float32, Int
 from moejax.analysis.stats import lowest_in_each_layer
 from moejax.api import saving
 from moejax.api.model_loader import ModelLoader
-from moejax.api.prompts import CHAT_SETTINGS, Prompt, Reader, is_chat, make_request
+from moejax.api.prompts import Prompt, Reader, make_request, settings_for_each
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.draft.head import DraftHead
 from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.live import (
-    custom_floats,
     decoded_tensors,
     live_adapter,
     live_tensors,
-    named_tensors,
+    tensor_types,
     with_adapter,
 )
 from moejax.compress.on_load import outline_after_merging, read_weight
@@ -135,12 +134,7 @@ class LanguageModel:
     @property
     def types(self) -> dict[str, str]:
         """Of every tensor: by GGUF's names, and for custom parameters by their paths."""
-        custom = {path: array.dtype.name for path, array in custom_floats(self.model).items()}
-        custom = {
-            path: {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}.get(name, name)
-            for path, name in custom.items()
-        }
-        return {label: tensor.type_name for label, tensor in named_tensors(self.model).items()} | custom
+        return tensor_types(self.model)
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -424,19 +418,8 @@ class LanguageModel:
         Args:
             each: for every prompt, settings of its own that override the shared ones, such as {"seed": 3}.
         """
-        if isinstance(prompts, str | Inputs):
-            raise MoejaxError("generate_batch takes a list of prompts, not one string or one `Inputs`")
-        prompts, session = list(prompts), self._session()
-        each = [{}] * len(prompts) if each is None else list(each)
-        if len(each) != len(prompts) or not all(isinstance(own, Mapping) for own in each):
-            raise MoejaxError(f"each must be a list of {len(prompts)} dicts of settings, one for every prompt")
-        for_text = settings
-        if any(map(is_chat, prompts)):  # what is for the template is then meant for those alone
-            for_text = {name: value for name, value in settings.items() if name not in CHAT_SETTINGS}
-        requests = [
-            self._request(session, prompt, **(settings if is_chat(prompt) else for_text) | dict(own))
-            for prompt, own in zip(prompts, each, strict=True)
-        ]
+        asked, session = settings_for_each(prompts, each, settings), self._session()
+        requests = [self._request(session, prompt, **own) for prompt, own in asked]
         return list(map(session.completion, session.answer(requests, batch_size, "Generating")))
 
 

@@ -199,3 +199,20 @@ def make_request(
         expected = request.tokens_to_reserve if max_tokens is None else len(ids) + request.max_tokens
         require_room_for_trace(runner, expected, request.record)
     return request
+
+
+def settings_for_each(
+    prompts: Sequence[Prompt], each: Sequence[Mapping[str, Any]] | None, shared: Mapping[str, Any]
+) -> list[tuple[Prompt, dict[str, Any]]]:
+    """Of a batch. If any prompt is a chat, the shared settings for the template are meant for the chats alone."""
+    if isinstance(prompts, str | Inputs):
+        raise MoejaxError("generate_batch takes a list of prompts, not one string or one `Inputs`")
+    prompts = list(prompts)
+    each = [{}] * len(prompts) if each is None else list(each)
+    if len(each) != len(prompts) or not all(isinstance(own, Mapping) for own in each):
+        raise MoejaxError(f"each must be a list of {len(prompts)} dicts of settings, one for every prompt")
+    for_text = shared
+    if any(map(is_chat, prompts)):
+        for_text = {name: value for name, value in shared.items() if name not in CHAT_SETTINGS}
+    pairs = zip(prompts, each, strict=True)
+    return [(prompt, {**(shared if is_chat(prompt) else for_text), **own}) for prompt, own in pairs]

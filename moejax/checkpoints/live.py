@@ -26,7 +26,7 @@ from moejax.nn.tree import value_of
 from moejax.parallel import WeightSpec
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 from moejax.quant.adapted import base_of
-from moejax.quant.packed import EXTRAS, extras_of, type_name
+from moejax.quant.packed import EXTRAS, FLOAT_TYPES, extras_of, type_name
 from moejax.roles import EXPERT_MAP, FEED_FORWARD, OUTSIDE_LAYERS, ROLES, WeightName, axes_of, is_matrix, is_packable
 
 # A loaded model's weights, as they are now, in the shape of a checkpoint's.
@@ -205,6 +205,12 @@ def parsed(config: ModelConfig, label: str, shape: tuple[int, ...], type_name: s
 def custom_floats(model: Decoder) -> dict[str, Array]:
     """Its custom parameters by path, but for counters and random keys."""
     return {path: array for path, array in custom_arrays(model).items() if jnp.issubdtype(array.dtype, jnp.floating)}
+
+
+def tensor_types(model: Decoder) -> dict[str, str]:
+    float_names = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+    custom = {path: float_names.get(array.dtype, array.dtype.name) for path, array in custom_floats(model).items()}
+    return {label: tensor.type_name for label, tensor in named_tensors(model).items()} | custom
 
 
 def decoded_tensors(model: Decoder, pattern: str) -> dict[str, Array]:

@@ -6,7 +6,7 @@ custom part takes some sequences whole, and then in halves.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -42,14 +42,15 @@ def _pieces(array: np.ndarray) -> list[np.ndarray]:
     return [array, *(np.concatenate([half, padding], axis=1) for half in np.split(array, 2, axis=1))]
 
 
-def _differ(whole: np.ndarray, first: np.ndarray, second: np.ndarray, given: Any = 0) -> bool:
+def _differ(outputs: Iterable[np.ndarray], given: Any = 0) -> bool:
     """In most rows, since rounding may change one token's experts. `given` is what the part only added to."""
+    whole, first, second = outputs
     joined = np.concatenate([first[:, :_HALF], second[:, :_HALF]], axis=1)
     errors, sizes = (np.linalg.norm(each.reshape(_ROWS, -1), axis=1) for each in (joined - whole, whole - given))
     return bool((errors > _TOLERANCE * sizes).sum() > _ROWS // 2)
 
 
-def _through_layer(layer: HookedLayer, inputs: list[Any], batches: list[Batch]) -> list[Any]:
+def _through_layer(layer: HookedLayer, inputs: Sequence[Any], batches: Sequence[Batch]) -> list[Any]:
     mixer = mixer_of(layer.layer)
     empty = LayerState(None if mixer is None else mixer._empty_state(_ROWS, 2 * _TOKENS))
     whole, first = (run_layers([layer], inputs[index], [empty], batches[index]) for index in range(2))
@@ -61,22 +62,24 @@ def _first_part_that_differs(model: Any, to_host: Callable[[Any], np.ndarray]) -
     ids = rng.integers(0, model.config.vocabulary_size, (_ROWS, _TOKENS), np.int32)
     x = rng.standard_normal((_ROWS, _TOKENS, model.config.hidden_size), np.float32)
     starts, stops = np.int32([[0, 0, _HALF], [_TOKENS, _HALF, _TOKENS]])[..., None].repeat(_ROWS, axis=-1)
-    batches: Any = list(map(Batch, _pieces(ids), starts, stops))
-    embedded, batches = zip(*(call_program(_start, outer, batch) for batch in batches), strict=True)
-    if _differ(*map(to_host, embedded)):
+    fields: Any = zip(_pieces(ids), starts, stops, strict=True)
+    embedded, batches = zip(*(call_program(_start, outer, Batch(*each)) for each in fields), strict=True)
+    if _differ(map(to_host, embedded)):
         return "embed_tokens"
     inputs = model.runtime.partition.replicate(_pieces(x))
     for layer in model.hooked_layers():
-        if has_custom_code(layer.layer) and _differ(*map(to_host, _through_layer(layer, inputs, batches)), given=x):
+        if has_custom_code(layer.layer) and _differ(map(to_host, _through_layer(layer, inputs, batches)), given=x):
             return f"layer {layer.options.number}"
-    if has_custom_code(outer) and _differ(*(to_host(call_program(_logits, outer, piece)) for piece in inputs)):
+    if has_custom_code(outer) and _differ(to_host(call_program(_logits, outer, piece)) for piece in inputs):
         return "the head"
     return None
 
 
 def require_cacheable(model: Any) -> None:
     """`model` is a `Decoder` without edits or routing. Under `jit` nothing can be tried."""
-    if not has_custom_code(model) or is_traced((model, jnp.zeros(()) + 0)):  # the second, if it is closed over
+    if not has_custom_code(model):
+        return
+    if is_traced((model, jnp.zeros(()) + 0)):  # the sum is traced too, even under a `jit` that closes over the model
         return
     values = [array_digest(value_of(node)) for node in model.custom_variables().values()]
     if (key := (jax.tree.structure(model), values)) in _passed:

@@ -108,15 +108,15 @@ class MLP(Castable):
 
 
 def _attend(
-    kernels: Kernels, queries: Float[Array, "rows heads head"], seen: KeysAndValues, count: Int32[Array, ""]
+    kernels: Kernels, queries: Float[Array, "rows heads head"], cache: KeysAndValues, count: Int32[Array, ""]
 ) -> tuple[Float32[Array, "rows heads head"], KeysAndValues]:
     """To the first `count` keys. Causal attention does that for the last of them, so all rows pass as its heads."""
     (rows, heads, head), last = queries.shape, jnp.reshape(count - 1, 1)
-    keys, values = (part[:, None, :, last[0]] for part in seen)  # written again where they are
+    keys, values = (part[:, None, :, last[0]] for part in cache)  # written again where they are
     firsts = jnp.zeros((1, 1), jnp.int32)  # without which a CPU would share out the keys, as for decoding
     grouped = queries.swapaxes(0, 1).reshape(1, 1, -1, head)
-    result, seen = attention(kernels, grouped, keys, values, seen, last, last + 1, head**-0.5, firsts=firsts)
-    return result.reshape(heads, rows, head).swapaxes(0, 1), seen
+    result, cache = attention(kernels, grouped, keys, values, cache, last, last + 1, head**-0.5, firsts=firsts)
+    return result.reshape(heads, rows, head).swapaxes(0, 1), cache
 
 
 class Block(Castable):
@@ -144,13 +144,13 @@ class Block(Castable):
         own = self.cast(self.numerics.dtype)
         queries, *others = over_live_tiles(own._heads, count, x, rotation)
 
-        def finish(seen: KeysAndValues, x: Array, queries: Array) -> tuple[KeysAndValues, Array]:
-            mixed, seen = _attend(self.numerics.kernels, queries, seen, count)
+        def finish(cache: KeysAndValues, x: Array, queries: Array) -> tuple[KeysAndValues, Array]:
+            mixed, cache = _attend(self.numerics.kernels, queries, cache, count)
             x += own.output(mixed.reshape(x.shape))
-            return seen, x + own.mlp(x)
+            return cache, x + own.mlp(x)
 
-        seen = KeysAndValues._make(lax.collapse(part, 0, 2).swapaxes(0, 1)[None] for part in others)
-        return through_live_tiles(finish, seen, count, x, queries)
+        cache = KeysAndValues._make(lax.collapse(part, 0, 2).swapaxes(0, 1)[None] for part in others)
+        return through_live_tiles(finish, cache, count, x, queries)
 
 
 # The vision encoder of Qwen3-VL, Qwen3-Omni and Qwen3.5. It takes one picture at a time: an image, or two frames.

@@ -78,7 +78,7 @@ def bound(module: Module, runtime: Runtime) -> Module:
     return copy
 
 
-def named_variables(module: nnx.Module) -> dict[str, Any]:
+def named_variables(module: nnx.Module | nnx.Variable) -> dict[str, Any]:
     """Each `Holder` or bare array, by its path."""
     return {_dotted(keys): node for keys, node in jax.tree.leaves_with_path(module, is_leaf=_is_holder)}
 
