@@ -80,8 +80,8 @@ def test_a_cancelled_request_leaves_nothing_behind(hybrid):
 
 
 def test_a_server_without_room_for_its_snapshots_is_refused_as_it_starts(hybrid, monkeypatch):
-    monkeypatch.setattr(scheduler, "_FEWEST", 10**9)
-    monkeypatch.setattr(scheduler, "_MOST", 10**9)
+    monkeypatch.setattr(scheduler, "_FEWEST_SNAPSHOTS", 10**9)
+    monkeypatch.setattr(scheduler, "_MOST_SNAPSHOTS", 10**9)
     with pytest.raises(moejax.MoejaxError, match=r"snapshots.*fewer slots"):
         new_engine(hybrid, 2, interactive=True)
 

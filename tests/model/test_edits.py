@@ -80,7 +80,7 @@ def test_every_point_is_edited_and_recorded_where_the_equations_have_it(anywhere
 
     logits = forward(SMALL, VALUES, IDS[:40], edit=edit)
     trace = everywhere(anywhere, PRESENT).trace(IDS[:40], record=PRESENT)
-    assert len(want) == 3 * 8 + 2 * 5 + 1
+    assert len(want) == 3 * 9 + 2 * 5 + 1
     assert (trace.expert_ids == -1).any()
     for (point, layer), values in want.items():
         if point in ("expert_weights", "expert_hidden", "expert_outputs"):
