@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import BFloat16, Float, Int32
+from jaxtyping import BFloat16, Float32, Int32
 
 from moejax.kernels.attention import KeysAndValues
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.dispatch import Target
+from moejax.kernels.mosaic_tpu.attention_mask import BlockedMask, Ranges
 from moejax.kernels.mosaic_tpu.launch import launch
+from moejax.kernels.mosaic_tpu.matrix_unit import LANES, dot
 
-_BLOCK_ROWS = 256
-_BLOCK_KEYS = 512
 _LOWEST = -1e30  # finite, so that a row with nothing to see gives 0 and not NaN
 
 
@@ -28,67 +28,62 @@ def attend(
     slots: Int32[Array, " batch"],
     group: int,
     firsts: Int32[Array, "batch rows"] | None = None,
-) -> Float[Array, "batch key_heads rows head"]:
-    """Row r belongs to token r // group. Scores are exponents of 2."""
+) -> tuple[BFloat16[Array, "batch key_heads rows head"], Float32[Array, "batch key_heads rows"]]:
+    """The results, and log2 of each row's sum of exp2(scores). Row r belongs to token r // group."""
     batch, key_heads, rows, head = queries.shape
-    capacity = cache.keys.shape[2]
-    height, length = min(_BLOCK_ROWS, rows + -rows % 16), min(_BLOCK_KEYS, capacity)
+    mask = BlockedMask(rows, cache.keys.shape[2], group)
+    height, length = mask.height, mask.length
     queries = pad_to(queries, height, 1)
 
-    def last_block(sequence: Array, row_block: Array, starts: Any, stops: Any) -> Array:
-        visible = jnp.minimum(stops[sequence], starts[sequence] + lax.div((row_block + 1) * height - 1, group) + 1)
-        return lax.div(jnp.maximum(visible, 1) - 1, length)
+    def kernel(starts: Any, stops: Any, _slots: Any, first: Any, last: Any, *refs: Any) -> None:
+        queries_ref, keys_ref, values_ref, firsts_ref, result, log_total, peak, total, mixed = refs
+        sequence, _, row_block, step = map(pl.program_id, range(4))
+        ranges, index = Ranges(first, last), sequence * mask.row_blocks + row_block
 
-    def kernel(starts: Any, stops: Any, _slots: Any, *refs: Any) -> None:
-        queries_ref, keys_ref, values_ref, *packed, result, peak, total, mixed = refs
-        sequence, _, row_block, block = map(pl.program_id, range(4))
-        last = last_block(sequence, row_block, starts, stops)
-
-        @pl.when(block == 0)
+        @pl.when(step == 0)
         def _clear() -> None:
-            peak[...], total[...], mixed[...] = (
-                jnp.full_like(peak, _LOWEST),
-                jnp.zeros_like(total),
-                jnp.zeros_like(mixed),
-            )
+            peak[...] = jnp.full_like(peak, _LOWEST)
+            total[...] = jnp.zeros_like(total)
+            mixed[...] = jnp.zeros_like(mixed)
 
-        @pl.when(block <= last)
+        @pl.when(ranges.covers(index, step))
         def _absorb() -> None:
-            axes = ((1,), (1,)), ((), ())
-            scores = lax.dot_general(queries_ref[...], keys_ref[...], axes, preferred_element_type=jnp.float32)
-            row, key = (lax.broadcasted_iota(jnp.int32, scores.shape, axis) for axis in (0, 1))
-            ahead = (block * length - starts[sequence]) * group - row_block * height
-            scores = jnp.where(row - key * group >= ahead, scores, -jnp.inf)
-            for floors in packed:
-                scores = jnp.where(block * length + key >= floors[...], scores, -jnp.inf)
+            block = ranges.block(index, step)
+            scores = dot(queries_ref[...], keys_ref[...], summed=(1, 1))
+            scores = mask.apply(scores, row_block, block, starts[sequence], stops[sequence], firsts_ref, row_axis=0)
             new_peak = jnp.maximum(peak[...], scores.max(axis=1, keepdims=True))
             shares, keep = jnp.exp2(scores - new_peak), jnp.exp2(peak[...] - new_peak)
             live = lax.broadcasted_iota(jnp.int32, values_ref.shape, 0) < stops[sequence] - block * length
-            values = jnp.where(live, values_ref[...].astype(jnp.float32), 0).astype(jnp.bfloat16)
-            added = jnp.dot(shares.astype(jnp.bfloat16), values, preferred_element_type=jnp.float32)
+            added = dot(shares, jnp.where(live, values_ref[...].astype(jnp.float32), 0))
             peak[...], total[...] = new_peak, total[...] * keep + shares.sum(axis=1, keepdims=True)
             mixed[...] = mixed[...] * keep + added
 
-        @pl.when(block == last)
+        @pl.when(step == mask.key_blocks - 1)
         def _finish() -> None:
-            result[...] = (mixed[...] / total[...]).astype(result.dtype)
+            divisor = jnp.maximum(total[...], 1)  # the peak's own share is 1, so this changes only an empty row
+            result[...] = (mixed[...] / divisor).astype(result.dtype)
+            # Turned to lie along the lanes, since in memory a column takes the room of 128.
+            log_total[...] = jnp.broadcast_to(peak[...] + jnp.log2(divisor), (height, LANES)).T[:1]
 
-    def live_keys(sequence: Array, key_head: Array, row_block: Array, block: Array, *integers: Any) -> tuple[Any, ...]:
-        *edges, slots = integers
-        return slots[sequence], key_head, jnp.minimum(block, last_block(sequence, row_block, *edges)), 0
+    def live_keys(sequence: Array, key_head: Array, row_block: Array, step: Array, *integers: Any) -> tuple[Any, ...]:
+        _, _, slots, *ranges = integers
+        return slots[sequence], key_head, Ranges(*ranges).block(sequence * mask.row_blocks + row_block, step), 0
 
     by_rows = pl.BlockSpec((None, None, height, head), lambda *at: (*at[:3], 0))
     by_keys = pl.BlockSpec((None, None, length, head), live_keys)
-    floors = [] if firsts is None else [pad_to(firsts[..., None], height, 1)]
     beside_rows = pl.BlockSpec((None, height, 1), lambda *at: (at[0], at[2], 0))
-    return launch(
+    results, log_totals = launch(
         target,
         "flash_attention",
         kernel,
-        (starts, stops, slots),
-        jax.ShapeDtypeStruct(queries.shape, jnp.bfloat16),
-        grid=(batch, key_heads, queries.shape[2] // height, -(-capacity // length)),
-        in_specs=[by_rows, by_keys, by_keys, *[beside_rows] * len(floors)],
-        out_specs=by_rows,
+        (starts, stops, slots, *mask.keys_of_rows(starts, stops, firsts)),
+        [
+            jax.ShapeDtypeStruct(queries.shape, jnp.bfloat16),
+            jax.ShapeDtypeStruct((batch, key_heads, 1, queries.shape[2]), jnp.float32),
+        ],
+        grid=(batch, key_heads, mask.row_blocks, mask.key_blocks),
+        in_specs=[by_rows, by_keys, by_keys, None if firsts is None else beside_rows],
+        out_specs=[by_rows, pl.BlockSpec((None, None, 1, height), lambda *at: (*at[:2], 0, at[2]))],
         scratch_shapes=[pltpu.VMEM((height, width), jnp.float32) for width in (1, 1, head)],
-    )(queries, *cache, *floors)[:, :, :rows]
+    )(queries, *cache, None if firsts is None else pad_to(firsts[..., None], height, 1))
+    return results[:, :, :rows], log_totals[:, :, 0, :rows]

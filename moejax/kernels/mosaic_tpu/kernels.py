@@ -2,6 +2,15 @@
 
 from moejax.kernels.mosaic_tpu import generation
 from moejax.kernels.mosaic_tpu.attention import attend
+from moejax.kernels.mosaic_tpu.attention_gradients import attention_gradients
 from moejax.kernels.mosaic_tpu.product import multiply_tiles, multiply_transposed, sum_outer_products, unsupported
 
-__all__ = ["attend", "generation", "multiply_tiles", "multiply_transposed", "sum_outer_products", "unsupported"]
+__all__ = [
+    "attend",
+    "attention_gradients",
+    "generation",
+    "multiply_tiles",
+    "multiply_transposed",
+    "sum_outer_products",
+    "unsupported",
+]

@@ -1,0 +1,18 @@
+"""The one product that every TPU kernel uses."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Float32
+
+LANES = 128
+
+
+def dot(
+    left: Float[Array, "_ _"], right: Float[Array, "_ _"], summed: tuple[int, int] = (1, 0)
+) -> Float32[Array, "_ _"]:
+    """Rounds both to bfloat16, and adds up in float32 over the `summed` axis of each."""
+    if summed[0] == 0:  # the matrix unit can only turn its right operand
+        left = left.astype(jnp.float32).T
+    axes = ((1,), (summed[1],)), ((), ())
+    left, right = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    return lax.dot_general(left, right, axes, preferred_element_type=jnp.float32)
