@@ -19,7 +19,7 @@ from jaxtyping import Float32
 from moejax.decoder.decoder import Decoder, declared_model, path_of
 from moejax.errors import MoejaxError, matching
 from moejax.kernels import Kernels
-from moejax.nn.block import Runtime, is_stock, role_of
+from moejax.nn.block import Runtime, is_built_in, is_stock, role_of
 from moejax.nn.cache import cache_dtype
 from moejax.nn.config import ModelConfig
 from moejax.nn.moe import Experts
@@ -122,7 +122,7 @@ def custom_modules(model: Decoder) -> dict[str, str]:
         for path, module in named_modules(part):
             own = type(module), settings_of(module)
             is_as_declared = own == declared[path] if path in declared else own in declared.values()  # it is wrapped
-            if type(module).__module__.startswith("moejax.") and not is_stock(module):
+            if is_built_in(type(module)) and not is_stock(module):
                 found[joined(path_of(index), path)] = f"a patched {_described(module)}"
             elif not is_as_declared:
                 found[joined(path_of(index), path)] = _described(module)
@@ -141,8 +141,8 @@ def rebuilt(model: Decoder, runtime: Runtime, weights: Weights) -> Decoder:
     parts, chosen = model.parts(), dict(new)
     for index in new.keys() & old.keys():
         own, before = parts[index], structure_of(old[index])
-        if structure_of(own) == before and custom_variables(own).keys() == custom_variables(new[index]).keys():
-            values = {path: value_of(node) for path, node in custom_variables(own).items()}
+        values = {path: value_of(node) for path, node in custom_variables(own).items()}
+        if structure_of(own) == before and values.keys() == custom_variables(new[index]).keys():
             chosen[index] = with_values(new[index], {}, values)
         elif structure_of(new[index]) == before:
             chosen[index] = own
@@ -175,7 +175,7 @@ def _require_no_hidden_weights(model: Decoder) -> None:
     """What a function closes over is no part of the tree, and would stay behind as the model is trained or saved."""
     in_tree = set(map(id, named_variables(model).values()))
     for path, module in named_modules(model):
-        if type(module).__module__.startswith("moejax.") and is_stock(module):
+        if is_stock(module):
             continue
         methods = (method for name, method in vars(type(module)).items() if name != "__init__")
         functions = filter(callable, [*vars(module).values(), *methods])

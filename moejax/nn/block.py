@@ -46,7 +46,7 @@ class Block(nnx.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__module__.startswith("moejax."):
+        if is_built_in(cls):
             _STOCK_METHODS[cls] = {name: value for name, value in vars(cls).items() if inspect.isfunction(value)}
 
     @classmethod
@@ -55,6 +55,11 @@ class Block(nnx.Module):
         block = object.__new__(cls)
         vars(block).update(vars(module))
         return block
+
+
+def is_built_in(module_class: type) -> bool:
+    """Whether moejax defines the class, though the user may have patched it since."""
+    return module_class.__module__.startswith("moejax.")
 
 
 def is_stock(module: nnx.Module) -> bool:
