@@ -9,11 +9,14 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax import lax
 
 import moejax
 from moejax import CheckpointError, MoejaxError, cli, nn
+from moejax.api import model_loader
 from moejax.checkpoints.identity import model_identity
 from tests.support.compiling import compilations
+from tests.support.faults import pretend_to_be_on_a_tpu
 from tests.support.models import SMALL, tensor_values
 from tests.support.numpy_model import forward
 from tests.support.servers import in_this_process
@@ -21,7 +24,7 @@ from tests.support.tiny import TEXT, TINY, Gained
 from tests.support.weights import nmse
 
 IDS = np.random.default_rng(2).integers(0, 256, 40)
-MLPS, ROUTERS = r"layers\.\d+\.mlp$", r"mlp\.gate$"
+MLPS, ROUTERS, MIXERS = r"layers\.\d+\.mlp$", r"mlp\.gate$", "(self|linear)_attn$"
 slow = pytest.mark.slow
 
 
@@ -310,26 +313,134 @@ def test_a_hook_at_a_point_that_a_module_skips_is_refused(tiny):
             use()
 
 
-def shifted(inner, x, ctx):
+def assert_has_no_cache(lm, part="layer 0"):
+    with pytest.raises(MoejaxError, match=f"in {part} lets tokens see each other"):
+        lm.generate(IDS, max_tokens=1)
+
+
+def token_before(x, ctx):
     """Right for whole sequences, however they are packed."""
-    return inner(x + jnp.where(ctx.batch.positions[..., None] > 0, jnp.roll(x, 1, axis=1), 0), ctx)
+    return jnp.where(ctx.batch.positions[..., None] > 0, jnp.roll(x, 1, axis=1), 0)
 
 
+def adding(leak, strength):
+    return calling(lambda inner, x, ctx: inner(x, ctx) + strength * leak(x, ctx))
+
+
+@pytest.mark.parametrize("strength", [1, 1e-4, 1e-6])
+def test_a_module_that_looks_across_tokens_scores_but_has_no_cache(tiny, strength):
+    own = tiny.swap(MLPS, adding(token_before, strength))
+    assert np.isfinite(own.logits(IDS)).all()
+    assert_has_no_cache(own)
+
+
+LEAKS = {
+    "a later token": lambda x, ctx: jnp.roll(x, -5, axis=1),
+    "the first token": lambda x, ctx: x[:, :1],
+    "the other rows": lambda x, ctx: x.mean(axis=0),
+    "one pair of tokens": lambda x, ctx: jnp.zeros_like(x).at[1, 2].set(x[-1, -1]),
+    "a rank among the tokens": lambda x, ctx: x == x.max(axis=1, keepdims=True),
+    "the index in the piece": lambda x, ctx: jnp.arange(x.shape[1])[:, None],
+    "the length of the piece": lambda x, ctx: ctx.batch.mask.sum(axis=1)[:, None, None],
+    "the number of the row": lambda x, ctx: jnp.arange(len(x))[:, None, None],
+}
+
+
+@slow
+@pytest.mark.parametrize("leak", LEAKS)
+def test_each_kind_of_weak_leak_is_refused(tiny, leak):
+    assert_has_no_cache(tiny.swap(MLPS, adding(LEAKS[leak], 1e-4)))
+
+
+def with_earlier_tokens(inner, x, *rest):
+    return inner(x + 1e-5 * x.cumsum(axis=1), *rest)
+
+
+@slow
 @pytest.mark.parametrize(
     ("pattern", "function", "part"),
     [
-        (MLPS, shifted, "layer 0"),
-        pytest.param("k_proj", lambda inner, x: inner(x.cumsum(axis=1)), "layer 0", marks=slow),
-        pytest.param(
-            "embed_tokens", lambda inner, ids: inner(ids) + inner(jnp.roll(ids, 1, axis=1)), "embed", marks=slow
-        ),
+        ("q_proj", with_earlier_tokens, "layer 0"),
+        ("k_proj", with_earlier_tokens, "layer 0"),
+        (r"mlp\.gate$", with_earlier_tokens, "layer 0"),
+        ("^norm", with_earlier_tokens, "the head"),
+        ("embed_tokens", lambda inner, ids: inner(ids) + 1e-5 * inner(jnp.roll(ids, 1, axis=1)), "embed_tokens"),
+        ("rotary_emb", lambda inner, positions: inner(positions / positions.max()), "rotary_emb"),
     ],
 )
-def test_a_module_that_looks_across_tokens_scores_but_has_no_cache(tiny, pattern, function, part):
-    own = tiny.swap(pattern, calling(function))
-    assert np.isfinite(own.logits(IDS)).all()
-    with pytest.raises(MoejaxError, match=f"in {part}.* lets tokens see each other"):
-        own.generate(IDS, max_tokens=1)
+def test_a_leak_is_found_wherever_it_is(tiny, pattern, function, part):
+    assert_has_no_cache(tiny.swap(pattern, calling(function)), part)
+
+
+@slow
+@pytest.mark.parametrize(
+    "function",
+    [
+        with_earlier_tokens,
+        lambda inner, x, ctx: inner(x[:, ::-1], ctx)[:, ::-1],
+        lambda inner, x, ctx: inner(x[::-1], ctx)[::-1],
+        lambda inner, x, ctx: inner(x, ctx) + 1e-3 * inner(x, nn.Context(ctx.batch, ctx.layer)),
+    ],
+    ids=["leaking", "backwards", "in other rows", "round the cache"],
+)
+def test_a_stock_mixer_that_is_misused_is_refused(tiny, hybrid, function):
+    for lm in (tiny, hybrid):
+        assert_has_no_cache(lm.swap(MIXERS, calling(function)))
+
+
+class Smoothed(nnx.Module):
+    def __init__(self, inner):
+        self.inner, self.strength = inner, nnx.Param(jnp.zeros(()))
+
+    def __call__(self, x, ctx):
+        return self.inner(x + self.strength[...] * token_before(x, ctx), ctx)
+
+
+@slow
+def test_mixing_that_starts_from_zero_is_refused_once_it_has_moved(tiny):
+    own = tiny.swap(MLPS, Smoothed)
+    own.model.new_cache(64)
+    assert_has_no_cache(own.replace({"layers.0.mlp.strength": np.float32(1e-5)}))
+
+
+class OwnExperts(nnx.Module):
+    """Treats each token alone, though it sorts them all, and uses their ids and positions."""
+
+    def __init__(self, inner):
+        size = inner.gate.weight.shape[1]
+        self.inner = inner
+        self.stack = nnx.Param(jax.random.normal(jax.random.key(0), (3, size, size)) / size**0.5)
+
+    def __call__(self, x, ctx):
+        rows, groups = lax.collapse(x, 0, 2), (ctx.batch.ids + ctx.batch.positions).ravel() % 3
+        order = jnp.argsort(groups)
+        products = lax.ragged_dot(rows[order], self.stack[...], jnp.bincount(groups, length=3))
+        return self.inner(x + jnp.tanh(products)[jnp.argsort(order)].reshape(x.shape), ctx)
+
+
+def assert_only_leaks_are_refused(lm):
+    wrapped = f"{MIXERS}|_proj$|embed_tokens|^norm|lm_head"
+    lm.swap(MLPS, OwnExperts).swap(wrapped, Gained).model.new_cache(64)
+    assert_has_no_cache(lm.swap(MLPS, adding(token_before, 1e-5)))
+
+
+@slow
+@pytest.mark.parametrize("file", ["packed_file", "hybrid_file"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dtype": "bfloat16"}, {"backend": "reference"}, {"mesh": {"data": 2, "expert": 4}}],
+    ids=["cpu", "bfloat16", "reference", "mesh"],
+)
+def test_the_verdict_is_the_same_however_the_model_runs(request, file, options):
+    assert_only_leaks_are_refused(moejax.load(request.getfixturevalue(file), **options))
+
+
+@slow
+def test_the_verdict_is_the_same_on_an_interpreted_tpu(packed_file, monkeypatch):
+    pretend_to_be_on_a_tpu(monkeypatch.setattr)
+    monkeypatch.setattr(model_loader, "devices_for", lambda backend: jax.devices())
+    monkeypatch.setattr(model_loader, "SelfCheck", lambda: None)
+    assert_only_leaks_are_refused(moejax.load(packed_file, backend="tpu"))
 
 
 class EqualShares(nn.SparseMoE):
