@@ -13,6 +13,7 @@ from moejax.inference.sampling import Sampler
 from moejax.models.family import FAMILIES
 from moejax.quant import FORMATS
 from tests.support.absent_devices import TPUS
+from tests.support.accelerators import ACCELERATORS
 from tests.support.hybrids import QWEN35, TINY, write_hybrid_gguf
 from tests.support.models import SMALL, write_gguf
 
@@ -138,7 +139,7 @@ def pytest_collection_modifyitems(config, items):
     """An interpreter takes seconds over each case, and no choice of markers alone may start the TPU compiler."""
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        if given.get("kernels") in ("gpu", "tpu"):
+        if given.get("kernels") in ACCELERATORS:
             rare = item.get_closest_marker("rare") or given.get("name") in FORMATS.keys() - {"Q4_K", "Q6_K", "Q8_0"}
             item.add_marker(pytest.mark.exhaustive if rare else pytest.mark.slow)
         if item.get_closest_marker("compile") and str(given.get("device", given.get("devices")))[:3] in TPUS:

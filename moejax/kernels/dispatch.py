@@ -6,7 +6,8 @@ operation's folder, with `decline` and `run`. Refusals return their reason.
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -24,7 +25,6 @@ _HOMES = {"cpu": ("native", "cpu"), "gpu": ("mosaic_gpu", "pallas"), "tpu": ("mo
 LAYOUTS = {"reference": None, "cpu": CPU_TILES, "gpu": GPU_TILES, "tpu": TPU_TILES}
 BACKENDS = ("auto", "reference", *_HOMES)
 FUSED_MAX_WIDTH = 8192
-_LEFT_TO_XLA = {("delta_rule", "gpu"), ("delta_rule", "tpu")}  # by design: the reference is a few large products
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,13 @@ class Target:
     def pallas(self) -> ModuleType:
         """The GPU's and the TPU's kernels have the same signatures."""
         return import_module(f"moejax.kernels.{_HOMES[self.backend][0]}.kernels")
+
+
+@contextmanager
+def kernel_settings() -> Iterator[None]:
+    """Kernels index with 32 bits, and choose their own precision."""
+    with jax.enable_x64(False), jax.default_matmul_precision("default"):
+        yield
 
 
 def devices_for(backend: str) -> list[Any]:
@@ -144,17 +151,28 @@ class Kernels:
             self._refuse(f"run {operation}", fault, instead="the operations that it fuses")
         return not fault
 
+    def differentiates(self, operation: str, *operands: Any, slots: Any) -> bool:
+        """Whether the operation's own kernels give its gradient. Not with slots, which only generating uses."""
+        gradient = f"{operation}_gradient"
+        offered = self.backend in ("gpu", "tpu") and slots is None and not self._reason_to_refuse(operation, operands)
+        if offered and (fault := self._fault(gradient, operands)):
+            self._refuse(f"run {gradient}", fault)
+            offered = False
+        self.record(gradient, self.support.label(self.target) if self.support and offered else "reference")
+        return offered
+
+    def _reason_to_refuse(self, operation: str, operands: Sequence[Any]) -> str | None:
+        return self.reason_to_decline(operation, *operands) or self._fault(operation, operands)
+
     @numpy_rules()
     def run(self, operation: str, *operands: Any) -> Any:
         with jax.named_scope(operation):
-            by_xla = (operation, self.backend) in _LEFT_TO_XLA
-            if self.support and not by_xla:
-                if reason := self.reason_to_decline(operation, *operands) or self._fault(operation, operands):
+            if self.support:
+                if reason := self._reason_to_refuse(operation, operands):
                     self._refuse(f"run {operation}", reason)
                 elif not self._checking:
                     self.record(operation, self.support.label(self.target))
-                    # Kernels index with 32 bits, and choose their own precision.
-                    with jax.enable_x64(False), jax.default_matmul_precision("default"):
+                    with kernel_settings():
                         return self._kernel(operation).run(self.target, *operands)
-            self.record(operation, "xla" if by_xla else "reference")
+            self.record(operation, "reference")
             return import_module(f"moejax.kernels.{operation}.reference").run(*operands)

@@ -30,7 +30,7 @@ def unit_lower_inverse(below: Float32[Array, "*batch n n"]) -> Float32[Array, "*
         return inverse - _times(inverse, _times(joining(power), inverse))
 
     of_pairs = jnp.eye(len(rows), dtype=below.dtype) - joining(0)
-    return lax.fori_loop(1, (len(rows) - 1).bit_length(), doubled, of_pairs)
+    return lax.fori_loop(1, (len(rows) - 1).bit_length(), doubled, of_pairs, unroll=True)  # a loop is no CUDA graph
 
 
 @unit_lower_inverse.defjvp

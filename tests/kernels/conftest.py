@@ -1,31 +1,26 @@
-"""Kernel tests are written once and run on every backend. An accelerator that is absent is interpreted."""
+"""Kernel tests are written once and run on every backend.
 
-from contextlib import nullcontext
+An absent GPU is emulated, as an H100 ("gpu") and as an A100 ("gpu-ampere"). An absent TPU is interpreted.
+"""
 
-import jax
 import pytest
 
-from moejax.kernels import Kernels, mosaic_gpu
-from moejax.kernels.dispatch import Target
+from moejax.kernels import Kernels
 from moejax.kernels.native.library import choose_instruction_set, instruction_sets, library
-from tests.support.tpu_rules import watching_for_races
+from tests.support.accelerators import ACCELERATORS, accelerator
 
 INSTRUCTION_SETS = instruction_sets(library())
 
 
-@pytest.fixture(params=["reference", *INSTRUCTION_SETS, "gpu", "tpu"])
+@pytest.fixture(params=["reference", *INSTRUCTION_SETS, *ACCELERATORS])
 def kernels(request, capfd):
     if request.param in INSTRUCTION_SETS:
         choose_instruction_set(library(), request.param)
         yield Kernels("cpu")
         choose_instruction_set(library(), INSTRUCTION_SETS[-1])
-    elif request.param in ("gpu", "tpu"):
-        present = jax.default_backend() == request.param
-        target = Target(jax.devices(None if present else "cpu")[0], interpret=not present)
-        if request.param == "gpu" and (reason := mosaic_gpu.unavailable(target)):
-            pytest.skip(reason)
-        with watching_for_races(capfd) if request.param == "tpu" and not present else nullcontext():
-            yield Kernels(request.param, target)
+    elif request.param in ACCELERATORS:
+        with accelerator(request.param, capfd) as kernels:
+            yield kernels
     else:
         yield Kernels("reference")
 

@@ -51,6 +51,11 @@ def run(kernels, inputs, state, *places, heads=SIZES):
     return jax.jit(partial(delta_rule, kernels, heads))(inputs, FILTERS, state, *places)
 
 
+def allowed(kernels, in_float32):
+    """An accelerator rounds the operands of its products, though not the memory."""
+    return 3e-4 if kernels.backend in ("gpu", "tpu") else in_float32
+
+
 def test_rows_of_any_length_leave_a_state_that_decoding_can_go_on_from(kernels, rng):
     lengths = np.array([1, 2, 3, 63, 64, 65, 130])
     inputs, rows = random_inputs(rng, len(lengths), 134), np.arange(len(lengths))
@@ -62,7 +67,7 @@ def test_rows_of_any_length_leave_a_state_that_decoding_can_go_on_from(kernels, 
         decoded.append(heads)
     for row, length in enumerate(lengths):
         got = np.concatenate([prefilled[row, :length], *(heads[row] for heads in decoded)])
-        assert nmse(got, expected(cut(inputs, row, slice(length + 4))), axis=1).max() < 1e-10
+        assert nmse(got, expected(cut(inputs, row, slice(length + 4))), axis=1).max() < allowed(kernels, 1e-10)
         assert not prefilled[row, length:].any()
     assert state.memory.dtype == jnp.float32
 
@@ -77,15 +82,15 @@ def test_rows_continue_each_other_in_a_slot_and_idle_ones_leave_it_alone(kernels
         heads, state = run(kernels, jax.tree.map(lambda *rows: np.stack(rows), *pieces), state, *places)
         for row, (_, start, stop, slot) in zip(heads, step, strict=True):
             found[slot].append(row[: stop - start])
-    assert nmse(np.concatenate(found[2]), expected(first)[:90]) < 1e-11
-    assert nmse(np.concatenate(found[0]), expected(second)[:38]) < 1e-11
+    assert nmse(np.concatenate(found[2]), expected(first)[:90]) < allowed(kernels, 1e-11)
+    assert nmse(np.concatenate(found[0]), expected(second)[:38]) < allowed(kernels, 1e-11)
     assert all(np.isnan(array[1::2]).all() for array in state)
 
 
 def test_value_heads_may_take_the_key_heads_in_turn(kernels, rng):
     inputs = random_inputs(rng, 1, 9)
     got = run(kernels, inputs, spoilt_state(1), [0], [9], heads=replace(SIZES, alternate=True))[0][0]
-    assert nmse(got, expected(cut(inputs, 0), key_heads=np.arange(HEADS * GROUP) % HEADS)) < 1e-11
+    assert nmse(got, expected(cut(inputs, 0), key_heads=np.arange(HEADS * GROUP) % HEADS)) < allowed(kernels, 1e-11)
 
 
 def test_packed_sequences_know_nothing_of_each_other(kernels, rng):
@@ -93,7 +98,7 @@ def test_packed_sequences_know_nothing_of_each_other(kernels, rng):
     firsts = np.repeat(edges[:-1], np.diff(edges))[None]
     got = run(kernels, inputs, spoilt_state(1), [0], [150], None, firsts)[0][0]
     want = np.concatenate([expected(cut(inputs, 0, slice(*pair))) for pair in pairwise(edges)])
-    assert nmse(got, want, axis=1).max() < 1e-10
+    assert nmse(got, want, axis=1).max() < allowed(kernels, 1e-10)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-4], ids=["usual", "where epsilon counts"])
@@ -101,27 +106,26 @@ def test_thousands_of_tokens_with_a_long_run_of_one(kernels, rng, scale):
     inputs = random_inputs(rng, 1, 3000, scale=scale)
     inputs.channels[0, 1000:1150], inputs.strengths[0, 1000:1150] = inputs.channels[0, 999], 0.99
     got = run(kernels, inputs, spoilt_state(1), [0], [3000])[0][0]
-    assert nmse(*(each.reshape(3000, -1, VALUE) for each in (got, expected(cut(inputs, 0)))), axis=(0, 2)).max() < 1e-9
+    by_head = (each.reshape(3000, -1, VALUE) for each in (got, expected(cut(inputs, 0))))
+    assert nmse(*by_head, axis=(0, 2)).max() < allowed(kernels, 1e-9)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_gradients_are_those_of_the_recurrent_form_even_where_a_head_forgets_at_once(rng, backend):
-    inputs, probe = random_inputs(rng, 70), rng.normal(size=(70, HEADS * GROUP * VALUE)).astype("f")
+@pytest.mark.parametrize("kernels", ["reference", "portable", "gpu", "tpu"], indirect=True)
+def test_gradients_are_those_of_the_recurrent_form_even_where_a_head_forgets_at_once(rng, kernels):
+    inputs, probe = random_inputs(rng, 150), rng.normal(size=(150, HEADS * GROUP * VALUE)).astype("f")
 
     def ours(inputs, filters):
-        edges = np.int32([0]), np.int32([70])
-        return (
-            delta_rule(Kernels(backend), SIZES, cut(inputs, None), filters, spoilt_state(1), *edges)[0] * probe
-        ).sum()
+        edges = np.int32([0]), np.int32([150])
+        return (delta_rule(kernels, SIZES, cut(inputs, None), filters, spoilt_state(1), *edges)[0] * probe).sum()
 
     def plain(inputs, filters):
         line = jnp.pad(inputs.channels, ((TAPS - 1, 0), (0, 0)))
-        mixed = jax.nn.silu(sum(line[tap : tap + 70] * filters[tap] for tap in range(TAPS)))
+        mixed = jax.nn.silu(sum(line[tap : tap + 150] * filters[tap] for tap in range(TAPS)))
         return (by_heads(mixed, *inputs[1:], xp=jnp) * probe).sum()
 
     gradients = (jax.tree.leaves(jax.grad(f, (0, 1))(inputs, FILTERS)) for f in (jax.jit(ours), plain))
-    assert max(map(nmse, *gradients)) < 1e-9
+    assert max(map(nmse, *gradients)) < allowed(kernels, 1e-9)
 
 
 def test_a_gradient_keeps_no_state_for_each_token():

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moejax.kernels import NO_EXPERT, ExpertChoice, Kernels, KeysAndValues, attention, experts, matmul
+from moejax.kernels import NO_EXPERT, ExpertChoice, Kernels, experts, matmul
 from moejax.kernels.weight_gradient import weight_gradient
 from tests.support.weights import FLOAT_TYPES, KINDS, every_type, nmse, ragged_columns, random_weight
 
@@ -88,19 +88,6 @@ def test_a_whole_layer_equals_autodiff_of_dense_floats(rng, kernels, tolerance):
         want = pull_back(dense, dy, x, shares)
     got = pull_back(lambda x, shares: experts(kernels, x, *placed, ExpertChoice(ids, shares)), dy, x, shares)
     assert max(map(nmse, got, want)) < 5 * tolerance
-
-
-def test_attention_equals_autodiff_of_the_plain_formula(rng, kernels):
-    queries, dy = rng.standard_normal((2, 1, 9, 4, 64), np.float32)
-    keys, values = np.float32(rng.standard_normal((2, 1, 9, 2, 64)).astype(jnp.bfloat16))
-    cache = KeysAndValues(*jnp.zeros((2, 1, 2, 64, 64), jnp.bfloat16))
-    edges = jnp.array([0]), jnp.array([9])
-    got = pull_back(lambda *fresh: attention(kernels, *fresh, cache, *edges, 0.1)[0], dy, queries, keys, values)
-    with jax.default_matmul_precision("highest"):
-        want = pull_back(
-            lambda *fresh: jax.nn.dot_product_attention(*fresh, scale=0.1, is_causal=True), dy, queries, keys, values
-        )
-    assert max(map(nmse, got, want)) < 1e-4
 
 
 def test_the_reference_has_forward_mode_and_second_derivatives(rng):

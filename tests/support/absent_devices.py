@@ -38,13 +38,16 @@ CARDS = {
     "b200": ("NVIDIA B200", (10, 0), 148, 227),
     "rtx5090": ("NVIDIA GeForce RTX 5090", (12, 0), 170, 99),
     "rtx4090": ("NVIDIA GeForce RTX 4090", (8, 9), 128, 99),
+    "gb300": ("NVIDIA GB300", (10, 3), 152, 227),
+    "thor": ("NVIDIA Thor", (11, 0), 20, 227),
+    "gb10": ("NVIDIA GB10", (12, 1), 48, 99),
 }
 TPUS = {"v5e": "2x2", "v5p": "2x2x1", "v6e": "2x2"}  # the smallest slices
 _DUMPS = "MOEJAX_TEST_DUMPS"
 _COLLECTIVE = r" ((?:ragged-)?all-to-all|all-reduce|all-gather|reduce-scatter|collective-permute)(?:-start)?\("
 
 
-def _absent_gpus(card, count):
+def absent_gpus(card, count):
     name, (major, minor), multiprocessors, shared_kib = CARDS[card]
     facts = {
         "core_count": multiprocessors, "fpus_per_core": 128, "clock_rate_ghz": 1.5, "threads_per_warp": 32,
@@ -136,7 +139,7 @@ def count_bundles(device, types):
 
 def _loader(devices):
     name, _, shape = devices.partition(":")
-    found = _absent_tpus(name, shape) if name in TPUS else _absent_gpus(name, shape)
+    found = _absent_tpus(name, shape) if name in TPUS else absent_gpus(name, shape)
     mesh = make_mesh({"expert": len(found)}, found) if shape else None
     return ModelLoader(
         Kernels("tpu" if name in TPUS else "gpu", Target(found[0], peers=mesh.size if mesh else 1)), mesh, None

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Float32, Int32
 
+from moejax.kernels.differentiation import run_differentiably
 from moejax.kernels.dispatch import Kernels
-from moejax.kernels.reference_gradient import with_reference_gradient
 from moejax.kernels.shapes import require_places, require_shape
 
 CACHE_BLOCK = 64  # a GPU reads whole blocks, so it copies a cache whose capacity is no multiple of this
@@ -56,4 +56,4 @@ def attention(
     if queries.size == 0:
         return jnp.zeros(queries.shape, jnp.float32), cache
     arrays = queries, keys, values, cache, starts, stops, slots, firsts
-    return with_reference_gradient(kernels, "attention", partial(_call, scale), *arrays)
+    return run_differentiably(kernels, "attention", partial(_call, scale), *arrays)

@@ -10,8 +10,8 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from moejax.kernels.delta_rule.heads import Heads
+from moejax.kernels.differentiation import run_differentiably
 from moejax.kernels.dispatch import Kernels
-from moejax.kernels.reference_gradient import with_reference_gradient
 from moejax.kernels.shapes import require_places, require_shape
 
 
@@ -64,4 +64,4 @@ def delta_rule(
     if not batch * tokens:
         return jnp.zeros((batch, tokens, heads.count * heads.group * heads.value_size), jnp.float32), state
     arrays = inputs, filters, state, starts, stops, slots, firsts
-    return with_reference_gradient(kernels, "delta_rule", partial(_call, heads), *arrays)
+    return run_differentiably(kernels, "delta_rule", partial(_call, heads), *arrays)

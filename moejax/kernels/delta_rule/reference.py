@@ -1,5 +1,6 @@
 """The chunked form. Only the memory passes between chunks, so a gradient keeps one for each, and none for a token."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ _EPSILON = 1e-6  # kNormEpsilon in native/loops/recur.h
 _sum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
-class _Chunks(NamedTuple):
+class Prepared(NamedTuple):
     """All that does not depend on the memory. Axes are [..., key heads, group, tokens, ...]."""
 
     queries: Array  # with a group of one
@@ -28,13 +29,22 @@ class _Chunks(NamedTuple):
     scores: Array
 
 
+def where_rows(chosen: Array, new: Array, old: Array | int) -> Array:
+    return jnp.where(jnp.expand_dims(chosen, range(1, new.ndim)), new, old)
+
+
+def continuing_rows(slots: Array, live: Array) -> Array:
+    """Those that go on where the row before stops."""
+    return live & jnp.roll(live, 1) & (slots == jnp.roll(slots, 1)) & (jnp.arange(len(slots)) > 0)
+
+
 def _convolved(
     channels: Array, filters: Array, kept: Array, positions: Array, counts: Array, slots: Array | None
 ) -> tuple[Array, Array]:
     """And what `kept` becomes. In the channels, tokens come before heads."""
     (batch, tokens), held, live = positions.shape, len(filters) - 1, counts > 0
     own = jnp.arange(batch) if slots is None else slots
-    continues = live & jnp.roll(live, 1) & (own == jnp.roll(own, 1)) & (jnp.arange(batch) > 0)
+    continues = continuing_rows(own, live)
     before = jnp.where(positions[:, :1, None, None] > 0, kept[own], 0).swapaxes(1, 2)
     if slots is not None and tokens >= held:
         before = jnp.where(continues[:, None, None, None], jnp.roll(channels[:, -held:], 1, axis=0), before)
@@ -62,7 +72,7 @@ def _unit(x: Array) -> Array:
 @jax.checkpoint
 def _prepared(
     queries: Array, keys: Array, values: Array, log_decays: Array, strengths: Array, begins: Array
-) -> _Chunks:
+) -> Prepared:
     queries, keys, tokens = _unit(queries) * queries.shape[-1] ** -0.5, _unit(keys), begins.shape[-1]
     sequence, below = jnp.cumsum(begins, axis=-1), jnp.tri(tokens, k=-1, dtype=bool)
     visible = (sequence[..., :, None] == sequence[..., None, :]) & jnp.tri(tokens, dtype=bool)
@@ -73,11 +83,11 @@ def _prepared(
         solver *= unit_lower_inverse(strengths[..., None] * _sum("...iw,...jw->...ij", keys, keys) * decays)
     from_start = jnp.exp(jnp.cumsum(log_decays, axis=-1)) * (sequence == 0)
     scores = _sum("...iw,...jw->...ij", queries, keys) * decays
-    return _Chunks(queries, keys, values, from_start[..., None], decays[..., -1, :, None], solver, scores)
+    return Prepared(queries, keys, values, from_start[..., None], decays[..., -1, :, None], solver, scores)
 
 
 @jax.checkpoint
-def _advanced(memory: Array, chunk: _Chunks) -> tuple[Array, Array]:
+def _advanced(memory: Array, chunk: Prepared) -> tuple[Array, Array]:
     def recalled(cues: Array) -> Array:
         return chunk.from_start * _sum("bhtk,bhgkv->bhgtv", cues[:, :, 0], memory)
 
@@ -87,14 +97,14 @@ def _advanced(memory: Array, chunk: _Chunks) -> tuple[Array, Array]:
     return chunk.from_start[..., -1:, :] * memory + written, results
 
 
-def _through_rows(memory: Array, chunks: _Chunks, starts: Array, live: Array) -> tuple[Array, Array]:
+def _through_rows(memory: Array, chunks: Prepared, starts: Array, live: Array) -> tuple[Array, Array]:
     """Rows that have nothing to do with each other. A slot is cleared by selecting, since it may hold NaN."""
-    memory = jnp.where(jnp.expand_dims(live & (starts > 0), range(1, 5)), memory, 0)
+    memory = where_rows(live & (starts > 0), memory, 0)
     memory, results = lax.scan(_advanced, memory, jax.tree.map(lambda array: array.swapaxes(0, 1), chunks))
     return memory, results.swapaxes(0, 1)
 
 
-def _through_slots(memory: Array, slots: Array, chunks: _Chunks, starts: Array, live: Array) -> tuple[Array, Array]:
+def _through_slots(memory: Array, slots: Array, chunks: Prepared, starts: Array, live: Array) -> tuple[Array, Array]:
     """Rows of one token never continue each other, so they go together."""
 
     def step(memory: Array, rows: Any) -> tuple[Array, Array]:
@@ -109,6 +119,13 @@ def _through_slots(memory: Array, slots: Array, chunks: _Chunks, starts: Array, 
     return memory, lax.collapse(results, 0, 2)
 
 
+def _recur(memory: Array, chunks: Prepared, starts: Array, live: Array, slots: Array | None) -> tuple[Array, Array]:
+    if slots is not None:
+        return _through_slots(memory, slots, chunks, starts, live)
+    after, results = _through_rows(memory, chunks, starts, live)
+    return where_rows(live, after, memory), results
+
+
 def run(
     heads: Heads,
     inputs: DeltaInputs,
@@ -118,6 +135,7 @@ def run(
     stops: Array,
     slots: Array | None,
     firsts: Array | None,
+    recur: Callable[..., tuple[Array, Array]] = _recur,
 ) -> tuple[Array, DeltaState]:
     (batch, tokens, _), parts, size = inputs.channels.shape, heads.count, heads.key_size
     places, live = starts[:, None] + jnp.arange(tokens), stops > starts
@@ -130,10 +148,6 @@ def run(
     queries, keys, values = jnp.split(jnp.where(real, mixed, 0)[:, :, :, None], [size, 2 * size], axis=-1)
     values, begins = values.reshape(batch, tokens, parts, heads.group, -1), real & (positions == 0)[..., None, None]
     chunks = _prepared(*map(_chunked, (queries, keys, values, log_decays, strengths, begins)))
-    if slots is None:
-        memory, results = _through_rows(state.memory, chunks, starts, live)
-        memory = jnp.where(jnp.expand_dims(live, range(1, 5)), memory, state.memory)
-    else:
-        memory, results = _through_slots(state.memory, slots, chunks, starts, live)
+    memory, results = recur(state.memory, chunks, starts, live, slots)
     results = jnp.moveaxis(results, 4, 2).reshape(batch, -1, parts, heads.group * heads.value_size)
     return heads.joined(results[:, :tokens]), DeltaState(memory, recent)

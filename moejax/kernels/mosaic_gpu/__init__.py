@@ -8,18 +8,24 @@ from moejax.quant.converting import to_layout
 
 _OLDEST_JAX = (0, 11, 2)
 # The tests compile for each. No other card is tried, since a compiler that lacks an instruction aborts the process.
-CAPABILITIES = ("8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
+CAPABILITIES = ("8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "11.0", "12.0", "12.1")
+_HOPPER = "9.0"
+
+
+def capability(target: Target) -> str | None:
+    """Pallas's interpreter stands for Hopper."""
+    return _HOPPER if target.interpret else getattr(target.device, "compute_capability", None)
 
 
 def generation(target: Target) -> str:
-    """Only Hopper, which the interpreter emulates, has wgmma. Every other card runs Ampere's instructions."""
-    return "hopper" if target.interpret or target.device.compute_capability == "9.0" else "ampere"
+    """Only Hopper has wgmma. Every other card runs Ampere's instructions."""
+    return "hopper" if capability(target) == _HOPPER else "ampere"
 
 
 def unavailable(target: Target) -> str | None:
     if jax.__version_info__ < _OLDEST_JAX:
         return f"it needs JAX 0.11.2 or newer, and so Python 3.12; this is JAX {jax.__version__}"
-    if not target.interpret and getattr(target.device, "compute_capability", None) not in CAPABILITIES:
+    if capability(target) not in CAPABILITIES:
         wanted = f"an NVIDIA card of compute capability {', '.join(CAPABILITIES)}"
         return f"it needs {wanted}, not {target.device.device_kind}"
     return None

@@ -42,12 +42,12 @@ def attend(
     slots: Int32[Array, " batch"],
     group: int,
     firsts: Int32[Array, "batch rows"] | None = None,
-) -> Float[Array, "batch key_heads rows head"]:
-    """Row r belongs to token r // group. Scores are exponents of 2."""
+) -> tuple[Float[Array, "batch key_heads rows head"], Float32[Array, "batch key_heads rows"]]:
+    """Row r belongs to token r // group. Scores are exponents of 2. Also gives the logarithm of each row's total."""
     batch, _, rows, head = queries.shape
     results, log_totals = attend_in_parts(target, queries, cache, starts, stops, slots, group, firsts)
     merged = results[0] if len(results) == 1 else merge_parts(target, results, log_totals, rows, batch)
-    return merged[:, :, :rows, :head]
+    return merged[:, :, :rows, :head], reduce(jnp.logaddexp2, log_totals)[:, :, :rows]
 
 
 def attend_in_parts(

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax import ShapeDtypeStruct as Shaped
@@ -70,11 +69,11 @@ def prepare_heads(
 ) -> tuple[BFloat16[Array, "rows key_heads padded_group head"], KeysAndValues]:
     """From the products for queries, keys and values to what `attend_in_parts` takes."""
     heads, key_heads = (part.shape[2] // LINE for part in parts[:2])
-    group, (keys, values) = heads // key_heads, map(jax.new_ref, cache)
+    group = heads // key_heads
     turns = jnp.hstack([places.cos[:, 0]] * 2), jnp.hstack([-places.sin[:, 0], places.sin[:, 0]])
 
-    def kernel(place: list[Array], part_refs: Any, norm_refs: Any, turn_refs: Any, *refs: Any) -> None:
-        (row, head), (starts, stops, slots, queries, twice) = place, refs
+    def kernel(place: list[Array], cache_refs: Any, part_refs: Any, norm_refs: Any, turn_refs: Any, *refs: Any) -> None:
+        (row, head), (keys, values), (starts, stops, slots, queries, twice) = place, cache_refs, refs
         position, slot, live = starts[row], slots[row], stops[row] > starts[row]
 
         def summed(kind: int, own: Array) -> Array:
@@ -107,15 +106,15 @@ def prepare_heads(
                 pl.when(left & size != 0)(partial(_clear, stretch))
 
     rows = len(places.starts)
-    queries = launch(
+    return launch(
         target,
         "prepare_heads",
         kernel,
         (rows, heads + 2 * key_heads),
         Shaped((rows, key_heads, group + -group % ROWS, LINE), jnp.bfloat16),
         [plgpu.SMEM((2 * LINE,), jnp.float32)],
-    )(parts, norms, turns, places.starts, places.stops, places.slots)
-    return queries, KeysAndValues(jax.freeze(keys), jax.freeze(values))
+        in_place=True,
+    )(cache, parts, norms, turns, places.starts, places.stops, places.slots)
 
 
 def choose(

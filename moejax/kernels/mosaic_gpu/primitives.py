@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,29 +29,49 @@ SWIZZLE_WIDTH = 64
 SWIZZLED = plgpu.TilingTransform((8, SWIZZLE_WIDTH)), plgpu.SwizzleTransform(2 * SWIZZLE_WIDTH)  # type: ignore[abstract]
 
 
+def call_on_device(launch: Callable[..., Any], *operands: Any) -> Any:
+    """Every kernel starts here, as a function of arrays alone. The tests put their emulator in its place."""
+    return launch(*operands)
+
+
 def launch(
-    target: Target, name: str, body: Callable[..., None], grid: Sequence[int], results: Any, scratch: Sequence[Any] = ()
+    target: Target,
+    name: str,
+    body: Callable[..., None],
+    grid: Sequence[int],
+    results: Any,
+    scratch: Sequence[Any] = (),
+    in_place: bool = False,
 ) -> Callable[..., Any]:
-    """The body gets its place in the grid first. All of it is launched on one axis: only that one may pass 65,535."""
+    """The body gets its place in the grid first. All of it is launched on one axis: only that one may pass 65,535.
 
-    def kernel(*refs: Any) -> None:
-        rest, place = lax.axis_index("block"), []
-        for size in reversed(grid):
-            place.append(lax.rem(rest, size))
-            rest = lax.div(rest, size)
-        body(place[::-1], *refs)
+    With `in_place` it may write to its first operand, which is given back after the results.
+    """
 
-    kernel.__name__ = name
-    return plgpu.kernel(
-        kernel,
-        out_type=results,
-        scratch_types=scratch,
-        grid=(math.prod(grid),),
-        grid_names=("block",),
-        interpret=plgpu.InterpretGPUParams() if target.interpret else None,
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True),
-        kernel_name=name,
-    )
+    def start(*operands: Any) -> Any:
+        changed = [jax.tree.map(jax.new_ref, operands[0])] if in_place else []
+
+        def kernel(*refs: Any) -> None:
+            rest, place = lax.axis_index("block"), []
+            for size in reversed(grid):
+                place.append(lax.rem(rest, size))
+                rest = lax.div(rest, size)
+            body(place[::-1], *changed, *refs)
+
+        kernel.__name__ = name
+        found = plgpu.kernel(
+            kernel,
+            out_type=results,
+            scratch_types=scratch,
+            grid=(math.prod(grid),),
+            grid_names=("block",),
+            interpret=plgpu.InterpretGPUParams() if target.interpret else None,
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True),
+            kernel_name=name,
+        )(*operands[len(changed) :])
+        return (found, jax.tree.map(jax.freeze, changed[0])) if in_place else found
+
+    return partial(call_on_device, start)
 
 
 def load(ref: Any, layout: Any = RESULT) -> Array:

@@ -1,0 +1,56 @@
+"""The reference's chunks, with one kernel in place of its loop. All else is batched products, which XLA runs."""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from moejax.kernels.delta_rule import DeltaInputs, DeltaState, Heads, reference
+from moejax.kernels.delta_rule.recurrence import Chains, Chunks, carry_rows, rounded_product
+from moejax.kernels.dispatch import Target
+
+_WIDEST_KEY = 256
+
+
+def decline(target: Target, heads: Heads, *_: object) -> str | None:
+    return f"the key size is {heads.key_size}, over {_WIDEST_KEY}" if heads.key_size > _WIDEST_KEY else None
+
+
+def _chains(slots: Array, starts: Array, live: Array) -> Chains:
+    continues = reference.continuing_rows(slots, live)
+    chain = jnp.cumsum(~continues)
+    lengths = (chain[:, None] == chain).sum(axis=1, dtype=jnp.int32)
+    return Chains(slots, jnp.where(live & ~continues, lengths, 0), (starts == 0).astype(jnp.int32))
+
+
+def _recur(
+    target: Target, memory: Array, prepared: reference.Prepared, starts: Array, live: Array, slots: Array | None
+) -> tuple[Array, Array]:
+    def by_value_head(array: Array, dtype: Any = jnp.float32) -> Array:
+        return lax.collapse(array, 2, 4).astype(dtype)
+
+    reads = rounded_product("...ij,...jk->...ik", prepared.solver, prepared.from_start * prepared.keys)
+    chunks = Chunks(
+        decays=by_value_head(prepared.from_start[..., -1, 0]),
+        reads=by_value_head(reads, jnp.bfloat16),
+        writes=by_value_head(prepared.to_end * prepared.keys, jnp.bfloat16),
+        values=by_value_head(rounded_product("...jv,...ij->...vi", prepared.values, prepared.solver)),
+    )
+    old = lax.collapse(memory, 1, 3)
+    if slots is None:
+        new, *carried = carry_rows(target, reference.where_rows(live & (starts > 0), old, 0), chunks)
+        new = reference.where_rows(live, new, old)
+    else:
+        new, *carried = target.pallas.carry_memory(target, old, _chains(slots, starts, live), chunks)
+
+    before, updates = (array.reshape(*prepared.solver.shape[:4], *array.shape[3:]) for array in carried)
+    recalled = prepared.from_start * rounded_product("bchtk,bchgvk->bchgtv", prepared.queries[:, :, :, 0], before)
+    results = recalled + rounded_product("...ij,...vj->...iv", prepared.scores, updates)
+    return new.reshape(memory.shape), reference.where_rows(live, results, 0)
+
+
+def run(target: Target, heads: Heads, inputs: DeltaInputs, *rest: Any) -> tuple[Array, DeltaState]:
+    if inputs.channels.shape[1] == 1:  # a single token has no loop to save, and would fill no tensor core
+        return reference.run(heads, inputs, *rest)
+    return reference.run(heads, inputs, *rest, recur=partial(_recur, target))
