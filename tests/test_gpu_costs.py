@@ -14,7 +14,7 @@ from jax.sharding import make_single_device_sharding
 
 from benchmarks.gpu_costs import Call, mosaic_launch, routed
 from benchmarks.hlo_costs import Instruction, launches
-from tests.support.absent_devices import _absent_gpus
+from tests.support.absent_devices import absent_gpus
 
 # Without a device, JAX cannot load what it has cached, and compiles again.
 pytestmark = [pytest.mark.compile, pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache")]
@@ -23,7 +23,7 @@ ROWS_BYTES = 16 * 512 * 4
 
 
 def counted(function, *operands, donated=(), taken=None, **options):
-    sharding = make_single_device_sharding(_absent_gpus("h100", 1)[0])
+    sharding = make_single_device_sharding(absent_gpus("h100", 1)[0])
     shapes = [jax.ShapeDtypeStruct(*operand, sharding=sharding) for operand in operands]
     compiled = jax.jit(function, donate_argnums=donated).lower(*shapes).compile(options)
     return launches(compiled.as_text(), partial(mosaic_launch, 1, 1, 1), taken)
