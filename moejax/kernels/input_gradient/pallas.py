@@ -2,8 +2,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moejax.kernels.dispatch import Target
-from moejax.kernels.tiles import plan_tiles
+from moejax.kernels.tiles import make_tiles, plan_tiles
 from moejax.quant import PackedWeight, Weight
+
+_FEWEST_TOKENS = {"gpu": 64, "tpu": 1}  # in a tile. On a GPU they are a tensor core's left operand
 
 
 def decline(target: Target, dy: Array, weight: Weight, ids: Array | None) -> str | None:
@@ -13,6 +15,7 @@ def decline(target: Target, dy: Array, weight: Weight, ids: Array | None) -> str
 def run(target: Target, dy: Array, weight: Weight, ids: Array | None) -> Array:
     if ids is None and not isinstance(weight, PackedWeight):
         return jnp.dot(dy, weight, precision=lax.Precision.HIGHEST)
-    tiles, _ = plan_tiles(target, len(dy), ids, [weight])
+    _, tiling = plan_tiles(target, len(dy), ids, [weight])
+    tiles = make_tiles(len(dy), ids, weight.shape[0], max(tiling.tokens, _FEWEST_TOKENS[target.backend]))
     result = tiles.unpermute(target.pallas.multiply_transposed(target, tiles.permute(dy), tiles, weight))
     return result[:, 0] if ids is None else result

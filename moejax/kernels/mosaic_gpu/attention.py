@@ -19,18 +19,42 @@ from moejax.kernels.mosaic_gpu.primitives import (
     RESULT,
     ROWS,
     SWIZZLE_WIDTH,
-    SWIZZLED,
     across,
     add_product,
     launch,
     load,
     load_line,
+    round_up,
     store,
+    window,
     zeros,
 )
 
 _BLOCKS_TO_FILL_A_CARD = 128
 _LOWEST = -1e30  # finite, so that a row with nothing to see gives 0 and not NaN
+
+
+def lines_of(head: int) -> tuple[int, int]:
+    """Registers hold the sums of only one line of a head. Gives the number of lines, and their padded width."""
+    return -(-head // LINE), min(LINE, round_up(head, SWIZZLE_WIDTH))
+
+
+def masked(
+    scores: Array, keys_axis: int, first_key: Array, first_row: Array, group: int, floors: Array | None
+) -> Array:
+    """Hides the keys after each row's token, and any before its floor. `first_row` counts from position 0."""
+    key, row = (plgpu.broadcasted_iota(jnp.int32, scores.shape, a, layout=RESULT) for a in (keys_axis, 1 - keys_axis))
+    scores = jnp.where(row - key * group >= first_key * group - first_row, scores, -jnp.inf)
+    return scores if floors is None else jnp.where(floors - key <= first_key, scores, -jnp.inf)
+
+
+def visible_blocks(
+    start: Array, stop: Array, first_row: Array, group: int, firsts_ref: Any, length: int
+) -> tuple[Array | int, Array]:
+    """The first block of keys that a block of rows sees, and how many it does."""
+    visible = jnp.minimum(stop, start + lax.div(first_row + ROWS - 1, group) + 1)
+    first = 0 if firsts_ref is None else lax.div(firsts_ref[first_row], length)
+    return first, jnp.maximum(lax.div(visible + length - 1, length) - first, 0)
 
 
 def attend(
@@ -62,11 +86,10 @@ def attend_in_parts(
 ) -> tuple[BFloat16[Array, "splits batch key_heads padded_rows wide"], Float32[Array, "splits batch key_heads _"]]:
     """With few rows, blocks share out the keys. Gives each split's result, and the logarithm of its weight.
 
-    Registers hold the sums of only one line of values. A wider head takes a block for each line, and each of those
-    works out the same scores.
+    A wide head takes a block for each line, and each of those works out the same scores.
     """
     batch, key_heads, _, head = queries.shape
-    lines, width = -(-head // LINE), min(LINE, head + -head % SWIZZLE_WIDTH)
+    lines, width = lines_of(head)
     queries = pad_to(queries, ROWS, lines * width)
     keys, values = (pad_to(part, CACHE_BLOCK, lines * width) for part in cache)
     row_blocks = queries.shape[2] // ROWS
@@ -75,43 +98,36 @@ def attend_in_parts(
     splits = max(1, min(wanted, keys.shape[2] // CACHE_BLOCK))
 
     def kernel(place: list[Array], *refs: Any) -> None:
-        starts_ref, stops_ref, slots_ref, queries_ref, keys_ref, values_ref, *packed, result_ref, log_total_ref = refs
+        starts_ref, stops_ref, slots_ref, queries_ref, keys_ref, values_ref, firsts_ref, result_ref, log_total_ref = (
+            refs
+        )
         countdown, sequence, key_head, split = place[:4]
         line = place[4] if lines > 1 else 0
         first_row = (row_blocks - 1 - countdown) * ROWS  # late rows see the most keys, so they go first
         start, slot, own_rows = starts_ref[sequence], slots_ref[sequence], pl.ds(first_row, ROWS)
-        visible = jnp.minimum(stops_ref[sequence], start + lax.div(first_row + ROWS - 1, group) + 1)
-        blocks = lax.div(visible + length - 1, length)
-        first, end = lax.div(blocks * split, splits), lax.div(blocks * (split + 1), splits)
+        own_firsts = None if firsts is None else firsts_ref.at[sequence]
+        lowest, blocks = visible_blocks(start, stops_ref[sequence], first_row, group, own_firsts, length)
+        first, end = (lowest + lax.div(blocks * edge, splits) for edge in (split, split + 1))
         own_queries = load(queries_ref.at[sequence, key_head, own_rows])
-        row, key = (plgpu.broadcasted_iota(jnp.int32, (ROWS, length), axis, layout=RESULT) for axis in (0, 1))
-        floors = [across(load(ref.at[sequence, own_rows], RESULT.reduce(1)), length) for ref in packed]
+        floors = None if own_firsts is None else across(load(own_firsts.at[own_rows], RESULT.reduce(1)), length)
 
         def absorb(step: Any, key_block: Any, value_block: Any, state: Any) -> Any:
             peak, total, result = state
             scores = add_product(target, zeros(length), own_queries, key_block.transpose((1, 0)))
-            ahead = ((first + step[0]) * length - start) * group - first_row
-            scores = jnp.where(row - key * group >= ahead, scores, -jnp.inf)
-            for floor in floors:
-                scores = jnp.where(floor - key <= (first + step[0]) * length, scores, -jnp.inf)
+            scores = masked(scores, 1, (first + step[0]) * length, start * group + first_row, group, floors)
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             shares, keep = jnp.exp2(scores - across(new_peak, length)), jnp.exp2(peak - new_peak)
             mixed = add_product(target, result * across(keep, width), shares.astype(jnp.bfloat16), value_block)
             return new_peak, total * keep + shares.sum(axis=1), mixed
 
-        def spec(columns: int, index: Array | int) -> Any:
-            return plgpu.BlockSpec(
-                (length, columns),
-                lambda step: (first + step, index),
-                transforms=SWIZZLED,
-                oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
-            )
-
         nothing = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), RESULT.reduce(1))
         peak, total, result = plgpu.emit_pipeline(
             absorb,
             grid=(end - first,),
-            in_specs=[spec(lines * width, 0), spec(width, line)],
+            in_specs=[
+                window((length, lines * width), lambda step: (first + step, 0)),
+                window((length, width), lambda step: (first + step, line)),
+            ],
             max_concurrent_steps=2,
             init_carry=(nothing + _LOWEST, nothing, zeros(width)),
         )(keys_ref.at[slot, key_head], values_ref.at[slot, key_head])
@@ -130,7 +146,7 @@ def attend_in_parts(
         kernel,
         (row_blocks, batch, key_heads, splits, lines),  # blocks that read the same keys are neighbours
         [jax.ShapeDtypeStruct(shape, jnp.bfloat16), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)],
-    )(starts, stops, slots, queries, keys, values, *([] if firsts is None else [pad_to(firsts, ROWS)]))
+    )(starts, stops, slots, queries, keys, values, None if firsts is None else pad_to(firsts, ROWS))
 
 
 def merge_parts(

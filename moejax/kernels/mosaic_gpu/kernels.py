@@ -2,16 +2,20 @@
 
 from moejax.kernels.mosaic_gpu import generation
 from moejax.kernels.mosaic_gpu.attention import attend, attend_in_parts, merge_parts
+from moejax.kernels.mosaic_gpu.attention_gradients import attention_gradients
 from moejax.kernels.mosaic_gpu.between import add_and_norm, choose, prepare_heads
 from moejax.kernels.mosaic_gpu.gradients import multiply_transposed, sum_outer_products
 from moejax.kernels.mosaic_gpu.primitives import LINE
-from moejax.kernels.mosaic_gpu.product import multiply_tiles, partial_products, unsupported
+from moejax.kernels.mosaic_gpu.product import multiply_tiles, partial_products, unpack_matrix, unsupported
+from moejax.kernels.mosaic_gpu.recurrence import carry_memory
 
 __all__ = [
     "LINE",
     "add_and_norm",
     "attend",
     "attend_in_parts",
+    "attention_gradients",
+    "carry_memory",
     "choose",
     "generation",
     "merge_parts",
@@ -20,5 +24,6 @@ __all__ = [
     "partial_products",
     "prepare_heads",
     "sum_outer_products",
+    "unpack_matrix",
     "unsupported",
 ]

@@ -29,6 +29,10 @@ SWIZZLE_WIDTH = 64
 SWIZZLED = plgpu.TilingTransform((8, SWIZZLE_WIDTH)), plgpu.SwizzleTransform(2 * SWIZZLE_WIDTH)  # type: ignore[abstract]
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
 def call_on_device(launch: Callable[..., Any], *operands: Any) -> Any:
     """Every kernel starts here, as a function of arrays alone. The tests put their emulator in its place."""
     return launch(*operands)
@@ -99,6 +103,10 @@ def store(ref: Any, value: Array) -> None:
         ref[...] = value.astype(ref.dtype)
 
 
+def load_transposed(ref: Any) -> Array:
+    return plgpu.layout_cast(load(ref.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED), RESULT)
+
+
 def store_transposed(ref: Any, value: Array) -> None:
     store(ref.transpose((1, 0)), plgpu.layout_cast(value.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED))
 
@@ -109,6 +117,10 @@ def zeros(columns: int) -> Array:
 
 def across(per_row: Array, columns: int) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(per_row, (ROWS, columns), [0]), RESULT)
+
+
+def down(per_column: Array) -> Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_column, (ROWS, len(per_column)), [1]), RESULT)
 
 
 def mma(target: Target, total: Array, a: Array, b: Array) -> Array:
@@ -138,13 +150,30 @@ def wgmma(target: Target, total: Any, a: Array, b: Any) -> None:
     pl.run_scoped(through_shared_memory, plgpu.SMEM(a.shape, a.dtype))
 
 
-def add_product(target: Target, total: Array, a: Array, shared: Any) -> Array:
-    """`total + a @ shared` on any card."""
+def stage(target: Target, shared: Any, value: Array) -> None:
+    """Into swizzled shared memory, as an operand of `add_product`."""
+    shared[...] = value
+    if generation(target) == "hopper":
+        plgpu.commit_smem()
+
+
+def add_product(target: Target, total: Array, a: Any, shared: Any) -> Array:
+    """`total + a @ shared` on any card. `a` is in registers, or in shared memory too."""
     if target.interpret:
-        return mma(target, total, a, shared[...])
+        return mma(target, total, a[...], shared[...])
     if generation(target) == "hopper":
         return pl.run_state(lambda sums: plgpu.wgmma(sums, a, shared))(plgpu.ACC.init(total))
-    return mma(target, total, a, load(shared, RIGHT))
+    return mma(target, total, a if isinstance(a, Array) else load(a), load(shared, RIGHT))
+
+
+def window(shape: Sequence[int | None], index: Callable[..., Any], swizzled: bool = True) -> Any:
+    """What each step of a pipeline has fetched into shared memory."""
+    transforms = SWIZZLED if swizzled else ()
+    return plgpu.BlockSpec(shape, index, transforms=transforms, oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def swizzled_space(columns: int) -> Any:
+    return plgpu.SMEM((ROWS, columns), jnp.bfloat16, transforms=SWIZZLED)
 
 
 def look_up(target: Target, table: Any, indices: UInt32[Array, "64 8"]) -> UInt32[Array, "64 8"]:

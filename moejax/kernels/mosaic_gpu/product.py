@@ -2,94 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Float, Float32
+from jaxtyping import BFloat16, Float
 
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.dispatch import Target
-from moejax.kernels.mosaic_gpu.primitives import (
-    RIGHT,
-    ROWS,
-    STEP,
-    SWIZZLE_WIDTH,
-    SWIZZLED,
-    launch,
-    load,
-    mma,
-    store_transposed,
-    wgmma,
-    zeros,
-)
-from moejax.kernels.mosaic_gpu.unpack import Operand
+from moejax.kernels.mosaic_gpu.inner_loops import Stream, multiply_with_mma, multiply_with_wgmma
+from moejax.kernels.mosaic_gpu.operand import Operand, span_of
+from moejax.kernels.mosaic_gpu.primitives import ROWS, launch, round_up, store, store_transposed
 from moejax.kernels.tiles import Tiling, TokenTiles
-from moejax.quant import GPU_TILES, Weight
+from moejax.quant import GPU_TILES, AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
+from moejax.quant.adapted import base_of
 from moejax.quant.layouts import SPAN
 from moejax.quant.packed import wrong_layout
 
-# The inner loops of a GPU block: a few weight tiles times one tile of tokens.
-#
-# Weights are the left operand, because that is the one which tensor cores take from registers.
-
-
-class Stream(NamedTuple):
-    """One tile of rows of one expert."""
-
-    weight: Operand
-    expert: Array
-    tile: Array
-
-
-def multiply_with_mma(
-    target: Target, x: Any, streams: Sequence[Stream], first_span: Array, spans: int
-) -> list[Float32[Array, "64 tokens"]]:
-    """Loads straight into registers, on any card."""
-    parts = 1 if any(stream.weight.format for stream in streams) else 2  # a whole span of floats would not fit there
-    width = SPAN // parts
-
-    def add_span(index: Any, totals: list[Array]) -> list[Array]:
-        span = first_span * parts + index
-        steps = (weight.read_span(target, expert, tile, span, width) for weight, expert, tile in streams)
-        for step, operands in enumerate(zip(*steps, strict=True)):
-            tokens = load(x.at[:, pl.ds(span * width + step * STEP, STEP)].transpose((1, 0)), RIGHT)
-            totals = [mma(target, total, a, tokens) for total, a in zip(totals, operands, strict=True)]
-        return totals
-
-    return lax.fori_loop(0, spans * parts, add_span, [zeros(x.shape[0])] * len(streams))
-
-
-def multiply_with_wgmma(
-    target: Target, x: Any, streams: Sequence[Stream], first_span: Array, spans: int, stages: int
-) -> list[Float32[Array, "64 tokens"]]:
-    """Hopper: the copy engine fetches the next spans while this one is unpacked and multiplied."""
-    planes = [plane.at[expert, tile] for weight, expert, tile in streams for plane in weight.planes]
-    specs = [plgpu.BlockSpec((x.shape[0], SPAN), lambda index: (0, first_span + index), transforms=SWIZZLED)]
-    for plane in planes:
-        whole = (0,) * (len(plane.shape) - 1)
-        specs.append(plgpu.BlockSpec((None, *plane.shape[1:]), lambda index, rest=whole: (first_span + index, *rest)))
-
-    def accumulate(*totals: Any) -> list[Array]:
-        def add_span(_: Any, tokens: Any, *staged: Any) -> None:
-            unread = iter(staged)
-            for (weight, _, _), total in zip(streams, totals, strict=True):
-                steps = weight.unpack(target, *(next(unread) for _ in weight.planes))
-                for at in range(0, SPAN, SWIZZLE_WIDTH):
-                    a = jnp.concatenate([next(steps) for _ in range(SWIZZLE_WIDTH // STEP)], axis=1)
-                    wgmma(target, total, a, tokens.at[:, at : at + SWIZZLE_WIDTH].transpose((1, 0)))
-            plgpu.wgmma_wait(0)
-
-        plgpu.emit_pipeline(add_span, grid=(spans,), in_specs=specs, max_concurrent_steps=stages)(x, *planes)
-        return [total[...] for total in totals]
-
-    return pl.run_scoped(accumulate, *[plgpu.ACC((ROWS, x.shape[0]))] * len(streams))
+Parts = Float[Array, "splits tiles tokens padded_rows"]  # each split has summed over some of the columns
 
 
 def unsupported(weights: Sequence[Weight]) -> str | None:
@@ -98,12 +34,43 @@ def unsupported(weights: Sequence[Weight]) -> str | None:
     return wrong_layout(weights, GPU_TILES)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Update:
+    """The second half of an adapter's work, which a block adds to its sums before it stores them."""
+
+    b: Operand
+    inner: Any  # the parts of the tokens times `a`
+    scale: float = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, update: LowRank, inner: Parts) -> "_Update":
+        b = Operand.of(update.b, span_of([update.b]))
+        missing = round_up(update.rank, b.span) - inner.shape[-1]
+        return cls(b, jnp.pad(inner, [(0, 0)] * 3 + [(0, max(0, missing))]), update.scale)
+
+    def added(self, target: Target, total: Array, stream: Stream, tile: Array, wanted: Array) -> Array:
+        parts = [self.inner.at[split, tile] for split in range(self.inner.shape[0])]
+        spans = jnp.where(wanted, -(-self.b.planes[0].shape[2] // self.b.span), 0)
+        (update,) = multiply_with_mma(target, parts, [stream._replace(weight=self.b)], 0, spans)
+        return total + self.scale * update
+
+
+def inner_products(
+    target: Target, tiling: Tiling, x: Array, tiles: TokenTiles, weights: Sequence[AnyWeight]
+) -> list[Parts | None]:
+    """For each weight that has an adapter, the tokens times its first factor. All are one launch."""
+    factors = [weight.update.a for weight in weights if isinstance(weight, AdaptedWeight)]
+    products = iter(partial_products(target, tiling, x, tiles, factors) if factors else [])
+    return [next(products) if isinstance(weight, AdaptedWeight) else None for weight in weights]
+
+
 def multiply_tiles(
     target: Target,
     tiling: Tiling,
     x: Float[Array, "#tiles tokens columns"],
     tiles: TokenTiles,
-    weights: Sequence[Weight],
+    weights: Sequence[AnyWeight],
     dtype: DTypeLike = jnp.float32,
     gated: bool = False,
 ) -> list[Float[Array, "tiles tokens rows"]]:
@@ -118,13 +85,20 @@ def partial_products(
     tiling: Tiling,
     x: Float[Array, "#tiles tokens columns"],
     tiles: TokenTiles,
-    weights: Sequence[Weight],
+    weights: Sequence[AnyWeight],
     dtype: DTypeLike = jnp.float32,
     gated: bool = False,
-) -> list[Float[Array, "splits tiles tokens padded_rows"]]:
-    """Each split has summed over some of the columns."""
-    x, operands = pad_to(x.astype(jnp.bfloat16), SPAN), [Operand.of(weight) for weight in weights]
-    tile_count, spans = len(tiles.owners), x.shape[2] // SPAN
+    inners: Sequence[Parts | None] | None = None,
+) -> list[Parts]:
+    """`inners` are the `inner_products`, if the caller has them already."""
+    inners = inners or inner_products(target, tiling, x, tiles, weights)
+    updates = [
+        _Update.of(weight.update, inner) if isinstance(weight, AdaptedWeight) and inner is not None else None
+        for weight, inner in zip(weights, inners, strict=True)
+    ]
+    span = span_of(bases := [base_of(weight) for weight in weights])
+    x, operands = pad_to(x.astype(jnp.bfloat16), span), [Operand.of(base, span) for base in bases]
+    tile_count, spans = len(tiles.owners), x.shape[2] // span
     row_tiles = [-(-weight.shape[-2] // ROWS) for weight in weights]
     # To apply the gate, a block must hold both whole sums.
     groups = [[0, 1]] if gated else [[index] for index in range(len(weights))]
@@ -134,16 +108,25 @@ def partial_products(
     repeats = [math.gcd(max(1, tiling.streams // len(groups[0])), count) for count in row_tiles]
     block_ends = list(accumulate(row_tiles[w] // repeats[w] for w, *_ in groups))
     pipelined = tiling.stages and all(operand.format for operand in operands)
-    multiply: Any = partial(multiply_with_wgmma, stages=tiling.stages) if pipelined else multiply_with_mma
 
-    def kernel(place: list[Array], experts_ref: Any, x_ref: Any, weight_refs: list[Operand], *refs: Any) -> None:
-        (tile, split, row_block), (*result_refs, tables) = place, refs  # blocks that share tokens are neighbours
-        expert, share = experts_ref[tile], spans // splits
+    def kernel(
+        place: list[Array], experts_ref: Any, x_ref: Any, weight_refs: Any, update_refs: Any, *refs: Any
+    ) -> None:
+        (tile, split, row_block), (*result_refs, spaces, b_spaces) = place, refs  # neighbours share their tokens
+        expert, share, tokens = experts_ref[tile], spans // splits, x_ref.at[tile if len(x) > 1 else 0]
 
         def compute(group: list[int], result_ref: Any, first_tile: Array) -> None:
-            ready = [weight_refs[w].with_table_in(tables[w]) for w in group]
+            ready = [weight_refs[w].with_shared(spaces[w]) for w in group]
             streams = [Stream(weight, expert, first_tile + r) for r in range(repeats[group[0]]) for weight in ready]
-            totals = multiply(target, x_ref.at[tile if len(x) > 1 else 0], streams, split * share, share)
+            if pipelined:
+                totals = multiply_with_wgmma(target, tokens, streams, split * share, share, tiling.stages)
+            else:
+                totals = multiply_with_mma(target, [tokens], streams, split * share, share)
+            for position, w in enumerate(group):
+                if update := update_refs[w]:
+                    update = _Update(update.b.with_shared(b_spaces[w]), update.inner, update.scale)
+                    for at in range(position, len(streams), len(group)):
+                        totals[at] = update.added(target, totals[at], streams[at], tile, wanted=split == 0)
             if gated:
                 totals = [gate / (1 + jnp.exp(-gate)) * up for gate, up in zip(totals[::2], totals[1::2], strict=True)]
             for r, total in enumerate(totals):
@@ -160,5 +143,18 @@ def partial_products(
         kernel,
         (tile_count, splits, block_ends[-1]),
         [jax.ShapeDtypeStruct((splits, tile_count, x.shape[1], row_tiles[w] * ROWS), stored) for w, *_ in groups],
-        [[operand.table_space() for operand in operands]],
-    )(tiles.owners, x, operands)
+        [[operand.shared_space() for operand in operands], [update and update.b.shared_space() for update in updates]],
+    )(tiles.owners, x, operands, updates)
+
+
+def unpack_matrix(target: Target, weight: PackedWeight) -> BFloat16[Array, "padded_rows padded_columns"]:
+    """For so many tokens that unpacking once, for cuBLAS, is less work than unpacking for each tile of them."""
+    operand, grid = Operand.of(weight, SPAN), (-(-weight.rows // ROWS), -(-weight.columns // SPAN))
+
+    def kernel(place: list[Array], weight_ref: Operand, result: Any, space: Any) -> None:
+        tile, span = place
+        values = jnp.concatenate(list(weight_ref.with_shared(space).read_span(target, 0, tile, span)), axis=1)
+        store(result.at[pl.ds(tile * ROWS, ROWS), pl.ds(span * SPAN, SPAN)], values)
+
+    result = jax.ShapeDtypeStruct((grid[0] * ROWS, grid[1] * SPAN), jnp.bfloat16)
+    return launch(target, "unpack_matrix", kernel, grid, result, [operand.shared_space()])(operand)

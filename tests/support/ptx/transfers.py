@@ -169,18 +169,34 @@ def _window_addresses(tensor_map, corner):
     return tensor_map.address + tensor_map.element_bytes * offsets.ravel()
 
 
+def _copy_in_bulk(machine, index, sources, destinations, key):
+    """Pieces of 16 bytes, for one of the threads at work."""
+    thread, mbarrier = machine.threads[index : index + 1], machine.mbarriers[key]
+    values = machine.memory.load(machine.blocks[thread // THREADS], sources, 4, 4)
+    mbarrier.copies.append((mbarrier.phase, machine.shared.start_copy(thread, destinations, values)))
+    mbarrier.count(0, -values.nbytes)
+
+
+@instruction(rf"cp\.async\.bulk\.{_SHARED}\.global\.mbarrier::complete_tx::bytes")
+def copy_stretch(machine, destination, source, size, address):
+    sources, starts, sizes = machine.address(source), shared_address(machine, destination), machine.read(size, "u32")
+    if (sizes % 16).any():
+        raise Fault("the copy engine takes only multiples of 16 bytes")
+    for key, own in _by_block(machine, address):
+        for index in range(own.start, own.stop):
+            offsets = np.arange(0, sizes[index], 16)
+            _copy_in_bulk(machine, index, sources[index] + offsets, starts[index] + offsets, key)
+
+
 @instruction(rf"cp\.async\.bulk\.tensor\.[1-5]d\.{_SHARED}\.global(?:\.tile)?\.mbarrier::complete_tx::bytes")
 def copy_window(machine, destination, source, address):
     maps, starts = machine.address(source), shared_address(machine, destination)
     corners = np.column_stack([machine.read(each, "s32") for each in source[1][::-1]]).astype(int)
     for key, own in _by_block(machine, address):
         for index in range(own.start, own.stop):
-            tensor_map, thread = machine.launch.tensor_maps[int(maps[index])], machine.threads[index : index + 1]
+            tensor_map = machine.launch.tensor_maps[int(maps[index])]
             if starts[index] % (8 * tensor_map.swizzle):
                 raise Fault("the copy engine's destination is misaligned")
-            addresses = _window_addresses(tensor_map, corners[index])
-            values = machine.memory.load(machine.blocks[thread // THREADS], addresses, 4, 4)
-            destinations = swizzled(starts[index] + 16 * np.arange(len(values)), tensor_map.swizzle)
-            mbarrier = machine.mbarriers[key]
-            mbarrier.copies.append((mbarrier.phase, machine.shared.start_copy(thread, destinations, values)))
-            mbarrier.count(0, -values.nbytes)
+            sources = _window_addresses(tensor_map, corners[index])
+            destinations = swizzled(starts[index] + 16 * np.arange(len(sources)), tensor_map.swizzle)
+            _copy_in_bulk(machine, index, sources, destinations, key)
