@@ -122,6 +122,7 @@ class Tiling:
 
 _MMA = {5: Tiling(8, 1, blocks=512), 11: Tiling(16, 1, blocks=256), math.inf: Tiling(32, 2)}
 _MXU = {12: Tiling(16, 2), 24: Tiling(32, 2), 48: Tiling(64, 2), math.inf: Tiling(128, 2)}
+_WIDE_MXU = _MXU | {192: Tiling(128, 2), math.inf: Tiling(256, 2)}
 
 # By device, and then by the most tokens that an expert gets on average. Only Hopper's come from measurements.
 TILINGS = {
@@ -133,9 +134,11 @@ TILINGS = {
         math.inf: Tiling(64, 2, stages=2),
     },
     "ampere": _MMA,
+    "v4": {most: replace(tiling, streams=1) for most, tiling in _MXU.items()},  # it has a quarter of the VMEM
     "v5e": _MXU,
     "v5p": _MXU,
-    "v6e": _MXU | {192: Tiling(128, 2), math.inf: Tiling(256, 2)},
+    "v6e": _WIDE_MXU,
+    "7x": _WIDE_MXU,
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tests.support.tpu_rules import CHIPS, broken_rules, lower, watching_for_races
+from tests.support.tpu_rules import broken_rules, lower, watching_for_races
 
 
 def faults_of(body, dtype=jnp.int32, shape=(16, 256), chip="v5e", **options):
@@ -46,7 +46,18 @@ def test_rules_for_operations(body, options, fault):
     assert faults_of(body, **options) == ({fault} if fault else set())
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+def test_a_v4_gathers_only_across_lanes():
+    assert faults_of(gathered(0), shape=(8, 128), chip="v4") == {"it gathers across sublanes"}
+    assert not faults_of(gathered(1), shape=(8, 128), chip="v4")
+
+
+def test_a_kernel_cannot_ask_for_more_vmem_than_there_is():
+    settings = pltpu.CompilerParams(vmem_limit_bytes=48 << 20)
+    assert faults_of(abs, chip="v4", compiler_params=settings) == {"it asks for 48 MiB of VMEM, and there are 16"}
+    assert not faults_of(abs, chip="7x", compiler_params=settings)
+
+
+@pytest.mark.parametrize("chip", ["v5e", "v6e"])
 def test_half_of_vmem_is_spare(chip):
     scratch = {"scratch_shapes": [pltpu.VMEM((3072, 1024), jnp.float32)]}
     over = {"it takes 12.1 MiB of VMEM, over half of 16"} if chip == "v5e" else set()

@@ -1,6 +1,7 @@
 """What can be said of a TPU kernel with jaxlib alone: that it lowers to Mosaic, and avoids what the compiler rejects.
 
-The rules come from small kernels that the compiler was seen to reject. One that keeps them may still be rejected.
+The rules come from small kernels that the compiler was seen to reject, and for a v4 from what JAX's own tests skip.
+A kernel that keeps them may still be rejected.
 """
 
 import base64
@@ -16,9 +17,17 @@ from jax.interpreters.mlir import make_ir_context
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 from jaxlib.mosaic.python import tpu
 
+from moejax.kernels import Kernels
+from moejax.kernels.dispatch import Target
 from moejax.parallel.mesh import AXES
 
-CHIPS = {"v5e": ("TPU v5 lite", 16 << 20), "v6e": ("TPU v6 lite", 32 << 20)}  # and the VMEM that a kernel gets unasked
+# The device's kind, and the VMEM that a kernel gets unasked. For a v4 and a 7x, that is taken to be the least seen.
+CHIPS = {
+    "v4": ("TPU v4", 16 << 20),
+    "v5e": ("TPU v5 lite", 16 << 20),
+    "v6e": ("TPU v6 lite", 32 << 20),
+    "7x": ("TPU7x", 16 << 20),
+}
 SUBLANES, LANES = 8, 128
 
 
@@ -26,6 +35,10 @@ SUBLANES, LANES = 8, 128
 class AbsentTpu:
     device_kind: str
     platform: str = "tpu"
+
+
+def absent_kernels(chip, count=None):
+    return Kernels("tpu", Target(AbsentTpu(CHIPS[chip][0]), peers=count or 1))
 
 
 def absent_mesh(chip, count=None):
@@ -70,6 +83,12 @@ def long_gathers(kernel):
         yield from (f"it gathers among {shape[a]}" for a in gather.attributes["dimensions"] if shape[a] > reach[a])
 
 
+def sublane_gathers(kernel):
+    for gather in _operations(kernel, "tpu.dynamic_gather"):
+        if list(gather.attributes["dimensions"]) != [gather.operands[0].type.rank - 1]:
+            yield "it gathers across sublanes"
+
+
 def interleaved_lanes(kernel):
     for reshape, vector in _vectors(_operations(kernel, "vector.shape_cast", "tpu.reshape")):
         last = math.prod(reshape.operands[0].type.shape[-1:])
@@ -95,6 +114,11 @@ def vmem_bytes(kernel):
     return 2 * sum(buffers[:blocks]) + sum(buffers[blocks:]) + scoped
 
 
+def _vmem_capacity(chip):
+    with use_abstract_mesh(absent_mesh(chip)):
+        return pltpu.get_tpu_info().vmem_capacity_bytes
+
+
 def _faults(settings, chip):
     with make_ir_context() as context:
         tpu.register_dialect(context)
@@ -103,8 +127,11 @@ def _faults(settings, chip):
         passmanager.PassManager.parse("builtin.module(mosaic-serde{serialize=false})").run(module.operation)
         kernel = module.operation
         kernel.verify()
-        faults = {fault for rule in (float16, narrow_shifts, long_gathers, interleaved_lanes) for fault in rule(kernel)}
+        rules = [float16, narrow_shifts, long_gathers, interleaved_lanes] + [sublane_gathers] * (chip == "v4")
+        faults = {fault for rule in rules for fault in rule(kernel)}
         allowed = next((int(each["size"]) for each in settings.get("scoped_memory_configs", [])), CHIPS[chip][1])
+        if allowed > (capacity := _vmem_capacity(chip)):
+            faults.add(f"it asks for {allowed >> 20} MiB of VMEM, and there are {capacity >> 20}")
         if (needed := vmem_bytes(kernel)) > allowed / 2:
             faults.add(f"it takes {needed / 2**20:.1f} MiB of VMEM, over half of {allowed >> 20}")
     return faults

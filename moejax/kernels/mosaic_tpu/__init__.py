@@ -4,26 +4,18 @@ import jax
 import jax.numpy as jnp
 
 from moejax.kernels.dispatch import Target
+from moejax.kernels.mosaic_tpu.chips import CHIPS, chip_of
 from moejax.quant import TPU_TILES, PackedWeight, Weight
 from moejax.quant.converting import on_host, to_layout
 
-_GENERATIONS = {
-    "TPU v5 lite": "v5e",
-    "TPU v5e": "v5e",
-    "TPU v5": "v5p",
-    "TPU v5p": "v5p",
-    "TPU v6 lite": "v6e",
-    "TPU v6e": "v6e",
-}
-
 
 def generation(target: Target) -> str:
-    return "v5e" if target.interpret else _GENERATIONS[target.device.device_kind]
+    return chip_of(target).generation
 
 
 def unavailable(target: Target) -> str | None:
-    if not target.interpret and target.device.device_kind not in _GENERATIONS:
-        return f"it needs a TPU v5e, v5p or v6e, not {target.device.device_kind}"
+    if not target.interpret and target.device.device_kind not in CHIPS:
+        return f"it needs a TPU v4, v5e, v5p, v6e or 7x, not {target.device.device_kind}"
     return None
 
 

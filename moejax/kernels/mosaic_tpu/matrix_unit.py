@@ -15,4 +15,6 @@ def dot(
         left = left.astype(jnp.float32).T
     axes = ((1,), (summed[1],)), ((), ())
     left, right = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    if summed[1] == 1 and len(right) == 1:  # Pallas gives this to the vector unit, and fails to lower it in bfloat16
+        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
     return lax.dot_general(left, right, axes, preferred_element_type=jnp.float32)

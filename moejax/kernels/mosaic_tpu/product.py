@@ -1,25 +1,27 @@
-"""The forward product on a TPU, and the two backward ones."""
+"""The forward product on a TPU. Its grid visits only the live tiles, of which a mesh's device has few."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm
 from jax.typing import DTypeLike
-from jaxtyping import BFloat16, Float, Float32, Int32
+from jaxtyping import Float
 
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.dispatch import Target
-from moejax.kernels.mosaic_tpu.launch import launch
-from moejax.kernels.mosaic_tpu.unpack import ROWS, Operand, over_spans, span_columns
+from moejax.kernels.mosaic_tpu.chips import chip_of
+from moejax.kernels.mosaic_tpu.column_order import reorder_tiles
+from moejax.kernels.mosaic_tpu.launch import launch, live_first
+from moejax.kernels.mosaic_tpu.operands import ROWS, FloatOperand, Operand, PackedOperand, largest_divisor
 from moejax.kernels.tiles import Tiling, TokenTiles
-from moejax.quant import TPU_TILES, Weight
+from moejax.quant import TPU_TILES, PackedWeight, Weight
 from moejax.quant.layouts import SPAN
 from moejax.quant.packed import wrong_layout
+
+_NARROW_STREAMS = 8  # rows of a span or less are so little work that a block takes more of them
 
 
 def unsupported(weights: Sequence[Weight]) -> str | None:
@@ -28,47 +30,61 @@ def unsupported(weights: Sequence[Weight]) -> str | None:
     return wrong_layout(weights, TPU_TILES)
 
 
-def _multiply(
-    target: Target, tiling: Tiling, x: Array, tiles: TokenTiles, weights: Sequence[Weight], dtype: DTypeLike
-) -> Array:
-    """By one weight, or by a gate and an up."""
-    operands, (tokens, columns) = [Operand.of(weight) for weight in weights], x.shape[1:]
-    tile_count, row_tiles = len(tiles.owners), operands[0].row_tiles
-    ordered = {bool(operand.format): operand.reorder(x) for operand in operands}  # packed weights want their own order
-    streams = math.gcd(tiling.streams, row_tiles)
+def _block_rows(operands: Sequence[Operand], streams: int) -> int:
+    rows, floats = operands[0].rows, [operand for operand in operands if isinstance(operand, FloatOperand)]
+    if len(floats) < len(operands):
+        return ROWS * largest_divisor(-(-rows // ROWS), streams)
+    most = _NARROW_STREAMS if floats[0].columns <= SPAN else streams
+    return min(rows, ROWS * largest_divisor(-(-rows // ROWS), most))
 
-    def kernel(_: Any, __: Any, live: Any, x_refs: dict[bool, Any], weight_refs: list[Operand], result: Any) -> None:
-        def add_span(span: Any, totals: list[Array]) -> list[Array]:
-            inputs = {packed: ref[:, span_columns(span)] for packed, ref in x_refs.items()}
-            products = (w.multiply(inputs[bool(w.format)], tile, span) for tile in range(streams) for w in weight_refs)
-            return [total + product for total, product in zip(totals, products, strict=True)]
 
-        @pl.when(live[pl.program_id(1)] != 0)
-        def _compute() -> None:
-            zeros = [jnp.zeros((tokens, ROWS), jnp.float32)] * (streams * len(weights))
-            totals = over_spans(columns // SPAN, add_span, zeros)
-            if len(weights) == 2:
-                totals = [jax.nn.silu(gate) * up for gate, up in zip(totals[::2], totals[1::2], strict=True)]
-            result[...] = jnp.concatenate(totals, axis=1).astype(dtype)
+def _swiglu(gate: Array, up: Array) -> Array:
+    return jax.nn.silu(gate) * up
 
-    # Tiles are the inner axis, so an expert's block is fetched once. A dead tile stays on a live neighbour's blocks.
-    nearest = lax.cummax(jnp.where(tiles.live, jnp.arange(tile_count), tiles.live.argmax()))
-    by_tile = pl.BlockSpec((None, tokens, columns), lambda _, tile, nearest, *__: (nearest[tile] * (len(x) > 1), 0, 0))
+
+def multiply_operands(
+    target: Target,
+    streams: int,
+    inputs: dict[str, Array],
+    tiles: TokenTiles,
+    operands: Sequence[Operand],
+    dtype: DTypeLike,
+) -> Float[Array, "tiles tokens rows"]:
+    """By one weight, or by a gate and an up. `inputs` has the activations for each `kind` of operand."""
+    inputs = {operand.kind: inputs[operand.kind] for operand in operands}
+    tokens = tiles.assignments.shape[1]
+    rows, block_rows = operands[0].rows, _block_rows(operands, streams)
+    row_blocks = -(-rows // block_rows)
+    visited, count = live_first(tiles.live)
+
+    def kernel(_visited: Any, _experts: Any, x_refs: dict[str, Any], weights: list[Operand], result: Any) -> None:
+        products = [weight.multiply(x_refs[weight.kind]) for weight in weights]
+        result[...] = (_swiglu(*products) if len(products) == 2 else products[0]).astype(dtype)
+
+    def by_tile(x: Array) -> pl.BlockSpec:
+        shared = len(x) == 1
+        return pl.BlockSpec((None, *x.shape[1:]), lambda _, step, visited, __: (0 if shared else visited[step], 0, 0))
+
+    def place(block: Any, step: Any, _visited: Any, experts: Any) -> tuple[Any, ...]:
+        return experts[step], block, 0
+
     return launch(
         target,
         "product",
         kernel,
-        (nearest, tiles.experts[nearest], tiles.live.astype(jnp.int32)),
-        jax.ShapeDtypeStruct((tile_count, tokens, row_tiles * ROWS), dtype),
-        grid=(row_tiles // streams, tile_count),
-        in_specs=[
-            dict.fromkeys(ordered, by_tile),
-            [w.blocks(streams, lambda block, tile, _, experts, __: (experts[tile], block)) for w in operands],
-        ],
-        out_specs=pl.BlockSpec(
-            (None, tokens, streams * ROWS), lambda block, tile, nearest, *_: (nearest[tile], 0, block)
-        ),
-    )(ordered, operands)[..., : weights[0].shape[-2]]
+        (visited, tiles.experts[visited]),
+        jax.ShapeDtypeStruct((len(visited), tokens, row_blocks * block_rows), dtype),
+        grid=(row_blocks, count),  # tiles are the inner axis, so an expert's block is fetched once
+        in_specs=[jax.tree.map(by_tile, inputs), [operand.blocks(block_rows, place) for operand in operands]],
+        out_specs=pl.BlockSpec((None, tokens, block_rows), lambda block, step, visited, _: (visited[step], 0, block)),
+    )(inputs, list(operands))[..., :rows]
+
+
+def fit_in_vmem(target: Target, streams: int, x: Array, operands: Sequence[Operand]) -> bool:
+    """Blocks are held twice, and half of VMEM is left for intermediate values and the small block of results."""
+    weights = _block_rows(operands, streams) * sum(operand.bytes_in_row for operand in operands)
+    inputs = len({operand.kind for operand in operands}) * x.size // len(x) * x.dtype.itemsize
+    return 2 * (weights + inputs) < chip_of(target).vmem_bytes / 2
 
 
 def multiply_tiles(
@@ -81,56 +97,18 @@ def multiply_tiles(
     gated: bool = False,
 ) -> list[Float[Array, "tiles tokens rows"]]:
     """One result for each weight or, if `gated`, silu(first) * second. Tiles that are not live hold garbage."""
-    x = pad_to(x.astype(jnp.bfloat16), SPAN)
-    groups = [weights] if gated else [[weight] for weight in weights]
-    return [_multiply(target, tiling, x, tiles, group, dtype) for group in groups]
+    x, chip = x.astype(jnp.bfloat16), chip_of(target)
+    operands = [PackedOperand.of(chip, w) if isinstance(w, PackedWeight) else FloatOperand.of(w) for w in weights]
+    inputs = {FloatOperand.kind: x}
+    if any(isinstance(operand, PackedOperand) for operand in operands):
+        live = tiles.live if len(x) > 1 else jnp.ones(1, bool)
+        inputs[PackedOperand.kind] = reorder_tiles(target, pad_to(x, SPAN), live)
 
+    def multiply(group: Sequence[Operand], dtype: DTypeLike) -> Array:
+        return multiply_operands(target, tiling.streams, inputs, tiles, group, dtype)
 
-# The two backward products on a TPU.
-
-_OUTER_BLOCK = 512
-
-
-def multiply_transposed(
-    target: Target, dy: Float[Array, "tiles tokens rows"], tiles: TokenTiles, weight: Weight
-) -> Float32[Array, "tiles tokens columns"]:
-    dy, operand = pad_to(dy.astype(jnp.bfloat16), ROWS), Operand.of(weight)
-    (tile_count, tokens, rows), spans = dy.shape, -(-weight.shape[-1] // SPAN)
-
-    def kernel(_: Any, live: Any, dy_ref: Any, weight_ref: Operand, result: Any) -> None:
-        def add_span(span: Any, _: None) -> None:
-            result[:, span_columns(span)] += weight_ref.multiply(dy_ref[...], 0, span, transposed=True)
-
-        @pl.when(pl.program_id(1) == 0)
-        def _clear() -> None:
-            result[...] = jnp.zeros_like(result)
-
-        pl.when(live[pl.program_id(0)] != 0)(lambda: over_spans(spans, add_span, None))
-
-    result = launch(
-        target,
-        "transposed_product",
-        kernel,
-        (tiles.experts, tiles.live.astype(jnp.int32)),
-        jax.ShapeDtypeStruct((tile_count, tokens, spans * SPAN), jnp.float32),
-        grid=(tile_count, rows // ROWS),
-        in_specs=[
-            pl.BlockSpec((None, tokens, ROWS), lambda tile, block, _, live: (tile, 0, block * live[tile])),
-            operand.blocks(1, lambda tile, block, experts, live: (experts[tile], block * live[tile])),
-        ],
-        out_specs=pl.BlockSpec((None, tokens, spans * SPAN), lambda tile, *_: (tile, 0, 0)),
-    )(dy, operand)
-    return operand.reorder(result, back=True)[..., : weight.shape[-1]]
-
-
-def sum_outer_products(
-    target: Target,
-    x: BFloat16[Array, "tiles tokens columns"],
-    dy: BFloat16[Array, "tiles tokens rows"],
-    tile_counts: Int32[Array, " experts"],
-) -> Float32[Array, "experts rows columns"]:
-    """JAX's megablox does just this."""
-    left, right = (pad_to(lax.collapse(array, 0, 2), ROWS) for array in (dy, x))
-    tiling = (x.shape[1], min(_OUTER_BLOCK, left.shape[1]), min(_OUTER_BLOCK, right.shape[1]))
-    result = tgmm(left.T, right, tile_counts * x.shape[1], tiling=tiling, interpret=target.interpret)
-    return result[:, : dy.shape[2], : x.shape[2]]
+    if not gated:
+        return [multiply([operand], dtype) for operand in operands]
+    if fit_in_vmem(target, tiling.streams, x, operands):
+        return [multiply(operands, dtype)]
+    return [_swiglu(*(multiply([operand], jnp.float32) for operand in operands)).astype(dtype)]

@@ -1,25 +1,19 @@
-"""How a TPU kernel receives weights, and unpacks them."""
+"""Turns a span of a packed tile into a bfloat16 operand. Rows lie along the lanes, and each sublane has 32 weights."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jaxtyping import BFloat16, Float, Float32, Int32
+from jaxtyping import BFloat16, Int32
 
-from moejax.kernels.chunks import pad_to
+from moejax.kernels.mosaic_tpu.chips import Chip
 from moejax.kernels.span_fields import SpanFields, shift_right
-from moejax.quant import TPU_TILES, BlockFormat, PackedWeight, Weight
+from moejax.quant import TPU_TILES, BlockFormat
 from moejax.quant.blocks import Coding
 from moejax.quant.decode import read_number
-from moejax.quant.layouts import SPAN, tiled_span
-
-# Turns a span of a packed tile into a bfloat16 operand. Rows lie along the lanes, and each sublane has 32 weights.
+from moejax.quant.layouts import tiled_span
 
 _REGISTER = _SUBLANES, _LANES = TPU_TILES.run_words, TPU_TILES.tile_rows
 
@@ -31,18 +25,25 @@ def lookup_table(block_format: BlockFormat) -> Int32[np.ndarray, "1 words"] | No
     return (book.words[::2] | book.words[1::2] << 4).view(np.int32).reshape(1, -1)
 
 
-def _look_up(pieces: list[Array], indices: Array, axis: int) -> Array:
-    """A gather reaches across one register only, so a longer table is a tree of them."""
-    size = _REGISTER[axis]
-    within = indices & size - 1
-    found = [jnp.take_along_axis(piece, within, axis, mode="promise_in_bounds") for piece in pieces]
+def _select(found: list[Any], indices: Array, size: int) -> Array:
+    """Among what was found in each piece of a table, where a piece has `size` entries."""
     while len(found) > 1:
         odd = indices & size != 0
         found, size = [jnp.where(odd, b, a) for a, b in zip(found[::2], found[1::2], strict=True)], 2 * size
     return found[0]
 
 
-def unpack_span(block_format: BlockFormat, code_words: Any, field_words: Any, table: Any) -> BFloat16[Array, "256 128"]:
+def look_up(pieces: list[Array], indices: Array, axis: int) -> Array:
+    """A gather reaches across one register only, so a longer table is a tree of them."""
+    size = _REGISTER[axis]
+    within = indices & size - 1
+    found = [jnp.take_along_axis(piece, within, axis, mode="promise_in_bounds") for piece in pieces]
+    return _select(found, indices, size)
+
+
+def unpack_span(
+    chip: Chip, block_format: BlockFormat, code_words: Any, field_words: Any, table: Any
+) -> BFloat16[Array, "256 128"]:
     """The weights come in the order of `TPU_TILES.steps`."""
     span = tiled_span(block_format, TPU_TILES)
 
@@ -70,13 +71,16 @@ def unpack_span(block_format: BlockFormat, code_words: Any, field_words: Any, ta
         return value
 
     def from_levels(levels: np.ndarray, indices: Array) -> Array:
+        if not chip.gathers_sublanes:
+            entries = np.resize(levels, 1 << (len(levels) - 1).bit_length())
+            return _select(list(entries.astype(np.float32)), indices, size=1)
         eights = np.resize(levels, (-(-len(levels) // _SUBLANES), _SUBLANES))
-        return _look_up([fields.per_slot(eight).astype(jnp.float32) for eight in eights], indices, axis=0)
+        return look_up([fields.per_slot(eight).astype(jnp.float32) for eight in eights], indices, axis=0)
 
     @cache
     def entry(first: int) -> Array:
         indices = fields.codebook_indices(TPU_TILES.steps[first])
-        both = _look_up([line(table, index) for index in range(table.shape[1] // _LANES)], indices >> 1, axis=1)
+        both = look_up([line(table, index) for index in range(table.shape[1] // _LANES)], indices >> 1, axis=1)
         return both >> (indices & 1) * 4
 
     @cache
@@ -124,74 +128,3 @@ def unpack_span(block_format: BlockFormat, code_words: Any, field_words: Any, ta
         return codes(step, shift).astype(jnp.float32) * scale(first, shift) + offset(first)
 
     return jnp.concatenate([weights(step) for step in range(len(TPU_TILES.steps))]).astype(jnp.bfloat16)
-
-
-# Weights as a TPU kernel receives and reads them.
-
-ROWS = TPU_TILES.tile_rows
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Operand:
-    """Inside a kernel, the arrays are references to one expert's block."""
-
-    planes: tuple[Any, ...]  # floats; or field words, then code words if there are any
-    table: Any
-    format: BlockFormat | None = field(metadata={"static": True})
-    row_tiles: int = field(metadata={"static": True})  # of one expert
-
-    @classmethod
-    def of(cls, weight: Weight) -> "Operand":
-        """The first axis runs through the tiles of all experts."""
-        row_tiles = -(-weight.shape[-2] // ROWS)
-        if isinstance(weight, PackedWeight):
-            planes = tuple(lax.collapse(plane, 0, -3) for plane in weight.planes[::-1] if plane.size)
-            return cls(planes, lookup_table(weight.format), weight.format, row_tiles)
-        weight = pad_to(weight, ROWS, SPAN)
-        return cls((weight.reshape(-1, ROWS, weight.shape[-1]),), None, None, row_tiles)
-
-    def blocks(self, row_tiles: int, expert_and_block: Callable[..., tuple[Any, Any]]) -> "Operand":
-        def first(*at: Any) -> Any:
-            expert, block = expert_and_block(*at)
-            return expert * (self.row_tiles // row_tiles) + block
-
-        def spec(plane: Array) -> pl.BlockSpec:
-            return pl.BlockSpec((row_tiles, *plane.shape[1:]), lambda *at: (first(*at), *[0] * (plane.ndim - 1)))
-
-        table = None if self.table is None else pl.BlockSpec(self.table.shape, lambda *_: (0, 0))
-        return replace(self, planes=tuple(map(spec, self.planes)), table=table)
-
-    def reorder(self, x: Float[Array, "*tokens columns"], back: bool = False) -> Float[Array, "*tokens columns"]:
-        """Into the order in which weights are unpacked, or back. As a product, since a TPU shuffles lanes slowly."""
-        if not self.format:
-            return x
-        order = np.eye(SPAN, dtype=x.dtype)[TPU_TILES.steps.ravel()]
-        spans = jnp.split(x, x.shape[-1] // SPAN, axis=-1)
-        return jnp.concatenate([jnp.dot(s, order if back else order.T, precision="highest") for s in spans], axis=-1)
-
-    def multiply(
-        self, x: BFloat16[Array, "tokens inner"], tile: Any, span: Any, transposed: bool = False
-    ) -> Float32[Array, "tokens outer"]:
-        """By one span of one tile: summed over its columns, or if `transposed` over its rows."""
-        if self.format:
-            fields, codes, *_ = (*(plane.at[tile, span] for plane in self.planes), None)
-            weights, columns_axis = unpack_span(self.format, codes, fields, self.table), 0
-        else:
-            weights, columns_axis = self.planes[0][tile, :, span_columns(span)], 1
-        axes = ((1,), (columns_axis ^ transposed,)), ((), ())
-        return lax.dot_general(x, weights.astype(jnp.bfloat16), axes, preferred_element_type=jnp.float32)
-
-
-def span_columns(span: Any) -> Any:
-    return pl.ds(pl.multiple_of(span * SPAN, SPAN), SPAN)
-
-
-def over_spans(spans: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
-    """Unrolled, so that unpacking one span overlaps multiplying the last, but by 8 at most."""
-    unroll = max(count for count in range(1, 9) if spans % count == 0)
-
-    def run(outer: Any, state: Any) -> Any:
-        return lax.fori_loop(0, unroll, lambda inner, state: body(outer * unroll + inner, state), state, unroll=True)
-
-    return run(0, state) if unroll == spans else lax.fori_loop(0, spans // unroll, run, state)
