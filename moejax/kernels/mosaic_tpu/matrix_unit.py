@@ -1,10 +1,10 @@
-"""The one product that every TPU kernel uses."""
+"""The shape of a TPU's registers, and the one product that every kernel uses."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Float32
 
-LANES = 128
+SUBLANES, LANES = 8, 128  # of a register
 
 
 def dot(

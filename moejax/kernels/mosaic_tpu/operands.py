@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import BFloat16, Float, Float32
 
 from moejax.kernels.mosaic_tpu.chips import Chip
-from moejax.kernels.mosaic_tpu.matrix_unit import LANES, dot
+from moejax.kernels.mosaic_tpu.matrix_unit import LANES, SUBLANES, dot
 from moejax.kernels.mosaic_tpu.unpack import lookup_table, unpack_span
 from moejax.quant import TPU_TILES, BlockFormat, PackedWeight
 from moejax.quant.layouts import SPAN
@@ -59,7 +59,9 @@ class PackedOperand:
 
     @property
     def bytes_in_row(self) -> int:
-        return sum(plane.size // len(plane) * plane.dtype.itemsize for plane in self.planes) // ROWS
+        """In VMEM, where a single line of fields may take the room of a register's 8."""
+        words = sum(max(plane.shape[2], SUBLANES) * plane.shape[3] for plane in self.planes)
+        return self.spans * words * 4 // ROWS
 
     def blocks(self, rows: int, place: Place, spans: int | None = None) -> "PackedOperand":
         """Each has so many rows, and so many spans or else all."""

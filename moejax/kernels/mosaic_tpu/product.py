@@ -21,7 +21,7 @@ from moejax.quant import TPU_TILES, PackedWeight, Weight
 from moejax.quant.layouts import SPAN
 from moejax.quant.packed import wrong_layout
 
-_NARROW_STREAMS = 8  # rows of a span or less are so little work that a block takes more of them
+_NARROW_STREAMS = 8  # with a span of columns or less, a row is so little work that a block takes more
 
 
 def unsupported(weights: Sequence[Weight]) -> str | None:

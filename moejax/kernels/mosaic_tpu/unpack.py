@@ -9,13 +9,14 @@ from jax import Array, lax
 from jaxtyping import BFloat16, Int32
 
 from moejax.kernels.mosaic_tpu.chips import Chip
+from moejax.kernels.mosaic_tpu.matrix_unit import LANES, SUBLANES
 from moejax.kernels.span_fields import SpanFields, shift_right
 from moejax.quant import TPU_TILES, BlockFormat
 from moejax.quant.blocks import Coding
 from moejax.quant.decode import read_number
 from moejax.quant.layouts import tiled_span
 
-_REGISTER = _SUBLANES, _LANES = TPU_TILES.run_words, TPU_TILES.tile_rows
+_REGISTER = SUBLANES, LANES
 
 
 def lookup_table(block_format: BlockFormat) -> Int32[np.ndarray, "1 words"] | None:
@@ -48,16 +49,16 @@ def unpack_span(
     span = tiled_span(block_format, TPU_TILES)
 
     def line(ref: Any, index: int) -> Array:
-        return jnp.broadcast_to(ref[:, index * _LANES : (index + 1) * _LANES].astype(jnp.int32), _REGISTER)
+        return jnp.broadcast_to(ref[:, index * LANES : (index + 1) * LANES].astype(jnp.int32), _REGISTER)
 
-    load_run = cache(lambda run: code_words[run * _SUBLANES : (run + 1) * _SUBLANES].astype(jnp.int32))
+    load_run = cache(lambda run: code_words[run * SUBLANES : (run + 1) * SUBLANES].astype(jnp.int32))
     sublanes = lax.broadcasted_iota(jnp.int32, _REGISTER, 0)
     fields = SpanFields(span, lambda word: line(field_words, word), sublanes, has_float16=False)
 
     def locate(step: int, bit: int) -> tuple[Array, int]:
         assert span.codes
         word, shift = divmod(int(span.codes.positions[step, bit]), 32)
-        return load_run(word // _SUBLANES), shift
+        return load_run(word // SUBLANES), shift
 
     def codes(step: int, to: int = 0) -> Any:
         value = None
@@ -74,13 +75,13 @@ def unpack_span(
         if not chip.gathers_sublanes:
             entries = np.resize(levels, 1 << (len(levels) - 1).bit_length())
             return _select(list(entries.astype(np.float32)), indices, size=1)
-        eights = np.resize(levels, (-(-len(levels) // _SUBLANES), _SUBLANES))
+        eights = np.resize(levels, (-(-len(levels) // SUBLANES), SUBLANES))
         return look_up([fields.per_slot(eight).astype(jnp.float32) for eight in eights], indices, axis=0)
 
     @cache
     def entry(first: int) -> Array:
         indices = fields.codebook_indices(TPU_TILES.steps[first])
-        both = look_up([line(table, index) for index in range(table.shape[1] // _LANES)], indices >> 1, axis=1)
+        both = look_up([line(table, index) for index in range(table.shape[1] // LANES)], indices >> 1, axis=1)
         return both >> (indices & 1) * 4
 
     @cache
