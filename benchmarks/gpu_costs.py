@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import dropwhile
 from typing import Annotated, Literal, NamedTuple, get_args
 
 import cyclopts
@@ -20,7 +21,6 @@ from scipy.stats import binom
 
 from benchmarks.hlo_costs import Instruction, Launch, Shape, launches
 from moejax.inference.runner import largest_chunk
-from moejax.kernels.attention.reference import _BLOCK_QUERIES
 from moejax.models.family import Outline
 from moejax.quant.layouts import SPAN
 from moejax.training.parameters import trainable
@@ -66,6 +66,7 @@ def _weights_per_expert(plane: Shape) -> int:
 def _product(call: Call) -> tuple[float, float]:
     """Takes each tile's expert, the tiles, and weights that lead with their experts. A dense weight has one."""
     owners, x, *rest = call.operands
+    rest = list(dropwhile(lambda shape: (shape.dtype, shape.dims[:2]) == (x.dtype, x.dims[:2]), rest))  # more tiles
     (tiles,), tile_size, experts = owners.dims, x.dims[1], rest[0].dims[0]
     weights = [shape for shape in rest if len(shape.dims) >= 3 and shape.dims[0] == experts]
     chosen, live = (1, tiles) if experts == 1 else routed(call, experts, tile_size)
@@ -75,7 +76,7 @@ def _product(call: Call) -> tuple[float, float]:
 
 
 def _outer_products(call: Call) -> tuple[float, float]:
-    (tiles, _, tile_size), (experts, rows, columns) = call.operands[1].dims, call.results[0].dims
+    (tiles, tile_size, _), (experts, rows, columns) = call.operands[1].dims, call.results[0].dims
     _, live = routed(call, experts, tile_size)
     return _bytes(call.operands) * live / tiles + _bytes(call.results), 2 * live * tile_size * rows * columns
 
@@ -86,6 +87,21 @@ def _attention(call: Call) -> tuple[float, float]:
     unread = _bytes([keys, values]) * (1 - call.context / keys.dims[2])
     mean_keys = call.context - (call.tokens - 1) / 2
     return _bytes(call.operands + call.results) - unread, 4 * queries.size * mean_keys
+
+
+def _attention_gradient(products: int, call: Call) -> tuple[float, float]:
+    """Of a whole sequence. A query makes so many products with each key up to its own."""
+    return _bytes(call.operands + call.results), products * call.operands[0].size * (call.tokens + 1)
+
+
+def _recurrence(call: Call) -> tuple[float, float]:
+    """Each chunk's keys make two products with the memory."""
+    before, updates = call.results[:2]
+    return _bytes(call.operands + call.results), 4 * before.size * updates.dims[-1]
+
+
+def _whole(call: Call) -> tuple[float, float]:
+    return _bytes(call.operands + call.results), 0
 
 
 def _small(call: Call) -> tuple[float, float]:
@@ -100,6 +116,12 @@ MOSAIC_KERNELS: dict[str, Callable[[Call], tuple[float, float]]] = {
     "transposed_product": _product,
     "outer_products": _outer_products,
     "flash_attention": _attention,
+    "attention_query_gradient": partial(_attention_gradient, 3),
+    "attention_cache_gradient": partial(_attention_gradient, 4),
+    "carry_memory": _recurrence,
+    "unpack_matrix": _whole,
+    "convolve": _whole,
+    "delta_step": _whole,
     "merge_attention": _small,
     "add_and_norm": _small,
     "prepare_heads": _small,
@@ -137,17 +159,13 @@ def count(outline: Outline, row: Row, tokens: int) -> list[Launch]:
     if tokens % step:
         raise ValueError(f"prefill is counted in whole steps of {step} tokens")
     contexts = range(step, tokens + 1, step) if row == "prefill" else [tokens]
-    # The only conditions are in the reference attention's gradient, where each block of queries skips the later keys.
-    blocks = math.ceil(tokens / _BLOCK_QUERIES)
-    taken = (blocks + 1) / (2 * blocks) if row == "train" else None
-
     programs, found = _programs(outline, row, step, tokens), []
     for program in dict.fromkeys(programs):
         text, calls = program.as_text(), programs.count(program)
         assert text
         for context in contexts:
             of_mosaic = partial(mosaic_launch, step, context, outline.config.experts_per_token)
-            found += [each._replace(times=each.times * calls) for each in launches(text, of_mosaic, taken)]
+            found += [each._replace(times=each.times * calls) for each in launches(text, of_mosaic)]
     return found
 
 

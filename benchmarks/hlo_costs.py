@@ -125,8 +125,8 @@ def _fusion(fused: Computation) -> Launch:
     return Launch(f"XLA dot {dtype}", _fusion_bytes(fused), flops, dtype)
 
 
-def launches(text: str, of_mosaic: Callable[[Instruction, float], Launch], taken: float | None = None) -> list[Launch]:
-    """`of_mosaic` gets a Mosaic kernel's call, and how often it runs. `taken` is how often a condition is true."""
+def launches(text: str, of_mosaic: Callable[[Instruction, float], Launch]) -> list[Launch]:
+    """`of_mosaic` gets a Mosaic kernel's call, and how often it runs."""
     computations = parse(text)
 
     def walk(name: str, times: float) -> Iterator[Launch]:
@@ -134,9 +134,6 @@ def launches(text: str, of_mosaic: Callable[[Instruction, float], Launch], taken
             if each.opcode == "while":
                 trips = int(each.attribute(r'"known_trip_count":\{"n":"(\d+)"'))
                 yield from walk(each.attribute(r"body=%([\w.-]+)"), times * trips)
-            elif each.opcode == "conditional" and taken is not None:
-                yield from walk(each.attribute(r"true_computation=%([\w.-]+)"), times * taken)
-                yield from walk(each.attribute(r"false_computation=%([\w.-]+)"), times * (1 - taken))
             elif each.opcode not in _NO_LAUNCH:
                 yield launch(each, times)._replace(times=times)
 

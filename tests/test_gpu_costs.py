@@ -22,11 +22,11 @@ TABLE, ROWS, IDS = ((4096, 512), jnp.float32), ((16, 512), jnp.float32), ((16,),
 ROWS_BYTES = 16 * 512 * 4
 
 
-def counted(function, *operands, donated=(), taken=None, **options):
+def counted(function, *operands, donated=(), **options):
     sharding = make_single_device_sharding(absent_gpus("h100", 1)[0])
     shapes = [jax.ShapeDtypeStruct(*operand, sharding=sharding) for operand in operands]
     compiled = jax.jit(function, donate_argnums=donated).lower(*shapes).compile(options)
-    return launches(compiled.as_text(), partial(mosaic_launch, 1, 1, 1), taken)
+    return launches(compiled.as_text(), partial(mosaic_launch, 1, 1, 1))
 
 
 def total(found, field):
@@ -58,14 +58,14 @@ def test_a_large_product_is_bound_by_its_types_peak(dtype, peak, by_xla):
     assert launch.seconds == pytest.approx(2 * 2048 * 4096 * 1024 / peak)
 
 
-def test_loops_and_conditions_count_as_often_as_they_run():
-    def sometimes_squared(step, x):
-        return lax.cond(step < 10, lambda: jnp.dot(x, x, precision="highest"), lambda: x)
+def test_a_loop_counts_as_often_as_it_runs_and_a_condition_is_refused():
+    def squared(x):
+        return jnp.dot(x, x, precision="highest")
 
-    loop, square = partial(lax.fori_loop, 0, 40, sometimes_squared), ((512, 512), jnp.float32)
-    assert total(counted(loop, square, taken=0.25), "flops") == 10 * 2 * 512**3
+    square = (512, 512), jnp.float32
+    assert total(counted(partial(lax.fori_loop, 0, 40, lambda _, x: squared(x)), square), "flops") == 40 * 2 * 512**3
     with pytest.raises(ValueError, match="no cost is known for a conditional"):
-        counted(loop, square)
+        counted(lambda x: lax.cond(x[0, 0] > 0, squared, jnp.negative, x), square)
 
 
 def test_an_unknown_kernel_is_refused():

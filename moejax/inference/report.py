@@ -118,7 +118,7 @@ class Report:
         def checking(checks: Sequence[Check], essential: bool = False) -> Iterator[_Step]:
             return (_Step(f"{c.kernel} on {c.type}", partial(self._check, c), essential) for c in checks)
 
-        by_type = {name: list(unpacking_checks(checker.shape, name)) for name in types[1:]}
+        by_type = {name: list(unpacking_checks(checker.target.backend, checker.shape, name)) for name in types[1:]}
         yield from checking(checker.every_kernel(types[0]), essential=True)
         for name in types[1:2]:
             yield from checking(by_type.pop(name), essential=True)

@@ -26,8 +26,7 @@ def _by_reference(operation: str, call: Call, arrays: Any, gradients: Any) -> An
 def _forward_for_gradient(kernels: Kernels, operation: str, call: Call, *arrays: Any) -> tuple[Any, Any]:
     """The results, and the function that takes their gradients back."""
     forward = partial(_forward, kernels, operation, call)
-    *_, slots, _ = arrays
-    if call(partial(kernels.differentiates, operation, slots=slots), *arrays):
+    if call(partial(kernels.differentiates, operation), *arrays):
         return jax.vjp(forward, *arrays)
     return forward(*arrays), Partial(partial(_by_reference, operation, call), arrays)
 
@@ -42,5 +41,5 @@ _by_kernels.defvjp(_forward_for_gradient, _backward)
 
 
 def run_differentiably(kernels: Kernels, operation: str, call: Call, *arrays: Any) -> Any:
-    """The arrays end in `slots` and `firsts`. The reference itself has no custom rule, which leaves it forward mode."""
+    """The reference itself has no custom rule, which leaves it forward mode."""
     return (_forward if kernels.backend == "reference" else _by_kernels)(kernels, operation, call, *arrays)

@@ -1,7 +1,8 @@
 """The one place where a kernel is chosen.
 
 A backend is a support package, with `unavailable`, `place` and `label`, and a module in each
-operation's folder, with `decline` and `run`. Refusals return their reason.
+operation's folder, with `decline` and `run`. Refusals return their reason. Where `run` may be differentiated,
+the module says when by `has_gradient`.
 """
 
 import warnings
@@ -25,6 +26,7 @@ _HOMES = {"cpu": ("native", "cpu"), "gpu": ("mosaic_gpu", "pallas"), "tpu": ("mo
 LAYOUTS = {"reference": None, "cpu": CPU_TILES, "gpu": GPU_TILES, "tpu": TPU_TILES}
 BACKENDS = ("auto", "reference", *_HOMES)
 FUSED_MAX_WIDTH = 8192
+_REFERENCE = "the much slower reference"
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Kernels:
     def record(self, operation: str, label: str) -> None:
         self._used[operation].add(label)
 
-    def _refuse(self, work: str, reason: str, instead: str = "the much slower reference") -> None:
+    def _refuse(self, work: str, reason: str, instead: str = _REFERENCE) -> None:
         message = f"backend {self.backend!r} cannot {work}: {reason}"
         if self._by_name:
             raise BackendError(message)
@@ -151,14 +153,16 @@ class Kernels:
             self._refuse(f"run {operation}", fault, instead="the operations that it fuses")
         return not fault
 
-    def differentiates(self, operation: str, *operands: Any, slots: Any) -> bool:
-        """Whether the operation's own kernels give its gradient. Not with slots, which only generating uses."""
+    def differentiates(self, operation: str, *operands: Any, instead: str | None = None) -> bool:
+        """Whether the operation's own kernels give its gradient. If not, the reference does, or what is `instead`."""
         gradient = f"{operation}_gradient"
-        offered = self.backend in ("gpu", "tpu") and slots is None and not self._reason_to_refuse(operation, operands)
+        offered = bool(self.support and self._kernel(operation).has_gradient(self.target, *operands))
+        offered = offered and not self._reason_to_refuse(operation, operands)
         if offered and (fault := self._fault(gradient, operands)):
-            self._refuse(f"run {gradient}", fault)
+            self._refuse(f"run {gradient}", fault, instead or _REFERENCE)
             offered = False
-        self.record(gradient, self.support.label(self.target) if self.support and offered else "reference")
+        if offered or not instead:
+            self.record(gradient, self.support.label(self.target) if self.support and offered else "reference")
         return offered
 
     def _reason_to_refuse(self, operation: str, operands: Sequence[Any]) -> str | None:

@@ -37,6 +37,10 @@ class TokenTiles(NamedTuple):
     def live(self) -> Bool[Array, " tiles"]:
         return self.owners != NO_EXPERT
 
+    def counts(self, expert_count: int) -> Int32[Array, " experts"]:
+        """Of each expert's tiles."""
+        return jnp.zeros(expert_count, jnp.int32).at[self.experts].add(self.live)
+
     def permute(self, x: Float[Array, "tokens *k columns"]) -> Float[Array, "#tiles size columns"]:
         """A spare slot holds any row, and x may have spare rows. If all tiles would be alike, there is only one."""
         rows, size = lax.collapse(x, 0, -1), self.assignments.shape[1]
@@ -155,6 +159,11 @@ def dense_tiling(target: Target, tokens: int, floats: bool = False) -> Tiling:
 
 def expert_tiling(target: Target, assignments: int, experts: int, floats: bool = False) -> Tiling:
     return target.tiling or _from_table(target, assignments / target.peers / experts, floats)
+
+
+def for_backward(target: Target, tiling: Tiling) -> Tiling:
+    """In a GPU's backward products the tokens are a tensor core's left operand, which has 64 rows."""
+    return Tiling(64, 2, stages=min(tiling.stages, 2)) if target.backend == "gpu" else tiling
 
 
 def neighbours(target: Target, tiling: Tiling) -> list[Tiling]:

@@ -19,9 +19,6 @@ from moejax.nn.config import ModelConfig
 
 
 class Qwen3MoeLayer(nn.Block):
-    # When it generates, a GPU may run this whole layer as one operation; never a subclass, or one with a swapped part.
-    decodes_fused = True
-
     def __init__(self, config: ModelConfig, index: int) -> None:
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)
         self.self_attn = nn.Attention(config)
@@ -41,6 +38,10 @@ class Qwen3MoeLayer(nn.Block):
 
         normed = ctx.tap("mlp_in", self.post_attention_layernorm(x))
         return x + self.residual_scale * ctx.tap("mlp_out", self.mlp(normed, ctx))
+
+    def plain_form(self, config: ModelConfig) -> "Qwen3MoeLayer":
+        """When it generates, a GPU may run a whole layer as one operation, if it is exactly this one."""
+        return Qwen3MoeLayer(config, 0)
 
 
 class Qwen3MoeModel(Decoder):

@@ -31,6 +31,13 @@ class Qwen3NextLayer(nn.Block):
         normed = ctx.tap("mlp_in", self.post_attention_layernorm(x))
         return x + self.residual_scale * ctx.tap("mlp_out", self.mlp(normed, ctx))
 
+    def plain_form(self, config: ModelConfig) -> "Qwen3NextLayer":
+        """When it generates, a GPU may run a whole layer as one operation, if it is exactly this one."""
+        if (mixer := self.linear_attn) is None:
+            return Qwen3NextLayer(config, 0, None)
+        options = {"joined": True} if mixer.joined else {"alternating": mixer.heads.alternate}
+        return Qwen3NextLayer(config, 0, nn.GatedDeltaNet(config, **options))
+
 
 class Qwen3NextModel(Qwen3MoeModel):
     def make_layer(self, config: ModelConfig, index: int) -> nnx.Module:

@@ -1,6 +1,7 @@
 """The definition of what a block's bytes mean, in plain JAX."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -81,9 +82,15 @@ def _times_power_of_two(values: Float32[Array, "*weights"], exponents: Int32[Arr
     return lax.bitcast_convert_type(jnp.where(in_least_units < 2**23, subnormal, bits), jnp.float32)
 
 
-def decode_blocks(
-    block_format: BlockFormat, blocks: UInt8[Array, "*blocks bytes"]
-) -> Float32[Array, "*blocks weights"]:
+class Terms(NamedTuple):
+    """A weight is `value * scale + offset`."""
+
+    values: Float32[Array, "*blocks groups weights"]
+    scales: Float32[Array, "*blocks groups 1"]
+    offsets: Float32[Array, "*blocks groups 1"]
+
+
+def decode_terms(block_format: BlockFormat, blocks: UInt8[Array, "*blocks bytes"]) -> Terms:
     groups = block_format.block_size // block_format.group_size
 
     def bits(field: Field | None, repeated_to: int = 0) -> Array:
@@ -106,13 +113,19 @@ def decode_blocks(
             return read_number(block_format.codes, bits(block_format.codes))
         return ((bits(block_format.trits)[..., TRIT_BYTES] * TRIT_POWERS & 255) * 3 >> 8) - 1
 
-    weights, scales = values().astype(jnp.float32).reshape(*blocks.shape[:-1], groups, -1), block_format.scales
+    unscaled = values().astype(jnp.float32).reshape(*blocks.shape[:-1], groups, -1)
     if block_format.zero_points:
-        weights -= per_group(block_format.zero_points, None)
+        unscaled -= per_group(block_format.zero_points, None)
+    scales, offsets = per_group(block_format.scales, block_format.sub_scales), block_format.offsets
+    return Terms(unscaled, scales, per_group(offsets, block_format.sub_offsets) if offsets else jnp.zeros_like(scales))
+
+
+def decode_blocks(
+    block_format: BlockFormat, blocks: UInt8[Array, "*blocks bytes"]
+) -> Float32[Array, "*blocks weights"]:
+    terms, scales = decode_terms(block_format, blocks), block_format.scales
     if scales.number == Number.E8M0:
-        weights = _times_power_of_two(weights, bits(scales)[..., None] + int(np.log2(scales.step)) - 127)
+        weights = _times_power_of_two(terms.values, _read(scales, blocks)[..., None] + int(np.log2(scales.step)) - 127)
     else:
-        weights *= per_group(scales, block_format.sub_scales)
-    if block_format.offsets:
-        weights += per_group(block_format.offsets, block_format.sub_offsets)
-    return lax.collapse(weights, -2)
+        weights = terms.values * terms.scales
+    return lax.collapse(weights + terms.offsets if block_format.offsets else weights, -2)

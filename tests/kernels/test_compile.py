@@ -14,6 +14,7 @@ from tests.support.weights import DISTINCT, FLOAT_TYPES, KINDS
 pytestmark = pytest.mark.compile
 exhaustive = pytest.mark.exhaustive
 COMMON = ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "BF16"]
+GRADIENTS = ["input_gradient", "weight_gradient", "attention_gradient", "experts_gradient"]
 
 
 def cases(operations, types, token_counts):
@@ -28,7 +29,7 @@ def test_each_way_of_decoding(device, tokens):
 
 @pytest.mark.parametrize("device", ["h100", "v5e"])
 def test_two_layer_steps_and_gradients(device):
-    backward = cases(["input_gradient", "weight_gradient", "packed_attention"], ["Q4_K"], [512])
+    backward = cases(GRADIENTS, ["Q4_K"], [512])
     assert_compiles_well(device, "30b", [*cases(["step"], ["Q4_K_M"], [1, 512]), *backward])
 
 
@@ -36,8 +37,9 @@ def test_two_layer_steps_and_gradients(device):
 def test_a_recurrent_layer_and_one_with_heads_of_256(device):
     """Packed rows take the most registers."""
     steps = cases(["step"], ["Q4_K_M"], [1, 512])
-    results = assert_compiles_well(device, "next-80b", [*steps, "packed_attention:Q4_K_M:512"])
-    assert results[steps[1]].kernels == {"attention": "gpu", "delta_rule": "xla", "experts": "gpu", "matmul": "gpu"}
+    results = assert_compiles_well(device, "next-80b", [*steps, "attention_gradient:Q4_K_M:512"])
+    operations = "attention", "decode_layer", "delta_rule", "experts", "matmul"
+    assert results[steps[1]].kernels == dict.fromkeys(operations, "gpu")
 
 
 def test_decoding_is_one_cuda_graph_of_few_launches():
@@ -47,6 +49,28 @@ def test_decoding_is_one_cuda_graph_of_few_launches():
     assert (four_layers - two_layers) / 2 <= 12
     assert two_layers - 2 * 12 <= 12
     assert sampled <= 12
+
+
+def test_an_adapter_adds_three_launches_to_a_decoding_layer():
+    ((((two,),)), (((four,),))) = count_launches("h100", "30b", ["adapted_step:Q4_K_M:1:2", "adapted_step:Q4_K_M:1:4"])
+    assert (four - two) / 2 <= 15
+
+
+@pytest.mark.parametrize("model", ["next-80b", pytest.param("3.5-35b", marks=exhaustive)])
+def test_a_hybrid_decodes_in_few_launches_and_prefills_without_a_loop(model):
+    """Of so few layers only the first is recurrent, so the second adds one with attention."""
+    steps = [f"step:Q4_K_M:{tokens}:{layers}" for tokens, layers in [(1, 1), (1, 2), (64, 1)]]
+    ((recurrent,),), ((both,),), prefill = count_launches("h100", model, steps)
+    print(recurrent, both, prefill)
+    assert recurrent - 12 <= 16  # the embedding and the head take the rest
+    assert both - recurrent <= 16
+    assert all(len(graphs) == 1 for graphs in prefill)  # a loop would lie between two CUDA graphs
+
+
+def test_the_memory_of_attentions_gradient_is_linear_in_the_length():
+    short, long = compile_for("h100", "30b", cases(["attention_gradient"], ["Q4_K"], [8192, 32768])).values()
+    assert short.kernels["attention_gradient"] == "gpu"
+    assert long.temporary_bytes <= 4.1 * short.temporary_bytes < 4.1 * 8192 * 32 * 128 * 16
 
 
 def test_sampling_many_rows_never_stores_the_pairs_that_it_compares():
@@ -105,7 +129,7 @@ def test_common_formats_elsewhere(device):
 @exhaustive
 @pytest.mark.parametrize("device", CARDS)
 def test_steps_and_gradients_on_every_supported_card(device):
-    others = cases(["input_gradient", "weight_gradient"], ["Q4_K"], [512]) + cases(["product"], KINDS[2:5], [1])
+    others = cases(GRADIENTS, ["Q4_K"], [512]) + cases(["product"], KINDS[2:5], [1])
     assert_compiles_well(device, "30b", [*cases(["step"], ["Q4_K_M"], [1, 512]), *others])
 
 

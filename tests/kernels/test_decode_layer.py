@@ -1,4 +1,4 @@
-"""The GPU's fused decoding layer. Its reference is held to the model as written, and its kernels to that reference."""
+"""The GPU's fused decoding layer. Its reference is held to the model as written."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,25 +15,22 @@ from moejax.inference.runner import Runner
 from moejax.inference.step import Row
 from moejax.kernels import NO_EXPERT, Kernels, RouterConfig, pick_experts, weigh_experts
 from moejax.kernels.attention import reference as attention
-from moejax.kernels.check.comparing import compare, program_of
+from moejax.kernels.check.comparing import program_of
 from moejax.kernels.check.running import Shape, decode_layer_trial
 from moejax.kernels.decode_layer import LayerSettings
 from moejax.kernels.experts import reference as experts
 from moejax.nn.linear import RMSNorm
+from moejax.nn.tree import bound
 from moejax.parallel import Partition
+from moejax.quant import PackedWeight
+from moejax.roles import is_matrix
+from tests.support.hybrids import FUSABLE, NEXT, QWEN35, write_hybrid_gguf
 from tests.support.models import GRANITE, LOPSIDED, write_gguf
 from tests.support.tiny import Gained
-from tests.support.weights import nmse
+from tests.support.weights import nmse, with_random_update
 
 pytestmark = pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
 HEADS = {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-
-
-@pytest.mark.parametrize("rows", [1, 3, pytest.param(6, marks=pytest.mark.exhaustive)])
-def test_the_kernels_match_the_reference(kernels, rows):
-    trial = decode_layer_trial(Shape(5, 2, 256, 256, 0, 256, 1), "Q4_K", rows)
-    settings = replace(trial.settings, residual_scale=0.7, router_scale=1.5)
-    assert compare(kernels.target, replace(trial, settings=settings).case()).nmse < 3e-4
 
 
 @pytest.mark.parametrize("fault", ["attention", "newest key", "experts"])
@@ -77,15 +74,32 @@ def decoded(model):
 
 def on_references(kernels, model):
     """As a GPU would choose its operations, but with each one's reference in its place."""
-    weights = {name: kernels.place(weight) for name, weight in model.weights().items()}
+    weights = jax.tree.map(kernels.place, model.weights(), is_leaf=lambda node: isinstance(node, PackedWeight))
     return rebuilt(model, runtime_for(model.config, weights, Partition(kernels.for_checking()), np.float32), weights)
 
 
-@pytest.mark.parametrize("config", [LOPSIDED, LOPSIDED | GRANITE], ids=["qwen", "granite"])
-def test_the_reference_is_the_layer_as_written(tmp_path, kernels, config):
-    exact = moejax.load(write_gguf(tmp_path / "m.gguf", config | HEADS, "Q4_K_M"), backend="reference").model
+WRITERS = {
+    "qwen": lambda path: write_gguf(path, LOPSIDED | HEADS, "Q4_K_M"),
+    "granite": lambda path: write_gguf(path, LOPSIDED | GRANITE | HEADS, "Q4_K_M"),
+    "qwen3-next": lambda path: write_hybrid_gguf(path, NEXT | FUSABLE, "Q4_K_M"),
+    "qwen3.5": lambda path: write_hybrid_gguf(path, QWEN35 | FUSABLE, "Q4_K_M"),
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "adapted"), [("qwen", True), ("granite", False), ("qwen3-next", True), ("qwen3.5", False)]
+)
+def test_the_reference_is_the_layer_as_written(tmp_path, rng, kernels, family, adapted):
+    exact = moejax.load(WRITERS[family](tmp_path / "m.gguf"), backend="reference").model
+    if adapted:
+        weights = {
+            name: weight for name, weight in exact.weights().items() if name[0] is not None and is_matrix(name[1])
+        }
+        exact = exact.with_weights({name: with_random_update(rng, weight, 4) for name, weight in weights.items()})
     got = decoded(model := on_references(kernels, exact))
-    assert "decode_layer" in model.runtime.kernels.used
+    fused = replace(model.runtime.partition, kernels=kernels.for_checking())
+    KVCache(Runner(bound(model, replace(model.runtime, partition=fused))), 1, 64).program(1, 1)
+    assert fused.kernels.used.keys() == {"decode_layer", "matmul"}  # in every layer, and then the head
     assert nmse(got, decoded(exact), axis=-1).max() < 1e-4  # the cache is bfloat16
 
 

@@ -53,6 +53,14 @@ def test_dense_floats_are_not_rounded(rng, kernels, name):
     assert nmse(multiply(kernels, x, [weight])[0], x @ values.T) < 1e-11
 
 
+@pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
+def test_for_many_tokens_a_gpu_unpacks_a_dense_weight_once(rng, kernels, tolerance):
+    weight, values = random_weight(rng, (70, 288), "Q8_0")
+    x, dy, placed = rng.standard_normal((512, 288), np.float32), rng.standard_normal((512, 70)), kernels.place(weight)
+    got, backward = jax.vjp(jax.jit(lambda x: matmul(kernels, x, [placed])[0]), x)
+    assert max(nmse(got, x @ values.T), nmse(backward(np.float32(dy))[0], dy @ values)) < tolerance
+
+
 def test_skewed_and_empty_experts_with_a_row_for_each_assignment(rng, kernels, tolerance):
     weight, values = random_weight(rng, (5, 64, 256), "Q4_K")
     ids = rng.permutation(np.repeat(np.arange(5, dtype=np.int32), [0, 5, 0, 135, 0])).reshape(70, 2)

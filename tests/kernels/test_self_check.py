@@ -19,8 +19,10 @@ from moejax.api import model_loader
 from moejax.kernels import Kernels, KeysAndValues, matmul, mosaic_gpu, native
 from moejax.kernels.attention import pallas as attention
 from moejax.kernels.check import comparing, self_check
+from moejax.kernels.check.cases import Matrix
+from moejax.kernels.check.product_trials import Products
 from moejax.kernels.check.self_check import SelfCheck
-from moejax.kernels.check.trials import Matrix, Products, trial_of
+from moejax.kernels.check.trials import trial_of
 from moejax.kernels.dispatch import Target
 from moejax.kernels.matmul import pallas
 from moejax.kernels.tiles import plan_tiles
@@ -134,7 +136,7 @@ def test_a_kernel_first_met_under_a_gradient_is_checked_there(rng, checks, monke
     with pytest.warns(UserWarning, match="cannot run matmul: on Q4_K 128 x 256"):
         assert nmse(gradient(x, kernels.place(weight)), 2 * x @ values.T @ values) < 1e-4
     assert kernels.used == {"matmul": "reference", "input_gradient": "tpu (interpreted)"}
-    assert len(list(checks.iterdir())) == 2
+    assert len(list(checks.iterdir())) == 3  # the gradient has two trials, and the product fails its first
 
 
 @pytest.mark.parametrize(
@@ -151,7 +153,7 @@ def test_a_trial_has_the_models_widths_and_tiles_but_is_small(name, tokens):
         target, tokens, ids, weights
     )[1]
     assert trial.tokens < 300
-    for (type_name, shape), weight in zip(trial.matrices, weights, strict=True):
+    for (type_name, shape, _), weight in zip(trial.matrices, weights, strict=True):
         assert (type_name, shape[-1]) == (weight.format.name, weight.columns)
         assert shape[-2] == weight.rows or (name == "head" and shape[-2] % 256 == weight.rows % 256)
         assert np.prod(shape) < 2**27.1
@@ -255,7 +257,7 @@ class Device:
         Device("gpu", "Tesla T4", "7.5"),
         Device("gpu", "NVIDIA of the future", "13.0"),
         Device("gpu", "AMD Instinct MI300X", "gfx942"),
-        Device("tpu", "TPU v4"),
+        Device("tpu", "TPU v3"),
         Device("METAL", "Metal"),
     ],
     ids=lambda device: device.device_kind,

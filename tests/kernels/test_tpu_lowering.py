@@ -30,7 +30,7 @@ def assert_lowers_well(chip, outline, name, tokens, count=None):
         operands = jax.tree.map(lambda leaf: leaf.update(sharding=None), operands)  # no device to be on
     lowered = lower(chip, function, operands, count)
     assert not broken_rules(chip, lowered)
-    assert {label for name, label in kernels.used.items() if name not in ("exchange", "delta_rule")} == {"tpu"}
+    assert {label for name, label in kernels.used.items() if name != "exchange"} == {"tpu"}
     return lowered.as_text()
 
 

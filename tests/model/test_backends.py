@@ -13,9 +13,11 @@ from moejax.api.model_loader import ModelLoader
 from moejax.checkpoints import open_checkpoint
 from moejax.compress.on_load import read_weight
 from moejax.decoder.building import build
-from moejax.kernels import Kernels, mosaic_gpu
-from moejax.kernels.dispatch import Target
+from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
+from moejax.inference.runner import Runner
+from moejax.inference.step import Row
 from moejax.models import Qwen3MoeModel
+from tests.support.accelerators import GPUS, accelerator
 from tests.support.models import LOPSIDED, VARIANTS, tensor_values, write_gguf
 from tests.support.numpy_model import forward
 from tests.support.weights import nmse
@@ -23,18 +25,37 @@ from tests.support.weights import nmse
 IDS = np.random.default_rng(1).integers(0, 300, 21)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["gpu", "tpu"])
-def test_an_edited_layer_with_packed_sequences_on_an_accelerator(tmp_path, backend):
-    present = jax.default_backend() == backend
-    target = Target(jax.devices(None if present else "cpu")[0], interpret=not present)
-    if backend == "gpu" and (reason := mosaic_gpu.unavailable(target)):
-        pytest.skip(reason)
-    config = LOPSIDED | {"num_hidden_layers": 1, "num_experts": 4, "moe_intermediate_size": 256}
-    checkpoint = open_checkpoint(write_gguf(tmp_path / "model.gguf", config, "Q4_K_M"))
-    kernels, outline = Kernels(backend, target), checkpoint.outline
-    loader = ModelLoader(kernels, None, jnp.bfloat16)
-    model = build(Qwen3MoeModel, *loader.read(outline, partial(read_weight, checkpoint, outline), "a layer"))
+@pytest.fixture
+def kernels(request, capfd):
+    with accelerator(request.param, capfd) as kernels:
+        yield kernels
+
+
+def on_an_accelerator(kernels, path):
+    """Without the self-check, which has tests of its own."""
+    checkpoint = open_checkpoint(path)
+    read = partial(read_weight, checkpoint, checkpoint.outline)
+    return build(Qwen3MoeModel, *ModelLoader(kernels, None, jnp.bfloat16).read(checkpoint.outline, read, "a layer"))
+
+
+ONE_LAYER = LOPSIDED | {"num_hidden_layers": 1, "num_experts": 4, "moe_intermediate_size": 256}
+
+
+@pytest.mark.parametrize("kernels", GPUS, indirect=True)
+def test_a_whole_model_prefills_and_decodes_on_a_gpu(tmp_path, kernels):
+    config = ONE_LAYER | {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    slots = KVCache(Runner(on_an_accelerator(kernels, write_gguf(tmp_path / "m.gguf", config, "Q4_K_M"))), 1, 64)
+    got = [slots.advance(rows_of(0, 0, IDS[:9]), ROW_TOKENS).logits[0]]
+    got += [slots.advance([Row(0, at, IDS[at : at + 1])], 1).logits[0] for at in range(9, 12)]
+    want = forward(config, tensor_values(config, "Q4_K_M"), IDS[:12])[8:]
+    assert nmse(np.array(got), want, axis=-1).max() < 1e-3
+    assert kernels.used == dict.fromkeys(["attention", "decode_layer", "experts", "matmul"], "gpu")
+
+
+@pytest.mark.parametrize("kernels", ["gpu", "tpu"], indirect=True)
+def test_an_edited_layer_with_packed_sequences_on_an_accelerator(tmp_path, kernels):
+    config = ONE_LAYER
+    model = on_an_accelerator(kernels, write_gguf(tmp_path / "model.gguf", config, "Q4_K_M"))
     view, segments = (
         moejax.LanguageModel(model).edit("expert_ids", lambda x, at: x // 2 - 1),
         np.repeat([0, 1, 2], [2, 6, 13]),
@@ -47,7 +68,7 @@ def test_an_edited_layer_with_packed_sequences_on_an_accelerator(tmp_path, backe
     for own in (segments == 1, segments == 2):
         want = forward(config, tensor_values(config, "Q4_K_M"), IDS[own], edit=edit)
         assert np.median(nmse(got[own], want, axis=-1)) < 1e-3
-    assert all(label.startswith(backend) for label in kernels.used.values())
+    assert all(label.startswith(kernels.backend) for label in kernels.used.values())
 
 
 def test_past_the_width_limit_dense_and_sparse_layers_run_unfused(tmp_path):

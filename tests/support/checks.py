@@ -52,7 +52,11 @@ def rehearse_checks(partition, outline, name):
                 check_kernels(abstract_model(replace(partition, kernels=kernels), outline))
             return rehearsal
         shape = shape_for(target)
-        for check in *unpacking_checks(shape, "Q4_K"), *tiling_checks("gpu", shape, "Q4_K"), *weightless_checks(shape):
+        for check in (
+            *unpacking_checks("gpu", shape, "Q4_K"),
+            *tiling_checks("gpu", shape, "Q4_K"),
+            *weightless_checks(shape),
+        ):
             compile_(target, case := check.make(), None, case.turns)
         for tokens in (1, 128, 2048):
             for tiling in neighbours(target, expert_tiling(target, tokens * shape.k, shape.experts)):

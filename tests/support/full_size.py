@@ -138,7 +138,8 @@ def rehearse_operation(partition, outline, name, tokens):
     model = abstract_model(partition, outline)
     if name in ("lora_step", "whole_lora_step"):
         return rehearse(partition, partial(_train, tokens), _adapted(model, outline))
-    if name in ("step", "whole_step"):
+    if name in ("step", "whole_step", "adapted_step"):
+        model = _adapted(model, outline) if name == "adapted_step" else model
         cache = _cache(model, max(CONTEXT, 2 * tokens))
         return rehearse(partition, partial(_infer, tokens), model, cache)
     function, operands, donated = operation(partition, outline, name, tokens)
@@ -180,6 +181,20 @@ def operation(partition, outline, name, tokens, loaded_for=None):
         firsts = None if name == "attention" else Shaped((1, tokens), jnp.int32)
         operands = *fresh, cache.layers[1].mixer, cache.lengths, cache.lengths, firsts
         return lambda *operands: attention(kernels, *operands[:-1], 0.1, None, operands[-1]), operands, (3,)
+    if name == "attention_gradient":
+        forward, (*fresh, cache, starts, stops, firsts), _ = operation(partition, outline, "packed_attention", tokens)
+        cache = jax.tree.map(lambda like: like.update(shape=(*like.shape[:2], tokens, like.shape[3])), cache)
+        return jax.grad(lambda fresh, *rest: forward(*fresh, *rest)[0].var()), (fresh, cache, starts, stops, firsts), ()
+    if name == "experts_gradient":
+        adapted = _adapted(model, outline).weights()
+        stacks = [adapted[1, role] for role in ("gate", "up", "down")]
+
+        def loss(floats, bases, ids):
+            x, shares, updates = floats
+            return experts(kernels, x, *map(AdaptedWeight, bases, updates), ExpertChoice(ids, shares)).var()
+
+        floats = x, ids.update(dtype=jnp.float32), [stack.update for stack in stacks]
+        return jax.grad(loss), (floats, [stack.base for stack in stacks], ids), ()
     function, *operands = {
         "experts": (experts, x, *of("gate", "up", "down"), ExpertChoice(ids, ids.update(dtype=jnp.float32))),
         "product": (matmul, x, of("gate"), ids),

@@ -26,6 +26,8 @@ TINY = {
     "partial_rotary_factor": 0.5, "linear_num_key_heads": 4, "linear_num_value_heads": 12, "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }  # fmt: skip
+# One layer of each kind, with heads that a GPU's fused layer takes.
+FUSABLE = {"num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 256, "mrope_section": [11, 11, 10]}
 FAMILIES = {"next": NEXT, "3.5": QWEN35, "dense": DENSE35}
 ARCHITECTURES = {"qwen3_next": "qwen3next", "qwen3_5_moe": "qwen35moe", "qwen3_5": "qwen35"}
 _CENTRED = ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm")

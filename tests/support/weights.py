@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moejax.quant import FORMATS, PackedWeight, dequantize
+from moejax.quant import FORMATS, AdaptedWeight, LowRank, PackedWeight, dequantize
 from moejax.quant.synthetic import random_packed
 
 FLOAT_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
@@ -87,6 +87,12 @@ def random_weight(rng, shape, type_name, deviation=0.05):
     """A weight in host memory, and its values."""
     data = random_bytes(rng, shape, type_name, deviation)
     return as_weight(data, type_name), decode(data, type_name)
+
+
+def with_random_update(rng, weight, rank):
+    *experts, rows, columns = weight.shape
+    a, b = rng.normal(0, columns**-0.5, (*experts, rank, columns)), rng.normal(0, 0.1, (*experts, rows, rank))
+    return AdaptedWeight(weight, LowRank(np.float32(a), np.float32(b), 1.5))
 
 
 def nmse(got, want, axis=None):

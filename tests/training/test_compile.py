@@ -10,7 +10,8 @@ pytestmark = [pytest.mark.compile, pytest.mark.exhaustive]
 @pytest.mark.parametrize("device", ["h100", "v5e:2x2"])
 def test_two_layers_compile_with_the_kernels(device):
     (step,) = compile_for(device, "30b", ["lora_step:Q4_K_M:2048"]).values()
-    assert {step.kernels[name][:3] for name in ("matmul", "input_gradient", "weight_gradient")} <= {"gpu", "tpu"}
+    assert {label for name, label in step.kernels.items() if name != "exchange"} <= {"gpu", "tpu"}
+    assert {"input_gradient", "attention_gradient"} <= step.kernels.keys()
     assert step.temporary_bytes < 2.5e9
 
 

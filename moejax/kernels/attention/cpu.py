@@ -21,6 +21,10 @@ def decline(target: Target, queries: Array, keys: Array, values: Array, cache: K
     return None
 
 
+def has_gradient(*_: object) -> bool:
+    return False
+
+
 def run(
     target: Target,
     queries: Array,

@@ -14,7 +14,7 @@ from jax import lax
 
 from moejax.errors import BackendError
 from moejax.jax_settings import numpy_rules
-from moejax.kernels.check.trials import Case
+from moejax.kernels.check.cases import Case
 from moejax.kernels.dispatch import Kernels, Target
 from moejax.quant import PackedWeight
 
@@ -66,6 +66,15 @@ def _nmse(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> float:
     return float(np.max([np.square(own - right).sum() / (np.square(right).sum() or 1) for own, right in pairs]))
 
 
+def misfit(case: Case, got: Sequence[np.ndarray], nmse: float) -> str | None:
+    """What is wrong with the results, if anything is."""
+    if not nmse < case.tolerance:
+        return f"it gives wrong values (NMSE {nmse:.2g}, where {case.tolerance:g} is allowed)"
+    if case.bounds and (wrong := np.count_nonzero((got[0][0] < case.bounds[0]) | (got[0][0] > case.bounds[1]))):
+        return f"it unpacks {wrong:,} of {got[0][0].size:,} weights to values that no rounding gives"
+    return None
+
+
 def _attempt(function: Any, operands: Any) -> tuple[Any, Any] | str:
     """The compiled function and its results, or else the fault."""
     stage = "it does not compile"
@@ -93,8 +102,10 @@ def compare(target: Target, case: Case, tiling: Any = None, timed: bool = False,
         function, operands = _prepared(kernels, case, case.turns if timed else 1)
         if isinstance(attempt := _attempt(function, operands), str):
             return Outcome(math.nan, attempt)
-        if (nmse := _nmse(attempt[1], want)) < case.tolerance:
+        nmse = _nmse(attempt[1], want)
+        if not (fault := misfit(case, attempt[1], nmse)):
             return Outcome(nmse, None, partial(attempt[0], *operands))
-        if not _nmse(jax.device_get(reference(*operands)), want) < case.tolerance:
+        repacked = jax.device_get(reference(*operands))
+        if misfit(case, repacked, _nmse(repacked, want)):
             raise BackendError(f"backend {target.backend!r} repacks weights wrongly here; use backend 'reference'")
-    return Outcome(nmse, f"it gives wrong values (NMSE {nmse:.2g}, where {case.tolerance:g} is allowed)")
+    return Outcome(nmse, fault)

@@ -17,8 +17,9 @@ import jaxlib
 
 from moejax.background import in_background
 from moejax.errors import BackendError
+from moejax.kernels.check.cases import forget_weights
 from moejax.kernels.check.comparing import DeviceLost, compare
-from moejax.kernels.check.trials import Trial, forget_weights, trial_of
+from moejax.kernels.check.trials import Trial, trial_of, unpacking_trials
 from moejax.kernels.dispatch import Target
 from moejax.paths import cache_folder
 from moejax.version import __version__
@@ -125,7 +126,12 @@ class SelfCheck:
         return _outside_the_trace(partial(self._agree, cause))
 
     def fault(self, target: Target, operation: str, operands: Sequence[Any]) -> str | None:
-        if (trial := trial_of(target, operation, operands)) not in self._faults:
+        trial = trial_of(target, operation, operands)
+        faults = (self._fault_in(target, operation, each) for each in (trial, *unpacking_trials(trial)))
+        return next(filter(None, faults), None)
+
+    def _fault_in(self, target: Target, operation: str, trial: Trial) -> str | None:
+        if trial not in self._faults:
             try:
                 find = partial(_outside_the_trace, partial(_find_fault, target, trial), _MOST_SECONDS)
                 own = remembered(target, trial, find)

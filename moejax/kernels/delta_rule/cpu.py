@@ -11,6 +11,10 @@ def decline(target: Target, *_: object) -> None:
     """It takes any size."""
 
 
+def has_gradient(*_: object) -> bool:
+    return False
+
+
 def run(
     target: Target,
     heads: Heads,

@@ -17,6 +17,12 @@ def decline(target: Target, heads: Heads, *_: object) -> str | None:
     return f"the key size is {heads.key_size}, over {_WIDEST_KEY}" if heads.key_size > _WIDEST_KEY else None
 
 
+def has_gradient(target: Target, *operands: Any) -> bool:
+    """Not with slots, which only generating uses."""
+    *_, slots, _ = operands
+    return slots is None
+
+
 def _chains(slots: Array, starts: Array, live: Array) -> Chains:
     continues = reference.continuing_rows(slots, live)
     chain = jnp.cumsum(~continues)
@@ -50,7 +56,10 @@ def _recur(
     return new.reshape(memory.shape), reference.where_rows(live, results, 0)
 
 
-def run(target: Target, heads: Heads, inputs: DeltaInputs, *rest: Any) -> tuple[Array, DeltaState]:
-    if inputs.channels.shape[1] == 1:  # a single token has no loop to save, and would fill no tensor core
-        return reference.run(heads, inputs, *rest)
-    return reference.run(heads, inputs, *rest, recur=partial(_recur, target))
+def run(
+    target: Target, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, *places: Any
+) -> tuple[Array, DeltaState]:
+    starts, stops, slots, firsts = places
+    # A single token has no loop to save, and would fill no tensor core.
+    recur = reference.by_loop if inputs.channels.shape[1] == 1 else partial(_recur, target)
+    return reference.run(heads, inputs, filters, state, starts, stops, slots, firsts, recur)

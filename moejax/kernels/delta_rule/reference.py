@@ -13,7 +13,7 @@ from moejax.kernels.delta_rule import DeltaInputs, DeltaState, Heads
 from moejax.quant.triangular import unit_lower_inverse
 
 _CHUNK = 64
-_EPSILON = 1e-6  # kNormEpsilon in native/loops/recur.h
+NORM_EPSILON = 1e-6  # kNormEpsilon in native/loops/recur.h
 _sum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
@@ -66,7 +66,7 @@ def _chunked(array: Array) -> Array:
 
 
 def _unit(x: Array) -> Array:
-    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + _EPSILON)
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + NORM_EPSILON)
 
 
 @jax.checkpoint
@@ -119,7 +119,7 @@ def _through_slots(memory: Array, slots: Array, chunks: Prepared, starts: Array,
     return memory, lax.collapse(results, 0, 2)
 
 
-def _recur(memory: Array, chunks: Prepared, starts: Array, live: Array, slots: Array | None) -> tuple[Array, Array]:
+def by_loop(memory: Array, chunks: Prepared, starts: Array, live: Array, slots: Array | None) -> tuple[Array, Array]:
     if slots is not None:
         return _through_slots(memory, slots, chunks, starts, live)
     after, results = _through_rows(memory, chunks, starts, live)
@@ -135,7 +135,7 @@ def run(
     stops: Array,
     slots: Array | None,
     firsts: Array | None,
-    recur: Callable[..., tuple[Array, Array]] = _recur,
+    recur: Callable[..., tuple[Array, Array]] = by_loop,
 ) -> tuple[Array, DeltaState]:
     (batch, tokens, _), parts, size = inputs.channels.shape, heads.count, heads.key_size
     places, live = starts[:, None] + jnp.arange(tokens), stops > starts

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -15,6 +16,7 @@ from moejax.kernels.matmul import matmul
 from moejax.kernels.router import ExpertChoice
 from moejax.kernels.shapes import require_product, require_shape
 from moejax.quant import AdaptedWeight, AnyWeight
+from moejax.quant.adapted import base_of
 from moejax.quant.packed import described, extras_of, type_name
 
 FUSED = "fused"
@@ -23,7 +25,7 @@ FUSED = "fused"
 def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
     """The path that `experts` takes for this gate, up and down: "fused", or "unfused" and why.
 
-    `experts` decides by this very function. Under a gradient, only the reference's stay fused.
+    `experts` decides by this very function. Under a gradient, those of a CPU and a TPU run unfused.
     """
     width = weights[0].shape[-2]
     if not kernels.fused:
@@ -31,10 +33,10 @@ def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
     if width > kernels.fused_max_width:
         return f"unfused: the width, {width:,}, is past fused_max_width, {kernels.fused_max_width:,}"
     for weight in weights:
-        if isinstance(weight, AdaptedWeight):
+        if isinstance(weight, AdaptedWeight) and kernels.backend != "gpu":
             return "unfused: it has an adapter"
-        if extras_of(weight):
-            return f"unfused: the fused kernels lack {described(type_name(weight), extras_of(weight))}"
+        if extras := extras_of(base := base_of(weight)):
+            return f"unfused: the fused kernels lack {described(type_name(base), extras)}"
     reason = kernels.reason_to_decline("experts", None, weights, None)
     return f"unfused: {reason}" if reason else FUSED
 
@@ -48,12 +50,14 @@ def _fused(kernels: Kernels, x: Array, weights: tuple[AnyWeight, ...], choice: E
     return kernels.run("experts", x, weights, choice)
 
 
-# A gradient needs the values that fusing never stores.
+def _forward_for_gradient(kernels: Kernels, *operands: Any) -> tuple[Array, Any]:
+    """A gradient needs the values that fusing never stores, unless the backend's own works them out again."""
+    stays_fused = kernels.differentiates("experts", *operands, instead="the operations that it fuses")
+    return jax.vjp(partial(_fused if stays_fused else _unfused, kernels), *operands)
+
+
 _fused_by_kernels = jax.custom_vjp(_fused, nondiff_argnums=(0,))
-_fused_by_kernels.defvjp(
-    lambda kernels, *operands: jax.vjp(partial(_unfused, kernels), *operands),
-    lambda kernels, backward, gradient: backward(gradient),
-)
+_fused_by_kernels.defvjp(_forward_for_gradient, lambda kernels, backward, gradient: backward(gradient))
 
 
 def experts(

@@ -11,6 +11,10 @@ def decline(target: Target, x: Array, weights: tuple[Weight, ...], choice: Exper
     return native.unsupported(weights)
 
 
+def has_gradient(*_: object) -> bool:
+    return False
+
+
 def run(target: Target, x: Array, weights: tuple[Weight, ...], choice: ExpertChoice | None) -> Array:
     if choice is None:
         choice = ExpertChoice(jnp.zeros((len(x), 1), jnp.int32), jnp.ones((len(x), 1), jnp.float32))

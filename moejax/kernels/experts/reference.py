@@ -1,6 +1,8 @@
 """Plain XLA, for any device: a tile of tokens at a time goes through its expert, and is added to the result."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jax import Array, lax
 
 from moejax.kernels.matmul import reference as matmul
 from moejax.kernels.router import ExpertChoice
-from moejax.quant import AnyWeight, Weight
+from moejax.quant import AdaptedWeight, AnyWeight
 
 
 def unfused(
@@ -20,9 +22,9 @@ def unfused(
     return outputs if choice is None else (outputs * choice.weights[..., None]).sum(axis=1)
 
 
-def run(x: Array, weights: tuple[Weight, ...], choice: ExpertChoice | None) -> Array:
-    if choice is None:
-        return unfused(matmul.run, x, weights, None)
+def run(x: Array, weights: tuple[Any, ...], choice: ExpertChoice | None) -> Array:
+    if choice is None or any(isinstance(weight, AdaptedWeight) for weight in weights):
+        return unfused(partial(matmul.with_updates, matmul.run), x, weights, choice)
     (gate, up, down), tiles = weights, matmul.small_tiles(choice.ids, weights[0].shape[0])
     assignments = jnp.where(tiles.assignments < 0, choice.ids.size, tiles.assignments)  # a spare slot's lies outside
     tokens, shares = assignments // choice.ids.shape[1], jnp.append(choice.weights, 0)[assignments]

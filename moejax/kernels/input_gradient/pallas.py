@@ -1,11 +1,9 @@
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from moejax.kernels.dispatch import Target
-from moejax.kernels.tiles import make_tiles, plan_tiles
-from moejax.quant import PackedWeight, Weight
-
-_FEWEST_TOKENS = {"gpu": 64, "tpu": 1}  # in a tile. On a GPU they are a tensor core's left operand
+from moejax.kernels.matmul.pallas import by_xla, is_for_xla
+from moejax.kernels.tiles import for_backward, make_tiles, plan_tiles
+from moejax.quant import Weight
 
 
 def decline(target: Target, dy: Array, weight: Weight, ids: Array | None) -> str | None:
@@ -13,9 +11,9 @@ def decline(target: Target, dy: Array, weight: Weight, ids: Array | None) -> str
 
 
 def run(target: Target, dy: Array, weight: Weight, ids: Array | None) -> Array:
-    if ids is None and not isinstance(weight, PackedWeight):
-        return jnp.dot(dy, weight, precision=lax.Precision.HIGHEST)
+    if ids is None and is_for_xla(target, len(dy), weight):
+        return by_xla(target, dy, weight, "tr,rc->tc")
     _, tiling = plan_tiles(target, len(dy), ids, [weight])
-    tiles = make_tiles(len(dy), ids, weight.shape[0], max(tiling.tokens, _FEWEST_TOKENS[target.backend]))
+    tiles = make_tiles(len(dy), ids, weight.shape[0], for_backward(target, tiling).tokens)
     result = tiles.unpermute(target.pallas.multiply_transposed(target, tiles.permute(dy), tiles, weight))
     return result[:, 0] if ids is None else result

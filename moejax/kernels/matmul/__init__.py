@@ -13,10 +13,10 @@ from moejax.jax_settings import numpy_rules
 from moejax.kernels.chunks import chunk_tokens, in_chunks
 from moejax.kernels.dispatch import Kernels
 from moejax.kernels.input_gradient import input_gradient
+from moejax.kernels.matmul.reference import with_updates
 from moejax.kernels.shapes import require_product
 from moejax.kernels.weight_gradient import weight_gradient
-from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight, Weight
-from moejax.quant.adapted import base_of
+from moejax.quant import AnyWeight, PackedWeight, Weight
 from moejax.quant.packed import extras_of, without_extras
 
 
@@ -51,12 +51,7 @@ def matmul(
     With `ids`, weights are [experts, rows, columns], x is [tokens, columns] or [tokens, k, columns],
     and each result is [tokens, k, rows]. The id `NO_EXPERT` gives zeros.
     """
-    results = _without_updates(kernels, x, [base_of(weight) for weight in weights], ids)
-    if updates := {index: weight.update for index, weight in enumerate(weights) if isinstance(weight, AdaptedWeight)}:
-        narrow = _without_updates(kernels, x, [update.a for update in updates.values()], ids)
-        for (index, update), inner in zip(updates.items(), narrow, strict=True):
-            results[index] += _without_updates(kernels, (update.scale * inner).astype(x.dtype), [update.b], ids)[0]
-    return results
+    return with_updates(partial(_without_updates, kernels), x, weights, ids)
 
 
 def _in_packed_order(x: Array, weight: Weight, ids: Array | None) -> Array:

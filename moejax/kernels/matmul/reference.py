@@ -3,6 +3,7 @@
 Loops have fixed lengths and skip their empty turns, so every kind of derivative works.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
@@ -11,7 +12,8 @@ from jax import Array, lax
 from jaxtyping import Float, Float32, Int32
 
 from moejax.kernels.tiles import TokenTiles, make_tiles
-from moejax.quant import PackedWeight, Weight, dequantize
+from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight, Weight, dequantize
+from moejax.quant.adapted import base_of
 
 _BAND_WEIGHTS = 1 << 22
 # XLA decodes whatever lies outside a loop before it starts on the first layer, so only small matrices may.
@@ -26,6 +28,18 @@ def times(x: Float[Array, "tokens columns"], weight: Weight, expert: Array | Non
 def small_tiles(ids: Int32[Array, "tokens k"], expert_count: int) -> TokenTiles:
     """No longer than an expert's mean load, so spare slots less than double the work, whatever the routing."""
     return make_tiles(len(ids), ids, expert_count, max(1, ids.size // expert_count))
+
+
+def with_updates(
+    multiply: Callable[..., list[Array]], x: Array, weights: Sequence[AnyWeight], ids: Array | None
+) -> list[Array]:
+    """What `multiply` would give if it took adapters: each is two narrow products more."""
+    results = multiply(x, tuple(map(base_of, weights)), ids)
+    if updates := {index: weight.update for index, weight in enumerate(weights) if isinstance(weight, AdaptedWeight)}:
+        narrow = multiply(x, tuple(update.a for update in updates.values()), ids)
+        for (index, update), inner in zip(updates.items(), narrow, strict=True):
+            results[index] += multiply((update.scale * inner).astype(x.dtype), (update.b,), ids)[0]
+    return results
 
 
 def _dense(x: Array, weight: Weight) -> Array:

@@ -25,7 +25,9 @@ from moejax.kernels.mosaic_gpu.primitives import (
     load,
     load_line,
     round_up,
+    sigmoid,
     store,
+    summed_line,
     window,
     zeros,
 )
@@ -44,8 +46,12 @@ def masked(
 ) -> Array:
     """Hides the keys after each row's token, and any before its floor. `first_row` counts from position 0."""
     key, row = (plgpu.broadcasted_iota(jnp.int32, scores.shape, a, layout=RESULT) for a in (keys_axis, 1 - keys_axis))
-    scores = jnp.where(row - key * group >= first_key * group - first_row, scores, -jnp.inf)
-    return scores if floors is None else jnp.where(floors - key <= first_key, scores, -jnp.inf)
+    # Offsets go to the first axis, of which a thread has only two values.
+    offset = first_row - first_key * group
+    scores = jnp.where(row + offset >= key * group if keys_axis else row >= key * group - offset, scores, -jnp.inf)
+    if floors is None:
+        return scores
+    return jnp.where(key >= floors - first_key if keys_axis else key + first_key >= floors, scores, -jnp.inf)
 
 
 def visible_blocks(
@@ -155,17 +161,21 @@ def merge_parts(
     log_totals: Float32[Array, "splits batch key_heads padded_rows"],
     rows: int,
     room: int,
+    gates: Float32[Array, "splits room queries_and_gates"] | None = None,
 ) -> BFloat16[Array, "room key_heads rows wide"]:
     """One launch, where XLA makes four. Sequences past the batch hold garbage."""
     splits, batch, key_heads, _, width = results.shape
 
-    def kernel(place: list[Array], results_ref: Any, log_totals_ref: Any, merged: Any) -> None:
+    def kernel(place: list[Array], results_ref: Any, log_totals_ref: Any, gates_ref: Any, merged: Any) -> None:
         logs = [log_totals_ref[split, *place] for split in range(splits)]
         peak = reduce(jnp.maximum, logs)
         shares = [jnp.exp2(log - peak) for log in logs]
         parts = (load_line(results_ref.at[split, *place]).astype(jnp.float32) for split in range(splits))
         total = reduce(jnp.add, map(jnp.multiply, parts, shares))
+        if gates_ref is not None:
+            sequence, key_head, row = place
+            total *= sigmoid(summed_line(gates_ref, sequence, pl.ds((2 * (key_head * rows + row) + 1) * width, width)))
         merged[*place] = (total / reduce(jnp.add, shares)).astype(jnp.bfloat16)
 
     result = jax.ShapeDtypeStruct((room, key_heads, rows, width), jnp.bfloat16)
-    return launch(target, "merge_attention", kernel, (batch, key_heads, rows), result)(results, log_totals)
+    return launch(target, "merge_attention", kernel, (batch, key_heads, rows), result)(results, log_totals, gates)

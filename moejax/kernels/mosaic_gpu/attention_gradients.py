@@ -20,6 +20,7 @@ from moejax.kernels.mosaic_gpu.attention import lines_of, masked, visible_blocks
 from moejax.kernels.mosaic_gpu.primitives import (
     RESULT,
     ROWS,
+    STEP,
     across,
     add_product,
     down,
@@ -49,11 +50,6 @@ class _Operands(NamedTuple):
         return self._make(ref.at[sequence, key_head] for ref in self)
 
 
-def _streamed(target: Target, lines: int) -> int:
-    """How many rows or keys a step takes. mma needs them in registers, and small cards have little shared memory."""
-    return ROWS if generation(target) == "hopper" else ROWS // (2 * lines)
-
-
 def _line(block: Any, line: Array, width: int) -> Any:
     return block if block.shape[1] == width else block.at[:, pl.ds(pl.multiple_of(line * width, width), width)]
 
@@ -61,7 +57,7 @@ def _line(block: Any, line: Array, width: int) -> Any:
 def _for_queries(target: Target, operands: _Operands, starts: Array, stops: Array, group: int, firsts: Any) -> Array:
     batch, key_heads, rows, wide = operands.queries.shape
     lines, width = lines_of(wide)
-    length = _streamed(target, lines)
+    length = ROWS // (1 if generation(target) == "hopper" else 2 * lines)  # keys in a step. mma needs them in registers
 
     def kernel(
         place: list[Array], refs: _Operands, starts_ref: Any, stops_ref: Any, firsts_ref: Any, *rest: Any
@@ -110,7 +106,8 @@ def _for_cache(
     """Here the scores are transposed, so that keys are the rows of every product."""
     (batch, key_heads, positions, wide), rows = operands.keys.shape, operands.queries.shape[2]
     lines, width = lines_of(wide)
-    length, first_keys = _streamed(target, lines), jnp.arange(0, positions, ROWS)
+    length = ROWS if generation(target) == "hopper" else STEP  # rows in a step. mma needs them in registers
+    first_keys = jnp.arange(0, positions, ROWS)
     splits = max(1, min(_BLOCKS_TO_EVEN_OUT // (len(first_keys) * batch * key_heads * lines), rows // (4 * ROWS)))
     # The rows that see each block of keys, in steps.
     begins = jnp.maximum(first_keys - starts[:, None], 0) * group // length

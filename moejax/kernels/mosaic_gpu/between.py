@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,16 +15,20 @@ from jaxtyping import BFloat16, Float32, Int32
 from moejax.kernels.attention import CACHE_BLOCK, KeysAndValues
 from moejax.kernels.decode_layer import LayerSettings, Places
 from moejax.kernels.dispatch import Target
-from moejax.kernels.mosaic_gpu.primitives import LINE, ROWS, launch, load_line, numbered_line
+from moejax.kernels.mosaic_gpu.primitives import (
+    LINE,
+    ROWS,
+    STEP,
+    launch,
+    load_line,
+    numbered_line,
+    round_up,
+    summed_line,
+)
 from moejax.kernels.router import ExpertChoice
 from moejax.kernels.tiles import NO_EXPERT
 
 _LOWEST = -3e38  # above the padding and the experts that are taken already
-
-
-def _total(parts: Any, *where: Any) -> Array:
-    first, *rest = (load_line(parts.at[split, *where]) for split in range(parts.shape[0]))
-    return sum(rest, first)
 
 
 def _normed(x: Array, scale: Any, epsilon: float) -> Array:
@@ -35,6 +39,13 @@ def _clear(ref: Any) -> None:
     ref[...] = jnp.zeros(ref.shape, ref.dtype)
 
 
+class Normed(NamedTuple):
+    added: Float32[Array, "rows hidden"]  # the residual stream
+    exact: Float32[Array, "rows hidden"]  # its norm, for the router
+    tile: BFloat16[Array, "room hidden"]  # the same, with garbage to fill a tile
+    inners: list[Float32[Array, "room padded_rank"]]
+
+
 def add_and_norm(
     target: Target,
     x: Float32[Array, "rows hidden"],
@@ -42,21 +53,39 @@ def add_and_norm(
     scale: Float32[Array, " hidden"],
     room: int,
     settings: LayerSettings,
-) -> tuple[Float32[Array, "rows hidden"], Float32[Array, "rows hidden"], BFloat16[Array, "room hidden"]]:
-    """The residual stream with the parts added, and its norm twice: for the router, and with garbage to fill a tile."""
+    factors: Sequence[Float32[Array, "rank hidden"]] = (),
+) -> Normed:
+    """It also multiplies by the first `factors` of adapters, which saves a launch. A block takes one line of each."""
+    ranks = round_up(max(map(len, factors)), STEP) if factors else 1
 
-    def kernel(
-        place: list[Array], x_ref: Any, parts_ref: Any, scale_ref: Any, added: Any, exact: Any, tile: Any
-    ) -> None:
-        (row,) = place
+    def kernel(place: list[Array], x_ref: Any, parts_ref: Any, scale_ref: Any, factor_refs: Any, *refs: Any) -> None:
+        (row, line), (added, exact, tile, *inners) = place, refs
         total = load_line(x_ref.at[row])
         if parts_ref is not None:
-            total += settings.residual_scale * _total(parts_ref, row)
+            total += settings.residual_scale * summed_line(parts_ref, row)
         normed = _normed(total, scale_ref, settings.norm_epsilon)
-        added[row], exact[row], tile[row] = total, normed, normed.astype(jnp.bfloat16)
+        for factor, inner in zip(factor_refs, inners, strict=True):
+            rank = factor.shape[0]
+            product = (normed * load_line(factor.at[jnp.minimum(line, rank - 1)]).astype(jnp.float32)).sum()
+            inner[row, line] = jnp.where(line < rank, product, 0.0)
+
+        @pl.when(line == 0)
+        def _() -> None:
+            added[row], exact[row], tile[row] = total, normed, normed.astype(jnp.bfloat16)
 
     results = [Shaped(x.shape, jnp.float32)] * 2 + [Shaped((room, x.shape[1]), jnp.bfloat16)]
-    return launch(target, "add_and_norm", kernel, [len(x)], results)(x, parts, scale)
+    results += [Shaped((room, ranks), jnp.float32)] * len(factors)
+    added, exact, tile, *inners = launch(target, "add_and_norm", kernel, (len(x), ranks), results)(
+        x, parts, scale, factors
+    )
+    return Normed(added, exact, tile, inners)
+
+
+def _turns(places: Places, size: int) -> list[Float32[Array, "rows head"]]:
+    """RoPE's factors for each element itself, for its partner further on, and for its partner further back."""
+    cos, sin = places.cos[:, 0], places.sin[:, 0]
+    zeros, rest = jnp.zeros_like(sin), jnp.zeros((len(sin), size - 2 * sin.shape[1]), sin.dtype)
+    return [jnp.hstack(each) for each in ([cos, cos, rest + 1], [-sin, zeros, rest], [zeros, sin, rest])]
 
 
 def prepare_heads(
@@ -68,23 +97,25 @@ def prepare_heads(
     settings: LayerSettings,
 ) -> tuple[BFloat16[Array, "rows key_heads padded_group head"], KeysAndValues]:
     """From the products for queries, keys and values to what `attend_in_parts` takes."""
-    heads, key_heads = (part.shape[2] // LINE for part in parts[:2])
+    (_, key_heads, _, size), pairs = cache.keys.shape, places.cos.shape[-1]
+    strides = 2 * size if settings.gated else size, size, size  # a head's gates follow its query
+    heads = parts[0].shape[2] // strides[0]
     group = heads // key_heads
-    turns = jnp.hstack([places.cos[:, 0]] * 2), jnp.hstack([-places.sin[:, 0], places.sin[:, 0]])
 
     def kernel(place: list[Array], cache_refs: Any, part_refs: Any, norm_refs: Any, turn_refs: Any, *refs: Any) -> None:
         (row, head), (keys, values), (starts, stops, slots, queries, twice) = place, cache_refs, refs
         position, slot, live = starts[row], slots[row], stops[row] > starts[row]
 
         def summed(kind: int, own: Array) -> Array:
-            return _total(part_refs[kind], row, pl.ds(own * LINE, LINE))
+            return summed_line(part_refs[kind], row, pl.ds(own * strides[kind], size))
 
         def rotated(kind: int, own: Array) -> Array:
             x = summed(kind, own)
             x = x if norm_refs[kind] is None else _normed(x, norm_refs[kind], settings.norm_epsilon)
-            twice[:LINE], twice[LINE:] = x, x
-            cos, sin = (load_line(turn.at[row]) for turn in turn_refs)
-            return x * cos + load_line(twice.at[LINE // 2 : LINE // 2 + LINE]) * sin
+            twice[:size], twice[size:] = x, x
+            further_on, further_back = (load_line(twice.at[at : at + size]) for at in (pairs, size - pairs))
+            turns = [load_line(turn.at[row]) for turn in turn_refs]
+            return x * turns[0] + further_on * turns[1] + further_back * turns[2]
 
         @pl.when(head < heads)
         def _query() -> None:
@@ -101,9 +132,9 @@ def prepare_heads(
             values[slot, own, position] = summed(2, own).astype(jnp.bfloat16)
             # The rest of the block is multiplied by zero, which would let a NaN through.
             left = CACHE_BLOCK - 1 - lax.rem(position, CACHE_BLOCK)
-            for size in (1 << bit for bit in range(CACHE_BLOCK.bit_length() - 1)):
-                stretch = values.at[slot, own, pl.ds(position + 1 + (left & size - 1), size)]
-                pl.when(left & size != 0)(partial(_clear, stretch))
+            for length in (1 << bit for bit in range(CACHE_BLOCK.bit_length() - 1)):
+                stretch = values.at[slot, own, pl.ds(position + 1 + (left & length - 1), length)]
+                pl.when(left & length != 0)(partial(_clear, stretch))
 
     rows = len(places.starts)
     return launch(
@@ -111,10 +142,10 @@ def prepare_heads(
         "prepare_heads",
         kernel,
         (rows, heads + 2 * key_heads),
-        Shaped((rows, key_heads, group + -group % ROWS, LINE), jnp.bfloat16),
-        [plgpu.SMEM((2 * LINE,), jnp.float32)],
+        Shaped((rows, key_heads, round_up(group, ROWS), size), jnp.bfloat16),
+        [plgpu.SMEM((2 * size,), jnp.float32)],
         in_place=True,
-    )(cache, parts, norms, turns, places.starts, places.stops, places.slots)
+    )(cache, parts, norms, _turns(places, size), places.starts, places.stops, places.slots)
 
 
 def choose(

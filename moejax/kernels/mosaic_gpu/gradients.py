@@ -1,12 +1,14 @@
 """The two backward products on a GPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import BFloat16, Float, Float32, Int32
 
 from moejax.kernels.chunks import pad_to
@@ -14,14 +16,11 @@ from moejax.kernels.dispatch import Target
 from moejax.kernels.mosaic_gpu import generation
 from moejax.kernels.mosaic_gpu.operand import Operand, span_of
 from moejax.kernels.mosaic_gpu.primitives import (
-    RIGHT,
     ROWS,
     STEP,
     SWIZZLE_WIDTH,
     add_product,
     launch,
-    load,
-    mma,
     round_up,
     stage,
     store,
@@ -38,52 +37,69 @@ _STRIP = 128
 def multiply_transposed(
     target: Target, dy: Float[Array, "tiles tokens rows"], tiles: TokenTiles, weight: Weight
 ) -> Float32[Array, "tiles tokens columns"]:
-    """A block has 64 tokens and a span of columns, and walks down the rows.
+    return sum_transposed(target, [(dy, weight)], tiles, jnp.float32)
+
+
+def _add_transposed(
+    target: Target, totals: list[Array], dy: Any, weight: Operand, expert: Array, span: Array, staged: Any
+) -> list[Array]:
+    """A block's walk down the rows of one weight. Each of the totals has a strip of the span."""
+    pipelined = weight.format and generation(target) == "hopper"
+    planes = [plane.at[expert] for plane in weight.planes] if pipelined else []
+    windows = weight.windows(lambda step: (step, span)) if pipelined else []
+
+    def add_rows(step: Any, gradients: Any, *fetched: Any) -> list[Array]:
+        *words, totals = fetched
+        steps = weight.unpack(target, *words) if pipelined else weight.read_span(target, expert, step[0], span)
+        added = []
+        for total in totals:
+            stage(target, staged, jnp.concatenate([next(steps) for _ in range(total.shape[1] // STEP)], axis=1))
+            added.append(add_product(target, total, gradients, staged))
+        return added
+
+    return plgpu.emit_pipeline(
+        add_rows,
+        grid=(dy.shape[1] // ROWS,),
+        in_specs=[window((ROWS, ROWS), lambda step: (0, step)), *windows],
+        max_concurrent_steps=2,
+        init_carry=totals,
+    )(dy, *planes)
+
+
+def sum_transposed(
+    target: Target, terms: Sequence[tuple[Float[Array, "tiles tokens _"], Weight]], tiles: TokenTiles, dtype: DTypeLike
+) -> Float[Array, "tiles tokens columns"]:
+    """The sum of each `dy @ weight`. A block has a tile of 64 tokens, and a span of columns.
 
     Here the weights are the right operand, which a tensor core can read from shared memory either way round. So they
     are unpacked just as in the forward product, and staged there.
     """
-    span = span_of([weight], SWIZZLE_WIDTH)
-    dy, operand, strip = pad_to(dy.astype(jnp.bfloat16), ROWS), Operand.of(weight, span), min(span, _STRIP)
-    spans, pipelined = -(-weight.shape[-1] // span), operand.format and generation(target) == "hopper"
+    dys, weights = [pad_to(dy.astype(jnp.bfloat16), ROWS) for dy, _ in terms], [weight for _, weight in terms]
+    span, columns = span_of(weights, SWIZZLE_WIDTH), weights[0].shape[-1]
+    operands, strip, spans = [Operand.of(weight, span) for weight in weights], min(span, _STRIP), -(-columns // span)
 
-    def kernel(place: list[Array], experts: Any, dy_ref: Any, weight_ref: Operand, *refs: Any) -> None:
-        (tile, part, own_span), (result, staged, space) = place, refs
+    def kernel(place: list[Array], experts: Any, dy_refs: Any, weight_refs: list[Operand], *refs: Any) -> None:
+        (tile, own_span), (result, staged, spaces) = place, refs
         expert = experts[tile]
 
         @pl.when(expert >= 0)
         def _() -> None:
-            ready = weight_ref.with_shared(space)
-            planes = [plane.at[expert] for plane in ready.planes] if pipelined else []
-            windows = ready.windows(lambda step: (step, own_span)) if pipelined else []
-
-            def add_rows(step: Any, gradients: Any, *fetched: Any) -> list[Array]:
-                *words, totals = fetched
-                steps = ready.unpack(target, *words) if words else ready.read_span(target, expert, step[0], own_span)
-                added = []
-                for total in totals:
-                    stage(target, staged, jnp.concatenate([next(steps) for _ in range(strip // STEP)], axis=1))
-                    added.append(add_product(target, total, gradients, staged))
-                return added
-
-            totals = plgpu.emit_pipeline(
-                add_rows,
-                grid=(dy.shape[2] // ROWS,),
-                in_specs=[window((ROWS, ROWS), lambda step: (part, step)), *windows],
-                max_concurrent_steps=2,
-                init_carry=[zeros(strip)] * (span // strip),
-            )(dy_ref.at[tile], *planes)
+            totals = [zeros(strip)] * (span // strip)
+            for dy, weight, space in zip(dy_refs, weight_refs, spaces, strict=True):
+                totals = _add_transposed(
+                    target, totals, dy.at[tile], weight.with_shared(space), expert, own_span, staged
+                )
             for index, total in enumerate(totals):
-                store(result.at[tile, pl.ds(part * ROWS, ROWS), pl.ds(own_span * span + index * strip, strip)], total)
+                store(result.at[tile, :, pl.ds(own_span * span + index * strip, strip)], total)
 
     return launch(
         target,
         "transposed_product",
         kernel,
-        (len(dy), dy.shape[1] // ROWS, spans),
-        jax.ShapeDtypeStruct((*dy.shape[:2], spans * span), jnp.float32),
-        [swizzled_space(strip), operand.shared_space()],
-    )(tiles.owners, dy, operand)[..., : weight.shape[-1]]
+        (len(tiles.owners), spans),
+        jax.ShapeDtypeStruct((len(tiles.owners), ROWS, spans * span), dtype),
+        [swizzled_space(strip), [operand.shared_space() for operand in operands]],
+    )(tiles.owners, dys, operands)[..., :columns]
 
 
 def sum_outer_products(
@@ -92,26 +108,37 @@ def sum_outer_products(
     dy: BFloat16[Array, "tiles tokens rows"],
     tile_counts: Int32[Array, " experts"],
 ) -> Float32[Array, "experts rows columns"]:
-    """A block walks over one expert's tiles. Tokens are made the last axis, which is the one that mma sums over."""
+    """A block walks over one expert's tiles of 64 tokens."""
     rows, columns = dy.shape[2], x.shape[2]
-    if rows < min(ROWS, columns):  # only the right operand can be narrow
+    if rows < min(ROWS, columns):  # only the columns of a result can be few
         return sum_outer_products(target, dy, x, tile_counts).swapaxes(1, 2)
-    strip = min(_STRIP, round_up(columns, 8))
-    x, dy = pad_to(x, strip).swapaxes(1, 2), pad_to(dy, ROWS).swapaxes(1, 2)
+    strip, kept = min(_STRIP, round_up(columns, SWIZZLE_WIDTH)), min(_STRIP, round_up(columns, 8))
+    x, dy = pad_to(x, strip), pad_to(dy, ROWS)
+    strips = x.shape[2] // strip
 
     def kernel(place: list[Array], edges: Any, x_ref: Any, dy_ref: Any, result: Any) -> None:
-        expert, own_rows, own_columns = place[0], pl.ds(place[1] * ROWS, ROWS), pl.ds(place[2] * strip, strip)
+        expert, own_rows, own_strip = place
+        first = edges[expert]
 
-        def add_tile(tile: Any, total: Array) -> Array:
-            inputs = load(x_ref.at[tile, own_columns].transpose((1, 0)), RIGHT)
-            return mma(target, total, load(dy_ref.at[tile, own_rows]), inputs)
+        def add_tile(_: Any, gradients: Any, inputs: Any, total: Array) -> Array:
+            return add_product(target, total, gradients.transpose((1, 0)), inputs)
 
-        result[expert, own_rows, own_columns] = lax.fori_loop(edges[expert], edges[expert + 1], add_tile, zeros(strip))
+        total = plgpu.emit_pipeline(
+            add_tile,
+            grid=(edges[expert + 1] - first,),
+            in_specs=[
+                window((None, ROWS, ROWS), lambda step: (first + step, 0, own_rows)),
+                window((None, ROWS, strip), lambda step: (first + step, 0, own_strip)),
+            ],
+            max_concurrent_steps=2,
+            init_carry=zeros(strip),
+        )(dy_ref, x_ref)
+        store(result.at[expert, pl.ds(own_rows * ROWS, ROWS), pl.ds(own_strip * kept, kept)], total[:, :kept])
 
     return launch(
         target,
         "outer_products",
         kernel,
-        (len(tile_counts), dy.shape[1] // ROWS, x.shape[1] // strip),
-        jax.ShapeDtypeStruct((len(tile_counts), dy.shape[1], x.shape[1]), jnp.float32),
+        (len(tile_counts), dy.shape[2] // ROWS, strips),
+        jax.ShapeDtypeStruct((len(tile_counts), dy.shape[2], strips * kept), jnp.float32),
     )(jnp.cumulative_sum(tile_counts, include_initial=True), x, dy)[:, :rows, :columns]

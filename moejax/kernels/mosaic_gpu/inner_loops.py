@@ -35,7 +35,10 @@ def multiply_with_mma(
 
     def add_span(index: Any, totals: list[Array]) -> list[Array]:
         span = first_span + index
-        steps = (weight.read_span(target, expert, tile, span) for weight, expert, tile in streams)
+        steps: list[Any] = []
+        for weight, expert, tile in streams:
+            own = weight.read_span(target, expert, tile, span)
+            steps.append(own if weight.patch is None else list(own))  # the next stream may use the same patch
         for step, operands in enumerate(zip(*steps, strict=True)):
             columns = pl.ds(span * width + step * STEP, STEP)
             tokens = reduce(jnp.add, (load(x.at[:, columns].transpose((1, 0)), RIGHT) for x in x_parts))

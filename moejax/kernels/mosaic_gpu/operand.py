@@ -99,4 +99,4 @@ class Operand:
             return (load(floats.at[:, at : at + STEP]).astype(jnp.bfloat16) for at in steps)
         spread = plgpu.Layout.WG_STRIDED((rows, columns), vec_size=1 if rows * columns % 256 else 2)
         self.patch[:rows, :columns] = load(floats, spread).astype(jnp.bfloat16)
-        return iter([load(self.patch.at[:, at : at + STEP]) for at in steps])  # all now, so that it is free again
+        return (load(self.patch.at[:, at : at + STEP]) for at in steps)

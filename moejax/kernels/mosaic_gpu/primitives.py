@@ -91,6 +91,16 @@ def load_line(ref: Any) -> Array:
     return load(ref, _line_layout(ref.shape[0]))
 
 
+def summed_line(parts: Any, *where: Any) -> Array:
+    """Of a product that was split among blocks."""
+    first, *rest = (load_line(parts.at[split, *where]) for split in range(parts.shape[0]))
+    return sum(rest, first)
+
+
+def sigmoid(x: Array) -> Array:
+    return 1 / (1 + jnp.exp(-x))
+
+
 def numbered_line(length: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, (length,), 0, layout=_line_layout(length))
 
@@ -163,7 +173,15 @@ def add_product(target: Target, total: Array, a: Any, shared: Any) -> Array:
         return mma(target, total, a[...], shared[...])
     if generation(target) == "hopper":
         return pl.run_state(lambda sums: plgpu.wgmma(sums, a, shared))(plgpu.ACC.init(total))
-    return mma(target, total, a if isinstance(a, Array) else load(a), load(shared, RIGHT))
+    if isinstance(a, Array):
+        return mma(target, total, a, load(shared, RIGHT))
+    width = min(a.shape[1], LINE)  # of more, the compiler would load too much at once for the registers
+
+    def add_line(line: Array, total: Array) -> Array:
+        own = pl.ds(pl.multiple_of(line * width, width), width)
+        return mma(target, total, load(a.at[:, own]), load(shared.at[own], RIGHT))
+
+    return lax.fori_loop(0, a.shape[1] // width, add_line, total)
 
 
 def window(shape: Sequence[int | None], index: Callable[..., Any], swizzled: bool = True) -> Any:

@@ -147,7 +147,7 @@ def partial_products(
     )(tiles.owners, x, operands, updates)
 
 
-def unpack_matrix(target: Target, weight: PackedWeight) -> BFloat16[Array, "padded_rows padded_columns"]:
+def unpack_matrix(target: Target, weight: PackedWeight) -> BFloat16[Array, "rows columns"]:
     """For so many tokens that unpacking once, for cuBLAS, is less work than unpacking for each tile of them."""
     operand, grid = Operand.of(weight, SPAN), (-(-weight.rows // ROWS), -(-weight.columns // SPAN))
 
@@ -157,4 +157,5 @@ def unpack_matrix(target: Target, weight: PackedWeight) -> BFloat16[Array, "padd
         store(result.at[pl.ds(tile * ROWS, ROWS), pl.ds(span * SPAN, SPAN)], values)
 
     result = jax.ShapeDtypeStruct((grid[0] * ROWS, grid[1] * SPAN), jnp.bfloat16)
-    return launch(target, "unpack_matrix", kernel, grid, result, [operand.shared_space()])(operand)
+    padded = launch(target, "unpack_matrix", kernel, grid, result, [operand.shared_space()])(operand)
+    return padded[: weight.rows, : weight.columns]

@@ -1,0 +1,123 @@
+"""Trials of attention and the delta rule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from moejax.errors import counted
+from moejax.kernels import DeltaInputs, DeltaState, Heads, Kernels, KeysAndValues
+from moejax.kernels.attention import CACHE_BLOCK
+from moejax.kernels.check.cases import Case, normal
+
+
+def cache_before(starts: np.ndarray, key_heads: int, capacity: int, head: int) -> KeysAndValues:
+    """Rows have their slots in reverse. What lies past a sequence must not matter. Values average out to about 1/2."""
+    filled = np.arange(capacity)[:, None] < starts[::-1, None, None, None]
+    keys, values = np.where(filled, normal(4, 2, len(starts), key_heads, capacity, head), np.nan)
+    return KeysAndValues(keys.astype(jnp.bfloat16), (values * starts[0] ** 0.5 / 3).astype(jnp.bfloat16))
+
+
+def cached(cache: KeysAndValues, starts: Array, stops: Array) -> list[Array]:
+    """The old apart from the new, which they would outweigh."""
+    places = jnp.arange(cache.keys.shape[2])[:, None]
+    old, live = (places < edges[::-1, None, None, None] for edges in (starts, stops))
+    return [jnp.where(part, half, 0) for half in cache for part in (old, live & ~old)]
+
+
+def places_for(rows: int, tokens: int, capacity: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Starts, stops and slots. The first row starts a block near the end of its slot, the others a little earlier."""
+    first, numbers = max(0, capacity - tokens) // CACHE_BLOCK * CACHE_BLOCK, np.arange(rows, dtype=np.int32)
+    starts = first - numbers * (first // 128 + bool(first))
+    return starts, np.minimum(starts + tokens, capacity), numbers[::-1]
+
+
+def newest_gain(starts: np.ndarray) -> float:
+    """For the value of a single new token, so that it counts as much as all the old ones."""
+    return 1 + starts.min() / 3
+
+
+def _firsts(starts: Array, tokens: int) -> Array:
+    """For packed sequences of 7 tokens."""
+    return starts[:, None] + np.arange(tokens, dtype=np.int32) // 7 * 7
+
+
+def _reversed(cache: KeysAndValues) -> KeysAndValues:
+    return KeysAndValues(cache.keys[::-1], cache.values[::-1])
+
+
+def random_state(heads: Heads, taps: int, slots: int) -> DeltaState:
+    return jax.tree.map(lambda like: normal(2, *like.shape) / 4, DeltaState.shapes(heads, taps, slots))
+
+
+@dataclass(frozen=True)
+class Attention:
+    rows: int
+    tokens: int
+    heads: int
+    key_heads: int
+    head: int
+    capacity: int
+    packed: bool = False
+    slotted: bool = True
+    operation: str = "attention"
+    tiling: None = None
+
+    def __str__(self) -> str:
+        return f"{self.heads} heads of {self.head}, for {counted(self.tokens, 'token')}" + ", packed" * self.packed
+
+    def _run(self, kernels: Kernels, _: Array, __: Any, *operands: Any) -> list[Array]:
+        *fresh, cache, starts, stops, slots = operands
+        firsts = _firsts(starts, self.tokens) if self.packed else None
+        if not self.slotted:
+            cache, slots = _reversed(cache), None
+        mixed, cache = kernels.run("attention", *fresh, cache, starts, stops, slots, self.head**-0.5, firsts)
+        return [mixed, *cached(cache if self.slotted else _reversed(cache), starts, stops)]
+
+    def case(self) -> Case:
+        counts, places = (self.heads, self.key_heads, self.key_heads), places_for(self.rows, self.tokens, self.capacity)
+        fresh = [normal(seed, self.rows, self.tokens, count, self.head) for seed, count in enumerate(counts)]
+        fresh[2] *= newest_gain(places[0]) if self.tokens == 1 else 1
+        cache = cache_before(places[0], self.key_heads, self.capacity, self.head)
+        work = 4 * fresh[0].size * (self.capacity - self.tokens / 2)
+        return Case(self._run, (), (*fresh, cache, *places), 2 * cache.keys.nbytes, work)
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """With slots it is one sequence, in rows as a step has them. Without, each row is a sequence."""
+
+    rows: int
+    tokens: int
+    heads: Heads
+    taps: int = 4
+    slotted: bool = True
+    operation: str = "delta_rule"
+    tiling: None = None
+
+    def __str__(self) -> str:
+        return f"heads of {self.heads.key_size} x {self.heads.value_size}, for {counted(self.tokens, 'token')}"
+
+    def _run(self, kernels: Kernels, _: Array, __: Any, *operands: Any) -> list[Array]:
+        return jax.tree.leaves(kernels.run("delta_rule", self.heads, *operands, None))
+
+    def case(self) -> Case:
+        heads, each = self.heads, (self.rows, self.tokens)
+        gates, starts = (
+            normal(1, 2, *each, heads.count * heads.group),
+            5 + self.tokens * np.arange(self.rows, dtype="i"),
+        )
+        inputs = DeltaInputs._make([normal(0, *each, heads.channels), -np.exp(2 * gates[0] - 3), np.sin(gates[1]) ** 2])
+        state, slots = (
+            random_state(heads, self.taps, 1 if self.slotted else self.rows),
+            0 * starts if self.slotted else None,
+        )
+        operands = inputs, normal(3, self.taps, heads.channels) / 2, state, starts, starts + self.tokens, slots
+        moved, work = (
+            2 * state.memory.nbytes + inputs.channels.nbytes,
+            7 * self.rows * self.tokens * state.memory[0].size,
+        )
+        return Case(self._run, (), operands, moved, work)
