@@ -72,9 +72,13 @@ def decoded(model):
     return np.array([slots.advance(rows, 1).logits[:3] for rows in steps])
 
 
+def is_packed(node):
+    return isinstance(node, PackedWeight)
+
+
 def on_references(kernels, model):
     """As a GPU would choose its operations, but with each one's reference in its place."""
-    weights = jax.tree.map(kernels.place, model.weights(), is_leaf=lambda node: isinstance(node, PackedWeight))
+    weights = {name: jax.tree.map(kernels.place, weight, is_leaf=is_packed) for name, weight in model.weights().items()}
     return rebuilt(model, runtime_for(model.config, weights, Partition(kernels.for_checking()), np.float32), weights)
 
 

@@ -1,4 +1,4 @@
-"""Whole models through the public interface, beside the float32 reference. Too slow to interpret: they need a card."""
+"""Whole models through the public interface, beside the float32 reference. Without a card they are emulated, slowly."""
 
 from functools import cache
 
@@ -7,24 +7,34 @@ import numpy as np
 import pytest
 
 import moejax
-from tests.support.hybrids import QWEN35, write_hybrid_gguf
+from moejax.api import model_loader
+from tests.support.emulated_gpu import emulating
+from tests.support.hybrids import FUSABLE, QWEN35, write_hybrid_gguf
 from tests.support.models import LOPSIDED, write_gguf
 from tests.support.tiny import Gained
 from tests.support.weights import nmse
 
 QWEN3 = LOPSIDED | {"head_dim": 128, "num_attention_heads": 8, "num_key_value_heads": 2}
-HYBRID = QWEN35 | {"num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 256, "mrope_section": [11, 11, 10]}
 WRITERS = {
     "packed": lambda path: write_gguf(path, QWEN3, "Q4_K_M"),
     "floats": lambda path: write_gguf(path, LOPSIDED, "BF16"),
-    "hybrid": lambda path: write_hybrid_gguf(path, HYBRID, "Q4_K_M"),
+    "hybrid": lambda path: write_hybrid_gguf(path, QWEN35 | FUSABLE, "Q4_K_M"),
 }
 IDS = np.random.default_rng(1).integers(0, 256, 300)
 
-pytestmark = [
-    pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX finds no GPU"),
-    pytest.mark.parametrize("family", WRITERS),
-]
+HAS_CARD = jax.default_backend() == "gpu"
+pytestmark = [pytest.mark.slow if HAS_CARD else pytest.mark.exhaustive, pytest.mark.parametrize("family", WRITERS)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def card(tmp_path_factory):
+    if HAS_CARD:
+        yield
+        return
+    with emulating("h100"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model_loader, "devices_for", lambda backend: jax.devices())
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("verdicts")))
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +47,7 @@ def load_both(tmp_path_factory):
     return load
 
 
-def assert_scored_as_the_reference_would(exact, replies):
+def assert_scored_as_the_reference_would(exact, replies, most=0.05):
     """By the median, since rounding changes a few tokens' experts."""
     errors = []
     for reply in replies:
@@ -46,7 +56,7 @@ def assert_scored_as_the_reference_would(exact, replies):
         errors.extend(abs(reply.logprobs - scores[np.arange(first, len(ids)) - 1, reply.token_ids]))
     print(f"{len(errors)} log-probabilities are off by a median of {np.median(errors):.2g}")
     assert len(errors) >= 16
-    assert np.median(errors) < 0.05
+    assert np.median(errors) < most
 
 
 def test_logits(load_both, family):
@@ -62,7 +72,7 @@ def test_generating(load_both, family):
     first, again = (lm.generate(IDS[:100], max_tokens=48, temperature=1, seed=0) for _ in range(2))
     assert_scored_as_the_reference_would(exact, [first])
     np.testing.assert_array_equal(first.logprobs, again.logprobs)  # a race would show here
-    assert ("decode_layer" in lm.kernels) == (family == "packed")
+    assert ("decode_layer" in lm.kernels) == (family != "floats")
 
 
 def test_generating_with_a_swapped_module(load_both, family):
@@ -82,4 +92,6 @@ def test_fine_tuning(load_both, family):
     print(f"the losses are {losses.round(3)}, and the reference's {want.round(3)}")
     assert want[-1] < want[0] - 0.2
     np.testing.assert_allclose(losses, want, atol=0.1 * (want[0] - want[-1]))
-    assert (tuned.kernels["input_gradient"], tuned.kernels["weight_gradient"]) == ("gpu", "gpu")
+    assert (tuned.kernels["attention_gradient"], tuned.kernels["experts_gradient"]) == ("gpu", "gpu")
+    assert "reference" not in tuned.kernels.values()
+    assert_scored_as_the_reference_would(exact, [tuned.generate(IDS[:20], max_tokens=16, temperature=1, seed=0)], 0.3)

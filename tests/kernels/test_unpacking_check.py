@@ -12,19 +12,28 @@ from moejax.kernels import Kernels, matmul
 from moejax.kernels.check.comparing import compare
 from moejax.kernels.check.self_check import SelfCheck
 from moejax.kernels.check.unpacking_trial import Unpacking
+from moejax.kernels.dispatch import Target
 from moejax.quant import FORMATS
 from moejax.quant.blocks import Number
 from moejax.quant.decode import decode_terms
-from tests.support.accelerators import ACCELERATORS
+from tests.support.accelerators import GPUS
 from tests.support.emulated_gpu import emulating
 from tests.support.weights import KINDS, decode, every_type, random_weight
 
 
-@pytest.mark.parametrize("kernels", ACCELERATORS, indirect=True)
+@pytest.mark.parametrize("kernels", GPUS, indirect=True)
 @pytest.mark.parametrize("operation", ["matmul", pytest.param("input_gradient", marks=pytest.mark.rare)])
-@pytest.mark.parametrize("name", every_type(KINDS, floats=False))
-def test_honest_kernels_pass(kernels, operation, name):
-    assert compare(kernels.target, Unpacking(operation, name).case()).fault is None
+@pytest.mark.parametrize("kind", [n if n in KINDS else pytest.param(n, marks=pytest.mark.rare) for n in FORMATS])
+def test_a_gpu_passes(kernels, operation, kind):
+    assert compare(kernels.target, Unpacking(operation, kind).case()).fault is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operation", ["matmul", "input_gradient"])
+@pytest.mark.parametrize("name", every_type(["Q4_K"], floats=False))
+def test_a_tpu_passes(operation, name):
+    target = Target(jax.devices()[0], interpret=True, backend="tpu")
+    assert compare(target, Unpacking(operation, name).case()).fault is None
 
 
 @pytest.mark.parametrize("name", every_type(KINDS, floats=False))

@@ -36,7 +36,7 @@ def _terms(block_format: BlockFormat, blocks: np.ndarray) -> Any:
 def _any_bits(block_format: BlockFormat, rows: int, columns: int) -> PackedWeight:
     """Unlike real weights, these use every bit of a scale's exponent. Blocks that could overflow are left out."""
     count = rows * columns // block_format.block_size
-    blocks = np.random.default_rng(0).integers(0, 256, (_DRAWS * count, block_format.block_bytes), np.uint8)
+    blocks: Any = np.random.default_rng(0).integers(0, 256, (_DRAWS * count, block_format.block_bytes), np.uint8)
     sizes = np.abs(np.concatenate(_terms(block_format, blocks)[1:], axis=-1))
     usable = ((sizes == 0) | (sizes > 1 / _LARGEST) & (sizes < _LARGEST)).all(axis=(1, 2))
     return PackedWeight.from_bytes(blocks[usable][:count].reshape(rows, -1), block_format)

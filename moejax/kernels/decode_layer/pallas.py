@@ -63,7 +63,7 @@ class _Step:
         """Each is [splits, room, padded_rows]. Floats take a launch of their own, or all would go without wgmma."""
         packed = [role for role in roles if isinstance(base_of(self.weights[role]), PackedWeight)]
         multiply = partial(self.target.pallas.partial_products, self.target, self.tiling, self.tiles.permute(rows))
-        results = {}
+        results: dict[str, Array] = {}
         for group in filter(None, (packed, [role for role in roles if role not in packed])):
             known = inners and [inners.get(role) for role in group]
             parts = multiply(self.tiles, [self.weights[role] for role in group], inners=known)

@@ -47,7 +47,7 @@ class _Operands(NamedTuple):
     deltas: Any
 
     def of(self, sequence: Array, key_head: Array) -> "_Operands":
-        return self._make(ref.at[sequence, key_head] for ref in self)
+        return jax.tree.map(lambda ref: ref.at[sequence, key_head], self)
 
 
 def _line(block: Any, line: Array, width: int) -> Any:
@@ -69,10 +69,12 @@ def _for_queries(target: Target, operands: _Operands, starts: Array, stops: Arra
         first, blocks = visible_blocks(start, stops_ref[sequence], first_row, group, own_firsts, length)
         stage(target, queries, load(own.queries.at[own_rows]))
         stage(target, d_results, load(own.d_results.at[own_rows]))
-        log_totals, deltas, floors = (
-            None if ref is None else across(load(ref.at[own_rows], RESULT.reduce(1)), length)
-            for ref in (own.log_totals, own.deltas, own_firsts)
-        )
+
+        def of_rows(ref: Any) -> Array:
+            return across(load(ref.at[own_rows], RESULT.reduce(1)), length)
+
+        log_totals, deltas = of_rows(own.log_totals), of_rows(own.deltas)
+        floors = None if firsts is None else of_rows(own_firsts)
 
         def add_keys(step: Any, keys: Any, values: Any, total: Array) -> Array:
             scores = add_product(target, zeros(length), queries, keys.transpose((1, 0)))
@@ -178,8 +180,8 @@ def attention_gradients(
     """Without the factor of ln 2 that exponents of 2 bring. A row of padding must have no `d_results` or `deltas`."""
     (rows, head), positions = queries.shape[2:], cache.keys.shape[2]
     lines, width = lines_of(head)
-    matrices = (pad_to(matrix, ROWS, lines * width) for matrix in (queries, d_results, *cache))
-    operands = _Operands(*matrices, pad_to(log_totals, ROWS), pad_to(deltas, ROWS))
+    matrices = [pad_to(matrix, ROWS, lines * width) for matrix in (queries, d_results, *cache)]
+    operands = _Operands._make([*matrices, pad_to(log_totals, ROWS), pad_to(deltas, ROWS)])
     places = starts, stops, group, None if firsts is None else pad_to(firsts, ROWS)
     d_cache = (parts.sum(axis=0)[:, :, :positions, :head] for parts in _for_cache(target, operands, *places))
     d_queries = _for_queries(target, operands, *places)[:, :, :rows, :head]

@@ -89,7 +89,7 @@ class Operand:
         assert self.format
         return unpack_span(target, self.format, codes, fields, self.table)
 
-    def read_span(self, target: Target, expert: Array, tile: Array, span: Array) -> Steps:
+    def read_span(self, target: Target, expert: Array | int, tile: Array, span: Array) -> Steps:
         """Straight from global memory."""
         if self.format:
             return self.unpack(target, *(plane.at[expert, tile, span] for plane in self.planes))
