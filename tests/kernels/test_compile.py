@@ -58,12 +58,12 @@ def test_an_adapter_adds_three_launches_to_a_decoding_layer():
 
 @pytest.mark.parametrize("model", ["next-80b", pytest.param("3.5-35b", marks=exhaustive)])
 def test_a_hybrid_decodes_in_few_launches_and_prefills_without_a_loop(model):
-    """Of so few layers only the first is recurrent, so the second adds one with attention."""
-    steps = [f"step:Q4_K_M:{tokens}:{layers}" for tokens, layers in [(1, 1), (1, 2), (64, 1)]]
-    ((recurrent,),), ((both,),), prefill = count_launches("h100", model, steps)
-    print(recurrent, both, prefill)
-    assert recurrent - 12 <= 16  # the embedding and the head take the rest
-    assert both - recurrent <= 16
+    """Of so few layers only the first is recurrent, so a third adds one with attention."""
+    steps = [f"step:Q4_K_M:{tokens}:{layers}" for tokens, layers in [(1, 1), (1, 2), (1, 3), (64, 1)]]
+    ((recurrent,),), ((two,),), ((three,),), prefill = count_launches("h100", model, steps)
+    print(recurrent, two, three, prefill)
+    assert recurrent - 8 <= 16  # the embedding and the head take at least so many
+    assert three - two <= 16
     assert all(len(graphs) == 1 for graphs in prefill)  # a loop would lie between two CUDA graphs
 
 

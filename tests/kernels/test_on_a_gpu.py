@@ -47,7 +47,7 @@ def load_both(tmp_path_factory):
     return load
 
 
-def assert_scored_as_the_reference_would(exact, replies, most=0.05):
+def assert_scored_as_the_reference_would(exact, replies):
     """By the median, since rounding changes a few tokens' experts."""
     errors = []
     for reply in replies:
@@ -56,7 +56,7 @@ def assert_scored_as_the_reference_would(exact, replies, most=0.05):
         errors.extend(abs(reply.logprobs - scores[np.arange(first, len(ids)) - 1, reply.token_ids]))
     print(f"{len(errors)} log-probabilities are off by a median of {np.median(errors):.2g}")
     assert len(errors) >= 16
-    assert np.median(errors) < most
+    assert np.median(errors) < 0.05
 
 
 def test_logits(load_both, family):
@@ -94,4 +94,4 @@ def test_fine_tuning(load_both, family):
     np.testing.assert_allclose(losses, want, atol=0.1 * (want[0] - want[-1]))
     assert (tuned.kernels["attention_gradient"], tuned.kernels["experts_gradient"]) == ("gpu", "gpu")
     assert "reference" not in tuned.kernels.values()
-    assert_scored_as_the_reference_would(exact, [tuned.generate(IDS[:20], max_tokens=16, temperature=1, seed=0)], 0.3)
+    assert_scored_as_the_reference_would(exact, [tuned.generate(IDS[:20], max_tokens=16, temperature=1, seed=0)])
