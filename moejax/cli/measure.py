@@ -163,7 +163,7 @@ def check(
 
     Args:
         backend: Default: that of the device which JAX finds.
-        interpret: Emulate the gpu or tpu kernels on the CPU, at a small size.
+        interpret: Run the gpu or tpu kernels in Pallas's interpreter on the CPU, at a small size.
         types: Such as Q4_K,Q6_K. Default: all.
         report: Also time the 30B shape and other tile sizes, and write it all to this JSON file, as for a bug report.
             After 7.5 minutes, tile sizes and the less usual types are skipped.

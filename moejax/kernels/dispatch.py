@@ -31,7 +31,7 @@ _REFERENCE = "the much slower reference"
 
 @dataclass(frozen=True)
 class Target:
-    """Where a kernel is to run. With `interpret`, a Pallas kernel is emulated there."""
+    """Where a kernel is to run. With `interpret`, a Pallas kernel is interpreted there."""
 
     device: Any
     interpret: bool = False

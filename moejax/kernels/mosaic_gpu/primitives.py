@@ -1,4 +1,4 @@
-"""Launching, loading and multiplying, with stand-ins for what Pallas's interpreter lacks."""
+"""Launching, loading and multiplying, with stand-ins for what Pallas's interpreter lacks (`moejax check --interpret`)."""
 
 import math
 from collections.abc import Callable, Sequence
