@@ -76,7 +76,8 @@ def sum_transposed(
     """
     dys, weights = [pad_to(dy.astype(jnp.bfloat16), ROWS) for dy, _ in terms], [weight for _, weight in terms]
     span, columns = span_of(weights, SWIZZLE_WIDTH), weights[0].shape[-1]
-    operands, strip, spans = [Operand.of(weight, span) for weight in weights], min(span, _STRIP), -(-columns // span)
+    operands, spans = [Operand.of(weight, span) for weight in weights], -(-columns // span)
+    strip = min(span, _STRIP if generation(target) == "hopper" else SWIZZLE_WIDTH)  # mma needs it in registers again
 
     def kernel(place: list[Array], experts: Any, dy_refs: Any, weight_refs: list[Operand], *refs: Any) -> None:
         (tile, own_span), (result, staged, spaces) = place, refs

@@ -28,6 +28,7 @@ _ON_FLOATS = {
 _COMPARISONS = {
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
 }  # fmt: skip
+_TESTS = "|".join([*_COMPARISONS, "nan", "num"])
 
 
 @instruction(rf"(?P<name>{'|'.join(_ON_INTEGERS)})\.(?P<kind>{_INTEGER}|pred)")
@@ -92,14 +93,15 @@ def permute_bytes(machine, result, a, b, selectors):
     machine.write(result, "b32", np.where(nibbles & 8, picked >> 7, picked).view(np.uint32).ravel())
 
 
-@instruction(rf"setp\.(?P<name>{'|'.join(_COMPARISONS)}|nan|num)(?P<unordered>u)?\.(?P<kind>{_INTEGER}|f32|bf16)")
-def compare(machine, result, a, b, name, unordered, kind):
+@instruction(rf"setp\.(?P<name>{_TESTS})(?P<unordered>u)?(?:\.(?P<joined>and|or))?\.(?P<kind>{_INTEGER}|f32|bf16)")
+def compare(machine, result, a, b, other=None, *, name, unordered, joined, kind):
     a, b = machine.read(a, kind), machine.read(b, kind)
     any_nan = (a != a) | (b != b)
     if name in _COMPARISONS:
-        machine.write(result, "pred", np.where(any_nan, bool(unordered), _COMPARISONS[name](a, b)))
+        holds = np.where(any_nan, bool(unordered), _COMPARISONS[name](a, b))
     else:
-        machine.write(result, "pred", any_nan == (name == "nan"))
+        holds = any_nan == (name == "nan")
+    machine.write(result, "pred", _ON_INTEGERS[joined](holds, machine.read(other, "pred")) if joined else holds)
 
 
 @instruction(rf"selp\.(?P<kind>{_INTEGER}|f32)")

@@ -46,7 +46,9 @@ def _arguments(text):
 def read_launch(host_code, addresses):
     """`addresses` are those of the call's operands and then its results."""
     memory, tensor_maps = {8 * index: address for index, address in enumerate(addresses)}, {}
-    values = {"%0": None, "%1": None, "%2": 0, "undef": {}, "poison": {}}
+    signature, *lines = host_code.partition("\ndefine ")[2].splitlines()
+    *others, buffers = re.findall(r"%\d+", signature)
+    values = dict.fromkeys(others) | {buffers: 0, "undef": {}, "poison": {}}
 
     def value(argument):
         name = _LAST_VALUE.search(argument)[0]
@@ -55,14 +57,14 @@ def read_launch(host_code, addresses):
     def array(address, length):
         return [memory[address + 8 * index] for index in range(length)]
 
-    for number, line in enumerate(host_code.partition("\ndefine ")[2].splitlines()[1:]):
+    for number, line in enumerate(lines):
         name, operation, rest = re.fullmatch(r"\s*(?:(%\d+) = )?(\w+) (.*?)(?:, align \d+)?", line).groups()
         first, *others = _arguments(rest)
         match operation:
             case "alloca":
                 values[name] = number + 1 << 16
             case "getelementptr":  # what is not bytes is pointers and 64-bit integers
-                values[name] = value(others[0]) + value(others[-1]) * (1 if first == "i8" else 8)
+                values[name] = value(others[0]) + value(others[-1]) * (1 if first.endswith("i8") else 8)
             case "load":
                 values[name] = value(others[0]) if first.startswith("[") else memory[value(others[0])]
             case "store":
@@ -71,18 +73,25 @@ def read_launch(host_code, addresses):
                 values[name] = value(first) | {tuple(others[1:]): value(others[0])}
             case "extractvalue":
                 values[name] = value(first)[tuple(others)]
+            case "add":
+                values[name] = value(first) + value(others[0])
+            case "mul":
+                values[name] = value(first) * value(others[0])
             case "ptrtoint" | "inttoptr":
                 values[name] = value(first.partition(" to ")[0])
             case "call" if "@mosaic_gpu_init_tma_desc" in rest:
                 at, address, kind, rank, shape, strides, swizzle, window = map(value, _arguments(rest[:-1]))
                 sizes = (array(each, rank) for each in (shape, strides, window))
                 tensor_maps[at] = TensorMap(address, _ELEMENT_BYTES[kind], *sizes, swizzle).check()
-            case "call" if "@mosaic_gpu_launch_kernel" in rest:
-                _, *grid, _, _, _, threads, deep, high, shared_bytes, _, _, at = map(value, _arguments(rest[:-1]))
+            case "call" if re.search(
+                "@mosaic_gpu_(launch_kernel|build_kernel_spec)", rest
+            ):  # before JAX 0.12, and since
+                _, *grid, _, _, _, threads, deep, high, shared_bytes, _, _, at = map(value, _arguments(rest[:-1])[:14])
                 if (grid[1:], threads, deep, high) != ([1, 1], THREADS, 1, 1):
                     raise Fault(f"only a line of blocks of {THREADS} threads is emulated: {line}")
                 places = [memory[address] for address in range(at, at + (1 << 16), 8) if address in memory]
-                return Launch(grid[0], shared_bytes, [memory[place] for place in places], tensor_maps)
+                parameters = [place if place in tensor_maps else memory[place] for place in places]
+                return Launch(grid[0], shared_bytes, parameters, tensor_maps)
             case _:
                 raise Fault(f"unknown host code: {line}")
     raise Fault("the host code launches nothing")
