@@ -45,6 +45,21 @@ def test_float_experts_with_skewed_and_empty_groups(rng, kernels, tolerance, row
     assert nmse(to_x, np.einsum("tkr,tkrc->" + ("tc" if shared else "tkc"), dy, values[ids])) < tolerance
 
 
+@pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
+@pytest.mark.parametrize(
+    "wide", [192, pytest.param(384, marks=pytest.mark.rare), pytest.param(96, marks=pytest.mark.rare)]
+)
+@pytest.mark.parametrize("rank", [7, *(pytest.param(rank, marks=pytest.mark.rare) for rank in (1, 2, 12, 30, 63, 100))])
+def test_factors_of_any_rank(rng, kernels, tolerance, wide, rank):
+    for rows, columns in [(rank, wide), (wide, rank)]:
+        x, dy = rng.standard_normal((5, columns), np.float32), rng.standard_normal((5, 1, rows), np.float32)
+        ids, (weight, values) = rng.integers(0, 2, (5, 1), np.int32), random_weight(rng, (2, rows, columns), "F32")
+        got, backward = jax.vjp(jax.jit(lambda x, weight, ids=ids: matmul(kernels, x, [weight], ids)[0]), x, weight)
+        want = np.einsum("tc,tkrc->tkr", x, values[ids]), np.einsum("tkr,tkrc->tc", dy, values[ids])
+        want += (np.einsum("tkr,tc,tke->erc", dy, x, np.eye(2)[ids]),)
+        assert max(map(nmse, (got, *backward(dy)), want)) < tolerance
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_ten_of_512_experts(rng, kernels, tolerance, tokens):

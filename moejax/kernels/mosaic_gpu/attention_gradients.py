@@ -18,6 +18,7 @@ from moejax.kernels.dispatch import Target
 from moejax.kernels.mosaic_gpu import generation
 from moejax.kernels.mosaic_gpu.attention import lines_of, masked, visible_blocks
 from moejax.kernels.mosaic_gpu.primitives import (
+    LINE,
     RESULT,
     ROWS,
     STEP,
@@ -108,7 +109,9 @@ def _for_cache(
     """Here the scores are transposed, so that keys are the rows of every product."""
     (batch, key_heads, positions, wide), rows = operands.keys.shape, operands.queries.shape[2]
     lines, width = lines_of(wide)
-    length = ROWS if generation(target) == "hopper" else STEP  # rows in a step. mma needs them in registers
+    length = (
+        ROWS if generation(target) == "hopper" else STEP * LINE // width
+    )  # rows in a step, which mma has in registers
     first_keys = jnp.arange(0, positions, ROWS)
     splits = max(1, min(_BLOCKS_TO_EVEN_OUT // (len(first_keys) * batch * key_heads * lines), rows // (4 * ROWS)))
     # The rows that see each block of keys, in steps.

@@ -46,7 +46,7 @@ def _add_transposed(
     """A block's walk down the rows of one weight. Each of the totals has a strip of the span."""
     pipelined = weight.format and generation(target) == "hopper"
     planes = [plane.at[expert] for plane in weight.planes] if pipelined else []
-    windows = weight.windows(lambda step: (step, span)) if pipelined else []
+    windows = weight.windows(lambda step: (step, span), axes=2) if pipelined else []
 
     def add_rows(step: Any, gradients: Any, *fetched: Any) -> list[Array]:
         *words, totals = fetched

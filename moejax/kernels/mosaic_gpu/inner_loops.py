@@ -52,10 +52,10 @@ def multiply_with_wgmma(
     target: Target, x: Any, streams: Sequence[Stream], first_span: Array, spans: int, stages: int
 ) -> list[Float32[Array, "64 tokens"]]:
     """Hopper: the copy engine fetches the next spans while this one is unpacked and multiplied."""
-    planes = [plane.at[expert] for weight, expert, _ in streams for plane in weight.planes]
+    planes = [plane.at[expert, tile] for weight, expert, tile in streams for plane in weight.planes]
     windows = [window((x.shape[0], SPAN), lambda step: (0, first_span + step))]
-    for weight, _, tile in streams:
-        windows += weight.windows(lambda step, tile=tile: (tile, first_span + step))
+    for stream in streams:
+        windows += stream.weight.windows(lambda step: (first_span + step,), axes=1)
 
     def accumulate(*totals: Any) -> list[Array]:
         def add_span(_: Any, tokens: Any, *staged: Any) -> None:

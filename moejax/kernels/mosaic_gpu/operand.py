@@ -1,7 +1,9 @@
 """Weights as a GPU kernel receives and reads them."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from jaxtyping import BFloat16
 
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.dispatch import Target
-from moejax.kernels.mosaic_gpu.primitives import ROWS, STEP, load, round_up, window
+from moejax.kernels.mosaic_gpu.primitives import LINE, ROWS, STEP, load, round_up, window
 from moejax.kernels.mosaic_gpu.unpack import lookup_table, unpack_span
 from moejax.quant import GPU_TILES, BlockFormat, PackedWeight, Weight
 from moejax.quant.layouts import SPAN
@@ -27,6 +29,22 @@ def span_of(weights: Sequence[Weight], multiple: int = STEP) -> int:
     if any(isinstance(weight, PackedWeight) for weight in weights):
         return SPAN
     return min(SPAN // 2, round_up(weights[0].shape[-1], multiple))
+
+
+def _padded(floats: Array, span: int) -> Array:
+    """To whole tiles and spans. But a few rows of whole lines stay as they are, and so do a few pairs of columns."""
+    rows, columns = floats.shape[1:]
+    if rows < ROWS and min(columns, span) >= LINE:
+        return pad_to(floats, span if columns >= span else LINE)
+    return pad_to(floats, ROWS, span if columns >= span else 2)
+
+
+def _pieces(rows: int, columns: int) -> list[tuple[slice, slice]]:
+    """Of a part of a tile. Mosaic copies 128, 256 or any multiple of 512 numbers at once."""
+    size, unit = (rows, 4) if rows < ROWS else (columns, 8)
+    edges = sorted({0, size, *(size - size % step for step in (unit, unit // 2, unit // 4))})
+    stretches = [slice(*pair) for pair in pairwise(edges)]
+    return [(own, slice(columns)) if rows < ROWS else (slice(rows), own) for own in stretches]
 
 
 @jax.tree_util.register_dataclass
@@ -50,9 +68,7 @@ class Operand:
         if weight.ndim == 2:
             weight = jax.tree.map(lambda plane: plane[None], weight)
         if not isinstance(weight, PackedWeight):
-            rows, columns = weight.shape[1:]
-            row_multiple = ROWS if rows >= ROWS or columns < 2 * ROWS else 1  # a block copies 128 numbers at a time
-            return cls((pad_to(weight, row_multiple, span if columns >= span else 2),), None, None, span)
+            return cls((_padded(weight, span),), None, None, span)
         codes, fields = weight.planes
         runs = (codes.reshape(*codes.shape[:-1], ROWS, GPU_TILES.run_words),) if codes.size else ()
         return cls((fields, *runs), lookup_table(weight.format), weight.format, span)
@@ -76,14 +92,13 @@ class Operand:
         shared[...] = self.table[...] if self.format else jnp.zeros(shared.shape, shared.dtype)
         return replace(self, table=shared) if self.format else replace(self, patch=shared)
 
-    def windows(self, tile_and_span: Any) -> list[Any]:
-        """For a pipeline over one expert's packed planes. Each of its steps fetches a span of one tile."""
+    def windows(self, place: Callable[[Array], tuple[Any, ...]], axes: int) -> list[Any]:
+        """For a pipeline whose steps each fetch one span of one tile. `place` gives so many indices of its planes."""
 
-        def of(plane: Any) -> Any:
-            words = plane.shape[3:]
-            return window((None, None, *words), lambda step: (*tile_and_span(step), *[0] * len(words)), swizzled=False)
+        def of(words: tuple[int, ...]) -> Any:
+            return window((*[None] * axes, *words), lambda step: (*place(step), *[0] * len(words)), swizzled=False)
 
-        return list(map(of, self.planes))
+        return [of(plane.shape[3:]) for plane in self.planes]
 
     def unpack(self, target: Target, fields: Any, codes: Any = None) -> Steps:
         assert self.format
@@ -97,6 +112,8 @@ class Operand:
         floats = self.planes[0].at[expert, pl.ds(tile * rows, rows), pl.ds(span * columns, columns)]
         if self.patch is None:
             return (load(floats.at[:, at : at + STEP]).astype(jnp.bfloat16) for at in steps)
-        spread = plgpu.Layout.WG_STRIDED((rows, columns), vec_size=1 if rows * columns % 256 else 2)
-        self.patch[:rows, :columns] = load(floats, spread).astype(jnp.bfloat16)
+        for piece in _pieces(rows, columns):
+            source = floats.at[piece]
+            spread = plgpu.Layout.WG_STRIDED(source.shape, vec_size=1 if math.prod(source.shape) == LINE else 2)
+            self.patch[piece] = load(source, spread).astype(jnp.bfloat16)
         return (load(self.patch.at[:, at : at + STEP]) for at in steps)
