@@ -25,7 +25,7 @@ import jax
 import moejax
 from moejax.decoder import Decoder
 from moejax.inference.bench import measure_speed
-from moejax.kernels.check.running import measure_limits
+from moejax.kernels.check.limits import measure_limits
 from moejax.kernels.native.library import thread_count
 from tests.support.models import QWEN3_30B, write_gguf
 from tests.support.weights import GGUF_PY_TYPES

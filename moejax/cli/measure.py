@@ -147,7 +147,7 @@ def plan(
 
 # The command that tests the kernels on this hardware.
 
-_ROW = "{:<22}{:<18}{:<22}{:>8}{:>11}  {}"
+_ROW = "{:<27}{:<18}{:<22}{:>8}{:>11}  {}"
 
 
 def check(

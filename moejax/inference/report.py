@@ -20,8 +20,9 @@ from moejax.inference.bench import measure_speed, random_model
 from moejax.inference.generation import Session
 from moejax.inference.reply import Request
 from moejax.inference.runner import Runner
-from moejax.kernels.check.running import Check, Checker, Result, unpacking_checks
+from moejax.kernels.check.running import Checker, Result
 from moejax.kernels.check.self_check import circumstances
+from moejax.kernels.check.suite import Check, unpacking_checks
 from moejax.kernels.dispatch import Target
 from moejax.kernels.memory import free_bytes
 from moejax.kernels.tiles import expert_tiling, neighbours

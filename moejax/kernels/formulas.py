@@ -1,5 +1,6 @@
 """The light operations, which XLA runs unless a kernel has fused them."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Float32
@@ -9,6 +10,12 @@ def rms_norm(
     x: Float32[Array, "*tokens width"], scale: Float32[Array, " width"], epsilon: float
 ) -> Float32[Array, "*tokens width"]:
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * scale
+
+
+def swiglu(
+    gates: Float32[Array, "*tokens width"], ups: Float32[Array, "*tokens width"]
+) -> Float32[Array, "*tokens width"]:
+    return jax.nn.silu(gates) * ups
 
 
 def rotate(

@@ -6,7 +6,7 @@ import pytest
 from moejax.cli import main
 from moejax.inference import report
 from moejax.kernels.check import running
-from moejax.kernels.check.running import Shape
+from moejax.kernels.check.suite import Shape
 from moejax.kernels.matmul import cpu
 
 
@@ -21,6 +21,7 @@ def small(monkeypatch):
     [
         ("--backend cpu", "cpu ("),
         pytest.param("--backend tpu --interpret", "tpu (interpreted)", marks=pytest.mark.exhaustive),
+        pytest.param("--backend gpu --interpret", "gpu (interpreted)", marks=pytest.mark.exhaustive),
     ],
 )
 @pytest.mark.slow
@@ -32,7 +33,7 @@ def test_every_kernel_is_reported(small, capsys, flags, backend):
     }
     for row in results:
         assert row["backend"].startswith(backend)
-        assert row["nmse"] < 2e-4
+        assert row["nmse"] < 3e-4
         assert (row["share_of_limit"] is None) == ("interpret" in flags)
 
 

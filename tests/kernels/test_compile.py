@@ -42,6 +42,11 @@ def test_a_recurrent_layer_and_one_with_heads_of_256(device):
     assert results[steps[1]].kernels == dict.fromkeys(operations, "gpu")
 
 
+@pytest.mark.parametrize("name", [pytest.param(name, marks=exhaustive) for name in ("IQ1_S", "IQ2_S")])
+def test_adapters_and_the_largest_tables_fit_a_small_card(name):
+    assert_compiles_well("rtx4090", "30b", cases(["experts_gradient"], [name], [512]))
+
+
 def test_decoding_is_one_cuda_graph_of_few_launches():
     shallow, deep, sampling = count_launches("h100", "30b", ["step:Q4_K_M:1:2", "step:Q4_K_M:1:4", "sampling:Q4_K_M:1"])
     print(shallow, deep, sampling)

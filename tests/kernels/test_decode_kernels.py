@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from moejax.kernels.check.comparing import compare
-from moejax.kernels.check.running import Shape, decode_layer_trial, hybrid_layer_trial, with_adapters
+from moejax.kernels.check.suite import Shape, decode_layer_trial, hybrid_layer_trial, with_adapters
 from tests.support.accelerators import GPUS
 
 pytestmark = pytest.mark.parametrize("kernels", GPUS, indirect=True)

@@ -16,7 +16,7 @@ from moejax.inference.step import Row
 from moejax.kernels import NO_EXPERT, Kernels, RouterConfig, pick_experts, weigh_experts
 from moejax.kernels.attention import reference as attention
 from moejax.kernels.check.comparing import program_of
-from moejax.kernels.check.running import Shape, decode_layer_trial
+from moejax.kernels.check.suite import Shape, decode_layer_trial
 from moejax.kernels.decode_layer import LayerSettings
 from moejax.kernels.experts import reference as experts
 from moejax.nn.linear import RMSNorm

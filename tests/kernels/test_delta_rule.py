@@ -9,6 +9,9 @@ import pytest
 
 from moejax import MoejaxError
 from moejax.kernels import DeltaInputs, DeltaState, Heads, Kernels, delta_rule
+from moejax.kernels.check.comparing import compare
+from moejax.kernels.check.mixer_trials import DeltaRule
+from moejax.kernels.check.trials import Gradient
 from tests.support.numpy_model import convolve, recur
 from tests.support.weights import nmse
 
@@ -126,6 +129,14 @@ def test_gradients_are_those_of_the_recurrent_form_even_where_a_head_forgets_at_
 
     gradients = (jax.tree.leaves(jax.grad(f, (0, 1))(inputs, FILTERS)) for f in (jax.jit(ours), plain))
     assert max(map(nmse, *gradients)) < allowed(kernels, 1e-9)
+
+
+@pytest.mark.rare
+@pytest.mark.parametrize("kernels", ["gpu", "gpu-ampere"], indirect=True)
+@pytest.mark.parametrize("size", [128, 256])
+def test_whole_chunks_of_the_widest_keys_fit_on_a_card(kernels, size):
+    trial = Gradient(DeltaRule(1, 140, Heads(1, 1, size, 128, alternate=False), slotted=False))
+    assert compare(kernels.target, trial.case()).fault is None
 
 
 def test_a_gradient_keeps_no_state_for_each_token():

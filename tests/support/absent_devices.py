@@ -49,6 +49,11 @@ _DUMPS = "MOEJAX_TEST_DUMPS"
 _COLLECTIVE = r" ((?:ragged-)?all-to-all|all-reduce|all-gather|reduce-scatter|collective-permute)(?:-start)?\("
 
 
+def shared_bytes_of(card):
+    """All cards but Hopper have the same kernels, which must therefore fit the smallest."""
+    return (CARDS[card][3] if card == "h100" else min(kib for *_, kib in CARDS.values())) << 10
+
+
 def absent_gpus(card, count):
     name, (major, minor), multiprocessors, shared_kib = CARDS[card]
     facts = {
@@ -102,7 +107,10 @@ def compile_for(device, model, cases, **settings):
         settings |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v5litepod-4"}
         settings |= {"TPU_WORKER_HOSTNAMES": "localhost", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     else:
-        command, settings = [sys.executable, *command], settings | {"MOSAIC_GPU_DUMP_PTXAS": "1"}
+        command, settings = (
+            [sys.executable, *command],
+            settings | dict.fromkeys(["MOSAIC_GPU_DUMP_PTXAS", "MOSAIC_GPU_DUMP_HOST_LLVM"], "1"),
+        )
     done = subprocess.run(
         command, env=os.environ | settings, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
@@ -125,6 +133,8 @@ def assert_compiles_well(devices, model, cases):
             spills = re.findall(r"properties for (\w+)_mosaic_gpu_kernel\s.*? (\d+) bytes spill stores", log, re.DOTALL)
             assert spills, case
             assert all(int(size) <= _SPILLS.get(name, 0) for name, size in spills), (case, spills)
+            shared = re.findall(r"call .*@mosaic_gpu_\w*kernel\w*\(ptr %0(?:, i32 (\d+)){10}", log)
+            assert max(map(int, shared)) <= shared_bytes_of(device), case
             assert "Potential Performance Loss" not in log, case
             if case.startswith("experts:Q"):
                 assert ("wgmma_product" in log) == (device == "h100"), case

@@ -11,7 +11,7 @@ from moejax.api.model_loader import check_kernels
 from moejax.kernels import Kernels
 from moejax.kernels.check import self_check
 from moejax.kernels.check.comparing import Outcome, program_of
-from moejax.kernels.check.running import shape_for, tiling_checks, unpacking_checks, weightless_checks
+from moejax.kernels.check.suite import shape_for, tiling_checks, unpacking_checks, weightless_checks
 from moejax.kernels.tiles import expert_tiling, neighbours
 from moejax.quant import GPU_TILES, PackedWeight
 from moejax.quant.converting import to_layout

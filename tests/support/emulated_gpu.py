@@ -8,8 +8,9 @@ import multiprocessing
 import os
 import re
 import tempfile
+import threading
 from collections import Counter, defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -26,7 +27,7 @@ from jaxlib.xla_client import DeviceList
 
 from moejax.kernels import Kernels, mosaic_gpu
 from moejax.kernels.dispatch import Target
-from tests.support.absent_devices import CARDS, absent_gpus
+from tests.support.absent_devices import CARDS, absent_gpus, shared_bytes_of
 from tests.support.ptx import run_kernel
 
 
@@ -47,9 +48,19 @@ def _compile(card, module):
     return ptx, host_code
 
 
+def _end_with_parent():
+    """A test that times out ends its process at once, and the compiler's would keep pytest's pipes open."""
+
+    def watch():
+        multiprocessing.parent_process().join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 @cache
 def _compiler(card):
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
 
 
 @cache
@@ -57,6 +68,14 @@ def _compiled(card, module):
     ptx, host_code = _compiler(card).submit(_compile, card, module).result()
     assert re.search(r"\.target sm_(\d+)", ptx)[1] == "{}{}".format(*CARDS[card][1])
     return ptx, host_code
+
+
+@cache
+def _plain_thread():
+    """XLA's threads flush subnormal numbers to zero, as do any that they start. So this is started beforehand."""
+    thread = ThreadPoolExecutor(1)
+    thread.submit(int).result()
+    return thread
 
 
 def _wiring(module):
@@ -89,7 +108,11 @@ class Emulation:
             lowered = jax.jit(launch, keep_unused=True).lower(*shapes)
         results, structure = jax.tree.flatten(lowered.out_info)
         results = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in results]
-        run = partial(self._run, lowered.as_text(), results)
+        start = partial(_plain_thread().submit, self._run, lowered.as_text(), results)
+
+        def run(*arrays):
+            return start(*map(np.asarray, arrays)).result()
+
         return structure.unflatten(
             jax.pure_callback(run, results, *jax.tree.leaves(operands), vmap_method="sequential")
         )
@@ -97,8 +120,8 @@ class Emulation:
     def _run(self, module, results, *arrays):
         ptx, host_code = _compiled(self.card, module)
         taken, aliases, returned = _wiring(module)
-        operands, results = [np.asarray(arrays[index]) for index in taken], [results[at] for at in np.argsort(returned)]
-        found, executed = run_kernel(self.spoil(ptx), host_code, operands, results, aliases)
+        operands, results = [arrays[index] for index in taken], [results[at] for at in np.argsort(returned)]
+        found, executed = run_kernel(self.spoil(ptx), host_code, operands, results, aliases, shared_bytes_of(self.card))
         self.executed[re.search(r"\.entry (\w+)_mosaic_gpu_kernel", ptx)[1]] += executed
         return [found[index] for index in returned]
 

@@ -22,10 +22,10 @@ def decline(target: Target, queries: Array, keys: Array, values: Array, cache: K
     return None if cache.keys.dtype == jnp.bfloat16 else f"the cache is {cache.keys.dtype}, not bfloat16"
 
 
-def has_gradient(target: Target, *operands: Any) -> bool:
-    """Not with slots, which only generating uses."""
-    *_, slots, _, _ = operands
-    return slots is None
+def has_gradient(
+    target: Target, queries: Any, keys: Any, values: Any, cache: Any, starts: Any, stops: Any, slots: Any, *_: object
+) -> bool:
+    return slots is None  # which only generating has
 
 
 def _forward(target: Target, group: int, queries: Array, cache: KeysAndValues, places: Any) -> tuple[Array, Any]:

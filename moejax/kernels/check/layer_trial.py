@@ -22,7 +22,10 @@ _LAYER_TOLERANCE = 1.5e-3  # where the roundings of seven products add up, and p
 
 @dataclass(frozen=True)
 class DecodeLayer:
-    """The router may know of more experts than there are: it is made to choose the first ones."""
+    """The layer has just the experts that a token takes, so that no rounding can change which those are.
+
+    The kernel that chooses is tried apart, among as many as the router has rows.
+    """
 
     weights: tuple[tuple[str, Matrix], ...]  # by role
     rows: int
@@ -40,31 +43,23 @@ class DecodeLayer:
     def _run(self, kernels: Kernels, _: Array, weights: Any, x: Array, logits: Array, *state: Any) -> list[Array]:
         places, (after, cache) = state[1], kernels.run(OPERATION, x, weights, *state, self.settings)
         change = jnp.where((places.stops > places.starts)[:, None], after - x, 0)
-        # Alone, it may choose among all the experts.
         choose = partial(kernels.target.pallas.choose, kernels.target) if kernels.support else reference_layer.choose
         with jax.enable_x64(False):
-            ids, shares = choose(logits, places.limits, self.settings)
-        return [
-            change,
-            (1 + ids) * shares,
-            *(cache if self.settings.delta else cached(cache, places.starts, places.stops)),
-        ]
+            limits = jnp.maximum(places.limits - jnp.arange(self.rows) % self.settings.experts_per_token, 0)
+            ids, shares = choose(logits, limits, self.settings)
+        written = cache if self.settings.delta else cached(cache, places.starts, places.stops)
+        return [change, (1 + ids) * shares, *written]
 
     def case(self) -> Case:
-        matrices, k, (starts, stops, slots) = (
-            dict(self.weights),
-            self.settings.experts_per_token,
-            places_for(self.rows, 1, self.capacity),
-        )
-        gains, limits = (
-            {"value": newest_gain(starts), "down": 3, "query": 0.5, "query_norm": 0.5, "delta_rate": -0.3},
-            k - np.arange(self.rows, dtype=np.int32) % k,
-        )
-        weights = {role: weight_like(n, matrix, gains.get(role, 1)) for n, (role, matrix) in enumerate(self.weights)}
+        matrices, k = dict(self.weights), self.settings.experts_per_token
         experts, hidden = matrices["router"].shape
-        # Inputs have a mean, on which the logits depend so much that no rounding changes their order.
-        merits = np.append(np.random.default_rng(0).permutation(k) / 2, np.full(experts - k, -2))
-        weights["router"] = (merits[:, None] / hidden + normal(5, experts, hidden) / hidden).astype(np.float32)
+        matrices["router"] = matrices["router"]._replace(shape=(k, hidden))
+        starts, stops, slots = places_for(self.rows, 1, self.capacity)
+        limits = np.full(self.rows, k, np.int32)
+        gains = {"value": newest_gain(starts), "down": 3, "query": 0.5, "query_norm": 0.5, "delta_rate": -0.3}
+        weights = {
+            role: weight_like(n, matrix, gains.get(role, 1)) for n, (role, matrix) in enumerate(matrices.items())
+        }
         if self.rows > 2:  # the last is idle, and names a slot that is in use
             starts[-1], stops[-1], limits[-1], slots[-1] = 0, 0, 0, slots[0]
         angles = 3 * normal(6, self.rows, 1, self.pairs)
@@ -74,11 +69,7 @@ class DecodeLayer:
             cache = random_state(heads, matrices["delta_filters"].shape[1], self.rows)
         else:
             cache = cache_before(starts, matrices["key"].shape[0] // self.head, self.capacity, self.head)
-        moved = 2 * cache[0].nbytes + sum(
-            plane.nbytes * (k / len(plane) if weight.ndim == 3 else 1)
-            for weight in weights.values()
-            for plane in jax.tree.leaves(weight)
-        )
+        moved = 2 * cache[0].nbytes + sum(plane.nbytes for plane in jax.tree.leaves(weights))
         return Case(
             self._run,
             weights,

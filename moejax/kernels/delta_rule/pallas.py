@@ -1,5 +1,6 @@
 """The reference's chunks, with one kernel in place of its loop. All else is batched products, which XLA runs."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -13,14 +14,29 @@ from moejax.kernels.dispatch import Target
 _WIDEST_KEY = 256
 
 
-def decline(target: Target, heads: Heads, *_: object) -> str | None:
-    return f"the key size is {heads.key_size}, over {_WIDEST_KEY}" if heads.key_size > _WIDEST_KEY else None
+def decline(
+    target: Target, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, *_: object
+) -> str | None:
+    if heads.key_size > _WIDEST_KEY:
+        return f"the key size is {heads.key_size}, over {_WIDEST_KEY}"
+    rows, tokens = inputs.channels.shape[:2]
+    memories = max(len(state.memory), rows * -(-tokens // reference.CHUNK))
+    too_many = tokens > 1 and memories * math.prod(state.memory.shape[1:]) > 2**31
+    return f"the memories of {memories:,} chunks or slots would overflow 32-bit offsets" if too_many else None
 
 
-def has_gradient(target: Target, *operands: Any) -> bool:
-    """Not with slots, which only generating uses."""
-    *_, slots, _ = operands
-    return slots is None
+def has_gradient(
+    target: Target,
+    heads: Heads,
+    inputs: Any,
+    filters: Any,
+    state: Any,
+    starts: Any,
+    stops: Any,
+    slots: Any,
+    firsts: Any,
+) -> bool:
+    return slots is None  # which only generating has
 
 
 def _chains(slots: Array, starts: Array, live: Array) -> Chains:

@@ -12,7 +12,7 @@ from moejax.kernels.chunks import pad_to
 from moejax.kernels.delta_rule import DeltaInputs, DeltaState, Heads
 from moejax.quant.triangular import unit_lower_inverse
 
-_CHUNK = 64
+CHUNK = 64
 NORM_EPSILON = 1e-6  # kNormEpsilon in native/loops/recur.h
 _sum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
@@ -60,7 +60,7 @@ def _convolved(
 
 def _chunked(array: Array) -> Array:
     """From [batch, tokens, heads, group, ...] to [batch, chunks, heads, group, tokens, ...]."""
-    size = min(array.shape[1], _CHUNK)
+    size = min(array.shape[1], CHUNK)
     whole = pad_to(array, size, *[1] * (array.ndim - 2))
     return jnp.moveaxis(whole.reshape(len(array), -1, size, *array.shape[2:]), 2, 4)
 

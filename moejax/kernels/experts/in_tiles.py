@@ -13,6 +13,7 @@ from jax import Array
 
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.dispatch import Target, kernel_settings
+from moejax.kernels.formulas import swiglu
 from moejax.kernels.router import ExpertChoice
 from moejax.kernels.tiles import Tiling, TokenTiles, for_backward, plan_tiles, tile_by_expert
 from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight, Weight
@@ -69,7 +70,7 @@ def backward(target: Target, operands: Any, dy: Array) -> tuple[Array, tuple[Any
     tiled_shares = tiles.permute_with_zeros(shares[..., None])
 
     gates, ups = (each.astype(jnp.float32) for each in products.forward(inputs, *weights[:2]))
-    hidden, through_gate = jax.vjp(lambda gates, ups: jax.nn.silu(gates) * ups, gates, ups)
+    hidden, through_gate = jax.vjp(swiglu, gates, ups)
     d_weighted, d_down = products.backward(hidden * tiled_shares, [d_outputs], weights[2:], jnp.bfloat16)
     d_shares = tiles.unpermute((d_weighted * hidden).sum(axis=-1, keepdims=True))[..., 0]
     d_inputs, d_gate_and_up = products.backward(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from moejax.kernels.formulas import swiglu
 from moejax.kernels.matmul import reference as matmul
 from moejax.kernels.router import ExpertChoice
 from moejax.quant import AdaptedWeight, AnyWeight
@@ -18,7 +19,7 @@ def unfused(
 ) -> Array:
     ids = None if choice is None else choice.ids
     gates, ups = multiply(x, weights[:2], ids)
-    (outputs,) = multiply(jax.nn.silu(gates) * ups, weights[2:], ids)
+    (outputs,) = multiply(swiglu(gates, ups), weights[2:], ids)
     return outputs if choice is None else (outputs * choice.weights[..., None]).sum(axis=1)
 
 
@@ -31,7 +32,7 @@ def run(x: Array, weights: tuple[Any, ...], choice: ExpertChoice | None) -> Arra
 
     def through_expert(expert: Array, tokens: Array) -> Array:
         rows = jnp.asarray(x).at[tokens].get(mode="fill", fill_value=0)
-        hidden = jax.nn.silu(matmul.times(rows, gate, expert)) * matmul.times(rows, up, expert)
+        hidden = swiglu(matmul.times(rows, gate, expert), matmul.times(rows, up, expert))
         return matmul.times(hidden, down, expert)
 
     @jax.checkpoint  # or a gradient would keep every decoded expert

@@ -1,6 +1,7 @@
 """The two backward products on a GPU."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -41,9 +42,10 @@ def multiply_transposed(
 
 
 def _add_transposed(
-    target: Target, totals: list[Array], dy: Any, weight: Operand, expert: Array, span: Array, staged: Any
+    target: Target, totals: list[Array], dy: Any, weight: Operand, expert: Array, span: Array, staged: Any, space: Any
 ) -> list[Array]:
     """A block's walk down the rows of one weight. Each of the totals has a strip of the span."""
+    weight = weight.with_shared(space)
     pipelined = weight.format and generation(target) == "hopper"
     planes = [plane.at[expert] for plane in weight.planes] if pipelined else []
     windows = weight.windows(lambda step: (step, span), axes=2) if pipelined else []
@@ -80,16 +82,15 @@ def sum_transposed(
     strip = min(span, _STRIP if generation(target) == "hopper" else SWIZZLE_WIDTH)  # mma needs it in registers again
 
     def kernel(place: list[Array], experts: Any, dy_refs: Any, weight_refs: list[Operand], *refs: Any) -> None:
-        (tile, own_span), (result, staged, spaces) = place, refs
+        (tile, own_span), (result, staged) = place, refs
         expert = experts[tile]
 
         @pl.when(expert >= 0)
         def _() -> None:
             totals = [zeros(strip)] * (span // strip)
-            for dy, weight, space in zip(dy_refs, weight_refs, spaces, strict=True):
-                totals = _add_transposed(
-                    target, totals, dy.at[tile], weight.with_shared(space), expert, own_span, staged
-                )
+            for dy, weight in zip(dy_refs, weight_refs, strict=True):
+                add = partial(_add_transposed, target, totals, dy.at[tile], weight, expert, own_span, staged)
+                totals = pl.run_scoped(add, weight.shared_space())  # which the next weight then has for its own
             for index, total in enumerate(totals):
                 store(result.at[tile, :, pl.ds(own_span * span + index * strip, strip)], total)
 
@@ -99,7 +100,7 @@ def sum_transposed(
         kernel,
         (len(tiles.owners), spans),
         jax.ShapeDtypeStruct((len(tiles.owners), ROWS, spans * span), dtype),
-        [swizzled_space(strip), [operand.shared_space() for operand in operands]],
+        [swizzled_space(strip)],
     )(tiles.owners, dys, operands)[..., :columns]
 
 

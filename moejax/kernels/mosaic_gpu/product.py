@@ -18,7 +18,7 @@ from moejax.kernels.chunks import pad_to
 from moejax.kernels.dispatch import Target
 from moejax.kernels.mosaic_gpu.inner_loops import Stream, multiply_with_mma, multiply_with_wgmma
 from moejax.kernels.mosaic_gpu.operand import Operand, span_of
-from moejax.kernels.mosaic_gpu.primitives import ROWS, launch, round_up, store, store_transposed
+from moejax.kernels.mosaic_gpu.primitives import ROWS, launch, round_up, sigmoid, store, store_transposed
 from moejax.kernels.tiles import Tiling, TokenTiles
 from moejax.quant import GPU_TILES, AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 from moejax.quant.adapted import base_of
@@ -128,7 +128,7 @@ def partial_products(
                     for at in range(position, len(streams), len(group)):
                         totals[at] = update.added(target, totals[at], streams[at], tile, wanted=split == 0)
             if gated:
-                totals = [gate / (1 + jnp.exp(-gate)) * up for gate, up in zip(totals[::2], totals[1::2], strict=True)]
+                totals = [gate * sigmoid(gate) * up for gate, up in zip(totals[::2], totals[1::2], strict=True)]
             for r, total in enumerate(totals):
                 store_transposed(result_ref.at[split, tile, :, pl.ds((first_tile + r) * ROWS, ROWS)], total)
 

@@ -12,6 +12,7 @@ from moejax.kernels.chunks import pad_to
 from moejax.kernels.delta_rule.recurrence import Carried, Chains, Chunks, Memory
 from moejax.kernels.dispatch import Target
 from moejax.kernels.mosaic_gpu.primitives import (
+    LINE,
     RIGHT,
     ROWS,
     SWIZZLE_WIDTH,
@@ -49,31 +50,29 @@ def carry_memory(target: Target, memory: Memory, chains: Chains, chunks: Chunks,
         def chunk_at(step: Array) -> Array:
             return row * per_row + (count - 1 - step if reverse else step)
 
-        def advance(step: Any, reads: Any, writes: Any, given: Any, *rest: Any) -> Array:
-            (*extras, held), chunk = rest, chunk_at(step[0])
-            rounded = held.astype(jnp.bfloat16)
+        def advance(step: Any, reads: Any, writes: Any, given: Any, held: Array) -> Array:
+            own, rounded = (chunk_at(step[0]), head, own_values), held.astype(jnp.bfloat16)
             recalled = mma(target, zeros(tokens), rounded, load(reads.transpose((1, 0)), RIGHT))
             update = (load(given) - recalled).astype(jnp.bfloat16)
-            store(before.at[chunk, head, own_values], rounded)
-            store(updates.at[chunk, head, own_values], update)
-            kept = sum((load(extra).astype(jnp.float32) for extra in extras), held * refs.decays[chunk, head])
+            kept = held * refs.decays[own[:2]]
+            if refs.extras is not None:
+                kept += load(refs.extras.at[own]).astype(jnp.float32)
+            store(before.at[own], rounded)
+            store(updates.at[own], update)
             return mma(target, kept, update, load(writes, RIGHT))
-
-        def by_value(columns: int) -> Any:
-            return window((None, None, ROWS, columns), lambda step: (chunk_at(step), head, part, 0), swizzled=False)
 
         @pl.when(count > 0)
         def _() -> None:
             own = memory_ref.at[chain.slots[row], head, :, own_values]
             by_token = window((None, None, tokens, keys), lambda step: (chunk_at(step), head, 0, 0))
-            extras = [] if refs.extras is None else [refs.extras]
+            by_value = window((None, None, ROWS, tokens), lambda step: (chunk_at(step), head, part, 0), swizzled=False)
             held = plgpu.emit_pipeline(
                 advance,
                 grid=(count,),
-                in_specs=[by_token, by_token, by_value(tokens), *[by_value(keys)] * len(extras)],
-                max_concurrent_steps=1 if extras else 2,  # two would not fit in a small card's shared memory
+                in_specs=[by_token, by_token, by_value],
+                max_concurrent_steps=2 if keys <= LINE else 1,  # to fit in a small card's shared memory
                 init_carry=jnp.where(chain.fresh[row] == 0, load_transposed(own), zeros(keys)),
-            )(refs.reads, refs.writes, refs.values, *extras)
+            )(refs.reads, refs.writes, refs.values)
             store_transposed(own, held)
 
     results = [jax.ShapeDtypeStruct((rows * per_row, heads, values, width), jnp.bfloat16) for width in (keys, tokens)]

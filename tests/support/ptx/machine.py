@@ -151,7 +151,7 @@ class Machine:
             raise Fault(f"{fault}, at `{instruction.text:.120}`") from None
 
 
-def run_kernel(ptx, host_code, operands, results, aliases):
+def run_kernel(ptx, host_code, operands, results, aliases, most_shared_bytes):
     """`results` has each one's shape and type, and `aliases` the number of the operand that some start out as.
 
     Gives the results, which are NaN wherever the kernel has not written, and how often warps ran each opcode.
@@ -163,6 +163,10 @@ def run_kernel(ptx, host_code, operands, results, aliases):
     arrays = [*operands, *blanks]
     memory = GlobalMemory(arrays, [index in places for index in range(len(arrays))])
     launch = read_launch(host_code, [int(memory.starts[index]) for index in (*range(len(operands)), *places)])
+    if launch.shared_bytes > most_shared_bytes:
+        raise Fault(
+            f"it asks for {launch.shared_bytes:,} bytes of shared memory, where there are {most_shared_bytes:,}"
+        )
     code, executed = parse(ptx), Counter()
     for first in range(0, launch.blocks, _BLOCKS_AT_ONCE):
         machine = Machine(code, launch, memory, np.arange(first, min(first + _BLOCKS_AT_ONCE, launch.blocks)))

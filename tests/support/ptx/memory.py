@@ -85,13 +85,14 @@ class SharedMemory:
         self._bytes = np.full(blocks * self._stride, 0xFF, np.uint8)
         halfwords = len(self._bytes) // 2
         # A stamp is 8 times the number of a block's barriers so far, plus a warp's number.
-        self._barriers, self._fences = np.ones((2, blocks), np.int32)
+        self._barriers, self._fences, self._fences_at_barrier = np.ones((3, blocks), np.int32)
         self._written, self._read, self._fences_when_written = np.zeros((3, halfwords), np.int32)
         self._arriving = np.zeros(halfwords, bool)  # a copy that nobody has waited for yet
         self._held = np.zeros(halfwords, np.int16)  # by so many wgmma that nobody has waited for yet
 
     def barrier(self, blocks):
         self._barriers[blocks] += 1
+        self._fences_at_barrier[blocks] = self._fences[blocks]
 
     def fence(self, blocks):
         """Makes ordinary stores visible to the copy engine and to wgmma."""
@@ -153,8 +154,10 @@ class SharedMemory:
         """For wgmma: all warps start to read 8 elements of 2 bytes at each address. Gives those, and their places."""
         elements, places = self._located(threads, addresses, 2, 8)
         self._require_barrier(self._written, places, self._stamps(threads) | _SEVERAL, "multiplies what another wrote")
-        if (self._fences_when_written[places] == self._fences[threads // THREADS, None]).any():
-            raise Fault("a race: wgmma reads shared memory that was written with no fence.proxy.async after it")
+        if (self._fences_when_written[places] >= self._fences_at_barrier[threads // THREADS, None]).any():
+            raise Fault(
+                "a race: wgmma reads shared memory that was written with no fence.proxy.async and barrier since"
+            )
         self._held[places] += 1
         return self._bytes.view(np.uint16)[elements], places
 

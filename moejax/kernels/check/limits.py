@@ -1,0 +1,60 @@
+"""What a device can do at best, measured on it."""
+
+import ctypes
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moejax.kernels.dispatch import Target
+from moejax.kernels.native.library import library
+
+_MEBIBYTES = 1024  # past any cache
+_SIDE = 8192
+_ROUND_SECONDS = 0.1
+_MOST_CALLS = 30
+
+
+class Limits(NamedTuple):
+    """Per second. Operations are on bfloat16, or on a CPU on 8-bit integers."""
+
+    bytes: float
+    operations: float
+
+
+def best_time(call: Callable[[], Any], rounds: int = 3) -> float:
+    """In seconds. Calls are queued together, which hides most of the time that starting one takes."""
+    times, start = [], time.perf_counter()
+    jax.block_until_ready(call())
+    calls = min(_MOST_CALLS, math.ceil(_ROUND_SECONDS / (time.perf_counter() - start)))
+    for _ in range(rounds):
+        start = time.perf_counter()
+        for _ in range(calls):
+            last = call()
+        jax.block_until_ready(last)
+        times.append((time.perf_counter() - start) / calls)
+    return min(times)
+
+
+def _on_cpu() -> Limits:
+    memory, native = np.ones(_MEBIBYTES << 20, np.uint8), library()
+    read = best_time(
+        lambda: native.moejax_read_mebibytes(ctypes.c_void_p(memory.ctypes.data), ctypes.c_int64(_MEBIBYTES))
+    )
+    operations = native.moejax_spin_dot_products(pieces := ctypes.c_int64(256))
+    return Limits(memory.size / read, operations / best_time(lambda: native.moejax_spin_dot_products(pieces)))
+
+
+def measure_limits(target: Target) -> Limits:
+    if target.device.platform == "cpu":
+        return _on_cpu()
+    with jax.default_device(target.device):
+        memory = jnp.ones(_MEBIBYTES << 18, jnp.float32)
+        square = jax.random.normal(jax.random.key(0), (_SIDE, _SIDE), jnp.bfloat16)
+    jax.block_until_ready((-memory, square @ square))  # compiles them
+    copying, multiplying = best_time(lambda: -memory), best_time(lambda: square @ square)
+    return Limits(2 * memory.nbytes / copying, 2 * _SIDE**3 / multiplying)
