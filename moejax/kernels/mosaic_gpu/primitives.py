@@ -1,4 +1,4 @@
-"""Launching, loading and multiplying, with stand-ins for what Pallas's interpreter lacks (`moejax check --interpret`)."""
+"""Launching, loading and multiplying. The stand-ins are for what the interpreter of `moejax check` lacks."""
 
 import math
 from collections.abc import Callable, Sequence
