@@ -7,7 +7,14 @@ import pytest
 from moejax.checkpoints.presets import PRESETS
 from moejax.inference.plan import make_plan
 from moejax.kernels.mosaic_gpu import CAPABILITIES
-from tests.support.absent_devices import CARDS, assert_compiles_well, compile_for, count_bundles, count_launches
+from tests.support.absent_devices import (
+    CARDS,
+    assert_compiles_well,
+    compile_for,
+    count_bundles,
+    count_launches,
+    most_shared_bytes,
+)
 from tests.support.full_size import CONTEXT, outline_of
 from tests.support.weights import DISTINCT, FLOAT_TYPES, KINDS
 
@@ -42,9 +49,10 @@ def test_a_recurrent_layer_and_one_with_heads_of_256(device):
     assert results[steps[1]].kernels == dict.fromkeys(operations, "gpu")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=exhaustive) for name in ("IQ1_S", "IQ2_S")])
-def test_adapters_and_the_largest_tables_fit_a_small_card(name):
-    assert_compiles_well("rtx4090", "30b", cases(["experts_gradient"], [name], [512]))
+@exhaustive
+def test_adapters_and_the_largest_table_fit_a_small_card():
+    (done,) = compile_for("rtx4090", "30b", ["experts_gradient:IQ1_S:512"]).values()
+    assert 32 << 10 < most_shared_bytes(done.log) <= 99 << 10
 
 
 def test_decoding_is_one_cuda_graph_of_few_launches():

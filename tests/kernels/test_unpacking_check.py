@@ -20,6 +20,9 @@ from tests.support.accelerators import GPUS
 from tests.support.emulated_gpu import emulating
 from tests.support.weights import KINDS, decode, every_type, random_weight
 
+# The masked word is ORed into a pair of 128s, whose own bits a mask therefore cannot change.
+MASK_BITS = [bit for bit in range(32) if not 0x43004300 >> bit & 1]
+
 
 @pytest.mark.parametrize("kernels", GPUS, indirect=True)
 @pytest.mark.parametrize("operation", ["matmul", pytest.param("input_gradient", marks=pytest.mark.rare)])
@@ -87,7 +90,7 @@ def test_any_bit_of_a_block_that_a_kernel_loses_or_sets_is_noticed(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "bit", [bit if bit in (0, 4, 19) else pytest.param(bit, marks=pytest.mark.exhaustive) for bit in range(32)]
+    "bit", [bit if bit in (0, 4, 19) else pytest.param(bit, marks=pytest.mark.exhaustive) for bit in MASK_BITS]
 )
 def test_one_wrong_bit_in_one_mask_of_the_compiled_code_is_refused(rng, tmp_path, monkeypatch, bit):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -120,6 +120,11 @@ def compile_for(device, model, cases, **settings):
     return {case: Compiled(log, **json.loads(facts)) for case, log, facts in reports}
 
 
+def most_shared_bytes(log):
+    """That any launch asks for. Without a device, the compiler lets every card have an H100's."""
+    return max(map(int, re.findall(r"call .*@mosaic_gpu_\w*kernel\w*\(ptr %0(?:, i32 (\d+)){10}", log)))
+
+
 def assert_compiles_well(devices, model, cases):
     config, device, results = PRESETS[model], devices.partition(":")[0], compile_for(devices, model, cases)
     for case, (log, temporary_bytes, *_) in results.items():
@@ -133,8 +138,7 @@ def assert_compiles_well(devices, model, cases):
             spills = re.findall(r"properties for (\w+)_mosaic_gpu_kernel\s.*? (\d+) bytes spill stores", log, re.DOTALL)
             assert spills, case
             assert all(int(size) <= _SPILLS.get(name, 0) for name, size in spills), (case, spills)
-            shared = re.findall(r"call .*@mosaic_gpu_\w*kernel\w*\(ptr %0(?:, i32 (\d+)){10}", log)
-            assert max(map(int, shared)) <= shared_bytes_of(device), case
+            assert most_shared_bytes(log) <= shared_bytes_of(device), case
             assert "Potential Performance Loss" not in log, case
             if case.startswith("experts:Q"):
                 assert ("wgmma_product" in log) == (device == "h100"), case
