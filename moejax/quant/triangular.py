@@ -29,8 +29,12 @@ def unit_lower_inverse(below: Float32[Array, "*batch n n"]) -> Float32[Array, "*
     def doubled(power: Array, inverse: Array) -> Array:
         return inverse - _times(inverse, _times(joining(power), inverse))
 
-    of_pairs = jnp.eye(len(rows), dtype=below.dtype) - joining(0)
-    return lax.fori_loop(1, (len(rows) - 1).bit_length(), doubled, of_pairs, unroll=True)  # a loop is no CUDA graph
+    def from_pairs(unroll: bool) -> Array:
+        of_pairs = jnp.eye(len(rows), dtype=below.dtype) - joining(0)
+        return lax.fori_loop(1, (len(rows) - 1).bit_length(), doubled, of_pairs, unroll=unroll)
+
+    # A loop is no CUDA graph, but on a CPU it needs less memory.
+    return lax.platform_dependent(cpu=lambda: from_pairs(unroll=False), default=lambda: from_pairs(unroll=True))
 
 
 @unit_lower_inverse.defjvp
