@@ -13,8 +13,7 @@ from tqdm.auto import tqdm
 
 from moejax.display import data_frame, new_figure, whole_ticks
 from moejax.errors import MoejaxError
-from moejax.inference.reply import log_softmax
-from moejax.inference.runner import Runner
+from moejax.inference.runner import Logits, Runner
 from moejax.inference.trace import stack_layers
 from moejax.kernels import NO_EXPERT
 from moejax.nn.context import NO_OBSERVER, Observer
@@ -35,7 +34,7 @@ def scored_tokens(chunk: Int[np.ndarray, " tokens"]) -> Int[np.ndarray, " scored
 
 def predict(runner: Runner, chunk: Int[np.ndarray, " tokens"], with_routing: bool) -> Predictions:
     hidden, ids = runner.record(runner.check_ids(chunk, "a chunk")[:-1], _CHOICES if with_routing else NO_OBSERVER)
-    blocks = map(log_softmax, runner.logits(hidden[len(chunk) // 2 :]))
+    blocks = map(Logits.log_probabilities, runner.logits(hidden[len(chunk) // 2 :]))
     all_route = ids and len(ids) == len(runner.model.config.sparse_layers)  # a swapped module may not
     return Predictions(blocks, stack_layers(ids, NO_EXPERT) if all_route else None)
 

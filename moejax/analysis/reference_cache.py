@@ -18,7 +18,6 @@ from moejax.checkpoints.identity import differences, fingerprint, model_identity
 from moejax.checkpoints.output import claim_folder, replacing
 from moejax.checkpoints.settings import read_json
 from moejax.errors import MoejaxError
-from moejax.inference.reply import log_softmax
 from moejax.inference.runner import Runner
 from moejax.parallel.job import true_on_first_process, wait_for_all
 
@@ -35,6 +34,11 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
             yield file
     except (OSError, ValueError, EOFError) as error:
         raise MoejaxError(f"{path} is damaged ({error}); delete it to have it made again") from None
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 class ReferenceCache:
@@ -98,7 +102,7 @@ class ReferenceCache:
             self._confirm(self._reference, chunk, path)
         arrays = self._read(path, len(scored_tokens(chunk)))
         ids = next(arrays)
-        blocks = (log_softmax(steps * np.float32(-1 / _STEPS)) for steps in arrays)
+        blocks = (_log_softmax(steps * np.float32(-1 / _STEPS)) for steps in arrays)
         return Predictions(blocks, ids if ids.size else None)
 
     def _write(self, path: Path, found: Predictions) -> None:

@@ -105,9 +105,11 @@ class HookedLayer:
             steering, replayed = self.routing.of_layer(self.sparse_index, options.expert_count, batch)
             id_check.is_needed = has_custom_code(self.layer)
             sizes = options.expert_count, options.max_top_k
-            hooks = routing_hooks(edits, options.runtime.config.router, *sizes, steering, replayed, limits, id_check)
+            hooks = routing_hooks(edits, options.runtime, *sizes, steering, replayed, limits, id_check)
 
-        ctx = Context(batch, self.index, options.max_top_k, hooks, state, options.observer.opens_experts)
+        ctx = Context(
+            batch, self.index, options.max_top_k, hooks, state, options.observer.opens_experts, options.runtime.formulas
+        )
         x = checked_call(self.layer, f"layer {options.number}", ctx.tap("residual", x), ctx)
         require_shape(
             f"the output of layer {options.number}", x, (*batch.ids.shape, options.runtime.config.hidden_size)

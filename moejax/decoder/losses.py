@@ -34,7 +34,7 @@ def log_probabilities(
     def of_run(hidden: Array, wanted: Array) -> Array:
         logits = model.logits(hidden)
         own = jnp.where(wanted[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
-        return own - jax.nn.logsumexp(logits, axis=-1)
+        return own - model.runtime.formulas.logsumexp(logits)
 
     return _in_runs(model, of_run, hidden, targets)
 

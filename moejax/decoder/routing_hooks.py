@@ -11,9 +11,10 @@ from jaxtyping import Bool, Int32
 
 from moejax.decoder.routing import Replayed, Steering
 from moejax.errors import MoejaxError
-from moejax.kernels import NO_EXPERT, RouterConfig
+from moejax.kernels import NO_EXPERT
 from moejax.kernels.router import log_weights_of
 from moejax.kernels.shapes import require_shape
+from moejax.nn.block import Runtime
 from moejax.nn.context import At, Hook
 from moejax.nn.points import IN_EXPERTS
 
@@ -44,11 +45,13 @@ def _limited(top_k: int, limits: Array, ids: Array, at: At) -> Array:
     return jnp.where(jnp.arange(ids.shape[-1]) < limits[..., None], ids, NO_EXPERT)
 
 
-def _within_top_p(router: RouterConfig, top_p: Array, ids: Array, at: At) -> Array:
-    shares, places = jax.nn.softmax(log_weights_of(at.router_logits, ids, router)), jnp.arange(ids.shape[-1])
+def _within_top_p(runtime: Runtime, top_p: Array, ids: Array, at: At) -> Array:
+    formulas, places = runtime.formulas, jnp.arange(ids.shape[-1])
+    shares = formulas.softmax(log_weights_of(at.router_logits, ids, runtime.config.router, formulas))
     own, other = shares[..., :, None], shares[..., None, :]
     ahead = (other > own) | ((other == own) & (places < places[:, None]))
-    kept = (jnp.where(ahead, other, 0).sum(axis=-1) < top_p) | ~ahead.any(axis=-1) | (top_p == 1)
+    before = formulas.weighted_sum(ahead.swapaxes(-1, -2).astype(jnp.float32), shares)
+    kept = (before < top_p) | ~ahead.any(axis=-1) | (top_p == 1)
     return jnp.where(kept, ids, NO_EXPERT)
 
 
@@ -83,7 +86,7 @@ def refuse_invalid_ids(examples: Sequence[InvalidId]) -> None:
 
 def routing_hooks(
     edits: Sequence[Hook],
-    router: RouterConfig,
+    runtime: Runtime,
     expert_count: int,
     top_k: int,
     steering: Steering | None,
@@ -103,7 +106,7 @@ def routing_hooks(
     if steering:
         hooks += [
             Hook("router_logits", lambda logits, at: jnp.where(steering.mask, -jnp.inf, logits + steering.bias)),
-            Hook("expert_ids", partial(_within_top_p, router, steering.top_p)),
+            Hook("expert_ids", partial(_within_top_p, runtime, steering.top_p)),
             Hook("expert_weights", lambda weights, at: jnp.where(steering.zero[at.expert_ids], 0, weights)),
         ]
     hooks += edits

@@ -246,20 +246,21 @@ class Engine:
         self._launched.append(_Launched(rows, replies, sampled, step, self._sampler(step.logits, sampled)))
 
     def _collect(self, launched: _Launched) -> None:
-        tokens, logprobs = (np.asarray(array).tolist() for array in launched.result)
+        tokens, logprobs, log_totals = map(np.asarray, launched.result)
         refuse_invalid_ids(launched.step.invalid_ids)
         self._score_prompts(launched)
         self._record(launched)
-        for index, (reply, token) in enumerate(zip(launched.replies, tokens, strict=False)):
+        for index, (reply, token) in enumerate(zip(launched.replies, tokens.tolist(), strict=False)):
             if reply.done or launched.sampled[index] is None:
                 continue
             reply.times.append(self._now())
             if token == NOT_FINITE:
                 reply.fail(MoejaxError(_DAMAGED))
             elif (alternatives := reply.request.alternatives) is None:
-                reply.add(token, logprobs[index])
+                reply.add(token, float(logprobs[index]))
             else:
-                reply.add(token, logprobs[index], score(np.asarray(launched.step.logits)[index], token, alternatives))
+                logits = np.asarray(launched.step.logits)[index]
+                reply.add(token, float(logprobs[index]), score(logits, log_totals[index], token, alternatives))
 
     def _record(self, launched: _Launched) -> None:
         for index, (row, reply) in enumerate(zip(launched.rows, launched.replies, strict=True)):
@@ -278,11 +279,12 @@ class Engine:
             return
         rows, places, replies, tokens = zip(*wanted, strict=True)
         blocks = self.runner.logits(np.asarray(launched.step.hidden)[list(rows), list(places)])
-        for reply, token, logits in zip(replies, tokens, (row for block in blocks for row in block), strict=True):
+        by_row = (row for block in blocks for row in zip(*block, strict=True))
+        for reply, token, (logits, log_total) in zip(replies, tokens, by_row, strict=True):
             request = reply.request
             if not np.isfinite(logits).all():
                 reply.fail(MoejaxError(_DAMAGED))
             elif not reply.done:
-                reply.prompt_scores.append(score(logits, token, request.alternatives or 0))
+                reply.prompt_scores.append(score(logits, log_total, token, request.alternatives or 0))
                 whole = request.score_from + len(reply.prompt_scores) == len(request.prompt)
                 reply.done = whole and not request.max_tokens

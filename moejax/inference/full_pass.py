@@ -83,7 +83,7 @@ def unembed(runner: Runner, hidden: Any) -> Float32[Array, "*tokens vocabulary"]
     shape = (math.prod(hidden.shape[:-1]), config.vocabulary_size)
     _require_room_for_logits(runner, shape[0])
     logits, filled = aligned_empty(shape, np.float32), 0
-    for block in runner.logits(hidden.reshape(-1, config.hidden_size).astype(np.float32)):
+    for block, _ in runner.logits(hidden.reshape(-1, config.hidden_size).astype(np.float32)):
         logits[filled : filled + len(block)] = block
         filled += len(block)
     with jax.default_device(runner.device):  # and not committed to it, so that a mesh can take them

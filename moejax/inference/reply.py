@@ -74,16 +74,11 @@ class Score(NamedTuple):
     likeliest: list[tuple[int, float]]
 
 
-def log_softmax(logits: Float[np.ndarray, "rows vocabulary"]) -> Float[np.ndarray, "rows vocabulary"]:
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-
-
-def score(logits: Float[np.ndarray, " vocabulary"], token: int, alternatives: int) -> Score:
-    logprobs, count = log_softmax(logits), min(alternatives, len(logits))
+def score(logits: Float[np.ndarray, " vocabulary"], log_total: np.float32, token: int, alternatives: int) -> Score:
+    count = min(alternatives, len(logits))
     best = np.flatnonzero(logits >= (np.partition(logits, -count)[-count] if count > 1 else logits.max()))
     ranked = best[np.argsort(-logits[best], kind="stable")[:count]].tolist()  # ties go to the lower id, as in sampling
-    return Score(token, float(logprobs[token]), [(id_, float(logprobs[id_])) for id_ in ranked])
+    return Score(token, float(logits[token] - log_total), [(id_, float(logits[id_] - log_total)) for id_ in ranked])
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Runs a model in a few fixed shapes, each compiled once."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 from jaxtyping import Float32, Int, Int32
 
 from moejax.decoder import Decoder, Routing
@@ -32,6 +33,19 @@ def largest_chunk(platform: str) -> int:
 
 def bucket(size: int, smallest: int) -> int:
     return max(smallest, 1 << int(size - 1).bit_length())
+
+
+class Logits(NamedTuple):
+    values: Float32[np.ndarray, "rows vocabulary"]
+    log_totals: Float32[np.ndarray, " rows"]  # which every log-probability takes from the same formula
+
+    def log_probabilities(self) -> Float32[np.ndarray, "rows vocabulary"]:
+        return self.values - self.log_totals[:, None]
+
+
+def _head(model: Decoder, hidden: Array) -> tuple[Array, Array]:
+    logits = model.logits(hidden)
+    return logits, model.runtime.formulas.logsumexp(logits)
 
 
 class Runner:
@@ -129,14 +143,11 @@ class Runner:
         chunks = [jax.device_get((step.hidden, step.observations)) for step in self.observe(ids, observer)]
         return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[0, : len(ids)], *chunks)
 
-    def logits(self, hidden: Float32[np.ndarray, "tokens hidden"]) -> Iterator[Float32[np.ndarray, "rows vocabulary"]]:
+    def logits(self, hidden: Float32[np.ndarray, "tokens hidden"]) -> Iterator[Logits]:
         """A few rows at a time."""
-        head = compile_program(
-            self.partition,
-            Decoder.logits,
-            self.placed.without_layers(),
-            np.zeros((_HEAD_ROWS, hidden.shape[1]), np.float32),
-        )
+        like = np.zeros((_HEAD_ROWS, hidden.shape[1]), np.float32)
+        head = compile_program(self.partition, _head, self.placed.without_layers(), like)
         for start in range(0, len(hidden), _HEAD_ROWS):
             rows = hidden[start : start + _HEAD_ROWS]
-            yield np.asarray(head(np.pad(rows, ((0, _HEAD_ROWS - len(rows)), (0, 0)))))[: len(rows)]
+            padded = head(np.pad(rows, ((0, _HEAD_ROWS - len(rows)), (0, 0))))
+            yield Logits._make(np.asarray(array)[: len(rows)] for array in padded)

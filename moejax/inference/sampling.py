@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float32, Int32
 
 from moejax.errors import require_integer, require_number
 from moejax.jax_settings import numpy_rules
+from moejax.kernels.formulas import Formulas
 from moejax.parallel import Partition
 from moejax.plain import make_plain
 
@@ -136,6 +137,7 @@ class Sampling:
 class Sampled(NamedTuple):
     tokens: Int32[Array, " rows"]
     logprobs: Float32[Array, " rows"]  # the model's own, before any settings
+    log_totals: Float32[Array, " rows"]  # of the logits
 
 
 class _RowSettings(NamedTuple):
@@ -202,10 +204,10 @@ def _all_rows_at_once(token_counts: Array, logits: Array, table: Array) -> Array
     return lax.cond(settled.all(), lambda: tokens, lambda: jnp.where(settled, tokens, choose(all_sorted)[0]))
 
 
-@jax.jit(donate_argnums=1, static_argnums=4)
+@jax.jit(donate_argnums=1, static_argnums=(4, 5))
 @numpy_rules()
 def sample(
-    logits: Array, token_counts: Array, latest: Array, table: Array, on_gpu: bool
+    logits: Array, token_counts: Array, latest: Array, table: Array, on_gpu: bool, formulas: Formulas
 ) -> tuple[Sampled, Array, Array]:
     """A line of the table is a row's slot, past the last if it takes no token, and then its settings."""
     tokens = (_all_rows_at_once if on_gpu else _row_by_row)(token_counts, logits, table)
@@ -213,9 +215,9 @@ def sample(
     # In halves, since XLA makes one launch of a scatter, but three of a single update.
     token_counts = token_counts.at[slots.repeat(2), tokens.repeat(2)].add(0.5, mode="drop", wrap_negative_indices=False)
     changes = jnp.where(slots[:, None] == jnp.arange(len(latest)), tokens[:, None] - latest, 0)
-    log_total: Any = log_total_by_groups if on_gpu else jax.nn.logsumexp
-    logprobs = logits[jnp.arange(len(logits)), tokens] - jax.vmap(log_total)(logits)
-    return Sampled(tokens, logprobs), token_counts, latest + changes.sum(axis=0, dtype=jnp.int32)
+    log_totals = jax.vmap(log_total_by_groups)(logits) if on_gpu else formulas.logsumexp(logits)
+    logprobs = logits[jnp.arange(len(logits)), tokens] - log_totals
+    return Sampled(tokens, logprobs, log_totals), token_counts, latest + changes.sum(axis=0, dtype=jnp.int32)
 
 
 @jax.jit(donate_argnums=0)
@@ -276,7 +278,9 @@ class Sampler:
                 settings, rng = self._replies[slot]
                 line[:] = slot, *settings, rng.random(dtype=np.float32)
         on_gpu = self._partition.device.platform == "gpu"
-        result, self._token_counts, self.latest = sample(logits, self._token_counts, self.latest, table, on_gpu)
+        result, self._token_counts, self.latest = sample(
+            logits, self._token_counts, self.latest, table, on_gpu, self._partition.formulas
+        )
         for slot in slots:
             if slot is not None and self._barred_for[slot]:
                 self._barred_for[slot] -= 1

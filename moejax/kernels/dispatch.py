@@ -19,6 +19,7 @@ import jax
 
 from moejax.errors import BackendError, require_integer, require_one_of
 from moejax.jax_settings import numpy_rules
+from moejax.kernels.formulas import XLA, Formulas
 from moejax.quant import CPU_TILES, GPU_TILES, TPU_TILES, Weight
 
 # The support package, and the module in each operation's folder.
@@ -114,6 +115,10 @@ class Kernels:
     @property
     def support(self) -> ModuleType | None:
         return import_module(f"moejax.kernels.{_HOMES[self.backend][0]}") if self.backend in _HOMES else None
+
+    @property
+    def formulas(self) -> Formulas:
+        return getattr(self.support, "FORMULAS", XLA)
 
     @property
     def used(self) -> dict[str, str]:

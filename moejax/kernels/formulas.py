@@ -1,4 +1,4 @@
-"""The light operations, which XLA runs unless a kernel has fused them."""
+"""The light operations, each of which treats every token alone."""
 
 import jax
 import jax.numpy as jnp
@@ -6,23 +6,47 @@ from jax import Array, lax
 from jaxtyping import Float, Float32
 
 
-def rms_norm(
-    x: Float32[Array, "*tokens width"], scale: Float32[Array, " width"], epsilon: float
-) -> Float32[Array, "*tokens width"]:
-    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * scale
+class Formulas:
+    """As XLA runs them, unless a kernel has fused them. The `cpu` backend has a subclass."""
+
+    def rms_norm(
+        self, x: Float32[Array, "*tokens width"], scale: Float32[Array, " width"], epsilon: float
+    ) -> Float32[Array, "*tokens width"]:
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * scale
+
+    def rotate(
+        self,
+        x: Float[Array, "*tokens heads head"],
+        cos: Float32[Array, "*tokens 1 pairs"],
+        sin: Float32[Array, "*tokens 1 pairs"],
+    ) -> Float32[Array, "*tokens heads head"]:
+        """RoPE. Element i is paired with element i + pairs, and any after those stay as they are."""
+        first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+    def swiglu(
+        self, gates: Float32[Array, "*tokens width"], ups: Float32[Array, "*tokens width"]
+    ) -> Float32[Array, "*tokens width"]:
+        return jax.nn.silu(gates) * ups
+
+    def weighted_sum(
+        self, rows: Float32[Array, "*tokens k width"], weights: Float32[Array, "*tokens k"]
+    ) -> Float32[Array, "*tokens width"]:
+        return (rows * weights[..., None]).sum(axis=-2)
+
+    def softmax(self, scores: Float32[Array, "*tokens width"]) -> Float32[Array, "*tokens width"]:
+        return jax.nn.softmax(scores)
+
+    def logsumexp(self, scores: Float32[Array, "*tokens width"]) -> Float32[Array, "*tokens"]:
+        return jax.nn.logsumexp(scores, axis=-1)
+
+    def log_softmax(self, scores: Float32[Array, "*tokens width"]) -> Float32[Array, "*tokens width"]:
+        shifted = scores - lax.stop_gradient(scores.max(axis=-1, keepdims=True))  # or large scores would lose digits
+        return shifted - self.logsumexp(shifted)[..., None]
+
+    def rounded(self, x: Array) -> Array:
+        """Marks a value that should be the same whether or not something else reads it."""
+        return x
 
 
-def swiglu(
-    gates: Float32[Array, "*tokens width"], ups: Float32[Array, "*tokens width"]
-) -> Float32[Array, "*tokens width"]:
-    return jax.nn.silu(gates) * ups
-
-
-def rotate(
-    x: Float[Array, "*tokens heads head"],
-    cos: Float32[Array, "*tokens 1 pairs"],
-    sin: Float32[Array, "*tokens 1 pairs"],
-) -> Float32[Array, "*tokens heads head"]:
-    """RoPE. Element i is paired with element i + pairs, and any after those stay as they are."""
-    first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+XLA = Formulas()

@@ -14,7 +14,7 @@ from jaxtyping import Float, Float32, Float64, Int32, Shaped
 from moejax.jax_settings import numpy_rules
 from moejax.kernels import Kernels, KeysAndValues, attention
 from moejax.kernels.attention.cpu import takes_heads_of
-from moejax.kernels.formulas import rotate
+from moejax.kernels.formulas import XLA
 from moejax.media.config import CONVOLUTIONS, AudioConfig, EncoderConfig, VisionConfig
 from moejax.media.patches import normalised, patch_places
 
@@ -134,7 +134,7 @@ class Block(Castable):
         joined = jnp.concatenate([projection(normed) for projection in self.projections], axis=1)
         queries, keys, values = jnp.unstack(joined.reshape(len(x), 3, self.head_count, -1), axis=1)
         if rotation:
-            queries, keys = rotate(queries, *rotation), rotate(keys, *rotation)
+            queries, keys = XLA.rotate(queries, *rotation), XLA.rotate(keys, *rotation)
         return [part.astype(self.numerics.dtype) for part in (queries, keys, values)]
 
     @jax.jit

@@ -45,8 +45,8 @@ class Attention(Mixer):
 
         rotation = ctx.batch.rotation
         assert rotation
-        queries = ctx.tap("queries", rotation.apply(queries))
-        keys = ctx.tap("keys", rotation.apply(keys))
+        queries = ctx.tap("queries", self.runtime.formulas.rotate(queries, *rotation))
+        keys = ctx.tap("keys", self.runtime.formulas.rotate(keys, *rotation))
         heads = self.attend(queries, keys, ctx.tap("values", values), ctx)
         if self.gated:
             heads *= jax.nn.sigmoid(gates)

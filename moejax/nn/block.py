@@ -13,6 +13,7 @@ from jaxtyping import Float32
 
 from moejax.errors import MoejaxError
 from moejax.kernels import Kernels
+from moejax.kernels.formulas import Formulas
 from moejax.nn.config import ModelConfig
 from moejax.parallel import Partition
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight
@@ -34,6 +35,10 @@ class Runtime:
     @property
     def kernels(self) -> Kernels:
         return self.partition.kernels
+
+    @property
+    def formulas(self) -> Formulas:
+        return self.partition.formulas
 
 
 class Block(nnx.Module):

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Int32
 
 from moejax.errors import MoejaxError
+from moejax.kernels.formulas import XLA, Formulas
 from moejax.nn.batch import Batch
 from moejax.nn.cache import Mixer, MixerState
 from moejax.nn.points import IN_EXPERTS, ROUTING
@@ -81,9 +82,10 @@ class Context:
         hooks: Sequence[Hook] = (),
         state: MixerState | None = None,
         opens_experts: bool = False,
+        formulas: Formulas = XLA,
     ) -> None:
         self.batch, self.layer, self.top_k = batch, layer, top_k
-        self._hooks = hooks
+        self._hooks, self._formulas = hooks, formulas
         self._activations: dict[str, Array] = {}  # one that nothing reads costs nothing
         self._tapped: dict[str, Array] = {}  # as the hooks left them
         self._opens_experts = opens_experts or any(hook.point in IN_EXPERTS for hook in hooks)
@@ -95,6 +97,7 @@ class Context:
         for hook in self._hooks:
             if hook.point == point:
                 value = hook.function(value, self._at())
+        value = self._formulas.rounded(value)
         self._activations[point] = self._tapped[point] = value
         return value
 

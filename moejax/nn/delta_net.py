@@ -52,7 +52,7 @@ class GatedDeltaNet(Mixer):
         values = self._recur(DeltaInputs(channels, log_decays, jax.nn.sigmoid(beta)), ctx)
 
         by_head = *x.shape[:-1], -1, heads.value_size
-        hidden = self.norm(values.reshape(by_head)).reshape(gates.shape) * jax.nn.silu(gates)
+        hidden = self.runtime.formulas.swiglu(gates, self.norm(values.reshape(by_head)).reshape(gates.shape))
         grouped = heads.parted(hidden, heads.count)  # users see the heads in transformers' order
         hidden = heads.joined(ctx.tap("heads", grouped.reshape(by_head)).reshape(grouped.shape))
         return self.out_proj(ctx.tap("mixer_hidden", hidden))

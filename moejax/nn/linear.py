@@ -5,7 +5,6 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Float32, Int
 
-from moejax.kernels.formulas import rms_norm
 from moejax.nn.block import Block, Holder, Runtime, by_role, declare_weight, is_stock, role_of
 
 
@@ -40,7 +39,7 @@ class RMSNorm(Block):
         self.epsilon = epsilon
 
     def __call__(self, x: Float32[Array, "*tokens size"]) -> Float32[Array, "*tokens size"]:
-        return rms_norm(x, self.weight.get_value(), self.epsilon)
+        return self.runtime.formulas.rms_norm(x, self.weight.get_value(), self.epsilon)
 
 
 def multiply(runtime: Runtime, x: Float[Array, "*tokens in"], *weights: Holder) -> list[Array]:

@@ -33,7 +33,7 @@ class MLP(Block):
         if (weights := self._fusable_weights()) and not ctx._opens_experts:
             return self.runtime.partition.feed_forward(x.astype(self.runtime.dtype), weights, None)
         gates, ups = apply_together(x, self.gate_proj, self.up_proj)
-        return self.down_proj(ctx.tap("dense_hidden", jax.nn.silu(gates) * ups))
+        return self.down_proj(ctx.tap("dense_hidden", self.runtime.formulas.swiglu(gates, ups)))
 
     def _fusable_weights(self) -> dict[str, Any] | None:
         linears = self.gate_proj, self.up_proj, self.down_proj
@@ -92,9 +92,9 @@ class Experts(Block):
         # The same in steps, for a trace or an edit of what is in between.
         down = {"down": weights.pop("down")}
         inner = partition.project_by_expert(x.astype(dtype), weights, choice.ids, expert_map)
-        hidden = ctx.tap("expert_hidden", jax.nn.silu(inner["gate"]) * inner["up"])
-        outputs = partition.project_by_expert(hidden.astype(dtype), down, choice.ids, expert_map)["down"]
-        return (ctx.tap("expert_outputs", outputs) * choice.weights[..., None]).sum(axis=-2)
+        hidden = ctx.tap("expert_hidden", partition.formulas.swiglu(inner["gate"], inner["up"]))
+        outputs = partition.project_by_expert(hidden, down, choice.ids, expert_map)["down"]
+        return partition.formulas.weighted_sum(ctx.tap("expert_outputs", outputs), choice.weights)
 
     def _fusable_weights(self) -> dict[str, Any]:
         return {"gate": self.gate_proj.get_value(), "up": self.up_proj.get_value(), "down": self.down_proj.get_value()}
@@ -127,5 +127,7 @@ class SparseMoE(Block):
             raise MoejaxError("this layer is dense in the model's config; `replace` can give it experts")
         per_token = self.runtime.partition.per_token
         bias = None if self.e_score_correction_bias is None else self.e_score_correction_bias.get_value()
-        ids = ctx.tap("expert_ids", per_token(partial(pick_experts, self.router_config, ctx.top_k), [logits], [bias]))
-        return ExpertChoice(ids, per_token(partial(weigh_experts, self.router_config), [logits, ids], []))
+        pick = partial(pick_experts, self.router_config, ctx.top_k, formulas=self.runtime.formulas)
+        weigh = partial(weigh_experts, self.router_config, formulas=self.runtime.formulas)
+        ids = ctx.tap("expert_ids", per_token(pick, [logits], [bias]))
+        return ExpertChoice(ids, per_token(weigh, [logits, ids], []))

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Float32, Float64, Int, Real
+from jaxtyping import Float32, Float64, Int, Real
 
-from moejax.kernels.formulas import rotate
 from moejax.nn.block import Block
 from moejax.nn.config import ModelConfig
 
@@ -16,9 +15,6 @@ from moejax.nn.config import ModelConfig
 class Rotation(NamedTuple):
     cos: Float32[Array, "batch tokens 1 pairs"]
     sin: Float32[Array, "batch tokens 1 pairs"]
-
-    def apply(self, x: Float[Array, "batch tokens heads head"]) -> Float32[Array, "batch tokens heads head"]:
-        return rotate(x, self.cos, self.sin)
 
 
 class RotaryEmbedding(Block):

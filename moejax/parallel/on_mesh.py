@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, Heads, KeysAndValues
 from moejax.kernels.chunks import pad_to
+from moejax.kernels.formulas import XLA, Formulas
 from moejax.parallel import exchange
 from moejax.parallel.holding import MeshPlacement
 from moejax.parallel.mesh import DATA, EXPERT
@@ -46,6 +47,10 @@ def _as_packed(weight: Any, order: Array) -> AnyWeight:
 
 @dataclass(frozen=True, kw_only=True)
 class MeshPartition(MeshPlacement):
+    @property
+    def formulas(self) -> Formulas:
+        return XLA  # outside `shard_map`, a kernel's operands would be gathered
+
     def own_sequences(self, batch: int) -> int:
         return sequences_per_device(batch, self.mesh.shape[DATA])
 

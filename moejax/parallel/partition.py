@@ -23,11 +23,12 @@ from moejax.kernels import (
     experts,
     matmul,
 )
+from moejax.kernels.formulas import Formulas
 from moejax.kernels.memory import require_memory
 from moejax.parallel.rules import Shard, Splits, WeightSpec
-from moejax.quant import AnyWeight, Weight
-from moejax.quant.adapted import adapted_rows
-from moejax.quant.converting import as_in_file, dequantize_by_expert
+from moejax.quant import AdaptedWeight, AnyWeight, Weight
+from moejax.quant.adapted import base_of
+from moejax.quant.converting import as_in_file, dequantize_by_expert, take_rows
 
 WeightsByRole = Mapping[str, AnyWeight]  # by role
 ExpertMap = Int32[Array | np.ndarray, " experts"] | None  # on a mesh, where each expert lies in its stacks
@@ -51,6 +52,10 @@ class Partition:
     def device(self) -> Any:
         """The first of this process's."""
         return self.kernels.target.device
+
+    @property
+    def formulas(self) -> Formulas:
+        return self.kernels.formulas
 
     @property
     def replicated(self) -> Sharding:
@@ -112,7 +117,12 @@ class Partition:
         return stack[places]
 
     def embed(self, table: AnyWeight, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
-        return adapted_rows(table, ids.ravel()).reshape(*ids.shape, table.shape[1])
+        rows = take_rows(base_of(table), ids.ravel())
+        if isinstance(table, AdaptedWeight):
+            update = table.update
+            rows = self.kernels.formulas.rounded(rows)
+            rows += matmul(self.kernels, update.scale * update.b[ids.ravel()], [update.a.T])[0]
+        return rows.reshape(*ids.shape, table.shape[1])
 
     def project(
         self, x: Float[Array, "*tokens columns"], weights: WeightsByRole

@@ -4,11 +4,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float32, Int
+from jaxtyping import Float32
 
-from moejax.quant.converting import take_rows
 from moejax.quant.packed import Weight
 
 
@@ -46,10 +44,3 @@ AnyWeight: TypeAlias = Weight | AdaptedWeight
 
 def base_of(weight: AnyWeight) -> Weight:
     return weight.base if isinstance(weight, AdaptedWeight) else weight
-
-
-def adapted_rows(weight: AnyWeight, rows: Int[Array, " count"]) -> Float32[Array, "count columns"]:
-    found = take_rows(base_of(weight), rows)
-    if isinstance(weight, AdaptedWeight):
-        found += weight.update.scale * jnp.dot(weight.update.b[rows], weight.update.a, precision="highest")
-    return found

@@ -18,6 +18,7 @@ from moejax.inference.sampling import sample
 from moejax.inference.step import as_table, compile_step, whole_step
 from moejax.kernels import ExpertChoice, attention, experts, matmul
 from moejax.kernels.dispatch import LAYOUTS
+from moejax.kernels.formulas import XLA
 from moejax.kernels.input_gradient import input_gradient
 from moejax.kernels.tiles import Tiling, tile_in_order
 from moejax.kernels.weight_gradient import weight_gradient
@@ -170,7 +171,7 @@ def operation(partition, outline, name, tokens, loaded_for=None):
         )
     if name == "sampling":
         floats = [Shaped((tokens, size), jnp.float32) for size in (config.vocabulary_size, 9)]
-        return partial(sample, on_gpu=True), (floats[0], floats[0], prompt, floats[1]), (1,)
+        return partial(sample, on_gpu=True, formulas=XLA), (floats[0], floats[0], prompt, floats[1]), (1,)
     if name == "embed":
         return take_rows, (weights[None, "embedding"], prompt), ()
     if name == "tile":

@@ -1,9 +1,14 @@
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from moejax.jax_settings import numpy_rules
 from moejax.kernels import native
 from moejax.kernels.attention import KeysAndValues
+from moejax.kernels.attention.reference import append
 from moejax.kernels.dispatch import Target
 
 _WIDEST_HEAD = 256  # kWidestHead in native/loops.h
@@ -21,8 +26,40 @@ def decline(target: Target, queries: Array, keys: Array, values: Array, cache: K
     return None
 
 
-def has_gradient(*_: object) -> bool:
-    return False
+def _forward(scale: float, fresh: tuple[Array, ...], cache: KeysAndValues, places: list[Array]) -> Any:
+    queries = fresh[0]
+    results_like = [queries, *cache, jax.ShapeDtypeStruct(queries.shape[:-1], jnp.float32)]
+    kernel = native.kernel("moejax_attention", results_like, input_output_aliases={3: 1, 4: 2})
+    results, keys, values, log_totals = kernel(*fresh, *cache, *places, scale=np.float32(scale))
+    cache = KeysAndValues(keys, values)
+    return (results, cache), (queries, cache, results, log_totals, places)
+
+
+@numpy_rules()
+def _backward(scale: float, kept: Any, gradients: tuple[Array, KeysAndValues]) -> Any:
+    queries, cache, results, log_totals, places = kept
+    d_results, d_later = gradients
+    (batch, tokens, heads, head), (_, key_heads, capacity, _) = queries.shape, cache.keys.shape
+    by_query_head = jax.ShapeDtypeStruct((batch, key_heads, heads // key_heads, capacity, head), jnp.float32)
+    kernel = native.kernel("moejax_attention_gradient", [queries, by_query_head, by_query_head])
+    d_queries, *d_own = kernel(queries, *cache, results, log_totals, d_results, *places, scale=np.float32(scale))
+
+    # Each place in the new cache came from a new token, or else from the old cache.
+    d_new = KeysAndValues._make(own.sum(axis=2) + later for own, later in zip(d_own, d_later, strict=True))
+    fresh = jnp.zeros((batch, tokens, key_heads, head), jnp.float32)
+    _, through_append = jax.vjp(lambda *parts: append(*parts, places[0], places[1], None), fresh, fresh, d_new)
+    *d_fresh, d_old = through_append(d_new)
+    return (d_queries, *d_fresh), KeysAndValues._make(part.astype(cache.keys.dtype) for part in d_old), None
+
+
+_attend = jax.custom_vjp(lambda *operands: _forward(*operands)[0], nondiff_argnums=(0,))
+_attend.defvjp(_forward, _backward)
+
+
+def has_gradient(
+    target: Target, queries: Any, keys: Any, values: Any, cache: Any, starts: Any, stops: Any, slots: Any, *_: object
+) -> bool:
+    return slots is None  # which only generating has
 
 
 def run(
@@ -37,8 +74,5 @@ def run(
     scale: float,
     firsts: Array | None = None,
 ) -> tuple[Array, KeysAndValues]:
-    queries, *fresh = (array.astype(jnp.float32) for array in (queries, keys, values))
-    kernel = native.kernel("moejax_attention", [queries, *cache], input_output_aliases={3: 1, 4: 2})
-    places = native.places(starts, stops, slots, firsts)
-    result, keys, values = kernel(queries, *fresh, *cache, *places, scale=np.float32(scale))
-    return result, KeysAndValues(keys, values)
+    fresh = tuple(array.astype(jnp.float32) for array in (queries, keys, values))
+    return _attend(scale, fresh, cache, native.places(starts, stops, slots, firsts))

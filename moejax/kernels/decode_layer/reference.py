@@ -12,7 +12,7 @@ from moejax.kernels.decode_layer import ATTENTION_INPUTS, SHARED_EXPERT, LayerSe
 from moejax.kernels.delta_rule import DeltaInputs, DeltaState
 from moejax.kernels.delta_rule import reference as delta_rule
 from moejax.kernels.experts import reference as experts
-from moejax.kernels.formulas import rms_norm, rotate
+from moejax.kernels.formulas import XLA
 from moejax.kernels.matmul import reference as matmul
 from moejax.kernels.router import ExpertChoice, RouterConfig, pick_experts, weigh_experts
 from moejax.kernels.tiles import NO_EXPERT
@@ -33,7 +33,7 @@ class _Layer:
     settings: LayerSettings
 
     def normed(self, x: Array, role: str) -> Array:
-        return rms_norm(x, self.weights[role], self.settings.norm_epsilon) if role in self.weights else x
+        return XLA.rms_norm(x, self.weights[role], self.settings.norm_epsilon) if role in self.weights else x
 
     def times(self, x: Array, role: str) -> Array:
         return matmul.with_updates(matmul.run, x, [self.weights[role]], None)[0]
@@ -48,8 +48,8 @@ class _Layer:
         if self.settings.gated:
             queries, gates = queries[:, ::2], jax.nn.sigmoid(queries[:, 1::2])
         queries, keys = (
-            rotate(self.normed(queries, "query_norm"), cos, sin),
-            rotate(self.normed(keys, "key_norm"), cos, sin),
+            XLA.rotate(self.normed(queries, "query_norm"), cos, sin),
+            XLA.rotate(self.normed(keys, "key_norm"), cos, sin),
         )
         fresh = queries[:, None], keys[:, None], values[:, None]
         mixed, cache = attention.run(*fresh, cache, starts, stops, slots, self.settings.attention_scale)

@@ -25,7 +25,7 @@ FUSED = "fused"
 def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
     """The path that `experts` takes for this gate, up and down: "fused", or "unfused" and why.
 
-    `experts` decides by this very function. Under a gradient, those of a CPU and a TPU run unfused.
+    `experts` decides by this very function. Under a gradient, a TPU's run unfused.
     """
     width = weights[0].shape[-2]
     if not kernels.fused:
@@ -33,7 +33,7 @@ def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
     if width > kernels.fused_max_width:
         return f"unfused: the width, {width:,}, is past fused_max_width, {kernels.fused_max_width:,}"
     for weight in weights:
-        if isinstance(weight, AdaptedWeight) and kernels.backend != "gpu":
+        if isinstance(weight, AdaptedWeight) and kernels.backend not in ("cpu", "gpu"):
             return "unfused: it has an adapter"
         if extras := extras_of(base := base_of(weight)):
             return f"unfused: the fused kernels lack {described(type_name(base), extras)}"
@@ -43,7 +43,7 @@ def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
 
 @numpy_rules()
 def _unfused(kernels: Kernels, x: Array, weights: tuple[AnyWeight, ...], choice: ExpertChoice | None) -> Array:
-    return unfused(partial(matmul, kernels), x, weights, choice)
+    return unfused(partial(matmul, kernels), kernels.formulas, x, weights, choice)
 
 
 def _fused(kernels: Kernels, x: Array, weights: tuple[AnyWeight, ...], choice: ExpertChoice | None) -> Array:

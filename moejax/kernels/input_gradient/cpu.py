@@ -10,7 +10,12 @@ def decline(target: Target, dy: Array, weight: Weight, ids: Array | None) -> str
     return native.unsupported([weight])
 
 
+def sum_transposed(terms: list[tuple[Array, Weight]], ids: Array) -> Array:
+    """Of each gradient times its weight. A gradient has a row for each token, or for each assignment."""
+    gradients, weights = zip(*terms, strict=True)
+    result = jnp.zeros((*ids.shape, weights[0].shape[-1]), jnp.float32)
+    return native.call_with_weights("moejax_input_gradient", [result], ids, *gradients, weights=weights)[0]
+
+
 def run(target: Target, dy: Array, weight: Weight, ids: Array | None) -> Array:
-    result = jnp.zeros((*dy.shape[:-1], weight.shape[-1]), jnp.float32)
-    ids = jnp.zeros(len(dy), jnp.int32) if ids is None else ids
-    return native.call_with_weights("moejax_input_gradient", [result], dy, ids, weights=[weight])[0]
+    return sum_transposed([(dy, weight)], jnp.zeros(len(dy), jnp.int32) if ids is None else ids)

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.dispatch import Target
-from moejax.kernels.formulas import swiglu
+from moejax.kernels.formulas import XLA
 from moejax.kernels.mosaic_tpu.chips import chip_of
 from moejax.kernels.mosaic_tpu.column_order import reorder_tiles
 from moejax.kernels.mosaic_tpu.launch import launch, live_first
@@ -56,7 +56,7 @@ def multiply_operands(
 
     def kernel(_visited: Any, _experts: Any, x_refs: dict[str, Any], weights: list[Operand], result: Any) -> None:
         products = [weight.multiply(x_refs[weight.kind]) for weight in weights]
-        result[...] = (swiglu(*products) if len(products) == 2 else products[0]).astype(dtype)
+        result[...] = (XLA.swiglu(*products) if len(products) == 2 else products[0]).astype(dtype)
 
     def by_tile(x: Array) -> pl.BlockSpec:
         shared = len(x) == 1
@@ -108,4 +108,4 @@ def multiply_tiles(
         return [multiply([operand], dtype) for operand in operands]
     if fit_in_vmem(target, tiling.streams, x, operands):
         return [multiply(operands, dtype)]
-    return [swiglu(*(multiply([operand], jnp.float32) for operand in operands)).astype(dtype)]
+    return [XLA.swiglu(*(multiply([operand], jnp.float32) for operand in operands)).astype(dtype)]

@@ -1,16 +1,18 @@
+// A sequence's keys are cut into stretches, counted from its first. A query attends to each alone, and the results are
+// merged in order. That gives it the same bits whether one thread does it all, or many share the stretches.
 #include "attention.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <deque>
 
+#include "scratch.h"
 #include "thread_pool.h"
 
 namespace moejax {
 namespace {
 
-constexpr int kStretchKeys = 512;
+constexpr size_t kMostSharedOut = 1 << 14;  // queries times stretches. Past this there are blocks enough for all threads
 
 uint16_t to_bfloat16(float value) {
   uint32_t bits;
@@ -18,90 +20,159 @@ uint16_t to_bfloat16(float value) {
   return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-void append(const float* fresh, int64_t count, Storage storage, void* cache, int64_t at) {
-  if (storage == Storage::kFloat32) {
-    std::copy_n(fresh, count, static_cast<float*>(cache) + at);
-  } else {
-    std::transform(fresh, fresh + count, static_cast<uint16_t*>(cache) + at, to_bfloat16);
+void* cached(const AttentionLayer& layer, void* cache, int64_t slot, int head, int position) {
+  const int64_t element = ((slot * layer.key_heads + head) * layer.capacity + position) * layer.head_size;
+  return static_cast<char*>(cache) + element * (layer.storage == Storage::kFloat32 ? 4 : 2);
+}
+
+void append(const AttentionLayer& layer, const Row& row, const float* fresh, void* cache) {
+  fresh += row.first_token * layer.key_heads * layer.head_size;
+  for (int token = 0; token < row.live; ++token) {
+    for (int head = 0; head < layer.key_heads; ++head, fresh += layer.head_size) {
+      void* const to = cached(layer, cache, row.slot, head, row.start + token);
+      if (layer.storage == Storage::kFloat32) std::copy_n(fresh, layer.head_size, static_cast<float*>(to));
+      else std::transform(fresh, fresh + layer.head_size, static_cast<uint16_t*>(to), to_bfloat16);
+    }
   }
 }
 
-void append_tokens(const Sequence& s) {
-  const int64_t head_stride = int64_t{s.capacity} * s.head_size, query_stride = s.query_heads * s.head_size;
-  for (int64_t row = 0; row < int64_t{s.live} * s.key_heads; ++row) {
-    const int64_t at = row % s.key_heads * head_stride + (s.start + row / s.key_heads) * s.head_size;
-    append(s.new_keys + row * s.head_size, s.head_size, s.storage, s.keys, at);
-    append(s.new_values + row * s.head_size, s.head_size, s.storage, s.values, at);
-  }
-  std::fill(s.results + s.live * query_stride, s.results + s.tokens * query_stride, 0.0f);
+void clear_padding(const AttentionLayer& layer, const Row& row, float* by_token, int64_t width) {
+  std::fill_n(by_token + (row.first_token + row.live) * width, (layer.tokens - row.live) * width, 0.0f);
 }
 
-// A lone token has a block for each key head, too few for many cores. So its keys are cut into stretches, which are
-// attended apart and then averaged by their shares of the softmax.
-class Stretches {
- public:
-  Stretches(const QueryBlock& whole, std::vector<QueryBlock>& blocks)
-      : whole_(whole), count_(whole.start / kStretchKeys + 1), log_totals_(count_ * whole.group),
-        results_(log_totals_.size() * whole.head_size) {
-    for (int i = 0; i < count_; ++i) {
-      QueryBlock& part = blocks.emplace_back(whole);
-      part.first_key = i * kStretchKeys, part.key_limit = part.first_key + kStretchKeys;
-      part.log_totals = &log_totals_[i * whole.group], part.results = &results_[i * whole.group * whole.head_size];
-    }
-  }
-
-  void merge() const {
-    const int size = whole_.head_size;
-    for (int q = whole_.first; q < whole_.first + whole_.count; ++q) {
-      float* result = whole_.results + q * size;
-      float largest = -INFINITY, total = 0;
-      for (int i = 0; i < count_; ++i) largest = std::max(largest, log_totals_[i * whole_.group + q]);
-      std::fill_n(result, size, 0.0f);
-      for (int at = q; at < count_ * whole_.group; at += whole_.group) {
-        const float share = std::exp(log_totals_[at] - largest);
-        for (int c = 0; c < size; ++c) result[c] += share * results_[at * size + c];
-        total += share;
-      }
-      for (int c = 0; c < size; ++c) result[c] /= total;
-    }
-  }
-
- private:
-  QueryBlock whole_;
-  int count_;
-  std::vector<float> log_totals_, results_;  // [stretch][query], and by column
+// Tokens that follow each other in one sequence, and also in the operands.
+struct Run {
+  int64_t first_token;
+  int tokens, start, slot;
+  int first_key;  // where in the cache the sequence begins
 };
 
-void add_query_blocks(const Sequence& s, int head, std::vector<QueryBlock>& blocks, std::deque<Stretches>& stretched) {
-  const int group = s.query_heads / s.key_heads, queries = s.live * group;
-  const int64_t at = int64_t{head} * group * s.head_size;
-  const int64_t cache_at = int64_t{head} * s.capacity * s.head_size * (s.storage == Storage::kFloat32 ? 4 : 2);
-  for (int first = 0; first < queries; first += kBlockQueries) {
-    const QueryBlock block{s.queries + at, s.results + at, static_cast<const char*>(s.keys) + cache_at,
-                           static_cast<const char*>(s.values) + cache_at, s.storage, s.query_heads * s.head_size,
-                           s.head_size, group, first, std::min(kBlockQueries, queries - first), s.start, s.scale,
-                           0, s.capacity, nullptr, s.firsts};
-    if (s.live == 1 && s.start >= kStretchKeys && !s.firsts) stretched.emplace_back(block, blocks);
-    else blocks.push_back(block);
+void add_runs(const Row& row, std::vector<Run>& runs) {
+  for (int token = 0; token < row.live; ++token) {
+    const int position = row.start + token;
+    const Run own{row.first_token + token, 1, position, row.slot, row.firsts ? std::clamp(row.firsts[token], 0, position) : 0};
+    Run* const last = runs.empty() ? nullptr : &runs.back();
+    const bool continues = last && last->slot == own.slot && last->first_key == own.first_key &&
+                           last->start + last->tokens == own.start && last->first_token + last->tokens == own.first_token;
+    if (continues) ++last->tokens;
+    else runs.push_back(own);
   }
+}
+
+// All of a run's queries in some query heads that share a key head.
+QueryBlock queries_of(const AttentionLayer& layer, const Run& run, int first_head, int heads) {
+  const int64_t index = run.first_token * layer.query_heads + first_head;
+  const int key_head = first_head / (layer.query_heads / layer.key_heads);
+  return {layer.queries + index * layer.head_size, layer.results + index * layer.head_size, layer.log_totals + index,
+          cached(layer, layer.keys, run.slot, key_head, run.first_key), cached(layer, layer.values, run.slot, key_head, run.first_key),
+          layer.storage, layer.query_heads, layer.head_size, heads, 0, run.tokens * heads, run.start - run.first_key, layer.scale};
+}
+
+int stretches_of(const QueryBlock& block) { return block.position_of(block.count - 1) / kStretchKeys + 1; }
+
+void merge(const QueryBlock& block, Attended* whole, const Attended* later) {
+  for (int q = 0; q < block.count; ++q) loops().merge_attended(whole[q], later[q], block.head_size);
+}
+
+void write_results(const QueryBlock& block, const Attended* whole) {
+  for (int q = 0; q < block.count; ++q) {
+    const int64_t index = block.index_of(q);
+    const float inverse = 1 / whole[q].softmax.total;
+    for (int c = 0; c < block.head_size; ++c) block.results[index * block.head_size + c] = whole[q].sums[c] * inverse;
+    block.log_totals[index] = whole[q].softmax.peak + std::log(whole[q].softmax.total);
+  }
+}
+
+void attend_by_block(const std::vector<QueryBlock>& blocks) {
+  run_in_parallel(blocks.size(), [&](WorkQueue& queue) {
+    Attended* const whole = thread_scratch<Attended>(2 * kBlockQueries);
+    queue.for_each([&](int64_t item) {
+      const QueryBlock& block = blocks[item];
+      loops().attend(block, 0, whole);
+      for (int stretch = 1; stretch < stretches_of(block); ++stretch) {
+        loops().attend(block, stretch, whole + kBlockQueries);
+        merge(block, whole, whole + kBlockQueries);
+      }
+      write_results(block, whole);
+    });
+  });
+}
+
+// A lone token has a block for each key head, too few for many cores.
+void attend_by_stretch(const std::vector<QueryBlock>& blocks, size_t part_count) {
+  struct Item {
+    const QueryBlock& block;
+    int stretch;
+    Attended* parts;
+  };
+  std::vector<Item> items;
+  std::vector<Attended*> wholes;
+  Attended* parts = thread_scratch<Attended>(part_count);
+  for (const QueryBlock& block : blocks) {
+    wholes.push_back(parts);
+    for (int stretch = 0; stretch < stretches_of(block); ++stretch, parts += block.count) items.push_back({block, stretch, parts});
+  }
+  run_in_parallel(items.size(), [&](WorkQueue& queue) {
+    queue.for_each([&](int64_t item) { loops().attend(items[item].block, items[item].stretch, items[item].parts); });
+  });
+  run_in_parallel(blocks.size(), [&](WorkQueue& queue) {
+    queue.for_each([&](int64_t item) {
+      const QueryBlock& block = blocks[item];
+      for (int stretch = 1; stretch < stretches_of(block); ++stretch) merge(block, wholes[item], wholes[item] + stretch * block.count);
+      write_results(block, wholes[item]);
+    });
+  });
 }
 
 }  // namespace
 
-void append_and_attend(const std::vector<Sequence>& sequences) {
-  run_in_parallel(sequences.size(), [&](WorkQueue& queue) {
-    queue.for_each([&](int64_t item) { append_tokens(sequences[item]); });
+void append_and_attend(const AttentionLayer& layer, const std::vector<Row>& rows, const float* new_keys, const float* new_values) {
+  run_in_parallel(rows.size(), [&](WorkQueue& queue) {
+    queue.for_each([&](int64_t item) {
+      append(layer, rows[item], new_keys, layer.keys);
+      append(layer, rows[item], new_values, layer.values);
+      clear_padding(layer, rows[item], layer.results, layer.query_heads * layer.head_size);
+      clear_padding(layer, rows[item], layer.log_totals, layer.query_heads);
+    });
   });
+  std::vector<Run> runs;
+  for (const Row& row : rows) add_runs(row, runs);
+
   std::vector<QueryBlock> blocks;
-  std::deque<Stretches> stretched;
-  for (int head = 0; head < sequences[0].key_heads; ++head) {
-    for (const Sequence& sequence : sequences) add_query_blocks(sequence, head, blocks, stretched);
+  size_t queries = 0, parts = 0;
+  const int group = layer.query_heads / layer.key_heads;
+  for (int head = 0; head < layer.query_heads; head += group) {
+    for (const Run& run : runs) {
+      QueryBlock block = queries_of(layer, run, head, group);
+      for (const int count = block.count; block.first < count; block.first += kBlockQueries) {
+        block.count = std::min(kBlockQueries, count - block.first);
+        blocks.push_back(block);
+        queries += block.count, parts += size_t(block.count) * stretches_of(block);
+      }
+    }
   }
-  run_in_parallel(blocks.size(), [&](WorkQueue& queue) {
-    queue.for_each([&](int64_t item) { loops().attend(blocks[item]); });
-  });
-  run_in_parallel(stretched.size(), [&](WorkQueue& queue) {
-    queue.for_each([&](int64_t item) { stretched[item].merge(); });
+  const bool few_blocks = blocks.size() < 2 * size_t(thread_count());
+  if (few_blocks && parts > queries && parts <= kMostSharedOut) attend_by_stretch(blocks, parts);
+  else attend_by_block(blocks);
+}
+
+void attend_backward(const AttentionLayer& layer, const std::vector<Row>& rows, const float* d_results, float* d_queries,
+                     float* d_keys, float* d_values) {
+  for (const Row& row : rows) clear_padding(layer, row, d_queries, layer.query_heads * layer.head_size);
+  const int64_t head_elements = int64_t{layer.capacity} * layer.head_size;
+  run_in_parallel(rows.size() * layer.query_heads, [&](WorkQueue& queue) {
+    float* const scratch = thread_scratch<float>(loops().attend_backward_scratch(layer.tokens));
+    queue.for_each([&](int64_t item) {
+      std::fill_n(d_keys + item * head_elements, head_elements, 0.0f);
+      std::fill_n(d_values + item * head_elements, head_elements, 0.0f);
+      std::vector<Run> runs;
+      add_runs(rows[item / layer.query_heads], runs);
+      for (const Run& run : runs) {
+        const QueryBlock forward = queries_of(layer, run, item % layer.query_heads, 1);
+        const int64_t query_at = forward.queries - layer.queries, key_at = item * head_elements + int64_t{run.first_key} * layer.head_size;
+        loops().attend_backward({forward, d_results + query_at, d_queries + query_at, d_keys + key_at, d_values + key_at}, scratch);
+      }
+    });
   });
 }
 

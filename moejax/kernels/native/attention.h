@@ -6,19 +6,22 @@
 
 namespace moejax {
 
-// One sequence's new tokens, of which the first `live` are real, and its cache, which holds `start`.
-struct Sequence {
-  const float *queries, *new_keys, *new_values;  // [token][head][head size]
-  void *keys, *values;                           // [key head][position][head size]
-  float* results;
+// The operands of attention/__init__.py.
+struct AttentionLayer {
+  const float* queries;         // [row][token][query head][head size]
+  void *keys, *values;          // [slot][key head][position][head size]
+  float *results, *log_totals;  // as the queries, and the log of each one's softmax divisor
   Storage storage;
-  int tokens, live, start, capacity;
-  int query_heads, key_heads, head_size;
+  int tokens, capacity, query_heads, key_heads, head_size;
   float scale;
-  const int32_t* firsts;  // if given: for each token, the first position that it sees
 };
 
 // Appends all live tokens to their caches, and then attends. The other tokens' results are zero.
-void append_and_attend(const std::vector<Sequence>&);
+void append_and_attend(const AttentionLayer&, const std::vector<Row>&, const float* new_keys, const float* new_values);
+
+// Each query head has its own gradients of the keys and values, [row][query head][position][head size], so that heads
+// can work apart.
+void attend_backward(const AttentionLayer&, const std::vector<Row>&, const float* d_results, float* d_queries, float* d_keys,
+                     float* d_values);
 
 }  // namespace moejax

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "scratch.h"
 #include "thread_pool.h"
 
 namespace moejax {
@@ -31,11 +32,10 @@ void apply_delta_rule(const DeltaLayer& layer, const std::vector<Row>& rows) {
   }
   const std::vector<Chain> chains = chains_of(rows);
   run_in_parallel(chains.size() * layer.key_heads, [&](WorkQueue& queue) {
-    thread_local std::vector<float> scratch;
-    scratch.resize(loops().recurrence_scratch(layer));
+    float* const scratch = thread_scratch<float>(loops().recurrence_scratch(layer));
     queue.for_each([&](int64_t item) {
       const Chain& chain = chains[item / layer.key_heads];
-      loops().recur(layer, chain.rows, chain.count, item % layer.key_heads, scratch.data());
+      loops().recur(layer, chain.rows, chain.count, item % layer.key_heads, scratch);
     });
   });
 }

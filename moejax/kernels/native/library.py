@@ -17,7 +17,10 @@ from moejax.kernels.dispatch import Target
 from moejax.kernels.memory import allowed_cpus
 
 _MODULE = "moejax.kernels.native._library"
-_HANDLERS = ("matmul", "input_gradient", "weight_gradient", "experts", "attention", "delta_rule")
+_HANDLERS = (
+    "matmul", "input_gradient", "weight_gradient", "experts", "attention", "attention_gradient", "delta_rule",
+    "rms_norm", "rotate", "swiglu", "weighted_sum", "softmax", "logsumexp",
+)  # fmt: skip
 
 
 def thread_count() -> int:

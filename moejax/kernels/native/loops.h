@@ -1,5 +1,5 @@
 // What the single-threaded inner loops take, and the table through which they are called.
-// Plain data only: a function defined here would be compiled once per instruction set, and the
+// A function defined here must always be inlined: it would be compiled once per instruction set, and the
 // linker could pick a copy that this processor cannot run.
 #pragma once
 
@@ -9,10 +9,12 @@ namespace moejax {
 
 constexpr int kTileRows = 32;
 constexpr int kSpan = 256;
-constexpr int kBlock = 32;         // activations that share a scale
-constexpr int kBatchTokens = 64;   // multiplied by a tile at once
-constexpr int kBlockQueries = 64;  // attended together
-constexpr int kBlockKeys = 64;
+constexpr int kBlock = 32;            // activations that share a scale
+constexpr int kBatchTokens = 64;      // multiplied by a tile at once
+constexpr int kGradientTokens = 192;  // likewise on the way back, where decoding the weights costs more
+constexpr int kStripColumns = 128;    // of a weight's gradient, worked out together
+constexpr int kBlockQueries = 64;     // attended together
+constexpr int kStretchKeys = 256;     // that share a softmax, before it is merged with the others'
 constexpr int kWidestHead = 256;
 
 enum class Storage : int32_t { kPacked, kFloat32, kBfloat16, kFloat16 };
@@ -59,20 +61,45 @@ struct TokenBatch {
   int experts_skipped = 0;  // between this one and the next batch's, whose first weights are fetched in advance
 };
 
-// Query j of a key head is head j % group of token j / group.
+// One weight's part in the gradient of the activations that several took.
+struct GradientTerm {
+  const Matrices* matrices;
+  const float* gradients[kGradientTokens];  // of each token's result
+};
+
+// The largest of some scores, and the sum of their odds beside it.
+struct SoftmaxSums {
+  float peak, total;
+};
+
+// Queries of one sequence that share a key head. Number j is head j % group of token j / group.
 struct QueryBlock {
-  const float* queries;  // [token][query head][head size], at the key head's first query head
+  const float* queries;  // [token][query head][head size], at the group's first head
   float* results;        // likewise
+  float* log_totals;     // [token][query head]
   const void* keys;      // [position][head size]
   const void* values;
   Storage storage;
-  int64_t query_stride;
-  int head_size, group, first, count;
+  int query_heads, head_size, group, first, count;
   int start;  // the position of token 0
   float scale;
-  int first_key, key_limit;  // of those attended to
-  float* log_totals;         // if given: for each query, the log of its softmax's divisor
-  const int32_t* firsts;     // if given: for each token, the first position that it sees
+
+  // For the block's own query q.
+  __attribute__((always_inline)) int position_of(int q) const { return start + (first + q) / group; }
+  __attribute__((always_inline)) int64_t index_of(int q) const { return int64_t{first + q} / group * query_heads + (first + q) % group; }
+};
+
+// What a query has from some keys: their values, summed by their odds.
+struct alignas(64) Attended {
+  float sums[kWidestHead];
+  SoftmaxSums softmax;
+};
+
+// For one query head. Its gradients of the keys and values, [position][head size], are added to.
+struct HeadGradient {
+  QueryBlock forward;
+  const float* d_results;
+  float *d_queries, *d_keys, *d_values;
 };
 
 // Some tokens of one sequence, of which the first `live` are real.
@@ -95,13 +122,23 @@ struct Loops {
   void (*round_activations)(const TokenBatch&, int columns);
   // Writes sums[token][row of the tile].
   void (*multiply_tile)(const Matrices&, int expert, int tile, const TokenBatch&, float* sums);
+  int64_t transposed_scratch_bytes;
   // Writes one span's columns of each token's result.
-  void (*multiply_transposed)(const Matrices&, int expert, int span, const TokenBatch&, float* const* results);
-  // Adds to sums[row][kTileRows], for the first `width` columns of the inputs.
-  void (*add_outer_products)(const TokenBatch& gradients, int rows, const TokenBatch& inputs, int width, float* sums);
-  void (*swiglu)(float* gate, const float* up, int count);
-  void (*weighted_sum)(const float* rows, const float* weights, int count, int columns, float* result);
-  void (*attend)(const QueryBlock&);
+  void (*multiply_transposed)(const GradientTerm*, int count, int expert, int span, int tokens, float* const* results, void* scratch);
+  // Adds to sums[column of the left][kStripColumns], for the first `width` columns of the right.
+  void (*add_outer_products)(const TokenBatch& left, int rows, const TokenBatch& right, int width, float* sums);
+
+  void (*rms_norm)(const float* x, const float* scale, float epsilon, int width, float* result);
+  void (*rotate)(const float* x, const float* cosines, const float* sines, int pairs, int width, float* result);
+  void (*swiglu)(const float* gates, const float* ups, int width, float* result);
+  void (*weighted_sum)(const float* rows, const float* weights, int count, int width, float* result);
+  SoftmaxSums (*sum_odds)(const float* scores, int width, float* odds);
+
+  void (*attend)(const QueryBlock&, int stretch, Attended* by_query);
+  void (*merge_attended)(Attended& whole, const Attended& later, int head_size);
+  int64_t (*attend_backward_scratch)(int tokens);  // in floats
+  void (*attend_backward)(const HeadGradient&, float* scratch);
+
   int64_t (*recurrence_scratch)(const DeltaLayer&);  // in floats
   // Takes one key head through rows that continue each other.
   void (*recur)(const DeltaLayer&, const Row*, int count, int head, float* scratch);

@@ -1,6 +1,7 @@
 // Products of tokens with their experts' matrices, spread over the thread pool.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "loops.h"
@@ -17,7 +18,7 @@ struct Schedule {
   };
 
   // Ids must be in range.
-  Schedule(const int32_t* ids, int64_t assignments, int experts);
+  Schedule(const int32_t* ids, int64_t assignments, int experts, int most_in_a_batch = kBatchTokens);
 
   // Zeroes the rows of the assignments that have no expert.
   void clear_skipped(float* result, int width) const;
@@ -27,23 +28,36 @@ struct Schedule {
   std::vector<Batch> batches;
 };
 
-// Assignment a reads row a / sharing.
+// Or their gradients. So many assignments share each row.
 struct Activations {
   const float* rows;
-  int sharing;
+  int width, sharing;
+
+  const float* of(int64_t assignment) const { return rows + assignment / sharing * width; }
+};
+
+// LowRank in quant/adapted.py.
+struct Update {
+  Matrices a, b;
+  float scale;
+};
+
+struct Weight {
+  Matrices base;
+  std::optional<Update> update;
 };
 
 // results[i][a] = weights[i][expert of a] times the activations of a.
-void multiply(const Schedule&, Activations, const std::vector<Matrices>& weights, const std::vector<float*>& results);
+void multiply(const Schedule&, Activations, const std::vector<Weight>& weights, const std::vector<float*>& results);
 
 // hidden[a] = silu(gate's product) * up's product.
-void multiply_gated(const Schedule&, Activations, const Matrices& gate, const Matrices& up, float* hidden);
+void multiply_gated(const Schedule&, Activations, const Weight& gate, const Weight& up, float* hidden);
 
-// result[a] = gradients[a] times the matrix of a's expert.
-void multiply_transposed(const Schedule&, const float* gradients, const Matrices&, float* result);
+// result[a] = the sum over i of gradients[i][a] times weights[i][expert of a]. They have no updates.
+void sum_transposed(const Schedule&, const std::vector<Activations>& gradients, const std::vector<Weight>& weights, float* result);
 
 // result[e] = the sum, over the assignments of expert e, of the outer product of gradient and activations.
-void sum_outer_products(const Schedule&, const float* gradients, int rows, Activations, int columns, float* result);
+void sum_outer_products(const Schedule&, Activations gradients, Activations, float* result);
 
 // result[t] = sum over j of weights[t][j] * rows[t][j].
 void combine(const float* rows, const float* weights, int64_t tokens, int per_token, int columns, float* result);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 namespace moejax {
 
@@ -22,5 +23,16 @@ class Scratch {
   std::unique_ptr<float[]> own_;
   float* data_;
 };
+
+// This thread's own, on a cache line, until it next asks for this type.
+template <typename T>
+T* thread_scratch(size_t count) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (const size_t needed = count * sizeof(T) / sizeof(Line) + 1; lines.size() < needed) lines = std::vector<Line>(needed);
+  return reinterpret_cast<T*>(lines.data());
+}
 
 }  // namespace moejax

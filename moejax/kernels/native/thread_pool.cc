@@ -44,6 +44,8 @@ class ThreadPool {
     for (int own = 1; own < threads; ++own) std::thread([this, own] { serve(own); }).detach();
   }
 
+  int threads() const { return threads_; }
+
   void run(int64_t items, const std::function<void(WorkQueue&)>& work) {
     std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
     if (!owner || items <= 1) {  // another call has the workers, or they are not needed
@@ -113,6 +115,8 @@ ThreadPool* pool;  // never destroyed: its threads run until the process ends
 }  // namespace
 
 void run_in_parallel(int64_t items, const std::function<void(WorkQueue&)>& work) { pool->run(items, work); }
+
+int thread_count() { return pool->threads(); }
 
 MOEJAX_EXPORT void moejax_start_threads(int threads) { pool = new ThreadPool(threads); }
 

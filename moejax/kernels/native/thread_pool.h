@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -34,5 +35,19 @@ class WorkQueue {
 
 // Calls `work` on this thread and on any of the pool's that arrive in time. There are fewer than 2^32 items.
 void run_in_parallel(int64_t items, const std::function<void(WorkQueue&)>& work);
+
+int thread_count();
+
+// Rows are shared out in pieces that are worth another thread's while, so one token's stay with the caller.
+template <typename Visit>
+void for_each_row(int64_t rows, int64_t floats_in_a_row, Visit visit) {
+  constexpr int64_t kFloatsInAPiece = 1 << 15;
+  const int64_t piece = std::max<int64_t>(1, kFloatsInAPiece / floats_in_a_row);
+  const auto visit_piece = [&](int64_t item) {
+    for (int64_t row = item * piece; row < std::min(rows, (item + 1) * piece); ++row) visit(row);
+  };
+  if (rows <= piece) return visit_piece(0);
+  run_in_parallel((rows + piece - 1) / piece, [&](WorkQueue& queue) { queue.for_each(visit_piece); });
+}
 
 }  // namespace moejax

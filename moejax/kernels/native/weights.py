@@ -11,7 +11,7 @@ from jax import Array
 
 from moejax.kernels.dispatch import Target
 from moejax.kernels.native.library import kernel, library
-from moejax.quant import CPU_TILES, PackedWeight, Weight
+from moejax.quant import CPU_TILES, AdaptedWeight, AnyWeight, PackedWeight, Weight
 from moejax.quant.blocks import BlockFormat, Field
 from moejax.quant.layouts import bit_moves, file_span, plane_shapes, spacing, tiled_span
 from moejax.quant.packed import aligned_empty, type_name, wrong_layout
@@ -48,6 +48,10 @@ def unsupported(weights: Sequence[Weight]) -> str | None:
     return wrong_layout(weights, CPU_TILES)
 
 
+def _bits_of(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
+
+
 def _describe_field(span: BlockFormat, field: Field | None) -> list[int]:
     if field is None:
         return [0] * 6
@@ -56,7 +60,7 @@ def _describe_field(span: BlockFormat, field: Field | None) -> list[int]:
         field.count,
         field.zero_point,
         field.number,
-        int(np.float32(field.step).view(np.int32)),
+        _bits_of(field.step),
     ]
 
 
@@ -99,8 +103,16 @@ def describe(weight: Weight) -> list[int]:
     return [0, *shape, span.coding, *sizes, *_describe_bytes(span), *places, *book]
 
 
+def _describe_adapted(weight: AnyWeight) -> list[int]:
+    """After the base's description comes whether it has an update, and then that one's scale and factors."""
+    if not isinstance(weight, AdaptedWeight):
+        return [*describe(weight), 0]
+    update = weight.update
+    return [*describe(weight.base), 1, _bits_of(update.scale), *describe(update.a), *describe(update.b)]
+
+
 def call_with_weights(
-    handler: str, results_like: Sequence[Array], *operands: Array, weights: Sequence[Weight]
+    handler: str, results_like: Sequence[Array], *operands: Array, weights: Sequence[AnyWeight]
 ) -> list[Array]:
-    descriptions = np.array([word for weight in weights for word in describe(weight)], np.int32)
+    descriptions = np.array([word for weight in weights for word in _describe_adapted(weight)], np.int32)
     return list(kernel(handler, results_like)(*operands, *jax.tree.leaves(weights), descriptions=descriptions))

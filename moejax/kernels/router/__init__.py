@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from moejax.errors import MoejaxError, require_integer, require_number, require_one_of
+from moejax.kernels.formulas import XLA, Formulas
 from moejax.kernels.tiles import NO_EXPERT
 from moejax.plain import make_plain
 
@@ -17,9 +18,9 @@ _NEVER = -1e30  # a logit. Infinity would give NaN where a token is left no expe
 _MOST_KEYS_TO_RANK = 64 * 128  # past this a sort's launches hardly count, and ptxas takes minutes over the ranking
 # As logarithms, so that renormalising stays exact where the scores themselves would underflow.
 _LOG_SCORES = {
-    "softmax": jax.nn.log_softmax,
-    "sigmoid": jax.nn.log_sigmoid,
-    "sqrt_softplus": lambda z: jnp.where(z < -20, z, jnp.log(jax.nn.softplus(jnp.maximum(z, -20)))) / 2,
+    "softmax": lambda z, formulas: formulas.log_softmax(z),
+    "sigmoid": lambda z, _: jax.nn.log_sigmoid(z),
+    "sqrt_softplus": lambda z, _: jnp.where(z < -20, z, jnp.log(jax.nn.softplus(jnp.maximum(z, -20)))) / 2,
 }
 
 
@@ -79,22 +80,28 @@ def _top(keys: Array, count: int) -> Array:
     )
 
 
-def _kept_groups(scores: Array, config: RouterConfig) -> Array:
+def _kept_groups(scores: Array, config: RouterConfig, formulas: Formulas) -> Array:
     grouped = scores.reshape(*scores.shape[:-1], config.groups, -1)
-    merit = jnp.take_along_axis(grouped, _top(grouped, config.group_ranked_by), axis=-1).sum(axis=-1)
+    best = jnp.take_along_axis(grouped, _top(grouped, config.group_ranked_by), axis=-1)
+    merit = formulas.weighted_sum(best[..., None], jnp.ones_like(best))[..., 0]
     group_of = jnp.arange(scores.shape[-1]) // grouped.shape[-1]
     return (_top(merit, config.groups_per_token)[..., None] == group_of).any(axis=-2)
 
 
-def log_scores_of(logits: Float32[Array, "*tokens experts"], config: RouterConfig) -> Float32[Array, "*tokens experts"]:
-    return _LOG_SCORES[config.scoring](jnp.maximum(logits, _NEVER))
+def log_scores_of(
+    logits: Float32[Array, "*tokens experts"], config: RouterConfig, formulas: Formulas = XLA
+) -> Float32[Array, "*tokens experts"]:
+    return _LOG_SCORES[config.scoring](jnp.maximum(logits, _NEVER), formulas)
 
 
 def log_weights_of(
-    logits: Float32[Array, "*tokens experts"], ids: Int32[Array, "*tokens k"], config: RouterConfig
+    logits: Float32[Array, "*tokens experts"],
+    ids: Int32[Array, "*tokens k"],
+    config: RouterConfig,
+    formulas: Formulas = XLA,
 ) -> Float32[Array, "*tokens k"]:
     """Before any renormalising, which for a softmax cancels its denominator."""
-    scores = logits if config.renormalise and config.scoring == "softmax" else log_scores_of(logits, config)
+    scores = logits if config.renormalise and config.scoring == "softmax" else log_scores_of(logits, config, formulas)
     chosen = jnp.take_along_axis(scores, ids, axis=-1, mode="promise_in_bounds")
     return jnp.where(ids == NO_EXPERT, _NEVER, jnp.maximum(chosen, _NEVER))
 
@@ -104,25 +111,31 @@ def pick_experts(
     count: int,
     logits: Float32[Array, "*tokens experts"],
     bias: Float32[Array, " experts"] | None = None,
+    formulas: Formulas = XLA,
 ) -> Int32[Array, "*tokens k"]:
     """Best first. Ties go to the lower id. An expert whose logit is -inf comes last, whatever its bias or group."""
     logits = lax.stop_gradient(logits)
     if bias is None and config.groups_per_token == config.groups:
         return _top(logits, count)
     barred = logits == -jnp.inf
-    scores = jnp.exp(log_scores_of(logits, config)) + (0 if bias is None else lax.stop_gradient(bias))
+    scores = formulas.rounded(jnp.exp(log_scores_of(logits, config, formulas))) + (
+        0 if bias is None else lax.stop_gradient(bias)
+    )
     keys = logits if bias is None else scores  # every scoring keeps the logits' order, but may round them together
     if config.groups_per_token < config.groups:
-        keys = jnp.where(_kept_groups(jnp.where(barred, _NEVER, scores), config), keys, _NEVER)
+        keys = jnp.where(_kept_groups(jnp.where(barred, _NEVER, scores), config, formulas), keys, _NEVER)
     return _top(jnp.where(barred, -jnp.inf, keys), count)
 
 
 def weigh_experts(
-    config: RouterConfig, logits: Float32[Array, "*tokens experts"], ids: Int32[Array, "*tokens k"]
+    config: RouterConfig,
+    logits: Float32[Array, "*tokens experts"],
+    ids: Int32[Array, "*tokens k"],
+    formulas: Formulas = XLA,
 ) -> Float32[Array, "*tokens k"]:
     """An empty place has weight 0, and is left out of renormalising."""
-    chosen = log_weights_of(logits, ids, config)
-    weights = config.scale * (jax.nn.softmax(chosen) if config.renormalise else jnp.exp(chosen))
+    chosen = log_weights_of(logits, ids, config, formulas)
+    weights = config.scale * (formulas.softmax(chosen) if config.renormalise else jnp.exp(chosen))
     return jnp.where(ids == NO_EXPERT, 0, weights)
 
 

@@ -1,145 +1,129 @@
-// Causal attention with a running softmax. Each query has Width vector lanes, which take turns at its columns.
-// In prefill that is one, so nothing is summed across lanes. In decoding there are too few queries to fill a vector.
+// Causal attention, a stretch of keys at a time. A vector's lanes are keys for the scores, and columns for the results,
+// and never queries. So a query's arithmetic is the same in decoding as in prefill.
 #pragma once
 
 #include "../loops.h"
+#include "dense.h"
 #include "float_product.h"
-#include "vector.h"
+#include "rowwise.h"
 
 namespace moejax {
 namespace {
 
-constexpr int kRowMultiple = 8;  // of both the head size and the padded number of keys
+constexpr int kBlockKeys = 64, kBlockColumns = 64;  // of the cache, as floats in the first-level cache
+constexpr int kHeadStride = kWidestHead + 16;       // not a power of two, which would crowd a few cache sets
 
-// result[row] = result[row] * keep + sum over i of a[row * row_stride + i * step...] * b[i]; no keep means 0.
-// With few queries the cache is the limit, so its next block, at `upcoming`, is fetched a little at each step.
-template <int Vectors, int Width>
-ALWAYS_INLINE void multiply_queries(const float* a, int row_stride, int step, int rows, int depth,
-                                    const Floats (*b)[Vectors], const Floats* keep, Floats (*result)[Vectors],
-                                    const char* upcoming) {
-  constexpr int kRows = Vectors == 1 ? 8 : 4;
-  for (int first = 0; first < rows; first += kRows) {
-    Floats totals[kRows][Vectors];
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int v = 0; v < Vectors; ++v) totals[r][v] = keep ? result[first + r][v] * keep[v] : Floats{};
-    }
-    for (int i = 0; i < depth; ++i, upcoming += kRows * Width * 2) {
-      prefetch(upcoming, kRows * Width * 2);
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats factor = load_repeated<Width>(a + (first + r) * row_stride + i * step);
-        UNROLL for (int v = 0; v < Vectors; ++v) totals[r][v] += b[i][v] * factor;
-      }
-    }
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int v = 0; v < Vectors; ++v) result[first + r][v] = totals[r][v];
-    }
-  }
-}
+// One key head's keys or values.
+struct CacheRows {
+  const char* at;
+  Storage storage;
+  int size;
 
-constexpr int kCacheRowStride = kWidestHead + kLanes;  // not a power of two, which would crowd a few cache sets
+  int element_bytes() const { return storage == Storage::kFloat32 ? 4 : 2; }
+  const char* address(int64_t key, int column) const { return at + (key * size + column) * element_bytes(); }
+};
 
+// Some keys and some columns.
+struct Patch {
+  int first_key, keys, first_column, columns;
+};
+
+// Each of these two also fetches the same patch of `upcoming`.
 template <Storage S>
-void widen_rows(const QueryBlock& block, const void* cache, int first, int count, float* rows) {
-  const int size = block.head_size;
-  for (int r = 0; r < count; ++r) {
-    const int64_t start = int64_t{first + r} * size;
-    float* row = rows + r * kCacheRowStride;
-    int c = 0;
-    for (; c + kLanes <= size; c += kLanes) store(row + c, load_floats<S>(cache, start + c));
-    if (c < size) store(row + c, load_last_floats<S>(cache, start + c, size - c));
+void widen_rows(CacheRows cache, Patch patch, CacheRows upcoming, Grid<float> rows) {
+  for (int k = 0; k < patch.keys; ++k) {
+    prefetch(upcoming.address(patch.first_key + k, patch.first_column), patch.columns * kElementBytes<S>);
+    const char* row = cache.address(patch.first_key + k, patch.first_column);
+    for (int c = 0; c < patch.columns; c += kLanes) store(rows[k] + c, load_floats<S>(row, c, patch.columns - c));
   }
-  for (int r = count; r % kRowMultiple; ++r) __builtin_memset(rows + r * kCacheRowStride, 0, sizeof(float) * size);
 }
 
-template <int Vectors, int Width>
-void attend_lanes(const QueryBlock& block, int first_query, int count) {
-  const int size = block.head_size, row_bytes = size * (block.storage == Storage::kFloat32 ? 4 : 2);
-  const auto block_after = [&](const void* cache, int64_t first) {
-    return static_cast<const char*>(cache) + (first + kBlockKeys) * row_bytes;
-  };
-  const auto widen_cache = block.storage == Storage::kFloat32 ? widen_rows<Storage::kFloat32> : widen_rows<Storage::kBfloat16>;
-  const auto offset_of = [&](int query) { return query / block.group * block.query_stride + query % block.group * size; };
-  Floats queries[kWidestHead][Vectors], results[kWidestHead][Vectors], scores[kBlockKeys][Vectors];
-  Floats largest[Vectors], total[Vectors] = {}, keep[Vectors];
-  Ints positions[Vectors] = {}, firsts[Vectors] = {};
-  alignas(Floats) float rows[kBlockKeys * kCacheRowStride];
-
-  const auto fetch_first_block = [&](const void* cache) {
-    const int keys = smaller(kBlockKeys, block.start + 1 - block.first_key);
-    prefetch(block_after(cache, block.first_key - kBlockKeys), keys * row_bytes);
-  };
-  fetch_first_block(block.keys), fetch_first_block(block.values);
-  __builtin_memset(queries, 0, size / Width * sizeof queries[0]);
-  for (int lane = 0; lane < count * Width; ++lane) {
-    const int q = first_query + lane / Width;
-    const float* query = block.queries + offset_of(q) + lane % Width;
-    for (int c = 0; c < size / Width; ++c) queries[c][lane / kLanes][lane % kLanes] = query[c * Width] * block.scale;
-    positions[lane / kLanes][lane % kLanes] = block.start + q / block.group;
-    if (block.firsts) firsts[lane / kLanes][lane % kLanes] = block.firsts[q / block.group];
-  }
-  for (int v = 0; v < Vectors; ++v) largest[v] = splat(-__FLT_MAX__);  // finite, since a query may see none of a block
-
-  const int stop = smaller(block.key_limit, block.start + (first_query + count - 1) / block.group + 1);
-  const int begin = larger(block.first_key, int{firsts[0][0]});
-  for (int first = begin; first < stop; first += kBlockKeys) {
-    const int keys = smaller(kBlockKeys, stop - first);
-    // Rows that need no widening or padding are read where they are, unless their stride would crowd a few cache sets.
-    const bool in_place = Vectors > 1 && block.storage == Storage::kFloat32 && keys % kRowMultiple == 0 && size % 32;
-    const int stride = in_place ? size : kCacheRowStride;
-    const auto rows_of = [&](const void* cache) -> const float* {
-      if (in_place) return static_cast<const float*>(cache) + int64_t{first} * size;
-      widen_cache(block, cache, first, keys, rows);
-      return rows;
-    };
-    multiply_queries<Vectors, Width>(rows_of(block.keys), stride, Width, keys, size / Width, queries, nullptr, scores,
-                                     block_after(block.keys, first));
-    for (int v = 0; v < Vectors; ++v) {
-      // For the softmax, a query's lanes are Width keys.
-      Floats peak = largest[v], sum{};
-      for (int k = 0; k < keys; k += Width) {
-        const Floats whole = sum_runs<Width>(&scores[k][v], Vectors);
-        const Ints key = first + k + kLaneNumbers % Width;
-        scores[k][v] = (key >= firsts[v]) & (key <= positions[v]) ? whole : splat(-__builtin_inff());
-        peak = larger(peak, scores[k][v]);
+// Writes columns[column][key]. Two columns of bfloat16 are moved as one word.
+template <Storage S>
+void widen_columns(CacheRows cache, Patch patch, CacheRows upcoming, Grid<float> columns) {
+  constexpr int kPerWord = 4 / kElementBytes<S>;
+  for (int first = 0; first < patch.keys; first += kLanes) {
+    for (int c = 0; c < patch.columns; c += kPerWord * kLanes) {
+      const char* const from = cache.address(patch.first_key + first, patch.first_column + c);
+      const int row_bytes = cache.size * kElementBytes<S>, words = (patch.columns - c) / kPerWord;
+      Words square[kLanes];
+      UNROLL for (int k = 0; k < kLanes; ++k) {
+        prefetch(upcoming.at + (from - cache.at) + k * row_bytes, sizeof(Words));
+        square[k] = first + k < patch.keys ? load_first<Words>(from + k * row_bytes, words) : Words{};
       }
-      peak = reduce_runs<Width>(peak, kLarger);
-      for (int k = 0; k < keys; k += Width) {
-        const Floats shares = exponential(scores[k][v] - peak);
-        UNROLL for (int i = 0; i < Width; ++i) scores[k + i][v] = shuffle(shares, (kLaneNumbers & -Width) + i);
-        sum += shares;
+      transpose(square);
+      UNROLL for (int w = 0; w < kLanes; ++w) {
+        if constexpr (kPerWord == 1) {
+          store(columns[c + w] + first, square[w]);
+        } else {
+          store(columns[c + 2 * w] + first, square[w] << 16);
+          store(columns[c + 2 * w + 1] + first, square[w] & 0xFFFF0000);
+        }
       }
-      keep[v] = exponential(largest[v] - peak);
-      total[v] = total[v] * keep[v] + reduce_runs<Width>(sum, kAdd);
-      largest[v] = peak;
     }
-    multiply_queries<Vectors, Width>(rows_of(block.values), Width, stride, size / Width, keys, scores,
-                                     first > begin ? keep : nullptr, results, block_after(block.values, first));
-  }
-
-  for (int lane = 0; lane < count * Width; ++lane) {
-    const int q = first_query + lane / Width, v = lane / kLanes, at = lane % kLanes;
-    float* result = block.results + offset_of(q) + lane % Width;
-    const float inverse = 1 / total[v][at];
-    for (int c = 0; c < size / Width; ++c) result[c * Width] = results[c][v][at] * inverse;
-    if (block.log_totals) block.log_totals[q] = largest[v][at] + __builtin_logf(total[v][at]);
   }
 }
 
-// With as many lanes for each query as one vector has room for.
-template <int Width = kLanes / 2>
-void attend_few(const QueryBlock& block, int first_query, int count) {
-  if constexpr (Width > 1) {
-    if (count * Width > kLanes || block.head_size % (kRowMultiple * Width)) return attend_few<Width / 2>(block, first_query, count);
-  }
-  attend_lanes<1, Width>(block, first_query, count);
+void widen(CacheRows cache, Patch patch, CacheRows upcoming, Grid<float> rows) {
+  (cache.storage == Storage::kFloat32 ? widen_rows<Storage::kFloat32> : widen_rows<Storage::kBfloat16>)(cache, patch, upcoming, rows);
 }
 
-void attend(const QueryBlock& block) {
-  constexpr int kVectors = kRegisters / 8;
-  for (int done = 0; done < block.count; done += kVectors * kLanes) {
-    const int count = smaller(kVectors * kLanes, block.count - done);
-    (count <= kLanes ? attend_few<> : attend_lanes<kVectors, 1>)(block, block.first + done, count);
+void widen_transposed(CacheRows cache, Patch patch, CacheRows upcoming, Grid<float> columns) {
+  const auto widen = cache.storage == Storage::kFloat32 ? widen_columns<Storage::kFloat32> : widen_columns<Storage::kBfloat16>;
+  widen(cache, patch, upcoming, columns);
+}
+
+template <typename Visit>
+ALWAYS_INLINE void for_each_patch(int keys, int size, Visit visit) {
+  for (int k = 0; k < keys; k += kBlockKeys) {
+    for (int c = 0; c < size; c += kBlockColumns) visit(Patch{k, smaller(kBlockKeys, keys - k), c, smaller(kBlockColumns, size - c)});
   }
+}
+
+void attend(const QueryBlock& block, int stretch, Attended* attended) {
+  const int size = block.head_size, first_key = stretch * kStretchKeys;
+  const auto visible_to = [&](int q) { return larger(0, smaller(kStretchKeys, block.position_of(q) + 1 - first_key)); };
+  const auto from_key = [&](const void* cache, int key) {
+    const CacheRows whole{static_cast<const char*>(cache), block.storage, size};
+    return CacheRows{whole.address(key, 0), block.storage, size};
+  };
+  const CacheRows keys = from_key(block.keys, first_key), values = from_key(block.values, first_key);
+  const int key_count = visible_to(block.count - 1);
+  // In decoding, memory is the limit. The values arrive while the keys are in use, and the next keys during the values.
+  const bool is_last = first_key + kStretchKeys > block.position_of(block.count - 1);
+  const CacheRows next_keys = is_last ? values : from_key(block.keys, first_key + kStretchKeys);
+
+  alignas(64) float query_rows[kBlockQueries][kHeadStride], score_rows[kBlockQueries][kStretchKeys + 16];
+  alignas(64) float patch_rows[kBlockKeys * kBlockColumns];
+  const Grid<float> queries{query_rows[0], kHeadStride}, scores{score_rows[0], kStretchKeys + 16};
+  const Grid<float> results{attended->sums, sizeof(Attended) / sizeof(float)};
+  const RowList<kBlockQueries> query_list(queries, block.count), score_list(scores, block.count);
+  for (int q = 0; q < block.count; ++q) copy_padded(queries[q], block.queries + block.index_of(q) * size, size, block.scale);
+
+  for_each_patch(key_count, size, [&](Patch patch) {
+    const Grid<float> columns{patch_rows, kBlockKeys};
+    widen_transposed(keys, patch, values, columns);
+    multiply_dense({query_list.rows, patch.first_column}, block.count, patch.columns, columns, patch.keys,
+                   scores.from(0, patch.first_key), patch.first_column > 0);
+  });
+  for (int q = 0; q < block.count; ++q) {
+    attended[q].softmax = sum_odds(scores[q], visible_to(q), scores[q]);
+    __builtin_memset(scores[q] + visible_to(q), 0, sizeof(float) * (key_count - visible_to(q)));
+  }
+  for_each_patch(key_count, size, [&](Patch patch) {
+    const Grid<float> rows{patch_rows, kBlockColumns};
+    widen(values, patch, next_keys, rows);
+    multiply_dense({score_list.rows, patch.first_key}, block.count, patch.keys, rows, patch.columns,
+                   results.from(0, patch.first_column), patch.first_key > 0);
+  });
+}
+
+// A stretch of which the query sees nothing changes no bit.
+void merge_attended(Attended& whole, const Attended& later, int size) {
+  const float peak = larger(whole.softmax.peak, later.softmax.peak);
+  const Floats keep = exponential(splat(whole.softmax.peak - peak)), share = exponential(splat(later.softmax.peak - peak));
+  whole.softmax = {peak, (whole.softmax.total * keep + later.softmax.total * share)[0]};
+  for (int c = 0; c < size; c += kLanes) store(whole.sums + c, load<Floats>(whole.sums + c) * keep + load<Floats>(later.sums + c) * share);
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../loops.h"
-#include "vector.h"
+#include "dense.h"
 
 namespace moejax {
 namespace {
@@ -10,20 +10,13 @@ namespace {
 template <Storage S>
 constexpr int kElementBytes = S == Storage::kFloat32 ? 4 : 2;
 
+// A `count` under a vector's worth is padded with zeros.
 template <Storage S>
-ALWAYS_INLINE Floats load_floats(const void* base, int64_t index) {
+ALWAYS_INLINE Floats load_floats(const void* base, int64_t index, int count = kLanes) {
   const char* at = static_cast<const char*>(base) + index * kElementBytes<S>;
-  if constexpr (S == Storage::kFloat32) return load<Floats>(at);
-  if constexpr (S == Storage::kBfloat16) return from_bfloat16(load<Halves>(at));
-  if constexpr (S == Storage::kFloat16) return from_float16(load<Halves>(at));
-}
-
-// Fewer than a vector's worth, padded with zeros.
-template <Storage S>
-Floats load_last_floats(const void* base, int64_t index, int count) {
-  char padded[sizeof(Floats)] = {};
-  __builtin_memcpy(padded, static_cast<const char*>(base) + index * kElementBytes<S>, count * kElementBytes<S>);
-  return load_floats<S>(padded, 0);
+  if constexpr (S == Storage::kFloat32) return load_first<Floats>(at, count);
+  if constexpr (S == Storage::kBfloat16) return from_bfloat16(load_first<Halves>(at, count));
+  if constexpr (S == Storage::kFloat16) return from_float16(load_first<Halves>(at, count));
 }
 
 constexpr int kDotRows = 4;
@@ -49,8 +42,8 @@ ALWAYS_INLINE void dot_rows(const void* weights, const int64_t* starts, int colu
         [&](const float* row) { return load<Floats>(row + c); });
   }
   if (c < columns) {
-    accumulate([&](int64_t start) { return load_last_floats<S>(weights, start + c, columns - c); },
-               [&](const float* row) { return load_last_floats<Storage::kFloat32>(row, c, columns - c); });
+    accumulate([&](int64_t start) { return load_floats<S>(weights, start + c, columns - c); },
+               [&](const float* row) { return load_first<Floats>(row + c, columns - c); });
   }
   UNROLL for (int t = 0; t < Tokens; ++t) {
     UNROLL for (int r = 0; r < kDotRows; ++r) sums[t * kTileRows + r] = reduce<float>(totals[t][r], kAdd);
@@ -69,8 +62,30 @@ void dot_tile(const Matrices& matrices, int expert, int tile, const float* const
   }
 }
 
+// Rows as short as an adapter's rank would spend all their time on sums across lanes, so here a lane is a row.
+constexpr int kMostShortColumns = 32;
+
+template <Storage S>
+void multiply_short_rows(const Matrices& matrices, int expert, int tile, const TokenBatch& batch, float* sums) {
+  const Description& is = matrices.is;
+  alignas(64) float columns[kMostShortColumns][kTileRows];
+  for (int first = 0; first < kTileRows; first += kLanes) {
+    for (int c = 0; c < is.columns; c += kLanes) {
+      Words square[kLanes];
+      UNROLL for (int r = 0; r < kLanes; ++r) {
+        const int64_t row = int64_t{expert} * is.rows + smaller(tile * kTileRows + first + r, is.rows - 1);
+        square[r] = Words(load_floats<S>(matrices.values, row * is.columns + c, is.columns - c));
+      }
+      transpose(square);
+      UNROLL for (int i = 0; i < kLanes; ++i) store(columns[c + i] + first, square[i]);
+    }
+  }
+  multiply_dense({batch.rows}, batch.count, is.columns, {columns[0], kTileRows}, kTileRows, {sums, kTileRows}, false);
+}
+
 template <Storage S>
 void multiply_floats(const Matrices& matrices, int expert, int tile, const TokenBatch& batch, float* sums) {
+  if (matrices.is.columns <= kMostShortColumns) return multiply_short_rows<S>(matrices, expert, tile, batch, sums);
   constexpr int kTokens = kRegisters / 8;
   int t = 0;
   for (; t + kTokens <= batch.count; t += kTokens) {

@@ -2,10 +2,13 @@
 #include "../loops.h"
 
 #include "attend.h"
-#include "decoded_product.h"
+#include "attend_backward.h"
+#include "float8_product.h"
 #include "float_product.h"
+#include "gradients.h"
 #include "packed_product.h"
 #include "recur.h"
+#include "rowwise.h"
 
 namespace moejax {
 namespace {
@@ -18,8 +21,6 @@ TileLoop packed_loop(const Description& is) {
 }
 
 TileLoop tile_loop(const Description& is) {
-  // Rows as short as an adapter's rank would spend all their time on sums across lanes.
-  if (is.storage != Storage::kPacked && is.columns <= 32) return multiply_decoded;
   switch (is.storage) {
     case Storage::kFloat32: return multiply_floats<Storage::kFloat32>;
     case Storage::kBfloat16: return multiply_floats<Storage::kBfloat16>;
@@ -45,28 +46,19 @@ void multiply_tile(const Matrices& matrices, int expert, int tile, const TokenBa
   tile_loop(matrices.is)(matrices, expert, tile, batch, sums);
 }
 
-void swiglu(float* gate, const float* up, int count) {
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats g = load<Floats>(gate + i);
-    store(gate + i, g / (1 + exponential(-g)) * load<Floats>(up + i));
-  }
-}
-
-void weighted_sum(const float* __restrict rows, const float* weights, int count, int columns, float* __restrict result) {
-  __builtin_memset(result, 0, sizeof(float) * columns);
-  for (int r = 0; r < count; ++r, rows += columns) {
-    for (int c = 0; c < columns; ++c) result[c] += weights[r] * rows[c];
-  }
-}
-
 }  // namespace
 
 #define QUOTE(name) #name
 #define NAME_OF(name) QUOTE(name)
 
 namespace MOEJAX_INSTRUCTION_SET {
-extern const Loops kLoops = {NAME_OF(MOEJAX_INSTRUCTION_SET), round_activations, multiply_tile, multiply_transposed,
-                             add_outer_products, swiglu, weighted_sum, attend, recurrence_scratch, recur, spin_dot_products};
+extern const Loops kLoops = {
+    NAME_OF(MOEJAX_INSTRUCTION_SET),
+    round_activations, multiply_tile, sizeof(TransposedScratch), multiply_transposed, add_outer_products,
+    rms_norm, rotate, swiglu, weighted_sum, sum_odds,
+    attend, merge_attended, attend_backward_scratch, attend_backward,
+    recurrence_scratch, recur, spin_dot_products,
+};
 }
 
 }  // namespace moejax

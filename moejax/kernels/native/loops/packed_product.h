@@ -15,10 +15,9 @@ constexpr int kFewestWideTokens = 4;
 
 void round_block(const float* x, ActivationBlock& block) {
   constexpr int kVectors = kBlock / kLanes;
-  Ints magnitudes{};  // compared as integers, so that a NaN wins and reaches the result
-  UNROLL for (int v = 0; v < kVectors; ++v) magnitudes = larger(magnitudes, load<Ints>(x + v * kLanes) & 0x7FFFFFFF);
-  const int32_t bits = reduce<int32_t>(magnitudes, kLarger);
-  const float largest = load<float>(&bits), inverse = largest > 1e-30f ? 127 / largest : 0;
+  Ints magnitudes{};
+  UNROLL for (int v = 0; v < kVectors; ++v) magnitudes = larger(magnitudes, magnitude_bits(load<Floats>(x + v * kLanes)));
+  const float largest = largest_of(magnitudes), inverse = largest > 1e-30f ? 127 / largest : 0;
   Words sums[2] = {};  // unsigned, since a NaN's code may be any number
   UNROLL for (int v = 0; v < kVectors; ++v) {
     const Ints codes = round_to_ints(load<Floats>(x + v * kLanes) * inverse);

@@ -42,7 +42,7 @@ class Recurrence {
         stride_((channels_ / kStrip + 2) * kStrip), strips_((layer.value_size + kStrip - 1) / kStrip),
         memory_size_(int64_t{layer.group} * strips_ * layer.key_size * kStrip), scratch_(scratch) {}
 
-  int64_t scratch_size() const { return memory_size_ + stride_ * (2 * is_.taps + 2 * kBlockTokens) + kLanes; }
+  int64_t scratch_size() const { return memory_size_ + stride_ * (2 * is_.taps + 2 * kBlockTokens); }
 
   void run(const Row* rows, int count) {
     const int64_t at = int64_t{rows->slot} * is_.key_heads + head_;
@@ -57,7 +57,7 @@ class Recurrence {
   }
 
  private:
-  float* memory() const { return scratch_ + -reinterpret_cast<uintptr_t>(scratch_) % sizeof(Floats) / sizeof(float); }
+  float* memory() const { return scratch_; }
   float* filters() const { return memory() + memory_size_; }
   float* window() const { return filters() + is_.taps * stride_; }  // the recent tokens, and then the block's
   float* mixed() const { return window() + (is_.taps - 1 + kBlockTokens) * stride_; }  // with a spare row

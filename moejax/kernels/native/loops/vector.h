@@ -11,6 +11,7 @@
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NEVER_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace {
@@ -49,6 +50,28 @@ ALWAYS_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// A vector's first `count` lanes, or all if that is more. The others are zero, and their memory is not touched.
+template <typename T>
+ALWAYS_INLINE T load_first(const void* from, int count) {
+  if (count >= kLanes) return load<T>(from);
+#ifdef __AVX512BW__
+  if constexpr (sizeof(T) == 64) return T(_mm512_maskz_loadu_epi32((1u << count) - 1, from));
+#endif
+  char padded[sizeof(T)] = {};
+  __builtin_memcpy(padded, from, count * (sizeof(T) / kLanes));
+  return load<T>(padded);
+}
+
+ALWAYS_INLINE void store_first(float* to, Floats value, int count) {
+  if (count >= kLanes) return store(to, value);
+#ifdef __AVX512BW__
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, __m512(value));
+#else
+  const Floats copy = value;  // so that only this rare way keeps it in memory
+  __builtin_memcpy(to, &copy, count * sizeof(float));
+#endif
+}
+
 // Into the second-level cache, which measures a fifth faster in decoding than the first.
 ALWAYS_INLINE void prefetch(const void* from, int bytes) {
   for (int at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
@@ -60,7 +83,7 @@ ALWAYS_INLINE T larger(T a, T b) {
 }
 
 template <typename T>
-ALWAYS_INLINE T smaller(T a, T b) {
+constexpr ALWAYS_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
@@ -80,17 +103,12 @@ constexpr auto kLarger = [](auto a, auto b) { return larger(a, b); };
 
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 
-// Width floats, over and over.
-template <int Width>
-ALWAYS_INLINE Floats load_repeated(const float* from) {
-  if constexpr (Width == 1) return splat(*from);
-  if constexpr (Width == 2) return Floats(load<uint64_t>(from) + VectorOf<uint64_t, kLanes / 2>::Type{});
-#if defined(__AVX512BW__)
-  if constexpr (Width == 4) return Floats(_mm512_maskz_broadcast_f32x4(0xFFFF, _mm_loadu_ps(from)));
-  if constexpr (Width == 8) return Floats(_mm512_maskz_broadcast_f32x8(0xFFFF, _mm256_loadu_ps(from)));
-#elif defined(__AVX2__)
-  if constexpr (Width == 4) return Floats(_mm256_set_m128(_mm_loadu_ps(from), _mm_loadu_ps(from)));
-#endif
+// Compared as integers, a NaN is the largest, and so reaches the result.
+ALWAYS_INLINE Ints magnitude_bits(Floats value) { return Ints(value) & 0x7FFFFFFF; }
+
+ALWAYS_INLINE float largest_of(Ints magnitudes) {
+  const int32_t bits = reduce<int32_t>(magnitudes, kLarger);
+  return load<float>(&bits);
 }
 
 template <int... Lane>
@@ -99,34 +117,28 @@ constexpr Ints number_lanes(std::integer_sequence<int, Lane...>) {
 }
 constexpr Ints kLaneNumbers = number_lanes(std::make_integer_sequence<int, kLanes>{});
 
-// For constant sources.
-ALWAYS_INLINE Floats shuffle(Floats value, Ints sources) {
+// For constant sources, which count through the first vector's lanes and then the second's.
+ALWAYS_INLINE Words shuffle(Words first, Words second, Ints sources) {
 #ifdef __clang__
-  Floats moved;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) moved[lane] = value[sources[lane]];
+  Words moved;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) moved[lane] = (sources[lane] < kLanes ? first : second)[sources[lane] % kLanes];
   return moved;
 #else
-  return __builtin_shuffle(value, sources);
+  return __builtin_shuffle(first, second, sources);
 #endif
 }
 
-// Each run of Width lanes is combined, into all of them.
-template <int Width, typename Combine>
-ALWAYS_INLINE Floats reduce_runs(Floats value, Combine combine) {
-  if constexpr (Width == 1) return value;
-  else return reduce_runs<Width / 2>(combine(value, shuffle(value, kLaneNumbers ^ Width / 2)), combine);
-}
-
-// Lane i of each run of Width lanes gets the sum of that run in vectors[i * stride].
-template <int Width>
-ALWAYS_INLINE Floats sum_runs(const Floats* vectors, int stride) {
-  if constexpr (Width == 1) {
-    return *vectors;
-  } else {
-    const Floats low = sum_runs<Width / 2>(vectors, stride), high = sum_runs<Width / 2>(vectors + Width / 2 * stride, stride);
-    const Ints upper = kLaneNumbers & Width / 2;
-    return (upper ? high : low) + shuffle(upper ? low : high, kLaneNumbers ^ Width / 2);
+// Each stage swaps the two blocks off the diagonal of every square that is 2 * Width wide.
+template <int Width = kLanes / 2>
+ALWAYS_INLINE void transpose(Words (&square)[kLanes]) {
+  const Ints upper = kLaneNumbers & Width;
+  UNROLL for (int row = 0; row < kLanes; ++row) {
+    if (row & Width) continue;
+    const Words first = square[row], second = square[row + Width];
+    square[row] = shuffle(first, second, upper ? kLaneNumbers + (kLanes - Width) : kLaneNumbers);
+    square[row + Width] = shuffle(first, second, upper ? kLaneNumbers + kLanes : kLaneNumbers + Width);
   }
+  if constexpr (Width > 1) transpose<Width / 2>(square);
 }
 
 ALWAYS_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
@@ -225,8 +237,10 @@ ALWAYS_INLINE void look_up(const uint32_t* table, uint32_t (&indices)[Count]) {
 class ByteTable {
  public:
   ALWAYS_INLINE explicit ByteTable(const uint8_t* bytes) {
-#ifdef __AVX2__
-    repeated_ = Words(load_repeated<4>(reinterpret_cast<const float*>(bytes)));
+#if defined(__AVX512BW__)
+    repeated_ = Words(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(bytes)));
+#elif defined(__AVX2__)
+    repeated_ = Words(_mm256_broadcastsi128_si256(load<__m128i>(bytes)));
 #else
     repeated_ = load<Words>(bytes);
 #endif
@@ -274,6 +288,22 @@ ALWAYS_INLINE Ints add_short_pairs(Shorts a) {
 #endif
 }
 #endif
+
+#ifdef __AVX2__
+#define MOEJAX_HAS_SHORT_PRODUCTS
+// Each word is two 16-bit integers, and both products are added.
+ALWAYS_INLINE Ints multiply_add(Ints sum, int32_t left, Ints right) {
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(right), _mm512_set1_epi32(left)));
+#elif defined(__AVX512BW__)
+  return Ints(Words(sum) + Words(_mm512_madd_epi16(__m512i(right), _mm512_set1_epi32(left))));
+#else
+  return Ints(Words(sum) + Words(_mm256_madd_epi16(__m256i(right), _mm256_set1_epi32(left))));
+#endif
+}
+#endif
+
+ALWAYS_INLINE Floats multiply_add(Floats sum, float left, Floats right) { return sum + left * right; }
 
 // In each lane, the dot product of Steps words of unsigned Bits-wide codes with 4 * Steps activations.
 template <int Bits, int Steps>

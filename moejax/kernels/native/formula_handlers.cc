@@ -1,0 +1,74 @@
+// The light operations of kernels/formulas.py. No operand is empty.
+#include <cmath>
+
+#include "handlers.h"
+#include "loops.h"
+#include "thread_pool.h"
+
+namespace moejax {
+namespace {
+
+// Calls `visit(row, width)` for the rows along an array's last axis.
+template <typename Visit>
+ffi::Error by_row(const FloatBuffer& like, Visit visit) {
+  const int64_t width = like.dimensions().back();
+  for_each_row(like.element_count() / width, width, [&](int64_t row) { visit(row, width); });
+  return ffi::Error::Success();
+}
+
+ffi::Error rms_norm(FloatBuffer x, FloatBuffer scale, FloatResult result, float epsilon) {
+  return by_row(x, [&, to = fresh(*result)](int64_t row, int64_t width) {
+    loops().rms_norm(x.typed_data() + row * width, scale.typed_data(), epsilon, width, to + row * width);
+  });
+}
+
+ffi::Error rotate(FloatBuffer x, FloatBuffer cosines, FloatBuffer sines, FloatResult result) {
+  const int64_t heads = x.dimensions().last(2)[0], pairs = cosines.dimensions().back();
+  return by_row(x, [&, to = fresh(*result)](int64_t row, int64_t width) {
+    const int64_t angles = row / heads * pairs;
+    loops().rotate(x.typed_data() + row * width, cosines.typed_data() + angles, sines.typed_data() + angles, pairs, width, to + row * width);
+  });
+}
+
+ffi::Error swiglu(FloatBuffer gates, FloatBuffer ups, FloatResult result) {
+  return by_row(gates, [&, to = fresh(*result)](int64_t row, int64_t width) {
+    loops().swiglu(gates.typed_data() + row * width, ups.typed_data() + row * width, width, to + row * width);
+  });
+}
+
+ffi::Error weighted_sum(FloatBuffer rows, FloatBuffer weights, FloatResult result) {
+  const int64_t count = weights.dimensions().back();
+  return by_row(*result, [&, to = fresh(*result)](int64_t row, int64_t width) {
+    loops().weighted_sum(rows.typed_data() + row * count * width, weights.typed_data() + row * count, count, width, to + row * width);
+  });
+}
+
+ffi::Error softmax(FloatBuffer scores, FloatResult result) {
+  return by_row(scores, [&, to = fresh(*result)](int64_t row, int64_t width) {
+    const float total = loops().sum_odds(scores.typed_data() + row * width, width, to + row * width).total;
+    for (int64_t c = 0; c < width; ++c) to[row * width + c] /= total;
+  });
+}
+
+ffi::Error logsumexp(FloatBuffer scores, FloatResult result) {
+  return by_row(scores, [&](int64_t row, int64_t width) {
+    const SoftmaxSums sums = loops().sum_odds(scores.typed_data() + row * width, width, nullptr);
+    result->typed_data()[row] = sums.peak + std::log(sums.total);
+  });
+}
+
+auto one_array() { return ffi::Ffi::Bind().Arg<FloatBuffer>(); }
+auto two_arrays() { return one_array().Arg<FloatBuffer>(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_rms_norm, rms_norm, two_arrays().Ret<FloatBuffer>().Attr<float>("epsilon"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_rotate, rotate, two_arrays().Arg<FloatBuffer>().Ret<FloatBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_swiglu, swiglu, two_arrays().Ret<FloatBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_weighted_sum, weighted_sum, two_arrays().Ret<FloatBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_softmax, softmax, one_array().Ret<FloatBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_logsumexp, logsumexp, one_array().Ret<FloatBuffer>());
+#pragma GCC visibility pop
+
+}  // namespace moejax

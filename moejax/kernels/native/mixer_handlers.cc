@@ -1,0 +1,94 @@
+// The handlers of attention and the delta rule.
+#include <limits>
+#include <vector>
+
+#include "attention.h"
+#include "delta_rule.h"
+#include "handlers.h"
+
+namespace moejax {
+namespace {
+
+// None if any does not fit.
+std::vector<Row> read_rows(const IntBuffer& starts, const IntBuffer& stops, const IntBuffer& slots,
+                           const ffi::RemainingArgs& packed, int tokens, int64_t slot_count, int64_t capacity) {
+  const int32_t* firsts = packed.empty() ? nullptr : packed.get<IntBuffer>(0)->typed_data();
+  std::vector<Row> rows;
+  for (int64_t b = 0; b < int64_t(starts.element_count()); ++b) {
+    const int start = starts.typed_data()[b], stop = stops.typed_data()[b], slot = slots.typed_data()[b];
+    if (start < 0 || stop < start || stop - start > tokens || stop > capacity || slot < 0 || slot >= slot_count) return {};
+    rows.push_back({b * tokens, start, stop - start, slot, firsts ? firsts + b * tokens : nullptr});
+  }
+  return rows;
+}
+
+ffi::Error no_room() { return ffi::Error::InvalidArgument("the tokens do not fit in the cache"); }
+
+AttentionLayer attention_layer(const FloatBuffer& queries, const ffi::AnyBuffer& keys, const ffi::AnyBuffer& values, float* results,
+                               float* log_totals, float scale) {
+  const auto query_shape = queries.dimensions(), cache_shape = keys.dimensions();
+  return {queries.typed_data(), keys.untyped_data(), values.untyped_data(), results, log_totals,
+          keys.element_type() == ffi::F32 ? Storage::kFloat32 : Storage::kBfloat16,
+          int(query_shape[1]), int(cache_shape[2]), int(query_shape[2]), int(cache_shape[1]), int(cache_shape[3]), scale};
+}
+
+// The cache's results alias its arguments, here and in `delta_rule`.
+ffi::Error attention(FloatBuffer queries, FloatBuffer new_keys, FloatBuffer new_values, ffi::AnyBuffer, ffi::AnyBuffer,
+                     IntBuffer starts, IntBuffer stops, IntBuffer slots, ffi::RemainingArgs packed, FloatResult results,
+                     ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values, FloatResult log_totals, float scale) {
+  const AttentionLayer layer = attention_layer(queries, *keys, *values, fresh(*results), log_totals->typed_data(), scale);
+  const std::vector<Row> rows = read_rows(starts, stops, slots, packed, layer.tokens, keys->dimensions()[0], layer.capacity);
+  if (rows.empty()) return no_room();
+  append_and_attend(layer, rows, new_keys.typed_data(), new_values.typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error attention_gradient(FloatBuffer queries, ffi::AnyBuffer keys, ffi::AnyBuffer values, FloatBuffer results,
+                              FloatBuffer log_totals, FloatBuffer d_results, IntBuffer starts, IntBuffer stops, IntBuffer slots,
+                              ffi::RemainingArgs packed, FloatResult d_queries, FloatResult d_keys, FloatResult d_values, float scale) {
+  const AttentionLayer layer = attention_layer(queries, keys, values, results.typed_data(), log_totals.typed_data(), scale);
+  const std::vector<Row> rows = read_rows(starts, stops, slots, packed, layer.tokens, keys.dimensions()[0], layer.capacity);
+  if (rows.empty()) return no_room();
+  attend_backward(layer, rows, d_results.typed_data(), fresh(*d_queries), fresh(*d_keys), fresh(*d_values));
+  return ffi::Error::Success();
+}
+
+ffi::Error delta_rule(FloatBuffer channels, FloatBuffer log_decays, FloatBuffer strengths, FloatBuffer filters, FloatBuffer,
+                      FloatBuffer, IntBuffer starts, IntBuffer stops, IntBuffer slots, ffi::RemainingArgs packed,
+                      FloatResult results, FloatResult memory, FloatResult recent, bool alternate) {
+  const auto shape = memory->dimensions();
+  const int tokens = channels.dimensions()[1];
+  const std::vector<Row> rows = read_rows(starts, stops, slots, packed, tokens, shape[0], std::numeric_limits<int>::max());
+  if (rows.empty()) return no_room();
+  apply_delta_rule({channels.typed_data(), log_decays.typed_data(), strengths.typed_data(), filters.typed_data(),
+                    memory->typed_data(), recent->typed_data(), fresh(*results), tokens, int(shape[1]), int(shape[2]),
+                    int(shape[3]), int(shape[4]), int(filters.dimensions()[0]), alternate},
+                   rows);
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    moejax_attention, attention,
+    ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+        .Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().RemainingArgs()
+        .Ret<FloatBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<FloatBuffer>().Attr<float>("scale"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    moejax_attention_gradient, attention_gradient,
+    ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>()
+        .Arg<FloatBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().RemainingArgs()
+        .Ret<FloatBuffer>().Ret<FloatBuffer>().Ret<FloatBuffer>().Attr<float>("scale"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    moejax_delta_rule, delta_rule,
+    ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<FloatBuffer>()
+        .Arg<FloatBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().RemainingArgs()
+        .Ret<FloatBuffer>().Ret<FloatBuffer>().Ret<FloatBuffer>().Attr<bool>("alternate"));
+
+#pragma GCC visibility pop
+
+}  // namespace moejax
