@@ -21,15 +21,13 @@ from moejax.analysis.comparison import (
 )
 from moejax.analysis.reference_cache import ReferenceCache
 from moejax.analysis.stats import ExpertStats, measure_experts
-from moejax.api.language_model import LanguageModel, require_model, require_vocabulary
+from moejax.api.language_model import LanguageModel, require_model, require_same_tokens, require_vocabulary
 from moejax.api.prompts import Reader
 from moejax.data.records import Chat, Data, Record, blamed
 from moejax.data.tokens import Ids, Tokenizing, read_chunks, records_to_measure
 from moejax.errors import MoejaxError, require_integer
 from moejax.media.layout import Inputs, Media
 from moejax.paths import local_path
-
-_ANY_TEXT = "The quick brown fox jumps over the lazy dog."
 
 
 def tokenizing_for(lm: LanguageModel) -> Tokenizing:
@@ -101,15 +99,6 @@ def expert_stats(
 
     progress = tqdm(counted(), desc="Measuring", total=chunks, unit="chunk", leave=False, disable=None)
     return measure_experts(reader.runner, progress)
-
-
-def require_same_tokens(lm: LanguageModel, other: LanguageModel, what: str) -> None:
-    """Vocabularies of one size may still be different ones."""
-    require_vocabulary(lm, other.config.vocabulary_size, what)
-    if lm._load_tokenizer and other._load_tokenizer and lm._load_tokenizer is not other._load_tokenizer:
-        own, theirs = (each.tokenizer.encode(_ANY_TEXT, add_bos=False) for each in (lm, other))
-        if own != theirs:
-            raise MoejaxError(f"the model and the {what} have different tokenizers, so their ids mean different things")
 
 
 def _routers(lm: LanguageModel) -> list[Router]:

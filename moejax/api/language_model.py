@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Union, cast
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from jaxtyping import ArrayLike, Float, Float32, Int
 
 from moejax.analysis.stats import lowest_in_each_layer
 from moejax.api import saving
+from moejax.api.drafts import drafter_for
 from moejax.api.model_loader import ModelLoader
 from moejax.api.prompts import Prompt, Reader, make_request, settings_for_each
 from moejax.checkpoints import Checkpoint
@@ -60,6 +61,8 @@ from moejax.training.parameters import matched_adapter
 Ids = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | str | Inputs
 Segments = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | None
 Pairs = Iterable[tuple[int, int]]  # (layer, expert)
+Draft = Union[str, "LanguageModel", None]
+_ANY_TEXT = "The quick brown fox jumps over the lazy dog."
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +152,7 @@ class LanguageModel:
     def _runner(self) -> Runner:
         return Runner(self.model, self.context)
 
-    def _session(self, keep: bool = False) -> Session:
+    def _session(self, keep: bool = False, draft: Draft = "auto") -> Session:
         try:
             tokenizer = self._load_tokenizer() if self._load_tokenizer else None
         except CheckpointError as error:
@@ -157,7 +160,11 @@ class LanguageModel:
                 raise
             tokenizer = None
             warnings.warn(f"the reply will have ids but no text: {error}", stacklevel=3)
-        return Session(self._runner(), tokenizer, self._end_ids | (tokenizer.end_ids if tokenizer else set()), keep)
+        if isinstance(draft, LanguageModel):
+            require_same_tokens(self, draft, "draft model")
+        drafter = drafter_for(draft._runner() if isinstance(draft, LanguageModel) else draft, self.model, self._draft)
+        end_ids = self._end_ids | (tokenizer.end_ids if tokenizer else set())
+        return Session(self._runner(), tokenizer, end_ids, keep, drafter)
 
     def _reader(self, runner: Runner | None = None) -> Reader:
         return Reader(runner or self._runner(), lambda: self.tokenizer, self._encoders, self._sampling, self._metadata)
@@ -390,19 +397,23 @@ class LanguageModel:
             draft=draft,
         )
 
-    def generate(self, prompt: Prompt, **settings: Any) -> Completion:
+    def generate(self, prompt: Prompt, *, draft: Draft = "auto", **settings: Any) -> Completion:
         """A str is raw text, ints are token ids, and dicts are chat messages; or it is what `prepare` made.
 
         Settings: max_tokens, min_tokens, ignore_eos, ignore_unsupported, stop, experts_per_token, record, temperature,
         top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty and seed; and for messages, those
         of `prepare`. What is not given is the checkpoint's. A last message from the assistant is continued.
+
+        Args:
+            draft: where speculative decoding gets its guesses: "lookup" in the text, the checkpoint's "head", another
+                model, or None. "auto" looks them up, where that pays and cannot change the reply.
         """
-        session = self._session()
+        session = self._session(draft=draft)
         return session.stream(self._request(session, prompt, **settings)).finish()
 
-    def stream(self, prompt: Prompt, **settings: Any) -> Generation:
+    def stream(self, prompt: Prompt, *, draft: Draft = "auto", **settings: Any) -> Generation:
         """Like `generate`, but an iterator over pieces of text; its `finish()` gives the whole result."""
-        _, session = self.tokenizer, self._session()  # without a tokenizer there would be nothing to yield
+        _, session = self.tokenizer, self._session(draft=draft)  # without a tokenizer there is nothing to yield
         return session.stream(self._request(session, prompt, **settings))
 
     def generate_batch(
@@ -411,6 +422,7 @@ class LanguageModel:
         *,
         each: Sequence[Mapping[str, Any]] | None = None,
         batch_size: int = DEFAULT_SLOTS,
+        draft: Draft = "auto",
         **settings: Any,
     ) -> list[Completion]:
         """The prompts are all checked first, and then answered `batch_size` at a time.
@@ -418,7 +430,7 @@ class LanguageModel:
         Args:
             each: for every prompt, settings of its own that override the shared ones, such as {"seed": 3}.
         """
-        asked, session = settings_for_each(prompts, each, settings), self._session()
+        asked, session = settings_for_each(prompts, each, settings), self._session(draft=draft)
         requests = [self._request(session, prompt, **own) for prompt, own in asked]
         return list(map(session.completion, session.answer(requests, batch_size, "Generating")))
 
@@ -439,3 +451,12 @@ def require_model(function: str, *given: Any) -> None:
 def require_vocabulary(lm: LanguageModel, size: int, other: str) -> None:
     if size != (own := lm.config.vocabulary_size):
         raise MoejaxError(f"the model has a vocabulary of {own:,}, and the {other} one of {size:,}")
+
+
+def require_same_tokens(lm: LanguageModel, other: LanguageModel, what: str) -> None:
+    """Vocabularies of one size may still be different ones."""
+    require_vocabulary(lm, other.config.vocabulary_size, what)
+    if lm._load_tokenizer and other._load_tokenizer and lm._load_tokenizer is not other._load_tokenizer:
+        own, theirs = (each.tokenizer.encode(_ANY_TEXT, add_bos=False) for each in (lm, other))
+        if own != theirs:
+            raise MoejaxError(f"the model and the {what} have different tokenizers, so their ids mean different things")

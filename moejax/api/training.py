@@ -7,8 +7,8 @@ from typing import Any
 
 import optax
 
-from moejax.api.analysing import require_one_sequence_if_replayed, require_same_tokens, tokenizing_for
-from moejax.api.language_model import LanguageModel, require_model
+from moejax.api.analysing import require_one_sequence_if_replayed, tokenizing_for
+from moejax.api.language_model import LanguageModel, require_model, require_same_tokens
 from moejax.data.records import Data, read_records
 from moejax.errors import MoejaxError, require_kind, require_known
 from moejax.parallel.mesh import DATA

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter
 
 from moejax.cli.job import Hosts
-from moejax.cli.options import Attachments, Json, Loading, Model, Reply, Sizes, Text, print_json
+from moejax.cli.options import Attachments, Draft, Json, Loading, Model, Reply, Sizes, Text, draft_for, print_json
 from moejax.errors import MoejaxError, require_extra
 
 if TYPE_CHECKING:
@@ -36,9 +36,12 @@ def _print_reply(generation: "Generation") -> "Completion":
         print(piece, end="", flush=True)
     print(flush=True)
     done = generation.finish()
+    drafts = (
+        f"; {done.accepted_draft_tokens} of {done.draft_tokens} drafted tokens accepted" if done.draft_tokens else ""
+    )
     print(
         f"[prefill: {len(done.prompt_ids)} tokens, {done.prefill_tokens_per_second:.1f} tokens/s; "
-        f"decode: {len(done.token_ids)} tokens, {done.decode_tokens_per_second:.1f} tokens/s"
+        f"decode: {len(done.token_ids)} tokens, {done.decode_tokens_per_second:.1f} tokens/s{drafts}"
         f"{'; cut off by --max-tokens, the context or memory' if done.finish_reason == 'length' else ''}]",
         file=sys.stderr,
     )
@@ -57,6 +60,7 @@ def generate(
     attachments: Attachments = Attachments(),
     sizes: Sizes = Sizes(),
     reply: Reply = Reply(),
+    draft: Draft = "auto",
     loading: Loading = Loading(),
     hosts: Hosts = Hosts(),
 ) -> None:
@@ -72,6 +76,7 @@ def generate(
     if raw and (system is not None or parts):
         raise MoejaxError(f"--{parts[0]['type'] if parts else 'system'} needs the chat template, which --raw turns off")
     lm = loading.load(_source(model, which))
+    settings["draft"] = draft_for(draft, loading)
     content = [*parts, {"type": "text", "text": prompt}]
     request: Any = prompt if raw else [*_system_turn(system), {"role": "user", "content": content}]
     if as_json:
@@ -90,6 +95,7 @@ def chat(
     attachments: Attachments = Attachments(),
     sizes: Sizes = Sizes(),
     reply: Reply = Reply(),
+    draft: Draft = "auto",
     loading: Loading = Loading(),
     hosts: Hosts = Hosts(),
 ) -> None:
@@ -106,7 +112,7 @@ def chat(
 
     parts, settings = attachments.parts(), reply.settings() | sizes.settings()
     lm = loading.load(model)
-    session = lm._session(keep=True)
+    session = lm._session(keep=True, draft=draft_for(draft, loading))
     messages, interactive = _system_turn(system), bool(from_first_process(b"yes" if sys.stdin.isatty() else b""))
     while True:
         print("> " if interactive else "", end="", file=sys.stderr, flush=True)
@@ -143,6 +149,7 @@ def serve(
     slots: int = 16,
     max_queue: int = 256,
     sizes: Sizes = Sizes(),
+    draft: Draft = "auto",
     loading: Loading = Loading(),
     hosts: Hosts = Hosts(),
 ) -> None:
@@ -161,4 +168,4 @@ def serve(
 
     listener, sizing = app.listen(host, port, api_key, no_api_key), sizes.settings()
     name = Path(model).resolve().name if Path(model).exists() else model
-    app.serve(loading.load(model), name, listener, api_key, slots, max_queue, sizing)
+    app.serve(loading.load(model), name, listener, api_key, slots, max_queue, sizing, draft_for(draft, loading))

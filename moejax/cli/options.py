@@ -117,6 +117,24 @@ class Loading:
         return load(model, **keywords)
 
 
+Draft = Annotated[
+    str,
+    Parameter(
+        group="Reply",
+        help="Guesses for speculative decoding: auto, lookup, head, none, or a smaller MODEL with the same tokenizer.",
+    ),
+]
+
+
+def draft_for(draft: str, loading: Loading) -> Any:
+    """A draft model takes the main one's backend, and is otherwise loaded as it is, on one device."""
+    if draft in ("auto", "lookup", "head", "none"):
+        return None if draft == "none" else draft
+    from moejax import load
+
+    return load(draft, backend=loading.backend)
+
+
 @Parameter(name="*", group="Reply")
 @dataclass(frozen=True, kw_only=True)
 class Reply:

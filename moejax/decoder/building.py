@@ -98,11 +98,17 @@ def _require_named_experts(model: Decoder) -> None:
             )
 
 
-def build(model_class: type[Decoder], runtime: Runtime, weights: Weights, seed: int = 0) -> Decoder:
-    """A family's tree, filled with these weights."""
+def build(
+    model_class: type[Decoder],
+    runtime: Runtime,
+    weights: Weights,
+    seed: int = 0,
+    custom: Mapping[str, Any] | None = None,
+) -> Decoder:
+    """A family's tree, filled with these weights and custom parameters."""
     declared = declared_model(model_class, runtime.config)
     _require_named_experts(declared)
-    return _with_custom_values(declared.with_weights(weights), runtime, seed)
+    return _with_custom_values(declared.with_weights(weights, custom), runtime, seed)
 
 
 def _described(module: nnx.Module) -> str:

@@ -5,24 +5,26 @@ Nothing here depends on the clock, so processes that are given the same requests
 
 import time
 from collections import deque
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 from tqdm.auto import tqdm
 
 from moejax.decoder.routing_hooks import refuse_invalid_ids
 from moejax.errors import ContextError, MoejaxError, counted
+from moejax.inference.drafts import Drafter, DraftStep, Fed, MakeDrafter
 from moejax.inference.full_pass import recorded_row
 from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
 from moejax.inference.reply import Reply, Request, score
 from moejax.inference.runner import Runner
-from moejax.inference.sampling import NOT_FINITE, Sampled, Sampler
+from moejax.inference.sampling import NOT_FINITE, Sampled, Sampler, rows_at
 from moejax.inference.scheduler import Assignment, Slot, assign_slot, likely_branches, snapshots_per_slot, thinned
 from moejax.inference.step import SAMPLED, Row, Step, depths_of, row_at
-from moejax.nn.context import recorder
 from moejax.text import Tokenizer
 
 MOST_SLOTS = 1024
@@ -52,13 +54,15 @@ class Engine:
         tokens: int,
         interactive: bool = False,
         points: tuple[str, ...] = (),
+        make_drafter: MakeDrafter | None = None,
     ) -> None:
-        self._observer = recorder(points)
+        self._points, self._make_drafter = points, make_drafter
         self.runner, self._tokenizer, self._end_ids, self._interactive = runner, tokenizer, end_ids, interactive
         self.waiting: deque[Reply] = deque()
         self.slot_count, self._tokens, self._steps, self._decoded_last = slot_count, tokens, 0, True
         # An accelerator is given its next step before this one's tokens are read, or it would idle in between.
-        self.look_ahead = runner.device.platform != "cpu"
+        # But a draft follows from those tokens.
+        self.look_ahead = runner.device.platform != "cpu" and make_drafter is None
         self._start_afresh()
         if interactive and (size := self.cache.irreversible_bytes):
             splits = runner.partition.splits
@@ -67,9 +71,10 @@ class Engine:
 
     def _start_afresh(self) -> None:
         self._launched: deque[_Launched] = deque()
-        self.cache = KVCache(self.runner, self.slot_count, self._tokens, self._observer)
+        self.cache = KVCache(self.runner, self.slot_count, self._tokens, self._points)
         self._slots = [Slot(index, rewinds=not self.cache.irreversible_bytes) for index in range(self.slot_count)]
         self._sampler = Sampler(self.cache.count, self.runner.model.config.vocabulary_size, self.runner.partition)
+        self._drafter = self._make_drafter(self.runner, self.slot_count) if self._make_drafter else None
         self._prepared: set[tuple[int, ...]] = set()
         self._preparing_seconds = 0.0
 
@@ -96,7 +101,7 @@ class Engine:
         """After a step has raised, and may have taken the cache with it. Waiting requests are not affected."""
         for reply in self.running:
             reply.fail(error)
-        del self.cache
+        del self.cache, self._drafter
         self._start_afresh()
 
     def make_room(self, tokens: int) -> bool:
@@ -113,24 +118,35 @@ class Engine:
         yield
         self._preparing_seconds += time.perf_counter() - start
 
-    def prepare(self, rows: int, tokens: int, depths: int = 0) -> None:
+    def prepare(self, rows: int, tokens: int, depths: int = 0, has_drafts: bool = False) -> None:
         """Compiles a step."""
         height = self.cache.height(rows, tokens)
-        shape = height, tokens, depths
+        shape = height, tokens, depths, has_drafts
         if shape not in self._prepared:
             with self._untimed():
-                self.cache.program(height, tokens, depths=depths)
-                self._sampler.prepare(height)
+                self.cache.program(height, tokens, depths=depths, has_drafts=has_drafts)
+                if not has_drafts:
+                    self._sampler.prepare(height)
             self._prepared.add(shape)
+
+    def _rehearse_drafts(self, height: int) -> None:
+        """A step with no tokens, which compiles all that comes after it too."""
+        idle = [Row(0, 0, [])] * height
+        step = self.cache.advance(idle, self.cache.draft_tokens, has_drafts=True)
+        self.cache.keep(idle, step)
+        for sequences in self.cache.heights[1]:
+            rows_at(step.logits, [], sequences)
 
     def warm_up(self) -> None:
         """Compiles all that requests may need, short of media or more experts. Call it before any are added."""
-        shapes = [(rows, tokens) for tokens, heights in self.cache.heights.items() for rows in heights]
-        for shape in tqdm(shapes, desc="Compiling", unit="shape", leave=False, disable=None):
-            self.prepare(*shape)
-        self.cache.copy(0, 0)
-        if self.cache.irreversible_bytes:
-            self.cache.restore(0, self.cache.snapshot(0))
+        heights = self.cache.heights
+        work = [partial(self.prepare, rows, tokens) for tokens in (1, ROW_TOKENS) for rows in heights[tokens]]
+        if self._drafter:
+            work += [partial(self._rehearse_drafts, height) for height in heights[self.cache.draft_tokens]]
+            work.append(partial(self._drafter.warm_up))
+        for prepare in tqdm(work, desc="Compiling", unit="shape", leave=False, disable=None):
+            prepare()
+        self.cache.warm_up()
         self._sampler.warm_up()
         next(self.runner.logits(np.zeros((1, self.runner.model.config.hidden_size), np.float32)))
 
@@ -145,6 +161,8 @@ class Engine:
         self._decoded_last = not rows
         if rows:
             self._launch(rows, ROW_TOKENS)
+        elif decoding and self._drafter and (drafts := self._drafter.propose(decoding, self.cache)):
+            self._decode_with_drafts(self._drafter, dict(zip(decoding, drafts, strict=True)))
         elif decoding:
             self._launch([self._decode_row(slot) for slot in decoding], 1)
         left_running = 1 if self.look_ahead and (rows or decoding) else 0
@@ -201,10 +219,10 @@ class Engine:
             return None
         if not (assignment := assign_slot(self._slots, request, filling)):
             return None
-        slot, reply, prompt = assignment.slot, self.waiting.popleft(), np.array(request.prompt, np.int32)
+        slot, reply = assignment.slot, self.waiting.popleft()
         self._resume(assignment)
-        slot.reply, slot.prompt, slot.fed, slot.last_used = reply, prompt, assignment.shared, self._steps
-        reply.cached_tokens = assignment.shared
+        slot.take(reply, assignment.shared, self._steps)
+        prompt, reply.cached_tokens = slot.prompt, assignment.shared
         if not slot.rewinds:
             snapshot_points = assignment.forks(
                 prompt, request.media, (later.request for later in islice(self.waiting, 1))
@@ -222,6 +240,8 @@ class Engine:
         slot, source = assignment.slot, assignment.source
         if source is not slot:
             self.cache.copy(source.index, slot.index)
+        if self._drafter:
+            self._drafter.begin(slot, source)
         if assignment.shared in source.snapshots:
             self.cache.restore(slot.index, source.snapshots[assignment.shared])
         slot.snapshots = {tokens: state for tokens, state in source.snapshots.items() if tokens <= assignment.shared}
@@ -246,12 +266,21 @@ class Engine:
         self._launched.append(_Launched(rows, replies, sampled, step, self._sampler(step.logits, sampled)))
 
     def _collect(self, launched: _Launched) -> None:
-        tokens, logprobs, log_totals = map(np.asarray, launched.result)
         refuse_invalid_ids(launched.step.invalid_ids)
         self._score_prompts(launched)
-        self._record(launched)
-        for index, (reply, token) in enumerate(zip(launched.replies, tokens.tolist(), strict=False)):
-            if reply.done or launched.sampled[index] is None:
+        self._record(launched.rows, launched.replies, launched.step)
+        takers = [
+            None if slot is None else reply for slot, reply in zip(launched.sampled, launched.replies, strict=True)
+        ]
+        self._add_tokens(takers, launched.result, launched.step.logits)
+        if self._drafter:
+            self._drafter.follow(Fed(launched.rows, [self._slots[row.slot] for row in launched.rows], launched.step))
+
+    def _add_tokens(self, replies: Sequence[Reply | None], sampled: Sampled, logits: Array) -> list[int]:
+        """To the reply of each row that has one."""
+        tokens, logprobs, log_totals = map(np.asarray, sampled)
+        for index, (reply, token) in enumerate(zip(replies, tokens.tolist(), strict=False)):
+            if reply is None or reply.done:
                 continue
             reply.times.append(self._now())
             if token == NOT_FINITE:
@@ -259,13 +288,30 @@ class Engine:
             elif (alternatives := reply.request.alternatives) is None:
                 reply.add(token, float(logprobs[index]))
             else:
-                logits = np.asarray(launched.step.logits)[index]
-                reply.add(token, float(logprobs[index]), score(logits, log_totals[index], token, alternatives))
+                scored = score(np.asarray(logits)[index], log_totals[index], token, alternatives)
+                reply.add(token, float(logprobs[index]), scored)
+        return tokens.tolist()
 
-    def _record(self, launched: _Launched) -> None:
-        for index, (row, reply) in enumerate(zip(launched.rows, launched.replies, strict=True)):
-            if reply.request.record and not reply.done:
-                reply.recorded.append(recorded_row(self.runner, launched.step, index, row, reply.request.record))
+    def _record(self, rows: Sequence[Row], replies: Sequence[Reply | None], step: Step) -> None:
+        for index, (row, reply) in enumerate(zip(rows, replies, strict=True)):
+            if reply and reply.request.record:
+                reply.recorded.append(recorded_row(self.runner, step, index, row, reply.request.record))
+
+    def _decode_with_drafts(self, drafter: Drafter, drafts: Mapping[Slot, Sequence[int]]) -> None:
+        plan, height = DraftStep(drafts, self.cache.draft_tokens), self.cache.height(len(drafts), 1)
+        self.prepare(len(plan.rows), self.cache.draft_tokens, has_drafts=True)
+        step = self.cache.advance(plan.rows, self.cache.draft_tokens, has_drafts=True)
+        refuse_invalid_ids(step.invalid_ids)
+
+        def sample(slots: Sequence[Slot], rows: Sequence[int]) -> list[int]:
+            logits = rows_at(step.logits, rows, height)
+            sampled = self._sampler(logits, [slot.index for slot in slots])
+            return self._add_tokens([slot.reply for slot in slots], sampled, logits)
+
+        kept = plan.accept(sample, drafter)
+        self.cache.keep(kept, step)
+        self._record(kept, [slot.reply for slot in plan.slots], step)
+        drafter.follow(Fed(kept, plan.slots, step))
 
     def _score_prompts(self, launched: _Launched) -> None:
         wanted = [

@@ -7,6 +7,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from moejax.errors import MoejaxError, require_integer
+from moejax.inference.drafts import MakeDrafter
 from moejax.inference.engine import MOST_SLOTS, Engine
 from moejax.inference.full_pass import trace_of_reply
 from moejax.inference.reply import Completion, Reply, Request
@@ -40,13 +41,20 @@ class Generation(Iterator[str]):
 class Session:
     """With `keep`, the engine lasts from one stream to the next, and a chat's turn feeds only what is new."""
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer | None, end_ids: Set[int], keep: bool = False) -> None:
-        self.runner, self._text, self._keep = runner, (tokenizer, end_ids), keep
+    def __init__(
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer | None,
+        end_ids: Set[int],
+        keep: bool = False,
+        make_drafter: MakeDrafter | None = None,
+    ) -> None:
+        self.runner, self._text, self._keep, self._make_drafter = runner, (tokenizer, end_ids), keep, make_drafter
         self._spare: Engine | None = None
 
     def engine(self, slots: int, tokens: int, interactive: bool = False, points: tuple[str, ...] = ()) -> Engine:
         require_integer("the number of sequences at a time", slots, 1, MOST_SLOTS)
-        return Engine(self.runner, *self._text, slots, tokens, interactive, points)
+        return Engine(self.runner, *self._text, slots, tokens, interactive, points, self._make_drafter)
 
     def stream(self, request: Request) -> Generation:
         reply = Reply(request, *self._text)

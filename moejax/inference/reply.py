@@ -92,6 +92,8 @@ class Completion:
     decode_tokens_per_second: float  # 0 if the first token was the last
     trace: Trace | None = field(default=None, repr=False, compare=False)  # if points were given to `record`
     message: dict[str, Any] | None = field(default=None, repr=False)  # of a chat: reasoning, content and calls apart
+    draft_tokens: int = field(default=0, repr=False)  # that were proposed
+    accepted_draft_tokens: int = field(default=0, repr=False)
 
 
 class Reply:
@@ -109,6 +111,7 @@ class Reply:
         self.prompt_scores: list[Score] = []
         self.times: list[float] = []  # when it got its slot, and then each token
         self.cached_tokens = 0  # of the prompt, which did not have to be fed
+        self.draft_tokens = self.accepted_draft_tokens = 0
         self.finish_reason: Literal["stop", "length"] = "length"
         self.out_of_room = False  # it ended because the cache could not grow
         self.error: Exception | None = None
@@ -172,4 +175,6 @@ class Reply:
             (prompt_tokens - self.cached_tokens) / (times[1] - times[0]) if len(times) > 1 else 0.0,
             (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else 0.0,
             message=self.message() if self.request.chat and self._tokenizer else None,
+            draft_tokens=self.draft_tokens,
+            accepted_draft_tokens=self.accepted_draft_tokens,
         )

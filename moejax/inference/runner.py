@@ -102,9 +102,10 @@ class Runner:
         observer: Observer,
         depths: int = 0,
         logits: bool = True,
+        has_drafts: bool = False,
     ) -> CompiledStep:
         """For tables of this size, caches like this one, and media with so many `depths`."""
-        key = cache.capacity, len(cache.lengths), height, tokens, max_top_k, observer, depths, logits
+        key = cache.capacity, len(cache.lengths), height, tokens, max_top_k, observer, depths, logits, has_drafts
         if key not in self._steps:
             if self.is_traced:
                 raise MoejaxError("under jit or grad a model can be run only by logits, trace, unembed and lm.model")
@@ -113,7 +114,7 @@ class Runner:
             layers = self.placed.hooked_layers(observer, max_top_k)
             media = joined_media([], height, tokens, depths, self.model.config.hidden_size)
             operands = cache.layers, as_table([], height, tokens), cache.lengths, media
-            self._steps[key] = compile_step(self.placed, layers, *operands, logits=logits)
+            self._steps[key] = compile_step(self.placed, layers, *operands, logits=logits, has_drafts=has_drafts)
         return self._steps[key]
 
     def observed_shapes(self, tokens: int) -> list[tuple[int, int]]:

@@ -232,6 +232,19 @@ def _unbar(token_counts: Array, slot: Array) -> Array:
     return token_counts.at[slot].add(jnp.where(token_counts[slot] < 0, jnp.float32(-_BARRED), jnp.float32(0)))
 
 
+@jax.jit
+@numpy_rules()
+def _taken(logits: Array, rows: Array) -> Array:
+    return logits[rows]
+
+
+def rows_at(
+    logits: Float32[Array, "_ vocabulary"], rows: Sequence[int], height: int
+) -> Float32[Array, "height vocabulary"]:
+    """Padded to a height for which the sampler has been compiled."""
+    return _taken(logits, np.array([*rows, *[0] * (height - len(rows))], np.int32))
+
+
 class Sampler:
     """The state of the reply in each slot. Random numbers come from the host, so a seed means the same everywhere."""
 

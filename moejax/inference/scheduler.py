@@ -39,17 +39,28 @@ class Slot:
     last_used: int = 0
     snapshots: Snapshots = field(default_factory=dict)  # if it does not rewind
     snapshot_points: set[int] = field(default_factory=set)  # where the prompt is to get more
+    _text: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
 
     @property
     def busy(self) -> bool:
         return self.reply is not None and not self.reply.done
 
+    @property
+    def text(self) -> Int32[np.ndarray, " tokens"]:
+        """The prompt, and the reply so far."""
+        if self.reply and (new := self.reply.token_ids[len(self._text) - len(self.prompt) :]):
+            self._text = np.append(self._text, np.array(new, np.int32))
+        return self._text
+
+    def take(self, reply: Reply, fed: int, step: int) -> None:
+        self.reply, self.fed, self.last_used = reply, fed, step
+        self.prompt = self._text = np.array(reply.request.prompt, np.int32)
+
     def common_prefix(self, request: Request) -> int:
         """How many of the request's tokens this slot has been fed."""
         if not self.reply or self.reply.error or self.reply.request.experts_per_token != request.experts_per_token:
             return 0
-        fed = np.append(self.prompt, self.reply.token_ids)[: self.fed]
-        return 0 if request.record else _in_common(fed, self.reply.request.media, request)
+        return 0 if request.record else _in_common(self.text[: self.fed], self.reply.request.media, request)
 
     def resumable(self, common_prefix: int) -> int:
         """How many of those it can spare the request."""

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from moejax.decoder import Decoder
 from moejax.decoder.forward import HookedLayer, run_layers
 from moejax.decoder.programs import Program, compile_program
 from moejax.decoder.routing_hooks import InvalidId
+from moejax.kernels import DeltaInputs, DeltaState
 from moejax.media.layout import Media, MediaFeatures
 from moejax.nn.batch import Batch
 from moejax.nn.cache import LayerState
+from moejax.parallel.partition import CacheIndex
 
 SAMPLED = -1  # an id that stands for the slot's latest token, which need not have left the device
 _FIELDS = 5  # of a row's line in the table, before its ids
@@ -61,6 +63,12 @@ def _as_batch(table: Array, latest: Array, media: MediaFeatures | None) -> Batch
     return media.added_to(batch) if media else batch
 
 
+def replayed(mixer: Any, state: DeltaState, inputs: DeltaInputs, table: Array) -> DeltaState:
+    """After a step with drafts, a recurrent layer's state takes the tokens that are kept. No product runs again."""
+    slots, starts, lengths = table[:, :3].T
+    return mixer._advance(state, inputs, CacheIndex(starts, starts + lengths, slots, None))[1]
+
+
 def depths_of(rows: Sequence[Row]) -> int:
     """The levels of their media's features: embeddings, and then DeepStack's. Each number has its own programs."""
     return max((len(row.media.features) for row in rows if row.media), default=0)
@@ -87,7 +95,7 @@ class Step(NamedTuple):
 
     states: States
     hidden: Float32[Array, "rows tokens hidden"]
-    logits: Float32[Array, "rows vocabulary"]  # after each row's last token, if they were asked for
+    logits: Float32[Array, "rows vocabulary"]  # after each row's last token, if asked for; with drafts, after every one
     observations: list[Any]
     invalid_ids: list[InvalidId]
 
@@ -101,6 +109,7 @@ class _LayerGroup:
 
     embeds: bool
     unembeds: bool
+    has_drafts: bool = False  # then recurrent states stay as they were, until it is known which tokens to keep
 
     def __call__(self, parts: tuple[Any, Sequence[HookedLayer]], states: States, *operands: Any) -> tuple[Step, Any]:
         """If it embeds, it takes `_as_batch`'s operands, and gives the batch too. Otherwise it takes x and that."""
@@ -108,7 +117,15 @@ class _LayerGroup:
         x, batch = model.start(_as_batch(*operands)) if self.embeds else operands
         output: Any = run_layers(layers, x, states, batch)
         logits: Any = None
-        if self.unembeds:
+        if self.has_drafts:
+            kept = (
+                old if isinstance(old.mixer, DeltaState) else new
+                for old, new in zip(states, output.states, strict=True)
+            )
+            output = output._replace(states=tuple(kept))
+        if self.unembeds and self.has_drafts:
+            logits = model.logits(lax.collapse(output.x, 0, 2))
+        elif self.unembeds:
             last = jnp.maximum(batch.stops - batch.starts - 1, 0)
             logits = model.logits(output.x[jnp.arange(len(x)), last])
         step = Step(output.states, output.x, logits, output.observations, output.invalid_ids)
@@ -150,6 +167,7 @@ def compile_step(
     latest: Array,
     media: MediaFeatures | None = None,
     logits: bool = True,
+    has_drafts: bool = False,
 ) -> CompiledStep:
     """For operands like these. The states that the step is given are donated."""
     partition, tokens = model.runtime.partition, table.shape[1] - _FIELDS
@@ -158,7 +176,7 @@ def compile_step(
     operands: Any = table, latest, media
     for index, group in enumerate(groups):
         is_first, is_last = index == 0, index == len(groups) - 1
-        function = _LayerGroup(embeds=is_first, unembeds=is_last and logits)
+        function = _LayerGroup(embeds=is_first, unembeds=is_last and logits, has_drafts=has_drafts)
         parts = model.without_layers() if is_first or is_last else None, layers[group]
         of_step = [partition.shardings_of(states[group]), everywhere if is_last else between_layers, *[everywhere] * 3]
         shardings = Step._make(of_step), everywhere

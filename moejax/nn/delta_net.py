@@ -12,7 +12,9 @@ from moejax.nn.cache import Mixer
 from moejax.nn.config import ModelConfig
 from moejax.nn.context import Context
 from moejax.nn.linear import Linear, RMSNorm, apply_together
+from moejax.nn.points import RECURRENT_INPUTS
 from moejax.parallel import Splits
+from moejax.parallel.partition import CacheIndex
 
 
 class GatedDeltaNet(Mixer):
@@ -65,15 +67,14 @@ class GatedDeltaNet(Mixer):
         return [channels, gates, self.heads.joined(beta), self.heads.joined(dt)]
 
     def _recur(self, inputs: DeltaInputs, ctx: Context) -> Array:
-        """The convolution, and then the delta rule."""
         batch = ctx.batch
-        inputs = jax.tree.map(batch.padding_last, inputs)
+        inputs = ctx._activations[RECURRENT_INPUTS] = jax.tree.map(batch.padding_last, inputs)
+        return batch.as_given(ctx._mix(self, lambda state: self._advance(state, inputs, batch.cache_index)))
+
+    def _advance(self, state: DeltaState, inputs: DeltaInputs, index: CacheIndex) -> tuple[Array, DeltaState]:
+        """The convolution, and then the delta rule."""
         filters = self.conv1d.get_value().T.astype(jnp.float32)
-
-        def recur_from(state: DeltaState) -> tuple[Array, DeltaState]:
-            return self.runtime.partition.recur(self.heads, inputs, filters, state, batch.cache_index)
-
-        return batch.as_given(ctx._mix(self, recur_from))
+        return self.runtime.partition.recur(self.heads, inputs, filters, state, index)
 
     def _state_shapes(self, splits: Splits, sequences: int, capacity: int, dtype: DTypeLike) -> DeltaState:
         return DeltaState.shapes(self.heads, self.conv_kernel_size, sequences)

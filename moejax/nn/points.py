@@ -14,6 +14,7 @@ POINTS = (
     "shared_out", "mlp_out",
 )  # fmt: skip
 # Blocks also tap "mixer_hidden" and "dense_hidden", the inputs of their last matrices, for calibration alone.
+RECURRENT_INPUTS = "recurrent_inputs"  # no point, but recorded like one while drafts are checked
 
 
 def layers_with(config: ModelConfig, point: str) -> tuple[int, ...]:

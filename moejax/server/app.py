@@ -23,7 +23,7 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from moejax.api.language_model import LanguageModel
+from moejax.api.language_model import Draft, LanguageModel
 from moejax.api.prompts import make_request
 from moejax.errors import MoejaxError, require_integer
 from moejax.inference.reply import Request
@@ -175,9 +175,9 @@ def listen(host: str, port: int, api_key: str | None, no_api_key: bool = False) 
         raise MoejaxError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
-def make_service(lm: LanguageModel, slots: int, max_queue: int) -> Service:
+def make_service(lm: LanguageModel, slots: int, max_queue: int, draft: Draft = "auto") -> Service:
     require_integer("the queue's length", max_queue, 0, 1 << 16)
-    engine = lm._session().engine(slots, lm.context or _FIRST_SLOT_TOKENS, interactive=True)
+    engine = lm._session(draft=draft).engine(slots, lm.context or _FIRST_SLOT_TOKENS, interactive=True)
     return Service(engine, lm._reader(engine.runner), max_queue)
 
 
@@ -189,9 +189,10 @@ def serve(
     slots: int,
     max_queue: int,
     sizing: Mapping[str, Any],
+    draft: Draft = "auto",
 ) -> None:
     """Until SIGINT or SIGTERM. In a job, every process calls this. `sizing` has keywords of `prepare`."""
-    tokenizer, service = lm.tokenizer, make_service(lm, slots, max_queue)
+    tokenizer, service = lm.tokenizer, make_service(lm, slots, max_queue, draft)
     service.engine.warm_up()
     wait_for_all()
     if not listener:

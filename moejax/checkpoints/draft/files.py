@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +25,7 @@ from moejax.errors import CheckpointError
 from moejax.models.family import quirks_of, weight_shapes
 from moejax.nn.config import ModelConfig
 from moejax.quant.packed import FLOAT_TYPES
-from moejax.roles import FEED_FORWARD, ROLES, Shape
+from moejax.roles import FEED_FORWARD, ROLES, Shape, WeightName
 
 # A draft head in the other format's names and form. Each of its layers is like one of the model's with attention.
 
@@ -36,17 +37,18 @@ _AROUND_THE_LAYER = {
     "blk.0.nextn.shared_head_norm.weight": "mtp.norm.weight",
 }
 OWN_EMBEDDING = "mtp.embed_tokens.weight"
-_OPTIONAL = {
-    "blk.0.nextn.embed_tokens.weight": OWN_EMBEDDING,
-    "blk.0.nextn.shared_head_head.weight": "mtp.lm_head.weight",
-}
+_OWN_HEAD = "blk.0.nextn.shared_head_head.weight", "mtp.lm_head.weight"
+_OPTIONAL = dict([("blk.0.nextn.embed_tokens.weight", OWN_EMBEDDING), _OWN_HEAD])
+
+
+def _one_layer(config: ModelConfig) -> ModelConfig:
+    delta = config.delta and replace(config.delta, layers=())
+    return replace(config, layer_count=1, delta=delta, dense_layers=(), expert_counts=())
 
 
 def _layer_shapes(config: ModelConfig) -> dict[str, Shape]:
     """By role."""
-    delta = config.delta and replace(config.delta, layers=())
-    one_layer = replace(config, layer_count=1, delta=delta, dense_layers=(), expert_counts=())
-    return {role: shape for (layer, role), shape in weight_shapes(one_layer).items() if layer == 0}
+    return {role: shape for (layer, role), shape in weight_shapes(_one_layer(config)).items() if layer == 0}
 
 
 def _gguf_shapes(config: ModelConfig, layers: int) -> dict[str, Shape]:
@@ -172,6 +174,45 @@ def as_published(tensors: Tensors, config: ModelConfig) -> Tensors:
             tensor = replace(tensor, shape=(1, tensor.shape[-1]))
         found[names.get(label, label.replace("blk.", "mtp.layers."))] = norm_from_published(config, label, tensor, True)
     return found
+
+
+# A draft head as a model of one layer, to run.
+
+
+class HeadWeights(NamedTuple):
+    config: ModelConfig
+    tensors: dict[WeightName, StoredTensor]  # without an embedding or a head, unless it has its own
+    custom: dict[str, StoredTensor]  # by their paths in `DraftHeadModel`
+
+
+def _config_of(tensors: Tensors, config: ModelConfig) -> ModelConfig:
+    """The model's may have been pruned since."""
+    routers = (
+        tensor for name, tensor in tensors.items() if name.endswith((".ffn_gate_inp.weight", ".mlp.gate.weight"))
+    )
+    count = next((router.shape[0] for router in routers), config.expert_count)
+    config = replace(_one_layer(config), expert_count=count, experts_per_token=min(count, config.experts_per_token))
+    return replace(config, tied_embeddings=False) if tensors.keys() & {*_OWN_HEAD} else config
+
+
+def weights_to_run(head: DraftHead, config: ModelConfig) -> HeadWeights:
+    """Of its first layer, which is all that Qwen's have."""
+    stored = head.whole("run", "draft='lookup' needs none")
+    config = _config_of(stored, config)
+    tensors = _with_scales(as_gguf(stored, config) or {})
+    _split_merged(tensors, config, 0)
+    for label, shape in _gguf_shapes(config, 1).items():
+        if label not in tensors or tensors[label].shape not in (shape, shape[1:] if shape[0] == 1 else shape):
+            raise CheckpointError(f"the draft head does not fit the model, which needs a {label} of shape {shape}")
+        tensors[label] = tensors[label] if tensors[label].shape == shape else replace(tensors[label], shape=shape)
+    weights: dict[WeightName, StoredTensor] = {
+        (0, role): tensors[label_of(config, (0, role), shape)] for role, shape in _layer_shapes(config).items()
+    }
+    for label, role in zip(_OPTIONAL, ("embedding", "head"), strict=True):
+        if label in tensors and tensors[label].shape == (config.vocabulary_size, config.hidden_size):
+            weights[None, role] = tensors[label]
+    custom = {name.removeprefix(PUBLISHED): tensors[label] for label, name in _AROUND_THE_LAYER.items()}
+    return HeadWeights(config, weights | {(None, "norm"): custom.pop("norm.weight")}, custom)
 
 
 # A draft head in a GGUF file of its own: in a saved folder, or beside a model that it does not fit.

@@ -24,7 +24,7 @@ class DraftHead:
     head's first block as number 0. All are floats or one of GGUF's types.
     """
 
-    find: Callable[[], Tensors]  # called only to save, so that a damaged head does not keep a model from running
+    find: Callable[[], Tensors]  # called only on use, so that a damaged head does not keep a model from running
     files: frozenset[Path]
 
     @cached_property
@@ -37,14 +37,15 @@ class DraftHead:
             raise CheckpointError(f"it claims more than {MAX_LAYERS:,} layers")
         return tensors
 
-    def to_keep(self) -> Tensors:
+    def whole(self, purpose: str, advice: str) -> Tensors:
         try:
             require_whole(self._tensors.values())
         except CheckpointError as error:
-            raise CheckpointError(
-                f"the model's draft head cannot be written: {error}. `save(..., draft=False)` leaves it out"
-            ) from error
+            raise CheckpointError(f"the model's draft head cannot be {purpose}: {error}. {advice}") from error
         return self._tensors
+
+    def to_keep(self) -> Tensors:
+        return self.whole("written", "`save(..., draft=False)` leaves it out")
 
 
 def layer_count(names: Iterable[str]) -> int:

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,7 +29,7 @@ def decline(target: Target, queries: Array, keys: Array, values: Array, cache: K
 
 def _forward(scale: float, fresh: tuple[Array, ...], cache: KeysAndValues, places: list[Array]) -> Any:
     queries = fresh[0]
-    results_like = [queries, *cache, jax.ShapeDtypeStruct(queries.shape[:-1], jnp.float32)]
+    results_like: Any = [queries, *cache, jax.ShapeDtypeStruct(queries.shape[:-1], jnp.float32)]
     kernel = native.kernel("moejax_attention", results_like, input_output_aliases={3: 1, 4: 2})
     results, keys, values, log_totals = kernel(*fresh, *cache, *places, scale=np.float32(scale))
     cache = KeysAndValues(keys, values)
@@ -47,7 +48,7 @@ def _backward(scale: float, kept: Any, gradients: tuple[Array, KeysAndValues]) -
     # Each place in the new cache came from a new token, or else from the old cache.
     d_new = KeysAndValues._make(own.sum(axis=2) + later for own, later in zip(d_own, d_later, strict=True))
     fresh = jnp.zeros((batch, tokens, key_heads, head), jnp.float32)
-    _, through_append = jax.vjp(lambda *parts: append(*parts, places[0], places[1], None), fresh, fresh, d_new)
+    _, through_append = jax.vjp(partial(append, starts=places[0], stops=places[1], slots=None), fresh, fresh, d_new)
     *d_fresh, d_old = through_append(d_new)
     return (d_queries, *d_fresh), KeysAndValues._make(part.astype(cache.keys.dtype) for part in d_old), None
 

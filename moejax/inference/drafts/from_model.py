@@ -1,0 +1,190 @@
+"""Drafts from the likeliest tokens of another model, or of the checkpoint's draft head."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float32, Float64
+
+from moejax.decoder import Decoder
+from moejax.decoder.programs import call_program
+from moejax.inference.drafts.drafter import Drafter, Fed
+from moejax.inference.drafts.lengths import StepCosts
+from moejax.inference.kv_cache import ROW_TOKENS, KVCache
+from moejax.inference.runner import Runner
+from moejax.inference.scheduler import Slot
+from moejax.inference.step import Row, Step
+from moejax.media.layout import MediaFeatures
+
+_USUAL_RISK = 0.3
+Hidden = Float32[np.ndarray, "tokens hidden"]
+
+
+class Piece(NamedTuple):
+    """Tokens for the drafter's own cache."""
+
+    slot: int
+    start: int
+    ids: Sequence[int]
+    hidden: Hidden | None = None  # for a head: the normed output at the place before each token
+
+
+class Guess(NamedTuple):
+    token: int
+    place: int  # in the drafter's cache, were it to be fed
+    hidden: Hidden | None
+
+
+def _likeliest(_: None, logits: Array) -> Array:
+    return logits.argmax(axis=-1)
+
+
+class ModelDrafter(Drafter):
+    """Its own cache follows the text a step behind, and forgets each draft at once. It sees no image or sound."""
+
+    def __init__(self, own: Runner, runner: Runner, slot_count: int) -> None:
+        super().__init__(runner, slot_count)
+        self._own, self._own_costs, self._cache = own, StepCosts(own.model), KVCache(own, slot_count, 1)
+        self._texts = [np.zeros(0, np.int32)] * slot_count  # that the cache holds
+        self._guesses: dict[int, Guess] = {}  # by slot, of what follows that
+
+    def begin(self, slot: Slot, source: Slot) -> None:
+        super().begin(slot, source)
+        if source is not slot:
+            self._cache.copy(source.index, slot.index)
+        self._texts[slot.index] = self._texts[source.index]
+
+    def warm_up(self) -> None:
+        for tokens, heights in self._cache.heights.items():
+            for height in heights:
+                self._guess([self._row(self._idle_piece())] * height, tokens)
+        self._cache.warm_up()
+
+    def _idle_piece(self) -> Piece:
+        return Piece(0, 0, [])
+
+    def _risks(self, slot: Slot, most: int) -> Float64[np.ndarray, " tokens"]:
+        guess = self._guesses.get(slot.index)
+        return np.full(min(most, self._cache.capacity - guess.place + 1) if guess else 0, _USUAL_RISK)
+
+    def _cost(self, lengths: Sequence[int]) -> float:
+        """Following the text has given each draft's first token."""
+        counts = (sum(length > place for length in lengths) for place in range(1, max(lengths)))
+        return self._own_costs.of() + sum(self._own_costs.of(count, count, count) for count in counts)
+
+    def follow(self, fed: Fed) -> None:
+        pieces = self._pieces(fed)
+        needed = min(self._own.limit, max((piece.start + len(piece.ids) for piece in pieces), default=0))
+        if needed > self._cache.capacity and self._own.has_memory_for(needed, self._cache.count):
+            self._cache = self._cache.grown(needed)
+        for slot in fed.slots:
+            self._guesses.pop(slot.index, None)
+        # Past its own context, or its memory, it drafts no more.
+        pieces = [piece for piece in pieces if piece.start + len(piece.ids) <= self._cache.capacity]
+        self._guesses |= self._feed(pieces)
+        for piece in pieces:
+            self._texts[piece.slot] = np.append(self._texts[piece.slot][: piece.start], piece.ids)
+
+    def _pieces(self, fed: Fed) -> list[Piece]:
+        """What each reply has that the cache lacks, up to the token after the model's own last."""
+        pieces = []
+        for slot in dict.fromkeys(slot for slot in fed.slots if slot.busy):
+            text, known = slot.text[: slot.fed + 1], self._texts[slot.index]
+            most = min(len(known), len(text) - 1)
+            start = int(np.append(text[:most] != known[:most], True).argmax())
+            if start < len(known) and self._cache.irreversible_bytes:
+                start = 0
+            pieces.append(Piece(slot.index, start, text[start:].tolist()))
+        return pieces
+
+    def _draft(self, slots: Sequence[Slot], lengths: Sequence[int]) -> list[list[int]]:
+        wanted = {slot.index: length for slot, length in zip(slots, lengths, strict=True) if length}
+        guesses, drafts = {slot: self._guesses[slot] for slot in wanted}, defaultdict[int, list[int]](list)
+        irreversible = [slot for slot in wanted if wanted[slot] > 1 and self._cache.irreversible_bytes]
+        snapshots = {slot: self._cache.snapshot(slot) for slot in irreversible}
+        while guesses:
+            pieces = []
+            for slot, guess in guesses.items():
+                drafts[slot].append(guess.token)
+                if len(drafts[slot]) < wanted[slot]:
+                    pieces.append(Piece(slot, guess.place, [guess.token], guess.hidden))
+            guesses = self._feed(pieces)
+        for slot, snapshot in snapshots.items():
+            self._cache.restore(slot, snapshot)
+        return [drafts[slot.index] for slot in slots]
+
+    def _feed(self, pieces: Sequence[Piece]) -> dict[int, Guess]:
+        """By slot, its guess of what follows."""
+        longest = max((len(piece.ids) for piece in pieces), default=0)
+        tokens = 1 if longest <= 1 else self._cache.draft_tokens if longest <= ROW_TOKENS else ROW_TOKENS
+        rows = [
+            self._row(
+                Piece(slot, start + at, ids[at : at + tokens], None if hidden is None else hidden[at : at + tokens])
+            )
+            for slot, start, ids, hidden in pieces
+            for at in range(0, len(ids), tokens)
+        ]
+        guesses, most = dict[int, Guess](), self._cache.heights[tokens][-1]
+        for first in range(0, len(rows), most):
+            guesses |= self._guess(rows[first : first + most], tokens)
+        return guesses
+
+    def _guess(self, rows: Sequence[Row], tokens: int) -> dict[int, Guess]:
+        step = self._cache.advance(rows, tokens)
+        likeliest, hidden = np.asarray(call_program(_likeliest, None, step.logits)), self._output(step)
+        guesses = {}
+        for index, row in enumerate(rows):
+            count = len(row.ids)
+            own = None if hidden is None else hidden[index, count - 1 : count]
+            guesses[row.slot] = Guess(int(likeliest[index]), row.start + count, own)
+        return guesses
+
+    def _row(self, piece: Piece) -> Row:
+        return Row(piece.slot, piece.start, piece.ids)
+
+    def _output(self, step: Step) -> Any:
+        """What a guess needs, if it is to be fed."""
+        return None
+
+
+def _normed(model: Any, hidden: Array) -> Array:
+    return model.norm(hidden)
+
+
+def _after_the_norm(model: Decoder, step: Step) -> Float32[np.ndarray, "rows tokens hidden"]:
+    return np.asarray(call_program(_normed, model.without_layers(), step.hidden))
+
+
+class HeadDrafter(ModelDrafter):
+    """Place t of its cache has the model's output at t, and the token at t + 1. A guess brings the head's own output.
+
+    So the last place of a prefix that is used again has the token that followed it before, which only weakens drafts.
+    """
+
+    def __init__(self, own: Runner, runner: Runner, slot_count: int) -> None:
+        super().__init__(own, runner, slot_count)
+        self._model = runner.placed
+
+    def _idle_piece(self) -> Piece:
+        return Piece(0, 0, [], np.zeros((0, self._model.config.hidden_size), np.float32))
+
+    def _pieces(self, fed: Fed) -> list[Piece]:
+        hidden, pieces = _after_the_norm(self._model, fed.step), dict[int, Piece]()
+        for own, row, slot in zip(hidden, fed.rows, fed.slots, strict=False):
+            if ids := slot.text[row.start + 1 : row.start + 1 + len(row.ids)].tolist():
+                before: Any = pieces.get(row.slot, Piece(row.slot, row.start, [], own[:0]))
+                joined = np.concatenate([before.hidden, own[: len(ids)]])
+                pieces[row.slot] = before._replace(ids=[*before.ids, *ids], hidden=joined)
+        return list(pieces.values())
+
+    def _row(self, piece: Piece) -> Row:
+        """The outputs go in as an image's features would."""
+        assert piece.hidden is not None
+        unused = np.zeros((3, 1, len(piece.ids)), np.int32)
+        arrays = unused[0], piece.hidden[None, None], unused
+        return Row(piece.slot, piece.start, piece.ids, media=MediaFeatures._make(arrays))
+
+    def _output(self, step: Step) -> Any:
+        return _after_the_norm(self._own.placed, step)
