@@ -1,26 +1,32 @@
-"""moejax beside llama.cpp on this CPU, in alternation.
+"""moejax beside llama.cpp and ik_llama.cpp on this CPU, in alternation.
 
-    python -m benchmarks.cpu_speed models MODEL.gguf ... --peer-python PYTHON
-    python -m benchmarks.cpu_speed formats [TYPE ...] --peer-python PYTHON
+    python -m benchmarks.cpu_speed models MODEL.gguf ... --llama-cpp PYTHON --ik LLAMA_BENCH
+    python -m benchmarks.cpu_speed formats [TYPE ...] --llama-cpp PYTHON
+    python -m benchmarks.cpu_speed drafts GRANITE.gguf --llama-cpp PYTHON
 
-PYTHON is the interpreter of an environment in which llama-cpp-python was compiled for this CPU.
-It prints tokens per second as median (lowest-highest), and the median's share of what this machine's limits allow.
+PYTHON is the interpreter of an environment in which llama-cpp-python was compiled for this CPU, and LLAMA_BENCH is
+ik_llama.cpp's program of that name. Either may be left out. It prints tokens per second as median (lowest-highest), and
+the median's share of what this machine's limits allow.
 """
 
 import gc
+import json
 import math
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import cyclopts
 import jax
+import numpy as np
 
 import moejax
 from moejax.decoder import Decoder
@@ -34,7 +40,35 @@ from tests.support.weights import GGUF_PY_TYPES
 _ONLY_EXPERTS = QWEN3_30B | {
     "vocab_size": 320, "num_hidden_layers": 8, "num_experts": 32, "num_attention_heads": 2, "num_key_value_heads": 1,
 }  # fmt: skip
-_HEADER = "| | Prefill: moejax | llama.cpp | Ratio | Decode: moejax | llama.cpp | Ratio |\n" + "|---" * 7 + "|"
+_TO_EDIT = """def summarise(records, limit=10):
+    totals = {}
+    for record in records:
+        if record.get("amount") is None:
+            continue
+        name = record["customer"].strip().lower()
+        totals[name] = totals.get(name, 0) + record["amount"]
+    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    lines = []
+    for position, (name, amount) in enumerate(ranked[:limit], start=1):
+        lines.append(f"{position:>3}. {name:<20} {amount:>10.2f}")
+    if len(ranked) > limit:
+        lines.append(f"and {len(ranked) - limit} more customers")
+    return lines
+"""
+_TO_CORRECT = (
+    "The harbour was built in 1842, after a storm had wrecked teh old wooden pier. For sixty years it carried slate "
+    "from the quarries in the hills to ports all along the coast, and the town grew up around it. When the railway "
+    "arrived, the trade moved inland, and the warehouses stood empty untill the fishing fleet took them over. Today a "
+    "dozen boats still land their catch there every morning. The customs house has become a museum, wich is open from "
+    "Easter to October, and visitors can climb the lighthouse at the end of the northern wall for a small fee."
+)
+_TASKS = {
+    "Editing code": f"Rename the variable `totals` to `sums`. Reply with only the code.\n\n```python\n{_TO_EDIT}```",
+    "Correcting prose": f"Correct the spelling in this text. Reply with only the text.\n\n{_TO_CORRECT}",
+    "Writing a story": "Write a story about a clockmaker who loses track of time.",
+    "Explaining": "Explain how vaccines work, and why some need boosters.",
+    "Writing code": "Write a Python class for a bank account, with tests.",
+}
 _SECONDS_FOR_THREADS_TO_SLEEP = 0.05
 app = cyclopts.App()
 
@@ -47,6 +81,7 @@ class _Sizes(NamedTuple):
 
 
 _Arm = Callable[[], list[float]]  # gives one run's rates of prefill and decoding
+_Load = Callable[[], AbstractContextManager[_Arm]]
 
 
 def _limits(model: Decoder, sizes: _Sizes) -> list[float]:
@@ -90,35 +125,79 @@ def _llama_cpp(model: Path, sizes: _Sizes, python: Path, flash: int) -> Iterator
         yield run
 
 
-def _run_alone(load: Callable[[], AbstractContextManager[_Arm]]) -> list[float]:
+@contextmanager
+def _ik_llama_cpp(model: Path, sizes: _Sizes, program: Path, repack: int) -> Iterator[_Arm]:
+    """Each run is a process, which warms up first."""
+    if sizes.depth or sizes.batch > 1:
+        raise SystemExit("ik_llama.cpp is timed only for one sequence from its start")
+    options = {"-m": model, "-p": sizes.prompt_tokens, "-n": sizes.new_tokens, "-t": thread_count(), "-rtr": repack}
+    command = [str(word) for word in (program, *chain(*options.items()), "-r", 1, "-o", "json")]
+
+    def run() -> list[float]:
+        return [test["avg_ts"] for test in json.loads(subprocess.run(command, capture_output=True, check=True).stdout)]
+
+    yield run
+
+
+@cyclopts.Parameter(name="*")
+@dataclass(frozen=True)
+class Peers:
+    llama_cpp: Path | None = None
+    ik: Path | None = None
+
+    def loads(self, model: Path, sizes: _Sizes, flash: tuple[int, ...] = (0, 1)) -> dict[str, list[_Load]]:
+        """By peer, one for each of its settings. It is given the best."""
+        found = {}
+        if self.llama_cpp:
+            found["llama.cpp"] = [partial(_llama_cpp, model, sizes, self.llama_cpp, on) for on in flash]
+        if self.ik:
+            found["ik_llama.cpp"] = [partial(_ik_llama_cpp, model, sizes, self.ik, on) for on in (0, 1)]
+        return found
+
+
+def _run_alone(load: _Load) -> list[float]:
     gc.collect()
     with load() as arm:
         return arm()
 
 
-def _compare(model: Path, python: Path, sizes: _Sizes, rounds: int, flash: tuple[int, ...], reload: bool) -> None:
-    """llama.cpp gets the best of its flash attention settings."""
-    loads = [partial(_moejax, model, sizes), *(partial(_llama_cpp, model, sizes, python, on) for on in flash)]
+def _alternate(loads: dict[str, list[_Load]], rounds: int, reload: bool = False) -> dict[str, list[np.ndarray]]:
+    """By name and setting, the figures of each round."""
     with ExitStack() as stack:
-        arms = [partial(_run_alone, load) if reload else stack.enter_context(load()) for load in loads]
-        runs = [[arm() for arm in arms] for _ in range(rounds)]
-    cells = [model.stem]
-    for phase in range(2):
-        mine, *theirs = ([run[arm][phase] for run in runs] for arm in range(len(arms)))
-        best, limit = max(theirs, key=median), median(run[0][2 + phase] for run in runs)
-        for rates in mine, best:
-            digits = int(median(rates) < 100)
-            spread = f"{min(rates):.{digits}f}-{max(rates):.{digits}f}"
-            share = f", {median(rates) / limit:.0%}" if limit else ""
-            cells.append(f"{median(rates):.{digits}f} ({spread}){share}")
-        cells.append(f"{median(mine) / median(best):.2f}")
-    print(f"| {' | '.join(cells)} |", flush=True)
+        arms = {
+            name: [partial(_run_alone, load) if reload else stack.enter_context(load()) for load in own]
+            for name, own in loads.items()
+        }
+        runs = [{name: [arm() for arm in own] for name, own in arms.items()} for _ in range(rounds)]
+    return {name: list(np.swapaxes([run[name] for run in runs], 0, 1)) for name in loads}
+
+
+def _cell(rates: np.ndarray, limit: float = 0) -> str:
+    digits = int(median(rates) < 100)
+    share = f", {median(rates) / limit:.0%}" if limit else ""
+    return f"{median(rates):.{digits}f} ({min(rates):.{digits}f}-{max(rates):.{digits}f}){share}"
+
+
+def _beside(own: np.ndarray, peers: dict[str, list[np.ndarray]], phase: int, limit: float = 0) -> Iterator[str]:
+    """A ratio is the median of the rounds' own."""
+    for name, settings in peers.items():
+        best = max((runs[:, phase] for runs in settings), key=median)
+        yield f"{name} {_cell(best, limit)} | {median(own / best):.2f}"
+
+
+def _compare(model: Path, peers: dict[str, list[_Load]], sizes: _Sizes, rounds: int, reload: bool = False) -> None:
+    found = _alternate({"moejax": [partial(_moejax, model, sizes)]} | peers, rounds, reload)
+    (own,) = found.pop("moejax")
+    for phase, name in enumerate(["prefill", "decoding"]):
+        limit = median(own[:, 2 + phase])
+        cells = model.stem, name, _cell(own[:, phase], limit), *_beside(own[:, phase], found, phase, limit)
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 @app.command
 def models(
     *paths: Path,
-    peer_python: Path,
+    peers: Peers | None = None,
     rounds: int = 5,
     prompt_tokens: int = 512,
     new_tokens: int = 128,
@@ -126,20 +205,38 @@ def models(
     batch: int = 1,
     reload: bool = False,
 ) -> None:
-    """Whole models. Three copies of each are in memory at once, or with --reload one at a time."""
-    print(_HEADER)
+    """Whole models. Up to four copies of each are in memory at once, or with --reload one at a time."""
+    sizes = _Sizes(prompt_tokens, new_tokens, depth, batch)
     for path in paths:
-        _compare(path, peer_python, _Sizes(prompt_tokens, new_tokens, depth, batch), rounds, (0, 1), reload)
+        _compare(path, (peers or Peers()).loads(path, sizes), sizes, rounds, reload)
 
 
 @app.command
-def formats(*types: str, peer_python: Path, rounds: int = 5) -> None:
+def formats(*types: str, peers: Peers | None = None, rounds: int = 5) -> None:
     """For each type, a model in which experts are 95% of the work. In prefill each gets 16 tokens."""
-    print(_HEADER)
+    sizes = _Sizes(64, 32)
     for name in types or GGUF_PY_TYPES:
         with tempfile.TemporaryDirectory() as folder:
             path = write_gguf(Path(folder) / f"{name}.gguf", _ONLY_EXPERTS, name)
-            _compare(path, peer_python, _Sizes(64, 32), rounds, flash=(0,), reload=False)
+            _compare(path, (peers or Peers()).loads(path, sizes, flash=(0,)), sizes, rounds)
+
+
+@app.command
+def drafts(path: Path, *, peers: Peers | None = None, rounds: int = 5, new_tokens: int = 192) -> None:
+    """Greedy replies, by default and without drafts. The peers decode random tokens from an empty cache."""
+    lm = moejax.load(path, backend="cpu")
+    for name, task in _TASKS.items():
+        ask = partial(lm.generate, [{"role": "user", "content": task}], max_tokens=new_tokens, temperature=0)
+        first = ask()  # which compiles
+        assert first.token_ids == ask(draft=None).token_ids
+
+        def load(draft: str | None, ask: Callable[..., moejax.Completion] = ask) -> AbstractContextManager[_Arm]:
+            return nullcontext(lambda: [0, ask(draft=draft).decode_tokens_per_second])
+
+        loads = {"default": [partial(load, "auto")], "no drafts": [partial(load, None)]}
+        found = _alternate(loads | (peers or Peers()).loads(path, _Sizes(1, len(first.token_ids))), rounds)
+        own, accepted = found.pop("default")[0][:, 1], f"{first.accepted_draft_tokens} of {first.draft_tokens}"
+        print(f"| {name} | {len(first.token_ids)} | {accepted} | {_cell(own)} | {' | '.join(_beside(own, found, 1))} |")
 
 
 if __name__ == "__main__":

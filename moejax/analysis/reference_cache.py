@@ -11,12 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import jax.numpy as jnp
 import numpy as np
 
 from moejax.analysis.comparison import Predictions, Router, predict, scored_tokens
 from moejax.checkpoints.identity import differences, fingerprint, model_identity
 from moejax.checkpoints.output import claim_folder, replacing
 from moejax.checkpoints.settings import read_json
+from moejax.decoder.edits import Edit
 from moejax.errors import MoejaxError
 from moejax.inference.runner import Runner
 from moejax.parallel.job import true_on_first_process, wait_for_all
@@ -25,6 +27,7 @@ _MANIFEST, _ROUTERS = "reference.json", "routers.npy"
 _FORMAT_VERSION = 2
 _STEPS = 2048  # in a nat, so that the floor is -32
 _MOST_DRIFT = 0.01  # in nats, on average
+_MOST_OVER_NOISE = 3
 
 
 @contextmanager
@@ -39,6 +42,22 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def _first_block(runner: Runner, chunk: np.ndarray) -> np.ndarray:
+    return next(iter(predict(runner, chunk, with_routing=False).blocks))
+
+
+def _drift(other: np.ndarray, own: np.ndarray) -> float:
+    rows = min(len(own), len(other))
+    return (np.exp(own[:rows]) * np.abs(other[:rows] - own[:rows])).sum(axis=1).mean()
+
+
+def _nudged(runner: Runner) -> Runner:
+    """With its embeddings moved in their last bits."""
+    model = runner.model
+    nudge = Edit.of(model.config, "residual", lambda x, at: x + 1e-5 * jnp.roll(x, 1, axis=-1), [0], None)
+    return Runner(model.with_edits((*model.edits, nudge)), runner.limit)
 
 
 class ReferenceCache:
@@ -85,10 +104,10 @@ class ReferenceCache:
     def _confirm(self, reference: Runner, chunk: np.ndarray, path: Path) -> None:
         """That a cache of version 1 is this reference's, by running one of its chunks again."""
         _, stored = self._read(path, 1)
-        own = next(iter(predict(reference, chunk, with_routing=False).blocks))
-        rows = min(len(own), len(stored))
-        gaps = np.abs(stored[:rows] / -_STEPS - own[:rows])
-        if (np.exp(own[:rows]) * gaps).sum(axis=1).mean() > _MOST_DRIFT:
+        own = _first_block(reference, chunk)
+        drift = _drift(stored / -_STEPS, own)
+        # Kernels may sum in another order than they did then, and packed weights magnify a last bit.
+        if drift > _MOST_DRIFT and drift > _MOST_OVER_NOISE * _drift(_first_block(_nudged(reference), chunk), own):
             raise self._refusal("predictions")
         self._unconfirmed = False
 
