@@ -100,6 +100,13 @@ def _recurrence(call: Call) -> tuple[float, float]:
     return _bytes(call.operands + call.results), 4 * before.size * updates.dims[-1]
 
 
+def _permuting(call: Call) -> tuple[float, float]:
+    """Of the tiles, which are its largest array, it touches one row for each assignment."""
+    tiled = max(call.operands + call.results, key=lambda shape: shape.dims[0])
+    untouched = 1 - call.tokens * call.experts_per_token / tiled.dims[0]
+    return _bytes(call.operands + call.results) - untouched * tiled.bytes, 0
+
+
 def _whole(call: Call) -> tuple[float, float]:
     return _bytes(call.operands + call.results), 0
 
@@ -119,6 +126,8 @@ MOSAIC_KERNELS: dict[str, Callable[[Call], tuple[float, float]]] = {
     "attention_query_gradient": partial(_attention_gradient, 3),
     "attention_cache_gradient": partial(_attention_gradient, 4),
     "carry_memory": _recurrence,
+    "permute": _permuting,
+    "combine": _permuting,
     "unpack_matrix": _whole,
     "convolve": _whole,
     "delta_step": _whole,

@@ -28,9 +28,15 @@ def _forward(target: Target, x: Array, weights: tuple[AnyWeight, ...], choice: A
     """The tokens are sorted once, and stay in their tiles from the gate to the last product."""
     tiles, tiling = plan_tiles(target, len(x), None if choice is None else choice.ids, list(map(base_of, weights)))
     multiply = partial(target.pallas.multiply_tiles, target, tiling)
-    (hidden,) = multiply(tiles.permute(x), tiles, weights[:2], jnp.bfloat16, gated=True)
+    inputs = target.pallas.permute(target, tiles, x) if target.backend == "gpu" else tiles.permute(x)
+    (hidden,) = multiply(inputs, tiles, weights[:2], jnp.bfloat16, gated=True)
     (outputs,) = multiply(hidden, tiles, weights[2:], x.dtype)
-    result = tiles.unpermute(outputs)[:, 0] if choice is None else tiles.combine(outputs, choice.weights)
+    if choice is None:
+        result = tiles.unpermute(outputs)[:, 0]
+    elif target.backend == "gpu":
+        result = target.pallas.combine(target, tiles, outputs, choice.weights)
+    else:
+        result = tiles.combine(outputs, choice.weights)
     return result, (x, weights, choice)
 
 
@@ -52,7 +58,7 @@ class _InTiles:
         return self.tiles.unpermute(rows)
 
     def summed_by_token(self, rows: Array) -> Array:
-        return self.tiles.combine(rows, jnp.ones(self.ids.shape, jnp.float32))
+        return self.target.pallas.combine(self.target, self.tiles, rows, jnp.ones(self.ids.shape, jnp.float32))
 
     def forward(self, x: Array, *weights: AnyWeight) -> list[Array]:
         return self.target.pallas.multiply_tiles(self.target, self.tiling, x, self.tiles, weights, self.dtype)
