@@ -294,6 +294,8 @@ class Sampler:
         result, self._token_counts, self.latest = sample(
             logits, self._token_counts, self.latest, table, on_gpu, self._partition.formulas
         )
+        if on_gpu:
+            jax.copy_to_host_async(result)  # or reading them would be three round trips, one after another
         for slot in slots:
             if slot is not None and self._barred_for[slot]:
                 self._barred_for[slot] -= 1
