@@ -57,18 +57,23 @@ def to_layout(weight: PackedWeight, layout: TileLayout) -> PackedWeight:
     moves = bit_moves(source, tiled_span(weight.format, layout))
     shapes = plane_shapes(weight.format, layout, weight.rows, weight.columns)
 
-    def repack(tile: UInt8[Array, "tile_rows bytes"]) -> tuple[Array, ...]:
+    def repack(tile: UInt8[Array, "tile_rows bytes"]) -> tuple[Array | None, ...]:
         spans = _pad_and_split(_pad_and_split(tile, -1, source.block_bytes), -1, 4)
         words = _move_bits(lax.bitcast_convert_type(spans, jnp.uint32), moves)
         codes, fields = jnp.split(words, [shapes[0][2] * layout.adjacent_words], axis=-1)
         codes = codes.reshape(*words.shape[:2], shapes[0][2], layout.adjacent_words)
         parts = zip((codes, fields), shapes, strict=False)
-        return tuple(jnp.moveaxis(part, 0, 2).reshape(shape[1:]) for part, shape in parts)
+        planes = (jnp.moveaxis(part, 0, 2).reshape(shape[1:]) for part, shape in parts)
+        return tuple(plane if plane.size else None for plane in planes)  # `lax.map` cannot join empty batches
 
     tiles = _pad_and_split(weight.planes[0], -2, layout.tile_rows)
     batch = max(1, _REPACKED_BYTES // math.prod(tiles.shape[-2:]))
     planes = lax.map(repack, lax.collapse(tiles, 0, -2), batch_size=batch)
-    planes = tuple(plane.reshape(weight.shape[:-2] + shape) for plane, shape in zip(planes, shapes, strict=True))
+    stacked = [weight.shape[:-2] + shape for shape in shapes]
+    planes = tuple(
+        jnp.zeros(shape, jnp.uint32) if plane is None else plane.reshape(shape)
+        for plane, shape in zip(planes, stacked, strict=True)
+    )
     return replace(weight, planes=planes, layout=layout)
 
 

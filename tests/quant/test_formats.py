@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moejax.kernels import Kernels
-from moejax.quant import CPU_TILES, FORMATS, GGUF_FORMATS, GPU_TILES, TPU_TILES, dequantize, take_rows
+from moejax.quant import CPU_TILES, FORMATS, GGUF_FORMATS, GPU_TILES, TPU_TILES, converting, dequantize, take_rows
 from moejax.quant.converting import file_bytes, to_layout
 from moejax.quant.encode import encode
 from moejax.quant.layouts import plane_shapes
@@ -61,6 +61,14 @@ def test_every_layout_holds_the_files_values_and_bytes(rng, name, layout):
     rows = jnp.array([69, 0, 33, 33])
     one_expert = jax.tree.map(lambda plane: plane[2], moved)
     np.testing.assert_allclose(jax.jit(take_rows)(one_expert, rows), values[2, rows], rtol=0, atol=3e-8)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "TQ1_0", "IQ1_S"])  # the last two have no plane of codes
+@LAYOUTS
+def test_a_weight_too_large_to_repack_at_once(rng, monkeypatch, name, layout):
+    weight, values = random_weight(rng, (7, 2 * layout.tile_rows, 256), name)
+    monkeypatch.setattr(converting, "_REPACKED_BYTES", 3 * weight.planes[0].size // 14)
+    np.testing.assert_allclose(dequantize(to_layout(weight, layout)), values, rtol=0, atol=3e-8)
 
 
 @pytest.mark.parametrize("name", every_type([*GGUF_PY_TYPES, *NEWEST_TYPES], floats=False))
