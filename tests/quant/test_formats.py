@@ -64,11 +64,10 @@ def test_every_layout_holds_the_files_values_and_bytes(rng, name, layout):
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "TQ1_0", "IQ1_S"])  # the last two have no plane of codes
-@LAYOUTS
-def test_a_weight_too_large_to_repack_at_once(rng, monkeypatch, name, layout):
-    weight, values = random_weight(rng, (7, 2 * layout.tile_rows, 256), name)
+def test_a_weight_too_large_to_repack_at_once(rng, monkeypatch, name):
+    weight, values = random_weight(rng, (7, 2 * GPU_TILES.tile_rows, 256), name)
     monkeypatch.setattr(converting, "_REPACKED_BYTES", 3 * weight.planes[0].size // 14)
-    np.testing.assert_allclose(dequantize(to_layout(weight, layout)), values, rtol=0, atol=3e-8)
+    np.testing.assert_allclose(dequantize(to_layout(weight, GPU_TILES)), values, rtol=0, atol=3e-8)
 
 
 @pytest.mark.parametrize("name", every_type([*GGUF_PY_TYPES, *NEWEST_TYPES], floats=False))

@@ -13,22 +13,24 @@
 
 namespace moejax {
 
-bool WorkQueue::take(int64_t& item) {
+// An atomic update waits for all the reads in flight, so items are taken in runs, which shrink towards the end.
+bool WorkQueue::take(Range& run) {
   std::atomic<Range>& own = shares_[own_].left;
   for (Range left = own; left.begin < left.end;) {
-    if (own.compare_exchange_weak(left, {left.begin + 1, left.end})) return item = left.begin, true;
+    run = {left.begin, left.begin + std::clamp<uint32_t>((left.end - left.begin) / 6, 1, 32)};
+    if (own.compare_exchange_weak(left, {run.end, left.end})) return true;
   }
   return false;
 }
 
-bool WorkQueue::steal(int64_t& item) {
+bool WorkQueue::steal(Range& run) {
   for (int other = 1; other < threads_; ++other) {
     std::atomic<Range>& theirs = shares_[(own_ + other) % threads_].left;
     for (Range left = theirs; left.begin < left.end;) {
       const uint32_t middle = left.begin + (left.end - left.begin) / 2;
       if (!theirs.compare_exchange_weak(left, {left.begin, middle})) continue;
       shares_[own_].left = {middle + 1, left.end};
-      return item = middle, true;
+      return run = {middle, middle + 1}, true;
     }
   }
   return false;

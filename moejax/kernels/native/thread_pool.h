@@ -22,12 +22,14 @@ class WorkQueue {
 
   template <typename Visit>
   void for_each(Visit visit) {
-    for (int64_t item; take(item) || steal(item);) visit(item);
+    for (Range run; take(run) || steal(run);) {
+      for (int64_t item = run.begin; item < run.end; ++item) visit(item);
+    }
   }
 
  private:
-  bool take(int64_t& item);
-  bool steal(int64_t& item);
+  bool take(Range& run);
+  bool steal(Range& run);
 
   Share* const shares_;
   const int threads_, own_;
