@@ -60,6 +60,14 @@ class Worker {
     if (weight.update) add_update(*weight.update, tile, sums);
   }
 
+  // A tile's results lie a row apart, where no processor foresees them. They are fetched while it is multiplied.
+  void prefetch_results(const Schedule::Batch& batch, int tile, int rows, const float* result) const {
+    for (int t = 0; t < batch.count; ++t) {
+      const float* to = result + schedule_.order[batch.first + t] * rows + tile * kTileRows;
+      __builtin_prefetch(to, 1, 2), __builtin_prefetch(to + kTileRows / 2, 1, 2);
+    }
+  }
+
   void scatter(const float* sums, int tile, int rows, float* result) const {
     const int first = tile * kTileRows;
     for (int t = 0; t < batch_->count; ++t) {
@@ -147,6 +155,7 @@ void multiply(const Schedule& schedule, Activations x, const std::vector<Weight>
     size_t which = 0;
     while (tile >= tiles_of(weights[which])) tile -= tiles_of(weights[which++]);
     TileSums sums;
+    worker.prefetch_results(batch, tile, weights[which].base.is.rows, results[which]);
     worker.multiply_tile(batch, weights[which], tile, sums.values);
     worker.scatter(sums.values, tile, weights[which].base.is.rows, results[which]);
   });
@@ -155,6 +164,7 @@ void multiply(const Schedule& schedule, Activations x, const std::vector<Weight>
 void multiply_gated(const Schedule& schedule, Activations x, const Weight& gate, const Weight& up, float* hidden) {
   for_each_tile(schedule, x, tiles_of(gate), [&](Worker& worker, const Schedule::Batch& batch, int tile) {
     TileSums gated, linear;
+    worker.prefetch_results(batch, tile, gate.base.is.rows, hidden);
     worker.multiply_tile(batch, gate, tile, gated.values);
     worker.multiply_tile(batch, up, tile, linear.values);
     loops().swiglu(gated.values, linear.values, batch.count * kTileRows, gated.values);

@@ -32,9 +32,7 @@ void decode_packed(const Matrices& matrices, SpanWords span, const uint32_t* upc
   const bool float8 = matrices.is.coding == Coding::kFloat8;
   for (int row = 0; row < kTileRows; row += kRowVectors * kLanes) {
     Floats scales[kRowVectors][kSpan / GroupSize], offsets[kRowVectors][kSpan / GroupSize];
-    for (int v = 0; v < kRowVectors; ++v) {
-      decode_scales<kSpan / GroupSize>(matrices.is, span.fields + row + v * kLanes, scales[v], offsets[v]);
-    }
+    decode_scales(matrices.is, span.fields + row, scales, offsets);
     for (int block = 0; block < kSpanBlocks; ++block) {
       const int share = matrices.is.span_words * kRowVectors * kLanes / kSpanBlocks;
       prefetch(upcoming + row * matrices.is.span_words + block * share, 4 * share);

@@ -19,9 +19,9 @@ struct Float8Span {
 
   Float8Span(const Matrices& matrices, int expert, int tile, int span) : is(matrices.is), words(span_words(matrices, expert, tile, span)) {
     for (int row = 0; row < kTileRows; row += kLanes) {
-      Floats factors[kGroups];
-      decode_factors<kGroups>(words.fields + row, is.scales, {}, factors);
-      for (int group = 0; group < kGroups; ++group) store(scales[group] + row, factors[group] * kRootOfUnit);
+      Floats factors[1][kGroups];
+      decode_factors(words.fields + row, is.scales, {}, factors);
+      for (int group = 0; group < kGroups; ++group) store(scales[group] + row, factors[0][group] * kRootOfUnit);
     }
   }
 

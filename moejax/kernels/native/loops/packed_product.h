@@ -13,34 +13,46 @@ namespace {
 
 constexpr int kFewestWideTokens = 4;
 
-void round_block(const float* x, ActivationBlock& block) {
+// Up to kLanes blocks of one token, which go `stride` apart. Their scales and sums are worked out side by side.
+ALWAYS_INLINE void round_blocks(const float* x, int count, ActivationBlock* blocks, int stride) {
   constexpr int kVectors = kBlock / kLanes;
-  Ints magnitudes{};
-  UNROLL for (int v = 0; v < kVectors; ++v) magnitudes = larger(magnitudes, magnitude_bits(load<Floats>(x + v * kLanes)));
-  const float largest = largest_of(magnitudes), inverse = largest > 1e-30f ? 127 / largest : 0;
-  Words sums[2] = {};  // unsigned, since a NaN's code may be any number
-  UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Ints codes = round_to_ints(load<Floats>(x + v * kLanes) * inverse);
-    store(block.codes + v * kLanes, narrow(codes));
-    sums[2 * v / kVectors] += Words(codes);
+  const auto vector_of = [&](int b, int v) { return b < count ? load<Floats>(x + b * kBlock + v * kLanes) : Floats{}; };
+  Words by_block[kLanes] = {};
+  UNROLL for (int b = 0; b < kLanes; ++b) {
+    UNROLL for (int v = 0; v < kVectors; ++v) by_block[b] = larger(by_block[b], Words(magnitude_bits(vector_of(b, v))));
   }
-  block.scale = largest / 127;
-  for (int half = 0; half < 2; ++half) block.half_sums[half] = block.scale * int32_t(reduce<uint32_t>(sums[half], kAdd));
-  block.sum = block.half_sums[0] + block.half_sums[1];
+  const Floats largest = Floats(reduce_each(by_block, kLarger));
+  const Floats inverses = largest > 1e-30f ? 127 / largest : Floats{}, scales = largest / 127;
+
+  // The second half of a block is summed in the upper 16 bits. Unsigned, since a NaN's code may be any number.
+  UNROLL for (int b = 0; b < kLanes; ++b) {
+    by_block[b] = Words{};
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Ints codes = round_to_ints(vector_of(b, v) * inverses[b]);
+      if (b < count) store(blocks[b * stride].codes + v * kLanes, narrow(codes));
+      by_block[b] += Words(codes) << 16 * (2 * v / kVectors);
+    }
+  }
+  const Words both = reduce_each(by_block, kAdd);
+  const Ints first = Ints(both << 16) >> 16, second = Ints(both - Words(first)) >> 16;
+  const Floats sums = scales * to_floats(first + second), halves[] = {scales * to_floats(first), scales * to_floats(second)};
+  for (int b = 0; b < count; ++b) {
+    ActivationBlock& block = blocks[b * stride];
+    block.scale = scales[b], block.sum = sums[b], block.half_sums[0] = halves[0][b], block.half_sums[1] = halves[1][b];
+  }
 }
 
 void round_activations(const TokenBatch& batch, int columns) {
-  const int blocks = (columns + kSpan - 1) / kSpan * kSpanBlocks;
+  const int blocks = columns / kBlock, padded = (columns + kSpan - 1) / kSpan * kSpanBlocks;
   for (int token = 0; token < batch.count; ++token) {
-    for (int b = 0; b < blocks; ++b) {
-      ActivationBlock& block = batch.blocks[int64_t{b} * batch.count + token];
-      if (b * kBlock < columns) {
-        if (token + 1 < batch.count) prefetch(batch.rows[token + 1] + b * kBlock, sizeof(float) * kBlock);
-        round_block(batch.rows[token] + b * kBlock, block);
-      } else {
-        block = {};
-      }
-    }
+    const auto round = [&](int first, int count) {
+      if (token + 1 < batch.count) prefetch(batch.rows[token + 1] + first * kBlock, sizeof(float) * kBlock * count);
+      round_blocks(batch.rows[token] + first * kBlock, count, batch.blocks + int64_t{first} * batch.count + token, batch.count);
+    };
+    int b = 0;
+    for (; b + kLanes <= blocks; b += kLanes) round(b, kLanes);
+    if (b < blocks) round(b, blocks - b);
+    for (b = blocks; b < padded; ++b) batch.blocks[int64_t{b} * batch.count + token] = {};
   }
 }
 
@@ -51,7 +63,7 @@ ALWAYS_INLINE void multiply_span(const Matrices& matrices, SpanWords span, Unpac
   constexpr int kGroups = kSpan / GroupSize, kParts = kBlock / GroupSize, kSteps = GroupSize / 4;
   const int share = matrices.is.span_words * kRowVectors * kLanes / kSpanBlocks;
   Floats scales[kRowVectors][kGroups], offsets[kRowVectors][kGroups];
-  for (int v = 0; v < kRowVectors; ++v) decode_scales<kGroups>(matrices.is, span.fields + v * kLanes, scales[v], offsets[v]);
+  decode_scales(matrices.is, span.fields, scales, offsets);
   for (int b = 0; b < kSpanBlocks; ++b) {
     prefetch(upcoming + b * share, 4 * share);
     BlockBytes codes;
@@ -75,32 +87,43 @@ ALWAYS_INLINE void multiply_span(const Matrices& matrices, SpanWords span, Unpac
 }
 
 // Light unpacking is compiled into the loop. Without `Inlined`, it is chosen at run time and called.
-template <int Bits, int GroupSize, Unpack Inlined>
-void multiply_packed(const Matrices& matrices, int expert, int tile, const TokenBatch& batch, float* sums) {
+// For `OneToken`, as in decoding, the same arithmetic is compiled with its sums in registers.
+template <int Bits, int GroupSize, Unpack Inlined, bool OneToken>
+void multiply_tokens(const Matrices& matrices, int expert, int tile, const TokenBatch& batch, float* results) {
   const Description& is = matrices.is;
+  const int tokens = OneToken ? 1 : batch.count;
+  alignas(64) float own_sums[kTileRows];
+  float* const sums = OneToken ? own_sums : results;
   const Unpack unpack = Inlined ? Inlined : choose_unpack(is);
   const int spans = (is.columns + kSpan - 1) / kSpan;
   SpanWords span = span_words(matrices, expert, tile, 0);
   const uint32_t* const end = span_words(matrices, expert + 1, 0, 0).codes;
   const uint32_t* const next = span_words(matrices, expert + 1 + batch.experts_skipped, 0, 0).codes;
-  __builtin_memset(sums, 0, sizeof(float) * batch.count * kTileRows);
+  __builtin_memset(sums, 0, sizeof(float) * tokens * kTileRows);
   for (int s = 0; s < spans; ++s) {
-    const ActivationBlock* blocks = batch.blocks + int64_t{s} * kSpanBlocks * batch.count;
+    const ActivationBlock* blocks = batch.blocks + int64_t{s} * kSpanBlocks * tokens;
     const uint32_t* const ahead = span.codes + kTileRows * is.span_words + kPrefetchBytes / 4;
     const auto upcoming = [&](int row) { return (ahead < end ? ahead : next + (ahead - end)) + row * is.span_words; };
     int row = 0;
 #ifdef MOEJAX_HAS_WIDE_PRODUCT
-    if (Bits <= 4 && GroupSize == kBlock && batch.count >= kFewestWideTokens) {
+    if (Bits <= 4 && GroupSize == kBlock && tokens >= kFewestWideTokens) {
       for (; row < kTileRows; row += kWideVectors * kLanes) {
-        multiply_wide_span(matrices, span.from_row(row), unpack, upcoming(row), blocks, batch.count, sums + row);
+        multiply_wide_span(matrices, span.from_row(row), unpack, upcoming(row), blocks, tokens, sums + row);
       }
     }
 #endif
     for (; row < kTileRows; row += kRowVectors * kLanes) {
-      multiply_span<Bits, GroupSize>(matrices, span.from_row(row), unpack, upcoming(row), blocks, batch.count, sums + row);
+      multiply_span<Bits, GroupSize>(matrices, span.from_row(row), unpack, upcoming(row), blocks, tokens, sums + row);
     }
     span = span.from_row(is.span_words * kTileRows);
   }
+  if (OneToken) __builtin_memcpy(results, own_sums, sizeof own_sums);
+}
+
+template <int Bits, int GroupSize, Unpack Inlined>
+void multiply_packed(const Matrices& matrices, int expert, int tile, const TokenBatch& batch, float* sums) {
+  const auto multiply = batch.count == 1 ? multiply_tokens<Bits, GroupSize, Inlined, true> : multiply_tokens<Bits, GroupSize, Inlined, false>;
+  multiply(matrices, expert, tile, batch, sums);
 }
 
 // The innermost step of that product and nothing else, to measure the limit on its speed.

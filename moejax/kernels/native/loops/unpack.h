@@ -62,32 +62,38 @@ ALWAYS_INLINE void for_each_group(const uint32_t* words, const Field& field, Use
 }
 
 // A field of floats, for every group of a span. If it has integer multipliers, it is one float for them all.
-template <int Groups, int Stride, typename Read>
-ALWAYS_INLINE void spread_factors(const uint32_t* words, const Field floats, const Field multipliers, Floats* factors,
+template <int Stride, int Vectors, int Groups, typename Read>
+ALWAYS_INLINE void spread_factors(const uint32_t* words, const Field floats, const Field multipliers, Floats (&factors)[Vectors][Groups],
                                   Read read) {
   if (floats.values == Groups) {
-    return for_each_group<Groups, Stride>(words, floats, [&](int group, Words bits) { factors[group] = read(bits) * floats.step; });
-  }
-  if (multipliers.values == 0) {
-    const unsigned sharing = Groups >> __builtin_ctz(floats.values);
-    for (unsigned f = 0, group = 0; group < Groups; ++f) {
-      const Floats value = read(field_bits(words, floats, f)) * floats.step;
-      for (const unsigned end = group + sharing; group < end; ++group) factors[group] = value;
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      for_each_group<Groups, Stride>(words + v * kLanes, floats, [&](int group, Words bits) { factors[v][group] = read(bits) * floats.step; });
     }
-    return;
-  }
-  const Floats value = read(field_bits(words, floats, 0)) * floats.step;
-  const Floats unit = value * multipliers.step, zero = value * float(-multipliers.zero_point);
-  with_constant<4, 8>(multipliers.stride, [&](auto stride) {
-    for_each_group<Groups, stride.value>(words, multipliers, [&](int group, Words bits) {
-      factors[group] = to_floats(Ints(bits & ((1u << stride.value) - 1))) * unit + zero;
+  } else if (multipliers.values == 0) {
+    const unsigned sharing = Groups >> __builtin_ctz(floats.values);
+    for (int v = 0; v < Vectors; ++v) {
+      for (unsigned f = 0, group = 0; group < Groups; ++f) {
+        const Floats value = read(field_bits(words + v * kLanes, floats, f)) * floats.step;
+        for (const unsigned end = group + sharing; group < end; ++group) factors[v][group] = value;
+      }
+    }
+  } else {
+    with_constant<4, 8>(multipliers.stride, [&](auto stride) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Floats value = read(field_bits(words + v * kLanes, floats, 0)) * floats.step;
+        const Floats unit = value * multipliers.step, zero = value * float(-multipliers.zero_point);
+        for_each_group<Groups, stride.value>(words + v * kLanes, multipliers, [&](int group, Words bits) {
+          factors[v][group] = to_floats(Ints(bits & ((1u << stride.value) - 1))) * unit + zero;
+        });
+      }
     });
-  });
+  }
 }
 
-template <int Groups>
-void decode_factors(const uint32_t* words, const Field& floats, const Field& multipliers, Floats* factors) {
-  const auto with = [&](auto width, auto read) { spread_factors<Groups, width.value>(words, floats, multipliers, factors, read); };
+// For so many vectors of rows.
+template <int Vectors, int Groups>
+void decode_factors(const uint32_t* words, const Field& floats, const Field& multipliers, Floats (&factors)[Vectors][Groups]) {
+  const auto with = [&](auto width, auto read) { spread_factors<width.value>(words, floats, multipliers, factors, read); };
   switch (floats.number) {
     case Number::kInteger: return with(Constant<8>{}, [](Words bits) { return to_floats(Ints(bits & 0xFF)); });
     case Number::kFloat16:
@@ -101,17 +107,17 @@ void decode_factors(const uint32_t* words, const Field& floats, const Field& mul
   }
 }
 
-// weight = scales[group] * byte + offsets[group]
-template <int Groups>
-ALWAYS_INLINE void decode_scales(const Description& is, const uint32_t* words, Floats* scales, Floats* offsets) {
-  decode_factors<Groups>(words, is.scales, is.sub_scales, scales);
-  if (is.offsets.values) return decode_factors<Groups>(words, is.offsets, is.sub_offsets, offsets);
-  if (is.zero_points.values) {
-    decode_factors<Groups>(words, is.zero_points, {}, offsets);
-    for (int g = 0; g < Groups; ++g) offsets[g] *= -scales[g];
-    return;
+// weight = scales[vector][group] * byte + offsets[vector][group]
+template <int Vectors, int Groups>
+ALWAYS_INLINE void decode_scales(const Description& is, const uint32_t* words, Floats (&scales)[Vectors][Groups],
+                                 Floats (&offsets)[Vectors][Groups]) {
+  decode_factors(words, is.scales, is.sub_scales, scales);
+  if (is.offsets.values) return decode_factors(words, is.offsets, is.sub_offsets, offsets);
+  if (is.zero_points.values) decode_factors(words, is.zero_points, {}, offsets);
+  const Floats shared = splat(-is.zero_point);
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    UNROLL for (int g = 0; g < Groups; ++g) offsets[v][g] = scales[v][g] * (is.zero_points.values ? -offsets[v][g] : shared);
   }
-  for (int g = 0; g < Groups; ++g) offsets[g] = scales[g] * float(-is.zero_point);
 }
 
 // Four weights of each row, one in each byte, from a plane of Width bits. They are moved to bit Lowest.

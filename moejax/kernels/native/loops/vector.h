@@ -141,6 +141,19 @@ ALWAYS_INLINE void transpose(Words (&square)[kLanes]) {
   if constexpr (Width > 1) transpose<Width / 2>(square);
 }
 
+// Lane i of the result combines all the lanes of vector i, in a quarter of the steps that each would take alone.
+template <int Width = kLanes / 2, typename Combine>
+ALWAYS_INLINE Words reduce_each(Words (&vectors)[kLanes], Combine combine) {
+  const Ints upper = kLaneNumbers & Width;
+  UNROLL for (int i = 0; i < Width; ++i) {
+    const Words first = vectors[i], second = vectors[i + Width];
+    vectors[i] = combine(shuffle(first, second, upper ? kLaneNumbers + (kLanes - Width) : kLaneNumbers),
+                         shuffle(first, second, upper ? kLaneNumbers + kLanes : kLaneNumbers + Width));
+  }
+  if constexpr (Width > 1) return reduce_each<Width / 2>(vectors, combine);
+  return vectors[0];
+}
+
 ALWAYS_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 
 // To nearest, for magnitudes under 2^22.

@@ -48,9 +48,7 @@ ALWAYS_INLINE void multiply_wide_span(const Matrices& matrices, SpanWords span, 
                                       const ActivationBlock* blocks, int tokens, float* sums) {
   const int share = matrices.is.span_words * kWideVectors * kLanes / kSpanBlocks;
   WideBlock rows;
-  for (int v = 0; v < kWideVectors; ++v) {
-    decode_scales<kSpanBlocks>(matrices.is, span.fields + v * kLanes, rows.scales[v], rows.offsets[v]);
-  }
+  decode_scales(matrices.is, span.fields, rows.scales, rows.offsets);
   for (int b = 0; b < kSpanBlocks; ++b, blocks += tokens) {
     prefetch(upcoming + b * share, 4 * share);
     UNROLL for (int v = 0; v < kWideVectors; ++v) unpack(matrices, span.from_row(v * kLanes), b, rows.codes[v]);
