@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -48,6 +49,11 @@ class _InPlace:
 
     def outer(self, x: Array, dy: Array, expert_count: int) -> Array:
         return weight_gradient.run(self.target, x, dy, self.ids, expert_count)
+
+    def gated(self, gates: Array, ups: Array, shares: Array) -> tuple[Array, Any]:
+        operands = gates, ups, shares.astype(jnp.float32)
+        weighted = shares * native.FORMULAS.swiglu(gates, ups)
+        return weighted, partial(native.kernel("moejax_swiglu_gradient", operands), *operands)
 
 
 def _forward(target: Target, x: Array, weights: tuple[AnyWeight, ...], choice: ExpertChoice | None) -> Array:

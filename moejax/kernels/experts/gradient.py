@@ -4,16 +4,15 @@ Nothing is kept from the forward pass: the gate and up products are worked out a
 gradient of a routing weight, `dy . down(hidden)`, is also `down_transposed(dy) . hidden`.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.dispatch import kernel_settings
-from moejax.kernels.formulas import XLA
 from moejax.kernels.router import ExpertChoice
 from moejax.quant import AdaptedWeight, AnyWeight, PackedWeight, Weight
 from moejax.quant.adapted import base_of
@@ -39,6 +38,9 @@ class Products(Protocol):
         """The sum of each gradient times its weight."""
 
     def outer(self, x: Array, dy: Array, expert_count: int) -> Array: ...
+
+    def gated(self, gates: Array, ups: Array, shares: Array) -> tuple[Array, Callable[[Array], Any]]:
+        """What `jax.vjp` gives for `shares * swiglu(gates, ups)`."""
 
 
 def _through(
@@ -70,13 +72,11 @@ def _through(
 def backward(products: Products, operands: Any, dy: Array) -> tuple[Array, tuple[Any, ...], ExpertChoice]:
     x, weights, (_, shares) = operands
     inputs, d_outputs = (products.arranged(array.astype(products.dtype)) for array in (x, dy))
-    own_shares = products.arranged(shares[..., None])
-
     gates, ups = (each.astype(jnp.float32) for each in products.forward(inputs, *weights[:2]))
-    hidden, through_gate = jax.vjp(XLA.swiglu, gates, ups)
-    d_weighted, d_down = _through(products, hidden * own_shares, [d_outputs], weights[2:], products.dtype)
-    d_shares = products.by_assignment((d_weighted * hidden).sum(axis=-1, keepdims=True))[..., 0]
-    d_gates_and_ups = list(through_gate(d_weighted * own_shares))
-    d_inputs, d_gate_and_up = _through(products, inputs, d_gates_and_ups, weights[:2], x.dtype)
+    weighted, through_gate = products.gated(gates, ups, products.arranged(shares[..., None]))
+    d_weighted, d_down = _through(products, weighted, [d_outputs], weights[2:], products.dtype)
+    d_gates, d_ups, d_own_shares = through_gate(d_weighted.astype(jnp.float32))
+    d_inputs, d_gate_and_up = _through(products, inputs, [d_gates, d_ups], weights[:2], x.dtype)
+    d_shares = products.by_assignment(d_own_shares)[..., 0]
     d_x = products.summed_by_token(d_inputs).astype(x.dtype)
     return d_x, (*d_gate_and_up, *d_down), ExpertChoice(None, d_shares.astype(shares.dtype))  # type: ignore[arg-type]

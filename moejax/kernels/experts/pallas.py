@@ -9,6 +9,7 @@ from jax import Array
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.dispatch import Target, kernel_settings
 from moejax.kernels.experts.gradient import backward
+from moejax.kernels.formulas import XLA
 from moejax.kernels.router import ExpertChoice
 from moejax.kernels.tiles import Tiling, TokenTiles, for_backward, plan_tiles, tile_by_expert
 from moejax.quant import AnyWeight, Weight
@@ -69,6 +70,9 @@ class _InTiles:
     def outer(self, x: Array, dy: Array, expert_count: int) -> Array:
         operands = x.astype(self.dtype), dy.astype(self.dtype), self.tiles.counts(expert_count)
         return self.target.pallas.sum_outer_products(self.target, *operands)
+
+    def gated(self, gates: Array, ups: Array, shares: Array) -> tuple[Array, Any]:
+        return jax.vjp(lambda gates, ups, shares: shares * XLA.swiglu(gates, ups), gates, ups, shares)
 
 
 @numpy_rules()

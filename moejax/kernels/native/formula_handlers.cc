@@ -36,6 +36,15 @@ ffi::Error swiglu(FloatBuffer gates, FloatBuffer ups, FloatResult result) {
   });
 }
 
+ffi::Error swiglu_gradient(FloatBuffer gates, FloatBuffer ups, FloatBuffer shares, FloatBuffer d_results, FloatResult d_gates,
+                           FloatResult d_ups, FloatResult d_shares) {
+  return by_row(gates, [&, to_gates = fresh(*d_gates), to_ups = fresh(*d_ups)](int64_t row, int64_t width) {
+    const int64_t at = row * width;
+    d_shares->typed_data()[row] = loops().swiglu_gradient(gates.typed_data() + at, ups.typed_data() + at, shares.typed_data()[row],
+                                                          d_results.typed_data() + at, width, to_gates + at, to_ups + at);
+  });
+}
+
 ffi::Error weighted_sum(FloatBuffer rows, FloatBuffer weights, FloatResult result) {
   const int64_t count = weights.dimensions().back();
   return by_row(*result, [&, to = fresh(*result)](int64_t row, int64_t width) {
@@ -66,6 +75,8 @@ auto two_arrays() { return one_array().Arg<FloatBuffer>(); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_rms_norm, rms_norm, two_arrays().Ret<FloatBuffer>().Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_rotate, rotate, two_arrays().Arg<FloatBuffer>().Ret<FloatBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_swiglu, swiglu, two_arrays().Ret<FloatBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_swiglu_gradient, swiglu_gradient,
+                              two_arrays().Arg<FloatBuffer>().Arg<FloatBuffer>().Ret<FloatBuffer>().Ret<FloatBuffer>().Ret<FloatBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_weighted_sum, weighted_sum, two_arrays().Ret<FloatBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_softmax, softmax, one_array().Ret<FloatBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_logsumexp, logsumexp, one_array().Ret<FloatBuffer>());

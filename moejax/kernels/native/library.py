@@ -19,7 +19,7 @@ from moejax.kernels.memory import allowed_cpus
 _MODULE = "moejax.kernels.native._library"
 _HANDLERS = (
     "matmul", "input_gradient", "weight_gradient", "experts", "attention", "attention_gradient", "delta_rule",
-    "rms_norm", "rotate", "swiglu", "weighted_sum", "softmax", "logsumexp",
+    "rms_norm", "rotate", "swiglu", "swiglu_gradient", "weighted_sum", "softmax", "logsumexp",
 )  # fmt: skip
 
 

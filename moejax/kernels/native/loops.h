@@ -131,6 +131,7 @@ struct Loops {
   void (*rms_norm)(const float* x, const float* scale, float epsilon, int width, float* result);
   void (*rotate)(const float* x, const float* cosines, const float* sines, int pairs, int width, float* result);
   void (*swiglu)(const float* gates, const float* ups, int width, float* result);
+  float (*swiglu_gradient)(const float* gates, const float* ups, float share, const float* d_results, int width, float* d_gates, float* d_ups);
   void (*weighted_sum)(const float* rows, const float* weights, int count, int width, float* result);
   SoftmaxSums (*sum_odds)(const float* scores, int width, float* odds);
 

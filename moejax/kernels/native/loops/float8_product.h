@@ -15,9 +15,11 @@ struct Float8Span {
 
   const Description& is;
   const SpanWords words;
+  const Upcoming upcoming;
   alignas(64) Line scales[kGroups];
 
-  Float8Span(const Matrices& matrices, int expert, int tile, int span) : is(matrices.is), words(span_words(matrices, expert, tile, span)) {
+  Float8Span(const Matrices& matrices, int expert, int tile, int span, int tokens)
+      : is(matrices.is), words(span_words(matrices, expert, tile, span)), upcoming(matrices, words, tokens) {
     for (int row = 0; row < kTileRows; row += kLanes) {
       Floats factors[1][kGroups];
       decode_factors(words.fields + row, is.scales, {}, factors);
@@ -33,7 +35,7 @@ struct Float8Span {
   // One of so many equal parts of what lies ahead.
   ALWAYS_INLINE void fetch_ahead(int part, int parts) const {
     const int share = is.span_words * kTileRows / parts;
-    prefetch(words.codes + kTileRows * is.span_words + kPrefetchBytes / 4 + part * share, 4 * share);
+    upcoming.fetch(part * share, share);
   }
 
   ALWAYS_INLINE void add_scaled(float* sums, int group, int row, Floats dots) const {
@@ -87,7 +89,7 @@ void multiply_float8(const Matrices& matrices, int expert, int tile, const Token
   constexpr int kFewestTogether = 3;
   __builtin_memset(sums, 0, sizeof(Line) * batch.count);
   for (int first = 0; first < matrices.is.columns; first += kSpan) {
-    const Float8Span<GroupSize, Unscaled> span(matrices, expert, tile, first / kSpan);
+    const Float8Span<GroupSize, Unscaled> span(matrices, expert, tile, first / kSpan, batch.count);
     const int width = smaller(kSpan, matrices.is.columns - first);
     if (batch.count >= kFewestTogether) {
       span.multiply_many(batch, first, width, sums);

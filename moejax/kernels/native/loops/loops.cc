@@ -55,7 +55,7 @@ namespace MOEJAX_INSTRUCTION_SET {
 extern const Loops kLoops = {
     NAME_OF(MOEJAX_INSTRUCTION_SET),
     round_activations, multiply_tile, sizeof(TransposedScratch), multiply_transposed, add_outer_products,
-    rms_norm, rotate, swiglu, weighted_sum, sum_odds,
+    rms_norm, rotate, swiglu, swiglu_gradient, weighted_sum, sum_odds,
     attend, merge_attended, attend_backward_scratch, attend_backward,
     recurrence_scratch, recur, spin_dot_products,
 };

@@ -58,14 +58,14 @@ void round_activations(const TokenBatch& batch, int columns) {
 
 // One span of kRowVectors * kLanes rows, whose bytes are under 2^Bits. They are unpacked once for all the tokens.
 template <int Bits, int GroupSize, typename Unpacker>
-ALWAYS_INLINE void multiply_span(const Matrices& matrices, SpanWords span, Unpacker unpack, const uint32_t* upcoming,
+ALWAYS_INLINE void multiply_span(const Matrices& matrices, SpanWords span, Unpacker unpack, Upcoming upcoming,
                                  const ActivationBlock* block, int tokens, float* sums) {
   constexpr int kGroups = kSpan / GroupSize, kParts = kBlock / GroupSize, kSteps = GroupSize / 4;
   const int share = matrices.is.span_words * kRowVectors * kLanes / kSpanBlocks;
   Floats scales[kRowVectors][kGroups], offsets[kRowVectors][kGroups];
   decode_scales(matrices.is, span.fields, scales, offsets);
   for (int b = 0; b < kSpanBlocks; ++b) {
-    prefetch(upcoming + b * share, 4 * share);
+    upcoming.fetch(b * share, share);
     BlockBytes codes;
     unpack(matrices, span, b, codes);
     for (int token = 0; token < tokens; ++token, ++block) {
@@ -102,8 +102,11 @@ void multiply_tokens(const Matrices& matrices, int expert, int tile, const Token
   __builtin_memset(sums, 0, sizeof(float) * tokens * kTileRows);
   for (int s = 0; s < spans; ++s) {
     const ActivationBlock* blocks = batch.blocks + int64_t{s} * kSpanBlocks * tokens;
-    const uint32_t* const ahead = span.codes + kTileRows * is.span_words + kPrefetchBytes / 4;
-    const auto upcoming = [&](int row) { return (ahead < end ? ahead : next + (ahead - end)) + row * is.span_words; };
+    const auto upcoming = [&](int row) {
+      Upcoming ahead(matrices, span, tokens);
+      ahead.words += (ahead.words < end ? 0 : next - end) + row * is.span_words;
+      return ahead;
+    };
     int row = 0;
 #ifdef MOEJAX_HAS_WIDE_PRODUCT
     if (Bits <= 4 && GroupSize == kBlock && tokens >= kFewestWideTokens) {

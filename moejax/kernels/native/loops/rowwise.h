@@ -37,6 +37,20 @@ void swiglu(const float* gates, const float* ups, int width, float* result) {
   }
 }
 
+// Of share * swiglu(gates, ups). Returns that of the share.
+float swiglu_gradient(const float* gates, const float* ups, float share, const float* d_results, int width, float* d_gates, float* d_ups) {
+  Floats d_shares{};
+  for (int c = 0; c < width; c += kLanes) {
+    const int count = width - c;
+    const Floats gate = load_first<Floats>(gates + c, count), up = load_first<Floats>(ups + c, count);
+    const Floats d_result = load_first<Floats>(d_results + c, count), sigmoid = 1 / (1 + exponential(-gate)), silu = gate * sigmoid;
+    d_shares += d_result * silu * up;
+    store_first(d_gates + c, d_result * share * up * (sigmoid + silu * (1 - sigmoid)), count);
+    store_first(d_ups + c, d_result * share * silu, count);
+  }
+  return reduce<float>(d_shares, kAdd);
+}
+
 void weighted_sum(const float* rows, const float* weights, int count, int width, float* result) {
   for (int c = 0; c < width; c += kLanes) {
     Floats sum{};

@@ -10,7 +10,6 @@ namespace {
 constexpr int kRowVectors = kRegisters / 16;  // a block's codes take 8 registers for each
 constexpr int kSpanBlocks = kSpan / kBlock;
 constexpr int kBlockSteps = kBlock / 4;
-constexpr int kPrefetchBytes = 6144;  // past the next span, whose scales are its last words and the first to be read
 constexpr uint32_t kEveryByte = 0x01010101;
 
 // Some rows of one span of one tile.
@@ -27,6 +26,22 @@ SpanWords span_words(const Matrices& matrices, int expert, int tile, int span) {
   const uint32_t* codes = static_cast<const uint32_t*>(matrices.values) + before * is.span_words;
   return {codes, codes + is.code_bits * kSpanBlocks * kTileRows};
 }
+
+// The weights that are fetched while a span is multiplied. They lie past the next span, whose scales are its last words
+// and the first to be read.
+struct Upcoming {
+  const uint32_t* words;
+  bool streamed;
+
+  ALWAYS_INLINE Upcoming(const Matrices& matrices, SpanWords span, int tokens)
+      : streamed(streams_through_first_level() && tokens < kBatchTokens / 2) {  // so no other batch has this expert
+    words = span.codes + kTileRows * matrices.is.span_words + (streamed ? 512 : 1536);
+  }
+
+  ALWAYS_INLINE void fetch(int first, int count) const {
+    streamed ? prefetch<kFirstLevelOnly>(words + first, 4 * count) : prefetch(words + first, 4 * count);
+  }
+};
 
 ALWAYS_INLINE Words field_bits(const uint32_t* words, const Field& field, unsigned index) {
   const unsigned bit = field.first + index * field.stride;

@@ -72,9 +72,21 @@ ALWAYS_INLINE void store_first(float* to, Floats value, int count) {
 #endif
 }
 
-// Into the second-level cache, which measures a fifth faster in decoding than the first.
+enum Cache { kFirstLevelOnly = 0, kSecondLevel = 2 };
+
+template <Cache Into = kSecondLevel>
 ALWAYS_INLINE void prefetch(const void* from, int bytes) {
-  for (int at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
+  for (int at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(from) + at, 0, Into);
+}
+
+// Whether weights that are read once should pass the larger caches by. That decodes an eighth faster on a Zen 5. Intel's
+// cores keep too few first-level misses in flight for it.
+ALWAYS_INLINE bool streams_through_first_level() {
+#ifdef __AVX512BW__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
 }
 
 template <typename T>

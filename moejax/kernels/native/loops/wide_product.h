@@ -44,13 +44,13 @@ ALWAYS_INLINE void multiply_wide_block(const WideBlock& rows, int b, const Activ
 
 // As `multiply_span`, for kWideVectors * kLanes rows.
 template <typename Unpacker>
-ALWAYS_INLINE void multiply_wide_span(const Matrices& matrices, SpanWords span, Unpacker unpack, const uint32_t* upcoming,
+ALWAYS_INLINE void multiply_wide_span(const Matrices& matrices, SpanWords span, Unpacker unpack, Upcoming upcoming,
                                       const ActivationBlock* blocks, int tokens, float* sums) {
   const int share = matrices.is.span_words * kWideVectors * kLanes / kSpanBlocks;
   WideBlock rows;
   decode_scales(matrices.is, span.fields, rows.scales, rows.offsets);
   for (int b = 0; b < kSpanBlocks; ++b, blocks += tokens) {
-    prefetch(upcoming + b * share, 4 * share);
+    upcoming.fetch(b * share, share);
     UNROLL for (int v = 0; v < kWideVectors; ++v) unpack(matrices, span.from_row(v * kLanes), b, rows.codes[v]);
     int t = 0;
     for (; t + kWideTokens <= tokens; t += kWideTokens) multiply_wide_block<kWideTokens>(rows, b, blocks + t, sums + t * kTileRows);
