@@ -70,6 +70,7 @@ _TASKS = {
     "Writing code": "Write a Python class for a bank account, with tests.",
 }
 _SECONDS_FOR_THREADS_TO_SLEEP = 0.05
+_CALLS_TO_COMPILE = 6  # in which the default finds drafts worth that
 app = cyclopts.App()
 
 
@@ -221,22 +222,31 @@ def formats(*types: str, peers: Peers | None = None, rounds: int = 5) -> None:
             _compare(path, (peers or Peers()).loads(path, sizes, flash=(0,)), sizes, rounds)
 
 
+def _timed_reply(ask: Callable[..., moejax.Completion], draft: str | None) -> list[float]:
+    """Calls per second, and the rate of decoding."""
+    start = time.perf_counter()
+    reply = ask(draft=draft)
+    return [1 / (time.perf_counter() - start), reply.decode_tokens_per_second]
+
+
 @app.command
 def drafts(path: Path, *, peers: Peers | None = None, rounds: int = 5, new_tokens: int = 192) -> None:
-    """Greedy replies, by default and without drafts. The peers decode random tokens from an empty cache."""
+    """Greedy replies by default: whole calls beside those without drafts, and decoding beside the peers'.
+
+    The steps that check drafts have been compiled. The peers decode random tokens from an empty cache.
+    """
     lm = moejax.load(path, backend="cpu")
     for name, task in _TASKS.items():
         ask = partial(lm.generate, [{"role": "user", "content": task}], max_tokens=new_tokens, temperature=0)
-        first = ask()  # which compiles
+        *_, first = (ask() for _ in range(_CALLS_TO_COMPILE))
         assert first.token_ids == ask(draft=None).token_ids
 
-        def load(draft: str | None, ask: Callable[..., moejax.Completion] = ask) -> AbstractContextManager[_Arm]:
-            return nullcontext(lambda: [0, ask(draft=draft).decode_tokens_per_second])
-
-        loads = {"default": [partial(load, "auto")], "no drafts": [partial(load, None)]}
+        loads = {str(draft): [partial(nullcontext, partial(_timed_reply, ask, draft))] for draft in ("auto", None)}
         found = _alternate(loads | (peers or Peers()).loads(path, _Sizes(1, len(first.token_ids))), rounds)
-        own, accepted = found.pop("default")[0][:, 1], f"{first.accepted_draft_tokens} of {first.draft_tokens}"
-        print(f"| {name} | {len(first.token_ids)} | {accepted} | {_cell(own)} | {' | '.join(_beside(own, found, 1))} |")
+        (own,), (plain,) = found.pop("auto"), found.pop("None")
+        counts = str(len(first.token_ids)), f"{first.accepted_draft_tokens} of {first.draft_tokens}"
+        cells = name, *counts, _cell(own[:, 1]), f"{median(own[:, 0] / plain[:, 0]):.2f}", *_beside(own[:, 1], found, 1)
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

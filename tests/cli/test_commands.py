@@ -42,6 +42,14 @@ def test_generate_as_json(run, packed_file, exact_lm):
     assert min(got["prefill_tokens_per_second"], got["decode_tokens_per_second"]) > 0
 
 
+@pytest.mark.slow
+def test_generate_with_a_draft_model(run, small_file):
+    asked = "generate", small_file, "--prompt", "hi", "--raw", *GREEDY, "--draft"
+    plain, drafted = run(*asked, "none"), run(*asked, small_file)
+    assert drafted.out == plain.out
+    assert ("drafted tokens accepted" in drafted.err, "drafted" in plain.err) == (True, False)
+
+
 def test_chat_remembers_until_cleared(run, packed_file, lm, monkeypatch):
     def answer(*turns):
         roles = ["user", "assistant", "user"]

@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 import moejax
 from moejax import MoejaxError
 from moejax.api import drafts as choosing
-from moejax.inference.drafts import Drafter
-from moejax.inference.drafts.lengths import TrackRecord, best_lengths
+from moejax.inference.drafts import Drafter, compiling
+from moejax.inference.drafts.lengths import StepCosts, TrackRecord, best_lengths
 from moejax.inference.drafts.lookup import longest_match
 from moejax.inference.engine import Engine
 from moejax.inference.reply import Request
@@ -157,8 +157,18 @@ def test_lookup_finds_the_latest_of_the_longest_matches(text):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    """As if the model were large enough for drafts to be its default."""
+    """As if the model were large enough for drafts to be its default, and to earn their compilation at once."""
     monkeypatch.setattr(choosing, "_SMALLEST_STEP", 0)
+    monkeypatch.setattr(compiling, "_COMPILING", 0)
+    compiling.budget_for.cache_clear()
+
+
+def test_by_default_a_step_is_compiled_only_once_drafts_would_have_saved_as_much(lm, script, any_size, monkeypatch):
+    monkeypatch.setattr(compiling, "_COMPILING", 50 * StepCosts(lm.model).of())
+    script(passage := list(range(100, 140)))
+    drafted = [lm.generate([*passage, 200], max_tokens=len(passage)).draft_tokens for _ in range(6)]
+    assert drafted[0] == 0  # no draft saves a whole step for each token
+    assert drafted[-1] > 0
 
 
 def test_by_default_a_copied_passage_is_drafted_and_new_text_is_not(lm, script, any_size):

@@ -10,6 +10,8 @@ import pytest
 
 import moejax
 from moejax.checkpoints import open_checkpoint
+from moejax.checkpoints.identity import fingerprint
+from moejax.kernels.native.library import choose_instruction_set, instruction_sets, library
 from tests.support.tiny import Gained
 
 V1 = Path(__file__).parent / "v1"
@@ -151,6 +153,24 @@ def test_a_reference_cache_takes_its_own_reference_and_none_that_only_shares_its
     twin = lm.replace({name: -values for name, values in lm.tensors("output_norm").items()})
     with pytest.raises(moejax.MoejaxError, match="differs in its predictions"):
         moejax.compare(lm, twin, TEXT, **options)
+
+
+@pytest.mark.slow
+def test_a_reference_cache_from_kernels_that_summed_in_another_order(lm, tmp_path):
+    """Packed weights magnify that far past what tells two float models apart."""
+    text, options = np.random.default_rng(0).integers(0, 256, 256).tolist(), {"context": 256, "cache": tmp_path / "c"}
+    best = instruction_sets(library())[-1]
+    choose_instruction_set(library(), "portable")
+    try:
+        moejax.compare(lm, lm, text, **options)
+    finally:
+        choose_instruction_set(library(), best)
+    manifest = json.loads((path := tmp_path / "c/reference.json").read_text())
+    path.write_text(json.dumps(manifest | {"format_version": 1, "model": fingerprint(lm.model)}))
+    assert moejax.compare(lm, lm, text, **options).kl < 0.01
+    twin = lm.replace({name: -values for name, values in lm.tensors("output_norm").items()})
+    with pytest.raises(moejax.MoejaxError, match="differs in its predictions"):
+        moejax.compare(lm, twin, text, **options)
 
 
 @pytest.fixture

@@ -1,12 +1,14 @@
 """What every source of drafts has in common."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float64
 
-from moejax.inference.drafts.lengths import StepCosts, TrackRecord, best_lengths
+from moejax.inference.drafts.compiling import budget_for
+from moejax.inference.drafts.lengths import StepCosts, TrackRecord, best_lengths, expected_tokens, height_for
 from moejax.inference.kv_cache import KVCache
 from moejax.inference.runner import Runner
 from moejax.inference.scheduler import Slot
@@ -29,6 +31,7 @@ class Drafter:
     def __init__(self, runner: Runner, slot_count: int, optional: bool = False) -> None:
         self._costs, self._optional = StepCosts(runner.model), optional
         self._records = [TrackRecord() for _ in range(slot_count)]
+        self._config, self._spares_compiling = runner.model.config, optional
 
     # What a source defines.
 
@@ -47,7 +50,8 @@ class Drafter:
         """Called after every step, once its tokens have been sampled."""
 
     def warm_up(self) -> None:
-        """Compiles all that it may need."""
+        """Compiles all that it may need. The engine has compiled the steps that check drafts."""
+        self._spares_compiling = False
 
     # What the engine calls besides.
 
@@ -69,7 +73,25 @@ class Drafter:
             return self._costs.with_drafts(lengths, context, cache) + self._cost(lengths)
 
         lengths = best_lengths(chances, cost, at_least=0 if self._optional else 1)
+        if self._spares_compiling and any(lengths):
+            lengths = self._affordable(lengths, chances, cost, cache)
         return self._draft(slots, lengths) if any(lengths) else []
+
+    def _affordable(
+        self, best: list[int], chances: list[list[float]], cost: Callable[[Sequence[int]], float], cache: KVCache
+    ) -> list[int]:
+        """The best lengths whose step has been compiled, or has earned its compilation."""
+        budget, height = budget_for(self._config, cache.count, cache.capacity), height_for(best, cache)
+        if not height or height in budget.heights:
+            return best
+
+        def cost_if_compiled(lengths: Sequence[int]) -> float:
+            return cost(lengths) if height_for(lengths, cache) in (0, *budget.heights) else math.inf
+
+        lengths = best_lengths(chances, cost_if_compiled, at_least=0)
+        at_best = cost(best) * expected_tokens(chances, lengths) / expected_tokens(chances, best)
+        budget.note_missed(height, cost(lengths) - at_best)
+        return lengths
 
     def learn(self, slot: Slot, accepted: int, rejected: bool) -> None:
         self._records[slot.index].note(accepted, rejected)

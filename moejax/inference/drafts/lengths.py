@@ -23,6 +23,12 @@ _MEMORY = 0.98  # how much of a track record is left after each step
 _PRIOR_MISSES = 1.5  # how much evidence a drafter's own guess of its risks counts as
 
 
+def height_for(lengths: Sequence[int], cache: KVCache) -> int | None:
+    """Of the step that checks such drafts: 0 if there are none, and None if they are too long for any."""
+    rows = sum(length // cache.draft_tokens + 1 for length in lengths) if any(lengths) else 0
+    return next((height for height in (0, *cache.heights[cache.draft_tokens]) if height >= rows), None)
+
+
 class StepCosts:
     """In bytes read from memory, or their worth in time."""
 
@@ -55,13 +61,12 @@ class StepCosts:
 
     def with_drafts(self, lengths: Sequence[int], context: float, cache: KVCache) -> float:
         """Infinite if no step has room for them."""
-        count = len(lengths)
-        if not any(lengths):
+        count, height = len(lengths), height_for(lengths, cache)
+        if height == 0:
             return self.of(count, count, cache.height(count, 1), context)
-        rows = sum(length // cache.draft_tokens + 1 for length in lengths)
-        if rows > cache.heights[cache.draft_tokens][-1]:
+        if height is None:
             return math.inf
-        padded = cache.height(rows, cache.draft_tokens) * cache.draft_tokens
+        padded = height * cache.draft_tokens
         replaying = 4 * cache.irreversible_bytes * count / cache.count
         return self.of(count, count + sum(lengths), padded, context) + _CHECKING * self.of() + replaying
 
@@ -75,17 +80,20 @@ class TrackRecord:
 
     def chances(self, risks: Float64[np.ndarray, " tokens"]) -> list[float]:
         """That each token is accepted. Called once a step, so that a drafter that has given up tries again later."""
-        self._risks, self._misses, self._expected_misses = (
-            risks,
-            _MEMORY * self._misses,
-            _MEMORY * self._expected_misses,
-        )
+        self._risks = risks
+        self._misses *= _MEMORY
+        self._expected_misses *= _MEMORY
         surprise = (self._misses + _PRIOR_MISSES) / (self._expected_misses + _PRIOR_MISSES)
         return np.cumprod(np.maximum(1 - surprise * risks, 0)).tolist()
 
     def note(self, accepted: int, rejected: bool) -> None:
         self._misses += rejected
         self._expected_misses += float(self._risks[: accepted + rejected].sum())
+
+
+def expected_tokens(chances: Sequence[Sequence[float]], lengths: Sequence[int]) -> float:
+    """From one step, for all its sequences."""
+    return len(lengths) + sum(sum(own[:length]) for own, length in zip(chances, lengths, strict=True))
 
 
 def best_lengths(
@@ -101,7 +109,7 @@ def best_lengths(
     ]
     if not further:
         return lengths
-    tokens = len(lengths) + sum(sum(own[:length]) for own, length in zip(chances, lengths, strict=True))
+    tokens = expected_tokens(chances, lengths)
     best, best_rate = list(lengths), tokens / cost(lengths) * (1 if any(lengths) else _LEAST_GAIN)
     for chance, index in sorted(further, reverse=True):
         lengths[index] += 1
