@@ -27,7 +27,7 @@ _MANIFEST, _ROUTERS = "reference.json", "routers.npy"
 _FORMAT_VERSION = 2
 _STEPS = 2048  # in a nat, so that the floor is -32
 _MOST_DRIFT = 0.01  # in nats, on average
-_MOST_OVER_NOISE = 3
+_MOST_OVER_NOISE = 2
 
 
 @contextmanager

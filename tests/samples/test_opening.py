@@ -156,8 +156,9 @@ def test_a_reference_cache_takes_its_own_reference_and_none_that_only_shares_its
 
 
 @pytest.mark.slow
-def test_a_reference_cache_from_kernels_that_summed_in_another_order(lm, tmp_path):
-    """Packed weights magnify that far past what tells two float models apart."""
+def test_a_reference_cache_from_kernels_that_summed_in_another_order(lm, tmp_path, monkeypatch):
+    """On Granite in Q4_K_M that is five times the usual allowance. A small model magnifies it less."""
+    monkeypatch.setattr("moejax.analysis.reference_cache._MOST_DRIFT", 0.001)
     text, options = np.random.default_rng(0).integers(0, 256, 256).tolist(), {"context": 256, "cache": tmp_path / "c"}
     best = instruction_sets(library())[-1]
     choose_instruction_set(library(), "portable")
