@@ -41,7 +41,7 @@ def _run(arguments: Sequence[str] | None) -> None:
         command, given, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
     except MissingArgumentError as error:
         if error.argument and error.keyword is None:  # its own words suggest that the flag was given
-            error.msg = f"{error.argument.name} is missing"
+            raise CycloptsError(msg=f"{error.argument.name} is missing") from None
         raise
     takes_hosts = "hosts" in given.signature.parameters  # --help and --version do not
     with given.arguments.get("hosts", Hosts()).joined() if takes_hosts else nullcontext():

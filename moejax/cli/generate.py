@@ -75,8 +75,9 @@ def generate(
     parts, settings = attachments.parts(), reply.settings() | sizes.settings()
     if raw and (system is not None or parts):
         raise MoejaxError(f"--{parts[0]['type'] if parts else 'system'} needs the chat template, which --raw turns off")
-    lm = loading.load(_source(model, which))
+    source = _source(model, which)
     settings["draft"] = draft_for(draft, loading)
+    lm = loading.load(source)
     content = [*parts, {"type": "text", "text": prompt}]
     request: Any = prompt if raw else [*_system_turn(system), {"role": "user", "content": content}]
     if as_json:
@@ -111,8 +112,8 @@ def chat(
     from moejax.parallel.job import from_first_process, read_on_first_process
 
     parts, settings = attachments.parts(), reply.settings() | sizes.settings()
-    lm = loading.load(model)
-    session = lm._session(keep=True, draft=draft_for(draft, loading))
+    drafter, lm = draft_for(draft, loading), loading.load(model)
+    session = lm._session(keep=True, draft=drafter)
     messages, interactive = _system_turn(system), bool(from_first_process(b"yes" if sys.stdin.isatty() else b""))
     while True:
         print("> " if interactive else "", end="", file=sys.stderr, flush=True)
@@ -168,4 +169,5 @@ def serve(
 
     listener, sizing = app.listen(host, port, api_key, no_api_key), sizes.settings()
     name = Path(model).resolve().name if Path(model).exists() else model
-    app.serve(loading.load(model), name, listener, api_key, slots, max_queue, sizing, draft_for(draft, loading))
+    drafter = draft_for(draft, loading)
+    app.serve(loading.load(model), name, listener, api_key, slots, max_queue, sizing, drafter)

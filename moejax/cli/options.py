@@ -132,7 +132,10 @@ def draft_for(draft: str, loading: Loading) -> Any:
         return None if draft == "none" else draft
     from moejax import load
 
-    return load(draft, backend=loading.backend)
+    try:
+        return load(draft, backend=loading.backend)
+    except MoejaxError as error:
+        raise MoejaxError(f"--draft takes auto, lookup, head, none or a model: {error}") from None
 
 
 @Parameter(name="*", group="Reply")

@@ -143,7 +143,7 @@ class Engine:
         work = [partial(self.prepare, rows, tokens) for tokens in (1, ROW_TOKENS) for rows in heights[tokens]]
         if self._drafter:
             work += [partial(self._rehearse_drafts, height) for height in heights[self.cache.draft_tokens]]
-            work.append(partial(self._drafter.warm_up))
+            work.append(partial(self._drafter.warm_up, self.cache))
         for prepare in tqdm(work, desc="Compiling", unit="shape", leave=False, disable=None):
             prepare()
         self.cache.warm_up()
@@ -151,7 +151,7 @@ class Engine:
         next(self.runner.logits(np.zeros((1, self.runner.model.config.hidden_size), np.float32)))
 
     def _now(self) -> float:
-        return time.perf_counter() - self._preparing_seconds
+        return time.perf_counter() - self._preparing_seconds - (self._drafter.preparing_seconds if self._drafter else 0)
 
     def step(self) -> None:
         self._steps += 1

@@ -70,7 +70,7 @@ class Session:
         room = reply.request.tokens_to_reserve
         engine, self._spare = self._spare or self.engine(1, room, self._keep, reply.request.record), None
         engine.make_room(room)
-        engine.prepare(1, 1)  # so that nothing compiles between tokens, until the cache has to grow
+        engine.prepare(1, 1)  # so that between tokens only drafts and a growing cache compile anything
         engine.add(reply)
         while not reply.done:
             engine.step()

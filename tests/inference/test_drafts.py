@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import moejax
 from moejax import MoejaxError
 from moejax.api import drafts as choosing
-from moejax.inference.drafts import Drafter, compiling
+from moejax.inference.drafts import Drafter, ModelDrafter, compiling
 from moejax.inference.drafts.lengths import StepCosts, TrackRecord, best_lengths
 from moejax.inference.drafts.lookup import longest_match
 from moejax.inference.engine import Engine
@@ -117,6 +117,22 @@ def test_a_recurrent_drafter_forgets_its_long_drafts(hybrid, monkeypatch):
     monkeypatch.setattr("moejax.inference.drafts.lengths.StepCosts.of", lambda *_: 1e9)
     done = hybrid.generate(prompts(9)[0], draft=hybrid, max_tokens=40, temperature=0, ignore_eos=True)
     assert done.accepted_draft_tokens == done.draft_tokens > 30
+
+
+@slow
+def test_a_recurrent_drafter_that_must_start_again_catches_up_in_steps(hybrid, monkeypatch):
+    fed, feed = [], ModelDrafter._feed
+
+    def noting(self, pieces):
+        fed.extend(len(piece.ids) for piece in pieces)
+        return feed(self, pieces)
+
+    monkeypatch.setattr(ModelDrafter, "_feed", noting)
+    engine, (text,) = hybrid._session(draft=hybrid).engine(1, 2048, interactive=True), prompts(1600)
+    answered(engine, Request(text, 4, GREEDY))
+    (reply,) = answered(engine, Request([*text[:-1], 1, 2], 12, GREEDY, ignore_eos=True))
+    assert reply.cached_tokens > max(fed)
+    assert reply.accepted_draft_tokens == reply.draft_tokens > 0
 
 
 @slow

@@ -7,6 +7,9 @@ import moejax
 from moejax import CheckpointError
 from moejax.inference.drafts import HeadDrafter, from_model
 from moejax.inference.kv_cache import KVCache
+from moejax.inference.reply import Request
+from tests.support.compiling import compilations
+from tests.support.engines import GREEDY, answered
 from tests.support.hybrid_folders import draft_tensors, write_hybrid_folder
 from tests.support.hybrids import DENSE35, NEXT, QWEN35, TINY, hybrid_values
 from tests.support.numpy_model import forward
@@ -111,6 +114,15 @@ def test_it_drafts_in_batches_for_a_packed_and_pruned_model(tmp_path):
     drafted, plain = (lm.generate_batch(prompts, batch_size=2, draft=draft, **ASKED) for draft in ("head", None))
     assert drafted[0].draft_tokens
     assert [each.token_ids for each in drafted] == [each.token_ids for each in plain]
+
+
+@pytest.mark.exhaustive
+def test_nothing_compiles_after_a_warm_up(tmp_path):
+    engine = moejax.load(write_with_head(tmp_path, QWEN35 | SHORT))._session(draft="head").engine(1, 2048, True)
+    engine.warm_up()
+    with compilations() as compiled:
+        (reply,) = answered(engine, Request(PROMPT * 30, 6, GREEDY, ignore_eos=True))
+    assert (reply.draft_tokens > 0, compiled) == (True, [])
 
 
 def test_a_head_that_does_not_fit_is_refused_only_when_it_is_asked_for(tmp_path):

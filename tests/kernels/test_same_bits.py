@@ -86,3 +86,8 @@ def test_light_operations_follow_their_definitions(rng, kernels, name):
     assert f"moejax_{name}" in run.lower(*operands).as_text()
     assert_allclose(whole := run(*operands), definition(*map(np.float64, operands)), rtol=2e-5, atol=1e-5)
     assert_array_equal(in_pieces(run, *operands), whole)
+
+
+def test_a_rounded_product_is_not_fused_into_a_sum(rng, kernels):
+    a, b, c = rng.standard_normal((3, 1000), np.float32)
+    assert_array_equal(jax.jit(lambda a, b, c: FORMULAS.rounded(a * b) + c)(a, b, c), a * b + c)

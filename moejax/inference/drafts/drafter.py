@@ -1,6 +1,5 @@
 """What every source of drafts has in common."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from moejax.inference.scheduler import Slot
 from moejax.inference.step import Row, Step
 
 LONGEST_DRAFT = 31
+_OUT_OF_REACH = 1e9  # times its cost. Not infinite, since a taller step may have been compiled
 
 
 class Fed(NamedTuple):
@@ -32,6 +32,7 @@ class Drafter:
         self._costs, self._optional = StepCosts(runner.model), optional
         self._records = [TrackRecord() for _ in range(slot_count)]
         self._config, self._spares_compiling = runner.model.config, optional
+        self.preparing_seconds = 0.0  # spent on compiling, which the times that replies report leave out
 
     # What a source defines.
 
@@ -49,8 +50,8 @@ class Drafter:
     def follow(self, fed: Fed) -> None:
         """Called after every step, once its tokens have been sampled."""
 
-    def warm_up(self) -> None:
-        """Compiles all that it may need. The engine has compiled the steps that check drafts."""
+    def warm_up(self, cache: KVCache) -> None:
+        """Compiles all that it may need beside the engine's cache, whose steps have been compiled."""
         self._spares_compiling = False
 
     # What the engine calls besides.
@@ -86,7 +87,7 @@ class Drafter:
             return best
 
         def cost_if_compiled(lengths: Sequence[int]) -> float:
-            return cost(lengths) if height_for(lengths, cache) in (0, *budget.heights) else math.inf
+            return cost(lengths) * (1 if height_for(lengths, cache) in (0, *budget.heights) else _OUT_OF_REACH)
 
         lengths = best_lengths(chances, cost_if_compiled, at_least=0)
         at_best = cost(best) * expected_tokens(chances, lengths) / expected_tokens(chances, best)

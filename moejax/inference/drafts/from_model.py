@@ -1,5 +1,6 @@
 """Drafts from the likeliest tokens of another model, or of the checkpoint's draft head."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from moejax.inference.drafts.lengths import StepCosts
 from moejax.inference.kv_cache import ROW_TOKENS, KVCache
 from moejax.inference.runner import Runner
 from moejax.inference.scheduler import Slot
-from moejax.inference.step import Row, Step
+from moejax.inference.step import Row, Step, depths_of
 from moejax.media.layout import MediaFeatures
 
 _USUAL_RISK = 0.3
@@ -56,7 +57,13 @@ class ModelDrafter(Drafter):
             self._cache.copy(source.index, slot.index)
         self._texts[slot.index] = self._texts[source.index]
 
-    def warm_up(self) -> None:
+    def _make_room(self, tokens: int) -> None:
+        tokens = min(tokens, self._own.limit)
+        if tokens > self._cache.capacity and self._own.has_memory_for(tokens, self._cache.count):
+            self._cache = self._cache.grown(tokens)
+
+    def warm_up(self, cache: KVCache) -> None:
+        self._make_room(cache.capacity)
         for tokens, heights in self._cache.heights.items():
             for height in heights:
                 self._guess([self._row(self._idle_piece())] * height, tokens)
@@ -75,15 +82,16 @@ class ModelDrafter(Drafter):
         return self._own_costs.of() + sum(self._own_costs.of(count, count, count) for count in counts)
 
     def follow(self, fed: Fed) -> None:
-        pieces = self._pieces(fed)
-        needed = min(self._own.limit, max((piece.start + len(piece.ids) for piece in pieces), default=0))
-        if needed > self._cache.capacity and self._own.has_memory_for(needed, self._cache.count):
-            self._cache = self._cache.grown(needed)
+        # One that is far behind catches up over several steps, so that other requests are not held up.
+        whole, most = self._pieces(fed), 2 * self._own.largest_chunk
+        pieces = [piece._replace(ids=piece.ids[:most]) for piece in whole]
+        behind = {piece.slot for piece in whole if len(piece.ids) > most}
+        self._make_room(max((piece.start + len(piece.ids) for piece in pieces), default=0))
         for slot in fed.slots:
             self._guesses.pop(slot.index, None)
         # Past its own context, or its memory, it drafts no more.
         pieces = [piece for piece in pieces if piece.start + len(piece.ids) <= self._cache.capacity]
-        self._guesses |= self._feed(pieces)
+        self._guesses |= {slot: guess for slot, guess in self._feed(pieces).items() if slot not in behind}
         for piece in pieces:
             self._texts[piece.slot] = np.append(self._texts[piece.slot][: piece.start], piece.ids)
 
@@ -132,6 +140,9 @@ class ModelDrafter(Drafter):
         return guesses
 
     def _guess(self, rows: Sequence[Row], tokens: int) -> dict[int, Guess]:
+        start = time.perf_counter()
+        self._cache.program(self._cache.height(len(rows), tokens), tokens, depths=depths_of(rows))
+        self.preparing_seconds += time.perf_counter() - start
         step = self._cache.advance(rows, tokens)
         likeliest, hidden = np.asarray(call_program(_likeliest, None, step.logits)), self._output(step)
         guesses = {}
@@ -153,8 +164,8 @@ def _normed(model: Any, hidden: Array) -> Array:
     return model.norm(hidden)
 
 
-def _after_the_norm(model: Decoder, step: Step) -> Float32[np.ndarray, "rows tokens hidden"]:
-    return np.asarray(call_program(_normed, model.without_layers(), step.hidden))
+def _after_the_norm(model: Decoder, hidden: Array) -> Float32[np.ndarray, "rows tokens hidden"]:
+    return np.asarray(call_program(_normed, model.without_layers(), hidden))
 
 
 class HeadDrafter(ModelDrafter):
@@ -167,11 +178,18 @@ class HeadDrafter(ModelDrafter):
         super().__init__(own, runner, slot_count)
         self._model = runner.placed
 
+    def warm_up(self, cache: KVCache) -> None:
+        super().warm_up(cache)
+        for tokens, heights in cache.heights.items():
+            for height in heights:
+                hidden = np.zeros((height, tokens, self._model.config.hidden_size), np.float32)
+                _after_the_norm(self._model, self._model.runtime.partition.replicate(hidden))
+
     def _idle_piece(self) -> Piece:
         return Piece(0, 0, [], np.zeros((0, self._model.config.hidden_size), np.float32))
 
     def _pieces(self, fed: Fed) -> list[Piece]:
-        hidden, pieces = _after_the_norm(self._model, fed.step), dict[int, Piece]()
+        hidden, pieces = _after_the_norm(self._model, fed.step.hidden), dict[int, Piece]()
         for own, row, slot in zip(hidden, fed.rows, fed.slots, strict=False):
             if ids := slot.text[row.start + 1 : row.start + 1 + len(row.ids)].tolist():
                 before: Any = pieces.get(row.slot, Piece(row.slot, row.start, [], own[:0]))
@@ -187,4 +205,4 @@ class HeadDrafter(ModelDrafter):
         return Row(piece.slot, piece.start, piece.ids, media=MediaFeatures._make(arrays))
 
     def _output(self, step: Step) -> Any:
-        return _after_the_norm(self._own.placed, step)
+        return _after_the_norm(self._own.placed, step.hidden)

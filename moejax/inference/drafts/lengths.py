@@ -114,6 +114,8 @@ def best_lengths(
     for chance, index in sorted(further, reverse=True):
         lengths[index] += 1
         tokens += chance
-        if (rate := tokens / cost(lengths)) > best_rate:
+        if not (rate := tokens / cost(lengths)):  # no step has room for these, or for longer ones
+            break
+        if rate > best_rate:
             best, best_rate = list(lengths), rate
     return best

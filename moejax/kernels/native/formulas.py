@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.formulas import XLA, Formulas
@@ -60,7 +60,8 @@ class NativeFormulas(Formulas):
         return _run(XLA.logsumexp, scores)
 
     def rounded(self, x: Array) -> Array:
-        return lax.optimization_barrier(x)
+        """No product is fused into a sum across a select. JAX 0.10 fuses one across an `optimization_barrier`."""
+        return jnp.where(jnp.isnan(x), -x, x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
 
 
 FORMULAS = NativeFormulas()
