@@ -106,7 +106,8 @@ def test_perplexity_kl_and_top1_follow_their_definitions(run, packed_file, tmp_p
     [
         ("generate --prompt hi", "either a MODEL or --which"),
         ("generate {model} --which 30b --prompt hi", "either a MODEL or --which"),
-        ("generate {model}", "--prompt"),
+        ("generate {model}", "--prompt is missing\n"),
+        ("generate {model} --prompt hi --draft lokup", "--draft takes auto, lookup"),
         ("generate absent.gguf --prompt hi", "absent.gguf"),
         ("generate {model} --prompt hi --experts-per-token 11", "with 10 experts"),
         ("generate {model} --prompt hi --context 8", "too many for the context of 8"),

@@ -80,10 +80,10 @@ ALWAYS_INLINE void prefetch(const void* from, int bytes) {
 }
 
 // Whether weights that are read once should pass the larger caches by. That decodes an eighth faster on a Zen 5. Intel's
-// cores keep too few first-level misses in flight for it.
+// cores are known to keep too few first-level misses in flight, and it has not been timed on AMD's before AVX-512.
 ALWAYS_INLINE bool streams_through_first_level() {
-#ifdef __AVX512BW__
-  return __builtin_cpu_is("amd");
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
 #else
   return false;
 #endif
