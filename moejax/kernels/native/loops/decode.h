@@ -28,16 +28,17 @@ ALWAYS_INLINE Floats from_float8_exactly(Words four, int b) {
 
 template <int GroupSize, bool Unscaled = false>
 void decode_packed(const Matrices& matrices, SpanWords span, const uint32_t* upcoming, Line* columns) {
-  const Unpack unpack = choose_unpack(matrices.is);
+  const UnpackSpan unpack = choose_unpack(matrices.is);
   const bool float8 = matrices.is.coding == Coding::kFloat8;
   for (int row = 0; row < kTileRows; row += kRowVectors * kLanes) {
     Floats scales[kRowVectors][kSpan / GroupSize], offsets[kRowVectors][kSpan / GroupSize];
     decode_scales(matrices.is, span.fields + row, scales, offsets);
+    SpanBytes unpacked;
+    unpack(matrices, span.from_row(row), unpacked);
     for (int block = 0; block < kSpanBlocks; ++block) {
       const int share = matrices.is.span_words * kRowVectors * kLanes / kSpanBlocks;
       prefetch(upcoming + row * matrices.is.span_words + block * share, 4 * share);
-      BlockBytes bytes;
-      unpack(matrices, span.from_row(row), block, bytes);
+      const BlockBytes& bytes = unpacked[block];
       for (int v = 0; v < kRowVectors; ++v) {
         for (int s = 0; s < kBlockSteps; ++s) {
           const int column = block * kBlock + 4 * s, group = column / GroupSize;

@@ -57,17 +57,20 @@ void round_activations(const TokenBatch& batch, int columns) {
 }
 
 // One span of kRowVectors * kLanes rows, whose bytes are under 2^Bits. They are unpacked once for all the tokens.
-template <int Bits, int GroupSize, typename Unpacker>
-ALWAYS_INLINE void multiply_span(const Matrices& matrices, SpanWords span, Unpacker unpack, Upcoming upcoming,
+template <int Bits, int GroupSize, Unpack Inlined>
+ALWAYS_INLINE void multiply_span(const Matrices& matrices, SpanWords span, UnpackSpan unpack, Upcoming upcoming,
                                  const ActivationBlock* block, int tokens, float* sums) {
   constexpr int kGroups = kSpan / GroupSize, kParts = kBlock / GroupSize, kSteps = GroupSize / 4;
   const int share = matrices.is.span_words * kRowVectors * kLanes / kSpanBlocks;
   Floats scales[kRowVectors][kGroups], offsets[kRowVectors][kGroups];
   decode_scales(matrices.is, span.fields, scales, offsets);
+  SpanBytes unpacked;
+  if constexpr (!Inlined) unpack(matrices, span, unpacked);
   for (int b = 0; b < kSpanBlocks; ++b) {
     upcoming.fetch(b * share, share);
-    BlockBytes codes;
-    unpack(matrices, span, b, codes);
+    BlockBytes own;
+    if constexpr (Inlined != nullptr) Inlined(matrices, span, b, own);
+    const BlockBytes& codes = Inlined ? own : unpacked[b];
     for (int token = 0; token < tokens; ++token, ++block) {
       float* sum = sums + token * kTileRows;
       Floats totals[kRowVectors];
@@ -94,7 +97,7 @@ void multiply_tokens(const Matrices& matrices, int expert, int tile, const Token
   const int tokens = OneToken ? 1 : batch.count;
   alignas(64) float own_sums[kTileRows];
   float* const sums = OneToken ? own_sums : results;
-  const Unpack unpack = Inlined ? Inlined : choose_unpack(is);
+  const UnpackSpan unpack = Inlined ? nullptr : choose_unpack(is);
   const int spans = (is.columns + kSpan - 1) / kSpan;
   SpanWords span = span_words(matrices, expert, tile, 0);
   const uint32_t* const end = span_words(matrices, expert + 1, 0, 0).codes;
@@ -109,14 +112,14 @@ void multiply_tokens(const Matrices& matrices, int expert, int tile, const Token
     };
     int row = 0;
 #ifdef MOEJAX_HAS_WIDE_PRODUCT
-    if (Bits <= 4 && GroupSize == kBlock && tokens >= kFewestWideTokens) {
+    if (Inlined && Bits <= 4 && GroupSize == kBlock && tokens >= kFewestWideTokens) {
       for (; row < kTileRows; row += kWideVectors * kLanes) {
-        multiply_wide_span(matrices, span.from_row(row), unpack, upcoming(row), blocks, tokens, sums + row);
+        multiply_wide_span(matrices, span.from_row(row), Inlined, upcoming(row), blocks, tokens, sums + row);
       }
     }
 #endif
     for (; row < kTileRows; row += kRowVectors * kLanes) {
-      multiply_span<Bits, GroupSize>(matrices, span.from_row(row), unpack, upcoming(row), blocks, tokens, sums + row);
+      multiply_span<Bits, GroupSize, Inlined>(matrices, span.from_row(row), unpack, upcoming(row), blocks, tokens, sums + row);
     }
     span = span.from_row(is.span_words * kTileRows);
   }

@@ -183,53 +183,67 @@ ALWAYS_INLINE void unpack_trits(const Matrices&, SpanWords span, int block, Bloc
   });
 }
 
-// A level from `Codebook.words`, with the sign or nudge as its fourth bit, picks from the table.
+// For unpacking that is too heavy to compile into every loop. It takes all the blocks of a span in one call.
+using SpanBytes = BlockBytes[kSpanBlocks];
+using UnpackSpan = void (*)(const Matrices&, SpanWords, SpanBytes&);
+
+template <Unpack Block>
+void unpack_blocks(const Matrices& matrices, SpanWords span, SpanBytes& bytes) {
+  for (int block = 0; block < kSpanBlocks; ++block) Block(matrices, span, block, bytes[block]);
+}
+
+// A level from `Codebook.words`, with the sign or nudge as its fourth bit, picks from the table. Each stage is done for
+// the whole span, so that none waits for the stores of the one before.
 template <int Width, int HighBits>
-void unpack_codebook(const Matrices& matrices, SpanWords span, int block, BlockBytes& bytes) {
+void unpack_codebook(const Matrices& matrices, SpanWords span, SpanBytes& bytes) {
   constexpr int kEntrySteps = Width / 4, kEntries = kBlock / Width, kHighStride = HighBits == 3 ? 4 : HighBits;
   const Description& is = matrices.is;
-  alignas(64) uint32_t entries[kRowVectors * kEntries * kLanes];
-  UNROLL for (int v = 0; v < kRowVectors; ++v) {
-    const uint32_t* fields = span.fields + v * kLanes;
-    const Words highs = HighBits ? field_bits(fields, is.high_indices, block * kEntries) : Words{};
-    UNROLL for (int e = 0; e < kEntries; ++e) {
-      const Words low = load<Words>(fields + (block * kEntries / 4 + e / 4) * kTileRows) >> e % 4 * 8;
-      store(entries + (v * kEntries + e) * kLanes, (low & 0xFF) | (highs >> e * kHighStride & ((1 << HighBits) - 1)) << 8);
-    }
-  }
-  look_up(matrices.codebook, entries);
-
   const ByteTable table(is.table);
-  UNROLL for (int v = 0; v < kRowVectors; ++v) {
+  for (int v = 0; v < kRowVectors; ++v) {
     const SpanWords rows = span.from_row(v * kLanes);
-    const auto pick = [&](auto flag_of) {
+    alignas(64) uint32_t entries[kSpanBlocks][kEntries * kLanes];
+    for (int block = 0; block < kSpanBlocks; ++block) {
+      const Words highs = HighBits ? field_bits(rows.fields, is.high_indices, block * kEntries) : Words{};
+      UNROLL for (int e = 0; e < kEntries; ++e) {
+        const Words low = load<Words>(rows.fields + (block * kEntries / 4 + e / 4) * kTileRows) >> e % 4 * 8;
+        store(entries[block] + e * kLanes, (low & 0xFF) | (highs >> e * kHighStride & ((1 << HighBits) - 1)) << 8);
+      }
+    }
+    for (int block = 0; block < kSpanBlocks; ++block) look_up(matrices.codebook, entries[block]);
+
+    const auto pick = [&](int block, auto flag_of) {
       UNROLL for (int s = 0; s < kBlockSteps; ++s) {
-        const Words entry = load<Words>(entries + (v * kEntries + s / kEntrySteps) * kLanes);
+        const Words entry = load<Words>(entries[block] + s / kEntrySteps * kLanes);
         const Words levels = entry >> s % kEntrySteps * 2 & kEveryByte * (Width == 8 ? 3 : 7);
-        bytes[v][s] = table[levels | (flag_of(s) & kEveryByte * 8)];
+        bytes[block][v][s] = table[levels | (flag_of(s) & kEveryByte * 8)];
       }
     };
     if (is.code_bits) {
-      const Words signs = load<Words>(rows.codes + block * kTileRows);
-      pick([&](int s) { return s < 3 ? signs << (3 - s) : signs >> (s - 3); });
+      for (int block = 0; block < kSpanBlocks; ++block) {
+        const Words signs = load<Words>(rows.codes + block * kTileRows);
+        pick(block, [&](int s) { return s < 3 ? signs << (3 - s) : signs >> (s - 3); });
+      }
     } else {
       with_constant<1, 2, 4>(is.nudges.values / kSpanBlocks, [&](auto nudges) {
-        const Words flags = field_bits(rows.fields, is.nudges, block * nudges.value);
-        pick([&](int s) { return Words(Ints(flags << (31 - s * nudges.value / kBlockSteps)) >> 31); });
+        for (int block = 0; block < kSpanBlocks; ++block) {
+          const Words flags = field_bits(rows.fields, is.nudges, block * nudges.value);
+          pick(block, [&](int s) { return Words(Ints(flags << (31 - s * nudges.value / kBlockSteps)) >> 31); });
+        }
       });
     }
   }
 }
 
-Unpack choose_unpack(const Description& is) {
+UnpackSpan choose_unpack(const Description& is) {
   switch (is.coding) {
-    case Coding::kTable: return unpack_table;
-    case Coding::kTrits: return unpack_trits;
+    case Coding::kTable: return unpack_blocks<unpack_table>;
+    case Coding::kTrits: return unpack_blocks<unpack_trits>;
     case Coding::kCodebook:
-      return with_constant<0, 1, 2, 3>(__builtin_ctz(is.codebook_words / 256), [&](auto high) -> Unpack {
+      return with_constant<0, 1, 2, 3>(__builtin_ctz(is.codebook_words / 256), [&](auto high) -> UnpackSpan {
         return is.indices.values == kSpan / 8 ? unpack_codebook<8, high.value> : unpack_codebook<4, high.value>;
       });
-    default: return with_constant<1, 2, 3, 4, 5, 6, 8>(is.code_bits, [](auto bits) -> Unpack { return unpack_linear<bits.value>; });
+    default:
+      return with_constant<1, 2, 3, 4, 5, 6, 8>(is.code_bits, [](auto bits) -> UnpackSpan { return unpack_blocks<unpack_linear<bits.value>>; });
   }
 }
 
