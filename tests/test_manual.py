@@ -28,6 +28,8 @@ RESULTS = {
     "README": lambda names: names["lm"].generate("a", max_tokens=1).token_ids,
     "usage": lambda names: len(names["change"]) == len(names["ids"]) and names["change"].any(),
     "serving": lambda names: len(names["replies"]) == 4 and names["reply"].usage.completion_tokens,
+    "invariance": lambda names: len(names["scored"]) > 0,
+    "speculation": lambda names: names["reply"].token_ids,
     "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
     "calibration": lambda names: "Q6_K" in {t.tensor_type.name for t in gguf.GGUFReader("out.gguf").tensors},
     "media": lambda names: names["preference"].any() and names["reply"].usage.prompt_tokens > 60,

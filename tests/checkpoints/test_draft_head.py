@@ -1,4 +1,4 @@
-"""The draft head is not run, but comes through every save."""
+"""The draft head comes through every save."""
 
 import json
 import shutil

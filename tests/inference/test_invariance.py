@@ -60,7 +60,7 @@ MODELS = {
     "unnormalised": lambda at: routed_by(renormalise=False, biased=True),
     "grouped": lambda at: routed_by(scoring="sigmoid", biased=True, groups=2, group_ranked_by=3, scale=2.5),
 }
-MARKS = {"qwen3": (), "qwen3.5": slow, "adapted": slow, "nvfp4": slow}
+MARKS = {"qwen3": (), "qwen3.5": slow}
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=MARKS.get(name, exhaustive)) for name in MODELS])

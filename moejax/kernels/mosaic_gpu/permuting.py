@@ -1,4 +1,4 @@
-"""Tokens into their experts' tiles, and back. XLA's gathers for these took as long as a product does."""
+"""Tokens into their experts' tiles, and back. XLA's gathers for these would take as long as a product does."""
 
 from functools import partial, reduce
 from typing import Any
