@@ -29,7 +29,8 @@ class LookupDrafter(Drafter):
     def _risks(self, slot: Slot, most: int) -> Float64[np.ndarray, " tokens"]:
         """The longer a match has held, the likelier it is to go on."""
         length, _ = longest_match(slot.text)
-        return _EVEN_ODDS / (_EVEN_ODDS + length + np.arange(most if length else 0))
+        is_worth_weighing = length > (1 if self._optional else 0)  # most tokens have come before
+        return _EVEN_ODDS / (_EVEN_ODDS + length + np.arange(most if is_worth_weighing else 0))
 
     def _draft(self, slots: Sequence[Slot], lengths: Sequence[int]) -> list[list[int]]:
         """A run that reaches the end of the text is repeated."""
