@@ -23,7 +23,7 @@ def test_an_adapter_on_every_matrix_applies_and_is_saved_as_it_came(tmp_path, va
     want = forward(config, write_lora(paths[0], config, "mixed"), IDS)
     lm = moejax.load(write_gguf(tmp_path / "model.gguf", config, "mixed"), adapter=paths[0], mesh=mesh)
     assert np.median(nmse(lm.logits(IDS), want, axis=-1)) < 1e-3
-    assert set(lm.expert_paths) == {"unfused: it has an adapter"}
+    assert set(lm.expert_paths) == {"fused"}
     lm.save_adapter(paths[1])
     given, saved = ({t.name: t.data.tolist() for t in gguf.GGUFReader(path).tensors} for path in paths)
     assert saved == given
