@@ -9,7 +9,9 @@ from .api.loading import init as init
 from .api.loading import load as load
 from .api.quantizing import imatrix as imatrix
 from .api.quantizing import quantize as quantize
+from .api.training import dpo as dpo
 from .api.training import finetune as finetune
+from .api.training import grpo as grpo
 from .checkpoints.imatrix_file import Imatrix as Imatrix
 from .compress.to_gguf import QuantizeReport as QuantizeReport
 from .errors import BackendError as BackendError

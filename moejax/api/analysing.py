@@ -23,15 +23,12 @@ from moejax.analysis.reference_cache import ReferenceCache
 from moejax.analysis.stats import ExpertStats, measure_experts
 from moejax.api.language_model import LanguageModel, require_model, require_same_tokens, require_vocabulary
 from moejax.api.prompts import Reader
-from moejax.data.records import Chat, Data, Record, blamed
-from moejax.data.tokens import Ids, Tokenizing, read_chunks, records_to_measure
+from moejax.data.forms import Chat
+from moejax.data.records import Data, Record, blamed
+from moejax.data.tokens import Ids, read_chunks, records_to_measure
 from moejax.errors import MoejaxError, require_integer
 from moejax.media.layout import Inputs, Media
 from moejax.paths import local_path
-
-
-def tokenizing_for(lm: LanguageModel) -> Tokenizing:
-    return Tokenizing(lambda: lm.tokenizer, lm.config.vocabulary_size)
 
 
 def require_one_sequence_if_replayed(lm: LanguageModel | None, count: int) -> None:
@@ -45,8 +42,7 @@ def require_one_sequence_if_replayed(lm: LanguageModel | None, count: int) -> No
 def chunks_of(
     lm: LanguageModel, records: Iterable[Record], context: int | None, chunks: int | None, keep_rest: bool = False
 ) -> list[Ids]:
-    longest = lm.context or lm.config.max_positions
-    rows = read_chunks(tokenizing_for(lm), records, context, chunks, longest, keep_rest)
+    rows = read_chunks(lm._tokenizing(), records, context, chunks, lm._longest, keep_rest)
     require_one_sequence_if_replayed(lm, len(rows))
     return rows
 
@@ -77,7 +73,7 @@ def expert_stats(
     """What each expert does over some data.
 
     Args:
-        text: a str of text, a Path to a text or JSONL file, a record, a chat, `Inputs`, token ids, or a list of these.
+        text: a str of text, a Path to a file, a record, a chat, `Inputs`, token ids, or a list of these.
         context: tokens in a chunk. Unless given, it is 512 for texts, and each chat is one chunk.
         chunks: use only the first so many. The rest of the data is not read.
     """

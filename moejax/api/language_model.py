@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, Union, cast
+from typing import Any, Union, cast, overload
 
 import jax
 import numpy as np
@@ -36,32 +36,38 @@ from moejax.checkpoints.live import (
 from moejax.compress.on_load import outline_after_merging, read_weight
 from moejax.compress.pruning import descent, kept_experts, pruned_model
 from moejax.compress.replacing import replaced
+from moejax.data.records import Data
+from moejax.data.tokens import Tokenizing
 from moejax.decoder import Decoder, Routing
 from moejax.decoder.building import custom_modules, rebuilt, swapped
 from moejax.decoder.edits import Edit
 from moejax.decoder.routing import expert_table
 from moejax.errors import CheckpointError, MoejaxError, counted, require_integer
 from moejax.inference import full_pass
-from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session
+from moejax.inference.generation import DEFAULT_SLOTS, Generation, Session, samples_of
 from moejax.inference.reply import Completion, Request
 from moejax.inference.runner import Runner
 from moejax.inference.trace import Trace, stack_layers
 from moejax.media.encoders import Encoders
 from moejax.media.layout import Inputs
 from moejax.media.preparing import with_float_pixels
+from moejax.models.family import family_of
 from moejax.nn.cache import Cache
 from moejax.nn.config import ModelConfig
 from moejax.nn.points import points_to_record
 from moejax.paths import local_path
 from moejax.quant import AdaptedWeight
 from moejax.text import Message, Tokenizer
-from moejax.training.loop import History
+from moejax.training.data import Reading
+from moejax.training.history import History
+from moejax.training.own_loop import Tokens, tokens_for_a_loop
 from moejax.training.parameters import matched_adapter
 
 Ids = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | str | Inputs
 Segments = Int[ArrayLike, "*batch tokens"] | Sequence[Any] | None
 Pairs = Iterable[tuple[int, int]]  # (layer, expert)
 Draft = Union[str, "LanguageModel", None]
+_MOST_SAMPLES = 1 << 16
 _ANY_TEXT = "The quick brown fox jumps over the lazy dog."
 
 
@@ -96,8 +102,9 @@ class LanguageModel:
     _metadata: Mapping[str, Any] = field(default_factory=dict)
     _files: frozenset[Path] = frozenset()
     _prunings: tuple[list[np.ndarray], ...] = ()  # for each model that this was pruned from, which experts are left
-    history: History | None = None  # of the fine-tuning that made it
+    history: History | None = None  # of the training that made it
     _encoders: Encoders = None  # type: ignore[assignment]
+    _has_balanced_biases: bool = False  # which training has moved, beside its adapter
 
     def __post_init__(self) -> None:
         if self._encoders is None:
@@ -168,6 +175,13 @@ class LanguageModel:
 
     def _reader(self, runner: Runner | None = None) -> Reader:
         return Reader(runner or self._runner(), lambda: self.tokenizer, self._encoders, self._sampling, self._metadata)
+
+    def _tokenizing(self) -> Tokenizing:
+        return Tokenizing(lambda: self.tokenizer, self.config.vocabulary_size)
+
+    @property
+    def _longest(self) -> int:
+        return self.context or self.config.max_positions
 
     def _request(self, session: Session, prompt: Prompt, **settings: Any) -> Request:
         return make_request(self._reader(session.runner), prompt, **settings)
@@ -274,10 +288,18 @@ class LanguageModel:
         outline = outline_after_merging(now, quantize)
         read = partial(read_weight, now.merged(), outline)
         runtime, weights = ModelLoader.of(self.model).read(outline, read, "the merged model")
-        return replace(self, model=rebuilt(self.model, runtime, weights))
+        return replace(self, model=rebuilt(self.model, runtime, weights), _has_balanced_biases=False)
+
+    @property
+    def _is_all_in_its_adapter(self) -> bool:
+        """Whether an adapter's file would keep everything that LoRA trains."""
+        is_stock = not custom_modules(self.model) and family_of(self.config)._is_built_in
+        return is_stock and not self._has_balanced_biases and not cast(EncoderFiles, self._encoders.source).adapted
 
     def save_adapter(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """As llama.cpp's GGUF LoRA, or with `format="peft"` as a new folder. In a job, every process calls this."""
+        if self._has_balanced_biases:
+            raise MoejaxError("an adapter's file cannot hold the routers' biases, which training has moved; use `save`")
         saving.save_adapter(self.model, self._checkpoint(), local_path(path), format)
 
     def prepare(
@@ -313,6 +335,13 @@ class LanguageModel:
             fps=fps,
         )
         return with_float_pixels(self._encoders, inputs)
+
+    def batch(self, records: Data, sequence_length: int | None = None) -> Tokens:
+        """The `ids`, `segments` and `scored` tokens that `finetune` would make of these, for a loop of your own.
+
+        Each sequence has a row, in order. With a `sequence_length`, texts are cut to it, and short records share rows.
+        """
+        return tokens_for_a_loop(records, Reading(self._tokenizing(), self._longest - 1), sequence_length)
 
     def logits(self, ids: Ids, segments: Segments = None) -> Float32[Array, "*batch tokens vocabulary"]:
         """A str is raw text, and dicts are messages. In `segments`, 0 is padding, and a new number a new sequence."""
@@ -416,23 +445,35 @@ class LanguageModel:
         _, session = self.tokenizer, self._session(draft=draft)  # without a tokenizer there is nothing to yield
         return session.stream(self._request(session, prompt, **settings))
 
+    @overload
+    def generate_batch(self, prompts: Sequence[Prompt], *, n: None = None, **settings: Any) -> list[Completion]: ...
+
+    @overload
+    def generate_batch(self, prompts: Sequence[Prompt], *, n: int, **settings: Any) -> list[list[Completion]]: ...
+
     def generate_batch(
         self,
         prompts: Sequence[Prompt],
         *,
+        n: int | None = None,
         each: Sequence[Mapping[str, Any]] | None = None,
         batch_size: int = DEFAULT_SLOTS,
         draft: Draft = "auto",
         **settings: Any,
-    ) -> list[Completion]:
+    ) -> list[Completion] | list[list[Completion]]:
         """The prompts are all checked first, and then answered `batch_size` at a time.
 
         Args:
+            n: gives each prompt a list of so many samples, which share its prefill.
             each: for every prompt, settings of its own that override the shared ones, such as {"seed": 3}.
         """
+        count = 1 if n is None else n
+        require_integer("n", count, 1, _MOST_SAMPLES)
         asked, session = settings_for_each(prompts, each, settings), self._session(draft=draft)
         requests = [self._request(session, prompt, **own) for prompt, own in asked]
-        return list(map(session.completion, session.answer(requests, batch_size, "Generating")))
+        samples = [sample for request in requests for sample in samples_of(request, count)]
+        done = list(map(session.completion, session.answer(samples, batch_size, "Generating")))
+        return done if n is None else [done[start : start + n] for start in range(0, len(done), n)]
 
 
 jax.tree_util.register_pytree_node(

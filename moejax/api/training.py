@@ -1,67 +1,281 @@
-"""Fine-tuning."""
+"""Fine-tuning, DPO and GRPO: each reads its data, chooses its loss, and hands both to the one loop."""
 
 import os
 from collections.abc import Callable
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import optax
+from jax import Array
 
-from moejax.api.analysing import require_one_sequence_if_replayed, tokenizing_for
+from moejax.api.analysing import require_one_sequence_if_replayed
 from moejax.api.language_model import LanguageModel, require_model, require_same_tokens
-from moejax.data.records import Data, read_records
+from moejax.api.prompts import make_request
+from moejax.data.forms import Chat, prompt_of
+from moejax.data.records import Data, blamed, read_items, refuse_one_word
+from moejax.data.tokens import require_text_alone
+from moejax.decoder import Decoder
 from moejax.errors import MoejaxError, require_kind, require_known
+from moejax.inference.generation import Session
 from moejax.parallel.mesh import DATA
 from moejax.paths import local_path
-from moejax.training.data import Dataset
-from moejax.training.loop import train
-from moejax.training.settings import Training
+from moejax.training.data import Dataset, Preferences, Reading, Source, with_progress
+from moejax.training.gradients import Loss
+from moejax.training.history import History
+from moejax.training.loop import Hooks, train
+from moejax.training.objectives import Dpo, Grpo, TokenLoss, divergence
+from moejax.training.resuming import begun_with
+from moejax.training.rollouts import Prompt, Reward, Rollouts
+from moejax.training.settings import DpoTraining, GrpoTraining, Training
+from moejax.training.trackers import require_tracker
+from moejax.training.trainer import Work
 
 _OF_ADAMW = ("learning_rate", "warmup_steps", "schedule", "weight_decay", "clip_norm")
+_BEST_ADAPTER = "best.gguf"
+Folder = str | os.PathLike[str] | None
+Settings = TypeVar("Settings", bound=Training)
+
+
+class StepReport(dict[str, float]):
+    """What a callback is given: the step's row of the history, with a hold on the training."""
+
+    def __init__(self, history: History, make_model: Callable[[], LanguageModel]) -> None:
+        super().__init__(history.rows[-1])
+        self.history = history  # so far
+        self._make_model: Callable[[], LanguageModel] | None = make_model
+        self._model: LanguageModel | None = None
+        self._stops = False
+
+    @property
+    def model(self) -> LanguageModel:
+        """As this step has left it. It is a copy, which later steps leave alone."""
+        if self._model is None:
+            if self._make_model is None:
+                raise MoejaxError("a step's model must be asked for within the callback; later steps have changed it")
+            self._model = self._make_model()
+        return self._model
+
+    def stop(self) -> None:
+        """Makes this step the last. It is validated and saved as a last step is."""
+        self._stops = True
+
+    def __reduce__(self) -> Any:
+        """A copy, such as a queue makes, is only the row."""
+        return dict, (dict(self),)
+
+
+Callback = Callable[[StepReport], object]
+
+
+@dataclass(frozen=True)
+class _Call(Generic[Settings]):
+    """What the three functions share, checked."""
+
+    lm: LanguageModel
+    settings: Settings
+    optimizer: optax.GradientTransformation | None
+    folder: Path | None
+    allow_mismatch: bool
+    callback: Callback | None
+
+    def _around(self, model: Decoder, history: History | None = None) -> LanguageModel:
+        is_balanced = self.lm._has_balanced_biases or bool(self.settings.balance_rate)
+        return replace(self.lm, model=model, history=history, _has_balanced_biases=is_balanced)
+
+    def _after_step(self, history: History, make_model: Callable[[], Decoder]) -> bool:
+        if self.callback is None:
+            return False
+        self.callback(report := StepReport(history, lambda: self._around(make_model())))
+        report._make_model = None
+        return report._stops
+
+    def _export_best(self, model: Decoder) -> None:
+        """If an adapter's file can hold all that is trained."""
+        best = self._around(model).unedited()
+        if self.folder and self.settings.lora_rank and best._is_all_in_its_adapter:
+            best.save_adapter(self.folder / _BEST_ADAPTER)
+
+    def run(self, read: Callable[[Data], Source], data: Data, validation: Data | None, loss: Loss) -> LanguageModel:
+        if self.settings.keep_best and validation is None:
+            raise MoejaxError("keep_best needs validation data, by which to tell the best")
+        refuse_one_word(data)
+        source, held_out = read(data), None
+        if validation is not None:
+            with blamed("in the validation data"):
+                refuse_one_word(validation)
+                held_out = read(validation)
+        work = Work(self.lm.model, source, held_out, loss, self.settings, self.optimizer)
+        return self._around(*train(work, Hooks(self._after_step, self._export_best), self.folder, self.allow_mismatch))
+
+
+def _checked(
+    kind: type[Settings],
+    lm: LanguageModel,
+    given: dict[str, Any],
+    optimizer: optax.GradientTransformation | None,
+    checkpoint_dir: Folder,
+    allow_mismatch: bool,
+    callback: Callback | None,
+) -> _Call[Settings]:
+    folder = None if checkpoint_dir is None else local_path(checkpoint_dir)
+    for name in given:
+        require_known("the setting", name, [field.name for field in fields(kind)])
+    if optimizer is not None:
+        require_kind("the optimizer", optimizer, optax.GradientTransformation, "one of optax's, as optax.adam(1e-3) is")
+        for name in (name for name in _OF_ADAMW if given.get(name) is not None):
+            raise MoejaxError(f"{name} is a setting of the built-in AdamW; with an optimizer, build it into that")
+    if callback is not None:
+        _require_function("the callback", callback)
+    settings = kind(**given).with_defaults(begun_with(folder))
+    settings = replace(settings, batch_size=settings.batch_size or (lm.mesh.shape[DATA] if lm.mesh else 1))
+    require_tracker(settings)
+    return _Call(lm, settings, optimizer, folder, allow_mismatch, callback)
+
+
+def _require_function(what: str, given: Any) -> None:
+    if not callable(given):
+        raise MoejaxError(f"{what} must be a function, not {given!r:.60}")
+
+
+def _dataset(kind: type[Dataset], models: list[LanguageModel], settings: Training, data: Data) -> Dataset:
+    """For models that all see it. The first tokenizes."""
+    dataset = kind.read(data, Reading(models[0]._tokenizing(), min(lm._longest for lm in models)), settings)
+    for lm in models:
+        require_one_sequence_if_replayed(lm, dataset.sequence_count)
+    return dataset
 
 
 def finetune(
     lm: LanguageModel,
     data: Data,
     *,
+    validation: Data | None = None,
+    loss: Callable[..., Array] | None = None,
     teacher: LanguageModel | None = None,
     optimizer: optax.GradientTransformation | None = None,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_dir: Folder = None,
     allow_mismatch: bool = False,
-    callback: Callable[[dict[str, float]], object] | None = None,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> LanguageModel:
     """A new model, trained under `lm`'s routing and edits, which stay frozen. Its `history` has the losses.
 
     Args:
-        data: a str of text, a Path to a text or JSONL file, a record, a chat, token ids, or a list of any of these.
+        data: texts, chats, prompts with completions or token ids: one, a list, a `datasets` object or a Path to a file.
+        validation: held-out data, whose loss is measured before the first step and on a schedule.
+        loss: `loss(logits, targets)` gives each token's, in place of the cross-entropy. A teacher's logits come third.
         teacher: the loss is then KL(teacher || student) at the same tokens.
         optimizer: in place of AdamW and the settings for its rate, schedule, decay and clipping.
         checkpoint_dir: where to keep checkpoints. The same call resumes from the latest.
         allow_mismatch: resume even though the model, the data or the settings are not those of the checkpoint.
-        callback: given each step's row of the history.
-        settings: steps, lora_rank, lora_alpha, targets, learning_rate, warmup_steps, schedule, weight_decay,
-            clip_norm, batch_size, accumulation, sequence_length, balance_loss, z_loss, shuffle, seed and
-            checkpoint_every.
+        callback: given each step's row of the history, which also has the `model`, the `history` and `stop()`.
+        settings: steps, epochs, lora_rank, lora_alpha, targets, learning_rate, warmup_steps, schedule, weight_decay,
+            clip_norm, batch_size, accumulation, sequence_length, packing, balance_loss, z_loss, balance_rate, shuffle,
+            seed, checkpoint_every, validate_every, keep_best and tracker.
     """
-    require_model("finetune", lm, *([] if teacher is None else [teacher]))
-    folder = None if checkpoint_dir is None else local_path(checkpoint_dir)
+    require_model("finetune", *(models := [lm] if teacher is None else [lm, teacher]))
+    call = _checked(Training, lm, settings, optimizer, checkpoint_dir, allow_mismatch, callback)
     if teacher:
         require_same_tokens(lm, teacher, "teacher")
         if teacher.model.runtime.partition.replicated != lm.model.runtime.partition.replicated:
             raise MoejaxError("the teacher must be on the same devices as the student, and on the same mesh")
-    if optimizer is not None:
-        require_kind("the optimizer", optimizer, optax.GradientTransformation, "one of optax's, as optax.adam(1e-3) is")
-    for name in settings:
-        require_known("the setting", name, [field.name for field in fields(Training)])
-    if optimizer is not None and (unused := [name for name in _OF_ADAMW if name in settings]):
-        raise MoejaxError(f"{unused[0]} is a setting of the built-in AdamW; with an optimizer, build it into that")
-    training = Training(**settings)
-    training = replace(training, batch_size=training.batch_size or (lm.mesh.shape[DATA] if lm.mesh else 1))
-    longest = min(model.context or model.config.max_positions for model in (lm, teacher or lm))
-    dataset = Dataset(read_records(data), tokenizing_for(lm), min(training.sequence_length, longest), longest)
-    for each in (lm, teacher):
-        require_one_sequence_if_replayed(each, len(dataset))
-    taught = teacher.model if teacher else None
-    model, history = train(lm.model, dataset, training, optimizer, callback, taught, folder, allow_mismatch)
-    return replace(lm, model=model, history=history)
+    chosen = Loss()
+    if loss is not None:
+        _require_function("the loss", loss)
+    if loss is not None or teacher:
+        objective = TokenLoss.of(loss or divergence, lm.config.vocabulary_size, has_teacher=bool(teacher))
+        chosen = Loss(objective, teacher.model if teacher else None, objective.digest if loss else None)
+    return call.run(partial(_dataset, Dataset, models, call.settings), data, validation, chosen)
+
+
+def dpo(
+    lm: LanguageModel,
+    pairs: Data,
+    beta: float = DpoTraining.beta,
+    *,
+    validation: Data | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    checkpoint_dir: Folder = None,
+    allow_mismatch: bool = False,
+    callback: Callback | None = None,
+    **settings: Any,
+) -> LanguageModel:
+    """A new model that prefers the chosen replies. `lm` itself is the reference. The rest is as in `finetune`.
+
+    Args:
+        pairs: records of prompt, chosen and rejected, as texts or as messages.
+        beta: the higher, the closer the model stays to the reference.
+    """
+    require_model("dpo", lm)
+    call = _checked(DpoTraining, lm, settings | {"beta": beta}, optimizer, checkpoint_dir, allow_mismatch, callback)
+    loss = Loss(Dpo(call.settings.beta), lm.model, "DPO")
+    return call.run(partial(_dataset, Preferences, [lm], call.settings), pairs, validation, loss)
+
+
+def _rollouts(lm: LanguageModel, reward: Reward, settings: GrpoTraining, data: Data) -> Rollouts:
+    """None of the checkpoint's settings for generating applies, since any would change the policy."""
+    reader, reading, prompts = (
+        replace(lm._reader(), defaults={}, metadata={}),
+        Reading(lm._tokenizing(), lm._longest),
+        [],
+    )
+    for place, record in with_progress(read_items(data)):
+        with blamed(place):
+            prompt: Any = prompt_of(record)
+            reading.note(record, has_text=isinstance(prompt, str | Chat))
+            options = {}
+            if isinstance(prompt, Chat):
+                prompt, options = (
+                    require_text_alone(prompt).messages,
+                    {"tools": prompt.tools, "template": prompt.variables},
+                )
+            prompts.append(
+                Prompt(place, record, make_request(reader, prompt, max_tokens=settings.max_tokens, **options))
+            )
+            reading.count(len(prompts[-1].request.prompt))
+    if not prompts:
+        raise MoejaxError("the data has no prompts")
+
+    def session_of(model: Decoder, context: int) -> Session:
+        return replace(lm, model=model, context=context)._session(draft=None)
+
+    return Rollouts(prompts, reading, reward, session_of, settings)
+
+
+def grpo(
+    lm: LanguageModel,
+    prompts: Data,
+    reward: Reward,
+    group_size: int = GrpoTraining.group_size,
+    max_tokens: int = GrpoTraining.max_tokens,
+    *,
+    validation: Data | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    checkpoint_dir: Folder = None,
+    allow_mismatch: bool = False,
+    callback: Callback | None = None,
+    **settings: Any,
+) -> LanguageModel:
+    """A new model that earns more reward. It samples and trains from one copy of the weights.
+
+    Args:
+        prompts: texts, chats or ids, or records that have one under "prompt". A step takes batch_size * accumulation.
+        reward: `reward(record, completion)` gives a number, from the record as it was given and a `Completion`.
+        group_size: replies to each prompt, which are judged against one another.
+        max_tokens: in a reply.
+        validation: held-out prompts, whose mean reward is measured.
+        settings: those of `finetune`, and beta, epsilon, epsilon_high, ratio, updates, replay and slots.
+    """
+    require_model("grpo", lm)
+    _require_function("the reward", reward)
+    settings |= {"group_size": group_size, "max_tokens": max_tokens}
+    call = _checked(GrpoTraining, lm, settings, optimizer, checkpoint_dir, allow_mismatch, callback)
+    own = call.settings
+    require_one_sequence_if_replayed(lm, own.group_size)
+    if own.replay and not lm.config.sparse_layers:
+        raise MoejaxError("there is nothing to replay: this model has no experts")
+    high = own.epsilon if own.epsilon_high is None else own.epsilon_high
+    loss = Loss(Grpo(own.beta, own.epsilon, high, own.ratio == "sequence"), lm.model if own.beta else None, "GRPO")
+    return call.run(partial(_rollouts, lm, reward, own), prompts, validation, loss)

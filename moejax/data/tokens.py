@@ -8,7 +8,9 @@ from itertools import chain
 import numpy as np
 from jaxtyping import Int, Int32
 
-from moejax.data.records import LONGEST_LINE, Chat, Data, Record, Text, blamed, read_records
+from moejax.data.files import LONGEST_LINE
+from moejax.data.forms import Chat, Content, Continued, Labelled, Text, text_of
+from moejax.data.records import Data, Record, blamed, read_records
 from moejax.errors import MoejaxError, require_integer
 from moejax.media.layout import Inputs
 from moejax.text import Tokenizer
@@ -58,10 +60,14 @@ class Tokenizing:
             chat.messages[:count], chat.tools, add_generation_prompt=add_generation_prompt, template=chat.variables
         )
 
-    def of_content(self, content: Text | Chat | Inputs | np.ndarray) -> Iterator[Ids]:
+    def of_content(self, content: Content) -> Iterator[Ids]:
         """A piece at a time."""
         if isinstance(content, np.ndarray):
             yield self.checked(content)
+        elif isinstance(content, Labelled):
+            yield self.checked(content.ids)
+        elif isinstance(content, Continued):
+            yield from self.of_content(text_of(content.prompt + content.completion))
         elif isinstance(content, Text):
             for number, piece in enumerate(_cut_between_tokens(content.pieces)):
                 yield self.checked(self.load_tokenizer().encode(piece, add_bos=number == 0))
@@ -70,9 +76,9 @@ class Tokenizing:
             text = self.rendered(chat, len(chat.messages), add_generation_prompt=not ends_with_reply(chat.messages))
             yield self.checked(self.load_tokenizer().encode(text, add_bos=False))
 
-    def end_of(self, content: Text | Chat | Inputs | np.ndarray) -> Ids:
+    def end_of(self, content: Content) -> Ids:
         """What parts a record from the next: the end token of a document, or nothing after bare ids."""
-        return self.checked([] if isinstance(content, np.ndarray) else self.load_tokenizer()._end_of_text)
+        return self.checked([] if isinstance(content, np.ndarray | Labelled) else self.load_tokenizer()._end_of_text)
 
     def joined(self, records: Iterable[Record]) -> Iterator[Ids]:
         """The tokens of all the records, and of what parts them."""
@@ -113,7 +119,7 @@ def beginning_and_tokens(tokenizing: Tokenizing, records: Iterable[Record], most
     """The token with which the checkpoint begins any text, if it has one, and the first `most` tokens."""
     rest = iter(records)
     first = [record] if (record := next(rest, None)) else []
-    is_text = record is not None and isinstance(record.content, Text)
+    is_text = record is not None and isinstance(record.content, Text | Continued)
     beginning = tokenizing.load_tokenizer().encode("") if is_text else []
     return beginning, first_tokens(tokenizing.joined(chain(first, rest)), most)
 

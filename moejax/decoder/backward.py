@@ -72,12 +72,14 @@ def _start_backward(model: Decoder, parameters: Parameters, batch: Batch, gradie
     return add(of_head, pull_back((gradient.x, gradient.rotation))[0])
 
 
-def _forward(layer: HookedLayer, parameters: Parameters, carry: Carry, batch: Batch) -> tuple[Carry, list[InvalidId]]:
+def _forward(
+    layer: HookedLayer, parameters: Parameters, carry: Carry, batch: Batch
+) -> tuple[Carry, tuple[list[Any], list[InvalidId]]]:
     if carry.rotation is not None:
         batch = batch._replace(rotation=carry.rotation)
     output = replace(layer, layer=with_parameters(layer.layer, parameters))(carry.x, None, batch)
     totals = None if carry.totals is None else add(carry.totals, *output.observations)
-    return Carry(output.x, totals, carry.rotation), output.invalid_ids
+    return Carry(output.x, totals, carry.rotation), (output.observations, output.invalid_ids)
 
 
 def _backward(
@@ -100,6 +102,7 @@ class Backpropagation:
     runtime: Runtime
     part: Callable[[int | None], tuple[Any, Parameters]]
     first_totals: Any = None
+    observed: Callable[[list[Any]], object] = lambda observations: None  # is given each layer's, on the way forward
 
     def carry_sharding(self, batch: Batch) -> Any:
         partition = self.runtime.partition
@@ -109,6 +112,7 @@ class Backpropagation:
         """`keep` is given each layer's input."""
         partition, carried = self.runtime.partition, self.carry_sharding(batch)
         model, parameters = self.part(None)
+        shardings = carried, partition.replicated
         x, batch = run_program(partition, _start, model, parameters, batch, shardings=(carried.x, partition.replicated))
         trains_rope = any(key.startswith(f"{CUSTOM}rotary_emb.") for key in parameters)
         carry = Carry(x, self.first_totals, batch.rotation if trains_rope else None)
@@ -116,8 +120,9 @@ class Backpropagation:
         for index in range(self.runtime.config.layer_count):
             keep(carry)
             operands = *self.part(index), carry, batch
-            carry, invalid_ids = run_program(partition, _forward, *operands, shardings=(carried, partition.replicated))
+            carry, (observations, invalid_ids) = run_program(partition, _forward, *operands, shardings=shardings)
             refuse_invalid_ids(invalid_ids)
+            self.observed(observations)
         return carry, batch
 
     def gradients(

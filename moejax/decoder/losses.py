@@ -18,7 +18,7 @@ from moejax.nn.block import Hidden
 _HEAD_ROWS = 256  # on a device, logits exist for this many tokens at a time
 
 
-def _in_runs(model: Decoder, function: Callable[..., Array], *operands: Array) -> Float32[Array, "batch tokens"]:
+def in_runs(model: Decoder, function: Callable[..., Array], *operands: Any) -> Float32[Array, "batch tokens"]:
     """A number for each token, from logits that a gradient does not keep either."""
     batch, tokens = operands[0].shape[:2]
     run = min(tokens, max(1, _HEAD_ROWS // model.runtime.partition.own_sequences(batch)))
@@ -36,17 +36,7 @@ def log_probabilities(
         own = jnp.where(wanted[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
         return own - model.runtime.formulas.logsumexp(logits)
 
-    return _in_runs(model, of_run, hidden, targets)
-
-
-def divergences(model: Decoder, hidden: Hidden, teacher: Decoder, taught: Hidden) -> Float32[Array, "batch tokens"]:
-    """KL(teacher || student)."""
-
-    def of_run(hidden: Array, taught: Array) -> Array:
-        own, wanted = jax.nn.log_softmax(model.logits(hidden)), jax.nn.log_softmax(teacher.logits(taught))
-        return (jnp.exp(wanted) * (wanted - own)).sum(axis=-1)
-
-    return _in_runs(model, of_run, hidden, taught)
+    return in_runs(model, of_run, hidden, targets)
 
 
 class RouterSums(NamedTuple):
@@ -55,11 +45,12 @@ class RouterSums(NamedTuple):
     loads: Float32[Array, " experts"]
     odds: Float32[Array, " experts"]
     squares: Float32[Array, ""]
+    entropies: Float32[Array, ""]
     decisions: Float32[Array, ""]
 
     @classmethod
     def zeros(cls, experts: int) -> "RouterSums":
-        return cls._make(np.zeros(shape, np.float32) for shape in (experts, experts, (), ()))
+        return cls._make(np.zeros(shape, np.float32) for shape in (experts, experts, (), (), ()))
 
     @classmethod
     def of(
@@ -78,6 +69,7 @@ class RouterSums(NamedTuple):
             chosen.sum(axis=(*tokens, real.ndim), dtype=jnp.float32),
             pad_to(shares.sum(axis=tokens, where=real[..., None]), experts),
             jnp.square(jax.nn.logsumexp(logits, axis=-1)).sum(where=real),
+            jax.scipy.special.entr(lax.stop_gradient(shares)).sum(where=real[..., None]),
             real.sum(dtype=jnp.float32),
         )
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
@@ -23,7 +24,15 @@ from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
 from moejax.inference.reply import Reply, Request, score
 from moejax.inference.runner import Runner
 from moejax.inference.sampling import NOT_FINITE, Sampled, Sampler, rows_at
-from moejax.inference.scheduler import Assignment, Slot, assign_slot, likely_branches, snapshots_per_slot, thinned
+from moejax.inference.scheduler import (
+    Assignment,
+    Slot,
+    assign_slot,
+    fewest_worth_copying,
+    likely_branches,
+    snapshots_per_slot,
+    thinned,
+)
 from moejax.inference.step import SAMPLED, Row, Step, depths_of, row_at
 from moejax.text import Tokenizer
 
@@ -173,12 +182,15 @@ class Engine:
         """A reply that has filled its slot gets a larger one, or ends there as it would at the end of the context."""
         full = [slot for slot in self._slots if self._wants_token(slot) and slot.fed == self.cache.capacity]
         if full and not self.make_room(self.cache.capacity + 1):
-            while self._launched:
-                self._collect(self._launched.popleft())
+            self._collect_all()
             for slot in full:
                 if slot.reply and slot.busy:
                     slot.reply.out_of_room = True
                     slot.reply.end(by_itself=False)
+
+    def _collect_all(self) -> None:
+        while self._launched:
+            self._collect(self._launched.popleft())
 
     def _wants_token(self, slot: Slot) -> bool:
         return bool(slot.reply and slot.busy and 0 <= slot.fed - len(slot.prompt) < slot.reply.request.max_tokens - 1)
@@ -217,15 +229,18 @@ class Engine:
             needed = f"{counted(self.slot_count, 'slot')} of {request.tokens_to_feed:,} tokens"
             self.waiting.popleft().fail(ContextError(f"the prompt is too long: there is not the memory for {needed}"))
             return None
-        if not (assignment := assign_slot(self._slots, request, filling)):
+        fewest = fewest_worth_copying(self.cache.capacity)
+        if not (assignment := assign_slot(self._slots, request, filling, fewest)):
             return None
         slot, reply = assignment.slot, self.waiting.popleft()
         self._resume(assignment)
+        if request.record and assignment.shared:
+            reply.recorded = [self._recorded_prefix(assignment)]
         slot.take(reply, assignment.shared, self._steps)
         prompt, reply.cached_tokens = slot.prompt, assignment.shared
         if not slot.rewinds:
             snapshot_points = assignment.forks(
-                prompt, request.media, (later.request for later in islice(self.waiting, 1))
+                prompt, request.media, (later.request for later in islice(self.waiting, 1)), fewest
             )
             snapshot_points |= (
                 likely_branches(prompt, self._end_ids, self.runner.largest_chunk) if self._interactive else set()
@@ -245,6 +260,13 @@ class Engine:
         if assignment.shared in source.snapshots:
             self.cache.restore(slot.index, source.snapshots[assignment.shared])
         slot.snapshots = {tokens: state for tokens, state in source.snapshots.items() if tokens <= assignment.shared}
+
+    def _recorded_prefix(self, assignment: Assignment) -> Any:
+        """What the source recorded of the tokens that need not be fed again."""
+        assert assignment.source.reply
+        self._collect_all()
+        pieces = assignment.source.reply.recorded
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: assignment.shared].copy(), *pieces)
 
     def _keep_snapshot(self, slot: Slot) -> None:
         slot.snapshot_points.remove(slot.fed)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float32
+from jaxtyping import Float32, Int32
 
 from moejax.decoder import Decoder
 from moejax.decoder.forward import LayerOutput
@@ -19,7 +19,8 @@ from moejax.errors import MoejaxError
 from moejax.inference.reply import Reply
 from moejax.inference.runner import SMALLEST_CHUNK, Runner, bucket
 from moejax.inference.step import Row, Step
-from moejax.inference.trace import Trace
+from moejax.inference.trace import Trace, stack_layers
+from moejax.kernels import NO_EXPERT
 from moejax.kernels.memory import require_memory
 from moejax.kernels.shapes import require_shape
 from moejax.media.layout import Media
@@ -148,6 +149,12 @@ def recorded_row(runner: Runner, step: Step, index: int, row: Row, points: Seque
 
     layers = [{p: own(at, p, found[p]) for p in points if p in found} for at, found in enumerate(step.observations)]
     return np.asarray(step.hidden)[tokens].copy(), layers
+
+
+def recorded_experts(reply: Reply) -> Int32[np.ndarray, "sparse_layers tokens k"]:
+    """Of every token that was fed, with none of the work of a trace."""
+    pieces = [[layer["expert_ids"] for layer in layers if "expert_ids" in layer] for _, layers in reply.recorded]
+    return stack_layers([np.concatenate(of_layer) for of_layer in zip(*pieces, strict=True)], NO_EXPERT)
 
 
 def trace_of_reply(runner: Runner, reply: Reply) -> Trace:

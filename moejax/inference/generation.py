@@ -106,6 +106,14 @@ class Session:
                 raise reply.error
 
 
+def samples_of(request: Request, count: int) -> list[Request]:
+    """The first has the request's seed. The others' come from it, and differ from those of any nearby seed."""
+    if (seed := request.sampling.seed) is None:
+        return [request] * count
+    seeds = np.random.SeedSequence(seed).spawn(1)[0].generate_state(count - 1, np.uint64).tolist()
+    return [request, *(replace(request, sampling=replace(request.sampling, seed=own)) for own in seeds)]
+
+
 def _seeded(request: Request, seed: int) -> Request:
     if request.sampling.seed is not None or not request.max_tokens:
         return request

@@ -94,6 +94,8 @@ class Completion:
     message: dict[str, Any] | None = field(default=None, repr=False)  # of a chat: reasoning, content and calls apart
     draft_tokens: int = field(default=0, repr=False)  # that were proposed
     accepted_draft_tokens: int = field(default=0, repr=False)
+    end_token: int | None = field(default=None, repr=False)  # None unless the model stopped by itself
+    end_logprob: float | None = field(default=None, repr=False, compare=False)
 
 
 class Reply:
@@ -105,6 +107,8 @@ class Reply:
         self._stream = TextStream(request.stop, parser)
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
+        self.end_token: int | None = None
+        self.end_logprob: float | None = None
         self.recorded: list[Any] = []  # for each row that was fed, its last hidden states and each layer's points
         self.pieces: list[str] = []
         self.scores: list[Score] = []
@@ -123,7 +127,9 @@ class Reply:
         return bool(self._tokenizer and opens_reasoning(self._tokenizer, self.request.prompt))
 
     def add(self, token: int, logprob: float, scored: Score | None = None) -> None:
-        if not (ended := token in self._end_ids and not self.request.ignore_eos):
+        if ended := token in self._end_ids and not self.request.ignore_eos:
+            self.end_token, self.end_logprob = token, logprob
+        else:
             self.token_ids.append(token)
             self.logprobs.append(logprob)
             self.scores += [scored] if scored else []
@@ -177,4 +183,6 @@ class Reply:
             message=self.message() if self.request.chat and self._tokenizer else None,
             draft_tokens=self.draft_tokens,
             accepted_draft_tokens=self.accepted_draft_tokens,
+            end_token=self.end_token,
+            end_logprob=self.end_logprob,
         )

@@ -14,12 +14,16 @@ from jaxtyping import Int32
 from moejax.inference.reply import Reply, Request
 from moejax.media.layout import Media, first_difference
 
-_FEWEST_WORTH_COPYING = 64  # tokens. A whole slot is copied, which takes as long as feeding a few
 _REWRITTEN = 8  # tokens at the end of a chat's prompt that its next turn may write differently
 Snapshots = dict[int, Any]  # by the number of tokens that the state has seen, in rising order
 _BUDGET_BYTES = 1 << 31  # for all slots together
 _FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 8  # in a slot
 _IN_PLAIN_TEXT = 256  # tokens between the places at which a text without messages may get its last one
+
+
+def fewest_worth_copying(capacity: int) -> int:
+    """Tokens. A whole slot is copied, which takes as long as feeding a few."""
+    return min(64, capacity // 16 + 1)
 
 
 def _in_common(tokens: np.ndarray, media: Media | None, request: Request) -> int:
@@ -58,9 +62,12 @@ class Slot:
 
     def common_prefix(self, request: Request) -> int:
         """How many of the request's tokens this slot has been fed."""
-        if not self.reply or self.reply.error or self.reply.request.experts_per_token != request.experts_per_token:
+        if not self.reply or self.reply.error:
             return 0
-        return 0 if request.record else _in_common(self.text[: self.fed], self.reply.request.media, request)
+        own = self.reply.request
+        if own.experts_per_token != request.experts_per_token or request.record not in ((), own.record):
+            return 0
+        return _in_common(self.text[: self.fed], own.media, request)
 
     def resumable(self, common_prefix: int) -> int:
         """How many of those it can spare the request."""
@@ -76,27 +83,30 @@ class Assignment(NamedTuple):
     # the most that any slot has in common with the prompt, which it may have been unable to go back to
     common_prefix: int
 
-    def forks(self, prompt: np.ndarray, media: Media | None, later: Iterable[Request]) -> set[int]:
+    def forks(self, prompt: np.ndarray, media: Media | None, later: Iterable[Request], fewest: int) -> set[int]:
         """Where other prompts are known to part from this one."""
         places = self.common_prefix, *(_in_common(prompt, media, request) for request in later)
-        return {place for place in places if place >= self.shared + _FEWEST_WORTH_COPYING}
+        return {place for place in places if place >= self.shared + fewest}
 
 
-def assign_slot(slots: Sequence[Slot], request: Request, filling: Sequence[Slot]) -> Assignment | None:
-    """None if no slot is free, or if those `filling` in this step are about to hold much of the prompt."""
+def assign_slot(slots: Sequence[Slot], request: Request, filling: Sequence[Slot], fewest: int) -> Assignment | None:
+    """None if no slot is free, or if those `filling` in this step are about to hold much of the prompt.
+
+    Another slot is copied only if that spares the `fewest` tokens or more.
+    """
     if not (free := [slot for slot in slots if not slot.busy]):
         return None
     common_prefix = {slot: slot.common_prefix(request) for slot in slots}
     shared = {slot: 0 if slot in filling else slot.resumable(common_prefix[slot]) for slot in slots}
     best = max(slots, key=shared.__getitem__)
-    if any(slot.resumable(common_prefix[slot]) >= shared[best] + _FEWEST_WORTH_COPYING for slot in filling):
+    if any(slot.resumable(common_prefix[slot]) >= shared[best] + fewest for slot in filling):
         return None
     # Sharing a system message is no reason to wipe out a chat whose next turn may come.
     continued = [
         slot for slot in free if common_prefix[slot] >= max(1, len(slot.prompt) // 2, len(slot.prompt) - _REWRITTEN)
     ]
     slot = max(continued, key=shared.__getitem__) if continued else min(free, key=lambda slot: slot.last_used)
-    source = best if shared[best] >= shared[slot] + _FEWEST_WORTH_COPYING else slot
+    source = best if shared[best] >= shared[slot] + fewest else slot
     return Assignment(slot, source, shared[source], max(common_prefix.values()))
 
 

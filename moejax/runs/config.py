@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from moejax.data.records import read_text
+from moejax.data.files import read_text
 from moejax.digests import digest
 from moejax.errors import MoejaxError, require_known
 from moejax.paths import local_path
@@ -108,7 +108,8 @@ def parse_override(text: str) -> tuple[str, Any]:
     if not equals or not 0 < len(dotted) <= _LONGEST_KEY:
         raise MoejaxError(f"an override is KEY=VALUE, as in model.quantize=Q8_0, not {text!r:.60}")
     value, _ = parse_yaml(f"the override {dotted}", given)
-    if _names_a_file(dotted) and isinstance(value, str) and exists(value):
+    is_reward = dotted.endswith("grpo.reward") and exists(str(value).rpartition(":")[0])
+    if isinstance(value, str) and (is_reward or (_names_a_file(dotted) and exists(value))):
         value = str(Path(value).absolute())
     return dotted, value
 
@@ -301,4 +302,6 @@ def _located(config: RunConfig, experiment: Experiment) -> Experiment:
             steps[place] = replace(step, lm_eval=replace(step.lm_eval, tasks=tasks))
         if step.quantize and step.quantize.types:
             steps[place] = replace(step, quantize=replace(step.quantize, types=absolute(step.quantize.types)))
+        if step.grpo and step.grpo.reward.rpartition(":")[0].endswith(".py"):
+            steps[place] = replace(step, grpo=replace(step.grpo, reward=absolute(step.grpo.reward)))
     return replace(experiment, model=model, data=data, steps=steps)

@@ -19,12 +19,13 @@ from moejax import __version__
 from moejax.checkpoints.output import locked, on_first_process, require_unused, write_json, write_text
 from moejax.checkpoints.saved import ADAPTER, MANIFEST
 from moejax.checkpoints.settings import open_file, read_json
-from moejax.data.records import RECORD_FILES
+from moejax.data.records import JSON_FILES
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.parallel.job import from_first_process
 from moejax.runs.config import Point, RunConfig, as_yaml
 from moejax.runs.inputs import Input, adapter_files, checkpoint_files, data_named, inputs_of, places_in
 from moejax.runs.schema import Step
+from moejax.training.resuming import OLD_DEFAULTS
 
 # Opening a run folder of version 1. It knew weights only by pieces of their files, and left out other defaults.
 
@@ -33,6 +34,7 @@ _LEAST_STRIDE = 64 * _PIECE_BYTES
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "generate": {"max_tokens": 128, "temperature": 0.0},
     "lm_eval": {"enable_thinking": True},
+    "finetune": {"steps": 200} | OLD_DEFAULTS,
 }
 
 
@@ -59,7 +61,7 @@ def misread_data(config: RunConfig) -> str | None:
     """A file of records that some step measured. Version 1 took its JSON for prose."""
     for _, experiment in config.points:
         for name in (name for step in experiment.steps if not step.finetune for name in step.texts):
-            if experiment.data[name].lower().endswith(RECORD_FILES):
+            if experiment.data[name].lower().endswith(JSON_FILES):
                 return experiment.data[name]
     return None
 
@@ -134,7 +136,7 @@ class _Manifest:
         """But for where its files lie."""
         try:
             old = _without_paths(self.experiments)
-            if self.version == 1:
+            if self.has_old_defaults:
                 add_old_defaults(old)
         except (KeyError, TypeError, AttributeError):
             raise self.stored.error("experiments", "is damaged") from None

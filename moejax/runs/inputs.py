@@ -3,7 +3,11 @@
 import glob
 import json
 import os
-from collections.abc import Iterable, Iterator
+import runpy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -15,8 +19,9 @@ from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.peft.reader import is_peft, peft_files
 from moejax.checkpoints.saved import ADAPTER, MANIFEST
 from moejax.checkpoints.settings import open_file
-from moejax.data.records import read_text
+from moejax.data.files import read_text
 from moejax.digests import digest, files_identity
+from moejax.errors import MoejaxError, require_known
 from moejax.parallel.job import read_on_first_process
 from moejax.runs.config import LARGEST_CONFIG, SAMPLES
 from moejax.runs.schema import TASK_FILE
@@ -28,7 +33,7 @@ _TASK_KEYS_OF_FILES = ("data_files", "data_dir", "dataset_path", "include")
 
 
 class Input(NamedTuple):
-    kind: str  # "checkpoint", "adapter", "task" or "data"
+    kind: str  # "checkpoint", "adapter", "task", "function" or "data"
     name: str  # an absolute path, or one that needs none, such as a hub id
 
 
@@ -50,6 +55,8 @@ def places_in(experiment: dict[str, Any]) -> Iterator[Place]:
     for step in experiment["steps"]:
         if (step.get("quantize") or {}).get("types"):
             yield Place("data", step["quantize"], "types")
+        if step.get("grpo"):
+            yield Place("function", step["grpo"], "reward")
         tasks = (step.get("lm_eval") or {}).get("tasks", [])
         yield from (Place("task", tasks, index) for index, name in enumerate(tasks) if name.endswith(TASK_FILE))
 
@@ -66,6 +73,24 @@ def data_named(name: str) -> str | Path:
     paragraphs = list(dict.fromkeys(text for topic in sorted(topics) for text in topics[topic].split("\n\n")))
     cut = len(paragraphs) * 9 // 10
     return "\n\n".join(paragraphs[:cut] if name == "sample:train" else paragraphs[cut:])
+
+
+def _source_of(function: str) -> Path:
+    """The file of "rewards.py:name" or of "package.module:name". It is not run."""
+    if (module := function.rpartition(":")[0]).endswith(".py"):
+        return Path(module)
+    with suppress(ImportError, ValueError):
+        if (spec := find_spec(module)) and spec.origin and spec.has_location:
+            return Path(spec.origin)
+    raise MoejaxError(f"the module of {function} cannot be imported; a file is named as in rewards.py:function")
+
+
+def function_named(function: str) -> Callable[..., Any]:
+    """This runs the user's file or module."""
+    module, _, name = function.rpartition(":")
+    names = runpy.run_path(module) if module.endswith(".py") else vars(import_module(module))
+    require_known(f"in {module}, the function", name, [key for key, value in names.items() if callable(value)])
+    return names[name]
 
 
 def _files_in(paths: Iterable[Path]) -> list[Path]:
@@ -119,6 +144,8 @@ def identity_of(given: Input) -> dict[str, object]:
         return {"bytes": len(text.encode()), "digest": digest(text)}
     if given.kind == "checkpoint":
         paths = checkpoint_files(given.name)
+    elif given.kind == "function":
+        paths = [_source_of(given.name)]
     elif given.kind == "adapter":
         paths = adapter_files(Path(given.name))
     else:
@@ -126,4 +153,5 @@ def identity_of(given: Input) -> dict[str, object]:
     for path in paths:
         with open_file(path):  # on every process, so that all of them say what is missing
             pass
-    return dict(json.loads(read_on_first_process(lambda: json.dumps(files_identity(paths)).encode())))
+    identity = dict(json.loads(read_on_first_process(lambda: json.dumps(files_identity(paths)).encode())))
+    return identity | {"name": given.name.rpartition(":")[2]} if given.kind == "function" else identity

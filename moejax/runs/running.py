@@ -20,7 +20,7 @@ from moejax.api.analysing import compare, expert_stats
 from moejax.api.language_model import LanguageModel
 from moejax.api.loading import init, load
 from moejax.api.quantizing import imatrix, quantize
-from moejax.api.training import finetune
+from moejax.api.training import dpo, finetune, grpo
 from moejax.checkpoints.imatrix_file import Imatrix
 from moejax.checkpoints.output import replacing, write_text
 from moejax.checkpoints.settings import open_file
@@ -32,7 +32,7 @@ from moejax.parallel.job import default_mesh, true_on_first_process, wait_for_al
 from moejax.paths import local_path
 from moejax.runs import folder, schema
 from moejax.runs.config import RunConfig, read_config
-from moejax.runs.inputs import data_named, identity_of, inputs_of
+from moejax.runs.inputs import data_named, function_named, identity_of, inputs_of
 from moejax.runs.results import RunResults, save_plot
 from moejax.runs.schema import Experiment
 
@@ -131,15 +131,38 @@ def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
     return measures
 
 
-def _finetune(bench: Workbench, step: schema.Finetune, task: Task) -> Measures:
-    settings = asdict(step)
-    data = bench.text(settings.pop("data"))
-    settings["teacher"] = bench.original if settings.pop("distil") else None
-    bench.lm = finetune(bench.lm, data, checkpoint_dir=task.folder / "checkpoints", callback=task.log, **settings)
+def _train(method: Callable[..., LanguageModel], bench: Workbench, task: Task, **settings: Any) -> Measures:
+    data, validation = (name and bench.text(name) for name in (settings.pop("data"), settings.pop("validation")))
+    if settings["tracker"] == "tensorboard":
+        settings["tracker"] += f":{task.folder / 'tensorboard'}"
+    checkpoints = task.folder / "checkpoints"
+    bench.lm = method(bench.lm, data, validation=validation, checkpoint_dir=checkpoints, callback=task.log, **settings)
     history: Any = bench.lm.history
     if not task.done:
         save_plot(task.folder / "training.png", history.plot)
-    return {"first_loss": history.losses[0], "last_loss": history.losses[-1], "history": history.rows}
+
+    name = "reward" if "reward" in history.rows[-1] else "loss"
+    measures = {f"first_{name}": history.rows[0][name], f"last_{name}": history.rows[-1][name]}
+    if history.validation:
+        rows = {"first": history.validation[0], "last": history.validation[-1], "best": history.best}
+        measures |= {f"{which}_validation_{name}": row[name] for which, row in rows.items()}
+        measures["best_step"] = history.best["step"]
+    held_out = [{key if key == "step" else f"validation_{key}": row[key] for key in row} for row in history.validation]
+    return measures | {"history": sorted([*history.rows, *held_out], key=lambda row: row["step"])}
+
+
+def _finetune(bench: Workbench, step: schema.Finetune, task: Task) -> Measures:
+    settings = asdict(step)
+    teacher = bench.original if settings.pop("distil") else None
+    return _train(finetune, bench, task, teacher=teacher, **settings)
+
+
+def _dpo(bench: Workbench, step: schema.Dpo, task: Task) -> Measures:
+    return _train(dpo, bench, task, **asdict(step))
+
+
+def _grpo(bench: Workbench, step: schema.Grpo, task: Task) -> Measures:
+    return _train(grpo, bench, task, **asdict(step) | {"reward": function_named(step.reward)})
 
 
 def _merge(bench: Workbench, step: schema.Merge, task: Task) -> Measures:
@@ -189,6 +212,8 @@ STEPS: dict[str, Callable[[Workbench, Any, Task], Measures]] = {
     "prune": _prune,
     "quantize": _quantize,
     "finetune": _finetune,
+    "dpo": _dpo,
+    "grpo": _grpo,
     "merge": _merge,
     "evaluate": _evaluate,
     "generate": _generate,

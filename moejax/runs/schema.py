@@ -11,7 +11,7 @@ from moejax.compress.recipe import preset_named, require_one_request
 from moejax.errors import MoejaxError, require_known
 from moejax.nn.config import ModelConfig
 from moejax.parallel.mesh import axis_sizes
-from moejax.training.settings import Training
+from moejax.training.settings import DpoTraining, GrpoTraining, Training
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -93,9 +93,24 @@ class Quantize:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finetune(Training):
+class TrainedOn:
     data: str
+    validation: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune(TrainedOn, Training):
     distil: bool = False  # from the model as it was before the first step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dpo(TrainedOn, DpoTraining):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grpo(TrainedOn, GrpoTraining):
+    reward: Annotated[str, Field(pattern=r"^.+:\w+$")]  # "rewards.py:function" or "package.module:function"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +166,8 @@ class Step:
     prune: Prune | None = None
     quantize: Quantize | None = None
     finetune: Finetune | None = None
+    dpo: Dpo | None = None
+    grpo: Grpo | None = None
     merge: Merge | None = None
     evaluate: Evaluate | None = None
     generate: Generate | None = None
@@ -174,7 +191,9 @@ class Step:
         """The names in `data` that it reads."""
         if self.quantize:
             return self.quantize.texts
-        return [self.settings.data] if isinstance(self.settings, OnText | Finetune) else []
+        if isinstance(settings := self.settings, TrainedOn):
+            return [settings.data] if settings.validation is None else [settings.data, settings.validation]
+        return [settings.data] if isinstance(settings, OnText) else []
 
     @property
     def files(self) -> list[str]:

@@ -1,180 +1,219 @@
-"""From records to batches. A step's batch depends on its number alone, so resuming needs no state."""
+"""What a training steps through. A step's data depend on its number alone, so resuming needs no state."""
 
 import hashlib
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from jaxtyping import Int32
 from tqdm.auto import tqdm
 
-from moejax.data.records import Chat, Record, Text, blamed
-from moejax.data.tokens import MOST_TOKENS, Tokenizing, require_text_alone
+from moejax.data.forms import Chat, Text, pair_of
+from moejax.data.records import Data, blamed, read_items, read_records
+from moejax.data.tokens import MOST_TOKENS, Ids, Tokenizing
+from moejax.decoder import Decoder
 from moejax.digests import digest
-from moejax.errors import ContextError, MoejaxError
-from moejax.nn.batch import Batch
+from moejax.errors import MoejaxError
+from moejax.training.examples import Example, whole_examples, windows
+from moejax.training.packing import (
+    UNSCORED,
+    Examples,
+    Group,
+    Row,
+    batches_of,
+    best_fit,
+    fed_tokens,
+    row_lengths,
+    tightest_length,
+)
+from moejax.training.settings import JOINED, Training
 
-UNSCORED = -1
-_LENGTH_UNIT = 32
-
-
-class Examples(NamedTuple):
-    batch: Batch
-    targets: Int32[np.ndarray, "batch tokens"]  # what follows each token, or `UNSCORED`
-
-
-class _Example(NamedTuple):
-    ids: np.ndarray
-    targets: np.ndarray
-
-
-class _Turn(NamedTuple):
-    prompt: str
-    reply: str
+T = TypeVar("T")
 
 
-def _is_learnt(number: int, message: Any) -> bool:
-    """A reply is, unless it has OpenAI's weight of 0."""
-    if not isinstance(message, Mapping):
-        return False  # the template's check says what is wrong
-    is_reply, weight = message.get("role") == "assistant", message.get("weight")
-    if weight not in ((None, 0, 1) if is_reply else (None, 0)):
-        raise MoejaxError(f"message {number}: a reply's weight is 0 or 1, and any other's 0, not {weight!r:.40}")
-    return is_reply and weight != 0
+class Step(NamedTuple):
+    batches: Sequence[Examples]
+    divisor: int  # of the summed loss: how many tokens, pairs or samples it is a mean over
+    measures: Mapping[str, float] = MappingProxyType({})  # for the history
 
 
-def _before_reply(prompt: str, whole: str) -> str:
-    """A generation prompt may open what the finished turn lacks. They part at a line's end, and not inside a token."""
-    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
-    return shared if shared == prompt or "\n" not in shared else shared[: shared.rindex("\n") + 1]
+class Source(Protocol):
+    """Rows to learn from, or prompts to sample from."""
+
+    lengths: list[int]  # that its batches may have
+
+    def __len__(self) -> int: ...
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for a training to resume."""
+
+    def step(self, number: int, chosen: Sequence[int], model: Decoder) -> Step:
+        """From those with these indices. `model` is as the earlier steps have left it."""
+
+    def validation(self, model: Decoder) -> Step:
+        """From all of them."""
 
 
-def _conversations(tokenizing: Tokenizing, chat: Chat) -> Iterator[list[_Turn]]:
-    """Runs of turns. A template that rewrites earlier turns, as Qwen3's does, starts a new run."""
-    run: list[_Turn] = []
-    so_far, learnt = "", [_is_learnt(number, message) for number, message in enumerate(chat.messages, 1)]
-    if not learnt[-1]:  # a reply whose role is miswritten would otherwise go unnoticed
-        tokenizing.rendered(chat, len(chat.messages), add_generation_prompt=False)
-    for index in (index for index in range(1, len(learnt)) if learnt[index]):
-        whole = tokenizing.rendered(chat, index + 1, add_generation_prompt=False)
-        prompt = _before_reply(tokenizing.rendered(chat, index, add_generation_prompt=True), whole)
-        if not prompt.startswith(so_far):
-            yield run
-            run, so_far = [], ""
-        run.append(_Turn(prompt[len(so_far) :], whole[len(prompt) :]))
-        so_far = whole
-    if not run:
-        raise MoejaxError("the chat has no reply from the assistant to learn")
-    yield run
+@lru_cache(maxsize=1)
+def _order(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(size)  # the one stream that NumPy promises to keep
 
 
-def _chat_examples(tokenizing: Tokenizing, chat: Chat, longest: int) -> Iterator[_Example]:
-    """Only replies are scored, up to their end tokens."""
-    tokenizer = tokenizing.load_tokenizer()
-    for run in _conversations(tokenizing, chat):
-        ids, scored = list[int](), list[int]()
-        for prompt, reply in (tuple(tokenizer.encode(text, add_bos=False) for text in turn) for turn in run):
-            end = max((at + 1 for at, id_ in enumerate(reply) if id_ in tokenizer.end_ids), default=len(reply))
-            last_scored = len(ids) + len(prompt) + end
-            ids += prompt + reply
-            scored += [UNSCORED] * len(prompt) + reply[:end] + [UNSCORED] * (len(reply) - end)
-        if last_scored - 1 > longest:
-            raise ContextError(f"the chat has {last_scored:,} tokens, too many for the model's context of {longest:,}")
-        yield _Example(tokenizing.checked(ids)[:-1][:longest], np.array(scored[1:], np.int32)[:longest])
+def chosen_for(number: int, size: int, settings: Training) -> list[int]:
+    """Steps count from 1. The data repeats, if shuffled in a new order each time, until its epochs are over."""
+    start, chosen = (number - 1) * settings.per_step, []
+    for taken in range(start, min(start + settings.per_step, settings.most_taken(size))):
+        epoch, place = divmod(taken, size)
+        chosen.append(int(_order(size, settings.seed, epoch)[place]) if settings.shuffle else place)
+    return chosen
 
 
-def _windows(stream: np.ndarray, longest: int) -> Iterator[_Example]:
-    for start in range(0, len(stream) - 1, longest):
-        window = stream[start : start + longest + 1]
-        yield _Example(window[:-1], window[1:])
+def with_progress(records: Iterable[T]) -> Iterable[T]:
+    return tqdm(records, desc="Tokenizing", unit="record", delay=2, leave=False, disable=None)
 
 
-def _rounded_up(length: int, unit: int) -> int:
-    return length + -length % unit
+class Reading:
+    """Tokenizes records, and keeps a digest of them. It is not of their tokens: a template may write the date there."""
 
+    def __init__(self, tokenizing: Tokenizing, context: int) -> None:
+        self.context = context
+        self._tokenizing, self._summary, self._has_text, self._tokens = tokenizing, hashlib.sha256(), False, 0
 
-class Dataset:
-    """Texts are joined, each with an end token, and cut into sequences. A chat is a sequence of its own, and whole."""
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        own = self._tokenizing.load_tokenizer() if self._has_text else None
+        tokenizer = own and digest([own._bpe.get_vocab(), own._template.source])
+        return {"data": self._summary.hexdigest(), "tokenizer": tokenizer}
 
-    def __init__(self, records: Iterable[Record], tokenizing: Tokenizing, sequence_length: int, longest: int) -> None:
-        """`longest` is the model's context."""
-        self._tokenizing, self._summary, self._has_text = tokenizing, hashlib.sha256(), False
-        self._examples: list[_Example] = []
-        texts, total = [np.zeros(0, np.int32)], 0
-        for place, content in tqdm(records, desc="Tokenizing", unit="record", delay=2, leave=False, disable=None):
-            with blamed(place):
-                for found in self._read(content, longest):
-                    if isinstance(found, _Example):
-                        self._examples.append(found)
-                    else:
-                        texts.append(found)
-                    if (total := total + len(found.ids if isinstance(found, _Example) else found)) > MOST_TOKENS:
-                        raise MoejaxError(f"the data is over the limit of {MOST_TOKENS:,} tokens")
-        self._examples += _windows(np.concatenate(texts), sequence_length)
-        self._examples = [example for example in self._examples if (example.targets != UNSCORED).any()]
-        if not self._examples:
-            raise MoejaxError("the data has nothing to learn")
-        needed = _rounded_up(max(len(example.ids) for example in self._examples), _LENGTH_UNIT)
-        fits = all(len(example.ids) <= sequence_length for example in self._examples)
-        self._sequence_length = sequence_length
-        # A step is longer than usual only if it has a long chat, and then by doubling, so that few are compiled.
-        self.lengths = [min(sequence_length, needed)]
-        while not fits and self.lengths[-1] < min(longest, needed):
-            self.lengths.append(min(_rounded_up(2 * self.lengths[-1], _LENGTH_UNIT), longest, needed))
+    def note(self, facts: Any, has_text: bool = True) -> None:
+        def plain(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return dict(value)
+            return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
-    def __len__(self) -> int:
-        return len(self._examples)
+        self._summary.update(json.dumps(facts, default=plain, skipkeys=True).encode())
+        self._has_text |= has_text
+
+    def count(self, tokens: int) -> None:
+        self._tokens += tokens
+        if self._tokens > MOST_TOKENS:
+            raise MoejaxError(f"the data is over the limit of {MOST_TOKENS:,} tokens")
 
     def _noted(self, pieces: Iterable[str]) -> Iterator[str]:
-        """Adds a text to the summary as JSON, whatever its pieces."""
+        """As `note` would take the whole text."""
+        self._has_text = True
         self._summary.update(b'"')
         for piece in pieces:
             self._summary.update(json.dumps(piece)[1:-1].encode())
             yield piece
         self._summary.update(b'"')
 
-    def _read(self, content: Any, longest: int) -> Iterator[_Example | np.ndarray]:
-        """The summary is of the records, and not of their tokens: a template may write the date into those."""
-        self._has_text |= not isinstance(content, np.ndarray)
-        if isinstance(content, np.ndarray):
-            self._summary.update(json.dumps(content.tolist()).encode())
-            yield from self._tokenizing.of_content(content)
-        elif isinstance(content, Text):
-            ids = None
-            for ids in self._tokenizing.of_content(Text(self._noted(content.pieces))):
-                yield ids
-            if ids is not None:
-                yield self._tokenizing.end_of(content)
+    def text(self, content: Text | np.ndarray) -> Ids:
+        """With its end token, unless it is empty or bare ids."""
+        if isinstance(content, Text):
+            content = Text(self._noted(content.pieces))
         else:
-            chat = require_text_alone(content)
-            yield from _chat_examples(self._tokenizing, chat, longest)
-            self._summary.update(json.dumps(chat if chat.variables else chat[:2], default=dict).encode())
+            self.note(content, has_text=False)
+        pieces = []
+        for ids in self._tokenizing.of_content(content):
+            self.count(len(ids))
+            pieces.append(ids)
+        return np.concatenate([*pieces, self._tokenizing.end_of(content)]) if pieces else np.zeros(0, np.int32)
 
-    @cached_property
-    def identity(self) -> dict[str, str | int | None]:
-        tokenizer = None
-        if self._has_text:
-            own = self._tokenizing.load_tokenizer()
-            tokenizer = digest([own._bpe.get_vocab(), own._template.source])
-        return {"data": self._summary.hexdigest(), "tokenizer": tokenizer, "context": self._sequence_length}
-
-    def batches(self, step: int, shape: tuple[int, int], seed: int | None) -> list[Examples]:
-        """`shape` is batches and sequences. The data repeats, in a new order each time unless `seed` is None."""
-        count, size, examples = shape[0] * shape[1], len(self._examples), []
-        for row in range(count):
-            epoch, place = divmod(step * count + row, size)
-            examples.append(self._examples[place if seed is None else _order(size, seed, epoch)[place]])
-        lengths = np.array([len(example.ids) for example in examples], np.int32)
-        padded = count, next(length for length in self.lengths if length >= lengths.max())
-        ids, targets = np.zeros(padded, np.int32), np.full(padded, UNSCORED, np.int32)
-        for row, example in enumerate(examples):
-            ids[row, : lengths[row]], targets[row, : lengths[row]] = example
-        return [Examples(Batch.of(ids[rows], lengths[rows]), targets[rows]) for rows in np.arange(count).reshape(shape)]
+    def whole(self, content: Any) -> list[Example]:
+        examples = list(whole_examples(self._tokenizing, content, self.context))
+        self.count(fed_tokens(examples))
+        is_plain_chat = isinstance(content, Chat) and not content.variables
+        self.note(content[:2] if is_plain_chat else content, has_text=not isinstance(content[0], np.ndarray))
+        return examples
 
 
-@lru_cache(maxsize=1)
-def _order(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(size)  # the one stream that NumPy promises to keep
+def read_examples(data: Data, reading: Reading, length: int, joined: bool = False) -> list[Example]:
+    """Texts are cut to feed `length` tokens at most: each by itself, or else `joined` into one."""
+    examples, texts = list[Example](), [np.zeros(0, np.int32)]
+    for place, content in with_progress(read_records(data)):
+        with blamed(place):
+            if not isinstance(content, Text | np.ndarray):
+                examples += reading.whole(content)
+            elif joined:
+                texts.append(reading.text(content))
+            else:
+                examples += windows(reading.text(content), length)
+    examples += windows(np.concatenate(texts), length)
+    if not examples:
+        raise MoejaxError("the data has nothing to learn")
+    return examples
+
+
+def _read_pairs(data: Data, reading: Reading) -> list[Group]:
+    pairs: list[Group] = []
+    for place, given in with_progress(read_items(data)):
+        with blamed(place):
+            pair = list[Example]()
+            for sign, content in zip((1, -1), pair_of(given), strict=True):
+                if not (examples := reading.whole(content)):
+                    raise MoejaxError("one of its replies has no tokens")
+                pair += [each._replace(values={"sign": np.broadcast_to(sign, len(each.ids))}) for each in examples]
+            pairs.append(pair)
+    if not pairs:
+        raise MoejaxError("the data has nothing to learn")
+    return pairs
+
+
+class Dataset:
+    """Records, laid out once in rows. Each epoch takes those in a new order."""
+
+    def __init__(self, groups: Sequence[Group], reading: Reading, settings: Training) -> None:
+        self._reading, self._height = reading, settings.rows_at_once
+        self._usual = usual = min(settings.sequence_length, reading.context)
+        sizes, packs = list(map(fed_tokens, groups)), settings.packing is True
+        if packs:
+            usual = tightest_length(sizes, usual, in_order=not settings.shuffle)
+        largest = max(*sizes, usual if packs else 0)
+        self.lengths = row_lengths(usual, largest, reading.context)
+        self._rows: list[Row] = [[group] for group in groups]
+        if packs:
+            rows = best_fit(sizes, self.lengths, in_order=not settings.shuffle)
+            self._rows = [[groups[index] for index in row] for row in rows]
+        self.sequence_count = sum(map(len, groups))
+
+    @classmethod
+    def read(cls, data: Data, reading: Reading, settings: Training) -> "Dataset":
+        length = min(settings.sequence_length, reading.context)
+        examples = read_examples(data, reading, length, joined=settings.packing == JOINED)
+        return cls([[example] for example in examples], reading, settings)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self._reading.identity | {"context": self._usual}
+
+    def _count(self, rows: Sequence[Row], batches: Sequence[Examples]) -> int:
+        """Every scored token weighs the same, whichever batch it is in."""
+        return sum(int((batch.targets != UNSCORED).sum()) for batch in batches)
+
+    def _step_of(self, rows: Sequence[Row]) -> Step:
+        batches = batches_of(rows, self._height, self.lengths, has_segments=self.sequence_count > len(self))
+        return Step(batches, self._count(rows, batches))
+
+    def step(self, number: int, chosen: Sequence[int], model: Decoder) -> Step:
+        return self._step_of([self._rows[index] for index in chosen])
+
+    def validation(self, model: Decoder) -> Step:
+        return self._step_of(self._rows)
+
+
+class Preferences(Dataset):
+    """The two replies to a prompt share a row, and every pair weighs the same."""
+
+    @classmethod
+    def read(cls, data: Data, reading: Reading, settings: Training) -> "Preferences":
+        return cls(_read_pairs(data, reading), reading, settings)
+
+    def _count(self, rows: Sequence[Row], batches: Sequence[Examples]) -> int:
+        return sum(map(len, rows))

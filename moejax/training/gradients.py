@@ -1,7 +1,6 @@
-"""Fine-tuning's loss, and its gradients over a step's batches."""
+"""A loss, and its gradients, over a step's batches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,21 +12,36 @@ from jaxtyping import Float32
 
 from moejax.decoder import Decoder
 from moejax.decoder.backward import Backpropagation, Carry, Parameters, add, with_parameters
-from moejax.decoder.losses import RouterSums, divergences, log_probabilities
+from moejax.decoder.losses import RouterSums
 from moejax.decoder.programs import run_program
 from moejax.nn.batch import Batch
-from moejax.nn.block import Hidden
 from moejax.nn.config import ModelConfig
 from moejax.nn.context import NO_OBSERVER, Observer
-from moejax.training.data import UNSCORED, Examples
+from moejax.training.data import Step
+from moejax.training.objectives import CrossEntropy, Head, Objective, Sums
+from moejax.training.packing import Examples
 from moejax.training.parameters import ModelParameters, part_name
 from moejax.training.settings import Training
 
 
-class Losses(NamedTuple):
-    loss: Float32[Array, ""]
-    balance_loss: Float32[Array, ""]
-    z_loss: Float32[Array, ""]
+class Loss(NamedTuple):
+    objective: Objective = CrossEntropy()
+    reference: Decoder | None = None  # a frozen model that also sees every batch: a teacher, or the policy as it began
+    name: str | None = None  # by which a checkpoint knows it, unless it is the usual one
+
+
+class Measured(NamedTuple):
+    """Still on the devices, so that the update can be launched before anything is waited for."""
+
+    sums: list[Sums]  # by batch
+    divisor: int
+    routers: list[RouterSums]  # by batch and then by layer
+
+    def means(self) -> dict[str, float]:
+        sums = {name: sum(float(each[name]) for each in self.sums) for name in self.sums[0]}
+        count = sums.pop("count", self.divisor)
+        over = {"loss": self.divisor, "balance_loss": len(self.sums), "z_loss": len(self.sums)}
+        return {name: sums[name] / over.get(name, count) for name in over | sums}
 
 
 @dataclass(frozen=True)
@@ -41,68 +55,95 @@ class _SummingRouters:
         return RouterSums.of(router, experts, activations["router_logits"], activations["expert_ids"], batch.mask)
 
 
-def _loss_gradients(
-    heads: tuple[Decoder, Decoder | None],
-    parameters: Parameters,
-    carry: Carry,
-    wanted: tuple[Array, Hidden | None],
-    shares: Float32[Array, "3"],
-    factors: Float32[Array, "3"],
-) -> tuple[tuple[Parameters, Carry], Losses]:
-    """For each of the losses, `shares` are this batch's part in the step's, and `factors` that in the objective."""
-    student, teacher = heads
-    targets, teacher_hidden = wanted
+@dataclass(frozen=True)
+class _HeadProgram:
+    """The sums of a batch's measures, and given `factors` the gradients too."""
 
-    def objective(parameters: Parameters, carry: Carry) -> tuple[Array, Losses]:
-        model = with_parameters(student, parameters)
-        if teacher is None or teacher_hidden is None:
-            each = -log_probabilities(model, carry.x, targets)
-        else:
-            each = divergences(model, carry.x, teacher, teacher_hidden)
-        losses = shares * jnp.stack([jnp.where(targets == UNSCORED, 0, each).sum(), *carry.totals.losses()])
-        return (factors * losses).sum(), Losses(*losses)
+    objective: Objective
 
-    return jax.grad(objective, (0, 1), has_aux=True)(parameters, carry)
+    def __call__(
+        self,
+        fixed: tuple[Decoder, Head | None],
+        parameters: Parameters,
+        carry: Carry,
+        examples: Examples,
+        factors: Float32[Array, "3"] | None,
+    ) -> tuple[tuple[Parameters, Carry] | None, Sums]:
+        model, reference = fixed
+
+        def sums_of(parameters: Parameters, carry: Carry) -> Sums:
+            sums = self.objective(Head(with_parameters(model, parameters), carry.x), reference, examples)
+            return sums | dict(zip(("balance_loss", "z_loss"), carry.totals.losses(), strict=True))
+
+        def weighted(parameters: Parameters, carry: Carry, factors: Array) -> tuple[Array, Sums]:
+            sums = sums_of(parameters, carry)
+            return (factors * jnp.stack([sums["loss"], sums["balance_loss"], sums["z_loss"]])).sum(), sums
+
+        if factors is None:
+            return None, sums_of(parameters, carry)
+        return jax.grad(weighted, (0, 1), has_aux=True)(parameters, carry, factors)
 
 
-def _backpropagation(model: Decoder, parameters: ModelParameters, sums_routers: bool) -> Backpropagation:
-    observer = Observer(_SummingRouters(model.config)) if sums_routers else NO_OBSERVER
-    parts = {None: model.without_layers()} | dict(enumerate(model.hooked_layers(observer)))
-    zeros = RouterSums.zeros(model.config.expert_count) if sums_routers else None
-    return Backpropagation(model.runtime, lambda index: (parts[index], parameters.get(part_name(index), {})), zeros)
+def _backpropagation(model: Decoder, parameters: ModelParameters, routers: list[RouterSums] | None) -> Backpropagation:
+    """The sums of each layer's router are added to `routers`, if that is given."""
+    observer = NO_OBSERVER if routers is None else Observer(_SummingRouters(model.config))
+    parts = {None: model.without_layers()} | dict(enumerate(model.placed().hooked_layers(observer)))
+    plain = Backpropagation(model.runtime, lambda index: (parts[index], parameters.get(part_name(index), {})))
+    if routers is None:
+        return plain
+    return replace(plain, first_totals=RouterSums.zeros(model.config.expert_count), observed=routers.extend)
+
+
+class _Passes:
+    """Through the model and its reference, for one step's batches."""
+
+    def __init__(self, model: Decoder, parameters: ModelParameters, loss: Loss, step: Step) -> None:
+        self._model, self._parameters, self._loss = model, parameters, loss
+        self.measured = Measured([], step.divisor, [])
+        self._usual = _backpropagation(model, parameters, self.measured.routers)
+        self._of_reference = loss.reference and _backpropagation(loss.reference, {}, None)
+
+    def own(self, examples: Examples) -> Backpropagation:
+        if examples.routes is None:
+            return self._usual
+        model = self._model
+        routing = model.routing.replaying(model.config, examples.routes, examples.batch.segments != 0)
+        return _backpropagation(model.with_routing(routing), self._parameters, self.measured.routers)
+
+    def through_head(self, examples: Examples, factors: np.ndarray | None, carry: Carry) -> Any:
+        """Notes the batch's measures, and gives any gradients."""
+        partition, batch, reference = self._model.runtime.partition, examples.batch, None
+        if self._of_reference:
+            reference = Head(self._of_reference.part(None)[0], self._of_reference.forward(batch)[0].x)
+        head, parameters = self._usual.part(None)
+        operands = (head, reference), parameters, carry, examples._replace(routes=None), factors
+        of_gradients = partition.shardings_of(parameters), self._usual.carry_sharding(batch)
+        shardings = None if factors is None else (of_gradients, partition.replicated)
+        found, sums = run_program(partition, _HeadProgram(self._loss.objective), *operands, shardings=shardings)
+        self.measured.sums.append(sums)
+        return found
+
+
+def measure(model: Decoder, parameters: ModelParameters, loss: Loss, step: Step) -> Measured:
+    """With the programs that `gradients` has for its way forward."""
+    passes = _Passes(model, parameters, loss, step)
+    for examples in step.batches:
+        passes.through_head(examples, None, passes.own(examples).forward(examples.batch)[0])
+        passes.measured.routers.clear()  # nothing reads them, and there may be very many
+    return passes.measured
 
 
 def gradients(
-    model: Decoder,
-    parameters: ModelParameters,
-    batches: Sequence[Examples],
-    settings: Training,
-    teacher: Decoder | None = None,
-) -> tuple[ModelParameters, Losses]:
-    """Over all of a step's batches. Every scored token counts the same, whichever it is in."""
-    partition, totals = model.runtime.partition, dict[str, Any]()
-    scored = sum((targets != UNSCORED).sum() for _, targets in batches)
-    shares = np.reciprocal(np.array([scored, len(batches), len(batches)], np.float32))
-    factors = np.array([1, settings.balance_loss, settings.z_loss], np.float32)
-    student = _backpropagation(model, parameters, sums_routers=True)
-    teaching = teacher and _backpropagation(teacher, {}, sums_routers=False)
-
-    def accumulate(name: str, more: Any) -> None:
-        if name in totals:
-            shardings = partition.shardings_of(more)
-            more = run_program(partition, add, more, totals[name], shardings=shardings, donated=(0,))
-        totals[name] = more
-
-    def of_loss(batch: Batch, wanted: Any, carry: Carry) -> tuple[Parameters, Carry]:
-        head, of_head = student.part(None)
-        operands = (head, teacher and teacher.without_layers()), of_head, carry, wanted, shares, factors
-        shardings = (partition.shardings_of(of_head), student.carry_sharding(batch)), partition.replicated
-        found, losses = run_program(partition, _loss_gradients, *operands, shardings=shardings)
-        accumulate("losses", losses)
-        return found
-
-    for batch, targets in batches:
-        teacher_hidden = teaching.forward(batch)[0].x if teaching else None
-        for index, found in student.gradients(batch, partial(of_loss, batch, (targets, teacher_hidden))):
-            accumulate(part_name(index), found)
-    return {name: totals[name] for name in parameters}, totals["losses"]
+    model: Decoder, parameters: ModelParameters, loss: Loss, step: Step, settings: Training
+) -> tuple[ModelParameters, Measured]:
+    partition, passes, totals = model.runtime.partition, _Passes(model, parameters, loss, step), dict[str, Any]()
+    batches = step.batches
+    factors = np.array([1 / step.divisor, settings.balance_loss / len(batches), settings.z_loss / len(batches)], "f")
+    for examples in batches:
+        of_loss = partial(passes.through_head, examples, factors)
+        for index, found in passes.own(examples).gradients(examples.batch, of_loss):
+            if (name := part_name(index)) in totals:
+                shardings = partition.shardings_of(found)
+                found = run_program(partition, add, found, totals[name], shardings=shardings, donated=(0,))
+            totals[name] = found
+    return {name: totals[name] for name in parameters}, passes.measured

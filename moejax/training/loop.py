@@ -1,111 +1,105 @@
-"""Fine-tuning from start to end, and what it measured."""
+"""The one training loop. Fine-tuning, distilling, DPO and GRPO differ in the source and the loss that they pass in."""
 
 import math
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import jax
-import optax
 from tqdm.auto import tqdm
 
-from moejax.checkpoints.live import with_adapter
 from moejax.decoder import Decoder
-from moejax.display import data_frame, new_figure, whole_ticks
 from moejax.errors import MoejaxError
-from moejax.training.data import UNSCORED, Dataset
-from moejax.training.gradients import gradients
-from moejax.training.optimizer import Optimizer
-from moejax.training.parameters import new_adapter, trainable, unpadded_shapes, with_trained
-from moejax.training.resuming import TrainingIdentity, opened_checkpoints
-from moejax.training.settings import Training
-
-# What a fine-tuning measured.
-
-
-@dataclass(frozen=True, repr=False)
-class History:
-    """A row for each step, from before its update: step, loss, balance_loss, z_loss, gradient_norm, tokens, seconds."""
-
-    rows: list[dict[str, float]]
-
-    @property
-    def losses(self) -> list[float]:
-        return [row["loss"] for row in self.rows]
-
-    def __repr__(self) -> str:
-        return f"<moejax history: {len(self.rows)} steps, loss from {self.losses[0]:.4f} to {self.losses[-1]:.4f}>"
-
-    def to_pandas(self) -> Any:
-        return data_frame(self.rows)
-
-    def plot(self) -> Any:
-        """A matplotlib figure."""
-        titles = {"loss": "Loss", "gradient_norm": "Gradient norm", "balance_loss": "Balance loss", "z_loss": "Z loss"}
-        figure, panels = new_figure(4 if self.rows[0]["balance_loss"] else 2)
-        for panel, (name, title) in zip(panels, titles.items(), strict=False):
-            panel.plot([row["step"] for row in self.rows], [row[name] for row in self.rows], marker=".", markersize=3)
-            panel.set(xlabel="step", title=title)
-            whole_ticks(panel.xaxis)
-        return figure
-
-
-# Fine-tuning from start to end.
+from moejax.parallel.job import from_any_process
+from moejax.training.history import History, Row
+from moejax.training.parameters import unpadded_shapes
+from moejax.training.resuming import Checkpoints, TrainingIdentity, opened_checkpoints
+from moejax.training.trackers import Track, tracking
+from moejax.training.trainer import Trainer, Work
 
 _MOST_TOKENS_IN_A_STEP = 1 << 27
+_VALIDATIONS = 10  # unless the settings say how often
 
 
-def train(
-    model: Decoder,
-    data: Dataset,
-    settings: Training,
-    optimizer: optax.GradientTransformation | None,
-    report: Callable[[dict[str, float]], object] | None,
-    teacher: Decoder | None = None,
-    folder: Path | None = None,
-    allow_mismatch: bool = False,
-) -> tuple[Decoder, History]:
-    partition, shape = model.runtime.partition, (settings.accumulation, settings.batch_size or 1)
-    if math.prod(shape) * data.lengths[-1] > _MOST_TOKENS_IN_A_STEP:
+@dataclass(frozen=True)
+class Hooks:
+    # Is given the history, and what makes a copy of the model. It says whether to stop.
+    after_step: Callable[[History, Callable[[], Decoder]], bool]
+    export_best: Callable[[Decoder], None]  # beside the checkpoints
+
+
+@dataclass
+class _Loop:
+    work: Work
+    trainer: Trainer
+    checkpoints: Checkpoints | None
+    hooks: Hooks
+    track: Track
+    exported: Row | None = None
+
+    def _validate(self) -> None:
+        if row := self.trainer.validate():
+            self.track("validation", row)
+
+    def _save(self) -> None:
+        trainer, history = self.trainer, self.trainer.history
+        if self.checkpoints is None or self.checkpoints.latest_step() == len(history.rows):
+            return
+        self.checkpoints.claim()
+        if trainer.best is not None and self.exported is not history.best:
+            self.hooks.export_best(trainer.model_with(trainer.best))
+            self.exported = history.best
+        self.checkpoints.save(trainer.progress)
+
+    def _is_told_to_stop(self) -> bool:
+        trainer = self.trainer
+        stops = self.hooks.after_step(trainer.history, lambda: trainer.model_with(trainer.copy_of_trained()))
+        if trainer.model.runtime.partition.replicated.is_fully_addressable:
+            return stops
+        return bool(from_any_process("stop" if stops else None))  # or the others would wait for it
+
+    def run(self, steps: int) -> None:
+        settings, history = self.work.settings, self.trainer.history
+        validate_every = settings.validate_every or math.ceil(steps / _VALIDATIONS)
+        for section, rows in [("train", history.rows), ("validation", history.validation)]:
+            for row in rows:  # so that a resumed training's curves are whole
+                self.track(section, row)
+        if not history.validation:
+            self._validate()
+
+        with tqdm(
+            desc="Training", total=steps, initial=len(history.rows), unit="step", leave=False, disable=None
+        ) as bar:
+            for number in range(len(history.rows) + 1, steps + 1):
+                speed = self.trainer.take_step()
+                self.track("train", row := history.rows[-1])
+                if number % validate_every == 0 or number == steps:
+                    self._validate()
+                if number % settings.checkpoint_every == 0 or number == steps:
+                    self._save()
+                if self._is_told_to_stop():
+                    self._validate()
+                    self._save()
+                    return
+                shown = "reward" if "reward" in row else "loss"
+                bar.set_postfix({shown: f"{row[shown]:.4f}", "tokens/s": f"{speed:,.0f}"}, refresh=False)
+                bar.update()
+
+
+def train(work: Work, hooks: Hooks, folder: Path | None, allow_mismatch: bool) -> tuple[Decoder, History]:
+    steps = work.settings.step_count(len(work.data))
+    work = replace(work, settings=(settings := replace(work.settings, steps=steps)))
+    if settings.per_step * work.data.lengths[-1] > _MOST_TOKENS_IN_A_STEP:
         raise MoejaxError(f"a step is limited to {_MOST_TOKENS_IN_A_STEP:,} tokens; lower batch_size or accumulation")
-    original, model = model, with_adapter(model, new_adapter(model, settings))
-    parameters, updater = trainable(model, settings), Optimizer(partition, settings, optimizer)
-    size = sum(4 * math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(parameters))
-    copies = 4  # the parameters, their gradients and AdamW's two moments
-    partition.require_memory(copies * size, "the state of training", "use LoRA, a lower rank or fewer targets")
-    state, rows = updater.first_state(parameters), list[Any]()
-    placed, checkpoints = model.placed(), None
+    trainer = Trainer(work, keeps_best=work.validation is not None and bool(folder or settings.keep_best))
     with ExitStack() as stack:
+        checkpoints = None
         if folder:
-            identity = TrainingIdentity(
-                original, teacher, data, settings, optimizer, unpadded_shapes(model, parameters)
-            )
-            checkpoints = stack.enter_context(opened_checkpoints(folder, model, identity, allow_mismatch))
-            state, rows = checkpoints.restore(state, settings.steps)
-        teacher = teacher and teacher.placed()
-        progress = tqdm(
-            desc="Training", total=settings.steps, initial=len(rows), unit="step", leave=False, disable=None
-        )
-        bar = stack.enter_context(progress)
-        for number in range(len(rows) + 1, settings.steps + 1):
-            start = time.perf_counter()
-            batches = data.batches(number - 1, shape, settings.seed if settings.shuffle else None)
-            found, losses = gradients(placed, state.parameters, batches, settings, teacher)
-            state, norm = updater.update(state, found)
-            del found  # or two sets of gradients would be held during the next step
-            measures = losses._asdict() | {"gradient_norm": norm}
-            row = {"step": number} | {name: float(value) for name, value in measures.items()}
-            if not all(map(math.isfinite, row.values())):
-                raise MoejaxError(f"at step {number} the loss or its gradient is not finite; lower the learning rate")
-            tokens = sum(int((targets != UNSCORED).sum()) for _, targets in batches)
-            rows.append(row | {"tokens": tokens, "seconds": time.perf_counter() - start})
-            if checkpoints and (number % settings.checkpoint_every == 0 or number == settings.steps):
-                checkpoints.save(state, rows)
-            if report:
-                report(rows[-1])
-            bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
-            bar.update()
-    return with_trained(model, state.parameters), History(rows)
+            identity = TrainingIdentity(work, unpadded_shapes(trainer.model, trainer.state.parameters))
+            checkpoints = stack.enter_context(opened_checkpoints(folder, trainer.model, identity, allow_mismatch))
+            trainer.resume(checkpoints.restore(trainer.progress, steps))
+        if len(trainer.history.rows) < steps:
+            _Loop(work, trainer, checkpoints, hooks, stack.enter_context(tracking(settings))).run(steps)
+    if settings.keep_best and trainer.best is not None:
+        return trainer.model_with(trainer.best), trainer.history
+    return trainer.model, trainer.history

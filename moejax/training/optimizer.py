@@ -22,17 +22,31 @@ _ALL = "all"
 class State(NamedTuple):
     parameters: ModelParameters
     optimizer: dict[str, Any]  # for each piece of the parameters
+    biases: ModelParameters  # the routers', if they are being balanced. No gradient moves them
+
+    @property
+    def trained(self) -> ModelParameters:
+        names = self.parameters | self.biases
+        return {name: self.parameters.get(name, {}) | self.biases.get(name, {}) for name in names}
+
+
+def learning_rate(settings: Training, step: Any) -> Any:
+    """Steps count from 0 here. A cosine ends at a tenth of the rate, and a line would reach 0 after the last step."""
+    assert settings.steps
+    numpy = jnp if isinstance(step, jax.Array) else np
+    warmup = settings.warmup_steps
+    if warmup is None:
+        warmup = 0 if settings.schedule == "constant" else settings.steps // 20
+    rate = (settings.learning_rate or 0) * numpy.minimum(1, (step + 1) / (warmup + 1))
+    done = numpy.maximum(0, step - warmup) / max(1, settings.steps - warmup)
+    if settings.schedule == "cosine":
+        return rate * (0.55 + 0.45 * numpy.cos(np.pi * done))
+    return rate * (1 - done) if settings.schedule == "linear" else rate
 
 
 def _adamw(settings: Training) -> optax.GradientTransformation:
-    """A cosine schedule ends at a tenth of the rate."""
-
-    def rate(step: Any) -> Array:
-        warm = jnp.minimum(1, (step + 1) / (settings.warmup_steps + 1))
-        if settings.schedule == "constant":
-            return settings.learning_rate * warm
-        decay = optax.cosine_decay_schedule(settings.learning_rate, settings.steps - settings.warmup_steps, 0.1)
-        return warm * decay(jnp.maximum(0, step - settings.warmup_steps))
+    def rate(update: Any) -> Array:
+        return learning_rate(settings, update // settings.updates_per_step)
 
     def matrices(of_part: Parameters) -> dict[str, bool]:
         return {key: array.ndim > 1 for key, array in of_part.items()}
@@ -73,9 +87,9 @@ class Optimizer:
     def _pieces(self, parameters: ModelParameters) -> dict[str, Any]:
         return {_ALL: parameters} if self._in_one_piece else parameters
 
-    def _joined(self, results: dict[str, tuple[Any, Any]]) -> State:
+    def _joined(self, results: dict[str, tuple[Any, Any]], biases: ModelParameters) -> State:
         pieces, states = ({name: pair[index] for name, pair in results.items()} for index in range(2))
-        return State(pieces[_ALL] if self._in_one_piece else pieces, states)
+        return State(pieces[_ALL] if self._in_one_piece else pieces, states, biases)
 
     def _shardings(self, piece: Any) -> Any:
         """Whatever the optimizer keeps for a parameter, in its shape, is sharded like it."""
@@ -88,13 +102,13 @@ class Optimizer:
 
         return jax.tree.map_with_path(sharding, jax.eval_shape(self._rule.start, piece))
 
-    def first_state(self, parameters: ModelParameters) -> State:
+    def first_state(self, parameters: ModelParameters, biases: ModelParameters) -> State:
         """With float32 copies of them."""
         results = {
             name: run_program(self._partition, self._rule.start, piece, shardings=self._shardings(piece))
             for name, piece in self._pieces(parameters).items()
         }
-        return self._joined(results)
+        return self._joined(results, biases)
 
     def update(self, state: State, gradients: ModelParameters) -> tuple[State, Float32[Array, ""]]:
         """The state is donated. Also gives the gradients' norm, before any clipping."""
@@ -107,4 +121,4 @@ class Optimizer:
             results[name] = run_program(
                 partition, self._rule.update, found, *old, norm, shardings=partition.shardings_of(old), donated=(0, 1)
             )
-        return self._joined(results), norm
+        return self._joined(results, state.biases), norm

@@ -15,7 +15,7 @@ import moejax
 from moejax.api.quantizing import _with_a_share_each
 from moejax.checkpoints import open_checkpoint
 from moejax.data import records
-from moejax.data.records import Text
+from moejax.data.forms import Text
 from moejax.data.tokens import Tokenizing
 from tests.support.models import LOPSIDED, write_gguf
 from tests.support.qwen_vocabulary import qwen_vocabulary

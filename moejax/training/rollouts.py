@@ -1,0 +1,133 @@
+"""GRPO's data: replies that the model samples as it trains, each judged beside the others to its prompt."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moejax.decoder import Decoder
+from moejax.errors import MoejaxError
+from moejax.inference.full_pass import recorded_experts
+from moejax.inference.generation import Session
+from moejax.inference.reply import Completion, Reply, Request
+from moejax.inference.sampling import Sampling
+from moejax.parallel.job import from_first_process
+from moejax.training.data import Reading, Step
+from moejax.training.examples import Example
+from moejax.training.packing import batches_of, best_fit, row_lengths
+from moejax.training.settings import GrpoTraining
+
+Reward = Callable[[Any, Completion], float]
+UNCUT = Sampling(temperature=1, top_k=0, top_p=1)  # or the tokens would not be drawn from the policy that is trained
+_LEAST_SPREAD = 1e-4  # added to a group's standard deviation, as in TRL
+
+
+class Prompt(NamedTuple):
+    place: str  # for errors
+    record: Any  # as it was given
+    request: Request
+
+
+def advantages_of(rewards: np.ndarray) -> np.ndarray:
+    """A row is a group. Where all its rewards are equal, rounding must not tell them apart."""
+    centred = np.where(np.ptp(rewards, axis=1, keepdims=True) > 0, rewards - rewards.mean(axis=1, keepdims=True), 0)
+    return centred / (rewards.std(axis=1, ddof=1, keepdims=True) + _LEAST_SPREAD)
+
+
+def _drawn(reply: Reply) -> tuple[list[int], list[float]]:
+    """With the end token, since stopping is a decision too."""
+    if reply.end_token is None or reply.end_logprob is None:
+        return reply.token_ids, reply.logprobs
+    return [*reply.token_ids, reply.end_token], [*reply.logprobs, reply.end_logprob]
+
+
+class Rollouts:
+    """`session_of(model, context)` gives what samples from a model."""
+
+    def __init__(
+        self,
+        prompts: Sequence[Prompt],
+        reading: Reading,
+        reward: Reward,
+        session_of: Callable[[Decoder, int], Session],
+        settings: GrpoTraining,
+    ) -> None:
+        self._prompts, self._reward, self._session_of, self._settings = prompts, reward, session_of, settings
+        self._reading = reading
+        # No slot of the cache is longer than it must be, so a prompt's is quickly copied to the rest of its group.
+        self._longest = max(len(each.request.prompt) + each.request.max_tokens for each in prompts)
+        in_a_row = settings.per_step * settings.group_size if settings.packing is True else 1
+        usual = min(settings.sequence_length, reading.context)
+        largest = max(self._longest - 1, min(usual, in_a_row * (self._longest - 1)))
+        self.lengths = row_lengths(usual, largest, reading.context)
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """A reward can be any code, so it is known only by its name."""
+        return self._reading.identity | {"reward": getattr(self._reward, "__name__", type(self._reward).__name__)}
+
+    def _sample(self, model: Decoder, prompts: Sequence[Prompt], number: int, record: tuple[str, ...]) -> list[Reply]:
+        seeds = np.random.RandomState([self._settings.seed, number, 1]).randint(2**63, size=len(prompts), dtype="i8")
+        requests = [
+            replace(prompt.request, sampling=replace(UNCUT, seed=seed), record=record)
+            for prompt, seed in zip(prompts, seeds.tolist(), strict=True)
+        ]
+        return self._session_of(model, self._longest).answer(requests, self._settings.slots, "Sampling")
+
+    def _judge(self, model: Decoder, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> np.ndarray:
+        rewards = np.zeros(len(replies))
+        for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+            reward = self._reward(prompt.record, reply.completion())
+            plain = reward.item() if getattr(reward, "shape", None) == () else reward  # type: ignore[attr-defined]
+            if not isinstance(plain, Real) or not math.isfinite(plain):
+                raise MoejaxError(f"{prompt.place}: the reward must be a finite number, not {reward!r:.60}")
+            rewards[index] = plain
+        if model.runtime.partition.replicated.is_fully_addressable:
+            return rewards
+        return np.frombuffer(from_first_process(rewards.tobytes()))  # a judge may answer each process differently
+
+    def _measures(self, rewards: np.ndarray, replies: Sequence[Reply]) -> dict[str, float]:
+        return {
+            "reward": float(rewards.mean()),
+            "reply_tokens": float(np.mean([len(reply.token_ids) for reply in replies])),
+            "cut_off": float(np.mean([reply.finish_reason == "length" for reply in replies])),
+        }
+
+    def _example(self, reply: Reply, advantage: float) -> Example:
+        prompt, (tokens, logprobs) = reply.request.prompt, _drawn(reply)
+        ids = np.array(prompt + tokens, np.int32)
+        values = {"logprob": np.pad(logprobs, (len(prompt), 0)), "advantage": np.full(len(ids), advantage)}
+        routes = recorded_experts(reply)[:, : len(ids) - 1] if self._settings.replay else None
+        return Example(ids, np.arange(len(ids)) >= len(prompt), values, routes)
+
+    def step(self, number: int, chosen: Sequence[int], model: Decoder) -> Step:
+        settings = self._settings
+        prompts = [self._prompts[index] for index in chosen for _ in range(settings.group_size)]
+        replies = self._sample(model, prompts, number, ("expert_ids",) if settings.replay else ())
+        rewards = self._judge(model, prompts, replies).reshape(len(chosen), -1)
+        advantages = advantages_of(rewards).ravel()
+
+        # A reply without an advantage has no gradient, unless some other term gives it one.
+        has_other_terms = settings.beta or settings.balance_loss or settings.z_loss
+        kept = np.flatnonzero((advantages != 0) | bool(has_other_terms)).tolist() or [0]
+        examples = [self._example(replies[index], advantages[index]) for index in kept]
+        sizes = [len(example.ids) - 1 for example in examples]
+        rows = best_fit(sizes, self.lengths) if settings.packing is True else [[at] for at in range(len(sizes))]
+        laid_out = [[[examples[index]] for index in row] for row in rows]
+        batches = batches_of(laid_out, settings.rows_at_once, self.lengths, has_segments=True)
+
+        count = len(replies) if settings.ratio == "sequence" else sum(len(_drawn(reply)[0]) for reply in replies)
+        tied = float(np.mean(np.ptp(rewards, axis=1) == 0))
+        return Step(batches, count, self._measures(rewards, replies) | {"tied_groups": tied})
+
+    def validation(self, model: Decoder) -> Step:
+        """One reply to each prompt, from the same seeds every time."""
+        replies = self._sample(model, self._prompts, 0, ())
+        measures = self._measures(self._judge(model, self._prompts, replies), replies)
+        return Step([], 0, {"loss": -measures["reward"]} | measures)

@@ -1,0 +1,132 @@
+"""A model in training: one step, or one validation, at a time."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from moejax.checkpoints.live import with_adapter
+from moejax.decoder import Decoder
+from moejax.errors import MoejaxError
+from moejax.training.data import Source, Step, chosen_for
+from moejax.training.gradients import Loss, gradients, measure
+from moejax.training.history import History, Row
+from moejax.training.optimizer import Optimizer, State, learning_rate
+from moejax.training.packing import UNSCORED
+from moejax.training.parameters import ModelParameters, new_adapter, trainable, with_trained
+from moejax.training.routers import biases_of, health, rebalanced, with_biases
+from moejax.training.settings import Training
+
+
+class Progress(NamedTuple):
+    """All that a checkpoint holds."""
+
+    state: State
+    history: History
+    best: ModelParameters | None  # as they were at the lowest validation loss
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that decides what a training comes to."""
+
+    model: Decoder
+    data: Source
+    validation: Source | None
+    loss: Loss
+    settings: Training
+    optimizer: optax.GradientTransformation | None
+
+
+def _require_finite(row: Row, what: str) -> None:
+    if not all(map(math.isfinite, row.values())):
+        raise MoejaxError(f"at step {row['step']} {what} is not finite; lower the learning rate")
+
+
+def _fed_tokens(step: Step) -> int:
+    batches = [examples.batch for examples in step.batches]
+    return int(sum(each.stops.sum() if each.segments is None else np.count_nonzero(each.segments) for each in batches))
+
+
+class Trainer:
+    """`model` always holds the arrays of `state`, which the next update uses up."""
+
+    def __init__(self, work: Work, keeps_best: bool) -> None:
+        settings, partition = work.settings, work.model.runtime.partition
+        model = with_biases(work.model) if settings.balance_rate else work.model
+        model = with_adapter(model, new_adapter(model, settings))
+        parameters = trainable(model, settings)
+        size = sum(4 * math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(parameters))
+        copies = 4 + keeps_best  # the parameters, their gradients and AdamW's two moments
+        partition.require_memory(copies * size, "the state of training", "use LoRA, a lower rank or fewer targets")
+
+        self._work, self._keeps_best, self._optimizer = work, keeps_best, Optimizer(partition, settings, work.optimizer)
+        self.model = model
+        state = self._optimizer.first_state(parameters, biases_of(model) if settings.balance_rate else {})
+        self.resume(Progress(state, History(), None))
+
+    def resume(self, progress: Progress) -> None:
+        self.state, self.history, self.best = progress
+        self.model = self.model_with(self.state.trained)
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.state, self.history, self.best)
+
+    def copy_of_trained(self) -> ModelParameters:
+        return jax.tree.map(jnp.copy, self.state.trained)
+
+    def model_with(self, trained: ModelParameters) -> Decoder:
+        return with_trained(self.model, trained)
+
+    def _update(self, step: Step) -> tuple[Row, list[Any]]:
+        work = self._work
+        found, measured = gradients(self.model, self.state.parameters, work.loss, step, work.settings)
+        self.state, norm = self._optimizer.update(self.state, found)
+        self.model = self.model_with(self.state.trained)
+        return measured.means() | {"gradient_norm": float(norm)}, measured.routers
+
+    def take_step(self) -> float:
+        """Gives how many tokens it took a second."""
+        work, start, number = self._work, time.perf_counter(), len(self.history.rows) + 1
+        settings = work.settings
+        step = work.data.step(number, chosen_for(number, len(work.data), settings), self.model)
+        updates, routers = zip(*(self._update(step) for _ in range(settings.updates_per_step)), strict=True)
+        row: Row = {"step": number} | {name: sum(each[name] for each in updates) / len(updates) for name in updates[0]}
+        _require_finite(row, "the loss or its gradient")
+
+        loads, of_routers = health(self.model.config, routers[0])
+        if settings.balance_rate:
+            biases = rebalanced(self.model, self.state.biases, loads, settings.balance_rate)
+            self.state = self.state._replace(biases=biases)
+            self.model = self.model_with(biases)
+
+        row |= {**step.measures, **of_routers}
+        if work.optimizer is None:
+            row["learning_rate"] = float(learning_rate(settings, number - 1))
+        row["tokens"] = sum(int((examples.targets != UNSCORED).sum()) for examples in step.batches)
+        row["padding"] = 1 - _fed_tokens(step) / sum(examples.targets.size for examples in step.batches)
+        row["seconds"] = time.perf_counter() - start
+        self.history.rows.append(row)
+        self.history._loads.append(loads)
+        return _fed_tokens(step) / row["seconds"]
+
+    def validate(self) -> Row | None:
+        """None if there is no data for it, or if this step has had its validation."""
+        number, done = len(self.history.rows), self.history.validation
+        if self._work.validation is None or (done and done[-1]["step"] == number):
+            return None
+        step = self._work.validation.validation(self.model)
+        row: Row = {"step": number, **step.measures}
+        if step.batches:
+            row |= measure(self.model, self.state.parameters, self._work.loss, step).means()
+        _require_finite(row, "the validation loss")
+        self.history.validation.append(row)
+        if self._keeps_best and self.history.best is row:
+            self.best = self.copy_of_trained()
+        return row
