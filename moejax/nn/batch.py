@@ -13,7 +13,9 @@ from moejax.parallel import CacheIndex
 MODALITIES = ("text", "image", "video", "audio")
 
 
-def _at_columns(x: Shaped[Array, "batch tokens *rest"], columns: Int32[Array, "batch tokens"]) -> Array:
+def at_columns(x: Shaped[Array, "batch tokens *rest"], columns: Int32[Array, "batch tokens"] | None) -> Array:
+    if columns is None:
+        return x
     return jnp.take_along_axis(x, jnp.expand_dims(columns, range(2, x.ndim)), axis=1, mode="promise_in_bounds")
 
 
@@ -21,8 +23,8 @@ class Packing(NamedTuple):
     """For rows with padding anywhere, and perhaps several sequences. Kernels take them with their padding last."""
 
     mask: Bool[Array, "batch tokens"]
-    order: Int32[Array, "batch tokens"]  # the columns, with those of padding last
-    ranks: Int32[Array, "batch tokens"]  # each column's place in that order
+    order: Int32[Array, "batch tokens"] | None  # the columns, with those of padding last; None if they lie so
+    ranks: Int32[Array, "batch tokens"] | None  # each column's place in that order
     firsts: Int32[Array, "batch tokens"] | None  # in that order, where each token's sequence begins
 
 
@@ -60,7 +62,7 @@ class Batch(NamedTuple):
         order = jnp.argsort(~mask, axis=1, stable=True).astype(jnp.int32)
         firsts = None
         if not one_sequence_in_a_row:
-            ordered = _at_columns(self.segments, order)
+            ordered = at_columns(self.segments, order)
             begins = ordered != jnp.roll(ordered, 1, axis=1)
             firsts = lax.cummax(jnp.where(begins, self._columns, 0), axis=1)
         return self._replace(
@@ -99,8 +101,8 @@ class Batch(NamedTuple):
         return jnp.zeros_like(self.ids) if self.modalities is None else self.modalities
 
     def padding_last(self, x: Shaped[Array, "batch tokens *rest"]) -> Shaped[Array, "batch tokens *rest"]:
-        return _at_columns(x, self.packing.order) if self.packing else x
+        return at_columns(x, self.packing.order) if self.packing else x
 
     def as_given(self, x: Shaped[Array, "batch tokens *rest"]) -> Shaped[Array, "batch tokens *rest"]:
         """Undoes `padding_last`."""
-        return _at_columns(x, self.packing.ranks) if self.packing else x
+        return at_columns(x, self.packing.ranks) if self.packing else x

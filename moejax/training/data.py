@@ -198,7 +198,7 @@ class Dataset:
         return sum(int((batch.targets != UNSCORED).sum()) for batch in batches)
 
     def _step_of(self, rows: Sequence[Row]) -> Step:
-        batches = batches_of(rows, self._height, self.lengths, has_segments=self.sequence_count > len(self))
+        batches = batches_of(rows, self._height, self.lengths, is_packed=self.sequence_count > len(self))
         return Step(batches, self._count(rows, batches))
 
     def step(self, number: int, chosen: Sequence[int], model: Decoder) -> Step:

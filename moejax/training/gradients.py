@@ -14,7 +14,7 @@ from moejax.decoder import Decoder
 from moejax.decoder.backward import Backpropagation, Carry, Parameters, add, with_parameters
 from moejax.decoder.losses import RouterSums
 from moejax.decoder.programs import run_program
-from moejax.nn.batch import Batch
+from moejax.nn.batch import Batch, at_columns
 from moejax.nn.config import ModelConfig
 from moejax.nn.context import NO_OBSERVER, Observer
 from moejax.training.data import Step
@@ -70,9 +70,12 @@ class _HeadProgram:
         factors: Float32[Array, "3"] | None,
     ) -> tuple[tuple[Parameters, Carry] | None, Sums]:
         model, reference = fixed
+        columns: Any = examples.columns
+        reference = reference and reference._replace(hidden=at_columns(reference.hidden, columns))
 
         def sums_of(parameters: Parameters, carry: Carry) -> Sums:
-            sums = self.objective(Head(with_parameters(model, parameters), carry.x), reference, examples)
+            own = Head(with_parameters(model, parameters), at_columns(carry.x, columns))
+            sums = self.objective(own, reference, examples)
             return sums | dict(zip(("balance_loss", "z_loss"), carry.totals.losses(), strict=True))
 
         def weighted(parameters: Parameters, carry: Carry, factors: Array) -> tuple[Array, Sums]:
@@ -107,7 +110,7 @@ class _Passes:
         if examples.routes is None:
             return self._usual
         model = self._model
-        routing = model.routing.replaying(model.config, examples.routes, examples.batch.segments != 0)
+        routing = model.routing.replaying(model.config, examples.routes, examples.batch.mask)
         return _backpropagation(model.with_routing(routing), self._parameters, self.measured.routers)
 
     def through_head(self, examples: Examples, factors: np.ndarray | None, carry: Carry) -> Any:

@@ -17,12 +17,12 @@ from moejax.errors import MoejaxError
 from moejax.nn.block import Hidden
 from moejax.training.packing import UNSCORED, Examples
 
-PerToken = Float32[Array, "batch tokens"]
+PerToken = Float32[Array, "batch scored"]
 Sums = dict[str, Array]
 
 
 class Head(NamedTuple):
-    """A model without its layers, and what those gave."""
+    """A model without its layers, and what those gave at the scored columns."""
 
     model: Decoder
     hidden: Hidden
@@ -38,7 +38,7 @@ class Objective(Protocol):
 
 
 def _by_group(values: PerToken, examples: Examples) -> Float32[Array, "batch groups"]:
-    """Sums over scored tokens. There is a place for as many groups as a row has tokens."""
+    """Sums over scored tokens. There is a place for as many groups as there are columns."""
     scored = jnp.where(examples.targets == UNSCORED, 0, values)
     return jax.vmap(lambda row, groups: jax.ops.segment_sum(row, groups, len(row)))(scored, examples.groups)
 

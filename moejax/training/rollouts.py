@@ -120,7 +120,7 @@ class Rollouts:
         sizes = [len(example.ids) - 1 for example in examples]
         rows = best_fit(sizes, self.lengths) if settings.packing is True else [[at] for at in range(len(sizes))]
         laid_out = [[[examples[index]] for index in row] for row in rows]
-        batches = batches_of(laid_out, settings.rows_at_once, self.lengths, has_segments=True)
+        batches = batches_of(laid_out, settings.rows_at_once, self.lengths, is_packed=True)
 
         count = len(replies) if settings.ratio == "sequence" else sum(len(_drawn(reply)[0]) for reply in replies)
         tied = float(np.mean(np.ptp(rewards, axis=1) == 0))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from moejax.checkpoints.live import with_adapter
@@ -49,8 +48,7 @@ def _require_finite(row: Row, what: str) -> None:
 
 
 def _fed_tokens(step: Step) -> int:
-    batches = [examples.batch for examples in step.batches]
-    return int(sum(each.stops.sum() if each.segments is None else np.count_nonzero(each.segments) for each in batches))
+    return sum(int(examples.batch.stops.sum()) for examples in step.batches)
 
 
 class Trainer:
@@ -110,7 +108,7 @@ class Trainer:
         if work.optimizer is None:
             row["learning_rate"] = float(learning_rate(settings, number - 1))
         row["tokens"] = sum(int((examples.targets != UNSCORED).sum()) for examples in step.batches)
-        row["padding"] = 1 - _fed_tokens(step) / sum(examples.targets.size for examples in step.batches)
+        row["padding"] = 1 - _fed_tokens(step) / sum(examples.batch.ids.size for examples in step.batches)
         row["seconds"] = time.perf_counter() - start
         self.history.rows.append(row)
         self.history._loads.append(loads)

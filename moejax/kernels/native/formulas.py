@@ -39,6 +39,16 @@ def _run(formula: Callable[..., Array], *arrays: Array, fits: bool = True, **set
     return by_kernel(*(array.astype(jnp.float32) for array in arrays))
 
 
+@jax.custom_jvp
+def _unfused(x: Array) -> Array:
+    """No product is fused into a sum across a select. JAX 0.10 fuses one across an `optimization_barrier`."""
+    return jnp.where(jnp.isnan(x), -x, x)
+
+
+# The select's own derivative would read x, and so make a backward pass run the experts again just for that.
+_unfused.defjvp(lambda primals, tangents: (_unfused(*primals), tangents[0]))
+
+
 class NativeFormulas(Formulas):
     def rms_norm(self, x: Array, scale: Array, epsilon: float) -> Array:
         return _run(XLA.rms_norm, x, scale, fits=scale.shape == x.shape[-1:], epsilon=epsilon)
@@ -60,8 +70,7 @@ class NativeFormulas(Formulas):
         return _run(XLA.logsumexp, scores)
 
     def rounded(self, x: Array) -> Array:
-        """No product is fused into a sum across a select. JAX 0.10 fuses one across an `optimization_barrier`."""
-        return jnp.where(jnp.isnan(x), -x, x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
+        return _unfused(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
 
 
 FORMULAS = NativeFormulas()
