@@ -9,6 +9,7 @@ from typing import get_args, get_type_hints
 import moejax
 from moejax import cli
 from moejax.api.prompts import make_request
+from moejax.api.training import StepReport
 from moejax.checkpoints.imatrix_file import Entry
 from moejax.checkpoints.selection import ALIASES
 from moejax.compress.to_gguf import TensorReport
@@ -23,12 +24,13 @@ from moejax.runs.results import RunResults
 from moejax.runs.schema import Experiment
 from moejax.server.app import make_app, make_service
 from moejax.server.protocol import ChatBody, CompletionBody
-from moejax.training.loop import History
-from moejax.training.settings import Training
+from moejax.training.history import History
+from moejax.training.own_loop import Tokens
+from moejax.training.settings import DpoTraining, GrpoTraining, Training
 
 ROOT = Path(__file__).parents[1]
 MADE_BY_USERS = (moejax.ModelConfig, moejax.RouterConfig, moejax.DeltaNet, moejax.Yarn, moejax.Inputs)
-ONLY_RETURNED = (Generation, Output, At, History, RunResults, TensorReport, Entry)
+ONLY_RETURNED = (Generation, Output, At, History, StepReport, Tokens, RunResults, TensorReport, Entry)
 OPERATORS = ("__getitem__", "__add__", "__next__")
 
 
@@ -91,6 +93,9 @@ def python_names(lm):
         for each in inspect.signature(holder).parameters.values():
             if each.default is not each.empty:
                 yield f"setting of {name}: {each.name}={each.default!r}"
+    for name, holder in [("dpo", DpoTraining), ("grpo", GrpoTraining)]:
+        for setting in inspect.get_annotations(holder):
+            yield f"setting of {name}: {setting}={getattr(holder, setting)!r}"
 
 
 def commands():

@@ -41,9 +41,11 @@ Settings = TypeVar("Settings", bound=Training)
 class StepReport(dict[str, float]):
     """What a callback is given: the step's row of the history, with a hold on the training."""
 
+    history: History  # so far
+
     def __init__(self, history: History, make_model: Callable[[], LanguageModel]) -> None:
         super().__init__(history.rows[-1])
-        self.history = history  # so far
+        self.history = history
         self._make_model: Callable[[], LanguageModel] | None = make_model
         self._model: LanguageModel | None = None
         self._stops = False

@@ -301,6 +301,9 @@ def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunRes
     folder.require_own(plan, (), identify)  # before any weights are fetched
     home, names, models = plan.folder, step_names(plan), _Models()
     inputs = sorted(inputs_of(plan.described()), key=lambda given: given.kind == "checkpoint")  # likewise
+    for given in (given for given in set(inputs) if given.kind == "function"):
+        identify(given)  # which says so if its file is missing
+        function_named(given.name)  # a slip there should not wait for the steps before it
     with folder.claimed(plan, {given: identify(given) for given in inputs}):
         results = {name: folder.read_result(home / name) for row in names for name in row}
         folder.write_metrics(home, results)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import moejax
 from moejax.api.quantizing import _with_a_share_each
 from moejax.checkpoints import open_checkpoint
-from moejax.data import records
+from moejax.data import files
 from moejax.data.forms import Text
 from moejax.data.tokens import Tokenizing
 from tests.support.models import LOPSIDED, write_gguf
@@ -94,8 +94,8 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(qwen, text, size):
 def test_a_file_in_pieces_is_the_file(tmp_path_factory, text):
     (path := tmp_path_factory.getbasetemp() / "pieces.txt").write_text(text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(records, "PIECE", 2)
-        assert "".join(records.text_pieces(path)) == text.strip("\n")
+        patch.setattr(files, "PIECE", 2)
+        assert "".join(files.text_pieces(path)) == text.strip("\n")
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_file_in_pieces_is_the_file(tmp_path_factory, text):
         (io.StringIO('{"text": "a"}'), "is an open file"),
         (pandas.DataFrame({"text": [TEXT]}), "is a table"),
         ({"text": "Question", "completion": "Answer"}, "the key 'completion' is not supported"),
-        ({"text": "a", "input_ids": [1], "labels": [-100]}, "the key 'labels' is not supported"),
+        ("hf://datasets/owner/name", "looks like the name of some data"),
         ({"messages": CHAT, "label": False}, "the key 'label' is not supported"),
         (Path("notes"), r"name it \*\.jsonl"),
         (Path("table.CSV"), "is a table"),

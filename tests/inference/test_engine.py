@@ -6,6 +6,7 @@ import pytest
 import moejax
 from moejax import MoejaxError
 from moejax.inference import runner
+from moejax.inference.full_pass import recorded_experts
 from moejax.inference.reply import Request
 from moejax.inference.sampling import Sampling
 from tests.support.engines import GREEDY, answered, new_engine, prompts, submit
@@ -100,6 +101,28 @@ def test_a_batch_keeps_its_order_and_each_prompts_settings(lm):
     want = [lm.generate(text, temperature=1.2, **own) for text, own in zip(texts, each, strict=True)]
     assert [(r.text, r.token_ids) for r in replies] == [(r.text, r.token_ids) for r in want]
     assert lm.generate_batch([]) == []
+
+
+def test_several_samples_for_each_prompt_differ_and_follow_from_its_seed(lm):
+    settings = {"max_tokens": 6, "temperature": 2, "top_k": 0, "seed": 5}
+    groups = lm.generate_batch(["b" * 40, "a"], n=3, **settings)
+    assert [[reply.prompt_ids[0] for reply in group] for group in groups] == [[98] * 3, [97] * 3]
+    assert len({tuple(reply.token_ids) for group in groups for reply in group}) == 6
+    assert groups[1][0].token_ids == lm.generate("a", **settings).token_ids
+    assert [r.token_ids for r in lm.generate_batch(["a"], n=2, **settings)[0]] == [r.token_ids for r in groups[1][:2]]
+
+
+@pytest.mark.parametrize("look_ahead", [False, True])
+@pytest.mark.parametrize("model", ["lm", pytest.param("hybrid", marks=pytest.mark.slow)])
+def test_samples_share_a_prefill_and_what_was_recorded_of_it(request, model, look_ahead):
+    lm, (prompt,), points = request.getfixturevalue(model), prompts(100), ("expert_ids",)
+    engine = new_engine(lm, points=points)
+    engine.look_ahead = look_ahead
+    replies = answered(engine, *(Request(prompt, 3, Sampling(temperature=2, seed=n), record=points) for n in range(5)))
+    assert [reply.cached_tokens for reply in replies] == [0, 99, 99, 99, 99]
+    for reply in replies:
+        want = lm.trace(prompt + reply.token_ids[:2], record=points).expert_ids
+        np.testing.assert_array_equal(recorded_experts(reply)[:, : want.shape[1]], want)
 
 
 @pytest.mark.parametrize(

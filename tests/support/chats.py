@@ -40,3 +40,7 @@ def assert_same_as_transformers(tokenizer, want, texts):
     prompts = [tokenizer.apply_chat_template(**chat) for chat in CHATS]
     assert prompts == want["prompts"]
     assert [tokenizer.encode(text) for text in texts + prompts] == want["ids"][-len(texts + prompts) :]
+
+
+def turn(role, content):
+    return {"role": role, "content": content}

@@ -23,7 +23,6 @@ from moejax.kernels.input_gradient import input_gradient
 from moejax.kernels.tiles import Tiling, tile_in_order
 from moejax.kernels.weight_gradient import weight_gradient
 from moejax.models.family import Outline, family_of
-from moejax.nn.batch import Batch
 from moejax.nn.cache import Cache, LayerState, mixer_of
 from moejax.parallel import MeshPartition
 from moejax.parallel.holding import factor_axes, resized, specs_of
@@ -31,12 +30,12 @@ from moejax.quant import FORMATS, AdaptedWeight, LowRank, PackedWeight, take_row
 from moejax.quant.layouts import plane_shapes
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 from moejax.roles import EXPERT_MAP
-from moejax.training.data import Examples
-from moejax.training.gradients import gradients
+from moejax.training.gradients import Loss, gradients
 from moejax.training.optimizer import Optimizer
 from moejax.training.parameters import targeted, trainable
 from moejax.training.settings import Training
 from tests.support.rehearsal import rehearse
+from tests.support.steps import step_of
 
 CONTEXT = 8192
 
@@ -118,11 +117,10 @@ def _adapted(model, outline):
 
 
 def _train(tokens, model):
-    settings, ids = Training(), np.zeros((1, tokens), np.int32)
+    settings, step = Training(steps=200).with_defaults(), step_of(np.zeros(tokens + 1, int))
     optimizer = Optimizer(model.runtime.partition, settings, None)
-    state = optimizer.first_state(trainable(model, settings))
-    batches = [Examples(Batch.of(ids), ids)]
-    optimizer.update(state, gradients(model, state.parameters, batches, settings)[0])
+    state = optimizer.first_state(trainable(model, settings), {})
+    optimizer.update(state, gradients(model, state.parameters, Loss(), step, settings)[0])
 
 
 def _table(tokens):

@@ -11,9 +11,7 @@ from flax import nnx
 
 import moejax
 from moejax.checkpoints.live import live_adapter
-from moejax.nn.batch import Batch
-from moejax.training.data import Examples
-from moejax.training.gradients import gradients
+from moejax.training.gradients import Loss, gradients, measure
 from moejax.training.optimizer import Optimizer
 from moejax.training.parameters import trainable
 from moejax.training.settings import Training
@@ -21,6 +19,7 @@ from tests.support.adapters import write_lora
 from tests.support.models import LOPSIDED, tensor_values, write_gguf
 from tests.support.numpy_model import forward, softmax
 from tests.support.rehearsal import rehearse
+from tests.support.steps import step_of
 from tests.support.weights import nmse
 
 SENTENCE = "The quick brown fox jumps. "
@@ -29,7 +28,13 @@ SMALL = moejax.ModelConfig(
     vocabulary_size=260, hidden_size=32, layer_count=2, head_count=2, key_head_count=1, head_size=16,
     max_positions=32, expert_count=5, experts_per_token=2, expert_width=16, dense_layers=(0,), dense_width=48,
 )  # fmt: skip
-RESUMED = {"lora_rank": 2, "warmup_steps": 4, "batch_size": 2, "targets": ["experts", "attention", "router"]}
+RESUMED = {
+    "lora_rank": 2,
+    "schedule": "constant",
+    "warmup_steps": 4,
+    "batch_size": 2,
+    "targets": ["experts", "attention", "router"],
+}
 
 
 def assert_same_adapters(got, want, tolerance=0):
@@ -62,22 +67,19 @@ def test_the_losses_follow_their_definitions_and_ignore_padding(exact_lm):
         return softmax(np.where(found >= np.sort(found)[:, [-3]], found, -np.inf))
 
     odds = softmax(forward(LOPSIDED, tensor_values(LOPSIDED, "Q4_K_M"), IDS[:20], route=route))
-    z, scored = np.concatenate(logits), (np.arange(300) >= 5) & (np.arange(300) < 20)
+    z = np.concatenate(logits)
     balance = 10 * ((z >= np.sort(z)[:, [-3]]).mean(axis=0) * softmax(z).mean(axis=0)).sum()
     want = -np.log(odds[np.arange(5, 20), IDS[6:21]]).mean(), balance, np.mean(np.log(np.exp(z).sum(axis=1)) ** 2)
-    ids = np.resize(IDS, 301)
-    batches = [Examples(Batch.of(np.int32([ids[:-1]]), np.int32([20])), np.int32([np.where(scored, ids[1:], -1)]))]
-    got = gradients(exact_lm.model, {}, batches, Training())[1]
-    np.testing.assert_allclose(got, want, rtol=1e-4)
+    got = measure(exact_lm.model, {}, Loss(), step_of(IDS[:21], first_scored=6, length=300)).means()
+    np.testing.assert_allclose(list(got.values()), want, rtol=1e-4)
 
 
 def test_the_loss_never_holds_all_logits():
     model = moejax.init(replace(SMALL, vocabulary_size=151936, layer_count=1, max_positions=8192)).model
-    ids = np.zeros((1, 8192), np.int32)
-    batches, settings = [Examples(Batch.of(ids), ids)], Training(lora_rank=0)
+    data, settings = step_of(np.zeros(8193, int)), Training(lora_rank=0)
 
     def step(model):
-        return gradients(model, trainable(model, settings), batches, settings)
+        return gradients(model, trainable(model, settings), Loss(), data, settings)
 
     assert rehearse(model.runtime.partition, step, model).peak_bytes < 2**30  # they would take 4.6 GiB
 
@@ -178,7 +180,7 @@ def test_a_step_on_a_mesh_matches_one_device(tmp_path, backend):
     assert got.history.rows[0]["gradient_norm"] == pytest.approx(want.history.rows[0]["gradient_norm"], rel=1e-4)
     assert_same_adapters(got, want, 1e-8)
     parameters = trainable(got.model, Training())
-    adam = Optimizer(got.model.runtime.partition, Training(), None).first_state(parameters).optimizer["0"][0]
+    adam = Optimizer(got.model.runtime.partition, Training(steps=1), None).first_state(parameters, {}).optimizer["0"][0]
     for key, shape in {"gate.a": (5, 4, 256), "query.b": (256, 4), "output.a": (4, 256)}.items():
         assert adam.mu[key].sharding == adam.nu[key].sharding == parameters["0"][key].sharding
         assert adam.mu[key].addressable_shards[0].data.shape == shape
@@ -212,7 +214,14 @@ def test_a_users_own_loop(lm):
         ({"targets": ["norms"]}, "with LoRA, the target 'norms'"),
         ({"steps": 0}, "steps must be"),
         ({"learning_rate": "fast"}, "learning_rate must be"),
-        ({"schedule": "cosine", "steps": 2, "warmup_steps": 2}, "needs more steps"),
+        ({"epochs": 0}, "epochs must be"),
+        ({"packing": "no"}, "packing must be True, False or 'joined'"),
+        ({"keep_best": True}, "keep_best needs validation"),
+        ({"tracker": "mlflow"}, "the tracker 'mlflow' is not supported"),
+        ({"validation": [[1, 2], {"txt": "a"}]}, "in the validation data: record 2"),
+        ({"validation": "gsm8k"}, "looks like the name of some data"),
+        ({"loss": lambda logits: logits}, r"called as loss\(logits, targets\)"),
+        ({"loss": lambda logits, targets: logits.sum()}, "a number for each token"),
     ],
 )
 def test_mistakes(lm, settings, message):
