@@ -6,6 +6,6 @@ data:
   train: sample:train
   test: sample:test
 steps:
-  - finetune: {data: train, steps: 20, lora_rank: 8, sequence_length: 256, learning_rate: 3e-4, warmup_steps: 2}
+  - finetune: {data: train, steps: 20, lora_rank: 8, sequence_length: 256}
   - evaluate: {data: test, chunks: 16, compare: true}
   - save: {format: adapter}

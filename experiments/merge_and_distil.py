@@ -37,7 +37,8 @@ def main(model: str, train: Path, test: Path, steps: int = 40, chunks: int = 32,
 
     print(f"log-likelihood  before   after  won back\nwhole          {(whole := held_out(lm)):7.3f}")
     for name, small in [("merged", merged(lm, stats, gone)), ("pruned", lm.prune(gone))]:
-        taught = moejax.finetune(small, train, teacher=lm, steps=steps, sequence_length=context, schedule="cosine")
+        rate = {"learning_rate": 1e-3, "schedule": "cosine", "warmup_steps": 0}
+        taught = moejax.finetune(small, train, teacher=lm, steps=steps, sequence_length=context, **rate)
         before, after = held_out(small), held_out(taught)
         print(f"{name:14} {before:7.3f} {after:7.3f} {(after - before) / (whole - before):9.0%}", flush=True)
 

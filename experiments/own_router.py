@@ -36,7 +36,8 @@ def main(model: str, text: Path, output: Path, quantize: str | None = None, step
     held_out, training = ids[: 4 * length], ids[4 * length : (4 + steps) * length + 1]
 
     own = lm.swap(ROUTERS, CorrectedRouter)
-    tuned = moejax.finetune(own, training, targets=[], steps=steps, sequence_length=length)  # only the new parameters
+    settings = {"steps": steps, "sequence_length": length, "learning_rate": 1e-3, "schedule": "constant"}
+    tuned = moejax.finetune(own, training, targets=[], **settings)  # only the new parameters
     before, after = (moejax.compare(each, None, held_out, context=length).perplexity for each in (own, tuned))
     print(f"held-out perplexity: {before:.3f} before, and {after:.3f} after")
 

@@ -19,6 +19,7 @@ from moejax.data.tokens import require_text_alone
 from moejax.decoder import Decoder
 from moejax.errors import MoejaxError, require_kind, require_known
 from moejax.inference.generation import Session
+from moejax.nn.tree import has_custom_code
 from moejax.parallel.mesh import DATA
 from moejax.paths import local_path
 from moejax.training.data import Dataset, Preferences, Reading, Source, with_progress
@@ -114,14 +115,15 @@ class _Call(Generic[Settings]):
 
 def _checked(
     kind: type[Settings],
-    lm: LanguageModel,
+    models: list[LanguageModel],
     given: dict[str, Any],
     optimizer: optax.GradientTransformation | None,
     checkpoint_dir: Folder,
     allow_mismatch: bool,
     callback: Callback | None,
 ) -> _Call[Settings]:
-    folder = None if checkpoint_dir is None else local_path(checkpoint_dir)
+    """All the `models` see the batches, and the first is trained."""
+    lm, folder = models[0], None if checkpoint_dir is None else local_path(checkpoint_dir)
     for name in given:
         require_known("the setting", name, [field.name for field in fields(kind)])
     if optimizer is not None:
@@ -130,7 +132,9 @@ def _checked(
             raise MoejaxError(f"{name} is a setting of the built-in AdamW; with an optimizer, build it into that")
     if callback is not None:
         _require_function("the callback", callback)
-    settings = kind(**given).with_defaults(begun_with(folder))
+    # The user's own code may look along a row, and so see the other records there.
+    has_own_code = any(each.model.edits or has_custom_code(each.model) for each in models)
+    settings = kind(**given).with_defaults({"packing": not has_own_code} | begun_with(folder))
     settings = replace(settings, batch_size=settings.batch_size or (lm.mesh.shape[DATA] if lm.mesh else 1))
     require_tracker(settings)
     return _Call(lm, settings, optimizer, folder, allow_mismatch, callback)
@@ -178,7 +182,7 @@ def finetune(
             seed, checkpoint_every, validate_every, keep_best and tracker.
     """
     require_model("finetune", *(models := [lm] if teacher is None else [lm, teacher]))
-    call = _checked(Training, lm, settings, optimizer, checkpoint_dir, allow_mismatch, callback)
+    call = _checked(Training, models, settings, optimizer, checkpoint_dir, allow_mismatch, callback)
     if teacher:
         require_same_tokens(lm, teacher, "teacher")
         if teacher.model.runtime.partition.replicated != lm.model.runtime.partition.replicated:
@@ -211,7 +215,7 @@ def dpo(
         beta: the higher, the closer the model stays to the reference.
     """
     require_model("dpo", lm)
-    call = _checked(DpoTraining, lm, settings | {"beta": beta}, optimizer, checkpoint_dir, allow_mismatch, callback)
+    call = _checked(DpoTraining, [lm], settings | {"beta": beta}, optimizer, checkpoint_dir, allow_mismatch, callback)
     loss = Loss(Dpo(call.settings.beta), lm.model, "DPO")
     return call.run(partial(_dataset, Preferences, [lm], call.settings), pairs, validation, loss)
 
@@ -273,7 +277,7 @@ def grpo(
     require_model("grpo", lm)
     _require_function("the reward", reward)
     settings |= {"group_size": group_size, "max_tokens": max_tokens}
-    call = _checked(GrpoTraining, lm, settings, optimizer, checkpoint_dir, allow_mismatch, callback)
+    call = _checked(GrpoTraining, [lm], settings, optimizer, checkpoint_dir, allow_mismatch, callback)
     own = call.settings
     require_one_sequence_if_replayed(lm, own.group_size)
     if own.replay and not lm.config.sparse_layers:

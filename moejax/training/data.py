@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from tqdm.auto import tqdm
 
-from moejax.data.forms import Chat, Text, pair_of
+from moejax.data.forms import Chat, Continued, Text, pair_of
 from moejax.data.records import Data, blamed, read_items, read_records
 from moejax.data.tokens import MOST_TOKENS, Ids, Tokenizing
 from moejax.decoder import Decoder
@@ -148,16 +148,24 @@ def read_examples(data: Data, reading: Reading, length: int, joined: bool = Fals
     return examples
 
 
+def _pair(given: Any, reading: Reading) -> Group:
+    contents = pair_of(given)
+    chosen, rejected = replies = list(map(reading.whole, contents))
+    if not chosen or not rejected:
+        raise MoejaxError("one of its replies has no tokens")
+    if all(isinstance(content, Continued) for content in contents):
+        # The prompt's last token may merge into only one of them. Both are scored from where they part.
+        start = min(example.scored.argmax() for (example,) in replies)
+        replies = [[example._replace(scored=np.arange(len(example.ids)) >= start)] for (example,) in replies]
+    signed = ((sign, example) for sign, examples in zip((1, -1), replies, strict=True) for example in examples)
+    return [example._replace(values={"sign": np.broadcast_to(sign, len(example.ids))}) for sign, example in signed]
+
+
 def _read_pairs(data: Data, reading: Reading) -> list[Group]:
-    pairs: list[Group] = []
+    pairs = []
     for place, given in with_progress(read_items(data)):
         with blamed(place):
-            pair = list[Example]()
-            for sign, content in zip((1, -1), pair_of(given), strict=True):
-                if not (examples := reading.whole(content)):
-                    raise MoejaxError("one of its replies has no tokens")
-                pair += [each._replace(values={"sign": np.broadcast_to(sign, len(each.ids))}) for each in examples]
-            pairs.append(pair)
+            pairs.append(_pair(given, reading))
     if not pairs:
         raise MoejaxError("the data has nothing to learn")
     return pairs

@@ -21,8 +21,9 @@ _BIAS = "router_bias"
 
 def health(config: ModelConfig, routers: Sequence[RouterSums]) -> tuple[Loads, dict[str, float]]:
     """From the sums of every layer in turn, for any number of batches."""
-    on_host: Any = jax.tree.map(lambda *sums: np.array(sums), *routers)
-    by_layer = on_host.loads.reshape(len(routers) // config.layer_count, config.layer_count, -1).sum(axis=0)
+    on_host: Any = jax.tree.map(lambda *sums: np.array(sums), *jax.device_get(routers))
+    shape = len(routers) // config.layer_count, config.layer_count, config.expert_count
+    by_layer = on_host.loads.reshape(shape).sum(axis=0)
     loads = by_layer[list(config.sparse_layers)].astype(np.int32)
     used = [row[: config._experts_in(layer)] for layer, row in zip(config.sparse_layers, loads, strict=True)]
     if not (used := [row for row in used if row.any()]):  # a swapped module may have no router

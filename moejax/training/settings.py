@@ -82,10 +82,11 @@ class Training:
 
     def _defaults(self) -> dict[str, Any]:
         """docs/training.md has the held-out losses by which they were chosen."""
-        return {"learning_rate": 3e-4, "schedule": "linear", "packing": True}
+        return {"learning_rate": 2e-4, "schedule": "linear", "packing": True}
 
-    def with_defaults(self, begun_with: Mapping[str, Any] | None = None) -> Self:
-        defaults = self._defaults() | dict(begun_with or {})
+    def with_defaults(self, others: Mapping[str, Any] | None = None) -> Self:
+        """Any `others` take the place of the usual ones."""
+        defaults = self._defaults() | dict(others or {})
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
     @property

@@ -138,6 +138,15 @@ def test_steering_and_pruning_give_the_perplexities_of_transformers(q4_k_m, data
 
 
 @pytest.mark.exhaustive
+def test_dpo_starts_at_log_2_and_grpos_ratios_are_exactly_1(q4_k_m):
+    lm, question = moejax.load(q4_k_m), [{"role": "user", "content": "Name a prime."}]
+    pairs = [{"prompt": question, "chosen": "Seven.", "rejected": "Nine is a prime."}] * 2
+    assert moejax.dpo(lm, pairs, steps=1).history.losses == [float(np.float32(np.log(2)))]
+    history = moejax.grpo(lm, [question], lambda _, reply: len(reply.text), 4, 16, steps=2, accumulation=1).history
+    assert [(row["ratio_gap"], row["tied_groups"]) for row in history.rows] == [(0, 0), (0, 0)]
+
+
+@pytest.mark.exhaustive
 def test_lora_lowers_the_held_out_loss_here_and_in_llama_cpp(q4_k_m, data_folder, tmp_path):
     lm, train, test = moejax.load(q4_k_m), data_folder / "wiki.valid.txt", (data_folder / "wiki.test.txt").read_text()
     tuned = moejax.finetune(lm, train, steps=10, sequence_length=128, learning_rate=3e-4)

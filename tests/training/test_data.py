@@ -12,7 +12,7 @@ from moejax.checkpoints.vocabulary import byte_tokenizer
 from moejax.data.forms import Chat, pair_of, prompt_of
 from moejax.data.tokens import Tokenizing
 from moejax.text import ChatTemplate
-from moejax.training.data import Dataset, Reading, chosen_for
+from moejax.training.data import Dataset, Preferences, Reading, chosen_for
 from moejax.training.settings import Training
 from tests.support.chats import turn
 
@@ -103,6 +103,18 @@ def test_a_prompt_that_is_only_implied_is_found_and_one_under_another_name_is_no
     assert pair_of({"chosen": "Q: 1 A: 2", "rejected": "Q: 1 A: 3"}) == (("Q: 1 A: ", "2"), ("Q: 1 A: ", "3"))
     with pytest.raises(moejax.MoejaxError, match="its 'question' would be left out"):
         pair_of({"question": "Which?", "chosen": "The one", "rejected": "The other"})
+
+
+def test_both_replies_are_scored_from_where_their_tokens_part():
+    """The end of this prompt is a token's beginning, which only the chosen completes."""
+    pair = {"chosen": "a<|im_start|>", "rejected": "a<|im_s"}
+    (batch,) = (
+        Preferences.read(pair, Reading(Tokenizing(lambda: TOKENIZER, 259), 128), Training()).validation(None).batches
+    )
+    scored = [
+        TOKENIZER.decode(batch.targets[(batch.values["sign"] == sign) & (batch.targets >= 0)]) for sign in (1, -1)
+    ]
+    assert [text.removesuffix(TOKENIZER.decode(TOKENIZER.eos_id)) for text in scored] == ["<|im_start|>", "<|im_s"]
 
 
 def test_the_forms_of_a_prompt():

@@ -19,7 +19,7 @@ def scale(factor, x, at):
 @pytest.mark.slow
 def test_the_loss_is_the_divergence_from_the_teacher_under_frozen_edits(anywhere):
     student = anywhere.route(1).edit("mlp_out", Partial(scale, 0.5), 2)
-    tuned = moejax.finetune(student, IDS, teacher=anywhere, steps=12, batch_size=2)
+    tuned = moejax.finetune(student, IDS, teacher=anywhere, steps=12, batch_size=2, learning_rate=3e-3)
 
     def edit(point, layer, x):
         return x / 2 if (point, layer) == ("mlp_out", 2) else x

@@ -55,6 +55,12 @@ def test_packed_and_unpacked_runs_have_the_same_losses_and_gradients(request, mo
         assert row["loss"] == pytest.approx(-np.log(np.concatenate(list(each))).mean(), rel=1e-5)
 
 
+def test_records_share_no_row_unasked_where_an_edit_might_look_along_it(tiny):
+    lm = tiny.edit("mlp_out", lambda x, at: x + x.cumsum(axis=1))
+    history = moejax.finetune(lm, RECORDS, epochs=1, accumulation=6, lora_rank=2).history
+    assert history.losses == [pytest.approx(loss_of(lm, RECORDS), rel=1e-6)]
+
+
 def test_validation_finds_the_best_step_which_is_kept_and_loads(tiny, tmp_path):
     settings = OVERFITTING | {"checkpoint_dir": tmp_path / "run", "validate_every": 1}
     last = moejax.finetune(tiny, LETTERS, **settings)
