@@ -25,6 +25,9 @@ _HEADLINES = (
     "routing_changes",
     "bits_per_weight",
     "last_loss",
+    "last_reward",
+    "last_validation_loss",
+    "last_validation_reward",
     *_OF_LM_EVAL,
 )
 

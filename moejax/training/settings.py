@@ -125,7 +125,7 @@ class DpoTraining(Training):
         require_number("beta", self.beta, 1e-6, 1e6)
 
     def _defaults(self) -> dict[str, Any]:
-        return super()._defaults() | {"learning_rate": 1e-4}
+        return super()._defaults() | {"learning_rate": 2e-5}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,7 +154,7 @@ class GrpoTraining(Training):
         require_kind("replay", self.replay, bool, "True or False")
 
     def _defaults(self) -> dict[str, Any]:
-        return super()._defaults() | {"learning_rate": 1e-4}
+        return super()._defaults() | {"learning_rate": 3e-5}
 
     @property
     def updates_per_step(self) -> int:
