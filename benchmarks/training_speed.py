@@ -1,6 +1,6 @@
 """SFT, DPO and GRPO on Granite, beside TRL with PEFT, which is to be installed in MOEJAX_TRANSFORMERS_PYTHON.
 
-python -m benchmarks.training_speed Q4_K_M.gguf [--no-experts] [--no-recompute] [--dtype bfloat16] [--methods SFT]
+python -m benchmarks.training_speed Q4_K_M.gguf [--no-experts] [--no-recompute] [--dtype float32] [--methods SFT]
 
 Each arm is a process that trains on the same records for two epochs, of which the second is timed.
 """
@@ -81,9 +81,9 @@ def main(
     methods: tuple[Method, ...] = ("SFT", "DPO", "GRPO"),
     experts: bool = True,
     recompute: bool = True,
-    dtype: str = "float32",
+    dtype: str = "bfloat16",
 ) -> None:
-    """`experts` are adapted beside attention. `recompute` (gradient checkpointing) and `dtype` are TRL's."""
+    """`experts` are adapted beside attention. `recompute` (activation checkpointing) and `dtype` are TRL's."""
     peer = [os.environ["MOEJAX_TRANSFORMERS_PYTHON"], "-P", Path(__file__).with_name("trl_steps.py")]
     options = {
         "folder": str(open_checkpoint("granite").path),

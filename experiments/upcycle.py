@@ -29,7 +29,9 @@ def upcycled(lm: moejax.LanguageModel, experts: int) -> moejax.LanguageModel:
 def main(train: Path, test: Path, steps: int = 400) -> None:
     def trained(lm: moejax.LanguageModel, seed: int) -> moejax.LanguageModel:
         settings = {"lora_rank": 0, "batch_size": 8, "sequence_length": 256, "schedule": "cosine", "balance_loss": 0.01}
-        return moejax.finetune(lm, train, steps=steps, learning_rate=1e-3, warmup_steps=steps // 10, seed=seed, **settings)
+        return moejax.finetune(
+            lm, train, steps=steps, learning_rate=1e-3, warmup_steps=steps // 10, seed=seed, **settings
+        )
 
     dense = trained(moejax.init(DENSE, tokenizer="bytes"), seed=0)
     sparse, sample = upcycled(dense, experts=8), "The logits must not move."
