@@ -44,8 +44,8 @@ def main(
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=attention, target_parameters=stacks if experts else None)
     with tempfile.TemporaryDirectory() as scratch:
         config = getattr(trl, f"{method}Config")(
-            scratch, num_train_epochs=2, learning_rate=1e-5, use_cpu=True, bf16=False, activation_checkpointing=recompute,
-            router_aux_loss_coef=0.0, report_to="none", save_strategy="no", disable_tqdm=True, **settings,
+            scratch, num_train_epochs=2, learning_rate=1e-5, use_cpu=True, bf16=False, router_aux_loss_coef=0.0,
+            activation_checkpointing=recompute, report_to="none", save_strategy="no", disable_tqdm=True, **settings,
         )  # fmt: skip
         trainer = getattr(trl, f"{method}Trainer")(
             model,

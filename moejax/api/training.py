@@ -113,6 +113,17 @@ class _Call(Generic[Settings]):
         return self._around(*train(work, Hooks(self._after_step, self._export_best), self.folder, self.allow_mismatch))
 
 
+def _has_own_code(models: list[LanguageModel]) -> bool:
+    """Edits and custom modules may look along a row, and so see whatever else is there."""
+    return any(lm.model.edits or has_custom_code(lm.model) for lm in models)
+
+
+def _reading(models: list[LanguageModel], settings: Training) -> Reading:
+    """For models that all see the data. The first tokenizes."""
+    may_share_tokens = settings.packing is True and not _has_own_code(models)
+    return Reading(models[0]._tokenizing(), min(lm._longest for lm in models), may_share_tokens)
+
+
 def _checked(
     kind: type[Settings],
     models: list[LanguageModel],
@@ -132,9 +143,7 @@ def _checked(
             raise MoejaxError(f"{name} is a setting of the built-in AdamW; with an optimizer, build it into that")
     if callback is not None:
         _require_function("the callback", callback)
-    # The user's own code may look along a row, and so see the other records there.
-    has_own_code = any(each.model.edits or has_custom_code(each.model) for each in models)
-    settings = kind(**given).with_defaults({"packing": not has_own_code} | begun_with(folder))
+    settings = kind(**given).with_defaults({"packing": not _has_own_code(models)} | begun_with(folder))
     settings = replace(settings, batch_size=settings.batch_size or (lm.mesh.shape[DATA] if lm.mesh else 1))
     require_tracker(settings)
     return _Call(lm, settings, optimizer, folder, allow_mismatch, callback)
@@ -146,8 +155,7 @@ def _require_function(what: str, given: Any) -> None:
 
 
 def _dataset(kind: type[Dataset], models: list[LanguageModel], settings: Training, data: Data) -> Dataset:
-    """For models that all see it. The first tokenizes."""
-    dataset = kind.read(data, Reading(models[0]._tokenizing(), min(lm._longest for lm in models)), settings)
+    dataset = kind.read(data, _reading(models, settings), settings)
     for lm in models:
         require_one_sequence_if_replayed(lm, dataset.sequence_count)
     return dataset
@@ -224,7 +232,7 @@ def _rollouts(lm: LanguageModel, reward: Reward, settings: GrpoTraining, data: D
     """None of the checkpoint's settings for generating applies, since any would change the policy."""
     reader, reading, prompts = (
         replace(lm._reader(), defaults={}, metadata={}),
-        Reading(lm._tokenizing(), lm._longest),
+        _reading([lm], settings),
         [],
     )
     for place, record in with_progress(read_items(data)):

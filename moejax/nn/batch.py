@@ -20,12 +20,15 @@ def at_columns(x: Shaped[Array, "batch tokens *rest"], columns: Int32[Array, "ba
 
 
 class Packing(NamedTuple):
-    """For rows with padding anywhere, and perhaps several sequences. Kernels take them with their padding last."""
+    """For rows with padding anywhere, and perhaps several sequences. Kernels take them with their padding last.
+
+    Sequences that begin alike may hold those tokens once. `order` then names them for each, and is longer than the row.
+    """
 
     mask: Bool[Array, "batch tokens"]
-    order: Int32[Array, "batch tokens"] | None  # the columns, with those of padding last; None if they lie so
+    order: Int32[Array, "batch places"] | None  # the columns, with those of padding last; None if they lie so
     ranks: Int32[Array, "batch tokens"] | None  # each column's place in that order
-    firsts: Int32[Array, "batch tokens"] | None  # in that order, where each token's sequence begins
+    firsts: Int32[Array, "batch places"] | None  # in that order, where each token's sequence begins
 
 
 class Batch(NamedTuple):
@@ -73,8 +76,18 @@ class Batch(NamedTuple):
         )
 
     @property
-    def _columns(self) -> Int32[Array, "batch tokens"]:
-        return jnp.broadcast_to(jnp.arange(self.ids.shape[1], dtype=jnp.int32), self.ids.shape)
+    def ordered_shape(self) -> tuple[int, ...]:
+        """Of what `padding_last` gives."""
+        return self.ids.shape if self.packing is None or self.packing.order is None else self.packing.order.shape
+
+    @property
+    def _columns(self) -> Int32[Array, "batch places"]:
+        return jnp.broadcast_to(jnp.arange(self.ordered_shape[1], dtype=jnp.int32), self.ordered_shape)
+
+    @property
+    def ordered_mask(self) -> Bool[Array, "batch places"]:
+        """False on the padding of what `padding_last` gives."""
+        return self.starts[:, None] + self._columns < self.stops[:, None]
 
     @property
     def cache_index(self) -> CacheIndex:
@@ -94,7 +107,7 @@ class Batch(NamedTuple):
     @property
     def mask(self) -> Bool[Array, "batch tokens"]:
         """False on padding."""
-        return self.packing.mask if self.packing else self.positions < self.stops[:, None]
+        return self.packing.mask if self.packing else self.ordered_mask
 
     @property
     def modality(self) -> Int32[Array, "batch tokens"]:

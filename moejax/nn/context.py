@@ -116,7 +116,7 @@ class Context:
     def _mix(self, mixer: Mixer, function: Callable[[Any], tuple[Array, Any]]) -> Array:
         """`function` takes the mixer's state, and gives its output and its new state."""
         if self._state is None:
-            return function(mixer._empty_state(*self.batch.ids.shape))[0]
+            return function(mixer._empty_state(*self.batch.ordered_shape))[0]
         if self._state_is_new:
             raise MoejaxError("a layer attends twice, and a cache holds one state for each; it can score, not generate")
         output, self._state = function(self._state)

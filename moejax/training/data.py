@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -16,18 +17,9 @@ from moejax.data.tokens import MOST_TOKENS, Ids, Tokenizing
 from moejax.decoder import Decoder
 from moejax.digests import digest
 from moejax.errors import MoejaxError
+from moejax.training.batches import UNSCORED, Examples, Group, Layout, Row, distinct_tokens, fed_tokens, stretch_for
 from moejax.training.examples import Example, whole_examples, windows
-from moejax.training.packing import (
-    UNSCORED,
-    Examples,
-    Group,
-    Row,
-    batches_of,
-    best_fit,
-    fed_tokens,
-    row_lengths,
-    tightest_length,
-)
+from moejax.training.packing import best_fit, row_lengths, tightest_length
 from moejax.training.settings import JOINED, Training
 
 T = TypeVar("T")
@@ -78,8 +70,8 @@ def with_progress(records: Iterable[T]) -> Iterable[T]:
 class Reading:
     """Tokenizes records, and keeps a digest of them. It is not of their tokens: a template may write the date there."""
 
-    def __init__(self, tokenizing: Tokenizing, context: int) -> None:
-        self.context = context
+    def __init__(self, tokenizing: Tokenizing, context: int, may_share_tokens: bool = False) -> None:
+        self.context, self.may_share_tokens = context, may_share_tokens  # of the model that is to see them
         self._tokenizing, self._summary, self._has_text, self._tokens = tokenizing, hashlib.sha256(), False, 0
 
     @cached_property
@@ -174,19 +166,19 @@ def _read_pairs(data: Data, reading: Reading) -> list[Group]:
 class Dataset:
     """Records, laid out once in rows. Each epoch takes those in a new order."""
 
-    def __init__(self, groups: Sequence[Group], reading: Reading, settings: Training) -> None:
-        self._reading, self._height = reading, settings.rows_at_once
+    def __init__(self, groups: Sequence[Group], reading: Reading, settings: Training, stretch: float = 1) -> None:
+        self._reading, self.sequence_count = reading, sum(map(len, groups))
         self._usual = usual = min(settings.sequence_length, reading.context)
-        sizes, packs = list(map(fed_tokens, groups)), settings.packing is True
-        if packs:
-            usual = tightest_length(sizes, usual, in_order=not settings.shuffle)
-        largest = max(*sizes, usual if packs else 0)
-        self.lengths = row_lengths(usual, largest, reading.context)
-        self._rows: list[Row] = [[group] for group in groups]
-        if packs:
-            rows = best_fit(sizes, self.lengths, in_order=not settings.shuffle)
-            self._rows = [[groups[index] for index in row] for row in rows]
-        self.sequence_count = sum(map(len, groups))
+        layout, in_order = Layout(settings.rows_at_once, [usual], True, stretch), not settings.shuffle
+        sizes = list(map(layout.size_of, groups))
+        if settings.packing is True:
+            usual = tightest_length(sizes, usual, in_order)
+            self.lengths = row_lengths(usual, max(*sizes, usual), reading.context)
+            self._rows: list[Row] = [[groups[at] for at in row] for row in best_fit(sizes, self.lengths, in_order)]
+        else:
+            self.lengths = row_lengths(usual, max(sizes), reading.context)
+            self._rows = [[group] for group in groups]
+        self._layout = replace(layout, lengths=self.lengths, is_packed=self.sequence_count > len(self._rows))
 
     @classmethod
     def read(cls, data: Data, reading: Reading, settings: Training) -> "Dataset":
@@ -206,7 +198,7 @@ class Dataset:
         return sum(int((batch.targets != UNSCORED).sum()) for batch in batches)
 
     def _step_of(self, rows: Sequence[Row]) -> Step:
-        batches = batches_of(rows, self._height, self.lengths, is_packed=self.sequence_count > len(self))
+        batches = self._layout.batches(rows)
         return Step(batches, self._count(rows, batches))
 
     def step(self, number: int, chosen: Sequence[int], model: Decoder) -> Step:
@@ -221,7 +213,9 @@ class Preferences(Dataset):
 
     @classmethod
     def read(cls, data: Data, reading: Reading, settings: Training) -> "Preferences":
-        return cls(_read_pairs(data, reading), reading, settings)
+        pairs = _read_pairs(data, reading)
+        stretch = stretch_for(sum(map(fed_tokens, pairs)), sum(map(distinct_tokens, pairs)))
+        return cls(pairs, reading, settings, stretch if reading.may_share_tokens else 1)
 
     def _count(self, rows: Sequence[Row], batches: Sequence[Examples]) -> int:
         return sum(map(len, rows))

@@ -17,9 +17,9 @@ from moejax.decoder.programs import run_program
 from moejax.nn.batch import Batch, at_columns
 from moejax.nn.config import ModelConfig
 from moejax.nn.context import NO_OBSERVER, Observer
+from moejax.training.batches import Examples
 from moejax.training.data import Step
 from moejax.training.objectives import CrossEntropy, Head, Objective, Sums
-from moejax.training.packing import Examples
 from moejax.training.parameters import ModelParameters, part_name
 from moejax.training.settings import Training
 
@@ -52,7 +52,10 @@ class _SummingRouters:
         router, experts = self.config.router, self.config.expert_count
         if not {"router_logits", "expert_ids"} <= activations.keys():
             return RouterSums.zeros(experts)
-        return RouterSums.of(router, experts, activations["router_logits"], activations["expert_ids"], batch.mask)
+        logits, ids = (batch.padding_last(activations[point]) for point in ("router_logits", "expert_ids"))
+        return RouterSums.of(
+            router, experts, logits, ids, batch.ordered_mask
+        )  # a shared token counts for each sequence
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,8 @@ class _Passes:
     def own(self, examples: Examples) -> Backpropagation:
         if examples.routes is None:
             return self._usual
-        model = self._model
-        routing = model.routing.replaying(model.config, examples.routes, examples.batch.mask)
+        model, real = self._model, np.arange(examples.routes.shape[2]) < examples.batch.stops[:, None]
+        routing = model.routing.replaying(model.config, examples.routes, real)
         return _backpropagation(model.with_routing(routing), self._parameters, self.measured.routers)
 
     def through_head(self, examples: Examples, factors: np.ndarray | None, carry: Carry) -> Any:

@@ -15,7 +15,7 @@ from moejax.decoder.losses import in_runs, log_probabilities
 from moejax.digests import computation_of
 from moejax.errors import MoejaxError
 from moejax.nn.block import Hidden
-from moejax.training.packing import UNSCORED, Examples
+from moejax.training.batches import UNSCORED, Examples
 
 PerToken = Float32[Array, "batch scored"]
 Sums = dict[str, Array]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from moejax.inference.generation import Session
 from moejax.inference.reply import Completion, Reply, Request
 from moejax.inference.sampling import Sampling
 from moejax.parallel.job import from_first_process
+from moejax.training.batches import Layout, Row, stretch_for
 from moejax.training.data import Reading, Step
 from moejax.training.examples import Example
-from moejax.training.packing import batches_of, best_fit, row_lengths
+from moejax.training.packing import best_fit, row_lengths
 from moejax.training.settings import GrpoTraining
 
 Reward = Callable[[Any, Completion], float]
@@ -64,6 +66,12 @@ class Rollouts:
         largest = max(self._longest - 1, min(usual, in_a_row * (self._longest - 1)))
         self.lengths = row_lengths(usual, largest, reading.context)
 
+        prompt = sum(len(each.request.prompt) for each in prompts) // len(prompts)
+        reply = settings.max_tokens // 2 + 1  # a guess, on which only the padding depends
+        together = int(np.clip((self.lengths[0] - prompt) // reply, 1, settings.group_size))
+        stretch = stretch_for(together * (prompt + reply), prompt + together * reply) if reading.may_share_tokens else 1
+        self._layout = Layout(settings.rows_at_once, self.lengths, True, stretch)
+
     def __len__(self) -> int:
         return len(self._prompts)
 
@@ -106,6 +114,20 @@ class Rollouts:
         routes = recorded_experts(reply)[:, : len(ids) - 1] if self._settings.replay else None
         return Example(ids, np.arange(len(ids)) >= len(prompt), values, routes)
 
+    def _rows(self, by_prompt: Sequence[Sequence[Example]]) -> list[Row]:
+        """A prompt's replies stay together as far as a row holds them, with those that begin alike side by side."""
+        layout, pieces = self._layout, list[list[Example]]()
+        for examples in by_prompt:
+            for number, example in enumerate(sorted(examples, key=lambda example: example.ids.tolist())):
+                if number and layout.stretch > 1 and layout.size_of([*pieces[-1], example]) <= self.lengths[0]:
+                    pieces[-1].append(example)
+                else:
+                    pieces.append([example])
+        rows = [[index] for index in range(len(pieces))]
+        if self._settings.packing is True:
+            rows = best_fit(list(map(layout.size_of, pieces)), self.lengths)
+        return [[[example] for index in row for example in pieces[index]] for row in rows]
+
     def step(self, number: int, chosen: Sequence[int], model: Decoder) -> Step:
         settings = self._settings
         prompts = [self._prompts[index] for index in chosen for _ in range(settings.group_size)]
@@ -116,11 +138,9 @@ class Rollouts:
         # A reply without an advantage has no gradient, unless some other term gives it one.
         has_other_terms = settings.beta or settings.balance_loss or settings.z_loss
         kept = np.flatnonzero((advantages != 0) | bool(has_other_terms)).tolist() or [0]
-        examples = [self._example(replies[index], advantages[index]) for index in kept]
-        sizes = [len(example.ids) - 1 for example in examples]
-        rows = best_fit(sizes, self.lengths) if settings.packing is True else [[at] for at in range(len(sizes))]
-        laid_out = [[[examples[index]] for index in row] for row in rows]
-        batches = batches_of(laid_out, settings.rows_at_once, self.lengths, is_packed=True)
+        groups = (indices for _, indices in groupby(kept, lambda index: index // settings.group_size))
+        examples = [[self._example(replies[index], advantages[index]) for index in group] for group in groups]
+        batches = self._layout.batches(self._rows(examples))
 
         count = len(replies) if settings.ratio == "sequence" else sum(len(_drawn(reply)[0]) for reply in replies)
         tied = float(np.mean(np.ptp(rewards, axis=1) == 0))

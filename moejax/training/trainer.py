@@ -12,11 +12,11 @@ import optax
 from moejax.checkpoints.live import with_adapter
 from moejax.decoder import Decoder
 from moejax.errors import MoejaxError
+from moejax.training.batches import UNSCORED
 from moejax.training.data import Source, Step, chosen_for
 from moejax.training.gradients import Loss, gradients, measure
 from moejax.training.history import History, Row
 from moejax.training.optimizer import Optimizer, State, learning_rate
-from moejax.training.packing import UNSCORED
 from moejax.training.parameters import ModelParameters, new_adapter, trainable, with_trained
 from moejax.training.routers import biases_of, health, rebalanced, with_biases
 from moejax.training.settings import Training
@@ -47,8 +47,10 @@ def _require_finite(row: Row, what: str) -> None:
         raise MoejaxError(f"at step {row['step']} {what} is not finite; lower the learning rate")
 
 
-def _fed_tokens(step: Step) -> int:
-    return sum(int(examples.batch.stops.sum()) for examples in step.batches)
+def _padding_of(step: Step) -> float:
+    batches = [examples.batch for examples in step.batches]
+    real = sum(int((each.packing.mask if each.packing else each.stops).sum()) for each in batches)
+    return 1 - real / sum(each.ids.size for each in batches)
 
 
 class Trainer:
@@ -108,11 +110,11 @@ class Trainer:
         if work.optimizer is None:
             row["learning_rate"] = float(learning_rate(settings, number - 1))
         row["tokens"] = sum(int((examples.targets != UNSCORED).sum()) for examples in step.batches)
-        row["padding"] = 1 - _fed_tokens(step) / sum(examples.batch.ids.size for examples in step.batches)
+        row["padding"] = _padding_of(step)
         row["seconds"] = time.perf_counter() - start
         self.history.rows.append(row)
         self.history._loads.append(loads)
-        return _fed_tokens(step) / row["seconds"]
+        return sum(int(examples.batch.stops.sum()) for examples in step.batches) / row["seconds"]
 
     def validate(self) -> Row | None:
         """None if there is no data for it, or if this step has had its validation."""

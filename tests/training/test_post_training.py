@@ -10,6 +10,7 @@ import pytest
 
 import moejax
 from moejax.inference.generation import Session
+from moejax.training.batches import Layout
 from moejax.training.rollouts import advantages_of
 from tests.support import jobs
 from tests.support.chats import turn
@@ -88,6 +89,25 @@ def test_on_packed_weights_every_ratio_is_1_and_no_setting_of_the_checkpoints_cu
     assert (
         ended[0].end_logprob == lm.trace([*ended[0].prompt_ids, *ended[0].token_ids, ended[0].end_token]).logprobs[-1]
     )
+
+
+@pytest.mark.parametrize("method", ["dpo", "grpo"])
+@pytest.mark.parametrize("model", ["small", pytest.param("hybrid", marks=pytest.mark.exhaustive)])
+def test_a_prompt_that_a_row_holds_once_gives_the_gradient_of_one_for_each_reply(request, model, method, monkeypatch):
+    lm, laid_out, batches = request.getfixturevalue(model), [], Layout.batches
+    monkeypatch.setattr(Layout, "batches", lambda *given: laid_out.append(batches(*given)) or laid_out[-1])
+    options = {"epochs": 1, "accumulation": 3, "lora_rank": 2, "optimizer": optax.sgd(1.0), "z_loss": 0.01}
+    pairs = [pair | {"prompt": "The same long beginning. " + pair["prompt"]} for pair in PAIRS]
+    if method == "dpo":
+        shared, apart = (moejax.dpo(lm, pairs, packing=each, batch_size=3, **options) for each in (True, False))
+    else:
+        options |= {"accumulation": 1, "batch_size": 12, "group_size": 4, "max_tokens": 6}
+        shared, apart = (moejax.grpo(lm, PROMPTS, low_bytes, packing=each, **options) for each in (True, False))
+    (first,), (second,) = ([examples.batch for examples in step] for step in laid_out)
+    assert first.packing.mask.sum() < 0.6 * second.packing.mask.sum()
+    np.testing.assert_array_equal(shared.history.loads, apart.history.loads)
+    assert shared.history.losses == pytest.approx(apart.history.losses, abs=1e-6)
+    assert max(nmse(array, apart.tensors("lora_b")[name]) for name, array in shared.tensors("lora_b").items()) < 1e-9
 
 
 def test_replay_gives_the_trainer_the_samplers_experts(tiny, monkeypatch):
