@@ -37,6 +37,11 @@ RESULTS = {
     "sharding": lambda names: names["lm"].mesh.size == 4,
     "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
     "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,
+    "training": lambda names: (
+        names["tuned"].history.best["step"] > 0
+        and names["preferring"].history.losses[0] == pytest.approx(0.693147)
+        and names["briefer"].history.rows[-1]["ratio_gap"] == 0
+    ),
     "modules": lambda names: (
         (names["again"].logits([1, 2]) == names["tuned"].logits([1, 2])).all()
         and names["again"].tensors("gain")["layers.0.mlp.gain"] != 1

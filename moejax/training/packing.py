@@ -1,10 +1,13 @@
 """Which sequences share a row, and how long rows are. They have only a few lengths, since each is compiled."""
 
+import math
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 _LENGTH_UNIT = 32
+_FULL_ENOUGH = 0.95
 
 
 def rounded_up(length: int) -> int:
@@ -45,12 +48,15 @@ def best_fit(sizes: Sequence[int], lengths: Sequence[int], in_order: bool = Fals
 
 
 def tightest_length(sizes: Sequence[int], usual: int, in_order: bool) -> int:
-    """The shortest that takes no more rows than `usual` does. With little data, that saves much padding."""
+    """Rows somewhat shorter than `usual` may leave less padding, if records are few or much alike in size."""
+
+    @cache
+    def row_count(length: int) -> int:
+        return len(best_fit(sizes, [length], in_order))
+
     total, largest = sum(sizes), max(sizes)
-    if largest >= usual:
+    if largest >= usual or total >= _FULL_ENOUGH * usual * row_count(usual):
         return usual
-    count = len(best_fit(sizes, [usual], in_order))
-    for length in range(rounded_up(max(largest, -(-total // count))), usual, _LENGTH_UNIT):
-        if len(best_fit(sizes, [length], in_order)) <= count:
-            return length
-    return usual
+    shortest = rounded_up(max(largest, min(math.ceil(total / row_count(usual)), usual * 3 // 4)))
+    lengths = [usual, *range(shortest, usual, rounded_up(usual // 16 or 1))]
+    return min(lengths, key=lambda length: length * row_count(length))

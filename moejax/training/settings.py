@@ -125,7 +125,7 @@ class DpoTraining(Training):
         require_number("beta", self.beta, 1e-6, 1e6)
 
     def _defaults(self) -> dict[str, Any]:
-        return super()._defaults() | {"learning_rate": 2e-5}
+        return super()._defaults() | {"learning_rate": 5e-5}
 
 
 @dataclass(frozen=True, kw_only=True)
