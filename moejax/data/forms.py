@@ -26,8 +26,10 @@ _UNSUPPORTED_KEYS = (
 )  # fmt: skip
 _UNSUPPORTED_IN_A_CHAT = ("history", "documents", "chat_template")
 _REPLY_KEYS = ("completion", "response", "output")  # harmless only as copies of a part of the record
-_PROMPT_KEYS = ("question", "query", "instruction", "input", "context")  # likewise
+_CONTEXT_KEYS = ("input", "context")  # likewise
+_PROMPT_KEYS = ("question", "query", "problem", "task", "instruction", "system", *_CONTEXT_KEYS)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_HAS_ITS_REPLY = "the chat has its reply already; give what comes before that as 'prompt'"
 
 Fields = Mapping[str, Any]
 
@@ -125,6 +127,10 @@ def _messages(what: str, given: Any, role: str) -> list[Any]:
     return list(map(_message, listed))
 
 
+def _said(message: Any) -> str:
+    return str(message.get("content")) if isinstance(message, Mapping) else ""
+
+
 def _chat(messages: list[Any], fields: Fields) -> Chat:
     """With what the record says beside its messages."""
     if len(messages) > _MOST_MESSAGES:
@@ -154,14 +160,16 @@ def _is_raw(fields: Fields, *parts: Any) -> bool:
 
 
 def _answered(prompt: Any, completion: Any, fields: Fields) -> Chat | Continued:
+    before = _messages("prompt", prompt, "user") if prompt else []
+    _refuse_keys(_not_copied(fields, _CONTEXT_KEYS, "\n".join(map(_said, before))))
     if _is_raw(fields, prompt, completion):
         return Continued(prompt, completion)
-    before = _messages("prompt", prompt, "user") if prompt else []
     return _chat(_unlearnt(before) + _messages("completion", completion, "assistant"), fields)
 
 
 def _instruction(fields: Fields) -> list[Any]:
     """Alpaca's two parts, as one message."""
+    _refuse_keys(fields.keys() & {"context"})
     parts = [fields[key] for key in ("instruction", "input") if key in fields]
     return [{"role": "user", "content": "\n\n".join(map(str, parts))}]
 
@@ -203,7 +211,7 @@ def _content_in(record: Fields, fields: Fields) -> Content | None:
         return _labelled(fields)
     if "messages" in fields:
         return _chat(list(map(_message, fields["messages"])), fields) if is_chat(fields["messages"]) else None
-    if isinstance(record.get("text"), str):
+    if isinstance(fields.get("text"), str):
         _refuse_keys(_not_copied(fields, _REPLY_KEYS, record["text"]))
         return text_of(record["text"])
     if "input_ids" in fields:
@@ -214,6 +222,9 @@ def _content_in(record: Fields, fields: Fields) -> Content | None:
         return _answered(record["prompt"], record["completion"], fields)
     if "instruction" in fields and record.get("output") is not None:
         return _answered(_instruction(fields), record["output"], fields)
+    if record.get("text") == "":
+        _refuse_keys(fields.keys() & _REPLY_KEYS)
+        return text_of("")
     return None
 
 
@@ -235,11 +246,11 @@ def content_of(item: Any) -> Content:
             "a record is token ids, or has text, messages, prompt and completion, conversations, instruction and "
             f"output, or input_ids; not {item!r:.80}"
         )
-    if isinstance(content, Chat | Continued) and fields.get("label") is False:  # which marks a bad reply
+    is_marked_bad = isinstance(label := fields.get("label"), Integral | np.bool_) and not label
+    if isinstance(content, Chat | Continued) and is_marked_bad:
         _refuse_keys(["label"])
     if isinstance(content, Chat) and isinstance(fields.get("messages", fields.get("conversations")), list | tuple):
-        last = content.messages[-1]
-        _refuse_keys(_not_copied(fields, _REPLY_KEYS, str(last.get("content")) if isinstance(last, Mapping) else ""))
+        _refuse_keys(_not_copied(fields, _REPLY_KEYS, _said(content.messages[-1])))
     return content
 
 
@@ -257,15 +268,17 @@ def pair_of(item: Any) -> Pair:
     _refuse_keys(fields.keys() & _UNSUPPORTED_KEYS)
     prompt = _prompt_in(fields)
     if is_chat(chosen) and is_chat(rejected) and not ends_with_reply([_message(chosen[0])]):  # whole chats
-        if is_chat(prompt) and prompt[0] != chosen[0]:
+        if is_chat(own := fields.get("prompt", "")) and list(own) != list(chosen[: len(own)]):
             raise MoejaxError("its chosen is a whole chat, which does not begin with its prompt")
         shared = _shared_length(chosen, rejected)
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
     elif prompt is None and isinstance(chosen, str) and isinstance(rejected, str):
         shared = _shared_length(chosen, rejected)
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-        for key in _not_copied(fields, (*_PROMPT_KEYS, "system"), prompt):
+        for key in _not_copied(fields, _PROMPT_KEYS, prompt):
             raise MoejaxError(f"it has no prompt, and its {key!r} would be left out; name that key 'prompt'")
+    elif "prompt" not in fields and is_chat(prompt) and ends_with_reply([_message(prompt[-1])]):
+        raise MoejaxError(_HAS_ITS_REPLY)
     if not prompt:
         raise MoejaxError("it has no prompt, and its chosen and rejected do not begin alike")
     return _answered(prompt, chosen, fields), _answered(prompt, rejected, fields)
@@ -283,5 +296,5 @@ def prompt_of(item: Any) -> str | Chat | np.ndarray:
         return str(prompt)
     chat = _chat(_messages("prompt", prompt, "user"), fields)
     if "prompt" not in fields and ends_with_reply(chat.messages):
-        raise MoejaxError("the chat has its reply already; give what comes before that as 'prompt'")
+        raise MoejaxError(_HAS_ITS_REPLY)
     return chat

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import runpy
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
@@ -86,9 +87,16 @@ def _source_of(function: str) -> Path:
 
 
 def function_named(function: str) -> Callable[..., Any]:
-    """This runs the user's file or module."""
+    """This runs the user's file or module. As with `python FILE`, a file may import those beside it."""
     module, _, name = function.rpartition(":")
-    names = runpy.run_path(module) if module.endswith(".py") else vars(import_module(module))
+    if not module.endswith(".py"):
+        names = vars(import_module(module))
+    else:
+        sys.path.insert(0, home := os.path.dirname(module))
+        try:
+            names = runpy.run_path(module)
+        finally:
+            sys.path.remove(home)
     require_known(f"in {module}, the function", name, [key for key, value in names.items() if callable(value)])
     return names[name]
 

@@ -7,7 +7,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ class Workbench:
     site: dict[str, Any]  # backend, dtype and mesh
     original: LanguageModel
     lm: LanguageModel
+    functions: dict[str, Callable[..., Any]]  # the user's, by their names in the config
     stats: ExpertStats | None = None
     imatrix: Imatrix | None = None
 
@@ -162,7 +163,7 @@ def _dpo(bench: Workbench, step: schema.Dpo, task: Task) -> Measures:
 
 
 def _grpo(bench: Workbench, step: schema.Grpo, task: Task) -> Measures:
-    return _train(grpo, bench, task, **asdict(step) | {"reward": function_named(step.reward)})
+    return _train(grpo, bench, task, **asdict(step) | {"reward": bench.functions[step.reward]})
 
 
 def _merge(bench: Workbench, step: schema.Merge, task: Task) -> Measures:
@@ -243,6 +244,7 @@ class _Models:
 
     key: Any = None
     lm: LanguageModel | None = None
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     def workbench(self, experiment: Experiment) -> Workbench:
         model = experiment.model
@@ -255,7 +257,7 @@ class _Models:
             else:
                 options: Any = {"quantize": model.quantize, "adapter": model.adapter, "context": model.context}
                 self.lm = load(str(model.source), allow_mismatch=model.allow_mismatch, **options, **site)
-        return Workbench(experiment, site, self.lm, self.lm)
+        return Workbench(experiment, site, self.lm, self.lm, self.functions)
 
 
 def _run_point(bench: Workbench, home: Path, names: list[str], results: dict[str, Any]) -> None:
@@ -301,9 +303,11 @@ def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunRes
     folder.require_own(plan, (), identify)  # before any weights are fetched
     home, names, models = plan.folder, step_names(plan), _Models()
     inputs = sorted(inputs_of(plan.described()), key=lambda given: given.kind == "checkpoint")  # likewise
-    for given in (given for given in set(inputs) if given.kind == "function"):
+    for given in dict.fromkeys(given for given in inputs if given.kind == "function"):
         identify(given)  # which says so if its file is missing
-        function_named(given.name)  # a slip there should not wait for the steps before it
+        models.functions[given.name] = function_named(
+            given.name
+        )  # a slip there should not wait for the steps before it
     with folder.claimed(plan, {given: identify(given) for given in inputs}):
         results = {name: folder.read_result(home / name) for row in names for name in row}
         folder.write_metrics(home, results)

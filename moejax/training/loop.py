@@ -43,13 +43,14 @@ class _Loop:
 
     def _save(self) -> None:
         trainer, history = self.trainer, self.trainer.history
-        if self.checkpoints is None or self.checkpoints.latest_step() == len(history.rows):
+        if self.checkpoints is None:
             return
         self.checkpoints.claim()
         if trainer.best is not None and self.exported is not history.best:
             self.hooks.export_best(trainer.model_with(trainer.best))
             self.exported = history.best
-        self.checkpoints.save(trainer.progress)
+        if self.checkpoints.latest_step() < len(history.rows):  # a step that stops may have been saved already
+            self.checkpoints.save(trainer.progress)
 
     def _is_told_to_stop(self) -> bool:
         trainer = self.trainer
@@ -100,6 +101,7 @@ def train(work: Work, hooks: Hooks, folder: Path | None, allow_mismatch: bool) -
             trainer.resume(checkpoints.restore(trainer.progress, steps))
         if len(trainer.history.rows) < steps:
             _Loop(work, trainer, checkpoints, hooks, stack.enter_context(tracking(settings))).run(steps)
+    trainer.validate()  # in case the last step was saved before it was known to be the last
     if settings.keep_best and trainer.best is not None:
         return trainer.model_with(trainer.best), trainer.history
     return trainer.model, trainer.history

@@ -10,7 +10,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +77,7 @@ class TrainingIdentity:
         found = model_identity(model, layout, shapes)
         return {f"{owner} {key}": value for key, value in found.items() if key not in ("backend", "dtype")}
 
-    def _of_additions(self) -> Identity:
+    def additions(self) -> Identity:
         """What version 1 could not train with."""
         validation = self.work.validation
         return {"loss": self.work.loss.name, "validation": validation.identity["data"] if validation else None}
@@ -90,13 +90,13 @@ class TrainingIdentity:
             found |= self._of_model(self._teacher, "teacher's", stored)
         if work.optimizer:
             found["optimizer"] = _optimizer_digest(work.optimizer, self.parameters)
-        return found | self._of_additions()
+        return found | self.additions()
 
     def _identity_in_version_1(self) -> Identity:
         found = {"model": fingerprint(self.work.model, any_layout=True), "data": self.work.data.identity["data"]}
         if self._teacher:
             found["teacher"] = fingerprint(self._teacher, any_layout=True)
-        return found | self._fixed_settings() | self._of_additions()
+        return found | self._fixed_settings() | self.additions()
 
     def differences(self, stored: Settings, version: int) -> str:
         own = self.identity(stored) if version > 1 else self._identity_in_version_1()
@@ -121,6 +121,7 @@ class Checkpoints:
         }
         # Written with the next checkpoint, so that an attempt that fails before then leaves the folder as it was.
         self.unrecorded: Identity | None = None
+        self.validates_alike = True  # or else the stored validation losses could not be set against new ones
 
     def latest_step(self) -> int:
         """0 if there is none."""
@@ -211,6 +212,8 @@ class Checkpoints:
             raise CheckpointError(f"{self._folder} is at step {step} already, past the {most_steps} asked for")
         folder = self._folder / f"step_{step}"
         state = self._read_arrays(folder / "state", fresh.state)
+        if not self.validates_alike:
+            return Progress(state, replace(self._read_history(folder), validation=[]), None)
         best = self._read_arrays(folder / "best", state.trained) if (folder / "best").exists() else None
         return Progress(state, self._read_history(folder), best)
 
@@ -251,6 +254,9 @@ def opened_checkpoints(
             require_unused(folder)
         elif not allow_mismatch:
             version = _require_same_work(manifest, wanted)
+        else:
+            stored = read_json(manifest).table("identity").values
+            checkpoints.validates_alike = all(stored.get(key) == own for key, own in wanted.additions().items())
         if version != _FORMAT_VERSION and not finished:
             checkpoints.unrecorded = wanted.identity()
         wait_for_all()  # until all have looked at the folder as it was

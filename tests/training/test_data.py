@@ -48,6 +48,7 @@ def test_texts_are_cut_each_by_itself_unless_they_are_to_be_joined():
     [
         ({"conversations": SHAREGPT}, CHAT),
         (SHAREGPT, CHAT),
+        ({"text": "", "conversations": SHAREGPT}, CHAT),
         ({"conversations": CHAT, "system": "S", "id": 3}, [turn("system", "S"), *CHAT]),
         ({"prompt": CHAT[:3], "completion": CHAT[3:]}, [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]),
         ({"prompt": CHAT[:1], "completion": "é"}, CHAT[:2]),
@@ -248,6 +249,9 @@ def test_files_as_people_save_them_read_the_same(tmp_path, name, lines):
         ('{"input_ids": [1, 2, 3], "labels": [1, 2]}', "labels must be a list with a whole number for each"),
         ('{"prompt": "a", "chosen": "b", "rejected": "c"}', "which only `dpo` takes"),
         ('{"prompt": "a", "completion": "b", "label": false}', "the key 'label' is not supported"),
+        ('{"prompt": "a", "completion": "b", "label": 0}', "the key 'label' is not supported"),
+        ('{"prompt": "a", "input": "z", "completion": "b"}', "the key 'input' is not supported"),
+        ('{"instruction": "a", "context": "z", "output": "b"}', "the key 'context' is not supported"),
         ('{"prompt": "a", "completion": 4}', "the completion must be text or a list of messages"),
         ('{"conversations": [{"from": "bot", "value": "a"}]}', "the role 'bot' is unknown"),
         ("[1, 259]", "token id 259 is outside"),

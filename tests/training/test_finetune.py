@@ -43,9 +43,9 @@ def assert_same_adapters(got, want, tolerance=0):
 
 
 @pytest.mark.slow
-def test_the_defaults_learn_a_sentence_and_leave_the_base_alone(lm, packed_file, tmp_path):
+def test_lora_learns_a_sentence_and_leaves_the_base_alone(lm, packed_file, tmp_path):
     before, ids = np.asarray(lm.logits(IDS[:20])), lm.tokenizer.encode(SENTENCE * 2)
-    tuned = moejax.finetune(lm, SENTENCE * 4, steps=80)  # at half as many, rounding still decides some letters
+    tuned = moejax.finetune(lm, SENTENCE * 4, steps=80, learning_rate=2e-3)  # a random model needs a high rate
     assert tuned.history.losses[0] > 5
     assert tuned.history.losses[-1] < 0.5
     assert tuned.generate(ids[:27], max_tokens=15, temperature=0).text == SENTENCE[:15]

@@ -80,6 +80,17 @@ def test_validation_finds_the_best_step_which_is_kept_and_loads(tiny, tmp_path):
     assert (again.history.validation, again.history.loads.tolist()) == (history.validation, history.loads.tolist())
     with pytest.raises(moejax.CheckpointError, match="differs in its validation"):
         moejax.finetune(tiny, LETTERS, **settings | {"validation": "other words"})
+    other = settings | {"validation": "other words", "steps": 13, "allow_mismatch": True}
+    assert [row["step"] for row in moejax.finetune(tiny, LETTERS, **other).history.validation] == [12, 13]
+
+
+def test_a_step_that_is_saved_and_then_stops_the_run_can_still_be_the_best(tiny, tmp_path):
+    settings = OVERFITTING | {"checkpoint_dir": tmp_path / "run", "checkpoint_every": 1, "validate_every": 5}
+    want = moejax.finetune(tiny, LETTERS, callback=lambda row: row.stop(), **settings | {"learning_rate": 0.01})
+    again = moejax.finetune(tiny, LETTERS, keep_best=True, **settings | {"learning_rate": 0.01, "steps": 1})
+    tiny.save(tmp_path / "base")
+    for best in (again, moejax.load(tmp_path / "base", adapter=tmp_path / "run/best.gguf")):
+        np.testing.assert_array_equal(best.logits(LETTERS), want.logits(LETTERS))
 
 
 def test_a_callback_sees_the_model_and_stops_a_run_that_can_go_on(tiny, tmp_path):

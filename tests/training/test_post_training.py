@@ -20,10 +20,13 @@ from tests.support.weights import nmse
 pytestmark = pytest.mark.slow
 PAIRS = [{"prompt": f"{word} is", "chosen": " good", "rejected": " awful"} for word in ("Rain", "Tea", "A long walk")]
 PROMPTS = [{"prompt": f"Say some of the letter {letter}:", "least": 97} for letter in "xyz"]
+CHAT = [turn("user", "a"), turn("assistant", "b")]
 SAMPLING = {"group_size": 4, "max_tokens": 6, "accumulation": 2, "lora_rank": 2, "schedule": "constant"}
 REWARD = """
+from beside_rewards import TOKENS
+
 def low_bytes(record, completion):
-    return sum(id_ < record["least"] for id_ in completion.token_ids) / 6
+    return sum(id_ < record["least"] for id_ in completion.token_ids) / TOKENS
 """
 
 
@@ -153,6 +156,7 @@ def config(tiny, tmp_path):
     for name, records in [("pairs", PAIRS), ("prompts", PROMPTS)]:
         (tmp_path / f"{name}.json").write_text(json.dumps(records))
     (tmp_path / "rewards.py").write_text(REWARD)
+    (tmp_path / "beside_rewards.py").write_text("TOKENS = 6")
     sampling = SAMPLING | {"data": "prompts", "validation": "prompts", "reward": "rewards.py:low_bytes", "steps": 2}
     steps = [{"dpo": {"data": "pairs", "epochs": 2, "lora_rank": 2, "tracker": "tensorboard"}}, {"grpo": sampling}]
     data = {"pairs": "pairs.json", "prompts": "prompts.json"}
@@ -173,7 +177,7 @@ def test_both_are_steps_of_a_config_whose_reward_is_one_of_its_inputs(tiny, conf
     with pytest.raises(moejax.MoejaxError, match="did you mean 'low_bytes'"):
         moejax.run(config, [f"steps.grpo.reward={config.parent}/rewards.py:low_byte", f"output={config.parent}/new"])
     assert not (config.parent / "new").exists()
-    (config.parent / "rewards.py").write_text(REWARD.replace("6", "7"))
+    (config.parent / "rewards.py").write_text(REWARD.replace("<", ">"))
     with pytest.raises(moejax.MoejaxError, match="low_bytes has changed since"):
         moejax.run(config)
 
@@ -190,6 +194,8 @@ def test_two_processes_give_the_same_results(config):
     ("call", "message"),
     [
         (lambda lm: moejax.dpo(lm, [*PAIRS, {"prompt": "a", "chosen": "b"}]), "record 4: a record for DPO has"),
+        (lambda lm: moejax.dpo(lm, {"messages": CHAT, "chosen": "b", "rejected": "c"}), "has its reply already"),
+        (lambda lm: moejax.dpo(lm, {"prompt": CHAT * 2, "chosen": CHAT, "rejected": CHAT}), "does not begin with its"),
         (lambda lm: moejax.dpo(lm, PAIRS, beta=0), "beta must be"),
         (lambda lm: moejax.dpo(lm, []), "nothing to learn"),
         (lambda lm: moejax.grpo(lm, ["a", {"question": "b"}], low_bytes), "record 2: a record for GRPO is"),
