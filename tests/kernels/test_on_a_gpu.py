@@ -87,7 +87,10 @@ def test_generating_a_batch(load_both, family):
 
 
 def test_fine_tuning(load_both, family):
-    tuned, exact = (moejax.finetune(lm, IDS[:129].tolist(), steps=6) for lm in load_both(family))
+    tuned, exact = (
+        moejax.finetune(lm, IDS[:129].tolist(), steps=6, learning_rate=1e-3, schedule="constant")
+        for lm in load_both(family)
+    )
     losses, want = np.array(tuned.history.losses), np.array(exact.history.losses)
     print(f"the losses are {losses.round(3)}, and the reference's {want.round(3)}")
     assert want[-1] < want[0] - 0.2

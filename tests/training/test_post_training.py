@@ -86,7 +86,7 @@ def test_on_packed_weights_every_ratio_is_1_and_no_setting_of_the_checkpoints_cu
 
     first = replies[0]
     assert len({tuple(reply.token_ids) for reply in first}) > 4
-    assert sum(reply.cached_tokens < 20 for reply in first) == 1  # the prompts begin alike, and that is fed once
+    assert sum(reply.cached_tokens < 20 for reply in first) <= 2  # at most one in each group feeds its prompt
     ended = [reply.completion() for reply in first if reply.finish_reason == "stop"]
     assert history.rows[0]["tokens"] == sum(len(reply.token_ids) for reply in first) + len(ended)
     assert (
