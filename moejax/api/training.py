@@ -12,13 +12,14 @@ from jax import Array
 
 from moejax.api.analysing import require_one_sequence_if_replayed
 from moejax.api.language_model import LanguageModel, require_model, require_same_tokens
-from moejax.api.prompts import make_request
+from moejax.api.prompts import Reader, make_request
 from moejax.data.forms import Chat, prompt_of
 from moejax.data.records import Data, blamed, read_items, refuse_one_word
 from moejax.data.tokens import require_text_alone
 from moejax.decoder import Decoder
 from moejax.errors import MoejaxError, require_kind, require_known
 from moejax.inference.generation import Session
+from moejax.inference.reply import Request
 from moejax.nn.tree import has_custom_code
 from moejax.parallel.mesh import DATA
 from moejax.paths import local_path
@@ -228,27 +229,24 @@ def dpo(
     return call.run(partial(_dataset, Preferences, [lm], call.settings), pairs, validation, loss)
 
 
+def _request_for(reader: Reader, prompt: Any, max_tokens: int) -> Request:
+    if not isinstance(prompt, Chat):
+        return make_request(reader, prompt, max_tokens=max_tokens)
+    messages, tools, variables = require_text_alone(prompt)
+    return make_request(reader, messages, max_tokens=max_tokens, tools=tools, template=variables)
+
+
 def _rollouts(lm: LanguageModel, reward: Reward, settings: GrpoTraining, data: Data) -> Rollouts:
     """None of the checkpoint's settings for generating applies, since any would change the policy."""
-    reader, reading, prompts = (
-        replace(lm._reader(), defaults={}, metadata={}),
-        _reading([lm], settings),
-        [],
-    )
+    reader = replace(lm._reader(), defaults={}, metadata={})
+    reading, prompts = _reading([lm], settings), []
     for place, record in with_progress(read_items(data)):
         with blamed(place):
-            prompt: Any = prompt_of(record)
+            prompt = prompt_of(record)
+            request = _request_for(reader, prompt, settings.max_tokens)
             reading.note(record, has_text=isinstance(prompt, str | Chat))
-            options = {}
-            if isinstance(prompt, Chat):
-                prompt, options = (
-                    require_text_alone(prompt).messages,
-                    {"tools": prompt.tools, "template": prompt.variables},
-                )
-            prompts.append(
-                Prompt(place, record, make_request(reader, prompt, max_tokens=settings.max_tokens, **options))
-            )
-            reading.count(len(prompts[-1].request.prompt))
+            reading.count(len(request.prompt))
+        prompts.append(Prompt(place, record, request))
     if not prompts:
         raise MoejaxError("the data has no prompts")
 

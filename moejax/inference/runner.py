@@ -91,7 +91,7 @@ class Runner:
             self.partition.require_memory(int(size * _HEADROOM), "the cache", "")
         except MoejaxError as error:
             lack = str(error)
-        return not (lack if self.partition.replicated.is_fully_addressable else from_any_process(lack))
+        return not (from_any_process(lack) if self.partition.spans_processes else lack)
 
     def compiled_step(
         self,

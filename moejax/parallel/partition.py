@@ -86,6 +86,11 @@ class Partition:
         """All of it, in every process."""
         return np.asarray(array)
 
+    @property
+    def spans_processes(self) -> bool:
+        """Then whatever one of them decides by itself, the others must be told."""
+        return not self.replicated.is_fully_addressable
+
     def random_seed(self) -> int:
         """The same in all the processes that run the model, or each would sample its own tokens."""
         return secrets.randbits(64)

@@ -38,6 +38,10 @@ class Examples(NamedTuple):
     routes: Int32[np.ndarray, "layers batch places k"] | None
 
 
+def scored_tokens(batches: Sequence[Examples]) -> int:
+    return sum(int((examples.targets != UNSCORED).sum()) for examples in batches)
+
+
 def fed_tokens(examples: Sequence[Example]) -> int:
     return sum(len(example.ids) - 1 for example in examples)
 

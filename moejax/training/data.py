@@ -17,7 +17,16 @@ from moejax.data.tokens import MOST_TOKENS, Ids, Tokenizing
 from moejax.decoder import Decoder
 from moejax.digests import digest
 from moejax.errors import MoejaxError
-from moejax.training.batches import UNSCORED, Examples, Group, Layout, Row, distinct_tokens, fed_tokens, stretch_for
+from moejax.training.batches import (
+    Examples,
+    Group,
+    Layout,
+    Row,
+    distinct_tokens,
+    fed_tokens,
+    scored_tokens,
+    stretch_for,
+)
 from moejax.training.examples import Example, whole_examples, windows
 from moejax.training.packing import best_fit, row_lengths, tightest_length
 from moejax.training.settings import JOINED, Training
@@ -195,7 +204,7 @@ class Dataset:
 
     def _count(self, rows: Sequence[Row], batches: Sequence[Examples]) -> int:
         """Every scored token weighs the same, whichever batch it is in."""
-        return sum(int((batch.targets != UNSCORED).sum()) for batch in batches)
+        return scored_tokens(batches)
 
     def _step_of(self, rows: Sequence[Row]) -> Step:
         batches = self._layout.batches(rows)

@@ -52,10 +52,9 @@ class _SummingRouters:
         router, experts = self.config.router, self.config.expert_count
         if not {"router_logits", "expert_ids"} <= activations.keys():
             return RouterSums.zeros(experts)
+        # In this order, a token that several sequences share counts for each.
         logits, ids = (batch.padding_last(activations[point]) for point in ("router_logits", "expert_ids"))
-        return RouterSums.of(
-            router, experts, logits, ids, batch.ordered_mask
-        )  # a shared token counts for each sequence
+        return RouterSums.of(router, experts, logits, ids, batch.ordered_mask)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class _Loop:
     def _is_told_to_stop(self) -> bool:
         trainer = self.trainer
         stops = self.hooks.after_step(trainer.history, lambda: trainer.model_with(trainer.copy_of_trained()))
-        if trainer.model.runtime.partition.replicated.is_fully_addressable:
+        if not trainer.model.runtime.partition.spans_processes:
             return stops
         return bool(from_any_process("stop" if stops else None))  # or the others would wait for it
 

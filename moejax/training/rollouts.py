@@ -96,7 +96,7 @@ class Rollouts:
             if not isinstance(plain, Real) or not math.isfinite(plain):
                 raise MoejaxError(f"{prompt.place}: the reward must be a finite number, not {reward!r:.60}")
             rewards[index] = plain
-        if model.runtime.partition.replicated.is_fully_addressable:
+        if not model.runtime.partition.spans_processes:
             return rewards
         return np.frombuffer(from_first_process(rewards.tobytes()))  # a judge may answer each process differently
 

@@ -12,7 +12,7 @@ import optax
 from moejax.checkpoints.live import with_adapter
 from moejax.decoder import Decoder
 from moejax.errors import MoejaxError
-from moejax.training.batches import UNSCORED
+from moejax.training.batches import scored_tokens
 from moejax.training.data import Source, Step, chosen_for
 from moejax.training.gradients import Loss, gradients, measure
 from moejax.training.history import History, Row
@@ -109,7 +109,7 @@ class Trainer:
         row |= {**step.measures, **of_routers}
         if work.optimizer is None:
             row["learning_rate"] = float(learning_rate(settings, number - 1))
-        row["tokens"] = sum(int((examples.targets != UNSCORED).sum()) for examples in step.batches)
+        row["tokens"] = scored_tokens(step.batches)
         row["padding"] = _padding_of(step)
         row["seconds"] = time.perf_counter() - start
         self.history.rows.append(row)
