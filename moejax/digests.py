@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
+from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
@@ -104,6 +106,23 @@ def computation_of(function: Callable[..., Any], *operands: Any) -> Computation:
         with suppress(Exception):  # then no gradient can depend on them
             facts += _traced(gradient, *operands)
     return Computation(digest(facts), bool(re.search("(pure|io)_callback", text)))
+
+
+def code_digest(function: Callable[..., Any]) -> str:
+    """For Python that cannot be traced. It covers the function's own body, and nothing that it calls or closes over.
+
+    Another version of Python may compile that differently.
+    """
+
+    def facts(value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return [value.co_code.hex(), value.co_names, *map(facts, value.co_consts)]
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+    while isinstance(function, partial):
+        function = function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return digest(facts(code))
 
 
 def shapes_of(arrays: Any) -> Any:

@@ -31,18 +31,19 @@ from moejax.training.resuming import OLD_DEFAULTS
 
 _PIECES, _PIECE_BYTES = 64, 1 << 16
 _LEAST_STRIDE = 64 * _PIECE_BYTES
-_DEFAULTS: dict[str, dict[str, Any]] = {
+Defaults = dict[str, dict[str, Any]]  # by the kind of step
+_DEFAULTS: Defaults = {
     "generate": {"max_tokens": 128, "temperature": 0.0},
     "lm_eval": {"enable_thinking": True},
     "finetune": {"steps": 200} | OLD_DEFAULTS,
 }
 
 
-def with_old_defaults(config: RunConfig) -> RunConfig:
+def with_old_defaults(config: RunConfig, old: Defaults) -> RunConfig:
     """A run that began with them keeps them, or its steps would not be comparable."""
 
     def filled(step: Step) -> Step:
-        defaults = _DEFAULTS.get(step.kind, {})
+        defaults = old.get(step.kind, {})
         absent = {key: value for key, value in defaults.items() if getattr(step.settings, key) is None}
         return replace(step, **{step.kind: replace(step.settings, **absent)})
 
@@ -50,11 +51,11 @@ def with_old_defaults(config: RunConfig) -> RunConfig:
     return replace(config, points=points)
 
 
-def add_old_defaults(experiments: list[Any]) -> None:
+def add_old_defaults(experiments: list[Any], old: Defaults) -> None:
     """To those of a manifest, which left them out."""
     for step in (step for experiment in experiments for step in experiment["steps"]):
-        for kind in step.keys() & _DEFAULTS.keys():
-            step[kind] = _DEFAULTS[kind] | step[kind]
+        for kind in step.keys() & old.keys():
+            step[kind] = old[kind] | step[kind]
 
 
 def misread_data(config: RunConfig) -> str | None:
@@ -129,15 +130,26 @@ class _Manifest:
     def has_old_defaults(self) -> bool:
         return bool(self.version == 1 or self.stored.get("old_defaults", bool, False))
 
+    @property
+    def has_old_training(self) -> bool:
+        """Only the manifests of runs that began with today's rates and packing say that they have not."""
+        return bool(self.stored.get("old_training", bool, True))
+
+    @property
+    def defaults(self) -> Defaults:
+        """Those with which the run began, where they are not today's."""
+        if self.has_old_defaults:
+            return _DEFAULTS
+        return {"finetune": _DEFAULTS["finetune"]} if self.has_old_training else {}
+
     def as_it_began(self, config: RunConfig) -> RunConfig:
-        return with_old_defaults(config) if self.has_old_defaults else config
+        return with_old_defaults(config, self.defaults)
 
     def config_difference(self, experiments: list[Any]) -> str | None:
         """But for where its files lie."""
         try:
             old = _without_paths(self.experiments)
-            if self.has_old_defaults:
-                add_old_defaults(old)
+            add_old_defaults(old, self.defaults)
         except (KeyError, TypeError, AttributeError):
             raise self.stored.error("experiments", "is damaged") from None
         if old == (new := _without_paths(experiments)):
@@ -204,10 +216,11 @@ def _holding(config: RunConfig, identities: dict[Input, Any]) -> Iterator[None]:
         require_own(config, identities, identities.__getitem__)
         facts = {"format_version": _FORMAT_VERSION, "experiments": config.described(defaults=False)}
         facts["inputs"] = {given.name: identity for given, identity in identities.items()}
-        facts["environment"] = _environment()
+        facts |= {"environment": _environment(), "old_training": False}
         if (folder / _MANIFEST).exists():
             before = _Manifest(folder)
             facts |= {"environment": before.stored.get("environment", dict), "old_defaults": before.has_old_defaults}
+            facts["old_training"] = before.has_old_training
         write_json(folder / _MANIFEST, facts)
         write_text(folder / "config.yaml", as_yaml(config.resolved()))
         yield

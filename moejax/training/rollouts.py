@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moejax.decoder import Decoder
+from moejax.digests import code_digest
 from moejax.errors import MoejaxError
 from moejax.inference.full_pass import recorded_experts
 from moejax.inference.generation import Session
@@ -77,8 +78,7 @@ class Rollouts:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """A reward can be any code, so it is known only by its name."""
-        return self._reading.identity | {"reward": getattr(self._reward, "__name__", type(self._reward).__name__)}
+        return self._reading.identity | {"reward": code_digest(self._reward)}
 
     def _sample(self, model: Decoder, prompts: Sequence[Prompt], number: int, record: tuple[str, ...]) -> list[Reply]:
         seeds = np.random.RandomState([self._settings.seed, number, 1]).randint(2**63, size=len(prompts), dtype="i8")

@@ -191,6 +191,8 @@ def test_a_run_of_version_2_gives_its_results(second, capsys):
     stored = json.loads((second / "run/1-evaluate/result.json").read_text())["measures"]["perplexity"]
     assert continue_run(second).rows[0]["evaluate.perplexity"] == stored
     assert not capsys.readouterr().err
+    assert continue_run(second).rows[0]["evaluate.perplexity"] == stored
+    assert "packing: joined" in (second / "run/config.yaml").read_text()  # for any step that is still to be taken
 
 
 def test_a_reference_cache_of_version_2(home, second):

@@ -150,6 +150,14 @@ def test_resuming_changes_no_bit_and_a_mesh_little(tiny, tmp_path, method):
         moejax.finetune(tiny, "Other work.", checkpoint_dir=tmp_path)
 
 
+def test_a_reward_that_was_edited_is_other_work(tiny, tmp_path):
+    options = SAMPLING | {"steps": 1, "checkpoint_dir": tmp_path}
+    want = moejax.grpo(tiny, PROMPTS, lambda _, reply: reply.token_ids[0] % 2, **options).history.rows
+    assert moejax.grpo(tiny, PROMPTS, lambda _, reply: reply.token_ids[0] % 2, **options).history.rows == want
+    with pytest.raises(moejax.CheckpointError, match="differs in its reward;"):
+        moejax.grpo(tiny, PROMPTS, lambda _, reply: reply.token_ids[0] % 3, **options)
+
+
 @pytest.fixture
 def config(tiny, tmp_path):
     tiny.save(tmp_path / "model")
