@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,7 @@ SHORTEST_LAUNCH = 1e-6
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)")
 _NO_LAUNCH = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "add-dependency", "fusion-done"}
+_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all")
 _SLICES = {"slice", "dynamic-slice", "gather"}
 _PLACE_OF_UPDATE = {"dynamic-update-slice": 1, "scatter": 2}  # among their operands
 _FUSION_NAMES = ("dot", "sort", "scatter", "gather", "reduce", "reduce-window", "transpose")  # the first that it has
@@ -151,3 +153,38 @@ def launches(text: str, of_mosaic: Callable[[Instruction, float], Launch]) -> li
         raise ValueError(f"no cost is known for a {call.opcode}: {call.attributes:.300}")
 
     return list(walk("ENTRY", 1))
+
+
+def _group_size(collective: Instruction) -> int:
+    """XLA writes the groups as lists, as an array's shape, or as axes of a mesh."""
+    groups = collective.attribute(r"replica_groups=(\S+)")
+    if groups.startswith("mesh"):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", groups))
+        axes = re.findall(r"'(\w+)'", collective.attribute(r"replica_groups=mesh\[[^]]*\][^{]*\{([^}]*)\}"))
+        return math.prod(int(sizes[axis]) for axis in axes)
+    return _numbers(groups)[1] if groups.startswith("[") else len(_numbers(groups.partition("}")[0]))
+
+
+def sent_bytes(text: str, ragged_share: float) -> Counter[str]:
+    """By one device, around a ring, for each kind of collective and size of group. Ragged buffers are so full."""
+    computations, sent = parse(text), Counter[str]()
+
+    def walk(name: str, times: int) -> None:
+        for each in computations[name]:
+            kind, given = each.opcode.removesuffix("-start"), sum(operand.bytes for operand in each.operands)
+            if each.opcode == "while":
+                trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', each.attributes)
+                walk(each.attribute(r"body=%([\w.-]+)"), times * int(trips[1] if trips else 1))
+            elif kind in ("async", "call") or (kind in _COLLECTIVES and "calls=" in each.attributes):
+                walk(each.attribute(r"(?:calls|to_apply)=%([\w.-]+)"), times)
+            elif kind == "collective-permute":
+                sent[kind] += times * given
+            elif kind in _COLLECTIVES:
+                size = _group_size(each)
+                if kind == "ragged-all-to-all":
+                    given = ragged_share * each.operands[0].bytes
+                whole = given * {"all-gather": size, "all-reduce": 2}.get(kind, 1)
+                sent[f"{kind} of {size}"] += times * whole * (size - 1) / size
+
+    walk("ENTRY", 1)
+    return sent

@@ -14,6 +14,7 @@ from .api.training import finetune as finetune
 from .api.training import grpo as grpo
 from .checkpoints.imatrix_file import Imatrix as Imatrix
 from .compress.to_gguf import QuantizeReport as QuantizeReport
+from .data.corpus import Stream as Stream
 from .errors import BackendError as BackendError
 from .errors import CheckpointError as CheckpointError
 from .errors import MoejaxError as MoejaxError

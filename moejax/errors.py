@@ -23,6 +23,13 @@ class ContextError(MoejaxError):
     """A sequence is longer than the model may take."""
 
 
+class Terminated(SystemExit):
+    """SIGTERM asked the process to end, and its work is saved. Uncaught, it gives the signal's status, 143."""
+
+    def __init__(self) -> None:
+        super().__init__(143)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 

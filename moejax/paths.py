@@ -1,23 +1,96 @@
-"""Paths as users give them, and where moejax keeps what it can make again."""
+"""Paths as users give them, on a disk or in a bucket, and where moejax keeps what it can make again."""
 
+import io
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO, cast
 
-from moejax.errors import CheckpointError
+from moejax.errors import CheckpointError, MoejaxError, require_extra
 
 # One slash is enough, since a `Path` has already made "gs:/bucket" of "gs://bucket".
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
+_ADDRESS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+(.*)", re.DOTALL)
+_BUCKET_CLIENTS = {"gs": "gcsfs", "s3": "s3fs"}
+_READ_AHEAD = 1 << 18  # bytes. The clients' own is up to 50 MB, far more than a host's share of a file
 
 
 def local_path(given: str | os.PathLike[str]) -> Path:
     """With `~` expanded. An address such as gs://bucket/run is refused, or it would become a folder named "gs:"."""
-    if scheme := _SCHEME.match(name := os.fspath(given)):
+    if address := _ADDRESS.match(name := os.fspath(given)):
         raise CheckpointError(
-            f"{name} is a {scheme[1]}:// address, and moejax reads and writes only local paths; "
+            f"{name} is a {address[1]}:// address, and this takes only local paths; "
             "use a folder on which it is mounted, or copy the files"
         )
     return Path(os.path.expanduser(name))
+
+
+def in_bucket(path: str | os.PathLike[str]) -> bool:
+    address = _ADDRESS.match(os.fspath(path))
+    return address is not None and address[1] in _BUCKET_CLIENTS
+
+
+def any_path(given: str | os.PathLike[str]) -> Path:
+    """For what may also lie in a bucket. There it is an `epath.Path`, which has the methods of a `Path`."""
+    address = _ADDRESS.match(os.fspath(given))
+    if address is None or not in_bucket(given):
+        return local_path(given)
+    if not address[2]:
+        raise CheckpointError(f"{os.fspath(given)} names no bucket")
+    require_extra("buckets", _BUCKET_CLIENTS[address[1]])
+    os.environ.setdefault("EPATH_USE_TF", "0")  # or it would use TensorFlow where it finds it, which lacks s3://
+    from etils import epath
+
+    return cast(Path, epath.Path(f"{address[1]}://{address[2]}"))
+
+
+def absolute(path: Path) -> Path:
+    return path if in_bucket(path) else Path(os.path.abspath(path))
+
+
+def file_system(path: Path) -> Any:
+    """fsspec's, which is the one that `epath` uses."""
+    from etils.epath.backend import fsspec_backend
+
+    return fsspec_backend.fs(path)
+
+
+@contextmanager
+def reaching(path: Path) -> Iterator[None]:
+    """A bucket's client has errors of its own, as for missing credentials, which are no `OSError`s."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MoejaxError) or not in_bucket(path):
+            raise
+        reason = str(error).partition("\n")[0][:300]
+        raise CheckpointError(f"cannot reach {path}: {type(error).__name__}: {reason}") from error
+
+
+def refreshed(path: Path) -> Path:
+    """A bucket's client remembers what it has listed, and others may have written there since."""
+    if in_bucket(path):
+        with reaching(path):
+            file_system(path).invalidate_cache()
+            path.exists()
+    return path
+
+
+def names_in(folder: Path) -> list[str]:
+    """As it is now. One that is not there has none."""
+    return sorted(path.name for path in folder.iterdir()) if refreshed(folder).is_dir() else []
+
+
+def open_bytes(path: Path) -> BinaryIO:
+    if not in_bucket(path):
+        return path.open("rb")
+    with reaching(path):
+        return io.BufferedReader(file_system(path).open(os.fspath(path), "rb", block_size=_READ_AHEAD))
+
+
+def remove_folder(folder: Path) -> None:
+    file_system(folder).rm(os.fspath(folder), recursive=True)
 
 
 def cache_folder(name: str) -> Path:

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import jax
@@ -18,6 +19,11 @@ from tests.support.hybrids import QWEN35, TINY, write_hybrid_gguf
 from tests.support.models import SMALL, write_gguf
 
 EXHAUSTIVE_SECONDS = 1800
+
+# A bucket's client looks for credentials at the cloud's metadata address. So no test can import one, and one that
+# another process imports is told not to look. `tests.support.buckets` runs them where there is only loopback.
+sys.modules.update(gcsfs=None, s3fs=None)
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Int
 
 from moejax.api.language_model import LanguageModel
-from moejax.api.model_loader import ModelLoader, check_kernels
+from moejax.api.model_loader import MeshSizes, ModelLoader, check_kernels
 from moejax.api.saving import with_adapter_from
 from moejax.checkpoints import Checkpoint, open_checkpoint
 from moejax.checkpoints.gguf.names import label_of
@@ -32,6 +32,7 @@ from moejax.models.family import Outline, family_of, weight_shapes
 from moejax.nn.block import Runtime
 from moejax.nn.config import ModelConfig
 from moejax.nn.tree import value_of
+from moejax.parallel.mesh import AUTO
 from moejax.paths import local_path
 from moejax.text import Tokenizer
 
@@ -88,7 +89,7 @@ def load(
     quantize: str | None = None,
     dtype: DTypeLike | None = None,
     backend: str = "auto",
-    mesh: Mapping[str, int] | None = None,
+    mesh: MeshSizes = None,
     placement: Int[ArrayLike, "*layers experts"] | None = None,
     adapter: str | os.PathLike[str] | None = None,
     allow_mismatch: bool = False,
@@ -106,7 +107,7 @@ def load(
         quantize: a preset that needs no imatrix, such as "Q8_0" or "Q4_K_M", packs a float checkpoint as it loads.
         dtype: of activations; float32 on a CPU and bfloat16 on an accelerator unless given.
         backend: "auto", "reference", "cpu", "gpu" or "tpu". One asked for by name never falls back.
-        mesh: the sizes of its axes, such as {"data": 1, "expert": 4}. Unless given, the model is on one device.
+        mesh: the sizes of its axes, such as {"data": 1, "expert": 4}, or "auto" for all devices. Unless given, one.
         placement: each expert's device on the `expert` axis, as from `balance_experts`; for all sparse layers or each.
         adapter: a LoRA, as llama.cpp's GGUF file or as PEFT's folder.
         allow_mismatch: use an adapter that was made for another model, or other modules than a folder was saved with.
@@ -116,7 +117,8 @@ def load(
         context: the limit on prompt plus reply. Unless given, it is the model's.
         fused: run each feed-forward layer as one operation, where it is no wider than `fused_max_width`.
     """
-    loader = ModelLoader.choose(backend, mesh, dtype, fused=fused, fused_max_width=fused_max_width)
+    choose = partial(ModelLoader.choose, backend, mesh, dtype, fused=fused, fused_max_width=fused_max_width)
+    loader = choose()
     approve = approve_any if quantize else loader.require_room_for_download
     checkpoint = open_checkpoint(source, approve, revision)
     if swap is not None:
@@ -135,6 +137,8 @@ def load(
     if adapter is not None:
         checkpoint = with_adapter_from(local_path(adapter), checkpoint, allow_mismatch)
     outline = outline_after_packing(checkpoint, quantize)
+    if mesh == AUTO:
+        loader = choose(outline)
     read = partial(read_weight, checkpoint, outline)
     runtime, weights = loader.read(outline, read, str(checkpoint.path), placement, context)
     model = check_kernels(_model_of(checkpoint, runtime, weights, swap or {}, allow_mismatch))
@@ -171,7 +175,7 @@ def init(
     tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
     dtype: DTypeLike | None = None,
     backend: str = "auto",
-    mesh: Mapping[str, int] | None = None,
+    mesh: MeshSizes = None,
 ) -> LanguageModel:
     """A model with random float32 weights, the same on any mesh.
 
@@ -186,8 +190,8 @@ def init(
         )
     require_integer("seed", seed, 0, 2**64 - 1)
     shapes = weight_shapes(config)
-    outline, loader = Outline(config, dict.fromkeys(shapes, "F32")), ModelLoader.choose(backend, mesh, dtype)
-    runtime, weights = loader.read(
+    outline = Outline(config, dict.fromkeys(shapes, "F32"))
+    runtime, weights = ModelLoader.choose(backend, mesh, dtype, outline).read(
         outline, lambda name, part: initial_values(seed, name, shapes[name], part), "a float32 model of this config"
     )
     model = check_kernels(build(family_of(config).model, runtime, weights, seed))

@@ -20,16 +20,18 @@ from moejax.jax_settings import numpy_rules
 from moejax.kernels import BACKENDS, Kernels
 from moejax.kernels.check.self_check import SelfCheck
 from moejax.kernels.dispatch import Target, devices_for, first_local
+from moejax.kernels.memory import total_bytes
 from moejax.models.family import Outline
 from moejax.nn.block import Runtime
 from moejax.nn.cache import LayerState, mixer_of
 from moejax.nn.config import ModelConfig
 from moejax.nn.tree import bound
 from moejax.parallel import MeshPartition, Partition, Shard, Splits
-from moejax.parallel.job import from_any_process, wait_for_all
-from moejax.parallel.mesh import EXPERT, expert_maps, make_mesh
+from moejax.parallel.job import from_any_process, from_every_process, wait_for_all
+from moejax.parallel.mesh import AUTO, EXPERT, expert_maps, make_mesh, slice_size
 from moejax.roles import EXPERT_MAP, WeightName
 
+MeshSizes = Mapping[str, int] | str | None
 _ADVICE = "try a smaller quantization, or more devices on the mesh's expert axis"
 
 
@@ -43,6 +45,18 @@ def _expert_maps(config: ModelConfig, placement: Any, devices: int) -> dict[int 
     return dict(zip(config.sparse_layers, table, strict=True))
 
 
+def _automatic_mesh(backend: str, outline: Outline | None) -> dict[str, int]:
+    devices = devices_for(backend)
+    if outline is None:
+        return {EXPERT: len(devices)}
+    own = first_local(devices)
+    memory = total_bytes(own) // (jax.local_device_count("cpu") if own.platform == "cpu" else 1)
+    least = min(map(int.from_bytes, from_every_process(memory.to_bytes(8))))  # so that all choose alike
+    return outline.default_mesh(
+        own.platform if backend == "auto" else backend, len(devices), slice_size(devices), least
+    )
+
+
 @dataclass(frozen=True)
 class ModelLoader:
     """Where a model is to run, settled before anything is downloaded or read."""
@@ -52,9 +66,13 @@ class ModelLoader:
     dtype: DTypeLike
 
     @classmethod
-    def choose(cls, backend: str, sizes: Mapping[str, int] | None, dtype: Any, **fusing: Any) -> "ModelLoader":
+    def choose(
+        cls, backend: str, sizes: MeshSizes, dtype: Any, outline: Outline | None = None, **fusing: Any
+    ) -> "ModelLoader":
+        """An automatic mesh depends on the `outline`. Until that is known, it is the one that holds the most."""
         require_one_of("backend", backend, BACKENDS)
-        mesh = None if sizes is None else make_mesh(sizes, devices_for(backend))
+        wanted: Any = _automatic_mesh(backend, outline) if sizes == AUTO else sizes
+        mesh = None if sizes is None else make_mesh(wanted, devices_for(backend))
         device = first_local(devices_for(backend) if mesh is None else mesh.devices.flat)
         target, inspector = Target(device, peers=1 if mesh is None else mesh.shape[EXPERT]), None
         if backend != "reference" and (target.backend or device.platform) != "cpu":
@@ -92,8 +110,10 @@ class ModelLoader:
     ) -> tuple[Runtime, dict[WeightName, Any]]:
         """A tensor at a time, and of each only what this process's devices hold."""
         config, partition, backend = outline.config, self.partition(outline), self.kernels.backend
-        if self.mesh is None and placement is not None:
-            raise MoejaxError("a placement needs a mesh")
+        if placement is not None:
+            if not isinstance(partition, MeshPartition):
+                raise MoejaxError("a placement needs a mesh")
+            partition = replace(partition, has_placement=True)
         expert_map = {} if self.mesh is None else _expert_maps(config, placement, partition.splits.devices)
         sizes = outline.weight_bytes(backend, partition.splits)
         cache = outline.cache_bytes(backend, partition.splits, 1, context or 0, self.dtype)

@@ -5,24 +5,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
+import jax
 import optax
 from jax import Array
 
 from moejax.api.analysing import require_one_sequence_if_replayed
 from moejax.api.language_model import LanguageModel, require_model, require_same_tokens
 from moejax.api.prompts import Reader, make_request
+from moejax.checkpoints.local_copies import local_copy
+from moejax.data.corpus import Stream
 from moejax.data.forms import Chat, prompt_of
-from moejax.data.records import Data, blamed, read_items, refuse_one_word
+from moejax.data.records import Data, blamed, read_items, refuse_one_word, stream_of
 from moejax.data.tokens import require_text_alone
 from moejax.decoder import Decoder
 from moejax.errors import MoejaxError, require_kind, require_known
 from moejax.inference.generation import Session
 from moejax.inference.reply import Request
 from moejax.nn.tree import has_custom_code
-from moejax.parallel.mesh import DATA
-from moejax.paths import local_path
+from moejax.paths import any_path
 from moejax.training.data import Dataset, Preferences, Reading, Source, with_progress
 from moejax.training.gradients import Loss
 from moejax.training.history import History
@@ -31,12 +33,13 @@ from moejax.training.objectives import Dpo, Grpo, TokenLoss, divergence
 from moejax.training.resuming import begun_with
 from moejax.training.rollouts import Prompt, Reward, Rollouts
 from moejax.training.settings import DpoTraining, GrpoTraining, Training
+from moejax.training.streaming import Streamed
 from moejax.training.trackers import require_tracker
 from moejax.training.trainer import Work
 
 _OF_ADAMW = ("learning_rate", "warmup_steps", "schedule", "weight_decay", "clip_norm")
 _BEST_ADAPTER = "best.gguf"
-Folder = str | os.PathLike[str] | None
+Folder = str | os.PathLike[str] | Literal[False] | None
 Settings = TypeVar("Settings", bound=Training)
 
 
@@ -80,7 +83,7 @@ class _Call(Generic[Settings]):
     lm: LanguageModel
     settings: Settings
     optimizer: optax.GradientTransformation | None
-    folder: Path | None
+    folder: Path | Literal[False] | None
     allow_mismatch: bool
     callback: Callback | None
 
@@ -99,13 +102,22 @@ class _Call(Generic[Settings]):
         """If an adapter's file can hold all that is trained."""
         best = self._around(model).unedited()
         if self.folder and self.settings.lora_rank and best._is_all_in_its_adapter:
-            best.save_adapter(self.folder / _BEST_ADAPTER)
+            with local_copy(self.folder) as copy:
+                best.save_adapter(copy.local / _BEST_ADAPTER)
+                copy.upload()
 
-    def run(self, read: Callable[[Data], Source], data: Data, validation: Data | None, loss: Loss) -> LanguageModel:
+    def run(
+        self,
+        read: Callable[[Data], Source],
+        data: Data,
+        validation: Data | None,
+        loss: Loss,
+        stream: Callable[[Stream], Source] | None = None,
+    ) -> LanguageModel:
         if self.settings.keep_best and validation is None:
             raise MoejaxError("keep_best needs validation data, by which to tell the best")
         refuse_one_word(data)
-        source, held_out = read(data), None
+        source, held_out = stream(files) if stream and (files := stream_of(data)) else read(data), None
         if validation is not None:
             with blamed("in the validation data"):
                 refuse_one_word(validation)
@@ -122,7 +134,8 @@ def _has_own_code(models: list[LanguageModel]) -> bool:
 def _reading(models: list[LanguageModel], settings: Training) -> Reading:
     """For models that all see the data. The first tokenizes."""
     may_share_tokens = settings.packing is True and not _has_own_code(models)
-    return Reading(models[0]._tokenizing(), min(lm._longest for lm in models), may_share_tokens)
+    context, data_size = min(lm._longest for lm in models), models[0].model.runtime.partition.data_size
+    return Reading(models[0]._tokenizing(), context, may_share_tokens, data_size)
 
 
 def _checked(
@@ -135,7 +148,12 @@ def _checked(
     callback: Callback | None,
 ) -> _Call[Settings]:
     """All the `models` see the batches, and the first is trained."""
-    lm, folder = models[0], None if checkpoint_dir is None else local_path(checkpoint_dir)
+    if checkpoint_dir is not None and checkpoint_dir is not False:
+        require_kind("checkpoint_dir", checkpoint_dir, str | os.PathLike, "a folder, or False")  # type: ignore[arg-type]
+    lm, folder = (
+        models[0],
+        checkpoint_dir if checkpoint_dir is None or checkpoint_dir is False else any_path(checkpoint_dir),
+    )
     for name in given:
         require_known("the setting", name, [field.name for field in fields(kind)])
     if optimizer is not None:
@@ -144,8 +162,8 @@ def _checked(
             raise MoejaxError(f"{name} is a setting of the built-in AdamW; with an optimizer, build it into that")
     if callback is not None:
         _require_function("the callback", callback)
-    settings = kind(**given).with_defaults({"packing": not _has_own_code(models)} | begun_with(folder))
-    settings = replace(settings, batch_size=settings.batch_size or (lm.mesh.shape[DATA] if lm.mesh else 1))
+    settings = kind(**given).with_defaults({"packing": not _has_own_code(models)} | begun_with(folder or None))
+    settings = replace(settings, batch_size=settings.batch_size or lm.model.runtime.partition.data_size)
     require_tracker(settings)
     return _Call(lm, settings, optimizer, folder, allow_mismatch, callback)
 
@@ -160,6 +178,14 @@ def _dataset(kind: type[Dataset], models: list[LanguageModel], settings: Trainin
     for lm in models:
         require_one_sequence_if_replayed(lm, dataset.sequence_count)
     return dataset
+
+
+def _streamed(models: list[LanguageModel], settings: Training, stream: Stream) -> Streamed:
+    if jax.process_count() > 1 and not models[0].model.runtime.partition.spans_processes:
+        raise MoejaxError('in a job, all processes read a stream together, so load the model with mesh="auto"')
+    for lm in models:
+        require_one_sequence_if_replayed(lm, 2)
+    return Streamed(stream, partial(_reading, models, settings), settings)
 
 
 def finetune(
@@ -179,16 +205,18 @@ def finetune(
 
     Args:
         data: texts, chats, prompts with completions or token ids: one, a list, a `datasets` object or a Path to a file.
+            A `Stream`, or the Path of a folder or a pattern, is read as the training goes.
         validation: held-out data, whose loss is measured before the first step and on a schedule.
         loss: `loss(logits, targets)` gives each token's, in place of the cross-entropy. A teacher's logits come third.
         teacher: the loss is then KL(teacher || student) at the same tokens.
         optimizer: in place of AdamW and the settings for its rate, schedule, decay and clipping.
-        checkpoint_dir: where to keep checkpoints. The same call resumes from the latest.
+        checkpoint_dir: where to keep checkpoints, on a disk or in a bucket. The same call resumes from the latest.
+            Without one, a long training keeps them in runs/checkpoints until it ends. With False it keeps none.
         allow_mismatch: resume even though the model, the data or the settings are not those of the checkpoint.
         callback: given each step's row of the history, which also has the `model`, the `history` and `stop()`.
         settings: steps, epochs, lora_rank, lora_alpha, targets, learning_rate, warmup_steps, schedule, weight_decay,
             clip_norm, batch_size, accumulation, sequence_length, packing, balance_loss, z_loss, balance_rate, shuffle,
-            seed, checkpoint_every, validate_every, keep_best and tracker.
+            seed, checkpoint_every, keep_every, validate_every, keep_best, tracker and profile.
     """
     require_model("finetune", *(models := [lm] if teacher is None else [lm, teacher]))
     call = _checked(Training, models, settings, optimizer, checkpoint_dir, allow_mismatch, callback)
@@ -202,7 +230,8 @@ def finetune(
     if loss is not None or teacher:
         objective = TokenLoss.of(loss or divergence, lm.config.vocabulary_size, has_teacher=bool(teacher))
         chosen = Loss(objective, teacher.model if teacher else None, objective.digest if loss else None)
-    return call.run(partial(_dataset, Dataset, models, call.settings), data, validation, chosen)
+    read, stream = partial(_dataset, Dataset, models, call.settings), partial(_streamed, models, call.settings)
+    return call.run(read, data, validation, chosen, stream)
 
 
 def dpo(

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import io
 import json
 import os
 import secrets
@@ -20,7 +21,7 @@ import numpy as np
 
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.parallel.job import from_first_process, wait_for_all
-from moejax.paths import local_path
+from moejax.paths import in_bucket, local_path, reaching
 
 # Keeping a folder to one writer. The system frees a lock when its process ends, however that happens.
 
@@ -57,7 +58,10 @@ def _take(lock: Path, wait: bool) -> int | None:
 
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Makes the folder if need be. Unless it may `wait`, a second writer is refused."""
+    """Makes the folder if need be. Unless it may `wait`, a second writer is refused. A bucket has no locks."""
+    if in_bucket(folder):
+        yield
+        return
     lock = folder / LOCK
     try:
         for _ in range(100):
@@ -194,6 +198,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     if jax.process_index():
         with open(os.devnull, "wb") as nowhere:
             yield nowhere
+        return
+    if in_bucket(path):  # where an object appears only once all of it has arrived
+        yield (content := io.BytesIO())
+        with reaching(path):
+            path.write_bytes(content.getvalue())
         return
     with staging(local_path(path), wait=True) as attempt:
         with (new := attempt.folder / path.name).open("wb") as file:

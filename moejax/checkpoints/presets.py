@@ -49,3 +49,7 @@ def preset_types(preset: str, config: ModelConfig, with_imatrix: bool) -> dict[W
 
 def q4_k_m(config: ModelConfig) -> Outline:
     return Outline(config, preset_types("Q4_K_M", config, with_imatrix=False))
+
+
+def bfloat16(config: ModelConfig) -> Outline:
+    return Outline(config, {name: "BF16" if is_packable(name[1]) else "F32" for name in weight_shapes(config)})

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from moejax.errors import CheckpointError, MoejaxError
+from moejax.paths import open_bytes
 
 # Opening files that may be absent, damaged or hostile.
 
@@ -17,7 +18,7 @@ from moejax.errors import CheckpointError, MoejaxError
 @contextmanager
 def open_file(path: Path) -> Iterator[BinaryIO]:
     try:
-        with path.open("rb") as file:
+        with open_bytes(path) as file:
             yield file
     except OSError as error:
         raise CheckpointError(f"{path}: {error.strerror}") from error

@@ -11,7 +11,7 @@ from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, stamp
 from moejax.checkpoints.gguf.model import open_gguf
 from moejax.checkpoints.hugging_face.model import open_hugging_face
 from moejax.checkpoints.mmproj import mmproj_in_folder, mmproj_in_repository
-from moejax.checkpoints.presets import PRESETS, q4_k_m
+from moejax.checkpoints.presets import PRESETS, bfloat16, q4_k_m
 from moejax.checkpoints.saved import MANIFEST, open_saved
 from moejax.checkpoints.selection import (
     ALIASES,
@@ -110,8 +110,8 @@ def open_checkpoint(
     return checkpoint
 
 
-def open_outline(source: str) -> Outline:
-    """Nothing is downloaded, and files may end after their headers."""
+def open_outline(source: str, floats: bool = False) -> Outline:
+    """Nothing is downloaded, and files may end after their headers. An alias is in Q4_K_M, or else in `floats`."""
     if source.lower() in PRESETS and not os.path.exists(source):
-        return q4_k_m(PRESETS[source.lower()])
+        return (bfloat16 if floats else q4_k_m)(PRESETS[source.lower()])
     return _open_headers(source, None).outline

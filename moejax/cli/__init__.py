@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 
 from moejax import MoejaxError, __version__
-from moejax.cli import compress, generate, measure, run
+from moejax.cli import compress, generate, measure, plan, run
 from moejax.cli.job import Hosts
 
 app = App(
@@ -26,7 +26,7 @@ for command in (
     measure.perplexity,
     measure.bench,
     measure.check,
-    measure.plan,
+    plan.plan,
     compress.imatrix,
     compress.quantize,
     run.run,

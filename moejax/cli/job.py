@@ -11,7 +11,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from moejax.errors import MoejaxError
+from moejax.errors import MoejaxError, Terminated
 
 
 @Parameter(name="*", group="Several hosts")
@@ -31,7 +31,8 @@ class Hosts:
         """Inside, only process 0 is heard. Any process that fails says why, and ends at once."""
         import jax
 
-        from moejax.parallel.job import Job, find_job, start_job, wait_for_all
+        from moejax.parallel.cluster import Job, find_job
+        from moejax.parallel.job import start_job, wait_for_all
 
         if not (job := find_job(Job(self.coordinator, self.processes, self.process_id), os.environ)):
             yield
@@ -45,6 +46,8 @@ class Hosts:
                     yield
                 results.flush()
                 wait_for_all()
+            except Terminated:  # which all of them raise together
+                raise
             except BaseException as error:
                 _end(f"process {job.process_id} of {job.processes}", error)
 

@@ -29,7 +29,9 @@ def given(flags: Any) -> dict[str, Any]:
     return {name: value for name, value in asdict(flags).items() if value is not None}
 
 
-def parse_mesh(text: str) -> dict[str, int]:
+def parse_mesh(text: str) -> dict[str, int] | str:
+    if text == "auto":
+        return text
     pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d{1,9})\s*", item) for item in text.split(",")]
     sizes = {pair[1]: int(pair[2]) for pair in pairs if pair}
     if len(sizes) < len(pairs):
@@ -87,7 +89,7 @@ class Loading:
     dtype: Literal["float32", "bfloat16"] | None = None
     "Of activations. Default: float32 on a CPU, bfloat16 on an accelerator."
     mesh: str | None = None
-    "Such as expert=4 or data=2,expert=4. Default: one device; with several hosts, all of theirs on expert."
+    "Such as expert=4 or data=2,expert=4, or auto for all devices. Default: one device; with several hosts, auto."
     adapter: Path | None = None
     "A LoRA adapter: llama.cpp's GGUF file, or PEFT's folder."
     allow_mismatch: bool = False

@@ -1,31 +1,86 @@
 """Users' files, a piece or a record at a time."""
 
+import gzip
+import io
 import json
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from moejax.errors import MoejaxError, require_extra
-from moejax.paths import local_path
+from moejax.paths import any_path, open_bytes, reaching
 
 PIECE = 1 << 16  # characters
 LONGEST_LINE = 32 << 20
+JSON_FILES = (".jsonl", ".ndjson", ".json")
+_COMPRESSED_FILES = (".gz", ".zst")
 _LARGEST_DOCUMENT = 1 << 30  # characters of JSON, which cannot be read in pieces
 _ROWS_AT_ONCE = 256
 
 
+class Share(NamedTuple):
+    """One of so many equal runs of a file. It has the lines, or the row groups, that begin there."""
+
+    number: int = 0
+    of: int = 1
+
+    def within(self, size: int) -> range:
+        return range(size * self.number // self.of, size * (self.number + 1) // self.of)
+
+
+WHOLE = Share()
+
+
+def suffix_of(path: Path) -> str:
+    """Of what it holds, so ".jsonl" for "a.jsonl.gz"."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in _COMPRESSED_FILES else name.suffix
+
+
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        with local_path(path).open(encoding="utf-8-sig") as file:
-            yield file
-    except OSError as error:
-        raise MoejaxError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError:
-        raise MoejaxError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+def reading(path: Path) -> Iterator[None]:
+    """Makes a message of whatever goes wrong."""
+    with reaching(path):
+        try:
+            yield
+        except (OSError, EOFError, zlib.error) as error:
+            raise MoejaxError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+        except UnicodeDecodeError:
+            raise MoejaxError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _decompressed(path: Path, file: BinaryIO) -> Any:
+    if path.suffix.lower() == ".zst":
+        require_extra("data", "pyarrow")
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(file, "zstd")
+    return gzip.open(file) if path.suffix.lower() == ".gz" else file
+
+
+def _lines_in(path: Path, file: BinaryIO, share: Share) -> bytes:
+    span = share.within(file.seek(0, io.SEEK_END))
+    file.seek(max(0, span.start - 1))
+    if span.start:
+        file.readline(len(span) + 1)  # the end of a line that began before
+    lines = file.read(max(0, span.stop - file.tell()))
+    if lines and not lines.endswith(b"\n"):
+        lines += file.readline(4 * LONGEST_LINE)
+    if len(lines) > 4 * LONGEST_LINE:  # no character has more bytes than that
+        raise MoejaxError(f"{path} has a line that is over the limit of {LONGEST_LINE:,} characters")
+    return lines
+
+
+@contextmanager
+def open_text(path: Path, share: Share = WHOLE) -> Iterator[TextIO]:
+    with reading(path := any_path(path)), open_bytes(path) as file:
+        content = _decompressed(path, file) if share == WHOLE else io.BytesIO(_lines_in(path, file, share))
+        with io.TextIOWrapper(content, encoding="utf-8-sig") as text:
+            yield text
 
 
 def _read(path: Path, file: TextIO, most: int) -> str:
@@ -42,16 +97,18 @@ def read_text(path: Path, most: int) -> str:
     return text
 
 
-def text_pieces(path: Path) -> Iterator[str]:
-    """Without any empty lines at its start and its end."""
-    line_ends, begun = 0, False  # which are held back until text follows
-    with open_text(path) as file:
+def text_pieces(path: Path, share: Share = WHOLE) -> Iterator[str]:
+    """Without any empty lines at the file's start and its end."""
+    line_ends, begun = 0, share.number > 0  # which are held back until text follows
+    with open_text(path, share) as file:
         while piece := _read(path, file, PIECE):
             piece = piece if begun else piece.lstrip("\n")
             if body := piece.rstrip("\n"):
                 yield "\n" * line_ends + body
                 line_ends, begun = 0, True
             line_ends += len(piece) - len(body)
+    if line_ends and share.number < share.of - 1:
+        yield "\n" * line_ends
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -62,11 +119,30 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each line's place, for errors, and its value."""
-    with open_text(path) as file:
+def _line_number(path: Path, share: Share, number: int) -> int:
+    """In the whole file, of a share's line. That reads all that comes before, so it is only for errors."""
+    with reading(path), open_bytes(path) as file:
+        left = share.within(file.seek(0, io.SEEK_END)).start - 1
+        file.seek(0)
+        while left > 0 and (piece := file.read(min(left, 1 << 24))):
+            number, left = number + piece.count(b"\n"), left - len(piece)
+    return number + (share.number > 0)
+
+
+class _Line(NamedTuple):
+    path: Path
+    share: Share
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.path}, line {_line_number(*self) if self.share.number else self.number}"
+
+
+def json_lines(path: Path, share: Share = WHOLE) -> Iterator[tuple[object, Any]]:
+    """Each line's place, to be shown in errors, and its value."""
+    with open_text(path, share) as file:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
-            place = f"{path}, line {number}"
+            place = _Line(path, share, number)
             if len(line) > LONGEST_LINE:
                 raise MoejaxError(f"{place} is over the limit of {LONGEST_LINE:,} characters")
             if line := line.lstrip("\ufeff").strip():  # files joined with `cat` have a mark each
@@ -91,8 +167,8 @@ def has_json_lines(path: Path) -> bool:
         return len(list(islice(filled, 2))) != 1
 
 
-def json_document(path: Path) -> Any:
-    text = read_text(path, _LARGEST_DOCUMENT)
+def json_document(path: Path, most: int | None = None) -> Any:
+    text = read_text(path, most or _LARGEST_DOCUMENT)
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -113,13 +189,17 @@ def without_fillers(row: Mapping[str, Any]) -> dict[str, Any]:
     return {key: stripped(value) for key, value in row.items()}
 
 
-def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def parquet_rows(path: Path, share: Share = WHOLE) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each with its number in the file, from 1."""
     require_extra("data", "pyarrow")
     from pyarrow import ArrowException, parquet
 
-    try:
-        with local_path(path).open("rb") as file:
-            for batch in parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE):
-                yield from map(without_fillers, batch.to_pylist())
-    except (OSError, ArrowException) as error:
-        raise MoejaxError(f"{path} cannot be read as Parquet: {getattr(error, 'strerror', None) or error}") from error
+    with reading(path), open_bytes(path) as file:
+        try:
+            table = parquet.ParquetFile(file, buffer_size=PIECE, pre_buffer=False)  # or it reads whole row groups
+            groups = share.within(table.num_row_groups)
+            before = sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
+            batches = table.iter_batches(_ROWS_AT_ONCE, groups, use_threads=False) if groups else ()
+            yield from enumerate((without_fillers(row) for batch in batches for row in batch.to_pylist()), before + 1)
+        except (OSError, ArrowException) as error:
+            raise MoejaxError(f"{path} cannot be read as Parquet: {error}") from error

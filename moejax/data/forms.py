@@ -36,6 +36,7 @@ Fields = Mapping[str, Any]
 
 class Text(NamedTuple):
     pieces: Iterable[str]  # a file's are read as they are asked for
+    ends: bool = True  # or else it is a part of a file, in which the text goes on
 
 
 class Chat(NamedTuple):

@@ -9,18 +9,31 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moejax.data.files import has_json_lines, json_document, json_lines, parquet_rows, text_pieces, without_fillers
+from moejax.data.corpus import Stream, files_in, names_many
+from moejax.data.files import (
+    JSON_FILES,
+    LONGEST_LINE,
+    WHOLE,
+    Share,
+    has_json_lines,
+    json_document,
+    json_lines,
+    parquet_rows,
+    suffix_of,
+    text_pieces,
+    without_fillers,
+)
 from moejax.data.forms import Content, Text, are_ids, content_of, is_chat
 from moejax.errors import MoejaxError
 from moejax.media.layout import Inputs
+from moejax.paths import any_path, in_bucket, refreshed
 
-Data = str | os.PathLike[str] | Mapping[str, Any] | Inputs | Iterable[Any]
+Data = str | os.PathLike[str] | Mapping[str, Any] | Inputs | Stream | Iterable[Any]
 
 _MOST_RECORDS = 1 << 24
 _LONGEST_PATH = 4096
-JSON_FILES = (".jsonl", ".ndjson", ".json")
 _TABLE_FILES = (".csv", ".tsv", ".arrow")
-_FILE_NAME = re.compile(r"\S+\.(txt|md|raw|jsonl?|ndjson|[ct]sv|parquet|arrow|gz)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S+\.(txt|md|raw|jsonl?|ndjson|[ct]sv|parquet|arrow|gz|zst)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+|(hf|https?|gs|s3)://\S+")
 _ONE_WORD = re.compile(r"[!-~]{1,128}")
 _JSON_RECORD = re.compile(r'[\s\[]*\{\s*(".*)?"(text|messages|role|prompt|conversations|instruction|input_ids)"\s*:')
@@ -29,52 +42,53 @@ _JSON_RECORD = re.compile(r'[\s\[]*\{\s*(".*)?"(text|messages|role|prompt|conver
 class Item(NamedTuple):
     """A record as it was given."""
 
-    place: str  # for errors
+    place: object  # to be shown in errors
     given: Any
 
 
 class Record(NamedTuple):
-    place: str
+    place: object
     content: Content
 
 
 @contextmanager
-def blamed(place: str) -> Iterator[None]:
+def blamed(place: object) -> Iterator[None]:
     """Adds a record's place to the errors about it."""
     try:
         yield
     except MoejaxError as error:
-        if str(error).startswith(place):
+        if str(error).startswith(shown := str(place)):
             raise
-        raise type(error)(f"{place}: {error}") from None
+        raise type(error)(f"{shown}: {error}") from None
 
 
 def _is_one_item(data: Any) -> bool:
     return isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable) or is_chat(data) or are_ids(data)
 
 
-def _numbered(path: Path, records: Iterable[Any]) -> Iterator[Item]:
-    return (Item(f"{path}, record {number}", record) for number, record in enumerate(records, 1))
+def _numbered(path: Path, records: Iterable[tuple[int, Any]]) -> Iterator[Item]:
+    return (Item(f"{path}, record {number}", record) for number, record in records)
 
 
-def _of_file(path: Path) -> Iterator[Item]:
-    suffix = path.suffix.lower()
+def items_of_file(path: Path, streamed: Share | None = None) -> Iterator[Item]:
+    """Of all the file, or of the share of it that a stream is reading."""
+    suffix, share = suffix_of(path), streamed or WHOLE
     if suffix == ".json" and not has_json_lines(path):
-        document = json_document(path)
-        yield from _numbered(path, [document] if _is_one_item(document) else document)
+        document = json_document(path, LONGEST_LINE if streamed else None)  # a stream holds many at once
+        yield from _numbered(path, enumerate([document] if _is_one_item(document) else document, 1))
     elif suffix in JSON_FILES:
-        yield from map(Item._make, json_lines(path))
+        yield from map(Item._make, json_lines(path, share))
     elif suffix == ".parquet":
-        yield from _numbered(path, parquet_rows(path))
+        yield from _numbered(path, parquet_rows(path, share))
     elif suffix in _TABLE_FILES:
         raise MoejaxError(
             f"{path} is a table; open it with `datasets.load_dataset`, or save it as Parquet or JSON Lines"
         )
     else:
-        first = next(pieces := text_pieces(path), "")
-        if _JSON_RECORD.match(first):
+        first = next(pieces := text_pieces(path, share), "")
+        if _JSON_RECORD.match(next(text_pieces(path, share._replace(number=0)), "") if share.number else first):
             raise MoejaxError(f"{path} begins with a JSON record; to have it read as records, name it *.jsonl")
-        yield Item(str(path), Text(chain([first], pieces)))
+        yield Item(str(path), Text(chain([first], pieces), ends=share.number == share.of - 1))
 
 
 def _taken_for_a_name(text: str) -> MoejaxError:
@@ -95,7 +109,7 @@ def _refuse_a_name(text: str, is_all_the_data: bool) -> None:
 
 def refuse_one_word(data: Data) -> None:
     """A word can be measured. As all that there is to train on, it is the name of a data set, such as "gsm8k"."""
-    if isinstance(data, str) and _ONE_WORD.fullmatch(data):
+    if isinstance(data, str) and _ONE_WORD.fullmatch(data) and not in_bucket(data):
         raise _taken_for_a_name(data)
 
 
@@ -103,7 +117,28 @@ def _is_from_datasets(data: Any) -> bool:
     return hasattr(data, "column_names") and hasattr(data, "features")
 
 
+def _with_address_as_path(data: Data) -> Data:
+    return any_path(data) if isinstance(data, str) and in_bucket(data) and _HUB_NAME.fullmatch(data) else data
+
+
+def stream_of(data: Data) -> Stream | None:
+    """If the data is a stream, a folder or a pattern."""
+    if isinstance(data := _with_address_as_path(data), os.PathLike) and names_many(refreshed(any_path(data))):
+        return Stream(data)
+    return data if isinstance(data, Stream) else None
+
+
+def _of_stream(stream: Stream) -> Iterator[Item]:
+    """All of it, in order."""
+    (names, _), *others = stream._sources()
+    if others:
+        raise MoejaxError("only the data that `finetune` learns from can be mixed by weight")
+    for file in files_in(names):
+        yield from items_of_file(file.path)
+
+
 def _items(data: Any) -> Iterator[Item]:
+    data = _with_address_as_path(data)
     if isinstance(data, io.IOBase):  # whose lines would be taken for texts
         raise MoejaxError("the data is an open file; pass its pathlib.Path")
     if isinstance(data, Mapping) and data and all(map(_is_from_datasets, data.values())):
@@ -116,8 +151,11 @@ def _items(data: Any) -> Iterator[Item]:
     for number, item in enumerate([data] if is_one else data, 1):
         if isinstance(item, str):
             _refuse_a_name(item, is_one)
-        if isinstance(item, os.PathLike):
-            yield from _of_file(Path(item))
+        if isinstance(item, Stream):
+            yield from _of_stream(item)
+        elif isinstance(item, os.PathLike):
+            path = refreshed(any_path(item))
+            yield from _of_stream(Stream(path)) if names_many(path) else items_of_file(path)
         else:
             yield Item("the data" if is_one else f"record {number}", item)
 
@@ -126,15 +164,17 @@ def read_items(data: Data) -> Iterator[Item]:
     """From one record or file, or from any iterable of them."""
     for count, item in enumerate(_items(data), 1):
         if count > _MOST_RECORDS:
-            raise MoejaxError(f"the data is over the limit of {_MOST_RECORDS:,} records")
+            raise MoejaxError(f"the data is over the limit of {_MOST_RECORDS:,} records; `finetune` can stream it")
         yield item
 
 
+def record_of(item: Item) -> Record:
+    with blamed(item.place):
+        return Record(item.place, content_of(item.given))
+
+
 def read_records(data: Data) -> Iterator[Record]:
-    for place, given in read_items(data):
-        with blamed(place):
-            content = content_of(given)
-        yield Record(place, content)
+    return map(record_of, read_items(data))
 
 
 def require_readable(data: Data) -> None:

@@ -78,7 +78,8 @@ class Tokenizing:
 
     def end_of(self, content: Content) -> Ids:
         """What parts a record from the next: the end token of a document, or nothing after bare ids."""
-        return self.checked([] if isinstance(content, np.ndarray | Labelled) else self.load_tokenizer()._end_of_text)
+        is_bare = isinstance(content, np.ndarray | Labelled) or (isinstance(content, Text) and not content.ends)
+        return self.checked([] if is_bare else self.load_tokenizer()._end_of_text)
 
     def joined(self, records: Iterable[Record]) -> Iterator[Ids]:
         """The tokens of all the records, and of what parts them."""

@@ -60,7 +60,8 @@ def add(first: Any, second: Any) -> Any:
 
 
 def _start(model: Decoder, parameters: Parameters, batch: Batch) -> tuple[Hidden, Batch]:
-    return with_parameters(model, parameters).start(batch)
+    x, batch = with_parameters(model, parameters).start(batch)
+    return x, batch._replace(rotation=jax.tree.map(model.runtime.partition.by_rows, batch.rotation))
 
 
 def _start_backward(model: Decoder, parameters: Parameters, batch: Batch, gradient: Carry, of_head: Any) -> Parameters:
@@ -113,7 +114,8 @@ class Backpropagation:
         partition, carried = self.runtime.partition, self.carry_sharding(batch)
         model, parameters = self.part(None)
         shardings = carried, partition.replicated
-        x, batch = run_program(partition, _start, model, parameters, batch, shardings=(carried.x, partition.replicated))
+        of_batch = Batch._make(None if name == "rotation" else partition.replicated for name in Batch._fields)
+        x, batch = run_program(partition, _start, model, parameters, batch, shardings=(carried.x, of_batch))
         trains_rope = any(key.startswith(f"{CUSTOM}rotary_emb.") for key in parameters)
         carry = Carry(x, self.first_totals, batch.rotation if trains_rope else None)
         del model, parameters  # before the next are read

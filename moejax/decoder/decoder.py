@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -133,6 +133,7 @@ class Decoder(Block):
             output = output._replace(x=jnp.where(refused[:, None, None], jnp.nan, output.x))
         return output, started
 
+    @partial(jax.named_call, name="embedding")
     def start(self, batch: Batch) -> tuple[Hidden, Batch]:
         """The first layer's input, and the batch with what all layers share."""
         batch = batch.with_packing()
@@ -156,6 +157,7 @@ class Decoder(Block):
         return self.embed_tokens(ids)
 
     @numpy_rules()
+    @partial(jax.named_call, name="head")
     def logits(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
         """`unembed`, whatever the user's JAX settings."""
         return checked_call(self, "the head", x, method="unembed").astype(jnp.float32)

@@ -14,14 +14,23 @@ from moejax.kernels import RouterConfig
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.router import log_scores_of
 from moejax.nn.block import Hidden
+from moejax.nn.config import ModelConfig
+from moejax.parallel import Splits
 
-_HEAD_ROWS = 256  # on a device, logits exist for this many tokens at a time
+_HEAD_ROWS = 256  # on a device, logits take no more than those of this many tokens
+
+
+def head_tokens(config: ModelConfig, splits: Splits) -> int:
+    """In a run. With a share of the vocabulary there is room for more, and each run gathers a head that is trained."""
+    is_split = ("embedding" if config.tied_embeddings else "head") in splits.roles
+    return _HEAD_ROWS * (splits.devices if is_split else 1)
 
 
 def in_runs(model: Decoder, function: Callable[..., Array], *operands: Any) -> Float32[Array, "batch tokens"]:
     """A number for each token, from logits that a gradient does not keep either."""
     batch, tokens = operands[0].shape[:2]
-    run = min(tokens, max(1, _HEAD_ROWS // model.runtime.partition.own_sequences(batch)))
+    partition = model.runtime.partition
+    run = min(tokens, max(1, head_tokens(model.config, partition.splits) // partition.own_sequences(batch)))
     padded = (pad_to(array, run, *[1] * (array.ndim - 2)) for array in operands)
     runs: Any = [array.reshape(batch, -1, run, *array.shape[2:]).swapaxes(0, 1) for array in padded]
     results = lax.map(jax.checkpoint(lambda operands: function(*operands)), runs)

@@ -1,40 +1,20 @@
 """What a model needs of devices that need not be present."""
 
 import math
-import os
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 
 from moejax.errors import MoejaxError, require_integer, require_one_of
+from moejax.inference.hardware import HARDWARE, Hardware
 from moejax.inference.runner import largest_chunk
 from moejax.models.family import Outline
 from moejax.nn.config import ModelConfig
-from moejax.parallel.mesh import MAX_DEVICES, axis_sizes
+from moejax.parallel import Splits
+from moejax.parallel.mesh import AUTO, MAX_DEVICES, axis_sizes
 from moejax.parallel.rules import sequences_per_device
-
-_GPU_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-
-
-class Hardware(NamedTuple):
-    backend: str
-    gibibytes: float
-    gigabytes_per_second: float
-
-
-# The makers' figures, less the memory that the runtime keeps.
-HARDWARE = {
-    "v5e": Hardware("tpu", 15.75, 819),
-    "v5p": Hardware("tpu", 95, 2765),
-    "v6e": Hardware("tpu", 31.25, 1640),
-    "a100": Hardware("gpu", 79.2, 2039),
-    "a100-40": Hardware("gpu", 39.4, 1555),
-    "h100": Hardware("gpu", 79.2, 3350),
-    "h200": Hardware("gpu", 139.8, 4800),
-    "rtx4090": Hardware("gpu", 23.6, 1008),
-}
 
 
 @dataclass(frozen=True)
@@ -62,12 +42,20 @@ def _parse_devices(text: str) -> tuple[Hardware, int]:
     return HARDWARE[match[1]], count
 
 
-def _available_bytes(hardware: Hardware) -> int:
-    """JAX takes three quarters of a GPU's memory unless it is told otherwise."""
-    share = os.environ.get(_GPU_SHARE, "0.75") if hardware.backend == "gpu" else "1"
-    if not re.fullmatch(r"0?\.\d+|1(\.0*)?", share):
-        raise MoejaxError(f"{_GPU_SHARE} must be a number from 0 to 1, not {share!r:.60}")
-    return int(float(share) * hardware.gibibytes * 2**30)
+def devices_and_mesh(outline: Outline, devices: str, mesh: Any) -> tuple[Hardware, int, int]:
+    """With the sizes of `data` and `expert`. Unless they are given, they are those of an automatic mesh."""
+    hardware, count = _parse_devices(devices)
+    if mesh is None or mesh == AUTO:
+        mesh = outline.default_mesh(hardware.backend, count, hardware.in_a_slice(count), hardware.available_bytes())
+    data, expert = axis_sizes(mesh)
+    if data * expert > count:
+        raise MoejaxError(f"the mesh data={data}, expert={expert} needs {data * expert} devices, and there are {count}")
+    return hardware, data, expert
+
+
+def split_roles(outline: Outline, splits: Splits) -> list[str]:
+    matrices = sorted({spec.role for spec in outline.specs.values() if len(spec.shape) == 2} & splits.roles)
+    return [] if splits.devices == 1 else ["experts"] * bool(outline.config.sparse_layers) + matrices
 
 
 def _temporary_bytes(config: ModelConfig, tokens: int, devices: int) -> int:
@@ -76,12 +64,9 @@ def _temporary_bytes(config: ModelConfig, tokens: int, devices: int) -> int:
     return 2 * rows * (2 * config.hidden_size + config.expert_width) + 4 * tokens * 4 * config.hidden_size
 
 
-def make_plan(outline: Outline, devices: str, mesh: dict[str, int] | None, context: int | None, batch: int) -> Plan:
-    """By default all the devices are on the `expert` axis, and the context is 8,192 or the model's if that is less."""
-    config, (hardware, count) = outline.config, _parse_devices(devices)
-    data, expert = axis_sizes({"expert": count} if mesh is None else mesh)
-    if data * expert > count:
-        raise MoejaxError(f"the mesh data={data}, expert={expert} needs {data * expert} devices, and there are {count}")
+def make_plan(outline: Outline, devices: str, mesh: Any, context: int | None, batch: int) -> Plan:
+    """By default the context is 8,192, or the model's if that is less."""
+    config, (hardware, data, expert) = outline.config, devices_and_mesh(outline, devices, mesh)
     context = min(8192, config.max_positions) if context is None else context
     require_integer("for this model, the context", context, 1, config.max_positions)
     require_integer("the batch", batch, 1, 1 << 24)
@@ -99,12 +84,10 @@ def make_plan(outline: Outline, devices: str, mesh: dict[str, int] | None, conte
         for name, size in weights.items()
         if name[1] != "embedding" or config.tied_embeddings
     )
-    total, available = sum(weights.values()) + cache + temporaries, _available_bytes(hardware)
-    matrices = sorted({spec.role for spec in outline.specs.values() if len(spec.shape) == 2} & splits.roles)
-    split = ["experts", *matrices] if config.sparse_layers else matrices
+    total, available = sum(weights.values()) + cache + temporaries, hardware.available_bytes()
     return Plan(
         {"data": data, "expert": expert},
-        split if expert > 1 else [],
+        split_roles(outline, splits),
         sum(weights.values()),
         cache,
         temporaries,

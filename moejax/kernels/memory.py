@@ -1,6 +1,8 @@
 """Refusing what would not fit on a device, before the system kills the process for it."""
 
 import math
+import resource
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,20 @@ def free_bytes(device: Any) -> int:
     if device.platform != "cpu" and (stats := device.memory_stats()):
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return int(min(psutil.virtual_memory().available, allowed_bytes() - psutil.Process().memory_info().rss))
+
+
+def total_bytes(device: Any) -> int:
+    """For a CPU, its host's."""
+    if device.platform != "cpu" and (stats := device.memory_stats()):
+        return stats["bytes_limit"]
+    return int(min(psutil.virtual_memory().total, allowed_bytes()))
+
+
+def peak_bytes(device: Any) -> int:
+    """Since the process began. For a CPU, all that the process has held."""
+    if device.platform != "cpu" and (stats := device.memory_stats()):
+        return stats["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def require_memory(device: Any, size: int, what: str, advice: str) -> None:

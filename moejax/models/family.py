@@ -16,8 +16,11 @@ from moejax.kernels.memory import held_bytes
 from moejax.nn.cache import cache_bytes, cache_dtype
 from moejax.nn.config import ModelConfig
 from moejax.parallel import Splits, WeightSpec
+from moejax.parallel.mesh import default_sizes
 from moejax.quant import FORMATS
 from moejax.roles import Shape, WeightName
+
+_MOST_FOR_WEIGHTS = 0.7  # of a device's memory, on a mesh that moejax chooses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +147,14 @@ class Outline:
     def weight_bytes(self, backend: str, splits: Splits) -> dict[WeightName, int]:
         """On one device."""
         return {name: held_bytes(backend, spec.type_name, splits.share(spec)) for name, spec in self.specs.items()}
+
+    def default_mesh(self, backend: str, devices: int, in_a_slice: int, memory: int) -> dict[str, int]:
+        """For so many devices, with so many bytes each."""
+
+        def fits(expert: int) -> bool:
+            return sum(self.weight_bytes(backend, self.splits(backend, expert)).values()) <= _MOST_FOR_WEIGHTS * memory
+
+        return default_sizes(devices, in_a_slice, fits, lambda expert: self.splits(backend, expert).heads)
 
     def cache_bytes(self, backend: str, splits: Splits, sequences: int, capacity: int, activations: DTypeLike) -> int:
         """On one device."""

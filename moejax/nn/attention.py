@@ -1,5 +1,7 @@
 """Causal attention with grouped queries."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -34,6 +36,7 @@ class Attention(Mixer):
         self.q_norm = RMSNorm(config.head_size, config.norm_epsilon) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_size, config.norm_epsilon) if config.qk_norm else None
 
+    @partial(jax.named_call, name="attention")
     def __call__(self, x: Hidden, ctx: Context) -> Hidden:
         tokens = x.shape[:-1]
         projected = apply_together(x, self.q_proj, self.k_proj, self.v_proj)

@@ -1,5 +1,7 @@
 """Gated DeltaNet, the linear attention of Qwen3-Next and Qwen3.5."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -47,6 +49,7 @@ class GatedDeltaNet(Mixer):
         self.norm = RMSNorm(delta.value_size, config.norm_epsilon)
         self.out_proj = Linear(delta._value_width, config.hidden_size)
 
+    @partial(jax.named_call, name="delta_net")
     def __call__(self, x: Hidden, ctx: Context) -> Hidden:
         heads = self.heads
         channels, gates, beta, dt = self._project(x)

@@ -29,6 +29,7 @@ class MLP(Block):
         self.up_proj = Linear(hidden_size, width)
         self.down_proj = Linear(width, hidden_size)
 
+    @partial(jax.named_call, name="mlp")
     def __call__(self, x: Hidden, ctx: Context) -> Hidden:
         if (weights := self._fusable_weights()) and not ctx._opens_experts:
             return self.runtime.partition.feed_forward(x.astype(self.runtime.dtype), weights, None)
@@ -47,6 +48,7 @@ class Router(Block):
     def __init__(self, hidden_size: int, expert_count: int) -> None:
         self.weight = declare_weight(expert_count, hidden_size)
 
+    @partial(jax.named_call, name="router")
     def __call__(self, x: Hidden, ctx: Context) -> RouterLogits:
         product = partial(matmul, self.runtime.kernels)
         return self.runtime.partition.per_token(product, [x], [[self.weight.get_value()]])[0]
@@ -66,6 +68,7 @@ class Experts(Block):
         expert_map = self.expert_map.get_value()
         return self.gate_proj.shape[0] if expert_map is None else len(expert_map)
 
+    @partial(jax.named_call, name="experts")
     def __call__(self, x: Hidden, choice: ExpertChoice, ctx: Context) -> Hidden:
         # The kernels trust their ids, and both the router and the stacks may be the user's.
         if (logits := ctx._activations.get("router_logits")) is not None:
@@ -121,6 +124,7 @@ class SparseMoE(Block):
             output += ctx.tap("shared_out", weight * self.shared_expert(x, ctx))
         return output
 
+    @partial(jax.named_call, name="router")
     def select_experts(self, logits: RouterLogits, ctx: Context) -> ExpertChoice:
         """The `ctx.top_k` best for each token, and their weights. The hooks make any that it may not take -1."""
         if not ctx.top_k:

@@ -6,6 +6,7 @@ Their choices name places in the stacks, which count through all devices, and no
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Float32
@@ -53,6 +54,7 @@ def by_all_to_all(
     ids = own_experts(places.astype(jnp.int32), room)
     outgoing, incoming = needs.sum(axis=1), (ids != NO_EXPERT).any(axis=-1).sum(axis=1)
 
+    @partial(jax.named_call, name="exchange")
     def send(rows: Array, sent: Array, received: Array) -> Array:
         exchange = _ragged_all_to_all_on_cpu if on_cpu else lax.ragged_all_to_all
         own_run = jnp.full_like(peers, lax.axis_index(EXPERT) * tokens)

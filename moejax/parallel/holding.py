@@ -1,5 +1,7 @@
 """How a mesh holds weights and other arrays: the half of `Partition` that runs no layer."""
 
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +15,12 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
+from moejax.errors import MoejaxError
 from moejax.kernels.memory import require_memory
-from moejax.parallel.job import from_first_process, run_watched, watched
-from moejax.parallel.mesh import EXPERT
+from moejax.parallel.job import from_any_process, from_first_process, run_watched, watched
+from moejax.parallel.mesh import DATA, EXPERT
 from moejax.parallel.partition import ExpertMap, Partition, WeightsByRole
-from moejax.parallel.rules import COLUMNS, Shard, WeightSpec
+from moejax.parallel.rules import COLUMNS, Shard, WeightSpec, data_axis
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 from moejax.quant.converting import as_in_file, dequantize_by_expert
 from moejax.quant.packed import extras_of, in_matrix_order
@@ -99,6 +102,11 @@ def _picked(stack: Array, places: Array, sharding: Sharding) -> Array:
 @dataclass(frozen=True, kw_only=True)
 class MeshPlacement(Partition):
     mesh: Mesh
+    has_placement: bool = False  # without one, each device holds a run of experts
+
+    @property
+    def data_size(self) -> int:
+        return self.mesh.shape[DATA]
 
     @property
     def replicated(self) -> Sharding:
@@ -110,6 +118,54 @@ class MeshPlacement(Partition):
 
     def sharding_of(self, array: Any) -> Sharding:
         return array.sharding if self._holds(array) else self.replicated
+
+    def training_sharding(self, array: Any) -> Sharding:
+        held: Any = self.sharding_of(array)
+        if array is None or self._without_data(array):  # a model may still be split from its last training
+            return held
+        if (axis := data_axis(held.shard_shape(array.shape), self.data_size)) is None:
+            return held
+        axes = [*held.spec, *[None] * (array.ndim - len(held.spec))]
+        axes[axis] = (axes[axis], DATA) if axes[axis] else DATA
+        return NamedSharding(self.mesh, P(*axes))
+
+    def _without_data(self, array: Any) -> Sharding | None:
+        """None if it is not split over `data`."""
+        axes = [jax.tree.leaves(each) for each in array.sharding.spec] if self._holds(array) else []
+        if not any(DATA in each for each in axes):
+            return None
+        return NamedSharding(self.mesh, split_along(next((at for at, each in enumerate(axes) if EXPERT in each), None)))
+
+    def gathered(self, arrays: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arrays)
+        wanted = {at: sharding for at, leaf in enumerate(leaves) if (sharding := self._without_data(leaf))}
+        if not wanted:
+            return arrays
+        size = sum(math.prod(each.shard_shape(leaves[at].shape)) * leaves[at].itemsize for at, each in wanted.items())
+        shortage = None
+        try:
+            self.require_memory(size, "a whole copy of what is trained", "it stays split, so generating will be slow")
+        except MoejaxError as error:
+            shortage = str(error)
+        if shortage := from_any_process(shortage) if self.spans_processes else shortage:
+            warnings.warn(shortage, stacklevel=1)
+            return arrays
+        for at, sharding in wanted.items():
+            leaves[at] = run_watched(jax.device_put, leaves[at], sharding)
+        return jax.tree.unflatten(structure, leaves)
+
+    def by_rows(self, array: Array) -> Array:
+        is_even = array.ndim and len(array) % self.data_size == 0
+        return lax.with_sharding_constraint(array, NamedSharding(self.mesh, P(DATA) if is_even else P()))
+
+    def _unless_in_order(self, spec: WeightSpec, expert_map: ExpertMap) -> ExpertMap:
+        """None if every expert lies in its own place. This is known even of a map that is traced."""
+        return expert_map if self.has_placement or spec.shape[0] % self.splits.devices else None
+
+    def _evenly(self, shape: Sequence[int], axis: int | None) -> Sharding:
+        """Over `expert`: along this axis if that divides, or else along the first that does."""
+        even = [index for index, size in enumerate(shape) if size % self.splits.devices == 0]
+        return NamedSharding(self.mesh, split_along(axis if axis is None or axis in even else next(iter(even), None)))
 
     def replicate(self, arrays: Any) -> Any:
         def everywhere(array: Any) -> Array:
@@ -147,8 +203,7 @@ class MeshPlacement(Partition):
         if isinstance(weight, PackedWeight):
             shards = {d: as_in_file(shard_on(d, weight, axis, count)) for d in self.mesh.local_devices}
             weight = join(self.mesh, axis, [jax.device_put(shard, device) for device, shard in shards.items()])
-        if expert_map is not None and np.array_equal(expert_map, np.arange(spec.shape[0])):
-            expert_map = None
+        expert_map = self._unless_in_order(spec, expert_map)
         if axis is None or (expert_map is None and weight.shape == spec.shape):
             return weight
 
@@ -156,8 +211,7 @@ class MeshPlacement(Partition):
             if is_replicated_extra(weight, plane):
                 return plane
             shape = (spec.shape[0], *plane.shape[1:])
-            first_even = next((index for index, size in enumerate(shape) if size % count == 0), None)
-            sharding = NamedSharding(self.mesh, split_along(first_even))
+            sharding = self.sharding_of(plane) if shape == plane.shape else self._evenly(shape, 0)
             return run_watched(_in_order, plane, expert_map, 0, shape[0], sharding)
 
         weight = jax.tree.map(in_order, weight)
@@ -174,11 +228,11 @@ class MeshPlacement(Partition):
         size = self.splits.devices * self.splits.share(spec)[axis]
         sharding = NamedSharding(self.mesh, specs_of(values, axis))
         with watched():
-            return _spread(values, expert_map, axis, size, sharding)
+            return _spread(values, self._unless_in_order(spec, expert_map), axis, size, sharding)
 
     def decoded(self, spec: WeightSpec, weight: Weight, expert_map: ExpertMap, factor: str = "") -> Array:
         with watched():
-            return self._decoded(spec, weight, expert_map, self._axis(spec, factor))
+            return self._decoded(spec, weight, self._unless_in_order(spec, expert_map), self._axis(spec, factor))
 
     @partial(jax.jit, static_argnums=(0, 1, 4))
     def _decoded(self, spec: WeightSpec, weight: Any, expert_map: Any, axis: int | None) -> Array:
@@ -188,7 +242,8 @@ class MeshPlacement(Partition):
             split = split_along(axis)
             weight = self._on_devices(lambda own: dequantize_by_expert(own[spec.role]), split, {spec.role: weight})
         size = len(weight) if axis is None else spec.shape[axis]
-        return _in_order(weight.astype(jnp.float32), expert_map, axis or 0, size, self.replicated)
+        sharding = self._evenly([size if index == axis else each for index, each in enumerate(weight.shape)], axis)
+        return _in_order(weight.astype(jnp.float32), expert_map, axis or 0, size, sharding)
 
     def take_experts(self, stack: Array, places: np.ndarray) -> Array:
         sharding = NamedSharding(self.mesh, P(EXPERT))

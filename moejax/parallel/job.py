@@ -1,4 +1,4 @@
-"""Several processes as one job: finding it, starting it, what its processes tell each other, and their watchdog."""
+"""Several processes as one job: starting it, what its processes tell each other, and their watchdog."""
 
 import os
 import re
@@ -7,11 +7,11 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -19,54 +19,10 @@ from jax.experimental import multihost_utils
 
 from moejax.background import in_background
 from moejax.errors import MoejaxError, require_integer
-from moejax.parallel.mesh import MAX_DEVICES, compile_alike
+from moejax.parallel.cluster import Job, own_gpus
+from moejax.parallel.mesh import AUTO, compile_alike
 
-# Which job a process belongs to. That comes from flags and variables alone: nothing is ever probed for.
-
-_DEFAULT_PORT = 8476
-_ADDRESS = re.compile(r"(\[[\da-fA-F:]+\]|[\w.-]+)(?::(\d{1,5}))?")
-
-
-class Job(NamedTuple):
-    coordinator: str | None = None
-    processes: int | None = None
-    process_id: int | None = None
-
-
-def _number(variables: Mapping[str, str], name: str) -> int | None:
-    if (text := variables.get(name, "").strip()) and not text.isdecimal():
-        raise MoejaxError(f"{name} must be a whole number, not {text!r:.60}")
-    return int(text) if text else None
-
-
-def _announced(variables: Mapping[str, str]) -> Job:
-    """By the first scheduler that has started several processes."""
-    if (tasks := _number(variables, "SLURM_STEP_NUM_TASKS") or 1) > 1:  # set by srun, and not by sbatch alone
-        first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
-        port = 20000 + (_number(variables, "SLURM_JOB_ID") or 0) % 10000  # jobs may share a node
-        return Job(f"{first}:{port}" if first else None, tasks, _number(variables, "SLURM_PROCID"))
-    if (ranks := _number(variables, "OMPI_COMM_WORLD_SIZE") or 1) > 1:
-        return Job(None, ranks, _number(variables, "OMPI_COMM_WORLD_RANK"))
-    if len(hosts := variables.get("TPU_WORKER_HOSTNAMES", "").split(",")) > 1:
-        return Job(hosts[0].strip().partition(":")[0], len(hosts), _number(variables, "TPU_WORKER_ID"))
-    return Job()
-
-
-def find_job(given: Job, variables: Mapping[str, str]) -> Job | None:
-    """Flags beat JAX's variables, which beat the scheduler's. None means that this process runs alone."""
-    counts = (_number(variables, name) for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
-    sources = given, Job(variables.get("JAX_COORDINATOR_ADDRESS") or None, *counts), _announced(variables)
-    job = Job._make(next((v for v in values if v is not None), None) for values in zip(*sources, strict=True))
-    if job == Job() or job.processes == 1:
-        return None
-    if missing := [f"--{name.replace('_', '-')}" for name, value in job._asdict().items() if value is None]:
-        raise MoejaxError(f"a job of several processes also needs {' and '.join(missing)}; --processes 1 runs alone")
-    require_integer("the number of processes", job.processes, 1, MAX_DEVICES)
-    require_integer(f"with {job.processes} processes, the process id", job.process_id, 0, (job.processes or 1) - 1)
-    if not (address := _ADDRESS.fullmatch(job.coordinator or "")) or not 0 < int(address[2] or 1) < 1 << 16:
-        raise MoejaxError(f"the coordinator must be HOST or HOST:PORT, not {job.coordinator!r:.80}")
-    return job._replace(coordinator=f"{address[1]}:{address[2] or _DEFAULT_PORT}")
-
+T = TypeVar("T")
 
 # Ends a process that has waited too long for the others of its job.
 #
@@ -143,7 +99,8 @@ def run_watched(program: Callable[..., Any], *operands: Any) -> Any:
 # Several processes as one job: starting it, and what its processes tell each other.
 
 IDLE_SECONDS = 0.5  # between messages to processes that wait for work, and would otherwise time out
-_LONGEST_TEXT = 1024  # bytes
+_SHORT_MESSAGE = 1020  # bytes. Up to this, one exchange carries both its size and itself
+_WORKING, _FAILED = b"working", b"failed:"
 
 
 def _require_free_port(port: int) -> None:
@@ -160,8 +117,10 @@ def start_job(job: Job, timeout: int) -> None:
     on_loopback = re.match(r"127\.|localhost:|\[::1\]", job.coordinator or "")
     if job.process_id == 0:
         _require_free_port(int(str(job.coordinator).rpartition(":")[2]))
+    jax.config.update("jax_enable_preemption_service", False)  # it swallows SIGTERM, which then ends nothing
     jax.distributed.initialize(
         *job,
+        local_device_ids=own_gpus(os.environ),
         cluster_detection_method="deactivate",
         coordinator_bind_address=job.coordinator if on_loopback else None,
         initialization_timeout=timeout,
@@ -173,9 +132,9 @@ def start_job(job: Job, timeout: int) -> None:
     wait_for_all()  # connects them while they are still in step
 
 
-def default_mesh() -> dict[str, int] | None:
-    """For commands: in a job, the devices of all its hosts on `expert`."""
-    return {"expert": jax.device_count()} if jax.process_count() > 1 else None
+def default_mesh() -> str | None:
+    """For commands: in a job, the devices of all its hosts."""
+    return AUTO if jax.process_count() > 1 else None
 
 
 @watched()
@@ -201,20 +160,53 @@ def true_on_first_process(condition: bool) -> bool:
 
 
 @watched()
+def from_every_process(data: bytes) -> list[bytes]:
+    """What each passed, on all of them."""
+    if jax.process_count() == 1:
+        return [data]
+
+    def gathered(room: int) -> tuple[list[int], list[bytes]]:
+        own = np.frombuffer(len(data).to_bytes(4) + data[:room].ljust(room), np.uint8)
+        rows = [row.tobytes() for row in multihost_utils.process_allgather(own)]
+        return [int.from_bytes(row[:4]) for row in rows], [row[4:] for row in rows]
+
+    sizes, padded = gathered(_SHORT_MESSAGE)
+    if max(sizes) > _SHORT_MESSAGE:
+        sizes, padded = gathered(1 << max(sizes).bit_length())  # so that few sizes are compiled
+    return [each[:size] for size, each in zip(sizes, padded, strict=True)]
+
+
 def from_any_process(text: str | None) -> str | None:
     """On all of them, the text of the first that has one, which is named unless all have."""
-    if jax.process_count() == 1:
-        return text
-    own = np.frombuffer((text or "").encode()[:_LONGEST_TEXT].ljust(_LONGEST_TEXT), np.uint8)
-    texts = [row.tobytes().decode(errors="ignore").strip() for row in multihost_utils.process_allgather(own)]
+    texts = [each.decode() for each in from_every_process((text or "").encode(errors="replace"))]
     return texts[0] if all(texts) else next((f"in process {n}, {each}" for n, each in enumerate(texts) if each), None)
 
 
-def read_on_first_process(read: Callable[[], bytes]) -> bytes:
-    """What `read` gives on process 0, on all of them, however long a person takes over it."""
+def when_all_finish(work: Future[T]) -> T:
+    """The result of this process's work, once every process has one, however long that takes. If any fails, all raise.
+
+    They keep talking meanwhile, so slow work is not taken for a process that is stuck.
+    """
+    while jax.process_count() > 1:
+        own = _WORKING
+        if wait([work], IDLE_SECONDS).done:
+            own = _FAILED + str(error).encode(errors="replace") if (error := work.exception()) else b""
+        states = from_every_process(own)
+        if own.startswith(_FAILED) or not any(states):
+            break
+        for number, state in enumerate(states):
+            if state.startswith(_FAILED):
+                raise MoejaxError(f"in process {number}, {state.removeprefix(_FAILED).decode()}")
+    return work.result()
+
+
+def done_on_first_process(work: Callable[[], T]) -> T | None:
+    """The others wait for it, however long a disk or a person takes. It must not talk to them."""
     if jax.process_count() == 1:
-        return read()
-    reading = in_background(read) if jax.process_index() == 0 else None
-    while not true_on_first_process(bool(reading and wait([reading], IDLE_SECONDS).done)):
-        pass
-    return from_first_process(reading.result() if reading else b"")
+        return work()
+    return when_all_finish(in_background(work if jax.process_index() == 0 else lambda: None))
+
+
+def read_on_first_process(read: Callable[[], bytes]) -> bytes:
+    """What `read` gives on process 0, on all of them."""
+    return from_first_process(done_on_first_process(read) or b"")

@@ -1,23 +1,28 @@
 """Arranging devices along the `data` and `expert` axes, and experts on those devices."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Int32, Real
 
 from moejax.errors import MoejaxError, require_integer, require_one_of
 
 AXES = DATA, EXPERT = "data", "expert"
+AUTO = "auto"  # in place of a mesh's sizes
 MAX_DEVICES = 1 << 16
+# Each device sorts through all of a sequence's tokens to find its own, so a wider `expert` axis works ever less well.
+_USUAL_EXPERT_AXIS = 8
 
 
 def axis_sizes(sizes: Mapping[str, int]) -> tuple[int, int]:
     """Of `data` and `expert`. One that is left out has size 1."""
     if not isinstance(sizes, Mapping):
-        raise MoejaxError(f'a mesh is a table such as {{"data": 1, "expert": 4}}, not {sizes!r:.60}')
+        raise MoejaxError(f'a mesh is a table such as {{"data": 1, "expert": 4}}, or "auto", not {sizes!r:.60}')
     for axis, size in sizes.items():
         require_one_of("the mesh axis", axis, AXES)
         require_integer(f"the size of the mesh's {axis} axis", size, 1, MAX_DEVICES)
@@ -34,9 +39,45 @@ def compile_alike(devices: Sequence[Any]) -> None:
         jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
+def _slice_of(device: Any) -> int:
+    """Devices with fast links between them: a slice of TPUs, or a node's GPUs. All CPUs count as one."""
+    return 0 if device.platform == "cpu" else getattr(device, "slice_index", 0)
+
+
+def slice_size(devices: Sequence[Any]) -> int:
+    """What divides the size of every slice."""
+    return int(np.gcd.reduce(list(Counter(map(_slice_of, devices)).values())))
+
+
+def default_sizes(
+    devices: int, in_a_slice: int, fits: Callable[[int], bool], splits_attention: Callable[[int], bool]
+) -> dict[str, int]:
+    """For all the devices. The two functions are asked about sizes of the `expert` axis."""
+
+    def merit(size: int) -> tuple[bool, bool, int]:
+        nearness = size if size <= _USUAL_EXPERT_AXIS else -size
+        return in_a_slice % size == 0, splits_attention(size), nearness
+
+    possible = [size for size in range(1, devices + 1) if devices % size == 0 and fits(size)]
+    expert = max(possible, key=merit, default=devices)
+    return {DATA: devices // expert, EXPERT: expert}
+
+
+def _arranged(devices: Sequence[Any], data: int, expert: int, are_all: bool) -> np.ndarray:
+    """On whole slices of TPUs, JAX knows which chips are neighbours."""
+    slices = len(set(map(_slice_of, devices)))
+    if devices[0].platform != "tpu" or not are_all or data % slices:
+        return np.array(devices).reshape(data, expert)
+    if slices == 1:
+        return mesh_utils.create_device_mesh((data, expert), devices, allow_split_physical_axes=True)
+    within, across = (data // slices, expert), (slices, 1)
+    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+
+
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
-    """Of the first so many devices. `expert` is the inner axis, so its exchanges stay on a host if they can."""
+    """Of the first so many devices. `expert` is the inner axis, so its exchanges stay in a slice if they can."""
     data, expert = axis_sizes(sizes)
+    devices = sorted(devices, key=_slice_of)  # a scheduler may number the processes across the nodes
     name, needed = f"the mesh data={data}, expert={expert}", data * expert
     if needed > len(devices):
         platform = devices[0].platform
@@ -45,7 +86,7 @@ def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
     if idle := {d.process_index for d in devices} - {d.process_index for d in devices[:needed]}:
         raise MoejaxError(f"{name} takes {needed} of {len(devices)} devices, which leaves process {min(idle)} none")
     compile_alike(devices)
-    return Mesh(np.array(devices[:needed]).reshape(data, expert), AXES)
+    return Mesh(_arranged(devices[:needed], data, expert, are_all=needed == len(devices)), AXES)
 
 
 # Which device holds which expert.

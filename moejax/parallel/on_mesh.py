@@ -52,7 +52,7 @@ class MeshPartition(MeshPlacement):
         return XLA  # outside `shard_map`, a kernel's operands would be gathered
 
     def own_sequences(self, batch: int) -> int:
-        return sequences_per_device(batch, self.mesh.shape[DATA])
+        return sequences_per_device(batch, self.data_size)
 
     def cache_sharding(self, batch: int, recurrent: bool) -> Sharding:
         return NamedSharding(self.mesh, self._cache_spec(batch, recurrent))

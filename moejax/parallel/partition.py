@@ -24,7 +24,7 @@ from moejax.kernels import (
     matmul,
 )
 from moejax.kernels.formulas import Formulas
-from moejax.kernels.memory import require_memory
+from moejax.kernels.memory import peak_bytes, require_memory
 from moejax.parallel.rules import Shard, Splits, WeightSpec
 from moejax.quant import AdaptedWeight, AnyWeight, Weight
 from moejax.quant.adapted import base_of
@@ -75,6 +75,23 @@ class Partition:
     def sharding_of(self, array: Any) -> Sharding:
         return self.replicated
 
+    def training_sharding(self, array: Any) -> Sharding:
+        """Of a parameter, its gradient and its optimizer's state. A layer gathers it while it runs."""
+        return self.replicated
+
+    def gathered(self, arrays: Any) -> Any:
+        """Undoes `training_sharding`. If the devices have no room for that they stay split, and compute the same."""
+        return arrays
+
+    def by_rows(self, array: Array) -> Array:
+        """Within a program: leaves each device only its own sequences."""
+        return array
+
+    @property
+    def data_size(self) -> int:
+        """A batch must have a multiple of so many rows to be shared out."""
+        return 1
+
     def shardings_of(self, arrays: Any) -> Any:
         return jax.tree.map(self.sharding_of, arrays)
 
@@ -94,6 +111,10 @@ class Partition:
     def random_seed(self) -> int:
         """The same in all the processes that run the model, or each would sample its own tokens."""
         return secrets.randbits(64)
+
+    def peak_bytes(self) -> int:
+        """On the fullest of this process's devices."""
+        return max(map(peak_bytes, self.replicated.addressable_devices))
 
     def require_memory(self, each: int, what: str, advice: str) -> None:
         """For so many bytes on each device."""

@@ -1,6 +1,6 @@
 """The sharding rules: what is split over which axis, and how. Nothing here needs a device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +35,12 @@ FEWEST_TOKENS_TO_EXCHANGE = 32  # in a sequence. Below this, a sum costs less th
 def sequences_per_device(batch: int, data: int) -> int:
     """A batch that the `data` axis does not divide is replicated."""
     return batch if batch % data else batch // data
+
+
+def data_axis(share: Sequence[int], data: int) -> int | None:
+    """Along which training splits a device's share of a parameter over `data`. A vector is too small to be worth it."""
+    even = [axis for axis, size in enumerate(share) if size % data == 0]
+    return max(even, key=share.__getitem__) if even and len(share) > 1 and data > 1 else None
 
 
 class WeightSpec(NamedTuple):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
+from glob import iglob
 from itertools import product
 from os.path import abspath, exists
 from pathlib import Path
@@ -17,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from moejax.data.files import read_text
 from moejax.digests import digest
 from moejax.errors import MoejaxError, require_known
-from moejax.paths import local_path
+from moejax.paths import any_path, in_bucket, local_path
 from moejax.runs.schema import CONFIG_VERSION, TASK_FILE, Experiment, Step
 
 # YAML as people write it, within limits, and with the line of every key.
@@ -102,6 +103,10 @@ def _names_a_file(dotted: str) -> bool:
     )
 
 
+def _is_here(name: str) -> bool:
+    return exists(name) or ("*" in name and not in_bucket(name) and any(iglob(name, recursive=True)))
+
+
 def parse_override(text: str) -> tuple[str, Any]:
     """A file that it names is found from the working folder, and not from the config's."""
     dotted, equals, given = text.partition("=")
@@ -109,7 +114,7 @@ def parse_override(text: str) -> tuple[str, Any]:
         raise MoejaxError(f"an override is KEY=VALUE, as in model.quantize=Q8_0, not {text!r:.60}")
     value, _ = parse_yaml(f"the override {dotted}", given)
     is_reward = dotted.endswith("grpo.reward") and exists(str(value).rpartition(":")[0])
-    if isinstance(value, str) and (is_reward or (_names_a_file(dotted) and exists(value))):
+    if isinstance(value, str) and (is_reward or (_names_a_file(dotted) and _is_here(value))):
         value = str(Path(value).absolute())
     return dotted, value
 
@@ -185,7 +190,7 @@ class RunConfig:
     @cached_property
     def folder(self) -> Path:
         """Unless it is named, every config has its own."""
-        return local_path(self.output or f"runs/{self.name}-{digest(self.described(defaults=False))[:8]}")
+        return any_path(self.output or f"runs/{self.name}-{digest(self.described(defaults=False))[:8]}")
 
     def described(self, defaults: bool = True) -> list[Any]:
         return [_SCHEMA.dump_python(p.experiment, mode="json", exclude_defaults=not defaults) for p in self.points]
@@ -294,7 +299,9 @@ def _located(config: RunConfig, experiment: Experiment) -> Experiment:
     model = replace(model, source=located(model.source), adapter=located(model.adapter))
     if model.tokenizer != "bytes":
         model = replace(model, tokenizer=located(model.tokenizer))
-    data = {name: file if file in SAMPLES else absolute(file) for name, file in experiment.data.items()}
+    data = {
+        name: file if file in SAMPLES or in_bucket(file) else absolute(file) for name, file in experiment.data.items()
+    }
     steps = list(experiment.steps)
     for place, step in enumerate(steps):
         if step.lm_eval:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import platform
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import deepcopy
@@ -19,13 +20,14 @@ from moejax import __version__
 from moejax.checkpoints.output import locked, on_first_process, require_unused, write_json, write_text
 from moejax.checkpoints.saved import ADAPTER, MANIFEST
 from moejax.checkpoints.settings import open_file, read_json
-from moejax.data.records import JSON_FILES
+from moejax.data.files import JSON_FILES
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.parallel.job import from_first_process
+from moejax.paths import in_bucket, refreshed
 from moejax.runs.config import Point, RunConfig, as_yaml
 from moejax.runs.inputs import Input, adapter_files, checkpoint_files, data_named, inputs_of, places_in
 from moejax.runs.schema import Step
-from moejax.training.resuming import OLD_DEFAULTS
+from moejax.training.identity import OLD_DEFAULTS
 
 # Opening a run folder of version 1. It knew weights only by pieces of their files, and left out other defaults.
 
@@ -99,6 +101,7 @@ def is_unchanged(stored: Mapping[str, Any], old_name: str, given: Input) -> bool
 
 _MANIFEST, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
 _FORMAT_VERSION = 2  # of the whole folder, with all that its steps write
+_SECONDS_BETWEEN_UPLOADS = 60
 _ADVICE = "results are never overwritten, so name a new folder with output=FOLDER"
 Identify = Callable[[Input], dict[str, object]]
 
@@ -145,14 +148,16 @@ class _Manifest:
     def as_it_began(self, config: RunConfig) -> RunConfig:
         return with_old_defaults(config, self.defaults)
 
-    def config_difference(self, experiments: list[Any]) -> str | None:
+    def config_difference(self, experiments: list[Any], on_any_mesh: bool = False) -> str | None:
         """But for where its files lie."""
         try:
-            old = _without_paths(self.experiments)
+            old, new = _without_paths(self.experiments), _without_paths(experiments)
+            for experiment in (*old, *new) if on_any_mesh else ():
+                experiment.pop("mesh", None)
             add_old_defaults(old, self.defaults)
         except (KeyError, TypeError, AttributeError):
             raise self.stored.error("experiments", "is damaged") from None
-        if old == (new := _without_paths(experiments)):
+        if old == new:
             return None
         key = ".".join(_first_difference(old, new)[1:]) if len(old) == len(new) else ""  # without the point's number
         return key or "its sweep"
@@ -171,14 +176,14 @@ class _Manifest:
 def _without_paths(experiments: list[Any]) -> list[Any]:
     experiments = deepcopy(experiments)
     for _, holder, key in (place for experiment in experiments for place in places_in(experiment)):
-        if os.path.isabs(holder[key]):
+        if os.path.isabs(holder[key]) or in_bucket(holder[key]):
             holder[key] = "a path"
     return experiments
 
 
 def with_its_folder(config: RunConfig, identify: Identify) -> RunConfig:
     """The default folder is named after the inputs' paths. If those have moved, this finds the folder that it had."""
-    if (config.folder / _MANIFEST).exists():
+    if (refreshed(config.folder) / _MANIFEST).exists():
         return _Manifest(config.folder).as_it_began(replace(config, output=str(config.folder)))
     if config.output:
         return config
@@ -199,7 +204,8 @@ def require_own(config: RunConfig, inputs: Collection[Input], identify: Identify
     if not (config.folder / _MANIFEST).exists():
         return require_unused(config.folder)
     manifest, experiments = _Manifest(config.folder), config.described(defaults=False)
-    if key := manifest.config_difference(experiments):
+    sweeps_meshes = any(key.partition(".")[0] == "mesh" for key in config.sweep)
+    if key := manifest.config_difference(experiments, on_any_mesh=not sweeps_meshes):
         raise MoejaxError(f"{config.folder} holds a run whose config differs in {key}; {_ADVICE}")
     if manifest.version == 1 and (name := misread_data(config)):
         raise MoejaxError(f"the results in {config.folder} are of {name} read as prose, and not as records; {_ADVICE}")
@@ -246,17 +252,32 @@ def _metrics_line(step: str, row: dict[str, Any]) -> str:
     return json.dumps({"task": step} | row) + "\n"
 
 
-def write_metrics(folder: Path, results: dict[str, Any]) -> None:
-    """Anew, from the steps that are done, so that one that was interrupted leaves no lines."""
-    lines = []
-    for step, result in results.items():
-        if result:
-            rows = [*result["history"], result["measures"] | {"seconds": result["seconds"]}]
-            lines += [_metrics_line(step, row) for row in rows]
-    write_text(folder / _METRICS, "".join(lines))
+class Metrics:
+    """`metrics.jsonl`. An object in a bucket cannot grow, so there it is written again every so often."""
 
+    def __init__(self, folder: Path) -> None:
+        self._path, self._lines, self._written = folder / _METRICS, list[str](), 0.0
 
-def append_metrics(folder: Path, step: str, row: dict[str, Any]) -> None:
-    if jax.process_index() == 0:
-        with (folder / _METRICS).open("a", encoding="utf-8") as file:
-            file.write(_metrics_line(step, row))
+    def _write(self) -> None:
+        write_text(self._path, "".join(self._lines))
+        self._written = time.monotonic()
+
+    def rewrite(self, results: dict[str, Any]) -> None:
+        """From the steps that are done, so that one that was interrupted leaves no lines."""
+        self._lines = []
+        for step, result in results.items():
+            if result:
+                rows = [*result["history"], result["measures"] | {"seconds": result["seconds"]}]
+                self._lines += [_metrics_line(step, row) for row in rows]
+        self._write()
+
+    def append(self, step: str, row: dict[str, Any]) -> None:
+        if jax.process_index():
+            return
+        if not in_bucket(self._path):
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(_metrics_line(step, row))
+            return
+        self._lines.append(_metrics_line(step, row))
+        if time.monotonic() - self._written > _SECONDS_BETWEEN_UPLOADS:
+            self._write()

@@ -20,10 +20,12 @@ from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.peft.reader import is_peft, peft_files
 from moejax.checkpoints.saved import ADAPTER, MANIFEST
 from moejax.checkpoints.settings import open_file
+from moejax.data.corpus import files_in, identity_of_files, names_many
 from moejax.data.files import read_text
 from moejax.digests import digest, files_identity
 from moejax.errors import MoejaxError, require_known
 from moejax.parallel.job import read_on_first_process
+from moejax.paths import any_path, in_bucket
 from moejax.runs.config import LARGEST_CONFIG, SAMPLES
 from moejax.runs.schema import TASK_FILE
 
@@ -70,7 +72,7 @@ def inputs_of(experiments: list[Any]) -> list[Input]:
 def data_named(name: str) -> str | Path:
     """The samples are parts of Python's language reference, which comes with Python."""
     if name not in SAMPLES:
-        return Path(name)
+        return any_path(name)
     paragraphs = list(dict.fromkeys(text for topic in sorted(topics) for text in topics[topic].split("\n\n")))
     cut = len(paragraphs) * 9 // 10
     return "\n\n".join(paragraphs[:cut] if name == "sample:train" else paragraphs[cut:])
@@ -150,6 +152,10 @@ def identity_of(given: Input) -> dict[str, object]:
     if given.name in SAMPLES:
         text = str(data_named(given.name))
         return {"bytes": len(text.encode()), "digest": digest(text)}
+    if given.kind == "data" and (in_bucket(given.name) or names_many(Path(given.name))):
+        return dict(
+            json.loads(read_on_first_process(lambda: json.dumps(identity_of_files(files_in([given.name]))).encode()))
+        )
     if given.kind == "checkpoint":
         paths = checkpoint_files(given.name)
     elif given.kind == "function":

@@ -7,12 +7,14 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
+import jax
 import numpy as np
 
 from moejax.analysis.stats import ExpertStats
@@ -22,14 +24,16 @@ from moejax.api.loading import init, load
 from moejax.api.quantizing import imatrix, quantize
 from moejax.api.training import dpo, finetune, grpo
 from moejax.checkpoints.imatrix_file import Imatrix
+from moejax.checkpoints.local_copies import LocalCopy, local_copy
 from moejax.checkpoints.output import replacing, write_text
 from moejax.checkpoints.settings import open_file
 from moejax.compress.budget import write_plan
+from moejax.data.corpus import Stream
 from moejax.decoder import Routing
 from moejax.digests import digest
-from moejax.errors import CheckpointError
+from moejax.errors import CheckpointError, MoejaxError
 from moejax.parallel.job import default_mesh, true_on_first_process, wait_for_all
-from moejax.paths import local_path
+from moejax.paths import in_bucket, local_path
 from moejax.runs import folder, schema
 from moejax.runs.config import RunConfig, read_config
 from moejax.runs.inputs import data_named, function_named, identity_of, inputs_of
@@ -57,10 +61,19 @@ class Workbench:
     def text(self, name: str) -> str | Path:
         return data_named(self.experiment.data[name])
 
+    def mixture(self, weights: dict[str, float]) -> Stream:
+        files = Counter[Any]()
+        for name, weight in weights.items():
+            if isinstance(path := self.text(name), str):
+                raise MoejaxError(f"only files can be mixed by weight, and {name} is {self.experiment.data[name]}")
+            files[path] += weight  # type: ignore[assignment]
+        return Stream(dict(files))
+
 
 @dataclass(frozen=True)
 class Task:
     folder: Path
+    copy: LocalCopy  # of the folder, for the files that only a disk can take
     done: bool
     log: Callable[[Measures], object]
 
@@ -91,10 +104,11 @@ def _stats(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
 
 
 def _imatrix(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
-    path = task.folder / "imatrix.gguf"
+    path = task.copy.local / "imatrix.gguf"
     if not task.done:
         imatrix(bench.lm, bench.text(step.data), context=step.context, chunks=step.chunks).save(path)
         wait_for_all()
+    task.copy.fetch(path.name)
     bench.imatrix = Imatrix.load(path)
     return {"rare_experts": len(bench.imatrix.rare_experts())}
 
@@ -117,25 +131,28 @@ def _prune(bench: Workbench, step: schema.Prune, task: Task) -> Measures:
 
 
 def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
-    path, before, measures = task.folder / "model.gguf", bench.lm, {}
+    path, before, measures = task.copy.local / "model.gguf", bench.lm, {}
     if not task.done:
         plain = replace(before, model=before.model.with_routing(Routing()))
         texts = [bench.text(name) for name in step.texts]
         # The config says which imatrix is meant, even if a step since has trained the weights.
         guide: Any = {"calibration": texts} if texts else {"imatrix": bench.imatrix, "allow_mismatch": True}
         report = quantize(plain, path, **asdict(step) | guide)
-        write_plan(task.folder / "types.json", report.types)
+        write_plan(task.copy.local / "types.json", report.types)
         measures = {"bytes": report.bytes, "bits_per_weight": 8 * report.bytes / sum(t.weights for t in report.tensors)}
         wait_for_all()
+    task.copy.fetch("*.gguf")
     quantized = load(path, context=before.context, **bench.site).model
     bench.lm = replace(before, model=quantized.with_routing(before.model.routing))
     return measures
 
 
 def _train(method: Callable[..., LanguageModel], bench: Workbench, task: Task, **settings: Any) -> Measures:
-    data, validation = (name and bench.text(name) for name in (settings.pop("data"), settings.pop("validation")))
+    names, held_out_name = settings.pop("data"), settings.pop("validation")
+    data = bench.text(names) if isinstance(names, str) else bench.mixture(names)
+    validation = held_out_name and bench.text(held_out_name)
     if settings["tracker"] == "tensorboard":
-        settings["tracker"] += f":{task.folder / 'tensorboard'}"
+        settings["tracker"] += f":{task.copy.local / 'tensorboard'}"
     checkpoints = task.folder / "checkpoints"
     bench.lm = method(bench.lm, data, validation=validation, checkpoint_dir=checkpoints, callback=task.log, **settings)
     history: Any = bench.lm.history
@@ -195,7 +212,7 @@ def _lm_eval(bench: Workbench, step: schema.LmEval, task: Task) -> Measures:
 
 def _save(bench: Workbench, step: schema.Save, task: Task) -> Measures:
     names = {"gguf": "model.gguf", "adapter": "adapter.gguf", "peft": "adapter"}
-    path = task.folder / names.get(step.format, "model")
+    path = task.copy.local / names.get(step.format, "model")
     if step.format == "adapter":
         bench.lm.save_adapter(path)
     elif not true_on_first_process(path.exists()):  # it may have been written just before an interruption
@@ -260,20 +277,24 @@ class _Models:
         return Workbench(experiment, site, self.lm, self.lm, self.functions)
 
 
-def _run_point(bench: Workbench, home: Path, names: list[str], results: dict[str, Any]) -> None:
+def _run_point(
+    bench: Workbench, home: Path, names: list[str], results: dict[str, Any], metrics: folder.Metrics, copies: ExitStack
+) -> None:
+    """A model may go on reading the file that a step has made, so the `copies` outlast their steps."""
     for step, name in zip(bench.experiment.steps, names, strict=True):
         done = bool(results[name])
         if done and step.kind in LEAVE_NO_MARK:
             continue
         print(f"{name} (done before)" if done else name, file=sys.stderr)
-        (home / name).mkdir(exist_ok=True)
-        start, task = time.perf_counter(), Task(home / name, done, partial(folder.append_metrics, home, name))
+        copy = copies.enter_context(local_copy(home / name))
+        start, task = time.perf_counter(), Task(home / name, copy, done, partial(metrics.append, name))
         measures = STEPS[step.kind](bench, step.settings, task)
         if not done:
+            copy.upload()
             facts = {"seconds": time.perf_counter() - start, "kernels": bench.lm.kernels}
             results[name] = {"history": measures.pop("history", []), "measures": measures} | facts
             folder.write_result(home / name, results[name])
-            folder.write_metrics(home, results)
+            metrics.rewrite(results)
 
 
 def _results(config: RunConfig, names: list[list[str]], results: dict[str, Any]) -> RunResults:
@@ -295,9 +316,18 @@ def dry_run(config: RunConfig) -> list[dict[str, bool]]:
     return [{name: bool(folder.read_result(config.folder / name)) for name in row} for row in step_names(config)]
 
 
+def _require_writable_formats(config: RunConfig) -> None:
+    formats = {step.save.format for point in config.points for step in point.experiment.steps if step.save}
+    if "orbax" in formats and in_bucket(config.folder) and jax.process_count() > 1:
+        raise MoejaxError(
+            "a job cannot save as orbax in a bucket, since that needs a shared disk; save as gguf or safetensors"
+        )
+
+
 def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunResults:
     """Carries out a YAML config, or what is left of it. An override is such as "model.quantize=Q8_0"."""
     plan = read_config(local_path(config), [overrides] if isinstance(overrides, str) else overrides)
+    _require_writable_formats(plan)
     identify = cache(identity_of)
     plan = folder.with_its_folder(plan, identify)
     folder.require_own(plan, (), identify)  # before any weights are fetched
@@ -305,15 +335,14 @@ def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunRes
     inputs = sorted(inputs_of(plan.described()), key=lambda given: given.kind == "checkpoint")  # likewise
     for given in dict.fromkeys(given for given in inputs if given.kind == "function"):
         identify(given)  # which says so if its file is missing
-        models.functions[given.name] = function_named(
-            given.name
-        )  # a slip there should not wait for the steps before it
+        models.functions[given.name] = function_named(given.name)  # now, and not after the steps before it
     with folder.claimed(plan, {given: identify(given) for given in inputs}):
         results = {name: folder.read_result(home / name) for row in names for name in row}
-        folder.write_metrics(home, results)
+        (metrics := folder.Metrics(home)).rewrite(results)
         for point, own in zip(plan.points, names, strict=True):
             if not all(results[name] for name in own):
-                _run_point(models.workbench(point.experiment), home, own, results)
+                with ExitStack() as copies:
+                    _run_point(models.workbench(point.experiment), home, own, results, metrics, copies)
             table = _results(plan, names, results)
             write_text(home / "results.csv", table._to_csv())
         if table._plottable:

@@ -15,6 +15,7 @@ from moejax.training.settings import DpoTraining, GrpoTraining, Training
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[float, Field(gt=0)]
 Pairs = list[tuple[int, int]]
 CONFIG_VERSION = 1
 TASK_FILE = (".yaml", ".yml")
@@ -100,6 +101,7 @@ class TrainedOn:
 
 @dataclass(frozen=True, kw_only=True)
 class Finetune(TrainedOn, Training):
+    data: str | Annotated[dict[str, Weight], Field(min_length=1)]  # type: ignore[assignment]  # with weights, streamed
     distil: bool = False  # from the model as it was before the first step
 
 
@@ -192,7 +194,8 @@ class Step:
         if self.quantize:
             return self.quantize.texts
         if isinstance(settings := self.settings, TrainedOn):
-            return [settings.data] if settings.validation is None else [settings.data, settings.validation]
+            names = [settings.data] if isinstance(settings.data, str) else list(settings.data)
+            return names if settings.validation is None else [*names, settings.validation]
         return [settings.data] if isinstance(settings, OnText) else []
 
     @property
@@ -209,12 +212,12 @@ class Experiment:
 
     version: Annotated[int, Field(ge=1, le=CONFIG_VERSION)] = 1
     model: Model
-    mesh: dict[str, int] | None = None
-    data: dict[str, str] = field(default_factory=dict)  # by a name that steps use, a file
+    mesh: dict[str, int] | Literal["auto"] | None = None
+    data: dict[str, str] = field(default_factory=dict)  # by a name that steps use: a file, folder or pattern
     steps: Annotated[list[Step], Field(min_length=1, max_length=256)]
 
     def __post_init__(self) -> None:
-        axis_sizes(self.mesh or {})
+        axis_sizes(self.mesh if isinstance(self.mesh, dict) else {})
         measured = False
         for index, step in enumerate(self.steps):
             for name in step.texts:

@@ -42,6 +42,12 @@ def scored_tokens(batches: Sequence[Examples]) -> int:
     return sum(int((examples.targets != UNSCORED).sum()) for examples in batches)
 
 
+def real_tokens(batches: Sequence[Examples]) -> int:
+    """Those that are not padding."""
+    rows = (examples.batch for examples in batches)
+    return sum(int((each.packing.mask if each.packing else each.stops).sum()) for each in rows)
+
+
 def fed_tokens(examples: Sequence[Example]) -> int:
     return sum(len(example.ids) - 1 for example in examples)
 
@@ -129,6 +135,7 @@ class Layout:
     lengths: Sequence[int]
     is_packed: bool  # a row may have several sequences
     stretch: float = 1  # how many times longer than a row its sequences may be, by sharing tokens. At 1 they share none
+    data_size: int = 1  # empty rows fill a batch up to a multiple of this, or every device would work on all its rows
 
     def size_of(self, examples: Sequence[Example]) -> int:
         """How much of a row they take."""
@@ -138,9 +145,10 @@ class Layout:
     def _batch(self, rows: Sequence[Row]) -> Examples:
         flat = [[example for group in row for example in group] for row in rows]
         length = length_for(max(map(self.size_of, flat)), self.lengths)
+        height = self.height + -self.height % self.data_size
         if self.stretch == 1:
-            return _narrowed(_side_by_side(rows, (self.height, length), self.is_packed))
-        whole = _side_by_side(rows, (self.height, rounded_up(math.ceil(length * self.stretch))), is_packed=True)
+            return _narrowed(_side_by_side(rows, (height, length), self.is_packed))
+        whole = _side_by_side(rows, (height, rounded_up(math.ceil(length * self.stretch))), is_packed=True)
         return _narrowed(_with_shared_tokens(whole, flat, length))
 
     def batches(self, rows: Sequence[Row]) -> list[Examples]:

@@ -1,4 +1,4 @@
-"""What a training steps through. A step's data depend on its number alone, so resuming needs no state."""
+"""What a training steps through. The data here is all read and checked first, and kept in memory."""
 
 import hashlib
 import json
@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from moejax.data.forms import Chat, Continued, Text, pair_of
-from moejax.data.records import Data, blamed, read_items, read_records
+from moejax.data.records import Data, Record, blamed, read_items, read_records
 from moejax.data.tokens import MOST_TOKENS, Ids, Tokenizing
 from moejax.decoder import Decoder
 from moejax.digests import digest
@@ -40,22 +40,37 @@ class Step(NamedTuple):
     measures: Mapping[str, float] = MappingProxyType({})  # for the history
 
 
-class Source(Protocol):
+class Source:
     """Rows to learn from, or prompts to sample from."""
 
     lengths: list[int]  # that its batches may have
 
-    def __len__(self) -> int: ...
-
     @property
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a training to resume."""
+        raise NotImplementedError
 
-    def step(self, number: int, chosen: Sequence[int], model: Decoder) -> Step:
-        """From those with these indices. `model` is as the earlier steps have left it."""
+    def step_count(self) -> int:
+        raise NotImplementedError
+
+    def step(self, number: int, model: Decoder) -> Step:
+        """Steps count from 1. `model` is as the earlier steps have left it."""
+        raise NotImplementedError
 
     def validation(self, model: Decoder) -> Step:
-        """From all of them."""
+        """From all of it."""
+        raise NotImplementedError
+
+    @property
+    def position(self) -> dict[str, Any] | None:
+        """For `seek`, as JSON data. None if a step's data depend on its number alone."""
+        return None
+
+    def seek(self, position: dict[str, Any]) -> None:
+        """Before the first step."""
+
+    def close(self) -> None:
+        """Lets go of any files."""
 
 
 @lru_cache(maxsize=1)
@@ -79,15 +94,20 @@ def with_progress(records: Iterable[T]) -> Iterable[T]:
 class Reading:
     """Tokenizes records, and keeps a digest of them. It is not of their tokens: a template may write the date there."""
 
-    def __init__(self, tokenizing: Tokenizing, context: int, may_share_tokens: bool = False) -> None:
-        self.context, self.may_share_tokens = context, may_share_tokens  # of the model that is to see them
+    def __init__(
+        self, tokenizing: Tokenizing, context: int, may_share_tokens: bool = False, data_size: int = 1
+    ) -> None:
+        # Of the model that is to see them.
+        self.context, self.may_share_tokens, self.data_size = context, may_share_tokens, data_size
         self._tokenizing, self._summary, self._has_text, self._tokens = tokenizing, hashlib.sha256(), False, 0
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        own = self._tokenizing.load_tokenizer() if self._has_text else None
-        tokenizer = own and digest([own._bpe.get_vocab(), own._template.source])
-        return {"data": self._summary.hexdigest(), "tokenizer": tokenizer}
+        return {"data": self._summary.hexdigest(), "tokenizer": self.tokenizer_digest() if self._has_text else None}
+
+    def tokenizer_digest(self) -> str:
+        tokenizer = self._tokenizing.load_tokenizer()
+        return digest([tokenizer._bpe.get_vocab(), tokenizer._template.source])
 
     def note(self, facts: Any, has_text: bool = True) -> None:
         def plain(value: Any) -> Any:
@@ -101,7 +121,7 @@ class Reading:
     def count(self, tokens: int) -> None:
         self._tokens += tokens
         if self._tokens > MOST_TOKENS:
-            raise MoejaxError(f"the data is over the limit of {MOST_TOKENS:,} tokens")
+            raise MoejaxError(f"the data is over the limit of {MOST_TOKENS:,} tokens; `finetune` can stream it")
 
     def _noted(self, pieces: Iterable[str]) -> Iterator[str]:
         """As `note` would take the whole text."""
@@ -115,7 +135,7 @@ class Reading:
     def text(self, content: Text | np.ndarray) -> Ids:
         """With its end token, unless it is empty or bare ids."""
         if isinstance(content, Text):
-            content = Text(self._noted(content.pieces))
+            content = content._replace(pieces=self._noted(content.pieces))
         else:
             self.note(content, has_text=False)
         pieces = []
@@ -132,18 +152,34 @@ class Reading:
         return examples
 
 
-def read_examples(data: Data, reading: Reading, length: int, joined: bool = False) -> list[Example]:
-    """Texts are cut to feed `length` tokens at most: each by itself, or else `joined` into one."""
+def layout_for(reading: Reading, settings: Training, lengths: Sequence[int], stretch: float = 1) -> Layout:
+    return Layout(settings.rows_at_once, lengths, True, stretch, reading.data_size)
+
+
+def tokenized(record: Record, reading: Reading) -> Sequence[Example | Ids]:
+    """A text is still bare ids, of any length."""
+    with blamed(record.place):
+        if isinstance(record.content, Text | np.ndarray):
+            return [reading.text(record.content)]
+        return reading.whole(record.content)
+
+
+def cut_texts(sequences: Iterable[Example | Ids], length: int, joined: bool) -> list[Example]:
+    """To feed `length` tokens at most: each by itself, or else `joined` into one."""
     examples, texts = list[Example](), [np.zeros(0, np.int32)]
-    for place, content in with_progress(read_records(data)):
-        with blamed(place):
-            if not isinstance(content, Text | np.ndarray):
-                examples += reading.whole(content)
-            elif joined:
-                texts.append(reading.text(content))
-            else:
-                examples += windows(reading.text(content), length)
-    examples += windows(np.concatenate(texts), length)
+    for sequence in sequences:
+        if isinstance(sequence, Example):
+            examples.append(sequence)
+        elif joined:
+            texts.append(sequence)
+        else:
+            examples += windows(sequence, length)
+    return [*examples, *windows(np.concatenate(texts), length)]
+
+
+def read_examples(data: Data, reading: Reading, length: int, joined: bool = False) -> list[Example]:
+    records = with_progress(read_records(data))
+    examples = cut_texts((each for record in records for each in tokenized(record, reading)), length, joined)
     if not examples:
         raise MoejaxError("the data has nothing to learn")
     return examples
@@ -172,13 +208,13 @@ def _read_pairs(data: Data, reading: Reading) -> list[Group]:
     return pairs
 
 
-class Dataset:
+class Dataset(Source):
     """Records, laid out once in rows. Each epoch takes those in a new order."""
 
     def __init__(self, groups: Sequence[Group], reading: Reading, settings: Training, stretch: float = 1) -> None:
-        self._reading, self.sequence_count = reading, sum(map(len, groups))
+        self._reading, self._settings, self.sequence_count = reading, settings, sum(map(len, groups))
         self._usual = usual = min(settings.sequence_length, reading.context)
-        layout, in_order = Layout(settings.rows_at_once, [usual], True, stretch), not settings.shuffle
+        layout, in_order = layout_for(reading, settings, [usual], stretch), not settings.shuffle
         sizes = list(map(layout.size_of, groups))
         if settings.packing is True:
             usual = tightest_length(sizes, usual, in_order)
@@ -210,8 +246,11 @@ class Dataset:
         batches = self._layout.batches(rows)
         return Step(batches, self._count(rows, batches))
 
-    def step(self, number: int, chosen: Sequence[int], model: Decoder) -> Step:
-        return self._step_of([self._rows[index] for index in chosen])
+    def step_count(self) -> int:
+        return self._settings.step_count(len(self))
+
+    def step(self, number: int, model: Decoder) -> Step:
+        return self._step_of([self._rows[index] for index in chosen_for(number, len(self), self._settings)])
 
     def validation(self, model: Decoder) -> Step:
         return self._step_of(self._rows)

@@ -92,13 +92,13 @@ class Optimizer:
         return State(pieces[_ALL] if self._in_one_piece else pieces, states, biases)
 
     def _shardings(self, piece: Any) -> Any:
-        """Whatever the optimizer keeps for a parameter, in its shape, is sharded like it."""
+        """Whatever the optimizer keeps for a parameter, in its shape, is split like it."""
         by_path = dict(jax.tree.leaves_with_path(piece))
         depth = len(next(iter(by_path)))
 
         def sharding(path: tuple[Any, ...], leaf: Any) -> Any:
             like = by_path.get(path[-depth:])
-            return self._partition.sharding_of(like if like is not None and like.shape == leaf.shape else None)
+            return self._partition.training_sharding(like if like is not None and like.shape == leaf.shape else None)
 
         return jax.tree.map_with_path(sharding, jax.eval_shape(self._rule.start, piece))
 

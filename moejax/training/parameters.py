@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -33,7 +34,7 @@ def _is_trained(node: Any) -> bool:
     return isinstance(node, nnx.Param) and jnp.issubdtype(node.get_value().dtype, jnp.floating)
 
 
-def targeted(model: Decoder, settings: Training) -> dict[WeightName, Shape]:
+def targeted_among(shapes: Mapping[WeightName, Shape], settings: Training) -> dict[WeightName, Shape]:
     def target(role: str, shape: Shape) -> str:
         return _TARGETS.get(role) or {1: "norms", 2: "dense", 3: "experts"}[len(shape)]
 
@@ -42,8 +43,12 @@ def targeted(model: Decoder, settings: Training) -> dict[WeightName, Shape]:
             return is_matrix(role) and role not in _TOO_THIN_FOR_LORA
         return role != "router_bias"  # which has no gradient
 
-    shapes = {name: shape for name, shape in model.weight_shapes().items() if allowed(name[1])}
-    chosen = {name: shape for name, shape in shapes.items() if target(name[1], shape) in settings.trained}
+    possible = {name: shape for name, shape in shapes.items() if allowed(name[1])}
+    return {name: shape for name, shape in possible.items() if target(name[1], shape) in settings.trained}
+
+
+def targeted(model: Decoder, settings: Training) -> dict[WeightName, Shape]:
+    chosen = targeted_among(model.weight_shapes(), settings)
     if not chosen and (settings.trained or not any(map(_is_trained, model.custom_variables().values()))):
         raise MoejaxError(f"this model has none of the targets {list(settings.trained)}")
     return chosen
@@ -81,6 +86,11 @@ def with_trained(model: Decoder, parameters: ModelParameters) -> Decoder:
     return model.with_parts(
         {layer: with_parameters(part, parameters.get(part_name(layer), {})) for layer, part in parts}
     )
+
+
+def gathered(model: Decoder) -> Decoder:
+    """For generating, which would otherwise gather what training has split over `data` again for every token."""
+    return model.runtime.partition.gathered(model)
 
 
 def is_by_expert(key: str, array: Any) -> bool:

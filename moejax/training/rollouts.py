@@ -17,10 +17,11 @@ from moejax.inference.generation import Session
 from moejax.inference.reply import Completion, Reply, Request
 from moejax.inference.sampling import Sampling
 from moejax.parallel.job import from_first_process
-from moejax.training.batches import Layout, Row, stretch_for
-from moejax.training.data import Reading, Step
+from moejax.training.batches import Row, stretch_for
+from moejax.training.data import Reading, Source, Step, chosen_for, layout_for
 from moejax.training.examples import Example
 from moejax.training.packing import best_fit, row_lengths
+from moejax.training.parameters import gathered
 from moejax.training.settings import GrpoTraining
 
 Reward = Callable[[Any, Completion], float]
@@ -29,7 +30,7 @@ _LEAST_SPREAD = 1e-4  # added to a group's standard deviation, as in TRL
 
 
 class Prompt(NamedTuple):
-    place: str  # for errors
+    place: object  # to be shown in errors
     record: Any  # as it was given
     request: Request
 
@@ -47,7 +48,7 @@ def _drawn(reply: Reply) -> tuple[list[int], list[float]]:
     return [*reply.token_ids, reply.end_token], [*reply.logprobs, reply.end_logprob]
 
 
-class Rollouts:
+class Rollouts(Source):
     """`session_of(model, context)` gives what samples from a model."""
 
     def __init__(
@@ -71,10 +72,10 @@ class Rollouts:
         reply = settings.max_tokens // 2 + 1  # a guess, on which only the padding depends
         together = int(np.clip((self.lengths[0] - prompt) // reply, 1, settings.group_size))
         stretch = stretch_for(together * (prompt + reply), prompt + together * reply) if reading.may_share_tokens else 1
-        self._layout = Layout(settings.rows_at_once, self.lengths, True, stretch)
+        self._layout = layout_for(reading, settings, self.lengths, stretch)
 
-    def __len__(self) -> int:
-        return len(self._prompts)
+    def step_count(self) -> int:
+        return self._settings.step_count(len(self._prompts))
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class Rollouts:
             replace(prompt.request, sampling=replace(UNCUT, seed=seed), record=record)
             for prompt, seed in zip(prompts, seeds.tolist(), strict=True)
         ]
-        return self._session_of(model, self._longest).answer(requests, self._settings.slots, "Sampling")
+        return self._session_of(gathered(model), self._longest).answer(requests, self._settings.slots, "Sampling")
 
     def _judge(self, model: Decoder, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> np.ndarray:
         rewards = np.zeros(len(replies))
@@ -128,8 +129,9 @@ class Rollouts:
             rows = best_fit(list(map(layout.size_of, pieces)), self.lengths)
         return [[[example] for index in row for example in pieces[index]] for row in rows]
 
-    def step(self, number: int, chosen: Sequence[int], model: Decoder) -> Step:
+    def step(self, number: int, model: Decoder) -> Step:
         settings = self._settings
+        chosen = chosen_for(number, len(self._prompts), settings)
         prompts = [self._prompts[index] for index in chosen for _ in range(settings.group_size)]
         replies = self._sample(model, prompts, number, ("expert_ids",) if settings.replay else ())
         rewards = self._judge(model, prompts, replies).reshape(len(chosen), -1)

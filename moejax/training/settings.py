@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from moejax.errors import require_integer, require_kind, require_number, require_one_of
+from moejax.errors import MoejaxError, require_integer, require_kind, require_number, require_one_of
 from moejax.plain import make_plain
 
 MAX_RANK = 1024
@@ -43,9 +43,11 @@ class Training:
     shuffle: bool = True
     seed: int = 0
     checkpoint_every: int = 50
+    keep_every: int | None = None  # checkpoints at multiples of this stay. Of the others, only the latest does
     validate_every: int | None = None  # a tenth of the steps if not given
     keep_best: bool = False
     tracker: str | None = None  # one of `TRACKERS`, and perhaps a colon and its folder or project
+    profile: tuple[int, int] | None = None  # the first and the last step to trace
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -53,6 +55,7 @@ class Training:
             ("steps", 1, _MOST),
             ("warmup_steps", 0, _MOST),
             ("validate_every", 1, _MOST),
+            ("keep_every", 1, _MOST),
             ("lora_rank", 0, MAX_RANK),
             ("batch_size", 1, 1 << 16),
         ]:
@@ -74,6 +77,14 @@ class Training:
             require_one_of("the schedule", self.schedule, SCHEDULES)
         if self.tracker is not None:
             require_one_of("the tracker", str(self.tracker).partition(":")[0], TRACKERS)
+        if self.keep_every and self.keep_every % self.checkpoint_every:
+            raise MoejaxError(f"keep_every must be a multiple of checkpoint_every, which is {self.checkpoint_every:,}")
+        if self.profile is not None:
+            if not isinstance(self.profile, tuple | list) or len(self.profile) != 2:
+                raise MoejaxError(f"profile is a first and a last step, such as (10, 12), not {self.profile!r:.60}")
+            require_integer("the first step to profile", self.profile[0], 1, _MOST)
+            require_integer("the last step to profile", self.profile[1], self.profile[0], _MOST)
+            object.__setattr__(self, "profile", tuple(map(int, self.profile)))
         if self.targets is not None:
             object.__setattr__(self, "targets", (self.targets,) if isinstance(self.targets, str) else (*self.targets,))
         for target in self.trained:

@@ -12,12 +12,16 @@ import optax
 from moejax.checkpoints.live import with_adapter
 from moejax.decoder import Decoder
 from moejax.errors import MoejaxError
-from moejax.training.batches import scored_tokens
-from moejax.training.data import Source, Step, chosen_for
+from moejax.inference.hardware import peak_flops
+from moejax.quant import AdaptedWeight
+from moejax.roles import WeightName
+from moejax.training.batches import real_tokens, scored_tokens
+from moejax.training.data import Source, Step
+from moejax.training.flops import Flops
 from moejax.training.gradients import Loss, gradients, measure
 from moejax.training.history import History, Row
 from moejax.training.optimizer import Optimizer, State, learning_rate
-from moejax.training.parameters import ModelParameters, new_adapter, trainable, with_trained
+from moejax.training.parameters import ModelParameters, new_adapter, targeted, trainable, with_trained
 from moejax.training.routers import biases_of, health, rebalanced, with_biases
 from moejax.training.settings import Training
 
@@ -28,6 +32,7 @@ class Progress(NamedTuple):
     state: State
     history: History
     best: ModelParameters | None  # as they were at the lowest validation loss
+    position: dict[str, Any] | None  # in the data
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,14 @@ def _require_finite(row: Row, what: str) -> None:
         raise MoejaxError(f"at step {row['step']} {what} is not finite; lower the learning rate")
 
 
-def _padding_of(step: Step) -> float:
-    batches = [examples.batch for examples in step.batches]
-    real = sum(int((each.packing.mask if each.packing else each.stops).sum()) for each in batches)
-    return 1 - real / sum(each.ids.size for each in batches)
+def _flops_of(model: Decoder, settings: Training) -> Flops:
+    weights = model.weights()
+
+    def rank(name: WeightName) -> int:
+        return weight.update.rank if isinstance(weight := weights[name], AdaptedWeight) else 0
+
+    trained = {name: rank(name) for name in targeted(model, settings)}
+    return Flops.of(model.config, model.weight_shapes(), trained, model.routing.counts(model.config))
 
 
 class Trainer:
@@ -61,22 +70,27 @@ class Trainer:
         model = with_biases(work.model) if settings.balance_rate else work.model
         model = with_adapter(model, new_adapter(model, settings))
         parameters = trainable(model, settings)
-        size = sum(4 * math.prod(array.sharding.shard_shape(array.shape)) for array in jax.tree.leaves(parameters))
+        shares = (partition.training_sharding(array).shard_shape(array.shape) for array in jax.tree.leaves(parameters))
+        size = 4 * sum(map(math.prod, shares))
         copies = 4 + keeps_best  # the parameters, their gradients and AdamW's two moments
-        partition.require_memory(copies * size, "the state of training", "use LoRA, a lower rank or fewer targets")
+        partition.require_memory(
+            copies * size, "the state of training", "use LoRA, a lower rank, fewer targets or more devices"
+        )
 
         self._work, self._keeps_best, self._optimizer = work, keeps_best, Optimizer(partition, settings, work.optimizer)
-        self.model = model
+        self.model, self._flops, self._peak_flops = model, _flops_of(model, settings), peak_flops(partition)
         state = self._optimizer.first_state(parameters, biases_of(model) if settings.balance_rate else {})
-        self.resume(Progress(state, History(), None))
+        self.resume(Progress(state, History(), None, None))
 
     def resume(self, progress: Progress) -> None:
-        self.state, self.history, self.best = progress
+        self.state, self.history, self.best, self._position = progress
+        if self._position is not None:
+            self._work.data.seek(self._position)
         self.model = self.model_with(self.state.trained)
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.state, self.history, self.best)
+        return Progress(self.state, self.history, self.best, self._position)
 
     def copy_of_trained(self) -> ModelParameters:
         return jax.tree.map(jnp.copy, self.state.trained)
@@ -86,8 +100,10 @@ class Trainer:
 
     def _update(self, step: Step) -> tuple[Row, list[Any]]:
         work = self._work
-        found, measured = gradients(self.model, self.state.parameters, work.loss, step, work.settings)
-        self.state, norm = self._optimizer.update(self.state, found)
+        with jax.profiler.TraceAnnotation("gradients"):
+            found, measured = gradients(self.model, self.state.parameters, work.loss, step, work.settings)
+        with jax.profiler.TraceAnnotation("optimizer"):
+            self.state, norm = self._optimizer.update(self.state, found)
         self.model = self.model_with(self.state.trained)
         return measured.means() | {"gradient_norm": float(norm)}, measured.routers
 
@@ -95,7 +111,9 @@ class Trainer:
         """Gives how many tokens it took a second."""
         work, start, number = self._work, time.perf_counter(), len(self.history.rows) + 1
         settings = work.settings
-        step = work.data.step(number, chosen_for(number, len(work.data), settings), self.model)
+        with jax.profiler.TraceAnnotation("data"):
+            step = work.data.step(number, self.model)
+        self._position = work.data.position
         updates, routers = zip(*(self._update(step) for _ in range(settings.updates_per_step)), strict=True)
         row: Row = {"step": number} | {name: sum(each[name] for each in updates) / len(updates) for name in updates[0]}
         _require_finite(row, "the loss or its gradient")
@@ -110,8 +128,12 @@ class Trainer:
         if work.optimizer is None:
             row["learning_rate"] = float(learning_rate(settings, number - 1))
         row["tokens"] = scored_tokens(step.batches)
-        row["padding"] = _padding_of(step)
+        row["padding"] = 1 - real_tokens(step.batches) / sum(examples.batch.ids.size for examples in step.batches)
+        row["flops"] = settings.updates_per_step * self._flops.in_step(step.batches)
         row["seconds"] = time.perf_counter() - start
+        if self._peak_flops:
+            row["mfu"] = row["flops"] / row["seconds"] / self._peak_flops
+        row["peak_memory"] = self.model.runtime.partition.peak_bytes()
         self.history.rows.append(row)
         self.history._loads.append(loads)
         return sum(int(examples.batch.stops.sum()) for examples in step.batches) / row["seconds"]

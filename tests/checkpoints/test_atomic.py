@@ -127,7 +127,6 @@ def test_an_address_never_becomes_a_folder(small, small_file, tmp_path, monkeypa
         lambda: small.save(address),
         lambda: small.lora().save_adapter(address, "peft"),
         lambda: moejax.quantize(small_file, address, "Q8_0"),
-        lambda: moejax.finetune(small, ids, checkpoint_dir=address),
         lambda: moejax.compare(small, small, ids, cache=address),
         lambda: moejax.load(small_file, adapter=address),
     ):

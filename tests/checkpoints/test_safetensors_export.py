@@ -172,7 +172,7 @@ _SAVE_IN_A_JOB = """
 import os, sys
 import moejax
 from moejax.parallel.job import start_job
-from moejax.parallel.job import Job, find_job
+from moejax.parallel.cluster import Job, find_job
 from tests.support.exports import with_random_adapter
 
 start_job(find_job(Job(), os.environ), 120)

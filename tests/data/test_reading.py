@@ -113,7 +113,8 @@ def test_a_file_in_pieces_is_the_file(tmp_path_factory, text):
         ({"messages": CHAT, "label": False}, "the key 'label' is not supported"),
         (Path("notes"), r"name it \*\.jsonl"),
         (Path("table.CSV"), "is a table"),
-        (Path("gs://bucket/text.txt"), "is a gs:// address"),
+        (Path("az://bucket/text.txt"), "is a az:// address"),
+        (Path("gs://bucket/text.txt"), "needs gcsfs"),  # which the tests hide
         ([], "too few|is empty|nothing to"),
     ],
 )

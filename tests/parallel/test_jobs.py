@@ -10,7 +10,7 @@ import pytest
 
 import moejax
 from moejax.cli import main
-from moejax.parallel.job import Job, find_job
+from moejax.parallel.cluster import Job, find_job
 from tests.support import jobs
 from tests.support.models import write_gguf
 from tests.support.weights import nmse
@@ -96,7 +96,7 @@ import os, sys
 import jax, numpy as np
 from jax.sharding import NamedSharding, PartitionSpec as P
 from moejax.parallel.job import start_job
-from moejax.parallel.job import Job, find_job
+from moejax.parallel.cluster import Job, find_job
 from moejax.parallel.mesh import make_mesh
 
 job = find_job(Job(), os.environ)
@@ -128,7 +128,7 @@ _SAVE_AND_RESTORE = """
 import json, os, sys, time
 import jax, moejax
 from moejax.parallel.job import start_job
-from moejax.parallel.job import Job, find_job
+from moejax.parallel.cluster import Job, find_job
 
 start_job(find_job(Job(), os.environ), 120)
 source, folder, batches = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
@@ -182,7 +182,7 @@ def test_a_chat_waits_for_a_person_but_not_for_a_frozen_process(packed_file):
 _ONE_IS_STUCK = """
 import os, sys, time
 import jax, moejax
-from moejax.parallel.job import Job, find_job
+from moejax.parallel.cluster import Job, find_job
 
 job = find_job(Job(), os.environ)
 jax.distributed.initialize(*job, cluster_detection_method="deactivate", coordinator_bind_address=job.coordinator)

@@ -165,8 +165,8 @@ def test_the_files_that_a_task_names_are_inputs_too(tmp_path, line):
     assert identity_of(task) != before
 
 
-@pytest.mark.parametrize("override", ["output=gs://bucket/run", "data.t=s3://bucket/t.txt"])
-def test_an_address_is_refused(project, override):
+@pytest.mark.parametrize("override", ["output=az://bucket/run", "data.t=https://example.org/t.txt"])
+def test_an_address_that_is_no_buckets_is_refused(project, override):
     with pytest.raises(moejax.MoejaxError, match=":// address"):
         moejax.run("r.yaml", [override])
 

@@ -2,7 +2,7 @@
 
     python -m tests.support.absent_devices DEVICE MODEL OPERATION:MIX:TOKENS[:LAYERS] ...
 
-DEVICE is such as h100 or v5e, or for a mesh h100:4 or v5e:4x4.
+DEVICE is such as h100 or v5e, or for a mesh h100:4 or v5e:4x4. With h100:64:8, only 8 of the 64 are on `expert`.
 One process serves one device: the first architecture that JAX compiles for sticks. For a TPU, go through `compile_for`.
 """
 
@@ -22,6 +22,7 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
+from benchmarks.hlo_costs import sent_bytes
 from moejax.api.model_loader import ModelLoader
 from moejax.checkpoints.presets import PRESETS
 from moejax.kernels import Kernels
@@ -96,6 +97,7 @@ class Compiled(NamedTuple):
     launches: list[
         list[int]
     ]  # of each program, how many each of its CUDA graphs has. Alone, a launch is a graph of one
+    exchanged: dict[str, float]  # bytes that a device sends, by the collective and the size of its groups
 
 
 def compile_for(device, model, cases, **settings):
@@ -156,12 +158,11 @@ def count_bundles(device, types):
 
 
 def _loader(devices):
-    name, _, shape = devices.partition(":")
+    name, shape, expert, *_ = *devices.split(":"), "", ""
     found = _absent_tpus(name, shape) if name in TPUS else absent_gpus(name, shape)
-    mesh = make_mesh({"expert": len(found)}, found) if shape else None
-    return ModelLoader(
-        Kernels("tpu" if name in TPUS else "gpu", Target(found[0], peers=mesh.size if mesh else 1)), mesh, None
-    )
+    peers = int(expert or len(found)) if shape else 1
+    mesh = make_mesh({"data": len(found) // peers, "expert": peers}, found) if shape else None
+    return ModelLoader(Kernels("tpu" if name in TPUS else "gpu", Target(found[0], peers=peers)), mesh, None)
 
 
 def _rehearse(loader, model, name, mix, tokens, layers=None):
@@ -183,6 +184,18 @@ def _launches(folder):
         )
         listing.unlink()
     return found
+
+
+def _exchanged(done, texts, peers, config):
+    """Under uniform routing, a token needs a device unless all its experts are elsewhere."""
+    elsewhere = config.expert_count - config.expert_count // peers
+    needed = 1 - math.comb(elsewhere, config.experts_per_token) / math.comb(
+        config.expert_count, config.experts_per_token
+    )
+    by_program, total = {key: sent_bytes(text, needed) for key, text in texts.items()}, Counter()
+    for call in done.calls:
+        total.update(by_program[id(call)])
+    return total
 
 
 def count_launches(device, model, cases):
@@ -207,6 +220,7 @@ def main(devices, model, *cases):
             "programs": len(texts),
             "collectives": Counter(name for call in done.calls for name in re.findall(_COLLECTIVE, texts[id(call)])),
             "kernels": loader.kernels.used,
+            "exchanged": _exchanged(done, texts, loader.kernels.target.peers, PRESETS[model]),
             "launches": _launches(os.environ.get(_DUMPS)),
         }
         print("compiled", json.dumps(facts), flush=True)

@@ -32,7 +32,7 @@ from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 from moejax.roles import EXPERT_MAP
 from moejax.training.gradients import Loss, gradients
 from moejax.training.optimizer import Optimizer
-from moejax.training.parameters import targeted, trainable
+from moejax.training.parameters import targeted, trainable, with_trained
 from moejax.training.settings import Training
 from tests.support.rehearsal import rehearse
 from tests.support.steps import step_of
@@ -116,10 +116,14 @@ def _adapted(model, outline):
     return model.with_weights(adapted)
 
 
-def _train(tokens, model):
-    settings, step = Training(steps=200).with_defaults(), step_of(np.zeros(tokens + 1, int))
-    optimizer = Optimizer(model.runtime.partition, settings, None)
-    state = optimizer.first_state(trainable(model, settings), {})
+def _train(tokens, model, lora_rank=8):
+    """As `Trainer` does, with a row for each row of the mesh."""
+    partition, settings = model.runtime.partition, Training(steps=200, lora_rank=lora_rank).with_defaults()
+    step, optimizer = step_of(np.zeros(tokens + 1, int), rows=partition.data_size), Optimizer(partition, settings, None)
+    state = optimizer.first_state(first := trainable(model, settings), {})
+    for array in jax.tree.leaves(first) if lora_rank else ():
+        array.release()  # nobody keeps a new adapter, as the caller does the model
+    model = with_trained(model, state.parameters)
     optimizer.update(state, gradients(model, state.parameters, Loss(), step, settings)[0])
 
 
@@ -137,6 +141,8 @@ def rehearse_operation(partition, outline, name, tokens):
     model = abstract_model(partition, outline)
     if name in ("lora_step", "whole_lora_step"):
         return rehearse(partition, partial(_train, tokens), _adapted(model, outline))
+    if name in ("full_step", "whole_full_step"):
+        return rehearse(partition, partial(_train, tokens, lora_rank=0), model)
     if name in ("step", "whole_step", "adapted_step"):
         model = _adapted(model, outline) if name == "adapted_step" else model
         cache = _cache(model, max(CONTEXT, 2 * tokens))

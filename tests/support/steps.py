@@ -7,7 +7,8 @@ from moejax.training.data import Step
 from moejax.training.examples import Example
 
 
-def step_of(ids, first_scored=1, length=None):
-    """One sequence, in a row of this length."""
+def step_of(ids, first_scored=1, length=None, rows=1):
+    """One sequence, in each of some rows of this length."""
     example = Example(np.int32(ids), np.arange(len(ids)) >= first_scored)
-    return Step(Layout(1, [length or len(ids) - 1], is_packed=False).batches([[[example]]]), len(ids) - first_scored)
+    layout = Layout(rows, [length or len(ids) - 1], is_packed=rows > 1)
+    return Step(layout.batches([[[example]]] * rows), rows * (len(ids) - first_scored))

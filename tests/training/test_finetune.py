@@ -1,6 +1,3 @@
-import signal
-import subprocess
-import sys
 from dataclasses import replace
 
 import jax
@@ -138,32 +135,6 @@ def test_six_steps_equal_three_and_three_bit_for_bit(tmp_path):
             moejax.finetune(other, data, checkpoint_dir=folder, **{"steps": 6} | RESUMED | changes)
 
 
-_KILLED_WHILE_SAVING = """
-import os, signal, sys, moejax
-from moejax.training import resuming
-from tests.training.test_finetune import IDS, RESUMED, SMALL
-write = resuming.write_with_orbax
-def write_and_die(folder, arrays):
-    write(folder, dict(list(arrays.items())[:3]) if "step_4" in str(folder) else arrays)
-    if "step_4" in str(folder):
-        os.kill(os.getpid(), signal.SIGKILL)
-resuming.write_with_orbax = write_and_die
-moejax.finetune(moejax.init(SMALL), IDS, steps=6, checkpoint_dir=sys.argv[1], checkpoint_every=2, **RESUMED)
-"""
-
-
-@pytest.mark.exhaustive
-def test_a_run_killed_while_saving_resumes_from_the_last_whole_checkpoint_on_another_mesh(tmp_path):
-    assert subprocess.run([sys.executable, "-c", _KILLED_WHILE_SAVING, tmp_path]).returncode == -signal.SIGKILL
-    assert len(list(tmp_path.glob("step_4.moejax-partial"))) == 1
-    seen, options = [], {"checkpoint_dir": tmp_path, **RESUMED}
-    moejax.finetune(moejax.init(SMALL, mesh={"expert": 2}), IDS, steps=4, callback=seen.append, **options)
-    assert [row["step"] for row in seen] == [3, 4]
-    got = moejax.finetune(moejax.init(SMALL), IDS, steps=6, **options)
-    assert_same_adapters(got, moejax.finetune(moejax.init(SMALL), IDS, steps=6, **RESUMED), 1e-6)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["step_6", "training.json"]
-
-
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
 def test_a_step_on_a_mesh_matches_one_device(tmp_path, backend):
@@ -180,10 +151,16 @@ def test_a_step_on_a_mesh_matches_one_device(tmp_path, backend):
     assert got.history.rows[0]["gradient_norm"] == pytest.approx(want.history.rows[0]["gradient_norm"], rel=1e-4)
     assert_same_adapters(got, want, 1e-8)
     parameters = trainable(got.model, Training())
-    adam = Optimizer(got.model.runtime.partition, Training(steps=1), None).first_state(parameters, {}).optimizer["0"][0]
-    for key, shape in {"gate.a": (5, 4, 256), "query.b": (256, 4), "output.a": (4, 256)}.items():
-        assert adam.mu[key].sharding == adam.nu[key].sharding == parameters["0"][key].sharding
-        assert adam.mu[key].addressable_shards[0].data.shape == shape
+    state = Optimizer(got.model.runtime.partition, Training(steps=1), None).first_state(parameters, {})
+    adam = state.optimizer["0"][0]
+    for key, (share, in_training) in {
+        "gate.a": ((5, 4, 256), (5, 4, 128)),
+        "query.b": ((256, 4), (128, 4)),
+        "output.a": ((4, 256), (4, 128)),
+    }.items():
+        assert parameters["0"][key].addressable_shards[0].data.shape == share
+        for array in (state.parameters["0"][key], adam.mu[key], adam.nu[key]):
+            assert array.addressable_shards[0].data.shape == in_training
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import ctypes
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -40,21 +41,26 @@ def best_time(call: Callable[[], Any], rounds: int = 3) -> float:
     return min(times)
 
 
-def _on_cpu() -> Limits:
-    memory, native = np.ones(_MEBIBYTES << 20, np.uint8), library()
-    read = best_time(
-        lambda: native.moejax_read_mebibytes(ctypes.c_void_p(memory.ctypes.data), ctypes.c_int64(_MEBIBYTES))
-    )
-    operations = native.moejax_spin_dot_products(pieces := ctypes.c_int64(256))
-    return Limits(memory.size / read, operations / best_time(lambda: native.moejax_spin_dot_products(pieces)))
+def _measure_bytes(device: Any) -> float:
+    if device.platform == "cpu":
+        host, native = np.ones(_MEBIBYTES << 20, np.uint8), library()
+        operands = ctypes.c_void_p(host.ctypes.data), ctypes.c_int64(_MEBIBYTES)
+        return host.size / best_time(lambda: native.moejax_read_mebibytes(*operands))
+    with jax.default_device(device):
+        memory = jnp.ones(_MEBIBYTES << 18, jnp.float32)
+    jax.block_until_ready(-memory)  # compiles it
+    return 2 * memory.nbytes / best_time(lambda: -memory)
+
+
+def measure_operations(device: Any) -> float:
+    if device.platform == "cpu":
+        spin = partial(library().moejax_spin_dot_products, ctypes.c_int64(256))
+        return spin() / best_time(spin)
+    with jax.default_device(device):
+        square = jax.random.normal(jax.random.key(0), (_SIDE, _SIDE), jnp.bfloat16)
+    jax.block_until_ready(square @ square)
+    return 2 * _SIDE**3 / best_time(lambda: square @ square)
 
 
 def measure_limits(target: Target) -> Limits:
-    if target.device.platform == "cpu":
-        return _on_cpu()
-    with jax.default_device(target.device):
-        memory = jnp.ones(_MEBIBYTES << 18, jnp.float32)
-        square = jax.random.normal(jax.random.key(0), (_SIDE, _SIDE), jnp.bfloat16)
-    jax.block_until_ready((-memory, square @ square))  # compiles them
-    copying, multiplying = best_time(lambda: -memory), best_time(lambda: square @ square)
-    return Limits(2 * memory.nbytes / copying, 2 * _SIDE**3 / multiplying)
+    return Limits(_measure_bytes(target.device), measure_operations(target.device))

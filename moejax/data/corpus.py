@@ -1,0 +1,136 @@
+"""Data in many files: finding them, and cutting them into parts that can be read by themselves."""
+
+import math
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from moejax.data.files import JSON_FILES, Share, reading, suffix_of
+from moejax.digests import digest
+from moejax.errors import MoejaxError, require_number
+from moejax.paths import absolute, any_path, file_system, in_bucket, open_bytes, reaching, refreshed
+
+Name = str | os.PathLike[str]
+_MOST_FILES = 1 << 20
+_MOST_SOURCES = 1024
+_NO_DATA = re.compile(r"(^|/)([._]|readme|licen[cs]e|dataset_infos?\.json$)", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+# Bytes in a part, by suffix. A part of a text is one record, and Parquet can be cut only between its row groups.
+_PART_BYTES = {".jsonl": 1 << 18, ".ndjson": 1 << 18, ".parquet": 1 << 24}
+_TEXT_PART_BYTES = 1 << 15
+_SAMPLED_FILES, _SAMPLED_BYTES = 8, 1 << 16
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Files that `finetune` reads as it goes. They may be larger than memory, and lie in buckets.
+
+    Args:
+        files: a file, a folder, a pattern such as "web/*.jsonl", or a list of those. A dict of them to weights mixes
+            several, each of which then fills that share of the rows.
+    """
+
+    files: Name | Iterable[Name] | Mapping[Any, float]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.files, Iterable) and not isinstance(self.files, str | Mapping):
+            object.__setattr__(self, "files", tuple(self.files))  # `Path.glob` can be gone through only once
+        if not 0 < len(sources := self._sources()) <= _MOST_SOURCES:
+            raise MoejaxError(f"a stream mixes from 1 to {_MOST_SOURCES:,} sources, not {len(sources):,}")
+        for names, weight in sources:
+            if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+                raise MoejaxError(f"a stream takes the names of files, folders or patterns, not {names!r:.80}")
+            require_number(f"the weight of {names[0]}", weight, 1e-6, 1e15)
+
+    def _sources(self) -> list[tuple[tuple[Any, ...], float]]:
+        weighted: Any = self.files.items() if isinstance(self.files, Mapping) else [(self.files, 1)]
+        return [(names if isinstance(names, tuple) else (names,), weight) for names, weight in weighted]
+
+
+class File(NamedTuple):
+    path: Path
+    size: int
+
+
+def names_many(path: Path) -> bool:
+    """Whether it is a folder or a pattern."""
+    return ("*" in os.fspath(path) and not path.exists()) or path.is_dir()
+
+
+def _require_one_data_set(folder: Path, names: list[str]) -> None:
+    advice = "name those that you mean with a pattern, such as"
+    if len(kinds := sorted({suffix_of(Path(name)) for name in names})) > 1:
+        raise MoejaxError(f"{folder} holds files of several kinds ({', '.join(kinds[:5])}); {advice} **/*{kinds[-1]}")
+    held_out = next((name for name in names if _HELD_OUT.search(name) and not _TRAINING.search(name)), None)
+    if held_out and any(map(_TRAINING.search, names)):
+        raise MoejaxError(f"{folder} holds several splits, as {held_out} shows; {advice} **/train*")
+
+
+def _listed(path: Path) -> list[File]:
+    """With one request for a thousand files of a bucket, since their sizes come with their names."""
+    from fsspec.utils import glob_translate
+
+    literal = next((index for index, part in enumerate(path.parts) if "*" in part), len(path.parts))
+    is_folder, pattern = path.is_dir(), "/".join(path.parts[literal:])
+    folder = path if is_folder else path.parents[len(path.parts) - literal - 1]
+    depth = None if is_folder or "**" in pattern else pattern.count("/") + 1
+    root = os.fspath(folder).partition("://")[2] if in_bucket(folder) else os.fspath(folder)
+    found = file_system(folder).find(os.fspath(folder), maxdepth=depth, detail=True)
+    sizes = {name[len(root) :].lstrip("/"): facts["size"] for name, facts in found.items() if not name.endswith("/")}
+    wanted = re.compile(".*" if is_folder else glob_translate(pattern))
+    names = sorted(name for name in sizes if wanted.match(name) and not _NO_DATA.search(name))
+    if not 0 < len(names) <= _MOST_FILES:
+        raise MoejaxError(f"{path} has {len(names):,} files of data, and must have from 1 to {_MOST_FILES:,}")
+    if is_folder:
+        _require_one_data_set(path, names)
+    return [File(folder / name, sizes[name]) for name in names]
+
+
+def files_in(names: Iterable[Name]) -> list[File]:
+    """Those of a folder or a pattern are in the order of their names."""
+    files = []
+    for path in (refreshed(absolute(any_path(name))) for name in names):
+        with reading(path), reaching(path):
+            files += _listed(path) if names_many(path) else [File(path, file_system(path).size(os.fspath(path)))]
+    return files
+
+
+def identity_of_files(files: list[File]) -> dict[str, object]:
+    """From all their sizes and the beginnings of a few, since reading every byte could take days."""
+    samples = []
+    for path, _ in files[:: math.ceil(len(files) / _SAMPLED_FILES)]:
+        with reading(path), open_bytes(path) as file:
+            samples.append(xxhash.xxh3_128_hexdigest(file.read(_SAMPLED_BYTES)))
+    sizes = [size for _, size in files]
+    return {"bytes": sum(sizes), "digest": digest([sizes, samples])}
+
+
+def _part_count(file: File) -> int:
+    """A compressed file can only be read from its start. So can a .json file, which may be one document."""
+    suffix = suffix_of(file.path)
+    if suffix != file.path.suffix.lower() or (suffix in JSON_FILES and suffix not in _PART_BYTES):
+        return 1
+    return max(1, math.ceil(file.size / _PART_BYTES.get(suffix, _TEXT_PART_BYTES)))
+
+
+class Parts:
+    """Of some files, by number. No file is opened to find them, and a part may turn out to be empty."""
+
+    def __init__(self, files: list[File]) -> None:
+        self._files, self._firsts = files, [0, *accumulate(map(_part_count, files))]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, number: int) -> tuple[Path, Share]:
+        index = bisect_right(self._firsts, number) - 1
+        first, following = self._firsts[index : index + 2]
+        return self._files[index].path, Share(number - first, following - first)
