@@ -24,6 +24,7 @@ _MANIFEST = "manifest.ocdbt"  # the last file of a database to be written
 _CHUNK_BYTES = 1 << 24  # the most that is read to get any of it
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 _LONGEST_PAUSE = 2.0  # seconds between looks at what the other processes have written
+_INDEX_BYTES = 1 << 28  # of a database, that are kept in memory while it is read
 _READERS = 8  # arrays at a time, to hide a bucket's delays
 
 
@@ -93,16 +94,19 @@ def write_own_shards(folder: Path, arrays: Mapping[str, OwnShards]) -> None:
     import tensorstore
 
     with _failing_as(f"cannot write {folder}"), tensorstore.Transaction(atomic=True) as transaction:
-        database, writes = _database(folder / f"process_{jax.process_index()}"), []
-        for name, array in arrays.items():
+        database, opening = _database(folder / f"process_{jax.process_index()}"), {}
+        for name, array in arrays.items():  # all at once, since each asks the disk whether it is there
             grid = {"name": "regular", "configuration": {"chunk_shape": _chunk_shape(array)}}
             metadata = {"shape": array.shape, "data_type": array.dtype.name, "chunk_grid": grid, "codecs": _CODECS}
             spec = {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True}
-            store = tensorstore.open(spec, kvstore=database / f"{name}/", create=True, transaction=transaction).result()
-            for index, shard in array.shards:
-                writes.append(store[index].write(shard, can_reference_source_data_indefinitely=True))
-        for write in writes:
-            write.result()
+            opening[name] = tensorstore.open(spec, kvstore=database / f"{name}/", create=True, transaction=transaction)
+        writes = [
+            opening[name].result()[index].write(shard, can_reference_source_data_indefinitely=True)
+            for name, array in arrays.items()
+            for index, shard in array.shards
+        ]
+        for each in [*opening.values(), *writes]:
+            each.result()
 
 
 def join_shards(folder: Path, given_up: threading.Event) -> None:
@@ -133,8 +137,15 @@ def read_shards(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dic
         return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
     with _failing_as(f"{folder.parent} is damaged, or was made with another optimizer"):
-        files = _database(folder) if _has_database(folder) else tensorstore.KvStore.open(_files(folder)).result()
+        if _has_database(folder):
+            files = _database(folder, tensorstore.Context({"cache_pool": {"total_bytes_limit": _INDEX_BYTES}}))
+        else:
+            files = tensorstore.KvStore.open(_files(folder)).result()
         spec = {"driver": "zarr3", "fill_missing_data_reads": False}  # a lost chunk would otherwise read as zeros
+        spec |= {
+            "recheck_cached_data": False,
+            "recheck_cached_metadata": False,
+        }  # or each chunk takes two more requests
         stores = {name: tensorstore.open(spec, kvstore=files / f"{name}/", read=True) for name in wanted}
         with ThreadPoolExecutor(_READERS) as pool:
             return dict(zip(stores, pool.map(lambda name: read(name, stores[name].result()), stores), strict=True))

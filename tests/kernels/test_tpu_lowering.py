@@ -12,8 +12,8 @@ from moejax.checkpoints.presets import PRESETS
 from moejax.kernels import KeysAndValues, matmul
 from moejax.kernels.delta_rule.recurrence import Chains, Chunks
 from moejax.kernels.mosaic_tpu.kernels import attention_gradients, carry_memory
-from tests.support.full_size import operation, outline_of
-from tests.support.tpu_rules import absent_kernels, absent_mesh, broken_rules, lower
+from tests.support.full_size import _adapted, _train, abstract_model, operation, outline_of
+from tests.support.tpu_rules import absent_kernels, absent_mesh, broken_rules, lower, lowered_programs
 from tests.support.weights import DISTINCT, KINDS
 
 pytestmark = pytest.mark.slow
@@ -135,3 +135,25 @@ def test_the_delta_rules_recurrence(chip, tokens, head, reverse):
     operands = Shaped((4, 32, head, head), jnp.float32), Chains(*[Shaped((2,), jnp.int32)] * 3), chunks
     carry = partial(carry_memory, absent_kernels(chip).target, reverse=reverse)
     assert not broken_rules(chip, lower(chip, carry, operands))
+
+
+@pytest.mark.parametrize(
+    ("model", "rank", "data"),
+    [
+        ("30b", 0, 8),
+        *(pytest.param("235b", 8, data, marks=pytest.mark.exhaustive) for data in (1, 8, 32)),
+    ],
+)
+def test_a_step_of_training_on_a_cluster(model, rank, data):
+    """With 8 chips on `expert`. Two layers have all the programs that the whole model has."""
+    outline, kernels, mesh = (
+        outline_of(model, "Q4_K_M" if rank else "BF16"),
+        absent_kernels("v6e", 8),
+        absent_mesh("v6e", 8, data),
+    )
+    model = abstract_model(ModelLoader(kernels, mesh, None).partition(outline), outline)
+    programs = lowered_programs(mesh, lambda: _train(2048, _adapted(model, outline) if rank else model, rank))
+    with_kernels = [program for program in programs if "tpu_custom_call" in program.as_text()]
+    assert len(with_kernels) >= 4  # each layer, forward and back
+    assert not any(broken_rules("v6e", program) for program in with_kernels)
+    assert {label for name, label in kernels.used.items() if name != "exchange"} == {"tpu"}

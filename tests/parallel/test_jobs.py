@@ -17,6 +17,7 @@ from tests.support.weights import nmse
 
 slow = pytest.mark.slow
 SLURM = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_JOB_ID": "123456"}
+SLICES = {"MEGASCALE_NUM_SLICES": "2", "MEGASCALE_SLICE_ID": "1", "MEGASCALE_COORDINATOR_ADDRESS": "a-0:8080"}
 MPI = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1"}
 
 
@@ -33,6 +34,8 @@ MPI = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1"}
         (Job("[::1]:99"), MPI, ("[::1]:99", 2, 1)),
         (Job(), MPI | {"JAX_COORDINATOR_ADDRESS": "head:5"}, ("head:5", 2, 1)),
         (Job(), {"TPU_WORKER_HOSTNAMES": "w-0.pod,w-1.pod", "TPU_WORKER_ID": "1"}, ("w-0.pod:8476", 2, 1)),
+        (Job(), SLICES | {"TPU_WORKER_HOSTNAMES": "b-0,b-1", "TPU_WORKER_ID": "1"}, ("a-0:8476", 4, 3)),
+        (Job(), SLICES | {"TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}, ("a-0:8476", 2, 1)),
     ],
 )
 def test_a_job_is_found_from_flags_and_variables(flags, variables, want):
@@ -43,6 +46,7 @@ def test_a_job_is_found_from_flags_and_variables(flags, variables, want):
     ("flags", "variables", "complaint"),
     [
         (Job(), MPI, "also needs --coordinator"),
+        (Job(), SLICES, "--processes and --process-id"),
         (Job("head"), {}, "--processes and --process-id"),
         (Job("head", 2, 2), {}, "process id must be a whole number from 0 to 1"),
         (Job("head:70000", 2, 0), {}, "HOST or HOST:PORT"),

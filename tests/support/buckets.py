@@ -5,6 +5,7 @@
 Their clients would otherwise ask the cloud's metadata address for credentials. Go through `run_with_buckets`.
 """
 
+import faulthandler
 import fcntl
 import logging
 import os
@@ -13,11 +14,10 @@ import socket
 import struct
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 
 BUCKET = "bucket"
+_DEADLINE = 400  # seconds
 _SET_FLAGS, _UP = 0x8914, 0x1  # of Linux's network interfaces
 _SETTINGS = {
     "AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1",
@@ -47,20 +47,17 @@ def _emulate_s3():
     from moto.server import ThreadedMotoServer
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    ThreadedMotoServer("127.0.0.1", 9000, verbose=False).start()
+    (server := ThreadedMotoServer("127.0.0.1", 9000, verbose=False)).start()
     boto3.client("s3").create_bucket(Bucket=BUCKET)
+    return server
 
 
 def _emulate_gs():
     from gcp_storage_emulator.server import create_server
 
-    threading.Thread(
-        target=create_server("127.0.0.1", 9023, True, BUCKET).start, daemon=True
-    ).start()  # as its own is then
-    while (probe := socket.socket()).connect_ex(("127.0.0.1", 9023)):
-        probe.close()
-        time.sleep(0.05)
-    probe.close()
+    logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)
+    (server := create_server("127.0.0.1", 9023, True, BUCKET)).start()
+    return server
 
 
 def main(function, scheme):
@@ -68,8 +65,12 @@ def main(function, scheme):
         sys.exit("buckets are emulated only under `unshare -n`, with dummy credentials and no metadata look-ups")
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    {"s3": _emulate_s3, "gs": _emulate_gs}[scheme]()
-    pkgutil.resolve_name(function)(f"{scheme}://{BUCKET}")
+    faulthandler.dump_traceback_later(_DEADLINE, exit=True)
+    server = {"s3": _emulate_s3, "gs": _emulate_gs}[scheme]()
+    try:
+        pkgutil.resolve_name(function)(f"{scheme}://{BUCKET}")
+    finally:
+        server.stop()
 
 
 if __name__ == "__main__":

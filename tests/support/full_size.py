@@ -34,7 +34,7 @@ from moejax.training.gradients import Loss, gradients
 from moejax.training.optimizer import Optimizer
 from moejax.training.parameters import targeted, trainable, with_trained
 from moejax.training.settings import Training
-from tests.support.rehearsal import rehearse
+from tests.support.rehearsal import rehearse, release
 from tests.support.steps import step_of
 
 CONTEXT = 8192
@@ -121,8 +121,8 @@ def _train(tokens, model, lora_rank=8):
     partition, settings = model.runtime.partition, Training(steps=200, lora_rank=lora_rank).with_defaults()
     step, optimizer = step_of(np.zeros(tokens + 1, int), rows=partition.data_size), Optimizer(partition, settings, None)
     state = optimizer.first_state(first := trainable(model, settings), {})
-    for array in jax.tree.leaves(first) if lora_rank else ():
-        array.release()  # nobody keeps a new adapter, as the caller does the model
+    if lora_rank:  # nobody keeps a new adapter, as the caller does the model
+        release(first)
     model = with_trained(model, state.parameters)
     optimizer.update(state, gradients(model, state.parameters, Loss(), step, settings)[0])
 

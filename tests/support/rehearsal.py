@@ -38,6 +38,12 @@ class _Held(jax.ShapeDtypeStruct):
     __del__ = release
 
 
+def release(arrays):
+    for array in jax.tree.leaves(arrays):
+        if isinstance(array, _Held):
+            array.release()
+
+
 def rehearse(partition, function, *operands):
     """`function(*operands)`, where all its work is done by `Program`s."""
     rehearsal = Rehearsal()

@@ -9,6 +9,7 @@ import json
 import math
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import jax
 from jax.experimental.pallas import tpu as pltpu
@@ -19,6 +20,7 @@ from jaxlib.mosaic.python import tpu
 
 from moejax.kernels import Kernels
 from moejax.kernels.dispatch import Target
+from moejax.parallel import MeshPartition
 from moejax.parallel.mesh import AXES
 
 # The device's kind, and the VMEM that a kernel gets unasked. For a v4 and a 7x, that is taken to be the least seen.
@@ -41,8 +43,8 @@ def absent_kernels(chip, count=None):
     return Kernels("tpu", Target(AbsentTpu(CHIPS[chip][0]), peers=count or 1))
 
 
-def absent_mesh(chip, count=None):
-    sizes, names = ((1, count), AXES) if count else ((), ())
+def absent_mesh(chip, count=None, data=1):
+    sizes, names = ((data, count), AXES) if count else ((), ())
     device = AbstractDevice(CHIPS[chip][0], num_cores=1, platform="tpu")
     return AbstractMesh(sizes, names, (AxisType.Auto,) * len(names), abstract_device=device)
 
@@ -140,6 +142,33 @@ def _faults(settings, chip):
 def lower(chip, function, operands, count=None):
     with use_abstract_mesh(absent_mesh(chip, count)):
         return jax.jit(function).trace(*operands).lower(lowering_platforms=("tpu",))
+
+
+def lowered_programs(mesh, function):
+    """Of all that `function()` would compile, and run on arrays that are only shapes."""
+    lowered = []
+
+    def lower_only(partition, program, fixed, *operands, shardings=None, donated=()):
+        def shaped(like, sharding=None):
+            return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding or partition.sharding_of(like))
+
+        shardings = partition.replicated if shardings is None else shardings
+        traced = jax.jit(lambda *all_: program(*all_), out_shardings=shardings).trace(
+            *jax.tree.map(shaped, (fixed, *operands))
+        )
+        lowered.append(traced.lower(lowering_platforms=("tpu",)))
+
+        def with_sharding(sharding, results):
+            return jax.tree.map(lambda like: shaped(like, sharding), results)
+
+        return lambda *_: jax.tree.map(
+            with_sharding, shardings, lowered[-1].out_info, is_leaf=lambda node: node is None
+        )
+
+    anywhere = mock.patch.object(MeshPartition, "cache_sharding", return_value=None)  # `zeros` takes no abstract mesh
+    with use_abstract_mesh(mesh), anywhere, mock.patch("moejax.decoder.programs.compile_program", lower_only):
+        function()
+    return lowered
 
 
 def broken_rules(chip, lowered):

@@ -1,7 +1,8 @@
-"""A LoRA step of 2,048 tokens, for devices that are not there. With -s, the figures are printed."""
+"""A step of 2,048 tokens, for devices that are not there. With -s, the figures are printed."""
 
 import pytest
 
+from benchmarks.training_costs import JOBS, costs_of
 from tests.support.absent_devices import compile_for
 
 pytestmark = [pytest.mark.compile, pytest.mark.exhaustive]
@@ -25,3 +26,12 @@ def test_the_whole_model_fits_in_what_jax_takes_by_default(devices, model, gibib
     assert step.bytes_per_device < 0.75 * gibibytes * 2**30
     # The two ends; for each mixer, the two layers of Q4_K_M forward and back, and three programs of the optimizer.
     assert step.programs == 2 + mixers * (2 * 2 + 3)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_cluster_holds_and_exchanges_what_is_planned(job):
+    step, plan = costs_of(job, 2048)
+    assert {label for name, label in step.kernels.items() if name != "exchange"} == {"gpu"}
+    assert plan.fits
+    assert plan.bytes_per_device == pytest.approx(step.bytes_per_device, rel=0.05)
+    assert plan.sent_over_expert + plan.sent_over_data == pytest.approx(sum(step.exchanged.values()), rel=0.05)

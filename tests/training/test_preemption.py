@@ -197,7 +197,7 @@ def faulty_step(self):
     return take_step(self)
 
 def noted_items(path, share):
-    print(path.name, share.number, file=open(f"read-{os.environ['JAX_PROCESS_ID']}", "a"))
+    print(path, share.number, file=open(f"read-{os.environ['JAX_PROCESS_ID']}", "a"))
     return items(path, share)
 
 streaming.items_of_file = noted_items
