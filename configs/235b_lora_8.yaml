@@ -1,0 +1,18 @@
+# LoRA on the packed Qwen3-235B-A22B, for one node of 8 H100s: 32 rows a step, 1 at once. Compiled, and never run.
+# Name your data and folder: data.train=/corpus data.test=held_out.jsonl output=/shared/run
+version: 1
+model: {source: 235b}
+mesh: auto
+data:
+  train: sample:train
+  test: sample:test
+steps:
+  - finetune:
+      data: train
+      validation: test
+      steps: 2000
+      sequence_length: 2048
+      batch_size: 1
+      accumulation: 32
+      learning_rate: 1e-4
+  - save: {format: adapter}
