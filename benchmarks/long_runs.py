@@ -3,7 +3,7 @@
 python -m benchmarks.long_runs data TEXT TOKENIZER [--megabytes 20 200 2000]
 python -m benchmarks.long_runs saving [--megabytes 1000] [--rounds 3]
 
-`data` makes corpora of 2 MB shards from the paragraphs of a text, and starts a new process on each. The model is tiny, so
+`data` makes corpora of 2 MB shards from the paragraphs of a text, and starts a process on each. The model is tiny, so
 that the data's costs show. `saving` sets the wait for a checkpoint beside Orbax's blocking save of the same arrays.
 """
 

@@ -119,6 +119,8 @@ class _Call(Generic[Settings]):
         refuse_one_word(data)
         source, held_out = stream(files) if stream and (files := stream_of(data)) else read(data), None
         if validation is not None:
+            if isinstance(source, Streamed):
+                source.require_apart_from(validation)
             with blamed("in the validation data"):
                 refuse_one_word(validation)
                 held_out = read(validation)

@@ -1,5 +1,6 @@
 """Data in many files: finding them, and cutting them into parts that can be read by themselves."""
 
+import glob
 import math
 import os
 import re
@@ -20,9 +21,11 @@ from moejax.paths import absolute, any_path, file_system, in_bucket, open_bytes,
 Name = str | os.PathLike[str]
 _MOST_FILES = 1 << 20
 _MOST_SOURCES = 1024
-_NO_DATA = re.compile(r"(^|/)([._]|readme|licen[cs]e|dataset_infos?\.json$)", re.IGNORECASE)
+_NO_DATA = re.compile(
+    r"(^|/)(\.|((readme|licen[cs]e)(\.(md|txt|rst))?|_success|(_common)?_metadata|dataset_infos?\.json)$)",
+    re.IGNORECASE,
+)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 # Bytes in a part, by suffix. A part of a text is one record, and Parquet can be cut only between its row groups.
 _PART_BYTES = {".jsonl": 1 << 18, ".ndjson": 1 << 18, ".parquet": 1 << 24}
 _TEXT_PART_BYTES = 1 << 15
@@ -69,24 +72,34 @@ def _require_one_data_set(folder: Path, names: list[str]) -> None:
     advice = "name those that you mean with a pattern, such as"
     if len(kinds := sorted({suffix_of(Path(name)) for name in names})) > 1:
         raise MoejaxError(f"{folder} holds files of several kinds ({', '.join(kinds[:5])}); {advice} **/*{kinds[-1]}")
-    held_out = next((name for name in names if _HELD_OUT.search(name) and not _TRAINING.search(name)), None)
-    if held_out and any(map(_TRAINING.search, names)):
-        raise MoejaxError(f"{folder} holds several splits, as {held_out} shows; {advice} **/train*")
+    held_out = [name for name in names if _HELD_OUT.search(name)]
+    if 0 < len(held_out) < len(names):
+        raise MoejaxError(f"{folder} seems to hold several splits, such as {held_out[0]}; {advice} **/train*")
+
+
+def _sizes_of_matches(folder: Path, pattern: str) -> dict[str, int]:
+    if not in_bucket(folder):
+        names = glob.glob(pattern, root_dir=folder, recursive=True)  # which follows links
+        return {name: (folder / name).stat().st_size for name in names if not (folder / name).is_dir()}
+    from fsspec.utils import glob_translate
+
+    # One request lists a thousand files, with their sizes.
+    depth, root = None if "**" in pattern else pattern.count("/") + 1, os.fspath(folder).partition("://")[2]
+    found = file_system(folder).find(os.fspath(folder), maxdepth=depth, detail=True)
+    sizes = {name[len(root) :].lstrip("/"): facts["size"] for name, facts in found.items() if not name.endswith("/")}
+    wanted = re.compile(glob_translate(pattern))
+    return {name: size for name, size in sizes.items() if wanted.match(name)}
 
 
 def _listed(path: Path) -> list[File]:
-    """With one request for a thousand files of a bucket, since their sizes come with their names."""
-    from fsspec.utils import glob_translate
-
-    literal = next((index for index, part in enumerate(path.parts) if "*" in part), len(path.parts))
-    is_folder, pattern = path.is_dir(), "/".join(path.parts[literal:])
-    folder = path if is_folder else path.parents[len(path.parts) - literal - 1]
-    depth = None if is_folder or "**" in pattern else pattern.count("/") + 1
-    root = os.fspath(folder).partition("://")[2] if in_bucket(folder) else os.fspath(folder)
-    found = file_system(folder).find(os.fspath(folder), maxdepth=depth, detail=True)
-    sizes = {name[len(root) :].lstrip("/"): facts["size"] for name, facts in found.items() if not name.endswith("/")}
-    wanted = re.compile(".*" if is_folder else glob_translate(pattern))
-    names = sorted(name for name in sizes if wanted.match(name) and not _NO_DATA.search(name))
+    folder, pattern = path, "**/*"
+    if not (is_folder := path.is_dir()):
+        first = next(index for index, part in enumerate(path.parts) if "*" in part)
+        folder, pattern = path.parents[len(path.parts) - first - 1], "/".join(path.parts[first:])
+        if any("**" in part and part != "**" for part in pattern.split("/")):
+            raise MoejaxError(f"in {path}, ** must stand alone between slashes, as in **/*.jsonl")
+    sizes = _sizes_of_matches(folder, pattern)
+    names = sorted(name for name in sizes if not _NO_DATA.search(name))
     if not 0 < len(names) <= _MOST_FILES:
         raise MoejaxError(f"{path} has {len(names):,} files of data, and must have from 1 to {_MOST_FILES:,}")
     if is_folder:

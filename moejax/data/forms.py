@@ -36,7 +36,9 @@ Fields = Mapping[str, Any]
 
 class Text(NamedTuple):
     pieces: Iterable[str]  # a file's are read as they are asked for
-    ends: bool = True  # or else it is a part of a file, in which the text goes on
+    # A stream cuts a long text into several, of which only the first begins it and only the last ends it.
+    begins: bool = True
+    ends: bool = True
 
 
 class Chat(NamedTuple):

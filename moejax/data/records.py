@@ -13,6 +13,7 @@ from moejax.data.corpus import Stream, files_in, names_many
 from moejax.data.files import (
     JSON_FILES,
     LONGEST_LINE,
+    PIECE,
     WHOLE,
     Share,
     has_json_lines,
@@ -70,6 +71,18 @@ def _numbered(path: Path, records: Iterable[tuple[int, Any]]) -> Iterator[Item]:
     return (Item(f"{path}, record {number}", record) for number, record in records)
 
 
+def _in_short_texts(pieces: Iterable[str], share: Share) -> Iterator[Text]:
+    """A compressed text is one share, however long. It is cut between lines, unless a line has no end in sight."""
+    held, size, begins = list[str](), 0, share.number == 0
+    for piece in pieces:
+        if size >= PIECE and ((cut := piece.rstrip("\n").find("\n") + 1) or size > LONGEST_LINE):
+            yield Text([*held, piece[:cut]], begins, ends=False)
+            held, size, begins, piece = [], 0, False, piece[cut:]
+        held.append(piece)
+        size += len(piece)
+    yield Text(held, begins, ends=share.number == share.of - 1)
+
+
 def items_of_file(path: Path, streamed: Share | None = None) -> Iterator[Item]:
     """Of all the file, or of the share of it that a stream is reading."""
     suffix, share = suffix_of(path), streamed or WHOLE
@@ -88,7 +101,8 @@ def items_of_file(path: Path, streamed: Share | None = None) -> Iterator[Item]:
         first = next(pieces := text_pieces(path, share), "")
         if _JSON_RECORD.match(next(text_pieces(path, share._replace(number=0)), "") if share.number else first):
             raise MoejaxError(f"{path} begins with a JSON record; to have it read as records, name it *.jsonl")
-        yield Item(str(path), Text(chain([first], pieces), ends=share.number == share.of - 1))
+        pieces = chain([first], pieces)
+        yield from (Item(str(path), text) for text in (_in_short_texts(pieces, share) if streamed else [Text(pieces)]))
 
 
 def _taken_for_a_name(text: str) -> MoejaxError:

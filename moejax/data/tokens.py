@@ -70,7 +70,7 @@ class Tokenizing:
             yield from self.of_content(text_of(content.prompt + content.completion))
         elif isinstance(content, Text):
             for number, piece in enumerate(_cut_between_tokens(content.pieces)):
-                yield self.checked(self.load_tokenizer().encode(piece, add_bos=number == 0))
+                yield self.checked(self.load_tokenizer().encode(piece, add_bos=number == 0 and content.begins))
         else:
             chat = require_text_alone(content)
             text = self.rendered(chat, len(chat.messages), add_generation_prompt=not ends_with_reply(chat.messages))

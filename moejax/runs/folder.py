@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import time
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import deepcopy
@@ -152,8 +153,11 @@ class _Manifest:
         """But for where its files lie."""
         try:
             old, new = _without_paths(self.experiments), _without_paths(experiments)
-            for experiment in (*old, *new) if on_any_mesh else ():
-                experiment.pop("mesh", None)
+            for experiment in (*old, *new):
+                if on_any_mesh:
+                    experiment.pop("mesh", None)
+                for step in experiment["steps"]:
+                    step.get("finetune", {}).pop("allow_mismatch", None)
             add_old_defaults(old, self.defaults)
         except (KeyError, TypeError, AttributeError):
             raise self.stored.error("experiments", "is damaged") from None
@@ -209,8 +213,14 @@ def require_own(config: RunConfig, inputs: Collection[Input], identify: Identify
         raise MoejaxError(f"{config.folder} holds a run whose config differs in {key}; {_ADVICE}")
     if manifest.version == 1 and (name := misread_data(config)):
         raise MoejaxError(f"the results in {config.folder} are of {name} read as prose, and not as records; {_ADVICE}")
+    mended = {
+        experiment.data[name]
+        for _, experiment in config.points
+        for step in experiment.steps
+        for name in (step.texts if step.finetune and step.finetune.allow_mismatch else ())
+    }
     for old_name, given in manifest.old_names(experiments):
-        if given in inputs and not manifest.is_unchanged(old_name, given, identify):
+        if given in inputs and given.name not in mended and not manifest.is_unchanged(old_name, given, identify):
             what = "has changed since" if old_name == given.name else f"is not what {old_name} was when"
             raise MoejaxError(f"{given.name} {what} the run in {config.folder} began; {_ADVICE}")
 
@@ -259,8 +269,8 @@ class Metrics:
         self._path, self._lines, self._written = folder / _METRICS, list[str](), 0.0
 
     def _write(self) -> None:
-        write_text(self._path, "".join(self._lines))
         self._written = time.monotonic()
+        write_text(self._path, "".join(self._lines))
 
     def rewrite(self, results: dict[str, Any]) -> None:
         """From the steps that are done, so that one that was interrupted leaves no lines."""
@@ -280,4 +290,7 @@ class Metrics:
             return
         self._lines.append(_metrics_line(step, row))
         if time.monotonic() - self._written > _SECONDS_BETWEEN_UPLOADS:
-            self._write()
+            try:
+                self._write()
+            except CheckpointError as error:  # the next time makes up for it
+                warnings.warn(str(error), stacklevel=1)

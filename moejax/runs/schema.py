@@ -103,6 +103,7 @@ class TrainedOn:
 class Finetune(TrainedOn, Training):
     data: str | Annotated[dict[str, Weight], Field(min_length=1)]  # type: ignore[assignment]  # with weights, streamed
     distil: bool = False  # from the model as it was before the first step
+    allow_mismatch: bool = False  # go on even though its data has changed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,10 @@ do at once: a checkpoint counts from when it has its history.
 
 import re
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +20,7 @@ import numpy as np
 
 from moejax.background import in_background
 from moejax.checkpoints.live import is_random_key
+from moejax.checkpoints.output import write_text
 from moejax.checkpoints.sharded_arrays import OwnShards, join_shards, own_shards, read_shards, write_own_shards
 from moejax.decoder import Decoder
 from moejax.errors import CheckpointError
@@ -31,6 +34,7 @@ from moejax.training.parameters import is_by_expert
 from moejax.training.stored_history import HISTORY, read_history, write_history
 from moejax.training.trainer import Progress
 
+_KEPT = "kept"  # marks one that is never removed, whatever the settings are by then
 _SECONDS_AFTER_A_FAILURE = 30  # that a job waits for its last checkpoint, which may need a process that is gone
 
 
@@ -53,9 +57,17 @@ class Checkpoints:
         self._writing: Future[None] | None = None
         self._given_up = threading.Event()
 
+    @contextmanager
+    def _using_files(self) -> Iterator[None]:
+        with reaching(self.folder):
+            try:
+                yield
+            except OSError as error:
+                raise CheckpointError(f"cannot use {self.folder}: {error.strerror or error}") from error
+
     def _steps(self) -> dict[int, bool]:
         """Whether each is whole."""
-        with reaching(self.folder):
+        with self._using_files():
             found = (re.fullmatch(r"step_(\d+)", name) for name in names_in(self.folder))
             return {int(each[1]): (self.folder / each[0] / HISTORY).exists() for each in found if each}
 
@@ -71,10 +83,19 @@ class Checkpoints:
 
     def _remove(self, steps: list[int]) -> None:
         for folder in (self.folder / f"step_{step}" for step in steps):
-            with reaching(folder):
+            with self._using_files():
                 (folder / HISTORY).unlink(missing_ok=True)  # first, so that what is left never counts as whole
                 if refreshed(folder).exists():
                     remove_folder(folder)
+
+    def _remove_before(self, step: int) -> None:
+        """What fails is tried again after the next checkpoint."""
+        try:
+            with self._using_files():
+                older = [each for each in self._steps() if each < step]
+                self._remove([each for each in older if not (self.folder / f"step_{each}" / _KEPT).exists()])
+        except CheckpointError as error:
+            warnings.warn(f"an old checkpoint is still there: {error}", stacklevel=1)
 
     # The arrays, by name and in the experts' own order.
 
@@ -133,18 +154,20 @@ class Checkpoints:
         folder = self.folder / f"step_{step}"
         for name in arrays:
             write_own_shards(folder / name, arrays[name])
-        if jax.process_index() == 0:
-            for name in arrays:
-                join_shards(folder / name, self._given_up)
-            self.require_ours()
+        if jax.process_index():
+            return
+        for name in arrays:
+            join_shards(folder / name, self._given_up)
+        self.require_ours()
+        with self._using_files():
+            if self._keep_every and step % self._keep_every == 0:
+                write_text(folder / _KEPT, "")
             self._steps_in_history = write_history(folder, history, self._steps_in_history, position)
-            older = (each for each in self._steps() if each < step)
-            self._remove([each for each in older if not self._keep_every or each % self._keep_every])
+        self._remove_before(step)
 
     def save(self, progress: Progress) -> None:
         """It waits for the checkpoint before, and for a copy into the host's memory, but not for the disk."""
         self.finish()
-        done_on_first_process(self.require_ours)
         arrays = {
             name: {
                 _name(path): own_shards(self._as_stored(path, leaf)) for path, leaf in jax.tree.leaves_with_path(tree)
@@ -163,8 +186,6 @@ class Checkpoints:
         if writing is not None:
             try:
                 when_all_finish(writing)
-            except OSError as error:
-                raise CheckpointError(f"cannot write {self.folder}: {error.strerror}") from error
             finally:
                 self._writing = None if writing.done() else writing
 

@@ -2,9 +2,8 @@
 
 import math
 import sys
-import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -18,7 +17,7 @@ from moejax.parallel.job import from_every_process
 from moejax.training.history import History, Row
 from moejax.training.identity import TrainingIdentity
 from moejax.training.parameters import gathered, unpadded_shapes
-from moejax.training.preemption import deferring_sigterm
+from moejax.training.preemption import Sigterm, deferring_sigterm
 from moejax.training.profiling import profiling
 from moejax.training.resuming import NamedFolder, UnnamedFolder
 from moejax.training.streaming import StreamError
@@ -44,7 +43,7 @@ class _Loop:
     folder: Folder
     hooks: Hooks
     track: Track
-    sigterm: threading.Event
+    sigterm: Sigterm
     exported: Row | None = None
 
     def _on_any_process(self, *conditions: bool) -> list[bool]:
@@ -72,34 +71,39 @@ class _Loop:
         if self.folder is not None:
             self.folder.finish()
 
+    def _where_saved(self) -> str:
+        steps, path = len(self.trainer.history.rows), self.folder and self.folder.path
+        return f"Step {steps:,} is saved in {path}" if steps and path else ""
+
     def _take_step(self) -> float:
         try:
             return self.trainer.take_step()
-        except StreamError:  # so that a bad record, met after days, costs no step
+        except StreamError as error:  # so that a bad record, met after days, costs no step
             self._save_and_wait()
-            raise
+            if not (saved := self._where_saved()):
+                raise
+            advice = "Once the data is mended, go on from that folder with allow_mismatch"
+            raise MoejaxError(f"{error}. {saved}. {advice}") from error
 
-    def _after_step(self, number: int, steps: int, is_validated: bool) -> bool:
-        """Gives whether to stop."""
-        trainer, folder, is_named = self.trainer, self.folder, isinstance(self.folder, NamedFolder)
-        # A scheduler does not wait for a validation. It is made up for on resuming.
-        if is_validated and self.work.validation and not self._on_any_process(self.sigterm.is_set())[0]:
+    def _is_terminated(self) -> bool:
+        return self._on_any_process(self.sigterm.has_arrived)[0]
+
+    def _after_step(self, number: int, steps: int, validate_every: int) -> bool:
+        """Gives whether to leave the loop."""
+        trainer, is_named = self.trainer, isinstance(self.folder, NamedFolder)
+        # A scheduler does not wait for a validation, so that is made up for on resuming.
+        if number == steps or (self.work.validation and number % validate_every == 0 and not self._is_terminated()):
             self._validate()
         if is_named and (number % self.work.settings.checkpoint_every == 0 or number == steps):
             self._save()
         stops = self.hooks.after_step(trainer.history, lambda: gathered(trainer.model_with(trainer.copy_of_trained())))
-        is_due = isinstance(folder, UnnamedFolder) and folder.is_due
-        stops, is_due, is_terminated = self._on_any_process(stops, is_due, self.sigterm.is_set())
-        if is_terminated:
-            self._save_and_wait()
-            if folder and folder.path:
-                print(f"Stopped by SIGTERM, with step {number:,} saved in {folder.path}", file=sys.stderr)
-            raise Terminated
-        if stops:
+        is_due = isinstance(self.folder, UnnamedFolder) and self.folder.is_due and number < steps
+        stops, is_due, is_terminated = self._on_any_process(stops, is_due, self.sigterm.has_arrived)
+        if stops and not is_terminated:
             self._validate()
-        if (stops and is_named) or (is_due and not stops and number < steps):
+        if is_terminated or (is_named if stops else is_due):
             self._save()
-        return stops
+        return stops or is_terminated
 
     def _profile(self, number: int, stack: ExitStack) -> None:
         """Starts or ends it, before this step."""
@@ -127,13 +131,17 @@ class _Loop:
                 with jax.profiler.StepTraceAnnotation("step", step_num=number):
                     speed = self._take_step()
                 self.track("train", row := history.rows[-1])
-                if self._after_step(number, steps, is_validated=number % validate_every == 0 or number == steps):
+                if self._after_step(number, steps, validate_every):
                     break
                 shown = "reward" if "reward" in row else "loss"
                 bar.set_postfix({shown: f"{row[shown]:.4f}", "tokens/s": f"{speed:,.0f}"}, refresh=False)
                 bar.update()
         if self.folder is not None:
             self.folder.finish()
+            if self._is_terminated():
+                self._save_and_wait()
+                print(f"Stopped by SIGTERM. {self._where_saved()}", file=sys.stderr)
+                raise Terminated
 
 
 def _opened(
@@ -145,34 +153,26 @@ def _opened(
     return None if path is False or trains_apart else UnnamedFolder(identity, stack)
 
 
-def _trained(
+def train(
     work: Work, hooks: Hooks, path: Path | Literal[False] | None, allow_mismatch: bool
 ) -> tuple[Decoder, History]:
-    settings, steps = work.settings, work.settings.steps or 0
+    """`path` is for the checkpoints. With None, a long training finds its own folder, and with False it has none."""
+    steps = work.data.step_count()
+    work = replace(work, settings=(settings := replace(work.settings, steps=steps)))
+    if settings.per_step * work.data.lengths[0] > _MOST_TOKENS_IN_A_STEP:
+        raise MoejaxError(f"a step is limited to {_MOST_TOKENS_IN_A_STEP:,} tokens; lower batch_size or accumulation")
+    if settings.profile and settings.profile[0] > steps:
+        raise MoejaxError(f"profile begins at step {settings.profile[0]:,}, after the last")
     trainer = Trainer(work, keeps_best=work.validation is not None and bool(path or settings.keep_best))
     with closing(work.data), ExitStack() as stack:
         identity = TrainingIdentity(work, unpadded_shapes(trainer.model, trainer.state.parameters))
         if folder := _opened(path, identity, allow_mismatch, stack):
             trainer.resume(folder.restore(trainer.progress, steps))
         if len(trainer.history.rows) < steps:
-            sigterm = stack.enter_context(deferring_sigterm()) if folder else threading.Event()
-            _Loop(work, trainer, folder, hooks, stack.enter_context(tracking(settings)), sigterm).run(steps)
+            with deferring_sigterm() if folder else nullcontext(Sigterm()) as sigterm, tracking(settings) as track:
+                _Loop(work, trainer, folder, hooks, track, sigterm).run(steps)
         trainer.validate()  # in case the last step was saved before it was known to be the last
+        model = trainer.finished_model()
         if isinstance(folder, UnnamedFolder):
             folder.remove()
-    if settings.keep_best and trainer.best is not None:
-        return trainer.model_with(trainer.best), trainer.history
-    return trainer.model, trainer.history
-
-
-def train(
-    work: Work, hooks: Hooks, path: Path | Literal[False] | None, allow_mismatch: bool
-) -> tuple[Decoder, History]:
-    """`path` is for the checkpoints. With None, a long training finds its own folder, and with False it has none."""
-    work = replace(work, settings=replace(work.settings, steps=work.data.step_count()))
-    if work.settings.per_step * work.data.lengths[0] > _MOST_TOKENS_IN_A_STEP:
-        raise MoejaxError(f"a step is limited to {_MOST_TOKENS_IN_A_STEP:,} tokens; lower batch_size or accumulation")
-    if work.settings.profile and work.settings.profile[0] > (work.settings.steps or 0):
-        raise MoejaxError(f"profile begins at step {work.settings.profile[0]:,}, after the last")
-    model, history = _trained(work, hooks, path, allow_mismatch)
-    return gathered(model), history  # for which there is room now, without the optimizer's state
+    return model, trainer.history

@@ -112,7 +112,8 @@ class NamedFolder:
         return self.checkpoints.restore(fresh, most_steps, self._validates_alike)
 
     def claim(self) -> None:
-        """Says what the folder is for, before anything else is written there."""
+        """Before anything is written there. The first time, it says what the folder is for."""
+        done_on_first_process(self.checkpoints.require_ours)
         if self._unrecorded:
             facts = {"format_version": _FORMAT_VERSION, "identity": self._unrecorded}
             done_on_first_process(partial(write_json, self.path / _MANIFEST, facts))
@@ -173,6 +174,10 @@ class UnnamedFolder:
         except MoejaxError as error:
             self._has_failed = True
             warnings.warn(f"this training keeps no checkpoints, since {error}", stacklevel=1)
+            if self._folder is not None:  # or half a checkpoint could leave the disk full
+                self._folder.checkpoints.give_up()
+                with suppress(MoejaxError):
+                    self._folder.checkpoints.remove_unfinished()
 
     def _save(self, progress: Progress) -> None:
         if self._folder is None:
@@ -190,7 +195,6 @@ class UnnamedFolder:
             self._try(self._folder.finish)
 
     def remove(self) -> None:
-        self.finish()
         if self._folder is not None and jax.process_index() == 0:
             with suppress(OSError):  # the trained model matters more
                 remove_folder(self._folder.path)

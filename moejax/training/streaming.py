@@ -9,6 +9,8 @@ A stored place stands for a record only under these rules and constants, which a
 
 import io
 import json
+import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -22,12 +24,13 @@ import numpy as np
 
 from moejax.background import in_background
 from moejax.data.corpus import Parts, Stream, files_in, identity_of_files
-from moejax.data.records import Item, items_of_file, record_of
+from moejax.data.records import Data, Item, items_of_file, record_of
 from moejax.data.tokens import Ids
 from moejax.decoder import Decoder
 from moejax.digests import digest
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.parallel.job import from_any_process, from_every_process, from_first_process, when_all_finish
+from moejax.paths import absolute, any_path
 from moejax.training.batches import Row, scored_tokens
 from moejax.training.data import Reading, Source, Step, cut_texts, layout_for, tokenized
 from moejax.training.examples import Example
@@ -57,6 +60,10 @@ class _Taken(NamedTuple):
     part: int
     used: int | None  # of its records by now, or None if that is all of them
     sequences: list[Example | Ids]
+
+
+def _token_count(sequences: Sequence[Example | Ids]) -> int:
+    return sum(len(each.ids if isinstance(each, Example) else each) for each in sequences)
 
 
 def _encoded(shares: Sequence[_Taken]) -> bytes:
@@ -101,7 +108,7 @@ class _Cursor:
         while self._next is not None and tokens > 0:
             found = tokenized(record_of(self._next), reading)
             sequences += found
-            tokens -= sum(len(each.ids if isinstance(each, Example) else each) for each in found)
+            tokens -= _token_count(found)
             self._used, self._next = self._used + 1, next(self._items, None)
         return _Taken(self._part, None if self._next is None else self._used, sequences)
 
@@ -116,6 +123,7 @@ class _Rows:
 
         self._parts, self._seed, self._new_reading = parts, seed, new_reading
         self._lengths, self._settings = lengths, settings
+        self._window_tokens = max(_LEAST_WINDOW_TOKENS, _LEAST_WINDOW_ROWS * lengths[0])
         order = grain.MapDataset.range(len(parts))
         self._order = (order.shuffle(seed) if settings.shuffle else order).repeat()
         self.place, self._following, self._used_rows = _Place(), _Place(), 0
@@ -130,6 +138,9 @@ class _Rows:
     def seek(self, stored: dict[str, Any]) -> None:
         """Before any row is taken. Files that now have other parts begin a new epoch."""
         if stored["parts"] != len(self._parts):
+            warnings.warn(
+                f"{self._parts[0][0]} and the files with it begin a new epoch: they have changed", stacklevel=1
+            )
             self.place = _Place(int(stored["epoch"]) + 1)
             return
         open_parts = tuple((int(part), int(used)) for part, used in stored["open_parts"])
@@ -144,7 +155,7 @@ class _Rows:
     def _read_own_share(self, place: _Place) -> bytes:
         """It talks to no other process, so it may run in the background."""
         place, shares = self._topped_up(place), []
-        tokens = max(_LEAST_WINDOW_TOKENS, _LEAST_WINDOW_ROWS * self._lengths[0]) // len(place.open_parts)
+        tokens = self._window_tokens // len(place.open_parts)
         for part, used in place.open_parts:
             if part % jax.process_count() != jax.process_index():
                 continue
@@ -167,18 +178,27 @@ class _Rows:
             rows = [rows[index] for index in order]
         return [[[examples[index]] for index in row] for row in rows]
 
-    def _read_window(self) -> list[Row]:
+    def _read_from(self, place: _Place) -> list[Example | Ids]:
+        """From each open part once. It moves `_following` on."""
         try:
-            own = when_all_finish(self._ahead or in_background(partial(self._read_own_share, self.place)))
+            own = when_all_finish(self._ahead or in_background(partial(self._read_own_share, place)))
         except MoejaxError as error:
             raise StreamError(str(error)) from error
         shares = sorted(share for message in from_every_process(own) for share in _decoded(message))
         still_open = tuple((share.part, share.used) for share in shares if share.used is not None)
-        self._following = self._topped_up(self.place)._replace(window=self.place.window + 1, open_parts=still_open)
+        self._following = self._topped_up(place)._replace(window=self.place.window + 1, open_parts=still_open)
         if not still_open and self._following.next_part == len(self._parts):
-            self._following = _Place(self.place.epoch + 1)
+            self._following = _Place(place.epoch + 1)
         self._ahead = in_background(partial(self._read_own_share, self._following))
-        return self._packed([each for share in shares for each in share.sequences])
+        return [each for share in shares for each in share.sequences]
+
+    def _read_window(self) -> list[Row]:
+        """Small parts take several turns to fill it. It never spans two epochs."""
+        tokens = _token_count(sequences := self._read_from(self.place))
+        while 2 * tokens < self._window_tokens and self._following.epoch == self.place.epoch:
+            tokens += _token_count(more := self._read_from(self._following))
+            sequences += more
+        return self._packed(sequences)
 
     def next_row(self) -> Row:
         first_epoch = self.place.epoch
@@ -223,6 +243,12 @@ class Streamed(Source):
         ]
         numbers = [grain.MapDataset.source([number]).repeat() for number in range(len(files))]
         self._pattern = grain.MapDataset.mix(numbers, self._shares)
+
+    def require_apart_from(self, validation: Data) -> None:
+        """A folder or a pattern easily takes in more than was meant."""
+        paths = {file.path for each in self._files for file in each}
+        if isinstance(validation, os.PathLike) and len(paths) > 1 and absolute(any_path(validation)) in paths:
+            raise MoejaxError(f"{validation} is held out for validation, and is also among the files to train on")
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from moejax.training.flops import Flops
 from moejax.training.gradients import Loss, gradients, measure
 from moejax.training.history import History, Row
 from moejax.training.optimizer import Optimizer, State, learning_rate
-from moejax.training.parameters import ModelParameters, new_adapter, targeted, trainable, with_trained
+from moejax.training.parameters import ModelParameters, gathered, new_adapter, targeted, trainable, with_trained
 from moejax.training.routers import biases_of, health, rebalanced, with_biases
 from moejax.training.settings import Training
 
@@ -97,6 +97,13 @@ class Trainer:
 
     def model_with(self, trained: ModelParameters) -> Decoder:
         return with_trained(self.model, trained)
+
+    def finished_model(self) -> Decoder:
+        """The last or the best. The optimizer's state is let go first, to make room for gathering it."""
+        if self._work.settings.keep_best and self.best is not None:
+            self.model = self.model_with(self.best)
+        del self.state, self.best
+        return gathered(self.model)
 
     def _update(self, step: Step) -> tuple[Row, list[Any]]:
         work = self._work

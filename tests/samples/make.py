@@ -3,6 +3,7 @@
 The samples of a version that has been released are never made again. They stand for what users have stored.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -48,9 +49,28 @@ def custom_modules(home):
     own.replace({"norm.gain": 1.5}).save(home / "custom_modules")
 
 
+def streamed_training(home):
+    """Stopped after two steps of four. `losses.json` has all four, from a training that never stopped."""
+    (home / "streamed").mkdir()
+    for name in "ab":
+        (home / f"streamed/{name}.jsonl").write_text("".join(f'{{"text": "{name} {n * 7}"}}\n' for n in range(40)))
+    (home / "streamed/losses.json").write_text(json.dumps(train_on_a_stream(home).losses))
+    train_on_a_stream(
+        home, checkpoint_dir=home / "streamed/checkpoints", callback=lambda row: row["step"] < 2 or row.stop()
+    )
+
+
+def train_on_a_stream(home, **options):
+    stream = moejax.Stream({home / "streamed/a.jsonl": 2, home / "streamed/b.jsonl": 1})
+    settings = {"lora_rank": 2, "targets": ["experts"], "sequence_length": 16, "batch_size": 2, "learning_rate": 0.05}
+    return moejax.finetune(
+        moejax.load(home / "../v1/saved", backend="reference"), stream, steps=4, **settings, **options
+    ).history
+
+
 if __name__ == "__main__":
     (folder := Path(sys.argv[1]).resolve()).mkdir()
-    for make in (run_folder, reference_cache, adapter, custom_modules):
+    for make in (run_folder, reference_cache, adapter, custom_modules, streamed_training):
         make(folder)
     for path in folder.rglob("commit_success.txt"):
         hide_the_folder(path, folder)

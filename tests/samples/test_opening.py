@@ -12,6 +12,7 @@ import moejax
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.identity import fingerprint
 from moejax.kernels.native.library import choose_instruction_set, instruction_sets, library
+from tests.samples.make import train_on_a_stream
 from tests.support.tiny import Gained
 
 V1 = Path(__file__).parent / "v1"
@@ -185,6 +186,14 @@ def test_a_fine_tuning_of_version_2_resumes_on_another_backend(home, second):
     taken, folder = [], second / "run/0-finetune/checkpoints"
     moejax.finetune(load(home / "saved"), TEXT, steps=3, checkpoint_dir=folder, callback=taken.append, **TRAINING)
     assert [row["step"] for row in taken] == [3]
+
+
+@pytest.mark.slow
+def test_a_streamed_training_of_version_2_resumes_at_the_same_records(second):
+    taken = []
+    history = train_on_a_stream(second, checkpoint_dir=second / "streamed/checkpoints", callback=taken.append)
+    assert [row["step"] for row in taken] == [3, 4]
+    assert history.losses == pytest.approx(json.loads((second / "streamed/losses.json").read_text()), rel=1e-4)
 
 
 def test_a_run_of_version_2_gives_its_results(second, capsys):

@@ -1,6 +1,7 @@
 """Checkpoints that are written while a training goes on, and trainings that are told to end."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -82,6 +83,31 @@ def test_a_program_keeps_its_own_handler(lm):
     assert (len(caught), len(tuned.history.rows)) == (1, 6)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_still_be_terminated(lm):
+    def end_a_child(row):
+        forking = multiprocessing.get_context("fork")
+        has_started = forking.Event()
+        (child := forking.Process(target=lambda: has_started.set() or time.sleep(20))).start()
+        has_started.wait()
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+
+    assert len(moejax.finetune(lm, TEXT, callback=end_a_child, **SETTINGS | {"steps": 1}).history.rows) == 1
+
+
+def test_sigterm_during_the_last_validation_loses_nothing(lm, want, monkeypatch):
+    def stop_and_be_terminated(row):
+        row.stop()
+        monkeypatch.setattr("moejax.training.trainer.Trainer.validate", lambda _: os.kill(os.getpid(), signal.SIGTERM))
+
+    with pytest.raises(SystemExit):
+        moejax.finetune(lm, TEXT, callback=stop_and_be_terminated, **SETTINGS)
+    monkeypatch.setattr("moejax.training.trainer.Trainer.validate", lambda _: None)
+    assert steps_taken(lm, want) == [2, 3, 4, 5, 6]
+
+
 def test_a_long_training_keeps_checkpoints_that_only_the_same_work_goes_on_from(lm, want, tmp_path, monkeypatch):
     def interrupt(row):
         if row["step"] == 4:
@@ -125,7 +151,8 @@ def test_steps_go_on_during_a_save_which_still_holds_its_own_step(lm, want, tmp_
     assert sorted(os.listdir("run/history")) == ["0", "2"]
     assert steps_taken(lm, want, **options) == []
     shutil.rmtree("run/step_6")
-    assert steps_taken(lm, want, **options) == [4, 5, 6]
+    assert steps_taken(lm, want, checkpoint_dir="run") == [4, 5, 6]
+    assert os.path.exists("run/step_3")  # though this call did not ask to keep it
 
 
 def test_a_save_that_fails_is_reported_and_leaves_the_one_before(lm, want, monkeypatch):

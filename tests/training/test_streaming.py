@@ -4,6 +4,7 @@ import gzip
 import json
 from collections import Counter
 from itertools import takewhile
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -115,15 +116,41 @@ def test_chats_are_scored_as_they_are_from_memory(tmp_path):
     assert sorted(epochs(streamed(path), 1)[0]) == sorted(sequences(held))
 
 
-def test_a_long_text_is_cut_between_lines_and_ends_once(tmp_path):
+@pytest.mark.parametrize("name", ["book.txt", "book.txt.gz"])
+def test_a_long_text_is_cut_between_lines_and_ends_once(tmp_path, monkeypatch, name):
+    for module in ("files", "records"):
+        monkeypatch.setattr(f"moejax.data.{module}.PIECE", 60)
     text = "".join(f"Line {number}.\n" + "\n" * (number % 3) for number in range(200)).strip()
-    (path := tmp_path / "book.txt").write_text(f"\n\n{text}\n", newline="\r\n")
+    content = f"\n\n{text}\n".replace("\n", "\r\n").encode()
+    (path := tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     (found,) = epochs(streamed(path, shuffle=False, packing=False, sequence_length=256), 1)
     assert len(found) > 10
     assert [token for ids, targets in found for token in (ids[0], *targets)] == [
         *TOKENIZER.encode(text),
         *TOKENIZER._end_of_text,
     ]
+
+
+def test_only_what_is_plainly_no_data_is_passed_over_and_links_are_followed(tmp_path):
+    names = ["_0.jsonl", "licenses-0.jsonl", "linked/0.jsonl", "readmes/0.jsonl"]
+    write(tmp_path / "elsewhere/0.jsonl", [])
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
+    for name in [*names, "LICENSE", "_SUCCESS", ".cache/0.jsonl"]:
+        write(tmp_path / "data" / name, [])
+    assert [file.path for file in corpus.files_in([tmp_path / "data"])] == [tmp_path / "data" / name for name in names]
+
+
+def test_many_small_files_still_fill_their_rows(tmp_path):
+    for number in range(200):
+        (tmp_path / f"{number}.txt").write_text("Ten bytes.")
+    assert max(len(texts(step)) for step in steps_of(streamed(tmp_path, sequence_length=200), 2)) == 20
+
+
+def test_held_out_data_is_never_streamed(tmp_path):
+    paths = [write(tmp_path / f"{name}.jsonl", records(name, 3)) for name in "ab"]
+    with pytest.raises(moejax.MoejaxError, match="also among the files to train on"):
+        moejax.finetune(moejax.init(TINY, tokenizer="bytes"), tmp_path, validation=paths[1])
 
 
 def test_sources_fill_their_shares_of_the_rows(tmp_path):
@@ -158,30 +185,32 @@ def test_a_larger_corpus_has_no_more_read_before_the_first_step(tmp_path, monkey
 
 
 @pytest.mark.slow
-def test_a_bad_record_is_named_and_costs_no_step(tmp_path):
-    rows, lm, seen = records("a", 120), moejax.init(TINY, tokenizer="bytes"), []
+def test_a_bad_record_is_named_and_costs_no_step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    moejax.init(TINY, tokenizer="bytes").save("model.gguf")
+    Path("run.yaml").write_text(
+        "model: {source: model.gguf}\ndata: {text: data}\n"
+        "steps: [finetune: {data: text, steps: 14, batch_size: 4, sequence_length: 64, shuffle: false}]"
+    )
+    rows = records("a", 120)
     path = write(tmp_path / "data/a.jsonl", [*rows[:100], {"test": rows[100]["text"]}, *rows[101:]])
-    settings = {
-        "steps": 14,
-        "batch_size": 4,
-        "sequence_length": 64,
-        "shuffle": False,
-        "checkpoint_dir": tmp_path / "run",
-    }
-    with pytest.raises(moejax.MoejaxError, match=r"a\.jsonl, line 101: a record is"):
-        moejax.finetune(lm, path.parent, callback=seen.append, **settings)
-    assert (tmp_path / f"run/step_{len(seen)}").exists()
+    with pytest.raises(moejax.MoejaxError, match=r"a\.jsonl, line 101: a record is.* Step \d+ is saved"):
+        moejax.run("run.yaml")
+    (folder,) = Path("runs").iterdir()
+    assert (folder / f"0-finetune/checkpoints/step_{len((folder / 'metrics.jsonl').read_text().splitlines())}").exists()
     write(path, rows)
-    with pytest.raises(moejax.CheckpointError, match="differs in its data"):
-        moejax.finetune(lm, path.parent, **settings)
-    got = moejax.finetune(lm, path.parent, allow_mismatch=True, **settings)
-    assert got.history.losses == moejax.finetune(lm, path.parent, **settings | {"checkpoint_dir": False}).history.losses
+    with pytest.raises(moejax.MoejaxError, match="has changed since"):
+        moejax.run("run.yaml")
+    got = moejax.run("run.yaml", ["steps.finetune.allow_mismatch=true"])
+    assert (got.folder, got.rows) == (folder, moejax.run("run.yaml", ["output=whole"]).rows)
 
 
 @pytest.mark.parametrize(
     ("names", "given", "settings", "complaint"),
     [
-        (["train-0.jsonl", "test-0.jsonl"], "", {}, "holds several splits"),
+        (["train-0.jsonl", "test-0.jsonl"], "", {}, "hold several splits"),
+        (["part-0.jsonl", "held/valid.jsonl"], "", {}, "hold several splits"),
+        (["a.jsonl"], "**.jsonl", {}, "must stand alone"),
         (["a.jsonl", "b.parquet"], "", {}, r"several kinds \(.jsonl, .parquet\)"),
         (["a.jsonl"], "*.parquet", {}, "has 0 files"),
         (["a.jsonl"], "b.jsonl", {}, "b.jsonl: No such file"),
