@@ -1,4 +1,4 @@
-# LoRA on the packed Qwen3-235B-A22B, for 64 H100s or TPU chips: 32 rows a step, 8 at once. Compiled, and never run.
+# LoRA on the packed Qwen3-235B-A22B, for 64 H100s or TPU chips: 32 rows a step, 8 at once. It has never been run.
 # Name your data and folder: data.train=/corpus data.test=held_out.jsonl output=/shared/run
 version: 1
 model: {source: 235b}

@@ -1,4 +1,4 @@
-# LoRA on the packed Qwen3-235B-A22B, for one node of 8 H100s: 32 rows a step, 1 at once. Compiled, and never run.
+# LoRA on the packed Qwen3-235B-A22B, for one node of 8 H100s: 32 rows a step, 1 at once. It has never been run.
 # Name your data and folder: data.train=/corpus data.test=held_out.jsonl output=/shared/run
 version: 1
 model: {source: 235b}

@@ -1,4 +1,4 @@
-# Training all of Qwen3-30B-A3B, from its bfloat16 weights, on 64 H100s or TPU v5p or v6e chips. Compiled, and never run.
+# Training all of Qwen3-30B-A3B, from its bfloat16 weights, on 64 H100s or TPU v6e chips. It has never been run.
 # Name your data and folder: data.train=/corpus data.test=held_out.jsonl output=/shared/run
 version: 1
 model: {source: Qwen/Qwen3-30B-A3B}

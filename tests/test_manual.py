@@ -33,7 +33,11 @@ RESULTS = {
     "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
     "calibration": lambda names: "Q6_K" in {t.tensor_type.name for t in gguf.GGUFReader("out.gguf").tensors},
     "media": lambda names: names["preference"].any() and names["reply"].usage.prompt_tokens > 60,
-    "data": lambda names: moejax.expert_stats(moejax.load("granite"), Path("sample.jsonl")).tokens > 30,
+    "data": lambda names: (
+        moejax.expert_stats(moejax.load("granite"), Path("sample.jsonl")).tokens > 30
+        and names["tuned"].history.rows[-1]["tokens"] > 0
+    ),
+    "clusters": lambda names: list(Path("runs").glob("*/1-save/adapter.gguf")),
     "sharding": lambda names: names["lm"].mesh.size == 4,
     "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
     "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,
@@ -101,6 +105,8 @@ def test_the_samples_run(page, tmp_path, monkeypatch):
     Path("sample.txt").write_text(PAGES["README"].read_text()[:2100])
     Path("code.txt").write_text(Path(__file__).read_text()[:2100])
     Path("chats.jsonl").write_text('{"text": "Hello"}\n')
+    Path("corpus").mkdir()
+    Path("corpus/0.jsonl").write_text('{"text": "Hello"}\n' * 20)
     if page == "media":
         moejax.load(write_multimodal(Path("folder"), "omni")).save("omni.gguf")
         Path("photo.jpg").write_bytes(image_file(picture(300, 400), "JPEG"))

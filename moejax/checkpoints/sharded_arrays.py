@@ -105,8 +105,10 @@ def write_own_shards(folder: Path, arrays: Mapping[str, OwnShards]) -> None:
             for name, array in arrays.items()
             for index, shard in array.shards
         ]
-        for each in [*opening.values(), *writes]:
-            each.result()
+        for write in writes:
+            write.result()
+        for store in opening.values():  # also of the arrays of which this process has no share
+            store.result()
 
 
 def join_shards(folder: Path, given_up: threading.Event) -> None:

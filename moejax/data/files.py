@@ -97,8 +97,17 @@ def read_text(path: Path, most: int) -> str:
     return text
 
 
-def text_pieces(path: Path, share: Share = WHOLE) -> Iterator[str]:
-    """Without any empty lines at the file's start and its end."""
+def ends_within(path: Path, share: Share) -> bool:
+    """Whether only empty lines follow. A long last line ends a file before its last share."""
+    if share.number == share.of - 1:
+        return True
+    with reading(path), open_bytes(path) as file:
+        _lines_in(path, file, share)
+        return len(rest := file.read(PIECE)) < PIECE and not rest.strip(b"\r\n")
+
+
+def text_pieces(path: Path, share: Share = WHOLE, ends: bool = True) -> Iterator[str]:
+    """Without any empty lines at the file's start, or at its end if it `ends` here."""
     line_ends, begun = 0, share.number > 0  # which are held back until text follows
     with open_text(path, share) as file:
         while piece := _read(path, file, PIECE):
@@ -107,7 +116,7 @@ def text_pieces(path: Path, share: Share = WHOLE) -> Iterator[str]:
                 yield "\n" * line_ends + body
                 line_ends, begun = 0, True
             line_ends += len(piece) - len(body)
-    if line_ends and share.number < share.of - 1:
+    if line_ends and not ends:
         yield "\n" * line_ends
 
 

@@ -16,6 +16,7 @@ from moejax.data.files import (
     PIECE,
     WHOLE,
     Share,
+    ends_within,
     has_json_lines,
     json_document,
     json_lines,
@@ -71,16 +72,16 @@ def _numbered(path: Path, records: Iterable[tuple[int, Any]]) -> Iterator[Item]:
     return (Item(f"{path}, record {number}", record) for number, record in records)
 
 
-def _in_short_texts(pieces: Iterable[str], share: Share) -> Iterator[Text]:
+def _in_short_texts(whole: Text) -> Iterator[Text]:
     """A compressed text is one share, however long. It is cut between lines, unless a line has no end in sight."""
-    held, size, begins = list[str](), 0, share.number == 0
-    for piece in pieces:
+    held, size, begins = list[str](), 0, whole.begins
+    for piece in whole.pieces:
         if size >= PIECE and ((cut := piece.rstrip("\n").find("\n") + 1) or size > LONGEST_LINE):
             yield Text([*held, piece[:cut]], begins, ends=False)
             held, size, begins, piece = [], 0, False, piece[cut:]
         held.append(piece)
         size += len(piece)
-    yield Text(held, begins, ends=share.number == share.of - 1)
+    yield Text(held, begins, whole.ends)
 
 
 def items_of_file(path: Path, streamed: Share | None = None) -> Iterator[Item]:
@@ -98,11 +99,12 @@ def items_of_file(path: Path, streamed: Share | None = None) -> Iterator[Item]:
             f"{path} is a table; open it with `datasets.load_dataset`, or save it as Parquet or JSON Lines"
         )
     else:
-        first = next(pieces := text_pieces(path, share), "")
+        ends = ends_within(path, share)
+        first = next(pieces := text_pieces(path, share, ends), "")
         if _JSON_RECORD.match(next(text_pieces(path, share._replace(number=0)), "") if share.number else first):
             raise MoejaxError(f"{path} begins with a JSON record; to have it read as records, name it *.jsonl")
-        pieces = chain([first], pieces)
-        yield from (Item(str(path), text) for text in (_in_short_texts(pieces, share) if streamed else [Text(pieces)]))
+        whole = Text(chain([first], pieces), share.number == 0, ends)
+        yield from (Item(str(path), text) for text in (_in_short_texts(whole) if streamed else [whole]))
 
 
 def _taken_for_a_name(text: str) -> MoejaxError:

@@ -120,26 +120,28 @@ def make_training_plan(
 
     splits, tokens = outline.splits(hardware.backend, expert), -(-settings.rows_at_once // data) * length
     parameters = _parameters(outline, splits, data, trained, lora_rank)
-    memory = [
-        sum(outline.weight_bytes(hardware.backend, splits).values()),
-        4 * sum(each.held for each in parameters),
-        (config.layer_count + 2) * 4 * tokens * config.hidden_size // expert,
-        _temporary_bytes(config, splits, tokens, parameters),
-    ]
+    weights = sum(outline.weight_bytes(hardware.backend, splits).values())
+    state = 4 * sum(each.held for each in parameters)
+    activations = (config.layer_count + 2) * 4 * tokens * config.hidden_size // expert
+    temporaries = _temporary_bytes(config, splits, tokens, parameters)
+    total = weights + state + activations + temporaries
     flops = Flops.of(
         config, shapes, dict.fromkeys(trained, lora_rank), [config.experts_per_token] * len(config.sparse_layers)
     )
     each_token = flops.per_token + flops.per_scored_token + flops.per_attended_key * (length + 1) / 2
     return TrainingPlan(
-        {"data": data, "expert": expert},
-        split_roles(outline, splits),
-        settings.rows_at_once * length,
-        sum(each.held for each in _parameters(outline, Splits(), 1, trained, lora_rank)) // 4,
-        *memory,  # type: ignore[arg-type]
-        sum(memory),
-        hardware.available_bytes(),
-        sum(memory) <= hardware.available_bytes(),
-        round(_sent_over_expert(config, splits, tokens, parameters)),
-        round(_sent_over_data(data, parameters)),
-        data * expert * hardware.teraflops * 1e12 / each_token,
+        mesh={"data": data, "expert": expert},
+        split=split_roles(outline, splits),
+        tokens_per_step=settings.rows_at_once * length,
+        trained_parameters=sum(each.held for each in _parameters(outline, Splits(), 1, trained, lora_rank)) // 4,
+        weight_bytes=weights,
+        state_bytes=state,
+        activation_bytes=activations,
+        temporary_bytes=temporaries,
+        bytes_per_device=total,
+        available_bytes=hardware.available_bytes(),
+        fits=total <= hardware.available_bytes(),
+        sent_over_expert=round(_sent_over_expert(config, splits, tokens, parameters)),
+        sent_over_data=round(_sent_over_data(data, parameters)),
+        bound_tokens_per_second=data * expert * hardware.teraflops * 1e12 / each_token,
     )

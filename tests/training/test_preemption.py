@@ -244,8 +244,10 @@ def project(lm, tmp_path):
     return tmp_path
 
 
-def statuses(processes, output, fault="0:0:term", *more):
-    with jobs.started(*[["-c", _WITH_A_FAULT, fault, f"output={output}", *more]] * processes) as started:
+def statuses(processes, output, fault="0:0:term", *more, devices=1):
+    with jobs.started(
+        *[["-c", _WITH_A_FAULT, fault, f"output={output}", *more]] * processes, devices=devices
+    ) as started:
         if fault.endswith("kill"):  # as a scheduler does, once one has gone
             while all(process.poll() is None for process in started):
                 time.sleep(0.05)
@@ -263,7 +265,8 @@ def rows_of(folder):
     return [row["loss"] for row in history], [row["tokens"] for row in history]
 
 
-def test_a_job_of_four_is_terminated_then_killed_in_a_save_and_goes_on_with_two(project):
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive, id="the same mesh")])
+def test_a_job_of_four_is_terminated_then_killed_in_a_save_and_goes_on_with_two(project, devices):
     mesh = "mesh={data: 2, expert: 2}"
     assert statuses(4, "whole", "0:0:term", mesh) == {0}
     shares = [set((project / f"read-{process}").read_text().splitlines()) for process in range(4)]
@@ -276,13 +279,49 @@ def test_a_job_of_four_is_terminated_then_killed_in_a_save_and_goes_on_with_two(
     statuses(4, "out", "1:9:kill", mesh)
     assert saved_steps(project / "out") == [6]
     assert (project / "out/0-finetune/checkpoints/step_9").exists()
-    assert statuses(2, "out") == {0}
+    assert statuses(2, "out", devices=devices) == {0}  # on the automatic mesh
     got_losses, got_tokens = rows_of(project / "out")
     assert (got_losses[:6], got_tokens) == (losses[:6], tokens)  # two steps of those followed a restore
-    assert got_losses == pytest.approx(losses, rel=1e-5)
+    print(np.abs(np.array(got_losses) / losses - 1).max())
+    assert got_losses == (losses if devices == 2 else pytest.approx(losses, rel=1e-5))
 
 
 @pytest.mark.exhaustive
 def test_a_save_that_outlasts_the_timeout_ends_nothing(project):
     assert statuses(2, "out", "1:6:40", "--timeout", "25") == {0}
     assert saved_steps(project / "out") == [12]
+
+
+_IN_PYTHON = """
+import os, signal, sys, moejax
+from moejax.parallel.cluster import Job, find_job
+from moejax.parallel.job import start_job
+from moejax.training import resuming
+
+start_job(job := find_job(Job(), os.environ), 120)
+resuming._SECONDS_TO_APPEAR = 1
+lm = moejax.load("model.gguf", mesh={"data": 2})
+if sys.argv[1] == "apart":
+    os.chdir(["web", "code"][job.process_id])
+
+def after_step(row):
+    print(row["step"], end=" ", file=sys.stderr)
+    if row["step"] == 2 and job.process_id:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+moejax.finetune(lm, "Some text.", steps=3, callback=after_step)
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_job_in_python_that_names_no_folder(project):
+    def endings(place):
+        with jobs.started(*[["-c", _IN_PYTHON, place]] * 2) as started:
+            return [(status, errors) for status, _, errors in map(jobs.ending, started)]
+
+    for status, errors in endings("apart"):
+        assert status == 143
+        assert "is not the folder that process 0 sees" in errors
+    assert [status for status, _ in endings("together")] == [143, 143]
+    for status, errors in endings("together"):
+        assert (status, errors.partition("\n")[2]) == (0, "3 ")

@@ -120,7 +120,7 @@ def test_chats_are_scored_as_they_are_from_memory(tmp_path):
 def test_a_long_text_is_cut_between_lines_and_ends_once(tmp_path, monkeypatch, name):
     for module in ("files", "records"):
         monkeypatch.setattr(f"moejax.data.{module}.PIECE", 60)
-    text = "".join(f"Line {number}.\n" + "\n" * (number % 3) for number in range(200)).strip()
+    text = "".join(f"Line {number}.\n" + "\n" * (number % 3) for number in range(200)) + "A long last line. " * 8
     content = f"\n\n{text}\n".replace("\n", "\r\n").encode()
     (path := tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     (found,) = epochs(streamed(path, shuffle=False, packing=False, sequence_length=256), 1)
