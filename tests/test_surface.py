@@ -29,7 +29,7 @@ from moejax.training.own_loop import Tokens
 from moejax.training.settings import DpoTraining, GrpoTraining, Training
 
 ROOT = Path(__file__).parents[1]
-MADE_BY_USERS = (moejax.ModelConfig, moejax.RouterConfig, moejax.DeltaNet, moejax.Yarn, moejax.Inputs)
+MADE_BY_USERS = (moejax.ModelConfig, moejax.RouterConfig, moejax.DeltaNet, moejax.Yarn, moejax.Inputs, moejax.Stream)
 ONLY_RETURNED = (Generation, Output, At, History, StepReport, Tokens, RunResults, TensorReport, Entry)
 OPERATORS = ("__getitem__", "__add__", "__next__")
 

@@ -196,6 +196,7 @@ def serve(
     service.engine.warm_up()
     wait_for_all()
     if not listener:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all, and process 0 says when to end
         return service.run()
     app = make_app(service, tokenizer, name, api_key, sizing)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH))

@@ -52,6 +52,7 @@ def test_across_two_hosts(packed_file, exact_lm):
         with client.completions.create(model="any", prompt="x", max_tokens=100, stream=True) as abandoned:
             next(abandoned)
         got = client.completions.create(model="any", prompt=prompts, logprobs=1, **settings)
-        processes[0].terminate()
+        for process in reversed(processes):  # as a scheduler does
+            process.terminate()
         assert [jobs.ending(process) for process in processes] == [(0, "", "")] * 2
     assert [choice.text for choice in got.choices] == [r.text for r in exact_lm.generate_batch(prompts, **settings)]
