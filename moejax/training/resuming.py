@@ -160,11 +160,14 @@ class UnnamedFolder:
             return fresh
         own = self._wanted.short_name()
         for name in (name for name in os.fsdecode(names).split("/") if name.startswith(own)):
-            with suppress(MoejaxError):  # it is of other work, in use or damaged
+            try:
                 progress = (folder := self._open(name)).restore(fresh, most_steps)
-                self._folder = folder
-                print(f"Going on from step {len(progress.history.rows):,} in {folder.path}", file=sys.stderr)
-                return progress
+            except MoejaxError as error:  # it is of other work, in use or damaged
+                print(f"Not going on from an earlier training: {str(error).partition('; ')[0]}", file=sys.stderr)
+                continue
+            self._folder = folder
+            print(f"Going on from step {len(progress.history.rows):,} in {folder.path}", file=sys.stderr)
+            return progress
         return fresh
 
     def _try(self, action: Callable[[], None]) -> None:
