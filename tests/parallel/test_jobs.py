@@ -84,7 +84,7 @@ def test_process_0_alone_reads_and_prints(tmp_path):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "bench {} --runs 1 --new-tokens 2 --prompt-tokens 40",
+        "bench {} --runs 1 --new-tokens 2 --prompt-tokens 40 --mesh expert=2",
         pytest.param("check --types Q4_K --backend cpu", marks=pytest.mark.exhaustive),
     ],
 )
@@ -158,7 +158,7 @@ def test_saving_and_a_late_restore_and_uneven_batches(rng, packed_file, exact_lm
 @slow
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_when_one_is_killed_the_other_says_so(packed_file, victim):
-    command = ["-m", "moejax", "chat", packed_file, "--max-tokens", 2, "--timeout", 30]
+    command = ["-m", "moejax", "chat", packed_file, "--max-tokens", 2, "--timeout", 30, *jobs.SHARING_EXPERTS]
     with jobs.started(command, command) as processes:
         print("hello", file=processes[0].stdin, flush=True)
         assert processes[0].stderr.readline().startswith("[prefill")
@@ -171,7 +171,7 @@ def test_when_one_is_killed_the_other_says_so(packed_file, victim):
 
 @pytest.mark.exhaustive
 def test_a_chat_waits_for_a_person_but_not_for_a_frozen_process(packed_file):
-    command = ["-m", "moejax", "chat", packed_file, "--max-tokens", 2, "--timeout", 20]
+    command = ["-m", "moejax", "chat", packed_file, "--max-tokens", 2, "--timeout", 20, *jobs.SHARING_EXPERTS]
     with jobs.started(command, command) as processes:
         for pause in (0, 22):
             time.sleep(pause)
@@ -212,7 +212,8 @@ def test_a_process_that_is_alive_but_stuck_is_not_waited_for(packed_file, tmp_pa
 @slow
 def test_a_mistake_on_one_host_ends_both(packed_file):
     commands = [
-        ["-m", "moejax", "generate", path, "--prompt", "hi", "--timeout", 30] for path in (packed_file, "absent.gguf")
+        ["-m", "moejax", "generate", path, "--prompt", "hi", "--timeout", 30, *jobs.SHARING_EXPERTS]
+        for path in (packed_file, "absent.gguf")
     ]
     with jobs.started(*commands) as processes:
         first, second = map(jobs.ending, processes)

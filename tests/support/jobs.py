@@ -7,6 +7,8 @@ import sys
 from contextlib import contextmanager
 
 _DEADLINE = 240
+# Two devices cannot split the small models' attention, so on the automatic mesh each would hold all of one.
+SHARING_EXPERTS = ("--mesh", "expert=2")
 # Runs the command, and then adds the process's peak memory in KiB to a file. Its parent's would count in `ru_maxrss`.
 _MEASURED = """
 import re, sys

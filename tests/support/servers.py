@@ -51,7 +51,8 @@ def in_this_process(lm, slots=4, max_queue=8, api_key=None, warm=False):
 @contextmanager
 def by_command(*arguments, processes=1):
     """A client, and the processes of `moejax serve`."""
-    with jobs.started(*[["-m", "moejax", "serve", *arguments, "--port", 0]] * processes) as started:
+    mesh = jobs.SHARING_EXPERTS if processes > 1 else ()
+    with jobs.started(*[["-m", "moejax", "serve", *arguments, *mesh, "--port", 0]] * processes) as started:
         announcement = started[0].stderr.readline()
         address = re.search(r"http://127\.0\.0\.1:\d+/v1", announcement)
         assert address, announcement
