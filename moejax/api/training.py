@@ -140,6 +140,13 @@ def _reading(models: list[LanguageModel], settings: Training) -> Reading:
     return Reading(models[0]._tokenizing(), context, may_share_tokens, data_size)
 
 
+def _folder_of(checkpoint_dir: Folder) -> Path | Literal[False] | None:
+    if checkpoint_dir is None or checkpoint_dir is False:
+        return checkpoint_dir
+    require_kind("checkpoint_dir", checkpoint_dir, str | os.PathLike, "a folder, or False")  # type: ignore[arg-type]
+    return any_path(checkpoint_dir)
+
+
 def _checked(
     kind: type[Settings],
     models: list[LanguageModel],
@@ -150,12 +157,7 @@ def _checked(
     callback: Callback | None,
 ) -> _Call[Settings]:
     """All the `models` see the batches, and the first is trained."""
-    if checkpoint_dir is not None and checkpoint_dir is not False:
-        require_kind("checkpoint_dir", checkpoint_dir, str | os.PathLike, "a folder, or False")  # type: ignore[arg-type]
-    lm, folder = (
-        models[0],
-        checkpoint_dir if checkpoint_dir is None or checkpoint_dir is False else any_path(checkpoint_dir),
-    )
+    lm, folder = models[0], _folder_of(checkpoint_dir)
     for name in given:
         require_known("the setting", name, [field.name for field in fields(kind)])
     if optimizer is not None:
@@ -187,7 +189,7 @@ def _streamed(models: list[LanguageModel], settings: Training, stream: Stream) -
         raise MoejaxError('in a job, all processes read a stream together, so load the model with mesh="auto"')
     for lm in models:
         require_one_sequence_if_replayed(lm, 2)
-    return Streamed(stream, partial(_reading, models, settings), settings)
+    return Streamed(stream, _reading(models, settings).anew, settings)
 
 
 def finetune(

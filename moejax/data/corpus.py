@@ -16,7 +16,7 @@ import xxhash
 from moejax.data.files import JSON_FILES, Share, reading, suffix_of
 from moejax.digests import digest
 from moejax.errors import MoejaxError, require_number
-from moejax.paths import absolute, any_path, file_system, in_bucket, open_bytes, reaching, refreshed
+from moejax.paths import absolute, any_path, file_system, in_bucket, open_bytes, refreshed
 
 Name = str | os.PathLike[str]
 _MOST_FILES = 1 << 20
@@ -111,7 +111,7 @@ def files_in(names: Iterable[Name]) -> list[File]:
     """Those of a folder or a pattern are in the order of their names."""
     files = []
     for path in (refreshed(absolute(any_path(name))) for name in names):
-        with reading(path), reaching(path):
+        with reading(path):
             files += _listed(path) if names_many(path) else [File(path, file_system(path).size(os.fspath(path)))]
     return files
 

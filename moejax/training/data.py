@@ -101,6 +101,10 @@ class Reading:
         self.context, self.may_share_tokens, self.data_size = context, may_share_tokens, data_size
         self._tokenizing, self._summary, self._has_text, self._tokens = tokenizing, hashlib.sha256(), False, 0
 
+    def anew(self) -> "Reading":
+        """One for the same model, which has read nothing."""
+        return Reading(self._tokenizing, self.context, self.may_share_tokens, self.data_size)
+
     @cached_property
     def identity(self) -> dict[str, Any]:
         return {"data": self._summary.hexdigest(), "tokenizer": self.tokenizer_digest() if self._has_text else None}

@@ -29,7 +29,7 @@ from moejax.data.tokens import Ids
 from moejax.decoder import Decoder
 from moejax.digests import digest
 from moejax.errors import CheckpointError, MoejaxError
-from moejax.parallel.job import from_any_process, from_every_process, from_first_process, when_all_finish
+from moejax.parallel.job import from_every_process, when_all_finish
 from moejax.paths import absolute, any_path
 from moejax.training.batches import Row, scored_tokens
 from moejax.training.data import Reading, Source, Step, cut_texts, layout_for, tokenized
@@ -83,11 +83,8 @@ def _encoded(shares: Sequence[_Taken]) -> bytes:
 
 def _decoded(message: bytes) -> list[_Taken]:
     with np.load(io.BytesIO(message)) as sent:
-        shares, kinds, arrays = (
-            json.loads(sent["shares"].item()),
-            sent["is_example"],
-            np.split(sent["ids"], sent["ends"]),
-        )
+        shares, kinds = json.loads(sent["shares"].item()), sent["is_example"]
+        arrays = np.split(sent["ids"], sent["ends"])
     sequences = (
         Example(np.where(ids < 0, ~ids, ids), ids >= 0) if is_example else ids
         for is_example, ids in zip(kinds, arrays[1:-1], strict=True)
@@ -233,8 +230,8 @@ class Streamed(Source):
         names, weights = zip(*stream._sources(), strict=True)
         files = when_all_finish(in_background(lambda: list(map(files_in, names))))
         sizes = digest([[file.size for file in each] for each in files]).encode()
-        if problem := from_any_process(None if sizes == from_first_process(sizes) else "the data's files differ"):
-            raise MoejaxError(f"{problem} from those that process 0 sees")
+        if len(set(from_every_process(sizes))) > 1:
+            raise MoejaxError("the processes of this job see different files as the data")
         self._files, self._shares = files, [weight / sum(weights) for weight in weights]
         seeds = np.random.RandomState([settings.seed, 2]).randint(2**31, size=len(files)).tolist()
         self._sources = [
