@@ -137,12 +137,12 @@ class Settings:
             raise CheckpointError(f"{self.path}: {error}") from error
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = MAX_HEADER_BYTES) -> str:
     with open_file(path) as file:
-        content = file.read(MAX_HEADER_BYTES + 1)
+        content = file.read(most + 1)
     refuse_placeholder(path, content)
-    if len(content) > MAX_HEADER_BYTES:
-        raise CheckpointError(f"{path} is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+    if len(content) > most:
+        raise CheckpointError(f"{path} is over the limit of {most >> 20} MiB")
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -30,6 +30,7 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])
 _PART_BYTES = {".jsonl": 1 << 18, ".ndjson": 1 << 18, ".parquet": 1 << 24}
 _TEXT_PART_BYTES = 1 << 15
 _SAMPLED_FILES, _SAMPLED_BYTES = 8, 1 << 16
+_FEW_FILES, _FEW_BYTES = 256, 1 << 26  # which take no time to read whole
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Stream:
 class File(NamedTuple):
     path: Path
     size: int
+    stamp: object  # changes when the file does: a bucket's checksum of it, or the second at which it was written
 
 
 def names_many(path: Path) -> bool:
@@ -77,18 +79,26 @@ def _require_one_data_set(folder: Path, names: list[str]) -> None:
         raise MoejaxError(f"{folder} seems to hold several splits, such as {held_out[0]}; {advice} **/train*")
 
 
-def _sizes_of_matches(folder: Path, pattern: str) -> dict[str, int]:
+def _file(path: Path, listed: Mapping[str, Any] | None = None) -> File:
+    if not in_bucket(path):
+        stat = path.stat()
+        return File(path, stat.st_size, int(stat.st_mtime))
+    facts = listed or file_system(path).info(os.fspath(path))
+    return File(path, facts["size"], facts.get("crc32c") or facts.get("ETag"))  # Google's, or Amazon's
+
+
+def _matches(folder: Path, pattern: str) -> dict[str, File]:
     if not in_bucket(folder):
         names = glob.glob(pattern, root_dir=folder, recursive=True)  # which follows links
-        return {name: (folder / name).stat().st_size for name in names if not (folder / name).is_dir()}
+        return {name: _file(folder / name) for name in names if not (folder / name).is_dir()}
     from fsspec.utils import glob_translate
 
     # One request lists a thousand files, with their sizes.
     depth, root = None if "**" in pattern else pattern.count("/") + 1, os.fspath(folder).partition("://")[2]
     found = file_system(folder).find(os.fspath(folder), maxdepth=depth, detail=True)
-    sizes = {name[len(root) :].lstrip("/"): facts["size"] for name, facts in found.items() if not name.endswith("/")}
+    listed = {name[len(root) :].lstrip("/"): facts for name, facts in found.items() if not name.endswith("/")}
     wanted = re.compile(glob_translate(pattern))
-    return {name: size for name, size in sizes.items() if wanted.match(name)}
+    return {name: _file(folder / name, facts) for name, facts in listed.items() if wanted.match(name)}
 
 
 def _listed(path: Path) -> list[File]:
@@ -98,13 +108,13 @@ def _listed(path: Path) -> list[File]:
         folder, pattern = path.parents[len(path.parts) - first - 1], "/".join(path.parts[first:])
         if any("**" in part and part != "**" for part in pattern.split("/")):
             raise MoejaxError(f"in {path}, ** must stand alone between slashes, as in **/*.jsonl")
-    sizes = _sizes_of_matches(folder, pattern)
-    names = sorted(name for name in sizes if not _NO_DATA.search(name))
+    found = _matches(folder, pattern)
+    names = sorted(name for name in found if not _NO_DATA.search(name))
     if not 0 < len(names) <= _MOST_FILES:
         raise MoejaxError(f"{path} has {len(names):,} files of data, and must have from 1 to {_MOST_FILES:,}")
     if is_folder:
         _require_one_data_set(path, names)
-    return [File(folder / name, sizes[name]) for name in names]
+    return [found[name] for name in names]
 
 
 def files_in(names: Iterable[Name]) -> list[File]:
@@ -112,18 +122,24 @@ def files_in(names: Iterable[Name]) -> list[File]:
     files = []
     for path in (refreshed(absolute(any_path(name))) for name in names):
         with reading(path):
-            files += _listed(path) if names_many(path) else [File(path, file_system(path).size(os.fspath(path)))]
+            files += _listed(path) if names_many(path) else [_file(path)]
     return files
 
 
 def identity_of_files(files: list[File]) -> dict[str, object]:
-    """From all their sizes and the beginnings of a few, since reading every byte could take days."""
-    samples = []
-    for path, _ in files[:: math.ceil(len(files) / _SAMPLED_FILES)]:
+    """From every byte, if they are few. Reading more could take days, so then any sign of a change counts as one."""
+
+    def digest_of(path: Path, most: int) -> str:
         with reading(path), open_bytes(path) as file:
-            samples.append(xxhash.xxh3_128_hexdigest(file.read(_SAMPLED_BYTES)))
-    sizes = [size for _, size in files]
-    return {"bytes": sum(sizes), "digest": digest([sizes, samples])}
+            return xxhash.xxh3_128_hexdigest(file.read(most))
+
+    sizes = [file.size for file in files]
+    if len(files) <= _FEW_FILES and sum(sizes) <= _FEW_BYTES:
+        facts: list[Any] = [[digest_of(file.path, file.size) for file in files]]
+    else:
+        sampled = files[:: math.ceil(len(files) / _SAMPLED_FILES)]
+        facts = [[digest_of(file.path, _SAMPLED_BYTES) for file in sampled], [file.stamp for file in files]]
+    return {"bytes": sum(sizes), "digest": digest([sizes, *facts])}
 
 
 def _part_count(file: File) -> int:

@@ -45,10 +45,14 @@ def held_bytes(backend: str, type_name: str, shape: Sequence[int]) -> int:
     return stored_bytes("F32" if as_float32 else type_name, shape, LAYOUTS[backend])
 
 
+def free_host_bytes() -> int:
+    return int(min(psutil.virtual_memory().available, allowed_bytes() - psutil.Process().memory_info().rss))
+
+
 def free_bytes(device: Any) -> int:
     if device.platform != "cpu" and (stats := device.memory_stats()):
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return int(min(psutil.virtual_memory().available, allowed_bytes() - psutil.Process().memory_info().rss))
+    return free_host_bytes()
 
 
 def total_bytes(device: Any) -> int:

@@ -20,7 +20,7 @@ import jax
 from moejax import __version__
 from moejax.checkpoints.output import locked, on_first_process, require_unused, write_json, write_text
 from moejax.checkpoints.saved import ADAPTER, MANIFEST
-from moejax.checkpoints.settings import open_file, read_json
+from moejax.checkpoints.settings import open_file, parse_json, read_json, read_text
 from moejax.data.files import JSON_FILES
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.parallel.job import from_first_process
@@ -102,6 +102,7 @@ def is_unchanged(stored: Mapping[str, Any], old_name: str, given: Input) -> bool
 
 _MANIFEST, _RESULT, _METRICS = "run.json", "result.json", "metrics.jsonl"
 _FORMAT_VERSION = 2  # of the whole folder, with all that its steps write
+_LARGEST_RESULT = 1 << 30  # bytes. It holds a training's history, at some 500 a step
 _SECONDS_BETWEEN_UPLOADS = 60
 _ADVICE = "results are never overwritten, so name a new folder with output=FOLDER"
 Identify = Callable[[Input], dict[str, object]]
@@ -250,7 +251,11 @@ def claimed(config: RunConfig, identities: dict[Input, Any]) -> AbstractContextM
 def read_result(step: Path) -> dict[str, Any] | None:
     """None until the step is done."""
     path = step / _RESULT
-    result = read_json(path).values if jax.process_index() == 0 and path.exists() else None
+    result = (
+        parse_json(path, read_text(path, _LARGEST_RESULT)).values
+        if jax.process_index() == 0 and path.exists()
+        else None
+    )
     return json.loads(from_first_process(json.dumps(result).encode()))
 
 

@@ -21,6 +21,7 @@ from moejax.checkpoints.identity import Identity
 from moejax.checkpoints.output import LOCK, locked, on_first_process, require_unused, write_json, write_text
 from moejax.checkpoints.settings import read_json, read_text
 from moejax.errors import CheckpointError, MoejaxError
+from moejax.kernels.memory import free_host_bytes
 from moejax.parallel.job import done_on_first_process, read_on_first_process, true_on_first_process, when_all_finish
 from moejax.paths import absolute, in_bucket, refreshed, remove_folder
 from moejax.training.checkpoints import Checkpoints
@@ -69,6 +70,13 @@ def _require_shared(folder: Path) -> None:
 def _require_latest_writer(folder: Path, token: str) -> None:
     if read_text(refreshed(folder / _WRITER)) != token:
         raise CheckpointError(f"another training has started in {folder}, so this one ends")
+
+
+def _require_room_on_host(progress: Progress) -> None:
+    """For a checkpoint's copy, or the system could kill the process for it."""
+    shards = (shard for array in jax.tree.leaves((progress.state, progress.best)) for shard in array.addressable_shards)
+    if (size := sum(shard.data.nbytes for shard in shards if shard.replica_id == 0)) > (free := free_host_bytes()):
+        raise CheckpointError(f"one takes {size / 1e9:.1f} GB of the host's memory, and {free / 1e9:.1f} GB are free")
 
 
 class NamedFolder:
@@ -183,6 +191,9 @@ class UnnamedFolder:
                     self._folder.checkpoints.remove_unfinished()
 
     def _save(self, progress: Progress) -> None:
+        if self._folder is not None:
+            self._folder.finish()  # which frees the last one's copy
+        when_all_finish(in_background(partial(_require_room_on_host, progress)))
         if self._folder is None:
             suffix = read_on_first_process(lambda: secrets.token_hex(3).encode()).decode()
             self._folder = self._open(f"{self._wanted.short_name()}-{suffix}")

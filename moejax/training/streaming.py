@@ -24,13 +24,13 @@ import numpy as np
 
 from moejax.background import in_background
 from moejax.data.corpus import Parts, Stream, files_in, identity_of_files
-from moejax.data.records import Data, Item, items_of_file, record_of
+from moejax.data.records import Data, Item, items_of_file, record_of, stream_of
 from moejax.data.tokens import Ids
 from moejax.decoder import Decoder
 from moejax.digests import digest
 from moejax.errors import CheckpointError, MoejaxError
-from moejax.parallel.job import from_every_process, when_all_finish
-from moejax.paths import absolute, any_path
+from moejax.parallel.job import from_every_process, read_on_first_process, when_all_finish
+from moejax.paths import in_bucket
 from moejax.training.batches import Row, scored_tokens
 from moejax.training.data import Reading, Source, Step, cut_texts, layout_for, tokenized
 from moejax.training.examples import Example
@@ -243,17 +243,21 @@ class Streamed(Source):
 
     def require_apart_from(self, validation: Data) -> None:
         """A folder or a pattern easily takes in more than was meant."""
-        paths = {file.path for each in self._files for file in each}
-        if isinstance(validation, os.PathLike) and len(paths) > 1 and absolute(any_path(validation)) in paths:
-            raise MoejaxError(f"{validation} is held out for validation, and is also among the files to train on")
+        stream = Stream(validation) if isinstance(validation, os.PathLike) else stream_of(validation)
+        if stream is None and isinstance(validation, str) and in_bucket(validation):
+            stream = Stream(validation)
+        own = {file.path for each in self._files for file in each}
+        held_out = {file.path for names, _ in (stream._sources() if stream else ()) for file in files_in(names)}
+        if held_out != own and (both := held_out & own):  # the very same data is no accident
+            raise MoejaxError(f"{min(both)} is held out for validation, and is also among the files to train on")
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         tokenizer = None
         with suppress(MoejaxError):  # a model without one takes only ids
             tokenizer = self._reading.tokenizer_digest()
-        data = digest([list(map(identity_of_files, self._files)), self._shares])
-        return {"data": data, "tokenizer": tokenizer, "context": self.lengths[0]}
+        data = read_on_first_process(lambda: digest([list(map(identity_of_files, self._files)), self._shares]).encode())
+        return {"data": data.decode(), "tokenizer": tokenizer, "context": self.lengths[0]}
 
     def step_count(self) -> int:
         return self._settings.step_count(size=0)

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 import moejax
+from moejax.data.corpus import files_in, identity_of_files
 from moejax.paths import any_path, file_system, refreshed
 from tests.support import jobs
 from tests.support.buckets import run_with_buckets
@@ -62,6 +63,11 @@ def training(bucket):
     found = {name.partition("/")[0] for name in names_in(f"{bucket}/checkpoints")}
     assert found == {".partial-writer", "best.gguf", "step_5", "training.json"}
     assert sorted(os.listdir()) == ["cache", "model.gguf", "run.yaml", "web"]
+
+    with mock.patch("moejax.data.corpus._FEW_BYTES", 0), mock.patch("moejax.data.corpus._SAMPLED_BYTES", 1):
+        before, shard = identity_of_files(files_in([f"{bucket}/web"])), any_path(f"{bucket}/web/1.jsonl")
+        shard.write_text(shard.read_text().replace("Record", "record"))
+        assert identity_of_files(files_in([f"{bucket}/web"])) != before
 
     def start_another(row):
         if row["step"] == 1:

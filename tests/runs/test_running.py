@@ -8,6 +8,7 @@ import pytest
 import moejax
 from moejax import digests
 from moejax.cli import main
+from moejax.runs.folder import read_result
 from moejax.runs.inputs import Input, identity_of
 from moejax.runs.results import RunResults
 from tests.support import jobs
@@ -169,6 +170,12 @@ def test_the_files_that_a_task_names_are_inputs_too(tmp_path, line):
 def test_an_address_that_is_no_buckets_is_refused(project, override):
     with pytest.raises(moejax.MoejaxError, match=":// address"):
         moejax.run("r.yaml", [override])
+
+
+@pytest.mark.slow
+def test_the_result_of_a_very_long_training_is_read_again(tmp_path):
+    (tmp_path / "result.json").write_text('{"history": [1]}' + " " * 140_000_000)  # as long as 280,000 steps make it
+    assert read_result(tmp_path) == {"history": [1]}
 
 
 def test_text_in_the_table_stays_text(tmp_path):

@@ -135,6 +135,13 @@ def test_trouble_with_a_folder_that_nobody_named_ends_no_training(lm, want, tmp_
         assert len(steps_taken(lm, want)) == 6
 
 
+def test_a_host_with_no_room_for_a_checkpoint_that_nobody_asked_for_ends_no_training(lm, want, monkeypatch):
+    monkeypatch.setattr(resuming, "_SECONDS_BETWEEN_UNNAMED", 0)
+    monkeypatch.setattr(resuming, "free_host_bytes", lambda: 1000)
+    with pytest.warns(UserWarning, match="keeps no checkpoints, since one takes .* of the host's memory"):
+        assert len(steps_taken(lm, want)) == 6
+
+
 def test_steps_go_on_during_a_save_which_still_holds_its_own_step(lm, want, tmp_path, monkeypatch):
     write, may_write = checkpoints.write_own_shards, threading.Event()
 

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import shutil
 from collections import Counter
 from itertools import takewhile
 from pathlib import Path
@@ -147,10 +149,23 @@ def test_many_small_files_still_fill_their_rows(tmp_path):
     assert max(len(texts(step)) for step in steps_of(streamed(tmp_path, sequence_length=200), 2)) == 20
 
 
-def test_held_out_data_is_never_streamed(tmp_path):
-    paths = [write(tmp_path / f"{name}.jsonl", records(name, 3)) for name in "ab"]
+@pytest.mark.parametrize("few_bytes", [0, 1 << 26])
+def test_an_edit_that_keeps_a_files_size_makes_other_data(tmp_path, monkeypatch, few_bytes):
+    monkeypatch.setattr(corpus, "_FEW_BYTES", few_bytes)
+    paths = [write(tmp_path / f"data/{number:02}.jsonl", records("a", 3)) for number in range(20)]
+    os.utime(paths[1], (0, 0))
+    before = streamed(tmp_path / "data").identity
+    assert streamed(shutil.copytree(tmp_path / "data", tmp_path / "copy")).identity == before
+    write(paths[1], records("b", 3))
+    assert streamed(tmp_path / "data").identity != before
+
+
+@pytest.mark.parametrize("held_out", ["b/0.jsonl", "b", "b/*.jsonl"])
+def test_held_out_data_is_never_streamed(tmp_path, held_out):
+    for name in "ab":
+        write(tmp_path / f"{name}/0.jsonl", records(name, 3))
     with pytest.raises(moejax.MoejaxError, match="also among the files to train on"):
-        moejax.finetune(moejax.init(TINY, tokenizer="bytes"), tmp_path, validation=paths[1])
+        moejax.finetune(moejax.init(TINY, tokenizer="bytes"), tmp_path, validation=tmp_path / held_out)
 
 
 def test_sources_fill_their_shares_of_the_rows(tmp_path):
