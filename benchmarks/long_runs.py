@@ -28,7 +28,6 @@ from pyarrow import parquet
 import moejax
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.saved import write_with_orbax
-from moejax.cli.options import keep_compiled_programs
 from moejax.training.checkpoints import Checkpoints
 from moejax.training.history import History
 from moejax.training.optimizer import State
@@ -56,7 +55,6 @@ def write_corpus(folder: Path, text: str, suffix: str, megabytes: int) -> None:
 
 def first_step(folder: Path, tokenizer: str, is_streamed: bool) -> tuple[float, float]:
     """Seconds from the call to the end of the first step, and the process's peak bytes by then."""
-    keep_compiled_programs()
     config = replace(TINY, vocabulary_size=open_checkpoint(tokenizer).config.vocabulary_size)
     lm, start, ends = moejax.init(config, tokenizer=tokenizer), time.perf_counter(), []
     data = folder if is_streamed else sorted(folder.iterdir())

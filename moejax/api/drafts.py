@@ -10,7 +10,7 @@ from moejax.checkpoints.draft.files import HeadWeights, weights_to_run
 from moejax.checkpoints.draft.head import DraftHead
 from moejax.compress.on_load import read_as
 from moejax.decoder import Decoder
-from moejax.decoder.building import build
+from moejax.decoder.building import build, has_packed
 from moejax.errors import MoejaxError
 from moejax.inference.drafts import HeadDrafter, LookupDrafter, MakeDrafter, ModelDrafter
 from moejax.inference.drafts.lengths import StepCosts
@@ -18,8 +18,7 @@ from moejax.inference.runner import Runner
 from moejax.models.draft_head import DraftHeadModel
 from moejax.models.family import Outline
 from moejax.nn.tree import has_custom_code
-from moejax.quant import FORMATS, PackedWeight
-from moejax.quant.adapted import base_of
+from moejax.quant import FORMATS
 from moejax.roles import WeightName, is_packable
 
 _SMALLEST_STEP = 64 << 20  # bytes. A quicker model would not earn back the time that checking drafts takes to compile
@@ -38,7 +37,7 @@ def _drafts_unasked(model: Decoder) -> bool:
 
 def _load_head(model: Decoder, stored: HeadWeights) -> Decoder:
     """Without the weights that it shares. Beside a packed model, its floats are packed too."""
-    packs = any(isinstance(base_of(weight), PackedWeight) for weight in model.weights().values())
+    packs = has_packed(model.weights())
     types = {}
     for name, tensor in stored.tensors.items():
         types[name] = tensor.type_name if is_packable(name[1]) else "F32"

@@ -22,6 +22,7 @@ from moejax.analysis.stats import lowest_in_each_layer
 from moejax.api import saving
 from moejax.api.drafts import drafter_for
 from moejax.api.model_loader import ModelLoader
+from moejax.api.offloading import offloaded_apart_from
 from moejax.api.prompts import Prompt, Reader, make_request, settings_for_each
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.draft.head import DraftHead
@@ -287,7 +288,8 @@ class LanguageModel:
             raise MoejaxError("this model has no adapter to merge")
         outline = outline_after_merging(now, quantize)
         read = partial(read_weight, now.merged(), outline)
-        runtime, weights = ModelLoader.of(self.model).read(outline, read, "the merged model")
+        kept = offloaded_apart_from(self.model, now.adapter)
+        runtime, weights = ModelLoader.of(self.model).read(outline, read, "the merged model", kept)
         return replace(self, model=rebuilt(self.model, runtime, weights), _has_balanced_biases=False)
 
     @property

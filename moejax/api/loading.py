@@ -13,19 +13,21 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Int
 
 from moejax.api.language_model import LanguageModel
-from moejax.api.model_loader import MeshSizes, ModelLoader, check_kernels
+from moejax.api.model_loader import MeshSizes, ModelLoader
 from moejax.api.saving import with_adapter_from
+from moejax.api.starting import check_kernels
 from moejax.checkpoints import Checkpoint, open_checkpoint
 from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.live import custom_arrays, is_random_key, with_adapter
 from moejax.checkpoints.mmproj import given_mmproj
 from moejax.checkpoints.sources import approve_any
 from moejax.checkpoints.vocabulary import byte_tokenizer
-from moejax.compress.on_load import outline_after_packing, read_weight
+from moejax.compress.on_load import outline_after_packing
 from moejax.compress.replacing import shape_following
 from moejax.decoder import Decoder
 from moejax.decoder.building import Make, Weights, build, custom_modules, initial_values, listed, swapped
 from moejax.errors import CheckpointError, MoejaxError, require_integer, require_kind
+from moejax.inference.residence import parse_memory
 from moejax.kernels.dispatch import FUSED_MAX_WIDTH
 from moejax.media.encoders import Encoders
 from moejax.models.family import Outline, family_of, weight_shapes
@@ -34,6 +36,7 @@ from moejax.nn.config import ModelConfig
 from moejax.nn.tree import value_of
 from moejax.parallel.mesh import AUTO
 from moejax.paths import local_path
+from moejax.program_cache import keeping_programs
 from moejax.text import Tokenizer
 
 
@@ -82,6 +85,7 @@ def _model_of(
     return with_adapter(model, checkpoint.adapter)
 
 
+@keeping_programs()
 def load(
     source: str | os.PathLike[str],
     *,
@@ -89,6 +93,7 @@ def load(
     quantize: str | None = None,
     dtype: DTypeLike | None = None,
     backend: str = "auto",
+    memory: str | int | None = None,
     mesh: MeshSizes = None,
     placement: Int[ArrayLike, "*layers experts"] | None = None,
     adapter: str | os.PathLike[str] | None = None,
@@ -107,6 +112,8 @@ def load(
         quantize: a preset that needs no imatrix, such as "Q8_0" or "Q4_K_M", packs a float checkpoint as it loads.
         dtype: of activations; float32 on a CPU and bfloat16 on an accelerator unless given.
         backend: "auto", "reference", "cpu", "gpu" or "tpu". One asked for by name never falls back.
+        memory: the most that weights may take on each device, such as "8GB". Unless given, what fits. Experts that
+            find no room there are offloaded to the host's memory, or stay on disk.
         mesh: the sizes of its axes, such as {"data": 1, "expert": 4}, or "auto" for all devices. Unless given, one.
         placement: each expert's device on the `expert` axis, as from `balance_experts`; for all sparse layers or each.
         adapter: a LoRA, as llama.cpp's GGUF file or as PEFT's folder.
@@ -117,6 +124,7 @@ def load(
         context: the limit on prompt plus reply. Unless given, it is the model's.
         fused: run each feed-forward layer as one operation, where it is no wider than `fused_max_width`.
     """
+    room = None if memory is None else parse_memory(memory)
     choose = partial(ModelLoader.choose, backend, mesh, dtype, fused=fused, fused_max_width=fused_max_width)
     loader = choose()
     approve = approve_any if quantize else loader.require_room_for_download
@@ -139,8 +147,7 @@ def load(
     outline = outline_after_packing(checkpoint, quantize)
     if mesh == AUTO:
         loader = choose(outline)
-    read = partial(read_weight, checkpoint, outline)
-    runtime, weights = loader.read(outline, read, str(checkpoint.path), placement, context)
+    runtime, weights = loader.read_checkpoint(checkpoint, outline, placement, context, room)
     model = check_kernels(_model_of(checkpoint, runtime, weights, swap or {}, allow_mismatch))
     load_tokenizer = cache(checkpoint.load_tokenizer) if checkpoint.load_tokenizer else None
     lm = LanguageModel(

@@ -1,37 +1,41 @@
 """Choosing a model's devices and kernels, and bringing its weights there."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
+from moejax.api.offloading import choose_residence, obstacle_to_offloading, offloaded_weight, open_store, store_for
+from moejax.api.starting import compiling_meanwhile
+from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.tensors.reading import READERS, read_in_pieces
+from moejax.compress.on_load import read_weight
 from moejax.decoder import Decoder
-from moejax.decoder.building import default_dtype, runtime_for
+from moejax.decoder.building import Weights, default_dtype, runtime_for
 from moejax.errors import MoejaxError, require_one_of
-from moejax.inference.kv_cache import ROW_TOKENS, doublings
-from moejax.inference.runner import SMALLEST_CACHE, largest_chunk
-from moejax.inference.step import as_table, whole_step
-from moejax.jax_settings import numpy_rules
+from moejax.inference.residence import Residence, in_words
 from moejax.kernels import BACKENDS, Kernels
 from moejax.kernels.check.self_check import SelfCheck
 from moejax.kernels.dispatch import Target, devices_for, first_local
 from moejax.kernels.memory import total_bytes
 from moejax.models.family import Outline
 from moejax.nn.block import Runtime
-from moejax.nn.cache import LayerState, mixer_of
 from moejax.nn.config import ModelConfig
-from moejax.nn.tree import bound
 from moejax.parallel import MeshPartition, Partition, Shard, Splits
 from moejax.parallel.job import from_any_process, from_every_process, wait_for_all
 from moejax.parallel.mesh import AUTO, EXPERT, expert_maps, make_mesh, slice_size
-from moejax.roles import EXPERT_MAP, WeightName
+from moejax.roles import EXPERT_MAP, FEED_FORWARD, WeightName
 
 MeshSizes = Mapping[str, int] | str | None
+_WORTH_OVERLAPPING = 1 << 29  # bytes of weights. Fewer are read before anything could be compiled
 _ADVICE = "try a smaller quantization, or more devices on the mesh's expert axis"
 
 
@@ -98,53 +102,106 @@ class ModelLoader:
         return MeshPartition(self.kernels, splits, mesh=self.mesh)
 
     def require_room_for_download(self, repository: str, size: int) -> None:
-        self.partition().require_memory(size // self.kernels.target.peers, repository, _ADVICE)
+        """Unless experts can be left on disk."""
+        if obstacle := obstacle_to_offloading(self.kernels):
+            self.partition().require_memory(size // self.kernels.target.peers, repository, f"{obstacle}; {_ADVICE}")
 
     def read(
         self,
         outline: Outline,
         read: Callable[[WeightName, Shard | None], Any],
         what: str,
-        placement: Any = None,
-        context: int | None = None,
-    ) -> tuple[Runtime, dict[WeightName, Any]]:
-        """A tensor at a time, and of each only what this process's devices hold."""
-        config, partition, backend = outline.config, self.partition(outline), self.kernels.backend
-        if placement is not None:
-            if not isinstance(partition, MeshPartition):
-                raise MoejaxError("a placement needs a mesh")
+        kept: Weights | None = None,
+    ) -> tuple[Runtime, Weights]:
+        """Weights that are made, and not read from files, so all must fit. Those `kept` are placed already."""
+        partition = self.partition(outline)
+        if kept and isinstance(partition, MeshPartition):  # they bring their layers' maps
             partition = replace(partition, has_placement=True)
-        expert_map = {} if self.mesh is None else _expert_maps(config, placement, partition.splits.devices)
-        sizes = outline.weight_bytes(backend, partition.splits)
+        sizes = outline.weight_bytes(self.kernels.backend, partition.splits)
+        new = [size for name, size in sizes.items() if name not in (kept or {})]
+        partition.require_memory(sum(new) + max(new), what, _ADVICE)
+        weights = _place_all(outline, partition, read, None, kept or {})
+        return runtime_for(outline.config, weights, partition, self.dtype), weights
+
+    def _partition_with(self, outline: Outline, placement: Any) -> Partition:
+        partition = self.partition(outline)
+        if placement is None:
+            return partition
+        if not isinstance(partition, MeshPartition):
+            raise MoejaxError("a placement needs a mesh")
+        return replace(partition, has_placement=True)
+
+    def _residence(
+        self, checkpoint: Checkpoint, outline: Outline, partition: Partition, context: int | None, memory: int | None
+    ) -> Residence:
+        backend, what = self.kernels.backend, str(checkpoint.path)
         cache = outline.cache_bytes(backend, partition.splits, 1, context or 0, self.dtype)
-        total = sum(sizes.values())
+        sizes = outline.weight_bytes(backend, partition.splits)
+        residence = choose_residence(outline, partition, memory, cache, what)
         advice = f"{_ADVICE}, or a shorter context" if context else _ADVICE
-        partition.require_memory(total + max(cache, *sizes.values()), what, advice)
-        weights = {(layer, EXPERT_MAP): partition.replicate(row) for layer, row in expert_map.items()}
-        with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
-            for name, spec in outline.specs.items():
-                order = expert_map.get(name[0]) if len(spec.shape) == 3 else None
-                weights[name] = partition.place(spec, partial(read, name), order)
-                bar.update(sizes[name])
-                if self.mesh is not None and len(spec.shape) > 1:
-                    wait_for_all()  # so that a host with a slow disk is never far enough behind to time out
-        return runtime_for(config, weights, partition, self.dtype), weights
+        stacks = [(layer, role) for layer in residence.offloaded_layers for role in FEED_FORWARD]
+        obstacle = obstacle_to_offloading(self.kernels)
+        if any(name not in outline.types for name in stacks):
+            obstacle = "experts cannot be offloaded once a module of your own has dropped some"
+        elif any(outline.types[name] != checkpoint.tensors[name].type_name for name in stacks):
+            obstacle = "experts that are quantized as they load cannot be offloaded, so `quantize` to a file first"
+        if stacks and obstacle:
+            partition.require_memory(sum(sizes.values()) + max(cache, *sizes.values()), what, f"{obstacle}; {advice}")
+            raise MoejaxError(f"{what} takes {in_words(sum(sizes.values()))}, more than its memory, and {obstacle}")
+        largest = max(size for name, size in sizes.items() if name not in stacks)
+        partition.require_memory(residence.device_bytes + max(cache, largest), what, advice)
+        return residence
+
+    def read_checkpoint(
+        self, checkpoint: Checkpoint, outline: Outline, placement: Any, context: int | None, memory: int | None
+    ) -> tuple[Runtime, Weights]:
+        """Experts that find no room are offloaded."""
+        partition = self._partition_with(outline, placement)
+        residence = self._residence(checkpoint, outline, partition, context, memory)
+        store = store_for(residence, checkpoint.tensors, partition) if residence.offloaded_layers else None
+
+        def read(name: WeightName, part: Shard | None) -> Any:
+            tensor = checkpoint.tensors[name]
+            if store and len(tensor.shape) == 3 and name[0] in residence.offloaded_layers:
+                return offloaded_weight(store, name, tensor, part)
+            if len(tensor.shape) > 1 and tensor.type_name == outline.types[name]:
+                return read_in_pieces(tensor, part, readers, for_cpu=self.kernels.backend == "cpu")
+            return read_weight(checkpoint, outline, name, part)
+
+        is_plain = not (store or self.mesh or checkpoint.adapter or checkpoint.custom_modules)
+        with ThreadPoolExecutor(READERS, "moejax-reader") as readers:
+            place_all = partial(_place_all, outline, partition, read, placement, {})
+            if is_plain and outline == checkpoint.outline and residence.device_bytes >= _WORTH_OVERLAPPING:
+                weights = compiling_meanwhile(place_all, checkpoint, partition, self.dtype)
+            else:
+                weights = place_all()
+        if store:
+            open_store(store, residence, outline.config, partition.device.platform)
+        return runtime_for(outline.config, weights, partition, self.dtype), weights
 
 
-@numpy_rules()
-def check_kernels(model: Decoder) -> Decoder:
-    """Has those that generating needs checked now, by tracing its steps. Any other is when it is first needed."""
-    runtime = model.runtime
-    if not (runtime.kernels.inspector and runtime.kernels.support):
-        return model
-    partition = replace(runtime.partition, kernels=runtime.kernels.for_checking())
-    checking = bound(model, replace(runtime, partition=partition))
-    layers = list({jax.tree.structure(layer): layer for layer in checking.hooked_layers()}.values())
-    sizes = partition.splits, 1, SMALLEST_CACHE, runtime.cache_dtype
-    mixers = (mixer_of(layer.layer) for layer in layers)
-    states = tuple(LayerState(None if mixer is None else mixer._state_shapes(*sizes)) for mixer in mixers)
-    heights = doublings(largest_chunk(partition.device.platform) // ROW_TOKENS)
-    tables = [as_table([], 1, 1), *(as_table([], height, ROW_TOKENS) for height in heights)]
-    for table in tqdm(tables, desc="Checking kernels", unit="step", delay=2, leave=False, disable=None):
-        jax.eval_shape(whole_step, checking, layers, states, table, table[:1, 0])
-    return model
+def _place_all(
+    outline: Outline,
+    partition: Partition,
+    read: Callable[[WeightName, Shard | None], Any],
+    placement: Any,
+    kept: Weights,
+    go_on: Callable[[], bool] = lambda: True,
+) -> Weights:
+    """A tensor at a time, and of each only what this process's devices hold."""
+    on_mesh, sizes = (
+        isinstance(partition, MeshPartition),
+        outline.weight_bytes(partition.kernels.backend, partition.splits),
+    )
+    expert_map = _expert_maps(outline.config, placement, partition.splits.devices) if on_mesh else {}
+    expert_map |= {layer: np.asarray(row) for (layer, role), row in kept.items() if role == EXPERT_MAP}
+    weights = {(layer, EXPERT_MAP): partition.replicate(row) for layer, row in expert_map.items()}
+    total = sum(sizes.values())
+    with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
+        for name, spec in takewhile(lambda _: go_on(), outline.specs.items()):
+            order = expert_map.get(name[0]) if len(spec.shape) == 3 else None
+            weights[name] = kept[name] if name in kept else partition.place(spec, partial(read, name), order)
+            bar.update(sizes[name])
+            if on_mesh and len(spec.shape) > 1:
+                wait_for_all()  # so that a host with a slow disk is never far enough behind to time out
+    return weights

@@ -39,6 +39,7 @@ from moejax.digests import unusual_fields
 from moejax.errors import MoejaxError, require_integer
 from moejax.models.family import require_stock
 from moejax.paths import local_path
+from moejax.program_cache import keeping_programs
 from moejax.text import Tokenizer
 
 # Quantizing with a text: what is read of it, and the order of the work.
@@ -152,6 +153,7 @@ def _require_measured_on(source: object, checkpoint: Checkpoint, imatrix: Imatri
     )
 
 
+@keeping_programs()
 def quantize(
     source: str | os.PathLike[str] | LanguageModel,
     output: str | os.PathLike[str],

@@ -6,7 +6,7 @@ depend on the layouts: whoever changes one must keep the old one here, under its
 """
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from moejax.checkpoints.live import custom_arrays
+from moejax.checkpoints.live import custom_arrays, offloaded_tensor
+from moejax.checkpoints.tensors.reading import READERS, read_in_pieces
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder, Routing
 from moejax.decoder.building import custom_modules, runtime_for
 from moejax.decoder.edits import EditFunction
@@ -29,7 +31,7 @@ from moejax.parallel.job import run_watched
 from moejax.quant import CPU_TILES, GPU_TILES, TPU_TILES, AdaptedWeight, AnyWeight, PackedWeight, TileLayout
 from moejax.quant.adapted import base_of
 from moejax.quant.converting import on_host, to_layout
-from moejax.quant.packed import type_name
+from moejax.quant.packed import OffloadedWeight, is_array, offloaded_in, type_name
 from moejax.roles import EXPERT_MAP
 
 LAYOUTS: dict[str, TileLayout | None] = {"file": None} | {each.name: each for each in (CPU_TILES, GPU_TILES, TPU_TILES)}
@@ -53,12 +55,22 @@ def _on_host(partition: Partition, arrays: Any, expert_map: np.ndarray | None) -
     return jax.tree.map(lambda array: fetched(array) if isinstance(array, jax.Array) else array, arrays)
 
 
+def _read_in(layout: TileLayout | None, tensor: StoredTensor) -> Any:
+    with ThreadPoolExecutor(READERS) as readers:
+        weight = read_in_pieces(tensor, None, readers, for_cpu=layout == CPU_TILES)
+    if isinstance(weight, PackedWeight) and layout and weight.layout != layout:
+        return jax.device_get(to_layout(on_host(weight), layout))
+    return weight
+
+
 def _arrays(
     partition: Partition, spec: WeightSpec, weight: AnyWeight, expert_map: np.ndarray | None, layout: TileLayout | None
 ) -> Iterator[np.ndarray]:
     """The same on any mesh."""
     base: Any = base_of(weight)
-    if isinstance(base, PackedWeight) and base.layout != layout:
+    if isinstance(base, OffloadedWeight):
+        base = _read_in(layout, offloaded_tensor(partition, base, expert_map))
+    elif isinstance(base, PackedWeight) and base.layout != layout:
         base = _on_host(partition, partition.unplace(spec, base, expert_map), None)
         base = jax.device_get(to_layout(on_host(base), layout)) if layout else base
     else:
@@ -81,6 +93,8 @@ def _weights_digest(model: Decoder, layout: TileLayout | None) -> str:
             spec = WeightSpec(role, type_name(base_of(weight)), shape)
             arrays = _arrays(partition, spec, weight, None if expert_map is None else np.asarray(expert_map), layout)
             pending[f"{layer} {role} {spec.type_name}"] = [pool.submit(array_digest, array) for array in arrays]
+            if offloaded_in(weight):  # one at a time is in memory
+                wait(pending[f"{layer} {role} {spec.type_name}"])
     return digest({name: [each.result() for each in futures] for name, futures in pending.items()})
 
 
@@ -159,12 +173,14 @@ def fingerprint(model: Decoder, *, any_layout: bool = False) -> str:
     """
 
     def describe(leaf: Any) -> Any:
+        if isinstance(leaf, OffloadedWeight):
+            leaf = model.runtime.kernels.place(offloaded_tensor(model.runtime.partition, leaf, None).read())
         if isinstance(leaf, PackedWeight):
             return [leaf.format.name, *([] if any_layout else map(describe, jax.tree.leaves(leaf)))]
         return int(run_watched(_checksum, leaf)) if leaf.size else 0
 
     weights = {
-        str(name): [describe(leaf) for leaf in jax.tree.leaves(weight, lambda node: isinstance(node, PackedWeight))]
+        str(name): [describe(leaf) for leaf in jax.tree.leaves(weight, lambda node: not is_array(node))]
         for name, weight in model.weights().items()
         if name[1] != EXPERT_MAP
     }

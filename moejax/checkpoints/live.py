@@ -17,16 +17,18 @@ from jax import Array
 from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.tensors.published import from_published
 from moejax.checkpoints.tensors.stored import StoredTensor, extra_shape
+from moejax.checkpoints.tensors.views import Chosen
 from moejax.decoder import Decoder
 from moejax.decoder.inputs import is_traced
 from moejax.errors import MoejaxError, matching, require_integer, require_known
 from moejax.models.family import weight_shapes
 from moejax.nn.config import MAX_LAYERS, ModelConfig
 from moejax.nn.tree import value_of
-from moejax.parallel import WeightSpec
+from moejax.parallel import Partition, WeightSpec
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 from moejax.quant.adapted import base_of
-from moejax.quant.packed import EXTRAS, FLOAT_TYPES, extras_of, type_name
+from moejax.quant.converting import dequantize_by_expert
+from moejax.quant.packed import EXTRAS, FLOAT_TYPES, OffloadedWeight, extras_of, offloaded_in, type_name
 from moejax.roles import EXPERT_MAP, FEED_FORWARD, OUTSIDE_LAYERS, ROLES, WeightName, axes_of, is_matrix, is_packable
 
 # A loaded model's weights, as they are now, in the shape of a checkpoint's.
@@ -56,10 +58,23 @@ def spec_and_expert_map(
     return WeightSpec(name[1], type_name(base_of(weights[name])), shape), expert_map
 
 
+def offloaded_tensor(partition: Partition, weight: OffloadedWeight, expert_map: Any) -> StoredTensor:
+    """Its experts as their file has them, in their own order."""
+    if is_traced(weight):
+        raise MoejaxError("under jit or grad, offloaded experts can be run but not read")
+    numbers = partition.to_host(weight.numbers)
+    return Chosen.of(
+        *weight.store.source_of(weight.role, numbers if expert_map is None else numbers[np.asarray(expert_map)])
+    )
+
+
 def unplaced(model: Decoder, weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> Weight:
     """Without any adapter, in the file's bytes, shape and order of experts. `weights` are the model's."""
     spec, expert_map = spec_and_expert_map(weights, name, shape)
-    return model.runtime.partition.unplace(spec, base_of(weights[name]), expert_map)
+    partition, base = model.runtime.partition, base_of(weights[name])
+    if isinstance(base, OffloadedWeight):
+        return offloaded_tensor(partition, base, expert_map).read()
+    return partition.unplace(spec, base, expert_map)
 
 
 def stored_arrays(weight: Weight) -> dict[str, jax.Array]:
@@ -124,7 +139,8 @@ def live_tensors(model: Decoder, first_rows: int | None = None) -> dict[WeightNa
     """
     weights, shapes, partition = model.weights(), model.weight_shapes(), model.runtime.partition
     for name, shape in shapes.items():
-        if first_rows and is_packable(name[1]) and (len(shape) == 3 or partition.splits.axis(name[1], 2) is None):
+        may_be_cut = is_packable(name[1]) and not offloaded_in(weights[name])
+        if first_rows and may_be_cut and (len(shape) == 3 or partition.splits.axis(name[1], 2) is None):
             weights[name] = cut = _first_rows(base_of(weights[name]), first_rows)
             shapes[name] = (*shape[:-2], *cut.shape[-2:])
 
@@ -139,6 +155,8 @@ def live_tensors(model: Decoder, first_rows: int | None = None) -> dict[WeightNa
     def tensor(name: WeightName) -> StoredTensor:
         label = name[1] if name[0] is None else f"{name[1]} of layer {name[0]}"
         weight, shape = base_of(weights[name]), shapes[name]
+        if isinstance(weight, OffloadedWeight):
+            return offloaded_tensor(partition, weight, weights.get((name[0], EXPERT_MAP)))
         extras = {
             extra: _LiveTensor(label, EXTRAS[extra], extra_shape(extra, shape), partial(part, name, extra))
             for extra in extras_of(weight)
@@ -225,7 +243,10 @@ def decoded_tensors(model: Decoder, pattern: str) -> dict[str, Array]:
 
     def decoded(tensor: Named) -> Array:
         spec, expert_map = spec_and_expert_map(weights, tensor.weight, shapes[tensor.weight])
-        held = partition.decoded(spec, held_array(weights[tensor.weight], tensor.factor), expert_map, tensor.factor)
+        if isinstance(array := held_array(weights[tensor.weight], tensor.factor), OffloadedWeight):
+            held = dequantize_by_expert(partition.replicate(offloaded_tensor(partition, array, expert_map).read()))
+        else:
+            held = partition.decoded(spec, array, expert_map, tensor.factor)
         return from_published(model.config, spec.role).inverse.of_array(held, tensor.factor)
 
     copies = {path: jnp.array(custom[path], jnp.float32) for path in labels if path in custom}

@@ -1,13 +1,13 @@
 """Our own format: a folder with a manifest, a tokenizer and an Orbax checkpoint for each layer."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
@@ -23,7 +23,7 @@ from moejax.checkpoints.live import custom_arrays, stored_arrays, unplaced
 from moejax.checkpoints.mmproj import read_mmproj, write_mmproj
 from moejax.checkpoints.output import write_json, write_text, writing_folder
 from moejax.checkpoints.settings import Settings, judge_unread, read_json
-from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor, TextCopies, extra_shape
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, HeldFile, StoredTensor, TextCopies, extra_shape
 from moejax.checkpoints.tensors.validation import validated_weights
 from moejax.checkpoints.tensors.views import Transposed
 from moejax.checkpoints.vocabulary import DEFAULT, blaming, chat_template, templates_by_name
@@ -32,7 +32,7 @@ from moejax.errors import CheckpointError
 from moejax.models.family import weight_shapes
 from moejax.parallel.job import watched
 from moejax.quant import FORMATS
-from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty, type_name
+from moejax.quant.packed import EXTRAS, FLOAT_TYPES, type_name
 from moejax.roles import Shape
 from moejax.text import Tokenizer
 
@@ -58,6 +58,7 @@ def group_name(layer: int | None) -> str:
 @dataclass(frozen=True)
 class _SavedTensor(StoredTensor):
     folder: Path
+    manifest: HeldFile | None = field(default=None, kw_only=True)  # shows whether the folder is still the same
 
     @property
     def files(self) -> set[Path]:
@@ -67,6 +68,8 @@ class _SavedTensor(StoredTensor):
     def opened(self) -> Iterator[Any]:
         import tensorstore
 
+        if self.manifest and not self.manifest.is_at(self.folder / MANIFEST):
+            raise CheckpointError(f"{self.folder} has been moved or replaced since the model was loaded")
         spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{self.folder.resolve() / self.name}/"}}
         try:
             # A lost chunk would otherwise read as zeros.
@@ -94,16 +97,17 @@ class _SavedTensor(StoredTensor):
             rows = store[row : row + len(out)] if len(self.shape) > 1 else store[None]
             out[:] = rows[:, byte // width : (byte + out.shape[1]) // width].read().result().view(np.uint8)
 
-    def _read_bytes(self, leading: np.ndarray, columns: slice) -> np.ndarray:
+    def fill_all(self, out: np.ndarray, leading: np.ndarray, byte: int = 0) -> None:
         """In one request, since a chunk on disk may span several experts."""
-        data = aligned_empty((len(leading), *self.shape[1:-1], columns.stop - columns.start), np.uint8)
-        data[leading < 0] = 0
+        out[leading < 0] = 0
         if (real := leading >= 0).any():
             with self.opened() as store:
                 width = store.dtype.numpy_dtype.itemsize
                 rows = store[leading[real]] if len(self.shape) > 1 else store[None]
-                data[real] = rows[..., columns.start // width : columns.stop // width].read().result().view(np.uint8)
-        return data
+                out[real] = rows[..., byte // width : (byte + out.shape[-1]) // width].read().result().view(np.uint8)
+
+    def held_by(self, hold: Callable[[Path], HeldFile]) -> Self:
+        return replace(super().held_by(hold), folder=self.folder.absolute(), manifest=hold(self.folder / MANIFEST))
 
 
 def _extra(folder: Path, name: str, extra: str, weight_shape: Shape) -> StoredTensor:
@@ -211,6 +215,8 @@ def write_with_orbax(folder: Path, arrays: dict[str, Any]) -> None:
     logging.getLogger("absl").addFilter(_is_news)
     handler = orbax.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)
     settings = dict.fromkeys(arrays, orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+    for name in (name for name, array in arrays.items() if array.ndim == 3):  # so that one expert can be read alone
+        settings[name] = orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,))
     with watched(), orbax.Checkpointer(handler) as checkpointer:
         checkpointer.save(folder, orbax.args.PyTreeSave(arrays, save_args=settings))
 

@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 from cyclopts import App, CycloptsError, MissingArgumentError, Parameter
 
@@ -43,8 +42,12 @@ def _run(arguments: Sequence[str] | None) -> None:
         if error.argument and error.keyword is None:  # its own words suggest that the flag was given
             raise CycloptsError(msg=f"{error.argument.name} is missing") from None
         raise
-    takes_hosts = "hosts" in given.signature.parameters  # --help and --version do not
-    with given.arguments.get("hosts", Hosts()).joined() if takes_hosts else nullcontext():
+    if "hosts" not in given.signature.parameters:  # --help and --version, which do not wait for JAX
+        command(*given.args, **given.kwargs)
+        return
+    from moejax.program_cache import keeping_programs
+
+    with given.arguments.get("hosts", Hosts()).joined(), keeping_programs():
         command(*given.args, **given.kwargs)
 
 

@@ -10,7 +10,7 @@ from functools import reduce
 from pathlib import Path
 
 from moejax.cli.job import Hosts
-from moejax.cli.options import Json, Loading, Model, keep_compiled_programs
+from moejax.cli.options import Json, Loading, Model
 from moejax.errors import MoejaxError
 from moejax.paths import local_path
 
@@ -71,7 +71,6 @@ def quantize(
 
     if save_types:
         require_plan_writable(save_types, output)
-    keep_compiled_programs()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up
     try:
         report = moejax.quantize(

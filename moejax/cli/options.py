@@ -68,17 +68,6 @@ def _parse_swap(text: str) -> tuple[str, Any]:
         raise MoejaxError(f"--swap cannot import {name}: {error}") from error
 
 
-def keep_compiled_programs() -> None:
-    import jax
-
-    from moejax.paths import cache_folder
-
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
 @Parameter(name="*", group="Model")
 @dataclass(frozen=True, kw_only=True)
 class Loading:
@@ -88,6 +77,8 @@ class Loading:
     "The kernels to use. One asked for by name never falls back."
     dtype: Literal["float32", "bfloat16"] | None = None
     "Of activations. Default: float32 on a CPU, bfloat16 on an accelerator."
+    memory: str | None = None
+    "The most that weights may take on each device, such as 8GB. Other experts are offloaded. Default: what fits."
     mesh: str | None = None
     "Such as expert=4 or data=2,expert=4, or auto for all devices. Default: one device; with several hosts, auto."
     adapter: Path | None = None
@@ -111,7 +102,6 @@ class Loading:
         from moejax import load
         from moejax.parallel.job import default_mesh
 
-        keep_compiled_programs()
         mesh = default_mesh() if self.mesh is None else parse_mesh(self.mesh)
         keywords: dict[str, Any] = given(self) | {"mesh": mesh}
         if self.swap:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from moejax.cli.job import Hosts
-from moejax.cli.options import Json, keep_compiled_programs
+from moejax.cli.options import Json
 
 
 def run(config: Path, /, *overrides: str, dry_run: bool = False, as_json: Json = False, hosts: Hosts = Hosts()) -> None:
@@ -22,7 +22,6 @@ def run(config: Path, /, *overrides: str, dry_run: bool = False, as_json: Json =
     from moejax.runs.inputs import identity_of
 
     if not dry_run:
-        keep_compiled_programs()
         results = running.run(config, overrides)
         print(json.dumps({"folder": str(results.folder), "results": results.rows}) if as_json else results)
         print(f"The results are in {results.folder}", file=sys.stderr)

@@ -37,8 +37,9 @@ from moejax.nn.tree import (
     with_values,
 )
 from moejax.parallel import Partition, Shard
-from moejax.quant import AnyWeight, PackedWeight
+from moejax.quant import FORMATS, AnyWeight
 from moejax.quant.adapted import base_of
+from moejax.quant.packed import offloaded_in, type_name
 from moejax.roles import Shape, WeightName
 
 Weights = Mapping[WeightName, AnyWeight]
@@ -72,9 +73,18 @@ def default_dtype(kernels: Kernels) -> DTypeLike:
     return jnp.float32 if kernels.target.device.platform == "cpu" else jnp.bfloat16
 
 
+def has_packed(weights: Weights) -> bool:
+    return any(type_name(base_of(weight)) in FORMATS for weight in weights.values())
+
+
 def runtime_for(config: ModelConfig, weights: Weights, partition: Partition, dtype: DTypeLike) -> Runtime:
-    packed = any(isinstance(base_of(weight), PackedWeight) for weight in weights.values())
-    return Runtime(config, partition, jnp.dtype(dtype), cache_dtype(partition.kernels.backend, packed, dtype))
+    packed = has_packed(weights)
+    from_disk = any(
+        store.reads_from_disk for store in {weight.store for weight in offloaded_in(list(weights.values()))}
+    )
+    return Runtime(
+        config, partition, jnp.dtype(dtype), cache_dtype(partition.kernels.backend, packed, dtype), from_disk
+    )
 
 
 def _with_custom_values(model: Decoder, runtime: Runtime, seed: int) -> Decoder:

@@ -23,6 +23,7 @@ from moejax.decoder.routing import UNSETTLED_GAPS, Routing, settled
 from moejax.decoder.routing_hooks import refuse_invalid_ids
 from moejax.errors import MoejaxError, require_integer
 from moejax.jax_settings import numpy_rules
+from moejax.kernels.attention import PAGE_TOKENS
 from moejax.nn.batch import Batch
 from moejax.nn.block import Block, Hidden, role_of
 from moejax.nn.cache import Cache, LayerState, cache_bytes, mixer_of
@@ -218,17 +219,20 @@ class Decoder(Block):
 
     # The cache.
 
-    def new_cache(self, capacity: int, sequences: int = 1) -> Cache:
-        require_integer("a cache's capacity", capacity, 1, 1 << 24)
+    def new_cache(self, capacity: int, sequences: int = 1, paged: bool = False) -> Cache:
+        """If it is `paged`, the capacity is that of all sequences together, and a batch must name its pages."""
+        require_integer("a cache's capacity", capacity, 1, 1 << 30 if paged else 1 << 24)
         require_integer("a cache's batch", sequences, 1, 1 << 24)
-        partition, what = self.runtime.partition, f"a cache of {sequences * capacity:,} tokens"
-        partition.require_memory(self.cache_bytes(capacity, sequences), what, "lower the context or max_tokens")
+        pages, page_tokens = (capacity // PAGE_TOKENS, PAGE_TOKENS) if paged else (sequences, capacity)
+        size = self.cache_bytes(0, sequences) + self.page_bytes(page_tokens, pages)
+        partition, what = self.runtime.partition, f"a cache of {pages * page_tokens:,} tokens"
+        partition.require_memory(size, what, "lower the context or max_tokens")
         require_cacheable(with_attributes(self, _view=View()))
 
         def empty_state(layer: HookedLayer) -> LayerState:
             mixer = mixer_of(layer.layer)
             of_edits = jax.tree.map(jnp.copy, layer.first_edit_states(sequences))  # they will be donated
-            state = None if mixer is None else mixer._empty_state(sequences, capacity)
+            state = None if mixer is None else mixer._empty_state(sequences if mixer._recurrent else pages, page_tokens)
             return LayerState(state, partition.replicate(of_edits))
 
         lengths = jnp.zeros(sequences, jnp.int32, device=partition.replicated)
@@ -238,6 +242,10 @@ class Decoder(Block):
         """On one device."""
         partition, dtype = self.runtime.partition, self.runtime.cache_dtype
         return cache_bytes(self.layers, partition.splits, partition.own_sequences(sequences), capacity, dtype)
+
+    def page_bytes(self, page_tokens: int, pages: int) -> int:
+        """Of the keys and values alone, on one device."""
+        return self.cache_bytes(page_tokens, pages) - self.cache_bytes(0, pages)
 
     # Views. Each shares this model's arrays in modules of its own, so updating one leaves the other as it is.
 

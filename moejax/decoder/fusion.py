@@ -49,8 +49,8 @@ def decode_fused(
     """None if the layer must run as it is written."""
     config, kernels = runtime.config, runtime.kernels
     on_one_gpu = kernels.backend == "gpu" and type(runtime.partition) is Partition
-    if not on_one_gpu or x.shape[1] != 1 or batch.slots is None:  # only the engine has slots, and it takes no gradient
-        return None
+    if not on_one_gpu or x.shape[1] != 1 or batch.slots is None or batch.pages is None:
+        return None  # only the engine has slots and pages, and it takes no gradient
     if not top_k or batch.rotation is None or not _is_plain(layer, config):
         return None
     weights = weights_of(layer)
@@ -61,7 +61,7 @@ def decode_fused(
     if any(expert_path(kernels, each) != FUSED for each in feed_forwards):
         return None
 
-    places = Places(cos, sin, batch.starts, batch.stops, batch.slots, limits.ravel())
+    places = Places(cos, sin, batch.starts, batch.stops, batch.slots, batch.pages, limits.ravel())
     scales = config._score_scale, config.residual_scale, config.router.scale
     mixer = mixer_of(layer)
     gated, delta = getattr(mixer, "gated", False), getattr(mixer, "heads", None)

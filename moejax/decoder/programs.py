@@ -15,6 +15,7 @@ from jax import Array
 from moejax.jax_settings import numpy_rules
 from moejax.parallel import Partition
 from moejax.parallel.job import run_watched
+from moejax.program_cache import keeping_programs
 
 _MOST_PROGRAMS = 384  # each takes a hundred memory maps on a CPU, and Linux gives a process 65,530
 
@@ -66,6 +67,7 @@ def _program(function: Any, fixed: _Signature, ahead: _AheadOfTime | None) -> An
 
 
 @numpy_rules()
+@keeping_programs()
 def call_program(function: Callable[..., Any], fixed: Any, *operands: Any) -> Any:
     """`jax.jit(function)(fixed, *operands)`, which also works under a user's own `jit` or `grad`."""
     leaves, structure = jax.tree.flatten(fixed)
@@ -74,6 +76,7 @@ def call_program(function: Callable[..., Any], fixed: Any, *operands: Any) -> An
 
 
 @numpy_rules()
+@keeping_programs()
 def compile_program(
     partition: Partition,
     function: Callable[..., Any],

@@ -15,9 +15,11 @@ from moejax.decoder.building import build, default_dtype, first_values, runtime_
 from moejax.errors import MoejaxError, require_integer
 from moejax.inference.engine import MOST_SLOTS
 from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
+from moejax.inference.pages import pages_for
 from moejax.inference.runner import Runner
 from moejax.inference.step import Row
 from moejax.kernels import Kernels
+from moejax.kernels.attention import PAGE_TOKENS
 from moejax.models.family import Outline, family_of
 from moejax.parallel import Partition, WeightSpec
 from moejax.quant import Weight
@@ -34,11 +36,10 @@ class Speed:
     decode_runs: list[float]
 
 
-def prefill(cache: KVCache, slot: int, start: int, ids: Int32[np.ndarray, " tokens"]) -> None:
-    rows, most = rows_of(slot, start, ids), cache.heights[ROW_TOKENS][-1]
-    for first in range(0, len(rows), most):
-        step = cache.advance(rows[first : first + most], ROW_TOKENS)
-    step.logits.block_until_ready()
+def prefill(cache: KVCache, slot: int, start: int, ids: Int32[np.ndarray, " tokens"], at_a_time: int) -> None:
+    for first in range(0, len(ids), at_a_time):
+        steps = cache.advance_all(rows_of(slot, start + first, ids[first : first + at_a_time]), ROW_TOKENS)
+    steps[-1].logits.block_until_ready()
 
 
 def measure_speed(runner: Runner, prompt_tokens: int, new_tokens: int, depth: int, runs: int, batch: int = 1) -> Speed:
@@ -54,13 +55,13 @@ def measure_speed(runner: Runner, prompt_tokens: int, new_tokens: int, depth: in
     def random_ids(count: int) -> np.ndarray:
         return rng.integers(0, runner.model.config.vocabulary_size, count, np.int32)
 
-    cache = KVCache(runner, batch, needed)
+    cache = KVCache(runner, batch, batch * pages_for(needed) * PAGE_TOKENS)
     for slot in range(batch if depth else 0):
-        prefill(cache, slot, 0, random_ids(depth))
+        prefill(cache, slot, 0, random_ids(depth), runner.longest_pass)
 
     def prefill_rate() -> float:
         ids, start = random_ids(prompt_tokens), time.perf_counter()
-        prefill(cache, 0, depth, ids)
+        prefill(cache, 0, depth, ids, runner.longest_pass)
         return prompt_tokens / (time.perf_counter() - start)
 
     def decode_rate(steps: int) -> float:

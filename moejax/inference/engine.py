@@ -17,7 +17,7 @@ from jax import Array
 from tqdm.auto import tqdm
 
 from moejax.decoder.routing_hooks import refuse_invalid_ids
-from moejax.errors import ContextError, MoejaxError, counted
+from moejax.errors import ContextError, MoejaxError
 from moejax.inference.drafts import Drafter, DraftStep, Fed, MakeDrafter
 from moejax.inference.full_pass import recorded_row
 from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
@@ -41,7 +41,7 @@ _DAMAGED = "the model's logits are not finite; its weights may be damaged"
 
 
 class _Launched(NamedTuple):
-    rows: list[Row]
+    rows: Sequence[Row]
     replies: list[Reply]  # by row
     sampled: list[int | None]
     step: Step
@@ -51,7 +51,7 @@ class _Launched(NamedTuple):
 class Engine:
     """`interactive` shortens prefill steps while others are decoding, and expects chats to go on. Both cost throughput.
 
-    `points` are all those that any request will record.
+    The cache begins with room for so many `tokens` in all. `points` are all those that any request will record.
     """
 
     def __init__(
@@ -113,12 +113,29 @@ class Engine:
         del self.cache, self._drafter
         self._start_afresh()
 
-    def make_room(self, tokens: int) -> bool:
-        """Lets the slots grow to so many tokens, if memory allows. They keep what they hold."""
-        if tokens > self.cache.capacity and self.runner.has_memory_for(tokens, self.slot_count):
+    def expect(self, request: Request) -> None:
+        """With a single slot: grows the cache now, and not in the middle of the reply."""
+        stop = min(request.tokens_to_reserve, self.runner.limit)
+        if stop > self.cache.capacity:
+            self.cache.grow(0, 0, stop)
+
+    def _make_room(self, slot: Slot, start: int, stop: int) -> bool:
+        """Idle slots give up their pages before the cache grows, unless their chats may go on."""
+        pages = self.cache.pages
+        while not self.cache.reserve(slot.index, start, stop):
+            neighbours = (each for each in self._slots if pages.pool_of(each.index) == pages.pool_of(slot.index))
+            idle = [each for each in neighbours if each is not slot and not each.busy and pages.room(each.index)]
             with self._untimed():
-                self.cache, self._prepared = self.cache.grown(tokens), set()
-        return tokens <= self.cache.capacity
+                has_grown = (self._interactive or not idle) and self.cache.grow(slot.index, start, stop)
+            if not has_grown:
+                if not idle:
+                    return False
+                self._empty(min(idle, key=lambda each: each.last_used))
+        return True
+
+    def _empty(self, slot: Slot) -> None:
+        self.cache.release(slot.index)
+        slot.reply, slot.fed, slot.snapshots = None, 0, {}
 
     @contextmanager
     def _untimed(self) -> Iterator[None]:
@@ -130,7 +147,7 @@ class Engine:
     def prepare(self, rows: int, tokens: int, depths: int = 0, has_drafts: bool = False) -> None:
         """Compiles a step."""
         height = self.cache.height(rows, tokens)
-        shape = height, tokens, depths, has_drafts
+        shape = self.cache.capacity, height, tokens, depths, has_drafts
         if shape not in self._prepared:
             with self._untimed():
                 self.cache.program(height, tokens, depths=depths, has_drafts=has_drafts)
@@ -164,8 +181,7 @@ class Engine:
 
     def step(self) -> None:
         self._steps += 1
-        self._grow()
-        decoding = [slot for slot in self._slots if self._wants_token(slot)]
+        decoding = self._ready_to_decode()
         rows = self._prefill_rows(bool(decoding)) if self._decoded_last or not decoding else []
         self._decoded_last = not rows
         if rows:
@@ -178,15 +194,17 @@ class Engine:
         while len(self._launched) > left_running:
             self._collect(self._launched.popleft())
 
-    def _grow(self) -> None:
-        """A reply that has filled its slot gets a larger one, or ends there as it would at the end of the context."""
-        full = [slot for slot in self._slots if self._wants_token(slot) and slot.fed == self.cache.capacity]
-        if full and not self.make_room(self.cache.capacity + 1):
+    def _ready_to_decode(self) -> list[Slot]:
+        """A reply that finds no page waits for one. If all wait, the longest ends, as at the end of the context."""
+        wanting = [slot for slot in self._slots if self._wants_token(slot)]
+        ready = [slot for slot in wanting if self._make_room(slot, slot.fed, slot.fed + 1)]
+        if wanting and len(wanting) == len(self.running) and not ready:
             self._collect_all()
-            for slot in full:
-                if slot.reply and slot.busy:
-                    slot.reply.out_of_room = True
-                    slot.reply.end(by_itself=False)
+            longest = max(wanting, key=lambda slot: slot.fed)
+            if longest.reply and all(slot.busy for slot in wanting):
+                longest.reply.out_of_room = True
+                longest.reply.end(by_itself=False)
+        return ready
 
     def _collect_all(self) -> None:
         while self._launched:
@@ -203,7 +221,7 @@ class Engine:
 
     def _prefill_rows(self, others_wait: bool) -> list[Row]:
         """First come, first served. A request gets its slot only when there is room to feed it."""
-        room = self.cache.heights[ROW_TOKENS][-1]
+        room = self.cache.heights[ROW_TOKENS][-1] * (self.runner.longest_pass // self.runner.largest_chunk)
         room = max(1, room // 4) if others_wait and self._interactive else room
         begun = deque(sorted(filter(self._wants_prompt, self._slots), key=lambda slot: slot.last_used))
         rows, filling = list[Row](), list[Slot]()
@@ -225,17 +243,19 @@ class Engine:
         if not self.waiting or all(slot.busy for slot in self._slots):
             return None
         request = self.waiting[0].request
-        if not self.make_room(request.tokens_to_feed):
-            needed = f"{counted(self.slot_count, 'slot')} of {request.tokens_to_feed:,} tokens"
-            self.waiting.popleft().fail(ContextError(f"the prompt is too long: there is not the memory for {needed}"))
-            return None
-        fewest = fewest_worth_copying(self.cache.capacity)
+        fewest = fewest_worth_copying(self.runner.limit)
         if not (assignment := assign_slot(self._slots, request, filling, fewest)):
             return None
-        slot, reply = assignment.slot, self.waiting.popleft()
+        slot, reply = assignment.slot, self.waiting[0]
         self._resume(assignment)
-        if request.record and assignment.shared:
-            reply.recorded = [self._recorded_prefix(assignment)]
+        reply.recorded = [self._recorded_prefix(assignment)] if request.record and assignment.shared else []
+        if not self._make_room(slot, assignment.shared, request.tokens_to_feed):
+            self._empty(slot)
+            if not self.running:  # or else it waits for their pages
+                problem = f"the prompt is too long: there is not the memory for {request.tokens_to_feed:,} tokens"
+                self.waiting.popleft().fail(ContextError(problem))
+            return None
+        self.waiting.popleft()
         slot.take(reply, assignment.shared, self._steps)
         prompt, reply.cached_tokens = slot.prompt, assignment.shared
         if not slot.rewinds:
@@ -243,7 +263,7 @@ class Engine:
                 prompt, request.media, (later.request for later in islice(self.waiting, 1)), fewest
             )
             snapshot_points |= (
-                likely_branches(prompt, self._end_ids, self.runner.largest_chunk) if self._interactive else set()
+                likely_branches(prompt, self._end_ids, self.runner.longest_pass) if self._interactive else set()
             )
             slot.snapshot_points = {point for point in snapshot_points if slot.fed < point <= request.tokens_to_feed}
         if request.max_tokens:
@@ -253,8 +273,7 @@ class Engine:
 
     def _resume(self, assignment: Assignment) -> None:
         slot, source = assignment.slot, assignment.source
-        if source is not slot:
-            self.cache.copy(source.index, slot.index)
+        self.cache.share(source.index, slot.index, assignment.shared)
         if self._drafter:
             self._drafter.begin(slot, source)
         if assignment.shared in source.snapshots:
@@ -272,20 +291,23 @@ class Engine:
         slot.snapshot_points.remove(slot.fed)
         most = snapshots_per_slot(self.cache.irreversible_bytes)
         slot.snapshots = thinned(
-            slot.snapshots | {slot.fed: self.cache.snapshot(slot.index)}, most, self.runner.largest_chunk
+            slot.snapshots | {slot.fed: self.cache.snapshot(slot.index)}, most, self.runner.longest_pass
         )
 
     def _launch(self, rows: list[Row], tokens: int) -> None:
-        self.prepare(len(rows), tokens, depths_of(rows))
-        slots = [self._slots[row.slot] for row in rows]
-        step = self.cache.advance(rows, tokens, self._sampler.latest)
-        for slot in slots:
+        by_step = self.cache.in_steps(rows, tokens)
+        for own in by_step:
+            self.prepare(len(own), tokens, depths_of(own))
+        steps = self.cache.advance_all(rows, tokens, self._sampler.latest)
+        for slot in (self._slots[row.slot] for row in rows):
             if slot.fed in slot.snapshot_points:
                 self._keep_snapshot(slot)
-        ends = (row.start + len(row.ids) >= len(slot.prompt) for row, slot in zip(rows, slots, strict=True))
-        sampled = [row.slot if end else None for row, end in zip(rows, ends, strict=True)]
-        replies = [slot.reply for slot in slots if slot.reply]
-        self._launched.append(_Launched(rows, replies, sampled, step, self._sampler(step.logits, sampled)))
+        for own, step in zip(by_step, steps, strict=True):
+            slots = [self._slots[row.slot] for row in own]
+            ends = (row.start + len(row.ids) >= len(slot.prompt) for row, slot in zip(own, slots, strict=True))
+            sampled = [row.slot if end else None for row, end in zip(own, ends, strict=True)]
+            replies = [slot.reply for slot in slots if slot.reply]
+            self._launched.append(_Launched(own, replies, sampled, step, self._sampler(step.logits, sampled)))
 
     def _collect(self, launched: _Launched) -> None:
         refuse_invalid_ids(launched.step.invalid_ids)

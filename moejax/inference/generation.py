@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -10,8 +11,10 @@ from moejax.errors import MoejaxError, require_integer
 from moejax.inference.drafts import MakeDrafter
 from moejax.inference.engine import MOST_SLOTS, Engine
 from moejax.inference.full_pass import trace_of_reply
+from moejax.inference.pages import pages_for
 from moejax.inference.reply import Completion, Reply, Request
 from moejax.inference.runner import Runner, bucket
+from moejax.kernels.attention import PAGE_TOKENS
 from moejax.text import Tokenizer
 
 DEFAULT_SLOTS = 16
@@ -69,7 +72,7 @@ class Session:
             return
         room = reply.request.tokens_to_reserve
         engine, self._spare = self._spare or self.engine(1, room, self._keep, reply.request.record), None
-        engine.make_room(room)
+        engine.expect(reply.request)
         engine.prepare(1, 1)  # so that between tokens only drafts and a growing cache compile anything
         engine.add(reply)
         while not reply.done:
@@ -94,8 +97,9 @@ class Session:
     def _run(self, replies: Sequence[Reply], slots: int, label: str) -> None:
         """They are taken in the order of their prompts, which brings those that begin alike together."""
         points = tuple(sorted({point for reply in replies for point in reply.request.record}))
-        engine = self.engine(slots, max(reply.request.tokens_to_reserve for reply in replies), points=points)
-        for reply in sorted(replies, key=lambda reply: reply.request.prompt):
+        in_order = sorted(replies, key=lambda reply: reply.request.prompt)
+        engine = self.engine(slots, _tokens_to_reserve([reply.request for reply in in_order], slots), points=points)
+        for reply in in_order:
             engine.add(reply)
         with tqdm(total=len(replies), desc=label, unit="prompt", leave=False, disable=None) as bar:
             while not engine.idle:
@@ -104,6 +108,15 @@ class Session:
         for reply in replies:
             if reply.error:
                 raise reply.error
+
+
+def _tokens_to_reserve(requests: Sequence[Request], slots: int) -> int:
+    """For the largest that may run together. One with the same prompt as the one before shares that one's pages."""
+    own = [pages_for(requests[0].tokens_to_reserve)]
+    for before, request in pairwise(requests):
+        shared = max(0, request.tokens_to_feed - 1) // PAGE_TOKENS if before.prompt == request.prompt else 0
+        own.append(pages_for(request.tokens_to_reserve) - shared)
+    return PAGE_TOKENS * sum(sorted(own)[-slots:])
 
 
 def samples_of(request: Request, count: int) -> list[Request]:

@@ -1,21 +1,40 @@
-"""The KV cache, with a slot for each of several sequences, and the fixed shapes that fill it.
+"""The KV cache of several sequences, and the fixed shapes that fill it.
+
+Each sequence has a slot. Its keys and values lie in pages, which it takes from a pool as it grows.
 
 A step has rows of one token (decoding), of a few (a token and its draft) or of `ROW_TOKENS` (prefill). A long prompt or
 draft takes several rows, so those of any lengths share a step with little padding.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Int32
 
 from moejax.decoder.programs import Program, compile_program, run_program
-from moejax.inference.runner import Runner
-from moejax.inference.step import CompiledStep, Row, States, Step, as_table, depths_of, joined_media, replayed, row_at
+from moejax.errors import ContextError
+from moejax.inference.pages import PageTable, pages_for
+from moejax.inference.runner import SMALLEST_CACHE, Runner, bucket
+from moejax.inference.step import (
+    CompiledStep,
+    Row,
+    States,
+    Step,
+    StepInputs,
+    as_table,
+    depths_of,
+    joined_media,
+    replayed,
+    row_at,
+    run_steps,
+)
+from moejax.kernels import KeysAndValues
+from moejax.kernels.attention import PAGE_TOKENS
 from moejax.media.layout import Media
 from moejax.nn.cache import mixer_of
 from moejax.nn.context import recorder
@@ -25,6 +44,7 @@ from moejax.parallel.job import run_watched
 ROW_TOKENS = 32
 _DRAFT_ROW_TOKENS = 4
 _EXACT_ROWS = 4
+_SMALL_POOL = 32  # pages
 
 
 def rows_of(
@@ -40,13 +60,36 @@ def rows_of(
     ]
 
 
-def _copied(slots: tuple[Array, Array], layers: States) -> States:
-    source, target = slots
-    return jax.tree.map(lambda array: array.at[target].set(array[source]), layers)
+def _is_paged(state: Any) -> bool:
+    return isinstance(state, KeysAndValues)
 
 
-def _filled(smaller: States, layers: States) -> States:
-    return jax.tree.map(lambda new, old: new.at[tuple(map(slice, old.shape))].set(old), layers, smaller)
+@dataclass(frozen=True)
+class _Copy:
+    """Of one page of keys and values, or else of all the rest that one slot has."""
+
+    of_page: bool
+
+    def __call__(self, places: tuple[Array, Array], layers: States) -> States:
+        source, target = places
+
+        def copied(state: Any) -> Any:
+            if _is_paged(state) != self.of_page:
+                return state
+            return jax.tree.map(lambda array: array.at[target].set(array[source]), state)
+
+        return jax.tree.map(copied, layers, is_leaf=_is_paged)
+
+
+@dataclass(frozen=True)
+class _Enlarge:
+    pools: int
+    added: int  # pages, to each
+
+    def __call__(self, _: None, state: KeysAndValues) -> KeysAndValues:
+        by_pool = (part.reshape(self.pools, -1, *part.shape[1:]) for part in state)
+        padding = [(0, 0), (0, self.added), (0, 0), (0, 0), (0, 0)]
+        return KeysAndValues._make(jnp.pad(part, padding).reshape(-1, *part.shape[2:]) for part in by_pool)
 
 
 def _irreversible(layers: States) -> States:
@@ -71,28 +114,106 @@ def doublings(most: int) -> list[int]:
     return [*(1 << power for power in range(int(most - 1).bit_length())), most]
 
 
+def _usual_size(pages: int) -> int:
+    """Each size has programs of its own. They are powers of two at first, and then four for each doubling."""
+    power = bucket(pages, 1)
+    return power if power <= _SMALL_POOL else pages + -pages % (power // 8)
+
+
 class KVCache:
-    """Its steps record the given `points`."""
+    """It begins with room for so many `tokens` in all, as far as memory allows. Its steps record the given `points`."""
 
     def __init__(self, runner: Runner, count: int, tokens: int, points: tuple[str, ...] = ()) -> None:
-        self._runner, self._points, self._cache = runner, points, runner.new_cache(tokens, count)
-        self.count, self.capacity = count, min(self._cache.capacity, runner.limit)
+        self._runner, self._points, self.count = runner, points, count
+        self._pools = count // runner.partition.own_sequences(count)
+        self._page_bytes = runner.model.page_bytes(PAGE_TOKENS, 1)
+        least = max(count // self._pools, pages_for(SMALLEST_CACHE))
+        size = self._allowed(_usual_size(max(least, -(-pages_for(tokens) // self._pools))))
+        while size // 2 >= least and not runner.has_memory_for(size * self._page_bytes):
+            size = self._allowed(size // 2)
+        self.pages = PageTable(count, self._pools, size, pages_for(runner.limit))
+        self._cache = runner.model.new_cache(self.capacity, count, paged=True)
         # Of all slots. If there are none, a slot can go back to any of its tokens.
         self.irreversible_bytes = sum(array.nbytes for array in jax.tree.leaves(_irreversible(self._cache.layers)))
         config = runner.model.config
         self._usual = min(runner.model.routing.counts(config), default=0)
         self._replays: dict[int, dict[int, Program]] = {}  # by height and layer
 
-        most_rows = min(runner.largest_chunk, count * self._cache.capacity) // ROW_TOKENS
         self.draft_tokens = min(ROW_TOKENS, max(_DRAFT_ROW_TOKENS, config.delta.taps if config.delta else 0))
         self.heights = {  # by tokens in a row
             1: doublings(count),
             self.draft_tokens: doublings(max(count, ROW_TOKENS // self.draft_tokens)),
         }
-        self.heights[ROW_TOKENS] = doublings(most_rows)
+        self.heights[ROW_TOKENS] = doublings(
+            min(runner.largest_chunk // ROW_TOKENS, count * -(-runner.limit // ROW_TOKENS))
+        )
         if count > 1 and runner.model.runtime.kernels.backend == "reference":
             # XLA orders sums by their shapes. With one of each, no bit of a row depends on the others.
             self.heights |= {1: [count], ROW_TOKENS: [_EXACT_ROWS]}
+
+    # Room.
+
+    @property
+    def capacity(self) -> int:
+        """In tokens, of all slots together."""
+        return self._pools * self.pages.pool_size * PAGE_TOKENS
+
+    def _allowed(self, pool_size: int) -> int:
+        """No more than all slots could fill. A mesh would split a single pool if its size divided by `data`."""
+        size, data = (
+            min(pool_size, self.count // self._pools * pages_for(self._runner.limit)),
+            self._runner.partition.data_size,
+        )
+        return size + (self._pools < data and size % data == 0)
+
+    def room(self, slot: int) -> int:
+        """How many tokens the slot's pages hold."""
+        return min(self.pages.room(slot), self._runner.limit)
+
+    def reserve(self, slot: int, start: int, stop: int) -> bool:
+        """Readies the slot for tokens at these positions, if there are enough free pages."""
+        if self.pages.shortage(slot, start, stop):
+            return False
+        for source, target in self.pages.claim(slot, start, stop):
+            self._change(_Copy(of_page=True), (np.int32(source), np.int32(target)))
+        return True
+
+    def grow(self, slot: int, start: int, stop: int) -> bool:
+        """Adds the pages that `reserve` lacks, if memory allows. It tries to double, since each size is compiled."""
+        size = self.pages.pool_size
+        needed = size + self.pages.shortage(slot, start, stop)
+        for wanted in (max(_usual_size(needed), 2 * size), max(needed, size + size // 8)):
+            added = self._allowed(wanted) - size
+            if size + added >= needed and self._runner.has_memory_for(added * self._page_bytes):
+                self._enlarge(added)
+                return True
+        return False
+
+    def _enlarge(self, added: int) -> None:
+        """A layer at a time, so that the old pages and the new are never all there."""
+        partition, layers = self._runner.partition, list(self._cache.layers)
+        self._cache = replace(self._cache, layers=())
+        for index in range(len(layers)):
+            if _is_paged(state := layers[index].mixer):
+                enlarge = _Enlarge(self._pools, added)
+                state = run_program(partition, enlarge, None, state, shardings=partition.shardings_of(state))
+                layers[index] = layers[index]._replace(mixer=jax.block_until_ready(state))
+        self.pages.grow(self.pages.pool_size + added)
+        self._cache = replace(self._cache, layers=tuple(layers), capacity=self.capacity)
+
+    def make_room(self, slot: int, start: int, stop: int) -> bool:
+        return self.reserve(slot, start, stop) or (self.grow(slot, start, stop) and self.reserve(slot, start, stop))
+
+    def share(self, source: int, target: int, tokens: int) -> None:
+        """The target is left with the source's first tokens, and with all its state that cannot go back."""
+        self.pages.share(source, target, tokens)
+        if source != target and self.irreversible_bytes:
+            self._change(_Copy(of_page=False), (np.int32(source), np.int32(target)))
+
+    def release(self, slot: int) -> None:
+        self.pages.share(slot, slot, 0)
+
+    # Steps.
 
     def height(self, rows: int, tokens: int) -> int:
         return next(height for height in self.heights[tokens] if height >= rows)
@@ -102,19 +223,41 @@ class KVCache:
     ) -> CompiledStep:
         points = (*self._points, RECURRENT_INPUTS) if has_drafts and self.irreversible_bytes else self._points
         return self._runner.compiled_step(
-            self._cache, height, tokens, max_top_k, recorder(points), depths, has_drafts=has_drafts
+            self._cache, self.pages.width, height, tokens, max_top_k, recorder(points), depths, has_drafts=has_drafts
         )
 
-    def advance(
+    def in_steps(self, rows: Sequence[Row], tokens: int) -> list[Sequence[Row]]:
+        """Cut into as many as a step takes."""
+        most = self.heights[tokens][-1]
+        return [rows[first : first + most] for first in range(0, len(rows), most)]
+
+    def advance_all(
         self, rows: Sequence[Row], tokens: int, latest: Int32[Array, " slots"] | None = None, has_drafts: bool = False
-    ) -> Step:
-        """Fewer experts than usual compile nothing: a row's unused choices are skipped. After drafts, call `keep`."""
-        height, most = self.height(len(rows), tokens), max(row.experts_per_token for row in rows)
-        program = self.program(height, tokens, most if most > self._usual else 0, depths := depths_of(rows), has_drafts)
-        media = joined_media(rows, height, tokens, depths, self._runner.model.config.hidden_size)
+    ) -> list[Step]:
+        """A step for each of `in_steps`. Fewer experts than usual compile nothing, since spare choices are skipped."""
+        for row in rows:
+            if len(row.ids) and not self.make_room(row.slot, row.start, row.start + len(row.ids)):
+                raise ContextError(f"there is not the memory for a sequence of {row.start + len(row.ids):,} tokens")
         latest = self._cache.lengths if latest is None else latest  # any ids will do if no row is `SAMPLED`
-        step = program(self._cache.layers, as_table(rows, height, tokens), latest, media)
-        self._cache = replace(self._cache, layers=step.states)
+
+        def step_of(own: Sequence[Row]) -> tuple[CompiledStep, StepInputs]:
+            height, most, depths = (
+                self.height(len(own), tokens),
+                max(row.experts_per_token for row in own),
+                depths_of(own),
+            )
+            pages = self.pages.of_rows([row.slot for row in own], height)
+            media = joined_media(own, height, tokens, depths, self._runner.model.config.hidden_size)
+            program = self.program(height, tokens, most if most > self._usual else 0, depths, has_drafts)
+            return program, StepInputs(as_table(own, height, tokens), pages, latest, media)
+
+        steps = run_steps(self._cache.layers, list(map(step_of, self.in_steps(rows, tokens))))
+        self._cache = replace(self._cache, layers=steps[-1].states)
+        return steps
+
+    def advance(self, rows: Sequence[Row], tokens: int, has_drafts: bool = False) -> Step:
+        """For rows that one step takes. After drafts, call `keep`."""
+        (step,) = self.advance_all(rows, tokens, has_drafts=has_drafts)
         return step
 
     def keep(self, rows: Sequence[Row], step: Step) -> None:
@@ -137,8 +280,9 @@ class KVCache:
 
     def warm_up(self) -> None:
         """Compiles what moves tokens between slots."""
-        self.copy(0, 0)
+        self._change(_Copy(of_page=True), (np.int32(0), np.int32(0)))
         if self.irreversible_bytes:
+            self._change(_Copy(of_page=False), (np.int32(0), np.int32(0)))
             self.restore(0, self.snapshot(0))
 
     def _change(self, function: Callable[[Any, States], States], given: Any) -> None:
@@ -147,17 +291,8 @@ class KVCache:
         layers = run_program(partition, function, given, layers, shardings=partition.shardings_of(layers), donated=(0,))
         self._cache = replace(self._cache, layers=layers)
 
-    def copy(self, source: int, target: int) -> None:
-        self._change(_copied, (np.int32(source), np.int32(target)))
-
     def snapshot(self, slot: int) -> States:
         return run_watched(_taken, _irreversible(self._cache.layers), np.int32(slot))
 
     def restore(self, slot: int, snapshot: States) -> None:
         self._change(_restored, (snapshot, np.int32(slot)))
-
-    def grown(self, tokens: int) -> "KVCache":
-        """With room for so many tokens in each slot, and all that these hold."""
-        grown = KVCache(self._runner, self.count, tokens, self._points)
-        grown._change(_filled, self._cache.layers)
-        return grown

@@ -13,7 +13,17 @@ from moejax.decoder.inputs import as_array, is_traced, require_in_vocabulary
 from moejax.decoder.programs import compile_program
 from moejax.decoder.routing_hooks import refuse_invalid_ids
 from moejax.errors import ContextError, MoejaxError
-from moejax.inference.step import CompiledStep, Step, as_table, compile_step, depths_of, joined_media, row_at
+from moejax.inference.step import (
+    CompiledStep,
+    Step,
+    StepInputs,
+    as_table,
+    compile_step,
+    depths_of,
+    joined_media,
+    row_at,
+    run_steps,
+)
 from moejax.kernels.attention import CACHE_BLOCK
 from moejax.media.layout import Media
 from moejax.nn.cache import Cache
@@ -24,6 +34,7 @@ from moejax.parallel.job import from_any_process
 SMALLEST_CHUNK = 32
 SMALLEST_CACHE = 1024
 _HEADROOM = 1.25  # times its size is what a larger cache must find free, since the steps need some too
+_PASS_FROM_DISK = 8192  # tokens. So many take far longer to multiply than a layer takes to read
 _HEAD_ROWS = 128  # logits exist for this many tokens at a time
 
 
@@ -59,6 +70,7 @@ class Runner:
         self.device = self.partition.device
         self.limit = context or model.config.max_positions
         self.largest_chunk = largest_chunk(self.device.platform)
+        self.longest_pass = _PASS_FROM_DISK if model.runtime.reads_from_disk else self.largest_chunk  # see `run_steps`
         self.placed = self.model.placed()
         self._steps: dict[Any, CompiledStep] = {}
 
@@ -76,16 +88,8 @@ class Runner:
             raise ContextError(f"{what} has {len(ids):,} tokens, too many for the context of {self.limit:,}")
         return ids.astype(np.int32)
 
-    def _capacity(self, tokens: int) -> int:
-        capacity = min(bucket(tokens, SMALLEST_CACHE), self.limit)
-        return capacity + -capacity % CACHE_BLOCK
-
-    def new_cache(self, tokens: int, sequences: int = 1) -> Cache:
-        return self.model.new_cache(self._capacity(tokens), sequences)
-
-    def has_memory_for(self, tokens: int, sequences: int) -> bool:
-        """For a cache of this size. All the processes that hold the model ask together, and get one answer."""
-        size = self.model.cache_bytes(self._capacity(tokens), sequences)
+    def has_memory_for(self, size: int) -> bool:
+        """For so many more bytes of cache. All the processes that hold the model ask together, and get one answer."""
         lack = None
         try:
             self.partition.require_memory(int(size * _HEADROOM), "the cache", "")
@@ -96,6 +100,7 @@ class Runner:
     def compiled_step(
         self,
         cache: Cache,
+        width: int,
         height: int,
         tokens: int,
         max_top_k: int,
@@ -104,8 +109,9 @@ class Runner:
         logits: bool = True,
         has_drafts: bool = False,
     ) -> CompiledStep:
-        """For tables of this size, caches like this one, and media with so many `depths`."""
-        key = cache.capacity, len(cache.lengths), height, tokens, max_top_k, observer, depths, logits, has_drafts
+        """For caches like this one, rows with a `width` of pages, tables of this size, and media of such `depths`."""
+        sizes = cache.capacity, len(cache.lengths), width, height, tokens
+        key = *sizes, max_top_k, observer, depths, logits, has_drafts
         if key not in self._steps:
             if self.is_traced:
                 raise MoejaxError("under jit or grad a model can be run only by logits, trace, unembed and lm.model")
@@ -113,8 +119,8 @@ class Runner:
                 raise MoejaxError("a recording of several sequences can be replayed only by logits, trace and lm.model")
             layers = self.placed.hooked_layers(observer, max_top_k)
             media = joined_media([], height, tokens, depths, self.model.config.hidden_size)
-            operands = cache.layers, as_table([], height, tokens), cache.lengths, media
-            self._steps[key] = compile_step(self.placed, layers, *operands, logits=logits, has_drafts=has_drafts)
+            inputs = StepInputs(as_table([], height, tokens), np.zeros((height, width), np.int32), cache.lengths, media)
+            self._steps[key] = compile_step(self.placed, layers, cache.layers, inputs, logits, has_drafts)
         return self._steps[key]
 
     def observed_shapes(self, tokens: int) -> list[tuple[int, int]]:
@@ -126,16 +132,22 @@ class Runner:
         self, ids: Int[np.ndarray, " tokens"], observer: Observer = NO_OBSERVER, media: Media | None = None
     ) -> Iterator[Step]:
         """A step for each chunk of a new sequence."""
-        states = (cache := self.new_cache(len(ids))).layers
-        for start in range(0, len(ids), self.largest_chunk):
+        capacity = min(bucket(len(ids), SMALLEST_CACHE), self.limit)
+        states = (cache := self.model.new_cache(capacity + -capacity % CACHE_BLOCK)).layers
+
+        def chunk_at(start: int) -> tuple[CompiledStep, StepInputs]:
             row = row_at(0, start, ids[start : start + self.largest_chunk], media=media)
             size, depths = (1, bucket(len(row.ids), SMALLEST_CHUNK)), depths_of([row])
-            program = self.compiled_step(cache, *size, 0, observer, depths, logits=False)
             features = joined_media([row], *size, depths, self.model.config.hidden_size)
-            step = program(states, as_table([row], *size), cache.lengths, features)
-            refuse_invalid_ids(step.invalid_ids)
-            states = step.states
-            yield step
+            inputs = StepInputs(as_table([row], *size), np.zeros((1, 1), np.int32), cache.lengths, features)
+            return self.compiled_step(cache, 1, *size, 0, observer, depths, logits=False), inputs
+
+        for first in range(0, len(ids), self.longest_pass):
+            starts = range(first, min(first + self.longest_pass, len(ids)), self.largest_chunk)
+            for step in run_steps(states, list(map(chunk_at, starts))):
+                refuse_invalid_ids(step.invalid_ids)
+                states = step.states
+                yield step
 
     def record(
         self, ids: Int[np.ndarray, " tokens"], observer: Observer = NO_OBSERVER

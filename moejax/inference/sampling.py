@@ -16,6 +16,7 @@ from moejax.jax_settings import numpy_rules
 from moejax.kernels.formulas import Formulas
 from moejax.parallel import Partition
 from moejax.plain import make_plain
+from moejax.program_cache import keeping_programs
 
 # A vocabulary's likeliest tokens, in order. Ties go to the lower id.
 
@@ -256,6 +257,7 @@ class Sampler:
             (np.zeros((slots, vocabulary), "f"), np.zeros(slots, np.int32))
         )
 
+    @keeping_programs()
     def begin(
         self,
         slot: int,
@@ -274,11 +276,13 @@ class Sampler:
         counts[[id_ for id_ in end_ids if min_tokens and id_ < len(counts)]] += _BARRED
         self._token_counts = _begin(self._token_counts, np.int32(slot), counts)
 
+    @keeping_programs()
     def warm_up(self) -> None:
         """Compiles what `prepare` does not."""
         self.begin(0, Sampling(), np.zeros(0, np.int32))
         self._token_counts = _unbar(self._token_counts, np.int32(0))
 
+    @keeping_programs()
     def prepare(self, rows: int) -> None:
         """Compiles for logits of so many rows."""
         self(self._partition.replicate(np.zeros((rows, self._token_counts.shape[1]), np.float32)), [])

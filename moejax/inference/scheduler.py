@@ -21,9 +21,9 @@ _FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 8  # in a slot
 _IN_PLAIN_TEXT = 256  # tokens between the places at which a text without messages may get its last one
 
 
-def fewest_worth_copying(capacity: int) -> int:
-    """Tokens. A whole slot is copied, which takes as long as feeding a few."""
-    return min(64, capacity // 16 + 1)
+def fewest_worth_copying(context: int) -> int:
+    """Tokens. A page is copied, and any recurrent state, which takes as long as feeding a few."""
+    return min(64, context // 16 + 1)
 
 
 def _in_common(tokens: np.ndarray, media: Media | None, request: Request) -> int:

@@ -1,8 +1,8 @@
 """The one step that prefill, decoding and scoring all take: some rows of tokens, each at its place in a sequence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from moejax.media.layout import Media, MediaFeatures
 from moejax.nn.batch import Batch
 from moejax.nn.cache import LayerState
 from moejax.parallel.partition import CacheIndex
+from moejax.quant.packed import offloaded_in
 
 SAMPLED = -1  # an id that stands for the slot's latest token, which need not have left the device
 _FIELDS = 5  # of a row's line in the table, before its ids
@@ -53,13 +54,21 @@ def as_table(rows: Sequence[Row], height: int, tokens: int) -> Table:
     return table
 
 
-def _as_batch(table: Array, latest: Array, media: MediaFeatures | None) -> Batch:
+class StepInputs(NamedTuple):
+    table: Table
+    pages: Int32[np.ndarray, "rows pages"]
+    latest: Int32[Array, " slots"]  # the tokens that `SAMPLED` stands for
+    media: MediaFeatures | None = None
+
+
+def _as_batch(inputs: Any) -> Batch:
     """Undoes `as_table`, on the device."""
+    table, pages, latest, media = inputs
     slots, starts, lengths, top_k, shifts = table[:, :_FIELDS].T
     ids = jnp.where(table[:, _FIELDS:] == SAMPLED, latest[slots, None], table[:, _FIELDS:])
     indices = starts[:, None] + jnp.arange(ids.shape[1])
     position_ids = indices.astype(jnp.float32) + shifts.view(jnp.float32)[:, None]
-    batch = Batch(ids, starts, starts + lengths, slots, top_k, position_ids=position_ids)
+    batch = Batch(ids, starts, starts + lengths, slots, pages, top_k, position_ids=position_ids)
     return media.added_to(batch) if media else batch
 
 
@@ -100,7 +109,7 @@ class Step(NamedTuple):
     invalid_ids: list[InvalidId]
 
 
-CompiledStep = Callable[[States, Table, Array, MediaFeatures | None], Step]
+CompiledStep = Sequence[tuple[slice, Program]]  # the programs in turn, each with its layers
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,7 @@ class _LayerGroup:
     has_drafts: bool = False  # then recurrent states stay as they were, until it is known which tokens to keep
 
     def __call__(self, parts: tuple[Any, Sequence[HookedLayer]], states: States, *operands: Any) -> tuple[Step, Any]:
-        """If it embeds, it takes `_as_batch`'s operands, and gives the batch too. Otherwise it takes x and that."""
+        """If it embeds, it takes `StepInputs`, and gives the batch too. Otherwise it takes x and that."""
         model, layers = parts
         x, batch = model.start(_as_batch(*operands)) if self.embeds else operands
         output: Any = run_layers(layers, x, states, batch)
@@ -132,48 +141,65 @@ class _LayerGroup:
         return step, batch if self.embeds and not self.unembeds else None
 
 
-def whole_step(model: Decoder, layers: Sequence[HookedLayer], states: States, table: Table, latest: Array) -> Step:
+def whole_step(model: Decoder, layers: Sequence[HookedLayer], states: States, inputs: StepInputs) -> Step:
     """As one function, to trace."""
-    return _LayerGroup(embeds=True, unembeds=True)((model.without_layers(), layers), states, table, latest, None)[0]
+    return _LayerGroup(embeds=True, unembeds=True)((model.without_layers(), layers), states, inputs)[0]
 
 
-def _layer_groups(count: int, tokens: int, platform: str) -> list[slice]:
+def _layer_groups(layers: Sequence[HookedLayer], tokens: int, platform: str) -> list[slice]:
     """The layers of each program. The first program also embeds, and the last also unembeds."""
+    count = len(layers)
     if tokens > 1:  # with those two apart, layers of one kind share a program
         no_layers = slice(0)
         return [no_layers, *(slice(layer, layer + 1) for layer in range(count)), no_layers]
-    together = _LAYERS_DECODED_TOGETHER if platform == "cpu" else count  # an accelerator would outrun its host
-    return [slice(first, first + together) for first in range(0, count, together)]
+    if platform == "cpu":
+        return [slice(first, first + _LAYERS_DECODED_TOGETHER) for first in range(0, count, _LAYERS_DECODED_TOGETHER)]
+    # An accelerator would outrun its host. But a layer with offloaded experts waits for the host anyway, and its
+    # program cannot be kept on disk, so those are kept apart, and share theirs.
+    waiting = [index for index, layer in enumerate(layers) if offloaded_in(layer.layer)]
+    return [slice(*edges) for edges in pairwise(sorted({0, count, *waiting, *(index + 1 for index in waiting)}))]
 
 
-def _run_in_turn(programs: Sequence[tuple[slice, Program]], states: States, *operands: Any) -> Step:
-    (group, first), *rest = programs
-    whole, batch = first(states[group], *operands)
-    for group, program in rest:
-        step, _ = program(states[group], whole.hidden, batch)
-        whole = step._replace(
-            states=whole.states + step.states,
-            observations=whole.observations + step.observations,
-            invalid_ids=whole.invalid_ids + step.invalid_ids,
-        )
-    return whole
+def run_steps(states: States, steps: Sequence[tuple[CompiledStep, StepInputs]]) -> list[Step]:
+    """One after another, but all go through a layer before any goes on, so that its experts are read only once.
+
+    The states are donated, and only the last step's may be used.
+    """
+    done: list[Step] = []
+    batches = []
+    for stage, (group, _) in enumerate(steps[0][0]):
+        own_states = states[group]
+        for index, (programs, inputs) in enumerate(steps):
+            program = programs[stage][1]
+            if stage == 0:
+                step, batch = program(own_states, inputs)
+                done.append(step)
+                batches.append(batch)
+            else:
+                before = done[index]
+                step, _ = program(own_states, before.hidden, batches[index])
+                done[index] = step._replace(
+                    states=before.states + step.states,
+                    observations=before.observations + step.observations,
+                    invalid_ids=before.invalid_ids + step.invalid_ids,
+                )
+            own_states = step.states
+    return done
 
 
 def compile_step(
     model: Decoder,
     layers: Sequence[HookedLayer],
     states: States,
-    table: Table,
-    latest: Array,
-    media: MediaFeatures | None = None,
+    inputs: StepInputs,
     logits: bool = True,
     has_drafts: bool = False,
 ) -> CompiledStep:
-    """For operands like these. The states that the step is given are donated."""
-    partition, tokens = model.runtime.partition, table.shape[1] - _FIELDS
-    everywhere, between_layers = partition.replicated, partition.hidden_sharding(len(table), tokens)
-    groups, programs = _layer_groups(len(layers), tokens, partition.device.platform), []
-    operands: Any = table, latest, media
+    """For operands like these."""
+    partition, (height, tokens) = model.runtime.partition, inputs.table[:, _FIELDS:].shape
+    everywhere, between_layers = partition.replicated, partition.hidden_sharding(height, tokens)
+    groups, programs = _layer_groups(layers, tokens, partition.device.platform), []
+    operands: Any = (inputs,)
     for index, group in enumerate(groups):
         is_first, is_last = index == 0, index == len(groups) - 1
         function = _LayerGroup(embeds=is_first, unembeds=is_last and logits, has_drafts=has_drafts)
@@ -187,4 +213,4 @@ def compile_step(
         if is_first:
             step, batch = program.results
             operands = step.hidden, batch
-    return partial(_run_in_turn, programs)
+    return programs

@@ -2,7 +2,7 @@
 
 A backend is a support package, with `unavailable`, `place` and `label`, and a module in each
 operation's folder, with `decline` and `run`. Refusals return their reason. Where `run` may be differentiated,
-the module says when by `has_gradient`.
+the module says when by `has_gradient`. Offloaded experts go to the host, whatever the backend.
 """
 
 import warnings
@@ -21,12 +21,14 @@ from moejax.errors import BackendError, require_integer, require_one_of
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.formulas import XLA, Formulas
 from moejax.quant import CPU_TILES, GPU_TILES, TPU_TILES, Weight
+from moejax.quant.packed import offloaded_in
 
 # The support package, and the module in each operation's folder.
 _HOMES = {"cpu": ("native", "cpu"), "gpu": ("mosaic_gpu", "pallas"), "tpu": ("mosaic_tpu", "pallas")}
 LAYOUTS = {"reference": None, "cpu": CPU_TILES, "gpu": GPU_TILES, "tpu": TPU_TILES}
 BACKENDS = ("auto", "reference", *_HOMES)
 FUSED_MAX_WIDTH = 8192
+_ON_HOST = ("experts", "matmul", "input_gradient")  # the operations that take offloaded experts
 _REFERENCE = "the much slower reference"
 
 
@@ -139,13 +141,17 @@ class Kernels:
     def place(self, weight: Weight, device: Any = None) -> Weight:
         """Moves a weight from host memory to the device, in the layout that the backend multiplies."""
         target = replace(self.target, device=device or self.target.device)
-        return self.support.place(target, weight) if self.support else jax.device_put(weight, target.device)
+        if self.support and not offloaded_in(weight):
+            return self.support.place(target, weight)
+        return jax.device_put(weight, target.device)
 
     def _kernel(self, operation: str) -> ModuleType:
         return import_module(f"moejax.kernels.{operation}.{_HOMES[self.backend][1]}")
 
     def reason_to_decline(self, operation: str, *operands: Any) -> str | None:
-        return self._kernel(operation).decline(self.target, *operands) if self.support else None
+        if not self.support or (operation in _ON_HOST and offloaded_in(operands)):
+            return None
+        return self._kernel(operation).decline(self.target, *operands)
 
     def _fault(self, operation: str, operands: Sequence[Any]) -> str | None:
         return self.inspector.fault(self.target, operation, operands) if self.inspector else None
@@ -162,7 +168,7 @@ class Kernels:
         """Whether the operation's own kernels give its gradient. If not, the reference does, or what is `instead`."""
         gradient = f"{operation}_gradient"
         offered = bool(self.support and self._kernel(operation).has_gradient(self.target, *operands))
-        offered = offered and not self._reason_to_refuse(operation, operands)
+        offered = offered and not offloaded_in(operands) and not self._reason_to_refuse(operation, operands)
         if offered and (fault := self._fault(gradient, operands)):
             self._refuse(f"run {gradient}", fault, instead or _REFERENCE)
             offered = False
@@ -176,6 +182,9 @@ class Kernels:
     @numpy_rules()
     def run(self, operation: str, *operands: Any) -> Any:
         with jax.named_scope(operation):
+            if offloaded_in(operands):
+                self.record(operation, "offloaded to " + import_module("moejax.kernels.native").label(self.target))
+                return getattr(import_module("moejax.kernels.offloading.products"), operation)(self.target, *operands)
             if self.support:
                 if reason := self._reason_to_refuse(operation, operands):
                     self._refuse(f"run {operation}", reason)

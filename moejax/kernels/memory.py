@@ -39,10 +39,13 @@ def allowed_bytes() -> float:
     return min((size for (size,) in limits), default=math.inf)
 
 
-def held_bytes(backend: str, type_name: str, shape: Sequence[int]) -> int:
+def held_type(backend: str, type_name: str, shape: Sequence[int]) -> str:
     """Of a weight, once it is placed."""
-    as_float32 = len(shape) == 1 or (backend, type_name) == ("tpu", "F16")
-    return stored_bytes("F32" if as_float32 else type_name, shape, LAYOUTS[backend])
+    return "F32" if len(shape) == 1 or (backend, type_name) == ("tpu", "F16") else type_name
+
+
+def held_bytes(backend: str, type_name: str, shape: Sequence[int]) -> int:
+    return stored_bytes(held_type(backend, type_name, shape), shape, LAYOUTS[backend])
 
 
 def free_host_bytes() -> int:

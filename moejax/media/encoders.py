@@ -14,6 +14,7 @@ from moejax.kernels.memory import require_memory
 from moejax.media.config import AudioConfig, VisionConfig
 from moejax.media.towers import AudioEncoder, Numerics, VisionEncoder
 from moejax.nn.block import Runtime
+from moejax.program_cache import keeping_programs
 from moejax.text import Tokenizer
 from moejax.text.markers import MARKERS
 
@@ -97,6 +98,7 @@ class Encoders:
                 self._modules[sense] = _untraced(lambda: _CLASSES[sense](config, self._read(config), numerics))
         return self._modules[sense]
 
+    @keeping_programs()
     def features(self, piece: Piece) -> Float32[np.ndarray, "depths tokens hidden"]:
         """A chat's later turns, other views of the model and each chunk of a prefill ask for the same ones."""
         module, operands = self.module(piece.kind), (piece.values, piece.grid) if piece.grid else (piece.values,)

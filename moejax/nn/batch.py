@@ -38,6 +38,7 @@ class Batch(NamedTuple):
     starts: Int32[Array, " batch"]
     stops: Int32[Array, " batch"]
     slots: Int32[Array, " batch"] | None = None  # each row's sequence in the cache, if it is not the row's number
+    pages: Int32[Array, "batch pages"] | None = None  # with those, where its keys and values lie
     top_k: Int32[Array, " batch"] | None = None  # each row's experts per token, or 0 for the model's
     modalities: Int32[Array, "batch tokens"] | None = None  # indices into `MODALITIES`, unless all is text
     deepstack: Float32[Array, "layers batch tokens hidden"] | None = None  # added to the first layers' outputs
@@ -91,7 +92,9 @@ class Batch(NamedTuple):
 
     @property
     def cache_index(self) -> CacheIndex:
-        return CacheIndex(self.starts, self.stops, self.slots, self.packing.firsts if self.packing else None)
+        return CacheIndex(
+            self.starts, self.stops, self.slots, self.packing.firsts if self.packing else None, self.pages
+        )
 
     @property
     def positions(self) -> Int32[Array, "batch tokens"]:

@@ -16,7 +16,8 @@ from moejax.kernels import Kernels
 from moejax.kernels.formulas import Formulas
 from moejax.nn.config import ModelConfig
 from moejax.parallel import Partition
-from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight
+from moejax.quant import AdaptedWeight, AnyWeight, LowRank
+from moejax.quant.packed import is_array
 from moejax.roles import EXPERT_MAP
 
 Hidden = Float32[Array, "batch tokens hidden"]
@@ -31,6 +32,7 @@ class Runtime:
     partition: Partition  # runs the heavy operations, on one device or on a mesh
     dtype: Any  # of the activations that enter a product. The residual stream, norms and routers are always float32
     cache_dtype: Any
+    reads_from_disk: bool = False  # some of its experts
 
     @property
     def kernels(self) -> Kernels:
@@ -80,7 +82,7 @@ def declare_weight(*shape: int) -> nnx.Param:
 
 
 class Packed(nnx.Variable):
-    """Holds a packed weight. It is not a `Param`, so gradients and optimizers leave it alone."""
+    """Holds a packed or offloaded weight. It is not a `Param`, so gradients and optimizers leave it alone."""
 
 
 class Adapted(nnx.Module):
@@ -107,7 +109,7 @@ def hold(role: str, weight: AnyWeight) -> Any:
     """A `Holder` that remembers the weight's role, wherever in its layer it may be moved."""
     if isinstance(weight, AdaptedWeight):
         return Adapted(role, weight)
-    if isinstance(weight, PackedWeight):
+    if not is_array(weight):
         return Packed(weight, role=role)
     if role in ("router_bias", EXPERT_MAP):  # which have no gradients
         return nnx.Variable(weight, role=role)

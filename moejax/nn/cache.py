@@ -17,7 +17,7 @@ from moejax.nn.block import Block
 from moejax.nn.tree import named_modules
 from moejax.parallel import Splits
 
-MixerState = KeysAndValues | DeltaState  # their arrays lead with [sequences, heads]
+MixerState = KeysAndValues | DeltaState  # their arrays lead with [sequences or pages, heads]
 
 
 class Mixer(Block):

@@ -129,9 +129,11 @@ class MeshPartition(MeshPlacement):
 
         def local(_: WeightsByRole, state: Any, index: Any, *operands: Any) -> Any:
             if scattered:
-                holder, slots = jnp.divmod(index.slots, len(state[0]))
+                held = len(state[0])  # slots of a recurrent state, or pages of keys and values
+                holder = (index.slots if recurrent else index.pages[:, 0]) // held
                 stops = jnp.where(holder == lax.axis_index(DATA), index.stops, index.starts)
-                index = index._replace(stops=stops, slots=slots)
+                slots, pages = jax.tree.map(lambda numbers: numbers % held, (index.slots, index.pages))
+                index = index._replace(stops=stops, slots=slots, pages=pages)
             mixed, state = mix(*operands, state, index)
             return lax.psum(mixed, DATA) if scattered else mixed, state
 

@@ -41,6 +41,7 @@ class CacheIndex(NamedTuple):
     stops: Int32[Array, " batch"]
     slots: Int32[Array, " batch"] | None
     firsts: Int32[Array, "batch tokens"] | None
+    pages: Int32[Array, "batch pages"] | None = None  # given with the slots. Only attention reads them
 
 
 @dataclass(frozen=True)
@@ -172,13 +173,15 @@ class Partition:
     def attend(
         self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, index: CacheIndex
     ) -> tuple[Array, KeysAndValues]:
-        starts, stops, slots, firsts = index
-        return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, slots, firsts)
+        starts, stops, _, firsts, pages = index
+        return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, pages, firsts)
 
     def recur(
         self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, index: CacheIndex
     ) -> tuple[Array, DeltaState]:
-        return delta_rule(self.kernels, heads, inputs, filters, state, *index)
+        return delta_rule(
+            self.kernels, heads, inputs, filters, state, index.starts, index.stops, index.slots, index.firsts
+        )
 
     def feed_forward(
         self,

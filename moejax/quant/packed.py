@@ -1,9 +1,9 @@
 """A quantized matrix, or stack of matrices, as a pytree with an ordinary shape."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from moejax.quant.blocks import BlockFormat
 from moejax.quant.formats import FORMATS
 from moejax.quant.layouts import TileLayout, plane_shapes
 
+Shape = tuple[int, ...]
 FLOAT_TYPES = {"F32": jnp.dtype(jnp.float32), "F16": jnp.dtype(jnp.float16), "BF16": jnp.dtype(jnp.bfloat16)}
 EXTRAS = {"multipliers": "F32", "column_order": "I32"}  # the arrays that a packed weight may have beside its planes
 
@@ -51,6 +52,45 @@ class PackedWeight:
         return len(self.shape)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OffloadedWeight:
+    """Stands for a stack of experts that is not on the device. Its `store` has them, packed or as floats.
+
+    As in a `PackedWeight`, indexing the leaves indexes the experts.
+    """
+
+    numbers: Int32[Array, " experts"]  # by which the store knows them
+    store: Any = field(metadata={"static": True})  # an `ExpertStore`
+    role: str = field(metadata={"static": True})
+    type_name: str = field(metadata={"static": True})
+    rows: int = field(metadata={"static": True})
+    columns: int = field(metadata={"static": True})
+    multipliers: Float32[Array, " experts"] | None = None
+    column_order: Int32[Array, "experts columns"] | None = None
+
+    ndim: ClassVar[int] = 3
+
+    def __post_init__(self) -> None:
+        if isinstance(self.numbers, Array) and not isinstance(self.numbers, jax.core.Tracer):
+            self.store.keep_for(self.numbers)
+
+    @property
+    def shape(self) -> Shape:
+        return self.numbers.shape[0], self.rows, self.columns
+
+
+def offloaded_in(tree: Any) -> list[OffloadedWeight]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, OffloadedWeight))
+    return [node for node in nodes if isinstance(node, OffloadedWeight)]
+
+
+def share_a_store(weights: Sequence[Any]) -> bool:
+    """Or are all on the device. Only then can one kernel take them."""
+    return len({getattr(weight, "store", None) for weight in weights}) == 1
+
+
+# In a model's tree an `OffloadedWeight` may take the place of a stack. No device's kernel is ever given one.
 Weight: TypeAlias = PackedWeight | Float[Array, "*experts rows columns"]
 
 
@@ -58,7 +98,14 @@ def type_name(weight: Weight) -> str:
     """As GGUF names it."""
     if isinstance(weight, PackedWeight):
         return weight.format.name
+    if isinstance(weight, OffloadedWeight):
+        return weight.type_name
     return weight.dtype.name.replace("bfloat", "BF").replace("float", "F")
+
+
+def is_array(weight: Weight) -> bool:
+    """Only such a weight has a gradient."""
+    return not isinstance(weight, PackedWeight | OffloadedWeight)
 
 
 def extras_of(weight: Weight) -> dict[str, Array]:
@@ -72,7 +119,7 @@ def described(type_name: str, extras: Iterable[str]) -> str:
 
 def without_extras(weight: Weight) -> Weight:
     """As kernels take it."""
-    return replace(weight, multipliers=None, column_order=None) if isinstance(weight, PackedWeight) else weight
+    return weight if is_array(weight) else replace(weight, multipliers=None, column_order=None)  # type: ignore[type-var]
 
 
 def in_matrix_order(values: Float[Array, "*experts rows columns"], order: Int32[Array, "*experts columns"]) -> Array:
@@ -86,6 +133,18 @@ def stored_bytes(type_name: str, shape: Sequence[int], layout: TileLayout | None
     if layout is None:
         return math.prod(shape[:-1]) * -(-shape[-1] // block_format.block_size) * block_format.block_bytes
     return 4 * math.prod(shape[:-2]) * sum(map(math.prod, plane_shapes(block_format, layout, *shape[-2:])))
+
+
+def weight_of(type_name: str, shape: Shape, layout: TileLayout | None, make: Callable[[Shape, Any], Any]) -> Weight:
+    """Each of its arrays is `make(shape, dtype)`."""
+    if type_name in FLOAT_TYPES:
+        return make(shape, FLOAT_TYPES[type_name])
+    block_format = FORMATS[type_name]
+    if layout is None:
+        planes = [make((*shape[:-1], stored_bytes(type_name, shape[-1:])), np.uint8)]
+    else:
+        planes = [make(shape[:-2] + plane, np.uint32) for plane in plane_shapes(block_format, layout, *shape[-2:])]
+    return PackedWeight(tuple(planes), block_format, shape[-2], shape[-1], layout)
 
 
 def wrong_layout(weights: Sequence[Weight], layout: TileLayout) -> str | None:

@@ -153,7 +153,7 @@ def make_app(
 
 # Starting and stopping: the socket, the engine's thread and uvicorn.
 
-_FIRST_SLOT_TOKENS = 4096  # unless a context is given. The slots grow when a request needs more
+_FIRST_SLOT_TOKENS = 4096  # the cache begins with so many for each slot, and grows when requests need more
 _SECONDS_TO_FINISH = 5  # for replies under way, once the server is told to stop
 
 
@@ -177,7 +177,8 @@ def listen(host: str, port: int, api_key: str | None, no_api_key: bool = False) 
 
 def make_service(lm: LanguageModel, slots: int, max_queue: int, draft: Draft = "auto") -> Service:
     require_integer("the queue's length", max_queue, 0, 1 << 16)
-    engine = lm._session(draft=draft).engine(slots, lm.context or _FIRST_SLOT_TOKENS, interactive=True)
+    tokens = max(lm.context or 0, _FIRST_SLOT_TOKENS) + (slots - 1) * _FIRST_SLOT_TOKENS
+    engine = lm._session(draft=draft).engine(slots, tokens, interactive=True)
     return Service(engine, lm._reader(engine.runner), max_queue)
 
 

@@ -17,6 +17,7 @@ from moejax.decoder.backward import CUSTOM, LOG_RATE, Parameters, with_parameter
 from moejax.errors import MoejaxError, matching, require_integer, require_number
 from moejax.nn.tree import custom_variables
 from moejax.quant import AdaptedWeight, LowRank, PackedWeight
+from moejax.quant.packed import offloaded_in
 from moejax.roles import MIXER_ROLES, Shape, WeightName, is_matrix
 from moejax.training.settings import MAX_RANK, Training
 
@@ -65,6 +66,11 @@ def trainable(model: Decoder, settings: Training) -> ModelParameters:
                 of_part[f"{role}.b"] = weight.update.b
         elif isinstance(weight, AdaptedWeight):
             raise MoejaxError("full training cannot go on beneath an adapter; `merge_adapter` first")
+        elif offloaded_in(weight):
+            raise MoejaxError(
+                f"full training needs its weights on the device, and {part_name(layer)}.{role} is offloaded; "
+                "give a lora_rank, or other targets, such as router and norms"
+            )
         elif isinstance(weight, PackedWeight):
             raise MoejaxError(
                 f"full training needs float weights, and {part_name(layer)}.{role} is {weight.format.name}; "

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from moejax.kernels import KeysAndValues, attention
+from moejax.kernels.attention import PAGE_TOKENS
 from moejax.kernels.native.library import instruction_sets, library
 from tests.support.weights import nmse
 
@@ -64,27 +65,33 @@ def test_an_encoders_rows_as_the_heads_of_one_token(rng, kernels, count):
 
 
 @pytest.mark.parametrize("size", [128, pytest.param(256, marks=pytest.mark.exhaustive)])
-def test_rows_share_slots_and_idle_rows_touch_nothing(rng, kernels, size):
+def test_rows_share_pages_and_touch_no_others(rng, kernels, size):
     dtype = np.float32 if kernels.backend == "reference" else jnp.bfloat16
-    rows = [(2, 10, 42), (0, 100, 103), (2, 42, 74), (0, 0, 0), (2, 74, 80)]  # slot, start, stop
-    truth = rng.standard_normal((2, 3, 192, 2, size)).astype(dtype)
-    queries = rng.standard_normal((len(rows), 32, 8, size), np.float32)
-    fresh = np.float32([truth[:, slot, start : start + 32] for slot, start, _ in rows]).swapaxes(0, 1)
-    cache, fresh[:, 3] = truth.copy(), np.nan
-    cache[:, 0, 100:], cache[:, 2, 10:] = np.nan, np.nan
-    slots, starts, stops = np.int32(rows).T
+    # The first two sequences begin with the same page. The last ends with its page, and has been given no other.
+    tables, lengths = np.int32([[4, 1], [4, 0], [5, 2], [3, 0]]), [302, 303, 290, 256]
+    rows = [(2, 220, 252), (0, 300, 302), (2, 252, 284), (0, 0, 0), (1, 302, 303), (2, 284, 290), (3, 250, 256)]
+    truth = rng.standard_normal((2, 4, 512, 1, size)).astype(dtype)
+    truth[:, 1, :PAGE_TOKENS] = truth[:, 0, :PAGE_TOKENS]
+    queries = rng.standard_normal((len(rows), 32, 2, size), np.float32)
+    fresh = np.float32([truth[:, sequence, start : start + 32] for sequence, start, _ in rows]).swapaxes(0, 1)
+    cache, fresh[:, 3] = np.full((2, 6, PAGE_TOKENS, 1, size), np.nan, dtype), np.nan
+    for sequence, known in enumerate([300, 302, 220, 250]):
+        page, place = np.divmod(np.arange(known), PAGE_TOKENS)
+        cache[:, tables[sequence, page], place] = truth[:, sequence, :known]
+    sequences, starts, stops = np.int32(rows).T
 
     operands = queries, *fresh, KeysAndValues(*cache.swapaxes(2, 3)), starts, stops
-    operands, slots = jax.device_put((operands, slots), kernels.target.device)
-    got, filled = jax.jit(lambda operands, slots: attention(kernels, *operands, SCALE, slots))(operands, slots)
+    operands, pages = jax.device_put((operands, tables[sequences]), kernels.target.device)
+    got, filled = jax.jit(lambda operands, pages: attention(kernels, *operands, SCALE, pages))(operands, pages)
 
-    for slot, stop in enumerate([103, 192, 80]):
-        kept = np.float32(filled).swapaxes(2, 3)[:, slot, :stop]
-        np.testing.assert_array_equal(kept, np.float32(truth[:, slot, :stop]))
-    for row, (slot, start, stop) in enumerate(rows):
+    for sequence, length in enumerate(lengths):
+        page, place = np.divmod(np.arange(length), PAGE_TOKENS)
+        kept = np.float32(filled).swapaxes(2, 3)[:, tables[sequence, page], place]
+        np.testing.assert_array_equal(kept, np.float32(truth[:, sequence, :length]))
+    for row, (sequence, start, stop) in enumerate(rows):
         assert not np.asarray(got)[row, stop - start :].any()
         if stop > start:
-            want = by_loop(queries[row, : stop - start], *truth[:, slot], start)
+            want = by_loop(queries[row, : stop - start], *truth[:, sequence], start)
             assert nmse(got[row, : stop - start], want) < (1e-4 if kernels.backend in ("gpu", "tpu") else 1e-11)
 
 

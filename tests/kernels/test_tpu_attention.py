@@ -45,7 +45,7 @@ def test_results_totals_and_gradients(rng, kernels, tokens, group, head, starts,
     @jax.jit
     def run(queries, cache, firsts, d_results):
         edges = jnp.asarray(starts), jnp.asarray(stops)
-        results, log_totals = attend(kernels.target, queries, cache, *edges, jnp.arange(2), group, firsts)
+        results, log_totals = attend(kernels.target, queries, cache, *edges, jnp.arange(2)[:, None], group, firsts)
         deltas = (results.astype(jnp.float32) * d_results).sum(axis=-1)
         known = jnp.where(real, log_totals, 1e30), d_results, deltas
         d_queries, d_cache = attention_gradients(kernels.target, queries, cache, *edges, group, firsts, *known)

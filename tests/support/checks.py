@@ -7,7 +7,7 @@ from unittest import mock
 
 import jax
 
-from moejax.api.model_loader import check_kernels
+from moejax.api.starting import check_kernels
 from moejax.kernels import Kernels
 from moejax.kernels.check import self_check
 from moejax.kernels.check.comparing import Outcome, program_of

@@ -15,8 +15,9 @@ from moejax.decoder.building import build, runtime_for
 from moejax.decoder.programs import run_program
 from moejax.inference.kv_cache import ROW_TOKENS
 from moejax.inference.sampling import sample
-from moejax.inference.step import as_table, compile_step, whole_step
+from moejax.inference.step import StepInputs, as_table, compile_step, run_steps, whole_step
 from moejax.kernels import ExpertChoice, attention, experts, matmul
+from moejax.kernels.attention import PAGE_TOKENS
 from moejax.kernels.dispatch import LAYOUTS
 from moejax.kernels.formulas import XLA
 from moejax.kernels.input_gradient import input_gradient
@@ -26,9 +27,8 @@ from moejax.models.family import Outline, family_of
 from moejax.nn.cache import Cache, LayerState, mixer_of
 from moejax.parallel import MeshPartition
 from moejax.parallel.holding import factor_axes, resized, specs_of
-from moejax.quant import FORMATS, AdaptedWeight, LowRank, PackedWeight, take_rows
-from moejax.quant.layouts import plane_shapes
-from moejax.quant.packed import FLOAT_TYPES, stored_bytes
+from moejax.quant import AdaptedWeight, LowRank, take_rows
+from moejax.quant.packed import weight_of
 from moejax.roles import EXPERT_MAP
 from moejax.training.gradients import Loss, gradients
 from moejax.training.optimizer import Optimizer
@@ -51,14 +51,7 @@ def outline_of(model, mix, layers=2):
 
 
 def _abstract_weight(backend, type_name, shape):
-    if type_name in FLOAT_TYPES:
-        return Shaped(shape, FLOAT_TYPES[type_name])
-    if not (layout := LAYOUTS[backend]):
-        data = Shaped((*shape[:-1], stored_bytes(type_name, shape[-1:])), jnp.uint8)
-        return PackedWeight.from_bytes(data, FORMATS[type_name])
-    planes = plane_shapes(FORMATS[type_name], layout, *shape[-2:])
-    planes = tuple(Shaped(shape[:-2] + plane, jnp.uint32) for plane in planes)
-    return PackedWeight(planes, FORMATS[type_name], *shape[-2:], layout)
+    return weight_of(type_name, shape, LAYOUTS[backend], Shaped)
 
 
 def _placed(partition, spec, backend=None):
@@ -81,11 +74,12 @@ def abstract_model(partition, outline, backend=None):
     return build(family_of(config).model, runtime_for(config, weights, partition, jnp.bfloat16), weights)
 
 
-def _cache(model, capacity):
+def _cache(model, capacity, paged=False):
     partition = model.runtime.partition
 
     def state(mixer):
-        shapes = mixer._state_shapes(partition.splits, 1, capacity, jnp.bfloat16)
+        sizes = (capacity // PAGE_TOKENS, PAGE_TOKENS) if paged and not mixer._recurrent else (1, capacity)
+        shapes = mixer._state_shapes(partition.splits, *sizes, jnp.bfloat16)
         sharding = partition.cache_sharding(1, mixer._recurrent)
         return LayerState(jax.tree.map(lambda like: like.update(sharding=sharding), shapes))
 
@@ -127,13 +121,14 @@ def _train(tokens, model, lora_rank=8):
     optimizer.update(state, gradients(model, state.parameters, Loss(), step, settings)[0])
 
 
-def _table(tokens):
-    return as_table([], -(-tokens // ROW_TOKENS), min(tokens, ROW_TOKENS))
+def _inputs(tokens, cache):
+    table = as_table([], -(-tokens // ROW_TOKENS), min(tokens, ROW_TOKENS))
+    return StepInputs(table, np.zeros((len(table), cache.capacity // PAGE_TOKENS), np.int32), cache.lengths)
 
 
 def _infer(tokens, model, cache):
-    operands = cache.layers, _table(tokens), cache.lengths
-    compile_step(model, model.hooked_layers(), *operands)(*operands)
+    inputs = _inputs(tokens, cache)
+    run_steps(cache.layers, [(compile_step(model, model.hooked_layers(), cache.layers, inputs), inputs)])
 
 
 def rehearse_operation(partition, outline, name, tokens):
@@ -145,7 +140,7 @@ def rehearse_operation(partition, outline, name, tokens):
         return rehearse(partition, partial(_train, tokens, lora_rank=0), model)
     if name in ("step", "whole_step", "adapted_step"):
         model = _adapted(model, outline) if name == "adapted_step" else model
-        cache = _cache(model, max(CONTEXT, 2 * tokens))
+        cache = _cache(model, max(CONTEXT, 2 * tokens), paged=True)
         return rehearse(partition, partial(_infer, tokens), model, cache)
     function, operands, donated = operation(partition, outline, name, tokens)
     run = partial(run_program, partition, lambda _, *operands: function(*operands), None, donated=donated)
@@ -164,7 +159,8 @@ def operation(partition, outline, name, tokens, loaded_for=None):
         return [weights[None if role == "head" else 1, role] for role in roles]
 
     if name == "step":
-        operands = model, cache.layers, Shaped(_table(tokens).shape, jnp.int32), cache.lengths
+        cache = _cache(model, cache.capacity, paged=True)
+        operands = model, cache.layers, jax.tree.map(lambda like: Shaped(like.shape, jnp.int32), _inputs(tokens, cache))
         return lambda model, *rest: whole_step(model, model.hooked_layers(), *rest), operands, (1,)
     if name == "gradient":
         graph, *state = nnx.split(model, nnx.Param, ...)

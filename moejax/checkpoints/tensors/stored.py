@@ -6,13 +6,13 @@ import re
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cache
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,7 @@ from jaxtyping import Int, Shaped, UInt8
 
 from moejax.checkpoints.settings import Settings, open_file, parse_json, read_text
 from moejax.errors import CheckpointError
+from moejax.kernels.native.on_host import repack
 from moejax.parallel import Shard
 from moejax.quant import FORMATS, PackedWeight, Weight
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty, stored_bytes
@@ -141,19 +142,32 @@ class StoredTensor(ABC):
         self.fill(out.view(np.uint8), matrix, rows.start, columns.start * out.itemsize)
         return out
 
-    def _read_bytes(self, leading: Int[np.ndarray, " count"], columns: slice) -> UInt8[np.ndarray, "count *rest"]:
-        """Of these indices on the first axis, where -1 gives zeros, and these bytes of each row."""
-        data = aligned_empty((len(leading), *self.shape[1:-1], columns.stop - columns.start), np.uint8)
-        data[leading < 0] = 0
-        places = np.flatnonzero(leading >= 0)
-        if len(self.shape) == 3:
-            for place in places:
-                self.fill(data[place], int(leading[place]), 0, columns.start)
-        elif len(places):
+    def fill_all(
+        self, out: UInt8[np.ndarray, "count *rest"], leading: Int[np.ndarray, " count"], byte: int = 0
+    ) -> None:
+        """With these indices on the first axis, where -1 gives zeros, from this byte of each row."""
+        out[leading < 0] = 0
+        if len(places := np.flatnonzero(leading >= 0)):
             apart = np.flatnonzero((np.diff(leading[places]) != 1) | (np.diff(places) != 1)) + 1
             for first, end in pairwise([0, *apart, len(places)]):
-                self.fill(data[places[first] : places[end - 1] + 1], 0, int(leading[places[first]]), columns.start)
-        return data
+                self._fill_run(out[places[first] : places[end - 1] + 1], int(leading[places[first]]), byte)
+
+    def _fill_run(self, out: UInt8[np.ndarray, "count *rest"], first: int, byte: int) -> None:
+        if len(self.shape) < 3:
+            return self.fill(out, 0, first, byte)
+        for index, matrix in enumerate(out, first):
+            self.fill(matrix, index, 0, byte)
+
+    def fill_tiles(self, out: np.ndarray, leading: Int[np.ndarray, " count"]) -> None:
+        """As `fill_all`, in the layout that the CPU's kernels multiply."""
+        if self.type_name in FLOAT_TYPES:
+            return self.fill_all(out.view(np.uint8), leading)
+        self.fill_all(data := np.empty((len(leading), *self.shape[1:-1], self.row_bytes), np.uint8), leading)
+        repack(FORMATS[self.type_name], data, out)
+
+    def held_by(self, hold: Callable[[Path], HeldFile]) -> Self:
+        """For reading long after the model is loaded, when something else may be at the same paths."""
+        return replace(self, extras={name: extra.held_by(hold) for name, extra in self.extras.items()})
 
     def _as_weight(self, data: np.ndarray, columns: int, matrices: np.ndarray | int) -> Any:
         if self.type_name in FLOAT_TYPES:
@@ -183,8 +197,8 @@ class StoredTensor(ABC):
             leading = part.indices
         elif part:
             columns = range(part.indices[0], part.indices[-1] + 1)
-        edges = (stored_bytes(self.type_name, [edge]) for edge in (columns.start, columns.stop))
-        data = self._read_bytes(leading, slice(*edges))
+        first, end = (stored_bytes(self.type_name, [edge]) for edge in (columns.start, columns.stop))
+        self.fill_all(data := aligned_empty((len(leading), *self.shape[1:-1], end - first), np.uint8), leading, first)
         matrices = leading if len(self.shape) == 3 else 0
         return self._as_weight(data if len(self.shape) > 1 else data[0], len(columns), matrices)
 
@@ -221,6 +235,15 @@ class RawTensor(StoredTensor):
                 f"{self.path} is cut short: tensor {self.name} ends at byte {end:,}, and the file at {size:,}"
             )
 
+    def held_by(self, hold: Callable[[Path], HeldFile]) -> Self:
+        return replace(super().held_by(hold), path=self.path.absolute(), held=self.held or hold(self.path))
+
+    def _fill_run(self, out: np.ndarray, first: int, byte: int) -> None:
+        """One matrix follows another, so they take one request."""
+        if len(self.shape) < 3:
+            return super()._fill_run(out, first, byte)
+        self.fill(out.reshape(-1, out.shape[-1]), first, 0, byte)
+
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         """Without the file's own buffer, which would read ahead into other devices' bytes."""
         stride = self.row_bytes
@@ -237,7 +260,7 @@ class RawTensor(StoredTensor):
 def held_open(tensors: Iterable[RawTensor]) -> list[RawTensor]:
     """For those that are read long after the model is loaded."""
     hold = cache(HeldFile)
-    return [replace(tensor, path=tensor.path.absolute(), held=hold(tensor.path)) for tensor in tensors]
+    return [tensor.held_by(hold) for tensor in tensors]
 
 
 # A checkpoint's tensors by name. Each must be taken, so that none is silently ignored.

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, HeldFile, StoredTensor
 from moejax.quant import FORMATS, LowRank, dequantize
 from moejax.quant.packed import EXTRAS
 
@@ -29,6 +29,9 @@ class View(StoredTensor):
     def require_whole(self) -> None:
         for source in self.sources:
             source.require_whole()
+
+    def held_by(self, hold: Callable[[Path], HeldFile]) -> Self:
+        return replace(super().held_by(hold), sources=tuple(source.held_by(hold) for source in self.sources))
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,21 @@ class Matrix(View):
 
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         self.sources[0].fill(out, self.index, row, byte)
+
+
+@dataclass(frozen=True)
+class Chosen(View):
+    """Some matrices of a stack."""
+
+    matrices: Int[np.ndarray, " count"]
+
+    @classmethod
+    def of(cls, source: StoredTensor, matrices: Int[np.ndarray, " count"]) -> Self:
+        extras = {name: Reordered.of(extra, matrices) for name, extra in source.extras.items()}
+        return replace(cls._over(source, (len(matrices), *source.shape[1:]), matrices), extras=extras)
+
+    def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
+        self.sources[0].fill(out, int(self.matrices[matrix]), row, byte)
 
 
 @dataclass(frozen=True)

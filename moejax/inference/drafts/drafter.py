@@ -66,7 +66,9 @@ class Drafter:
         for slot in slots:
             assert slot.reply
             wanted = slot.reply.request.max_tokens - len(slot.reply.token_ids)
-            most = min(LONGEST_DRAFT, wanted - 1, cache.capacity - slot.fed - 1)
+            most = min(LONGEST_DRAFT, wanted - 1)
+            cache.reserve(slot.index, slot.fed, slot.fed + 1 + most)  # a draft is no reason to grow
+            most = min(most, cache.room(slot.index) - slot.fed - 1)
             chances.append(self._records[slot.index].chances(self._risks(slot, most)))
         context = sum(slot.fed for slot in slots) / len(slots)
 

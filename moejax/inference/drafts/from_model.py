@@ -53,17 +53,14 @@ class ModelDrafter(Drafter):
 
     def begin(self, slot: Slot, source: Slot) -> None:
         super().begin(slot, source)
-        if source is not slot:
-            self._cache.copy(source.index, slot.index)
         self._texts[slot.index] = self._texts[source.index]
+        self._cache.share(source.index, slot.index, len(self._texts[slot.index]))
 
-    def _make_room(self, tokens: int) -> None:
-        tokens = min(tokens, self._own.limit)
-        if tokens > self._cache.capacity and self._own.has_memory_for(tokens, self._cache.count):
-            self._cache = self._cache.grown(tokens)
+    def _make_room(self, slot: int, start: int, stop: int) -> bool:
+        return stop <= self._own.limit and self._cache.make_room(slot, start, stop)
 
     def warm_up(self, cache: KVCache) -> None:
-        self._make_room(cache.capacity)
+        self._cache = KVCache(self._own, cache.count, cache.capacity)
         for tokens, heights in self._cache.heights.items():
             for height in heights:
                 self._guess([self._row(self._idle_piece())] * height, tokens)
@@ -74,7 +71,11 @@ class ModelDrafter(Drafter):
 
     def _risks(self, slot: Slot, most: int) -> Float64[np.ndarray, " tokens"]:
         guess = self._guesses.get(slot.index)
-        return np.full(min(most, self._cache.capacity - guess.place + 1) if guess else 0, _USUAL_RISK)
+        if not guess:
+            return np.zeros(0)
+        most = min(most, self._own.limit - guess.place + 1)
+        has_room = self._make_room(slot.index, guess.place, guess.place + most - 1)
+        return np.full(most if has_room else min(most, 1), _USUAL_RISK)
 
     def _cost(self, lengths: Sequence[int]) -> float:
         """Following the text has given each draft's first token."""
@@ -86,11 +87,10 @@ class ModelDrafter(Drafter):
         whole, most = self._pieces(fed), 2 * self._own.largest_chunk
         pieces = [piece._replace(ids=piece.ids[:most]) for piece in whole]
         behind = {piece.slot for piece in whole if len(piece.ids) > most}
-        self._make_room(max((piece.start + len(piece.ids) for piece in pieces), default=0))
         for slot in fed.slots:
             self._guesses.pop(slot.index, None)
         # Past its own context, or its memory, it drafts no more.
-        pieces = [piece for piece in pieces if piece.start + len(piece.ids) <= self._cache.capacity]
+        pieces = [piece for piece in pieces if self._make_room(piece.slot, piece.start, piece.start + len(piece.ids))]
         self._guesses |= {slot: guess for slot, guess in self._feed(pieces).items() if slot not in behind}
         for piece in pieces:
             self._texts[piece.slot] = np.append(self._texts[piece.slot][: piece.start], piece.ids)
@@ -134,9 +134,9 @@ class ModelDrafter(Drafter):
             for slot, start, ids, hidden in pieces
             for at in range(0, len(ids), tokens)
         ]
-        guesses, most = dict[int, Guess](), self._cache.heights[tokens][-1]
-        for first in range(0, len(rows), most):
-            guesses |= self._guess(rows[first : first + most], tokens)
+        guesses = dict[int, Guess]()
+        for own in self._cache.in_steps(rows, tokens):
+            guesses |= self._guess(own, tokens)
         return guesses
 
     def _guess(self, rows: Sequence[Row], tokens: int) -> dict[int, Guess]:

@@ -9,8 +9,9 @@ from jaxtyping import Float64
 
 from moejax.decoder import Decoder
 from moejax.inference.kv_cache import KVCache
-from moejax.quant import PackedWeight
+from moejax.quant import FORMATS
 from moejax.quant.adapted import base_of
+from moejax.quant.packed import offloaded_in, stored_bytes, type_name
 
 # Multiplications by packed weights in the time that a byte takes to read. A CPU's is that of two cores with AVX2: more
 # cores only make drafts cheaper than this expects.
@@ -40,8 +41,9 @@ class StepCosts:
         for (_, role), weight in model.weights().items():
             if weight is not None and (role != "embedding" or config.tied_embeddings):
                 kind = "experts" if len(weight.shape) == 3 else "dense"
-                price = 1 if isinstance(base_of(weight), PackedWeight) else float_product
+                price = 1 if type_name(base_of(weight)) in FORMATS else float_product
                 self._bytes[kind] += sum(array.nbytes for array in jax.tree.leaves(weight))
+                self._bytes[kind] += sum(stored_bytes(each.type_name, each.shape) for each in offloaded_in(weight))
                 self._products[kind] += price * math.prod(weight.shape) / _PRODUCTS_PER_BYTE[platform]
         # For each token in the cache.
         layers = config.layer_count - len(config.recurrent_layers)

@@ -14,11 +14,14 @@ from moejax.kernels.dispatch import Kernels
 from moejax.kernels.shapes import require_places, require_shape
 
 CACHE_BLOCK = 64  # a GPU reads whole blocks, so it copies a cache whose capacity is no multiple of this
+PAGE_TOKENS = 256  # kStretchKeys in native/loops.h, so that pages change no bit on a CPU
 
 
 class KeysAndValues(NamedTuple):
-    keys: Float[Array, "batch key_heads positions head"]
-    values: Float[Array, "batch key_heads positions head"]
+    """Unless there is a table of pages, each sequence has one, however long."""
+
+    keys: Float[Array, "pages key_heads positions head"]
+    values: Float[Array, "pages key_heads positions head"]
 
 
 def _call(scale: float, run: Callable[..., Any], *arrays: Any) -> Any:
@@ -34,26 +37,31 @@ def attention(
     starts: Int32[Array, " batch"],
     stops: Int32[Array, " batch"],
     scale: float,
-    slots: Int32[Array, " batch"] | None = None,
+    pages: Int32[Array, "batch pages"] | None = None,
     firsts: Int32[Array, "batch tokens"] | None = None,
 ) -> tuple[Float32[Array, "batch tokens heads head"], KeysAndValues]:
     """Writes each sequence's first `stop - start` tokens to the cache at `start`, and attends.
 
     Later tokens are padding: they give zeros. Neither they nor the cache past `stop` affect anything.
 
-    `slots` says which of the cache's sequences each row belongs to. Rows may share one if each starts where the one
-    before stops, since all are written before any attends. A row with no tokens leaves its slot alone.
+    `pages` names, in order, those that hold each row's sequence. If a row has several, they have `PAGE_TOKENS` each.
+    Any rows may read one page. They may write to one if they are of one sequence, and each starts where the one before
+    stops, since all are written before any attends. A row with no tokens leaves its pages alone.
 
     `firsts` packs several sequences into a row: for each token it gives the first place in the cache that it sees.
     They never fall along a row.
     """
     batch, tokens, heads, head = queries.shape
-    key_heads, sequences = math.gcd(heads, keys.shape[2]), batch if slots is None else len(cache.keys)
+    key_heads, page_count = math.gcd(heads, keys.shape[2]), batch if pages is None else len(cache.keys)
+    is_paged = pages is not None and pages.shape[-1] > 1
+    if pages is not None:
+        require_shape("the table of pages", pages, (batch, pages.shape[-1] if firsts is None else 1))
+    page_tokens = PAGE_TOKENS if is_paged else cache.keys.shape[2]
     for fresh, cached in zip((keys, values), cache, strict=True):
         require_shape("the array of keys or values", fresh, (batch, tokens, key_heads, head))
-        require_shape("the cache", cached, (sequences, key_heads, cache.keys.shape[2], head))
-    require_places(batch, tokens, starts, stops, slots, firsts)
+        require_shape("the cache", cached, (page_count, key_heads, page_tokens, head))
+    require_places(batch, tokens, starts, stops, None, firsts)
     if queries.size == 0:
         return jnp.zeros(queries.shape, jnp.float32), cache
-    arrays = queries, keys, values, cache, starts, stops, slots, firsts
+    arrays = queries, keys, values, cache, starts, stops, pages, firsts
     return run_differentiably(kernels, "attention", partial(_call, scale), *arrays)

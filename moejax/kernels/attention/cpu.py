@@ -48,7 +48,7 @@ def _backward(scale: float, kept: Any, gradients: tuple[Array, KeysAndValues]) -
     # Each place in the new cache came from a new token, or else from the old cache.
     d_new = KeysAndValues._make(own.sum(axis=2) + later for own, later in zip(d_own, d_later, strict=True))
     fresh = jnp.zeros((batch, tokens, key_heads, head), jnp.float32)
-    _, through_append = jax.vjp(partial(append, starts=places[0], stops=places[1], slots=None), fresh, fresh, d_new)
+    _, through_append = jax.vjp(partial(append, starts=places[0], stops=places[1], pages=None), fresh, fresh, d_new)
     *d_fresh, d_old = through_append(d_new)
     return (d_queries, *d_fresh), KeysAndValues._make(part.astype(cache.keys.dtype) for part in d_old), None
 
@@ -58,9 +58,9 @@ _attend.defvjp(_forward, _backward)
 
 
 def has_gradient(
-    target: Target, queries: Any, keys: Any, values: Any, cache: Any, starts: Any, stops: Any, slots: Any, *_: object
+    target: Target, queries: Any, keys: Any, values: Any, cache: Any, starts: Any, stops: Any, pages: Any, *_: object
 ) -> bool:
-    return slots is None  # which only generating has
+    return pages is None  # which only generating has
 
 
 def run(
@@ -71,9 +71,9 @@ def run(
     cache: KeysAndValues,
     starts: Array,
     stops: Array,
-    slots: Array | None,
+    pages: Array | None,
     scale: float,
     firsts: Array | None = None,
 ) -> tuple[Array, KeysAndValues]:
     fresh = tuple(array.astype(jnp.float32) for array in (queries, keys, values))
-    return _attend(scale, fresh, cache, native.places(starts, stops, slots, firsts))
+    return _attend(scale, fresh, cache, native.places(starts, stops, pages, firsts))

@@ -23,15 +23,15 @@ def decline(target: Target, queries: Array, keys: Array, values: Array, cache: K
 
 
 def has_gradient(
-    target: Target, queries: Any, keys: Any, values: Any, cache: Any, starts: Any, stops: Any, slots: Any, *_: object
+    target: Target, queries: Any, keys: Any, values: Any, cache: Any, starts: Any, stops: Any, pages: Any, *_: object
 ) -> bool:
-    return slots is None  # which only generating has
+    return pages is None  # which only generating has
 
 
 def _forward(target: Target, group: int, queries: Array, cache: KeysAndValues, places: Any) -> tuple[Array, Any]:
-    starts, stops, slots, firsts = places
+    starts, stops, pages, firsts = places
     with kernel_settings():
-        results, log_totals = target.pallas.attend(target, queries, cache, starts, stops, slots, group, firsts)
+        results, log_totals = target.pallas.attend(target, queries, cache, starts, stops, pages, group, firsts)
     return results, (queries, cache, places, results, log_totals)
 
 
@@ -74,20 +74,20 @@ def run(
     cache: KeysAndValues,
     starts: Array,
     stops: Array,
-    slots: Array | None,
+    pages: Array | None,
     scale: float,
     firsts: Array | None = None,
 ) -> tuple[Array, KeysAndValues]:
     # The rest of the last block is multiplied by zero, which would let a NaN through.
-    cache = append(keys, values, cache, starts, stops, slots, clear=CACHE_BLOCK)
+    cache = append(keys, values, cache, starts, stops, pages, clear=CACHE_BLOCK)
     batch, tokens, key_heads, head = keys.shape
-    slots = jnp.arange(batch, dtype=jnp.int32) if slots is None else slots
+    pages = jnp.arange(batch, dtype=jnp.int32)[:, None] if pages is None else pages
     group = queries.shape[2] // key_heads
 
     def attend(rows: Array, offsets: Array, firsts: Array | None) -> Array:
         """Tokens lead in all three, and in the result."""
         rows = jnp.moveaxis(rows, 0, 2)
-        places = starts + offsets[0], stops, slots, None if firsts is None else firsts.T.repeat(group, axis=1)
+        places = starts + offsets[0], stops, pages, None if firsts is None else firsts.T.repeat(group, axis=1)
         mixed = _attend(target, group, lax.collapse(rows, 2, 4), cache, places)
         return jnp.moveaxis(mixed.reshape(rows.shape), 2, 0)
 

@@ -6,26 +6,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from moejax.kernels.attention import KeysAndValues
+from moejax.kernels.attention import PAGE_TOKENS, KeysAndValues
 from moejax.kernels.chunks import in_chunks, pad_to
 
-_BLOCK_KEYS = 256
+_BLOCK_KEYS = PAGE_TOKENS
 _BLOCK_QUERIES = 512
 
 
 def append(
-    keys: Array, values: Array, cache: KeysAndValues, starts: Array, stops: Array, slots: Array | None, clear: int = 0
+    keys: Array, values: Array, cache: KeysAndValues, starts: Array, stops: Array, pages: Array | None, clear: int = 0
 ) -> KeysAndValues:
-    """At least `clear` places after the last token are set to zero."""
-    sequences, key_heads, capacity = cache.keys.shape[:3]
+    """The places after the last token are set to zero, at least until a multiple of `clear`."""
+    sequences, key_heads, page_tokens = cache.keys.shape[:3]
     places = positions = starts[:, None] + jnp.arange(keys.shape[1] + clear)
-    if slots is None:
-        slots = jnp.arange(sequences)
-    else:  # zeros must not land on what another row writes, or an idle row's on anything
-        live = stops > starts
-        continued = ((slots[:, None] == slots) & (stops[:, None] == starts) & live).any(axis=1)
-        places += capacity * ((positions >= stops[:, None]) & (continued | ~live)[:, None])
-    where = slots[:, None, None], jnp.arange(key_heads)[:, None], places[:, None]
+    own_pages = jnp.arange(sequences)[:, None]
+    if pages is not None:  # zeros must not land on what another row writes, or on a page that is not the row's
+        page_at = partial(jnp.take_along_axis, pages, axis=1, mode="clip")
+        live, (first_pages, next_pages) = (
+            stops > starts,
+            (page_at(at[:, None] // page_tokens) for at in (starts, stops)),
+        )
+        continued = ((next_pages == first_pages.T) & (stops[:, None] == starts) & live).any(axis=1)
+        ends = jnp.where(continued | ~live, stops, stops + -stops % max(clear, 1))
+        written = positions < jnp.minimum(ends, pages.shape[1] * page_tokens)[:, None]
+        own_pages = page_at(positions // page_tokens)
+        places = jnp.where(written, positions % page_tokens, page_tokens + positions)
+    where = own_pages[:, None], jnp.arange(key_heads)[:, None], places[:, None]
 
     def write(old: Array, new: Array) -> Array:
         new = pad_to(new.swapaxes(1, 2), positions.shape[1], 1).astype(old.dtype)
@@ -36,11 +42,12 @@ def append(
 
 
 def _attend(
-    cache: KeysAndValues, stops: Array, slots: Array | None, queries: Array, positions: Array, firsts: Array | None
+    cache: KeysAndValues, stops: Array, pages: Array | None, queries: Array, positions: Array, firsts: Array | None
 ) -> Array:
     """Tokens lead, then sequences."""
-    capacity = cache.keys.shape[2]
-    block, needed = min(_BLOCK_KEYS, capacity), jnp.minimum(stops.max(), positions.max() + 1)
+    page_tokens = cache.keys.shape[2]
+    capacity = page_tokens * (1 if pages is None else pages.shape[1])
+    block, needed = min(_BLOCK_KEYS, page_tokens), jnp.minimum(stops.max(), positions.max() + 1)
 
     @jax.checkpoint
     def absorb(state: tuple[Array, Array, Array], first: Array) -> tuple[Array, Array, Array]:
@@ -48,8 +55,9 @@ def _attend(
         start = jnp.minimum(first, capacity - block)  # the last block overlaps the one before
         key_positions = start + jnp.arange(block)
         live = (key_positions >= first) & (key_positions < stops[:, None])
-        blocks = (lax.dynamic_slice_in_dim(part, start, block, axis=2) for part in cache)
-        keys, values = (jnp.where(live[:, None, :, None], part if slots is None else part[slots], 0) for part in blocks)
+        blocks = (lax.dynamic_slice_in_dim(part, start % page_tokens, block, axis=2) for part in cache)
+        own = slice(None) if pages is None else pages[:, start // page_tokens]
+        keys, values = (jnp.where(live[:, None, :, None], part[own], 0) for part in blocks)
         visible = live & (key_positions <= positions[..., None])
         if firsts is not None:
             visible &= key_positions >= firsts[..., None]
@@ -77,15 +85,15 @@ def run(
     cache: KeysAndValues,
     starts: Array,
     stops: Array,
-    slots: Array | None,
+    pages: Array | None,
     scale: float,
     firsts: Array | None = None,
 ) -> tuple[Array, KeysAndValues]:
-    cache = append(keys, values, cache, starts, stops, slots)
+    cache = append(keys, values, cache, starts, stops, pages)
     positions = starts[:, None] + jnp.arange(queries.shape[1])
     real = (positions < stops[:, None])[..., None, None]
     grouped = (jnp.where(real, queries, 0).astype(jnp.float32) * scale).reshape(*keys.shape[:3], -1, keys.shape[3])
-    attend = jax.checkpoint(partial(_attend, cache, stops, slots))
+    attend = jax.checkpoint(partial(_attend, cache, stops, pages))
     result = in_chunks(
         attend, (grouped.swapaxes(0, 1), positions.T, None if firsts is None else firsts.T), _BLOCK_QUERIES
     )

@@ -12,7 +12,15 @@ from jax import Array
 from moejax.errors import counted
 from moejax.kernels import Kernels
 from moejax.kernels.check.cases import Case, Matrix, normal, weight_like
-from moejax.kernels.check.mixer_trials import cache_before, cached, newest_gain, places_for, random_state
+from moejax.kernels.check.mixer_trials import (
+    cache_before,
+    cached,
+    in_pages,
+    newest_gain,
+    out_of_pages,
+    places_for,
+    random_state,
+)
 from moejax.kernels.decode_layer import OPERATION, LayerSettings, Places
 from moejax.kernels.decode_layer import reference as reference_layer
 from moejax.kernels.tiles import Tiling
@@ -47,7 +55,7 @@ class DecodeLayer:
         with jax.enable_x64(False):
             limits = jnp.maximum(places.limits - jnp.arange(self.rows) % self.settings.experts_per_token, 0)
             ids, shares = choose(logits, limits, self.settings)
-        written = cache if self.settings.delta else cached(cache, places.starts, places.stops)
+        written = cache if self.settings.delta else cached(out_of_pages(cache, self.rows), places.starts, places.stops)
         return [change, (1 + ids) * shares, *written]
 
     def case(self) -> Case:
@@ -63,12 +71,14 @@ class DecodeLayer:
         if self.rows > 2:  # the last is idle, and names a slot that is in use
             starts[-1], stops[-1], limits[-1], slots[-1] = 0, 0, 0, slots[0]
         angles = 3 * normal(6, self.rows, 1, self.pairs)
-        places = Places._make([np.cos(angles), np.sin(angles), starts, stops, slots, limits])
         cache: Any
+        pages: Any = slots[:, None]
         if heads := self.settings.delta:
             cache = random_state(heads, matrices["delta_filters"].shape[1], self.rows)
         else:
             cache = cache_before(starts, matrices["key"].shape[0] // self.head, self.capacity, self.head)
+            cache, pages = in_pages(cache, slots)
+        places = Places._make([np.cos(angles), np.sin(angles), starts, stops, slots, pages, limits])
         moved = 2 * cache[0].nbytes + sum(plane.nbytes for plane in jax.tree.leaves(weights))
         return Case(
             self._run,

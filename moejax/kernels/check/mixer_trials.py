@@ -10,7 +10,7 @@ from jax import Array
 
 from moejax.errors import counted
 from moejax.kernels import DeltaInputs, DeltaState, Heads, Kernels, KeysAndValues
-from moejax.kernels.attention import CACHE_BLOCK
+from moejax.kernels.attention import CACHE_BLOCK, PAGE_TOKENS
 from moejax.kernels.check.cases import Case, normal
 
 
@@ -45,6 +45,22 @@ def _firsts(starts: Array, tokens: int) -> Array:
     return starts[:, None] + np.arange(tokens, dtype=np.int32) // 7 * 7
 
 
+def in_pages(cache: KeysAndValues, slots: np.ndarray) -> tuple[KeysAndValues, np.ndarray]:
+    """And each row's pages, which lie in reverse. A capacity that is no multiple of a page's stays whole."""
+    sequences, heads, capacity, head = cache.keys.shape
+    count = 1 if capacity % PAGE_TOKENS else capacity // PAGE_TOKENS
+    parts = (part.reshape(sequences, heads, count, -1, head).swapaxes(1, 2)[:, ::-1] for part in cache)
+    pages = slots[:, None] * count + np.arange(count, dtype=np.int32)[::-1]
+    return KeysAndValues._make(part.reshape(-1, *part.shape[2:]) for part in parts), pages
+
+
+def out_of_pages(cache: KeysAndValues, sequences: int) -> KeysAndValues:
+    """Undoes `in_pages`."""
+    _, heads, _, head = cache.keys.shape
+    parts = (part.reshape(sequences, -1, *part.shape[1:])[:, ::-1].swapaxes(1, 2) for part in cache)
+    return KeysAndValues._make(part.reshape(sequences, heads, -1, head) for part in parts)
+
+
 def _reversed(cache: KeysAndValues) -> KeysAndValues:
     return KeysAndValues(cache.keys[::-1], cache.values[::-1])
 
@@ -66,16 +82,18 @@ class Attention:
     operation: str = "attention"
     tiling: None = None
 
+    @property
+    def is_paged(self) -> bool:
+        return self.slotted and not self.packed
+
     def __str__(self) -> str:
         return f"{self.heads} heads of {self.head}, for {counted(self.tokens, 'token')}" + ", packed" * self.packed
 
     def _run(self, kernels: Kernels, _: Array, __: Any, *operands: Any) -> list[Array]:
-        *fresh, cache, starts, stops, slots = operands
+        *fresh, cache, starts, stops, pages = operands
         firsts = _firsts(starts, self.tokens) if self.packed else None
-        if not self.slotted:
-            cache, slots = _reversed(cache), None
-        mixed, cache = kernels.run("attention", *fresh, cache, starts, stops, slots, self.head**-0.5, firsts)
-        return [mixed, *cached(cache if self.slotted else _reversed(cache), starts, stops)]
+        mixed, cache = kernels.run("attention", *fresh, cache, starts, stops, pages, self.head**-0.5, firsts)
+        return [mixed, *cached(out_of_pages(cache, self.rows) if self.is_paged else _reversed(cache), starts, stops)]
 
     def case(self) -> Case:
         counts, places = (self.heads, self.key_heads, self.key_heads), places_for(self.rows, self.tokens, self.capacity)
@@ -83,7 +101,8 @@ class Attention:
         fresh[2] *= newest_gain(places[0]) if self.tokens == 1 else 1
         cache = cache_before(places[0], self.key_heads, self.capacity, self.head)
         work = 4 * fresh[0].size * (self.capacity - self.tokens / 2)
-        return Case(self._run, (), (*fresh, cache, *places), 2 * cache.keys.nbytes, work)
+        cache, pages = in_pages(cache, places[2]) if self.is_paged else (_reversed(cache), None)
+        return Case(self._run, (), (*fresh, cache, *places[:2], pages), 2 * cache.keys.nbytes, work)
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ def _products(target: Target, operation: str, x: Array, matrices: Sequence[Matri
 
 def _attention(operands: Sequence[Any]) -> Attention:
     (rows, tokens, heads, head), (_, key_heads, capacity, _) = operands[0].shape, operands[3].keys.shape
+    capacity *= 1 if (pages := operands[6]) is None else pages.shape[1]
     rows, tokens, capacity = min(rows, 2), min(tokens, _MOST_ATTENDING), min(capacity, _MOST_KEYS)
     return Attention(rows, tokens, heads, key_heads, head, capacity, packed=operands[-1] is not None)
 
@@ -96,6 +97,7 @@ def _delta_rule(operands: Sequence[Any]) -> DeltaRule:
 def _decode_layer(target: Target, operands: Sequence[Any]) -> DecodeLayer:
     x, weights, state, places, settings = operands
     k, (capacity, head) = settings.experts_per_token, (CACHE_BLOCK, 0) if settings.delta else state.keys.shape[2:]
+    capacity *= 1 if settings.delta else places.pages.shape[1]
     matrices = tuple((role, _smaller(Matrix.of(weight), k)) for role, weight in sorted(weights.items()))
     tiling = expert_tiling(target, len(x) * k, weights["gate"].shape[0])
     return DecodeLayer(matrices, len(x), head, min(capacity, _MOST_KEYS), places.cos.shape[-1], settings, tiling)

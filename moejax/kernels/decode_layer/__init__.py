@@ -33,11 +33,12 @@ class LayerSettings:
 
 
 class Places(NamedTuple):
-    """Each row has a slot of its own, unless it is idle."""
+    """Unless it is idle, each row has a slot of its own, and is alone in writing to its last page."""
 
     cos: Float32[Array, "rows 1 pairs"]
     sin: Float32[Array, "rows 1 pairs"]
     starts: Int32[Array, " rows"]
     stops: Int32[Array, " rows"]  # the start again, in an idle row
     slots: Int32[Array, " rows"]
+    pages: Int32[Array, "rows pages"]
     limits: Int32[Array, " rows"]  # on its number of experts

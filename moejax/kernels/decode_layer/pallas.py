@@ -28,8 +28,8 @@ _LARGE = (*ATTENTION_INPUTS, *DELTA_INPUTS[:2], *MIXER_OUTPUTS, *FEED_FORWARD, *
 def _takes_mixer(line: int, state: Any, places: Places, settings: LayerSettings) -> bool:
     if heads := settings.delta:
         return heads.key_size == heads.value_size == line
-    capacity, head = state.keys.shape[2:]
-    return head in (line, 2 * line) and capacity % CACHE_BLOCK == 0 and places.cos.shape[-1] % 2 == 0
+    page_tokens, head = state.keys.shape[2:]
+    return head in (line, 2 * line) and page_tokens % CACHE_BLOCK == 0 and places.cos.shape[-1] % 2 == 0
 
 
 def decline(
@@ -87,7 +87,7 @@ class _Step:
         in_order = [parts[role] for role in ATTENTION_INPUTS]
         queries, cache = gpu.prepare_heads(target, in_order, norms, cache, places, self.settings)
         group = self.weights["output"].shape[1] // self.weights["key"].shape[0]
-        mixed = gpu.attend_in_parts(target, queries, cache, places.starts, places.stops, places.slots, group)
+        mixed = gpu.attend_in_parts(target, queries, cache, places.starts, places.stops, places.pages, group)
         heads = gpu.merge_parts(target, *mixed, group, self.room, parts["query"] if self.settings.gated else None)
         return self.times(heads.reshape(self.room, -1), ["output"])["output"], cache
 

@@ -42,7 +42,7 @@ class _Layer:
         return experts.run(x, tuple(self.weights[role] for role in roles), choice)
 
     def attend(self, x: Array, cache: KeysAndValues) -> tuple[Array, KeysAndValues]:
-        cos, sin, starts, stops, slots, _ = self.places
+        cos, sin, starts, stops, _, pages, _ = self.places
         size, gates = cache.keys.shape[-1], jnp.ones(())
         queries, keys, values = (self.times(x, role).reshape(len(x), -1, size) for role in ATTENTION_INPUTS)
         if self.settings.gated:
@@ -52,11 +52,11 @@ class _Layer:
             XLA.rotate(self.normed(keys, "key_norm"), cos, sin),
         )
         fresh = queries[:, None], keys[:, None], values[:, None]
-        mixed, cache = attention.run(*fresh, cache, starts, stops, slots, self.settings.attention_scale)
+        mixed, cache = attention.run(*fresh, cache, starts, stops, pages, self.settings.attention_scale)
         return self.times(lax.collapse(mixed[:, 0] * gates, 1), "output"), cache
 
     def recur(self, x: Array, state: DeltaState) -> tuple[Array, DeltaState]:
-        heads, weights, (_, _, starts, stops, slots, _) = self.settings.delta, self.weights, self.places
+        heads, weights, (_, _, starts, stops, slots, *_) = self.settings.delta, self.weights, self.places
         assert heads
         if "delta_strength_step" in weights:
             both = self.times(x, "delta_strength_step").reshape(len(x), heads.count, 2, heads.group)

@@ -17,7 +17,7 @@ from moejax.kernels.router import ExpertChoice
 from moejax.kernels.shapes import require_product, require_shape
 from moejax.quant import AdaptedWeight, AnyWeight
 from moejax.quant.adapted import base_of
-from moejax.quant.packed import described, extras_of, type_name
+from moejax.quant.packed import described, extras_of, offloaded_in, share_a_store, type_name
 
 FUSED = "fused"
 
@@ -32,8 +32,10 @@ def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
         return "unfused: turned off"
     if width > kernels.fused_max_width:
         return f"unfused: the width, {width:,}, is past fused_max_width, {kernels.fused_max_width:,}"
+    if not share_a_store(list(map(base_of, weights))):
+        return "unfused: only some of its matrices are offloaded"
     for weight in weights:
-        if isinstance(weight, AdaptedWeight) and kernels.backend not in ("cpu", "gpu"):
+        if isinstance(weight, AdaptedWeight) and (kernels.backend not in ("cpu", "gpu") or offloaded_in(weight)):
             return "unfused: it has an adapter"
         if extras := extras_of(base := base_of(weight)):
             return f"unfused: the fused kernels lack {described(type_name(base), extras)}"

@@ -16,8 +16,8 @@ from moejax.kernels.input_gradient import input_gradient
 from moejax.kernels.matmul.reference import with_updates
 from moejax.kernels.shapes import require_product
 from moejax.kernels.weight_gradient import weight_gradient
-from moejax.quant import AnyWeight, PackedWeight, Weight
-from moejax.quant.packed import extras_of, without_extras
+from moejax.quant import AnyWeight, Weight
+from moejax.quant.packed import extras_of, is_array, share_a_store, without_extras
 
 
 def _product(kernels: Kernels, x: Array, weights: tuple[Weight, ...], ids: Array | None) -> list[Array]:
@@ -30,7 +30,7 @@ def _backward(kernels: Kernels, operands: Any, gradients: list[Array]) -> Any:
     x, weights, ids = operands
     to_x: Any = sum(input_gradient(kernels, dy, weight, ids) for dy, weight in zip(gradients, weights, strict=True))
     to_weights = tuple(
-        None if isinstance(w, PackedWeight) else weight_gradient(kernels, x, dy, ids, w.shape[0]).astype(w.dtype)
+        weight_gradient(kernels, x, dy, ids, w.shape[0]).astype(w.dtype) if is_array(w) else None
         for dy, w in zip(gradients, weights, strict=True)
     )
     return (to_x.sum(axis=1) if to_x.ndim > x.ndim else to_x).astype(x.dtype), to_weights, None
@@ -64,7 +64,8 @@ def _in_packed_order(x: Array, weight: Weight, ids: Array | None) -> Array:
 
 def _without_updates(kernels: Kernels, x: Array, weights: Sequence[Weight], ids: Array | None) -> list[Array]:
     require_product(x, weights, ids)
-    if any("column_order" in extras_of(weight) for weight in weights):  # so each has its own input
+    has_own_input = any("column_order" in extras_of(weight) for weight in weights)
+    if has_own_input or not share_a_store(weights):
         return [_scaled(kernels, _in_packed_order(x, weight, ids), [weight], ids)[0] for weight in weights]
     return _scaled(kernels, x, weights, ids)
 
@@ -76,6 +77,6 @@ def _scaled(kernels: Kernels, x: Array, weights: Sequence[Weight], ids: Array | 
     )  # it needs no custom VJP, so `jvp` works too
     results = product(kernels, lax.collapse(x, 0, -1) if ids is None else x, plain, ids)
     for index, weight in enumerate(weights):
-        if isinstance(weight, PackedWeight) and weight.multipliers is not None:
-            results[index] *= weight.multipliers if ids is None else weight.multipliers[ids][..., None]
+        if (multipliers := extras_of(weight).get("multipliers")) is not None:
+            results[index] *= multipliers if ids is None else multipliers[ids][..., None]
     return [result.reshape(*x.shape[:-1], result.shape[1]) for result in results] if ids is None else results

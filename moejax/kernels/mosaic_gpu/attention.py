@@ -69,13 +69,13 @@ def attend(
     cache: KeysAndValues,
     starts: Int32[Array, " batch"],
     stops: Int32[Array, " batch"],
-    slots: Int32[Array, " batch"],
+    pages: Int32[Array, "batch pages"],
     group: int,
     firsts: Int32[Array, "batch rows"] | None = None,
 ) -> tuple[Float[Array, "batch key_heads rows head"], Float32[Array, "batch key_heads rows"]]:
     """Row r belongs to token r // group. Scores are exponents of 2. Also gives the logarithm of each row's total."""
     batch, _, rows, head = queries.shape
-    results, log_totals = attend_in_parts(target, queries, cache, starts, stops, slots, group, firsts)
+    results, log_totals = attend_in_parts(target, queries, cache, starts, stops, pages, group, firsts)
     merged = results[0] if len(results) == 1 else merge_parts(target, results, log_totals, rows, batch)
     return merged[:, :, :rows, :head], reduce(jnp.logaddexp2, log_totals)[:, :, :rows]
 
@@ -86,7 +86,7 @@ def attend_in_parts(
     cache: KeysAndValues,
     starts: Int32[Array, " batch"],
     stops: Int32[Array, " batch"],
-    slots: Int32[Array, " batch"],
+    pages: Int32[Array, "batch pages"],
     group: int,
     firsts: Int32[Array, "batch rows"] | None = None,
 ) -> tuple[BFloat16[Array, "splits batch key_heads padded_rows wide"], Float32[Array, "splits batch key_heads _"]]:
@@ -98,24 +98,30 @@ def attend_in_parts(
     lines, width = lines_of(head)
     queries = pad_to(queries, ROWS, lines * width)
     keys, values = (pad_to(part, CACHE_BLOCK, lines * width) for part in cache)
-    row_blocks = queries.shape[2] // ROWS
+    row_blocks, page_tokens, page_count = queries.shape[2] // ROWS, keys.shape[2], pages.shape[1]
     length = CACHE_BLOCK // (1 if generation(target) == "hopper" else 2 * lines)  # mma needs the keys in registers
     wanted = _BLOCKS_TO_FILL_A_CARD // (batch * key_heads * row_blocks * lines)
-    splits = max(1, min(wanted, keys.shape[2] // CACHE_BLOCK))
+    splits = max(1, min(wanted, page_count * page_tokens // CACHE_BLOCK))
+    blocks_in_a_page = page_tokens // length
 
     def kernel(place: list[Array], *refs: Any) -> None:
-        starts_ref, stops_ref, slots_ref, queries_ref, keys_ref, values_ref, firsts_ref, result_ref, log_total_ref = (
+        starts_ref, stops_ref, pages_ref, queries_ref, keys_ref, values_ref, firsts_ref, result_ref, log_total_ref = (
             refs
         )
         countdown, sequence, key_head, split = place[:4]
         line = place[4] if lines > 1 else 0
         first_row = (row_blocks - 1 - countdown) * ROWS  # late rows see the most keys, so they go first
-        start, slot, own_rows = starts_ref[sequence], slots_ref[sequence], pl.ds(first_row, ROWS)
+        start, own_rows = starts_ref[sequence], pl.ds(first_row, ROWS)
         own_firsts = None if firsts is None else firsts_ref.at[sequence]
         lowest, blocks = visible_blocks(start, stops_ref[sequence], first_row, group, own_firsts, length)
         first, end = (lowest + lax.div(blocks * edge, splits) for edge in (split, split + 1))
         own_queries = load(queries_ref.at[sequence, key_head, own_rows])
         floors = None if own_firsts is None else across(load(own_firsts.at[own_rows], RESULT.reduce(1)), length)
+
+        def block_at(step: Array) -> Array:
+            """Among all of the cache's. A pipeline also asks for some past its end."""
+            page = pages_ref[sequence, jnp.minimum(lax.div(first + step, blocks_in_a_page), page_count - 1)]
+            return (page * key_heads + key_head) * blocks_in_a_page + lax.rem(first + step, blocks_in_a_page)
 
         def absorb(step: Any, key_block: Any, value_block: Any, state: Any) -> Any:
             peak, total, result = state
@@ -131,12 +137,12 @@ def attend_in_parts(
             absorb,
             grid=(end - first,),
             in_specs=[
-                window((length, lines * width), lambda step: (first + step, 0)),
-                window((length, width), lambda step: (first + step, line)),
+                window((length, lines * width), lambda step: (block_at(step), 0)),
+                window((length, width), lambda step: (block_at(step), line)),
             ],
             max_concurrent_steps=2,
             init_carry=(nothing + _LOWEST, nothing, zeros(width)),
-        )(keys_ref.at[slot, key_head], values_ref.at[slot, key_head])
+        )(keys_ref, values_ref)
         total = jnp.maximum(total, 1.0)  # as it already is, unless the row saw nothing
         own = split, sequence, key_head, own_rows
         store(result_ref.at[*own, pl.ds(line * LINE, width)], result * across(1 / total, width))
@@ -145,6 +151,7 @@ def attend_in_parts(
         def _() -> None:
             log_total_ref[own] = peak + jnp.log2(total)
 
+    in_one_run = (lax.collapse(part, 0, 3) for part in (keys, values))
     shape = (splits, *queries.shape[:3], lines * LINE)
     return launch(
         target,
@@ -152,7 +159,7 @@ def attend_in_parts(
         kernel,
         (row_blocks, batch, key_heads, splits, lines),  # blocks that read the same keys are neighbours
         [jax.ShapeDtypeStruct(shape, jnp.bfloat16), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)],
-    )(starts, stops, slots, queries, keys, values, None if firsts is None else pad_to(firsts, ROWS))
+    )(starts, stops, pages, queries, *in_one_run, None if firsts is None else pad_to(firsts, ROWS))
 
 
 def merge_parts(

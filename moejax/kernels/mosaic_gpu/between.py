@@ -97,14 +97,15 @@ def prepare_heads(
     settings: LayerSettings,
 ) -> tuple[BFloat16[Array, "rows key_heads padded_group head"], KeysAndValues]:
     """From the products for queries, keys and values to what `attend_in_parts` takes."""
-    (_, key_heads, _, size), pairs = cache.keys.shape, places.cos.shape[-1]
+    (_, key_heads, page_tokens, size), pairs = cache.keys.shape, places.cos.shape[-1]
     strides = 2 * size if settings.gated else size, size, size  # a head's gates follow its query
     heads = parts[0].shape[2] // strides[0]
     group = heads // key_heads
 
     def kernel(place: list[Array], cache_refs: Any, part_refs: Any, norm_refs: Any, turn_refs: Any, *refs: Any) -> None:
-        (row, head), (keys, values), (starts, stops, slots, queries, twice) = place, cache_refs, refs
-        position, slot, live = starts[row], slots[row], stops[row] > starts[row]
+        (row, head), (keys, values), (starts, stops, pages, queries, twice) = place, cache_refs, refs
+        start, live = starts[row], stops[row] > starts[row]
+        page, position = pages[row, lax.div(start, page_tokens)], lax.rem(start, page_tokens)
 
         def summed(kind: int, own: Array) -> Array:
             return summed_line(part_refs[kind], row, pl.ds(own * strides[kind], size))
@@ -124,16 +125,16 @@ def prepare_heads(
 
         @pl.when(live & (head >= heads) & (head < heads + key_heads))
         def _key() -> None:
-            keys[slot, head - heads, position] = rotated(1, head - heads).astype(jnp.bfloat16)
+            keys[page, head - heads, position] = rotated(1, head - heads).astype(jnp.bfloat16)
 
         @pl.when(live & (head >= heads + key_heads))
         def _value() -> None:
             own = head - heads - key_heads
-            values[slot, own, position] = summed(2, own).astype(jnp.bfloat16)
+            values[page, own, position] = summed(2, own).astype(jnp.bfloat16)
             # The rest of the block is multiplied by zero, which would let a NaN through.
             left = CACHE_BLOCK - 1 - lax.rem(position, CACHE_BLOCK)
             for length in (1 << bit for bit in range(CACHE_BLOCK.bit_length() - 1)):
-                stretch = values.at[slot, own, pl.ds(position + 1 + (left & length - 1), length)]
+                stretch = values.at[page, own, pl.ds(position + 1 + (left & length - 1), length)]
                 pl.when(left & length != 0)(partial(_clear, stretch))
 
     rows = len(places.starts)
@@ -145,7 +146,7 @@ def prepare_heads(
         Shaped((rows, key_heads, round_up(group, ROWS), size), jnp.bfloat16),
         [plgpu.SMEM((2 * size,), jnp.float32)],
         in_place=True,
-    )(cache, parts, norms, _turns(places, size), places.starts, places.stops, places.slots)
+    )(cache, parts, norms, _turns(places, size), places.starts, places.stops, places.pages)
 
 
 def choose(

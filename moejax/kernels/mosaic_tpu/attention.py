@@ -1,4 +1,4 @@
-"""Flash attention on a TPU. JAX's own kernels want a fixed mask or a paged cache."""
+"""Flash attention on a TPU. JAX's own kernels take no packed sequences that start within a cache."""
 
 from typing import Any
 
@@ -25,17 +25,18 @@ def attend(
     cache: KeysAndValues,
     starts: Int32[Array, " batch"],
     stops: Int32[Array, " batch"],
-    slots: Int32[Array, " batch"],
+    pages: Int32[Array, "batch pages"],
     group: int,
     firsts: Int32[Array, "batch rows"] | None = None,
 ) -> tuple[BFloat16[Array, "batch key_heads rows head"], Float32[Array, "batch key_heads rows"]]:
     """The results, and log2 of each row's sum of exp2(scores). Row r belongs to token r // group."""
     batch, key_heads, rows, head = queries.shape
-    mask = BlockedMask(rows, cache.keys.shape[2], group)
+    page_count = pages.shape[1]
+    mask = BlockedMask(rows, cache.keys.shape[2], group, page_count)
     height, length = mask.height, mask.length
     queries = pad_to(queries, height, 1)
 
-    def kernel(starts: Any, stops: Any, _slots: Any, first: Any, last: Any, *refs: Any) -> None:
+    def kernel(starts: Any, stops: Any, _pages: Any, first: Any, last: Any, *refs: Any) -> None:
         queries_ref, keys_ref, values_ref, firsts_ref, result, log_total, peak, total, mixed = refs
         sequence, _, row_block, step = map(pl.program_id, range(4))
         ranges, index = Ranges(first, last), sequence * mask.row_blocks + row_block
@@ -66,8 +67,11 @@ def attend(
             log_total[...] = jnp.broadcast_to(peak[...] + jnp.log2(divisor), (height, LANES)).T[:1]
 
     def live_keys(sequence: Array, key_head: Array, row_block: Array, step: Array, *integers: Any) -> tuple[Any, ...]:
-        _, _, slots, *ranges = integers
-        return slots[sequence], key_head, Ranges(*ranges).block(sequence * mask.row_blocks + row_block, step), 0
+        _, _, pages, *ranges = integers
+        block = Ranges(*ranges).block(sequence * mask.row_blocks + row_block, step)
+        if page_count == 1:
+            return pages[sequence], key_head, block, 0
+        return pages[sequence * page_count + block], key_head, 0, 0  # a page is one block
 
     by_rows = pl.BlockSpec((None, None, height, head), lambda *at: (*at[:3], 0))
     by_keys = pl.BlockSpec((None, None, length, head), live_keys)
@@ -76,7 +80,7 @@ def attend(
         target,
         "flash_attention",
         kernel,
-        (starts, stops, slots, *mask.keys_of_rows(starts, stops, firsts)),
+        (starts, stops, pages.ravel(), *mask.keys_of_rows(starts, stops, firsts)),
         [
             jax.ShapeDtypeStruct(queries.shape, jnp.bfloat16),
             jax.ShapeDtypeStruct((batch, key_heads, 1, queries.shape[2]), jnp.float32),

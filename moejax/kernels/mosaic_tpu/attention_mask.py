@@ -34,8 +34,9 @@ class BlockedMask:
     """Row r is token r // group. It sees the keys from its `firsts` to its own position, and none from `stops` on."""
 
     rows: int
-    keys: int
+    keys: int  # in a page
     group: int
+    pages: int = 1
 
     @property
     def height(self) -> int:
@@ -53,7 +54,7 @@ class BlockedMask:
 
     @property
     def key_blocks(self) -> int:
-        return -(-self.keys // self.length)
+        return self.pages * -(-self.keys // self.length)
 
     def keys_of_rows(self, starts: Array, stops: Array, firsts: Int32[Array, "batch rows"] | None) -> Ranges:
         last_tokens = ((jnp.arange(self.row_blocks) + 1) * self.height - 1) // self.group

@@ -20,16 +20,17 @@ uint16_t to_bfloat16(float value) {
   return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-void* cached(const AttentionLayer& layer, void* cache, int64_t slot, int head, int position) {
-  const int64_t element = ((slot * layer.key_heads + head) * layer.capacity + position) * layer.head_size;
+void* cached(const AttentionLayer& layer, void* cache, int64_t page, int head, int position) {
+  const int64_t element = ((page * layer.key_heads + head) * layer.page_tokens + position) * layer.head_size;
   return static_cast<char*>(cache) + element * (layer.storage == Storage::kFloat32 ? 4 : 2);
 }
 
 void append(const AttentionLayer& layer, const Row& row, const float* fresh, void* cache) {
   fresh += row.first_token * layer.key_heads * layer.head_size;
   for (int token = 0; token < row.live; ++token) {
+    const int position = row.start + token, page = row.places[position / layer.page_tokens];
     for (int head = 0; head < layer.key_heads; ++head, fresh += layer.head_size) {
-      void* const to = cached(layer, cache, row.slot, head, row.start + token);
+      void* const to = cached(layer, cache, page, head, position % layer.page_tokens);
       if (layer.storage == Storage::kFloat32) std::copy_n(fresh, layer.head_size, static_cast<float*>(to));
       else std::transform(fresh, fresh + layer.head_size, static_cast<uint16_t*>(to), to_bfloat16);
     }
@@ -43,17 +44,19 @@ void clear_padding(const AttentionLayer& layer, const Row& row, float* by_token,
 // Tokens that follow each other in one sequence, and also in the operands.
 struct Run {
   int64_t first_token;
-  int tokens, start, slot;
+  int tokens, start;
+  const int32_t* pages;
   int first_key;  // where in the cache the sequence begins
 };
 
-void add_runs(const Row& row, std::vector<Run>& runs) {
+void add_runs(const AttentionLayer& layer, const Row& row, std::vector<Run>& runs) {
   for (int token = 0; token < row.live; ++token) {
     const int position = row.start + token;
-    const Run own{row.first_token + token, 1, position, row.slot, row.firsts ? std::clamp(row.firsts[token], 0, position) : 0};
+    const Run own{row.first_token + token, 1, position, row.places, row.firsts ? std::clamp(row.firsts[token], 0, position) : 0};
     Run* const last = runs.empty() ? nullptr : &runs.back();
-    const bool continues = last && last->slot == own.slot && last->first_key == own.first_key &&
-                           last->start + last->tokens == own.start && last->first_token + last->tokens == own.first_token;
+    const bool continues = last && last->first_key == own.first_key && last->start + last->tokens == own.start &&
+                           last->first_token + last->tokens == own.first_token &&
+                           (token > 0 || std::equal(own.pages, own.pages + layer.row_pages, last->pages));
     if (continues) ++last->tokens;
     else runs.push_back(own);
   }
@@ -63,9 +66,12 @@ void add_runs(const Row& row, std::vector<Run>& runs) {
 QueryBlock queries_of(const AttentionLayer& layer, const Run& run, int first_head, int heads) {
   const int64_t index = run.first_token * layer.query_heads + first_head;
   const int key_head = first_head / (layer.query_heads / layer.key_heads);
+  const bool is_paged = layer.row_pages > 1;
+  const int page = is_paged ? 0 : run.pages[0];
   return {layer.queries + index * layer.head_size, layer.results + index * layer.head_size, layer.log_totals + index,
-          cached(layer, layer.keys, run.slot, key_head, run.first_key), cached(layer, layer.values, run.slot, key_head, run.first_key),
-          layer.storage, layer.query_heads, layer.head_size, heads, 0, run.tokens * heads, run.start - run.first_key, layer.scale};
+          cached(layer, layer.keys, page, key_head, run.first_key), cached(layer, layer.values, page, key_head, run.first_key),
+          layer.storage, layer.query_heads, layer.head_size, heads, 0, run.tokens * heads, run.start - run.first_key, layer.scale,
+          is_paged ? run.pages : nullptr, int64_t{layer.key_heads} * layer.page_tokens};
 }
 
 int stretches_of(const QueryBlock& block) { return block.position_of(block.count - 1) / kStretchKeys + 1; }
@@ -136,7 +142,7 @@ void append_and_attend(const AttentionLayer& layer, const std::vector<Row>& rows
     });
   });
   std::vector<Run> runs;
-  for (const Row& row : rows) add_runs(row, runs);
+  for (const Row& row : rows) add_runs(layer, row, runs);
 
   std::vector<QueryBlock> blocks;
   size_t queries = 0, parts = 0;
@@ -159,14 +165,14 @@ void append_and_attend(const AttentionLayer& layer, const std::vector<Row>& rows
 void attend_backward(const AttentionLayer& layer, const std::vector<Row>& rows, const float* d_results, float* d_queries,
                      float* d_keys, float* d_values) {
   for (const Row& row : rows) clear_padding(layer, row, d_queries, layer.query_heads * layer.head_size);
-  const int64_t head_elements = int64_t{layer.capacity} * layer.head_size;
+  const int64_t head_elements = int64_t{layer.page_tokens} * layer.head_size;
   run_in_parallel(rows.size() * layer.query_heads, [&](WorkQueue& queue) {
     float* const scratch = thread_scratch<float>(loops().attend_backward_scratch(layer.tokens));
     queue.for_each([&](int64_t item) {
       std::fill_n(d_keys + item * head_elements, head_elements, 0.0f);
       std::fill_n(d_values + item * head_elements, head_elements, 0.0f);
       std::vector<Run> runs;
-      add_runs(rows[item / layer.query_heads], runs);
+      add_runs(layer, rows[item / layer.query_heads], runs);
       for (const Run& run : runs) {
         const QueryBlock forward = queries_of(layer, run, item % layer.query_heads, 1);
         const int64_t query_at = forward.queries - layer.queries, key_at = item * head_elements + int64_t{run.first_key} * layer.head_size;

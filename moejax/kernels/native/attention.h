@@ -9,10 +9,10 @@ namespace moejax {
 // The operands of attention/__init__.py.
 struct AttentionLayer {
   const float* queries;         // [row][token][query head][head size]
-  void *keys, *values;          // [slot][key head][position][head size]
+  void *keys, *values;          // [page][key head][position][head size]
   float *results, *log_totals;  // as the queries, and the log of each one's softmax divisor
   Storage storage;
-  int tokens, capacity, query_heads, key_heads, head_size;
+  int tokens, page_tokens, row_pages, query_heads, key_heads, head_size;
   float scale;
 };
 

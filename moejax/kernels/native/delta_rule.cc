@@ -17,7 +17,7 @@ std::vector<Chain> chains_of(const std::vector<Row>& rows) {
   std::vector<Chain> chains;
   for (size_t i = 0; i < rows.size(); ++i) {
     if (!rows[i].live) continue;
-    if (i && rows[i - 1].live && rows[i - 1].slot == rows[i].slot) ++chains.back().count;
+    if (i && rows[i - 1].live && *rows[i - 1].places == *rows[i].places) ++chains.back().count;
     else chains.push_back({&rows[i], 1});
   }
   return chains;

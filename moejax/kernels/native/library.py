@@ -75,6 +75,6 @@ def kernel(handler: str, results_like: Sequence[Array | jax.ShapeDtypeStruct], *
 
 
 def places(starts: Array, stops: Array, slots: Array | None, firsts: Array | None) -> list[Array]:
-    """The last operands of a token mixer."""
+    """The last operands of a token mixer. Attention has pages in place of slots."""
     slots = jnp.arange(len(starts), dtype=jnp.int32) if slots is None else slots
     return [starts, stops, slots, *([] if firsts is None else [firsts])]

@@ -14,8 +14,9 @@ constexpr int kBatchTokens = 64;      // multiplied by a tile at once
 constexpr int kGradientTokens = 192;  // likewise on the way back, where decoding the weights costs more
 constexpr int kStripColumns = 128;    // of a weight's gradient, worked out together
 constexpr int kBlockQueries = 64;     // attended together
-constexpr int kStretchKeys = 256;     // that share a softmax, before it is merged with the others'
+constexpr int kStretchKeys = 256;     // that share a softmax, before it is merged with the others'. Also a page of the cache
 constexpr int kWidestHead = 256;
+constexpr int kMostSpanWords = 128;  // of a row's span in a file
 
 enum class Storage : int32_t { kPacked, kFloat32, kBfloat16, kFloat16 };
 
@@ -83,6 +84,11 @@ struct QueryBlock {
   int query_heads, head_size, group, first, count;
   int start;  // the position of token 0
   float scale;
+  const int32_t* pages;  // if given, the page of each stretch. The keys and values are then those of page 0
+  int64_t page_stride;   // in positions
+
+  // Where a stretch begins among the keys or values.
+  __attribute__((always_inline)) int64_t place_of(int stretch) const { return pages ? pages[stretch] * page_stride : stretch * kStretchKeys; }
 
   // For the block's own query q.
   __attribute__((always_inline)) int position_of(int q) const { return start + (first + q) / group; }
@@ -105,7 +111,8 @@ struct HeadGradient {
 // Some tokens of one sequence, of which the first `live` are real.
 struct Row {
   int64_t first_token;  // among those of all rows
-  int start, live, slot;
+  int start, live;
+  const int32_t* places;  // in the cache: its slot, or for attention its pages
   const int32_t* firsts;  // if given: for each token, the position at which its own sequence begins
 };
 
@@ -115,6 +122,12 @@ struct DeltaLayer {
   float *memory, *recent, *results;
   int tokens, key_heads, group, key_size, value_size, taps;
   bool alternate;
+};
+
+// Mirrors `_Repacking` in native/on_host.py.
+struct Repacking {
+  const uint32_t *sources, *rotations, *masks, *flips;
+  int64_t row_bytes, span_bytes, span_words, moves;
 };
 
 struct Loops {
@@ -143,6 +156,7 @@ struct Loops {
   int64_t (*recurrence_scratch)(const DeltaLayer&);  // in floats
   // Takes one key head through rows that continue each other.
   void (*recur)(const DeltaLayer&, const Row*, int count, int head, float* scratch);
+  void (*repack_tile)(const Repacking&, const uint8_t* first_row, int rows, uint32_t* tile);
   int64_t (*spin_dot_products)(int rounds);  // returns the operations done
 };
 

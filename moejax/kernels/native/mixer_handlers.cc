@@ -1,4 +1,5 @@
 // The handlers of attention and the delta rule.
+#include <algorithm>
 #include <limits>
 #include <vector>
 
@@ -9,45 +10,49 @@
 namespace moejax {
 namespace {
 
-// None if any does not fit.
-std::vector<Row> read_rows(const IntBuffer& starts, const IntBuffer& stops, const IntBuffer& slots,
-                           const ffi::RemainingArgs& packed, int tokens, int64_t slot_count, int64_t capacity) {
+// None if any does not fit. Each row has one or more of the cache's places, which hold so many tokens.
+std::vector<Row> read_rows(const IntBuffer& starts, const IntBuffer& stops, const IntBuffer& places,
+                           const ffi::RemainingArgs& packed, int tokens, int64_t place_count, int64_t tokens_in_a_place) {
   const int32_t* firsts = packed.empty() ? nullptr : packed.get<IntBuffer>(0)->typed_data();
+  const int64_t count = starts.element_count(), each = places.element_count() / count;
+  const auto is_outside = [&](int32_t place) { return place < 0 || place >= place_count; };
+  if (std::any_of(places.typed_data(), places.typed_data() + count * each, is_outside)) return {};
   std::vector<Row> rows;
-  for (int64_t b = 0; b < int64_t(starts.element_count()); ++b) {
-    const int start = starts.typed_data()[b], stop = stops.typed_data()[b], slot = slots.typed_data()[b];
-    if (start < 0 || stop < start || stop - start > tokens || stop > capacity || slot < 0 || slot >= slot_count) return {};
-    rows.push_back({b * tokens, start, stop - start, slot, firsts ? firsts + b * tokens : nullptr});
+  for (int64_t b = 0; b < count; ++b) {
+    const int start = starts.typed_data()[b], stop = stops.typed_data()[b];
+    if (start < 0 || stop < start || stop - start > tokens || stop > each * tokens_in_a_place) return {};
+    rows.push_back({b * tokens, start, stop - start, places.typed_data() + b * each, firsts ? firsts + b * tokens : nullptr});
   }
   return rows;
 }
 
 ffi::Error no_room() { return ffi::Error::InvalidArgument("the tokens do not fit in the cache"); }
 
-AttentionLayer attention_layer(const FloatBuffer& queries, const ffi::AnyBuffer& keys, const ffi::AnyBuffer& values, float* results,
-                               float* log_totals, float scale) {
+AttentionLayer attention_layer(const FloatBuffer& queries, const ffi::AnyBuffer& keys, const ffi::AnyBuffer& values,
+                               const IntBuffer& pages, float* results, float* log_totals, float scale) {
   const auto query_shape = queries.dimensions(), cache_shape = keys.dimensions();
   return {queries.typed_data(), keys.untyped_data(), values.untyped_data(), results, log_totals,
           keys.element_type() == ffi::F32 ? Storage::kFloat32 : Storage::kBfloat16,
-          int(query_shape[1]), int(cache_shape[2]), int(query_shape[2]), int(cache_shape[1]), int(cache_shape[3]), scale};
+          int(query_shape[1]), int(cache_shape[2]), int(pages.element_count() / query_shape[0]),
+          int(query_shape[2]), int(cache_shape[1]), int(cache_shape[3]), scale};
 }
 
 // The cache's results alias its arguments, here and in `delta_rule`.
 ffi::Error attention(FloatBuffer queries, FloatBuffer new_keys, FloatBuffer new_values, ffi::AnyBuffer, ffi::AnyBuffer,
-                     IntBuffer starts, IntBuffer stops, IntBuffer slots, ffi::RemainingArgs packed, FloatResult results,
+                     IntBuffer starts, IntBuffer stops, IntBuffer pages, ffi::RemainingArgs packed, FloatResult results,
                      ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values, FloatResult log_totals, float scale) {
-  const AttentionLayer layer = attention_layer(queries, *keys, *values, fresh(*results), log_totals->typed_data(), scale);
-  const std::vector<Row> rows = read_rows(starts, stops, slots, packed, layer.tokens, keys->dimensions()[0], layer.capacity);
+  const AttentionLayer layer = attention_layer(queries, *keys, *values, pages, fresh(*results), log_totals->typed_data(), scale);
+  const std::vector<Row> rows = read_rows(starts, stops, pages, packed, layer.tokens, keys->dimensions()[0], layer.page_tokens);
   if (rows.empty()) return no_room();
   append_and_attend(layer, rows, new_keys.typed_data(), new_values.typed_data());
   return ffi::Error::Success();
 }
 
 ffi::Error attention_gradient(FloatBuffer queries, ffi::AnyBuffer keys, ffi::AnyBuffer values, FloatBuffer results,
-                              FloatBuffer log_totals, FloatBuffer d_results, IntBuffer starts, IntBuffer stops, IntBuffer slots,
+                              FloatBuffer log_totals, FloatBuffer d_results, IntBuffer starts, IntBuffer stops, IntBuffer pages,
                               ffi::RemainingArgs packed, FloatResult d_queries, FloatResult d_keys, FloatResult d_values, float scale) {
-  const AttentionLayer layer = attention_layer(queries, keys, values, results.typed_data(), log_totals.typed_data(), scale);
-  const std::vector<Row> rows = read_rows(starts, stops, slots, packed, layer.tokens, keys.dimensions()[0], layer.capacity);
+  const AttentionLayer layer = attention_layer(queries, keys, values, pages, results.typed_data(), log_totals.typed_data(), scale);
+  const std::vector<Row> rows = read_rows(starts, stops, pages, packed, layer.tokens, keys.dimensions()[0], layer.page_tokens);
   if (rows.empty()) return no_room();
   attend_backward(layer, rows, d_results.typed_data(), fresh(*d_queries), fresh(*d_keys), fresh(*d_values));
   return ffi::Error::Success();

@@ -145,6 +145,28 @@ void for_each_tile(const Schedule& schedule, Activations x, int tiles, Visit vis
 
 }  // namespace
 
+std::vector<Weight> read_weights(const int32_t* at, const int32_t* end, const std::function<const void*()>& next_values) {
+  const auto read = [&](Matrices& matrices) {
+    std::memcpy(&matrices.is, at, sizeof(Description));
+    at += sizeof(Description) / sizeof(int32_t);
+    matrices.codebook = reinterpret_cast<const uint32_t*>(at);
+    at += matrices.is.codebook_words;
+    matrices.values = next_values();
+  };
+  std::vector<Weight> weights;
+  weights.reserve(3);
+  while (at < end) {
+    Weight& weight = weights.emplace_back();
+    read(weight.base);
+    if (!*at++) continue;
+    Update& update = weight.update.emplace();
+    std::memcpy(&update.scale, at++, sizeof(float));
+    read(update.a);
+    read(update.b);
+  }
+  return weights;
+}
+
 void multiply(const Schedule& schedule, Activations x, const std::vector<Weight>& weights, const std::vector<float*>& results) {
   int tiles = 0;
   for (size_t which = 0; which < weights.size(); ++which) {
@@ -161,7 +183,8 @@ void multiply(const Schedule& schedule, Activations x, const std::vector<Weight>
   });
 }
 
-void multiply_gated(const Schedule& schedule, Activations x, const Weight& gate, const Weight& up, float* hidden) {
+void apply_experts(const Schedule& schedule, Activations x, const std::vector<Weight>& weights, float* hidden, float* outputs) {
+  const Weight &gate = weights[0], &up = weights[1], &down = weights[2];
   for_each_tile(schedule, x, tiles_of(gate), [&](Worker& worker, const Schedule::Batch& batch, int tile) {
     TileSums gated, linear;
     worker.prefetch_results(batch, tile, gate.base.is.rows, hidden);
@@ -170,6 +193,7 @@ void multiply_gated(const Schedule& schedule, Activations x, const Weight& gate,
     loops().swiglu(gated.values, linear.values, batch.count * kTileRows, gated.values);
     worker.scatter(gated.values, tile, gate.base.is.rows, hidden);
   });
+  multiply(schedule, {hidden, gate.base.is.rows, 1}, {down}, {outputs});
 }
 
 void sum_transposed(const Schedule& schedule, const std::vector<Activations>& gradients, const std::vector<Weight>& weights,

@@ -1,6 +1,7 @@
 // Products of tokens with their experts' matrices, spread over the thread pool.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -47,11 +48,14 @@ struct Weight {
   std::optional<Update> update;
 };
 
+// Undoes `describe_all` in native/weights.py. `next_values` gives the weights' arrays in turn.
+std::vector<Weight> read_weights(const int32_t* descriptions, const int32_t* end, const std::function<const void*()>& next_values);
+
 // results[i][a] = weights[i][expert of a] times the activations of a.
 void multiply(const Schedule&, Activations, const std::vector<Weight>& weights, const std::vector<float*>& results);
 
-// hidden[a] = silu(gate's product) * up's product.
-void multiply_gated(const Schedule&, Activations, const Weight& gate, const Weight& up, float* hidden);
+// For gate, up and down: hidden[a] = silu(gate's product) * up's product, and outputs[a] = down's product with that.
+void apply_experts(const Schedule&, Activations, const std::vector<Weight>& weights, float* hidden, float* outputs);
 
 // result[a] = the sum over i of gradients[i][a] times weights[i][expert of a]. They have no updates.
 void sum_transposed(const Schedule&, const std::vector<Activations>& gradients, const std::vector<Weight>& weights, float* result);

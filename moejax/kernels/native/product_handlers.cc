@@ -1,6 +1,5 @@
 // The handlers that multiply by weights.
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "handlers.h"
@@ -11,28 +10,9 @@ namespace {
 
 using Descriptions = ffi::Span<const int32_t>;
 
-// Undoes `call_with_weights`. The weights' buffers start at `next_buffer`.
-std::vector<Weight> read_weights(Descriptions descriptions, const ffi::RemainingArgs& buffers, size_t next_buffer = 0) {
-  const int32_t* at = descriptions.begin();
-  const auto read = [&](Matrices& matrices) {
-    std::memcpy(&matrices.is, at, sizeof(Description));
-    at += sizeof(Description) / sizeof(int32_t);
-    matrices.codebook = reinterpret_cast<const uint32_t*>(at);
-    at += matrices.is.codebook_words;
-    matrices.values = buffers.get<ffi::AnyBuffer>(next_buffer++)->untyped_data();
-  };
-  std::vector<Weight> weights;
-  weights.reserve(buffers.size());
-  while (at < descriptions.end()) {
-    Weight& weight = weights.emplace_back();
-    read(weight.base);
-    if (!*at++) continue;
-    Update& update = weight.update.emplace();
-    std::memcpy(&update.scale, at++, sizeof(float));
-    read(update.a);
-    read(update.b);
-  }
-  return weights;
+// The weights' buffers start at `next`.
+std::vector<Weight> read_weights(Descriptions descriptions, const ffi::RemainingArgs& buffers, size_t next = 0) {
+  return moejax::read_weights(descriptions.begin(), descriptions.end(), [&] { return buffers.get<ffi::AnyBuffer>(next++)->untyped_data(); });
 }
 
 ffi::Error check_ids(const IntBuffer& ids, int experts) {
@@ -79,16 +59,14 @@ ffi::Error weight_gradient(FloatBuffer x, FloatBuffer gradients, IntBuffer ids, 
 ffi::Error experts(FloatBuffer x, IntBuffer ids, FloatBuffer shares, ffi::RemainingArgs buffers, FloatResult result,
                    Descriptions descriptions) {
   const std::vector<Weight> weights = read_weights(descriptions, buffers);
-  const Weight &gate = weights[0], &up = weights[1], &down = weights[2];
-  const Description& is = gate.base.is;
+  const Description& is = weights[0].base.is;
   if (ffi::Error error = check_ids(ids, is.experts); error.failure()) return error;
   const int per_token = ids.dimensions().back();
   const Schedule schedule(ids.typed_data(), ids.element_count(), is.experts);
   const Scratch scratch(ids.element_count() * (is.columns + is.rows));
   if (!scratch.data()) return {ffi::ErrorCode::kResourceExhausted, "there is no memory for the experts' outputs"};
   float *const unweighted = scratch.data(), *const hidden = unweighted + ids.element_count() * is.columns;
-  multiply_gated(schedule, activations(x, ids), gate, up, hidden);
-  multiply(schedule, {hidden, is.rows, 1}, {down}, {unweighted});
+  apply_experts(schedule, activations(x, ids), weights, hidden, unweighted);
   combine(unweighted, shares.typed_data(), ids.element_count() / per_token, per_token, is.columns, result->typed_data());
   return ffi::Error::Success();
 }

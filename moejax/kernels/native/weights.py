@@ -1,44 +1,32 @@
 """Repacking weights for the C++ kernels, and describing them in a call."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from moejax.kernels.dispatch import Target
-from moejax.kernels.native.library import kernel, library
+from moejax.kernels.native.library import kernel
+from moejax.kernels.native.on_host import repack
 from moejax.quant import CPU_TILES, AdaptedWeight, AnyWeight, PackedWeight, Weight
 from moejax.quant.blocks import BlockFormat, Field
-from moejax.quant.layouts import bit_moves, file_span, plane_shapes, spacing, tiled_span
-from moejax.quant.packed import aligned_empty, type_name, wrong_layout
+from moejax.quant.layouts import spacing, tiled_span
+from moejax.quant.packed import aligned_empty, type_name, weight_of, wrong_layout
 
 _STORAGE = {"F32": 1, "BF16": 2, "F16": 3}  # `Storage` in loops.h, where 0 is packed
 _DESCRIPTION_WORDS = 63
 
 
-class _Repacking(ctypes.Structure):
-    _fields_ = [("arrays", ctypes.c_void_p * 6), ("sizes", ctypes.c_int64 * 6)]
-
-
-def _repack(weight: PackedWeight) -> PackedWeight:
-    """`quant.converting.to_layout`, but with nothing to compile and no temporaries."""
-    data = np.ascontiguousarray(weight.planes[0])
-    source = file_span(weight.format)
-    moves = bit_moves(source, tiled_span(weight.format, CPU_TILES))
-    (shape,) = plane_shapes(weight.format, CPU_TILES, weight.rows, weight.columns)
-    words = aligned_empty(data.shape[:-2] + shape, np.uint32)
-    arrays = tuple(array.ctypes.data for array in (data, words, *moves))
-    sizes = (math.prod(data.shape[:-2]), *data.shape[-2:], source.block_bytes, *moves.masks.shape)
-    library().moejax_repack(ctypes.byref(_Repacking(arrays, sizes)))
-    return replace(weight, planes=(words,), layout=CPU_TILES)  # type: ignore[arg-type]
-
-
 def place(target: Target, weight: Weight) -> Weight:
-    return jax.device_put(_repack(weight) if isinstance(weight, PackedWeight) else weight, target.device)
+    if isinstance(weight, PackedWeight) and weight.layout is None:
+        tiled: Any = weight_of(weight.format.name, weight.shape, CPU_TILES, aligned_empty)
+        repack(weight.format, np.ascontiguousarray(weight.planes[0]), tiled.planes[0])
+        weight = replace(weight, planes=tiled.planes, layout=CPU_TILES)
+    return jax.device_put(weight, target.device)
 
 
 def unsupported(weights: Sequence[Weight]) -> str | None:
@@ -111,8 +99,12 @@ def _describe_adapted(weight: AnyWeight) -> list[int]:
     return [*describe(weight.base), 1, _bits_of(update.scale), *describe(update.a), *describe(update.b)]
 
 
+def describe_all(weights: Sequence[AnyWeight]) -> np.ndarray:
+    return np.array([word for weight in weights for word in _describe_adapted(weight)], np.int32)
+
+
 def call_with_weights(
     handler: str, results_like: Sequence[Array], *operands: Array, weights: Sequence[AnyWeight]
 ) -> list[Array]:
-    descriptions = np.array([word for weight in weights for word in _describe_adapted(weight)], np.int32)
+    descriptions = describe_all(weights)
     return list(kernel(handler, results_like)(*operands, *jax.tree.leaves(weights), descriptions=descriptions))

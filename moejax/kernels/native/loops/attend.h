@@ -83,15 +83,15 @@ ALWAYS_INLINE void for_each_patch(int keys, int size, Visit visit) {
 void attend(const QueryBlock& block, int stretch, Attended* attended) {
   const int size = block.head_size, first_key = stretch * kStretchKeys;
   const auto visible_to = [&](int q) { return larger(0, smaller(kStretchKeys, block.position_of(q) + 1 - first_key)); };
-  const auto from_key = [&](const void* cache, int key) {
+  const auto of_stretch = [&](const void* cache, int number) {
     const CacheRows whole{static_cast<const char*>(cache), block.storage, size};
-    return CacheRows{whole.address(key, 0), block.storage, size};
+    return CacheRows{whole.address(block.place_of(number), 0), block.storage, size};
   };
-  const CacheRows keys = from_key(block.keys, first_key), values = from_key(block.values, first_key);
+  const CacheRows keys = of_stretch(block.keys, stretch), values = of_stretch(block.values, stretch);
   const int key_count = visible_to(block.count - 1);
   // In decoding, memory is the limit. The values arrive while the keys are in use, and the next keys during the values.
   const bool is_last = first_key + kStretchKeys > block.position_of(block.count - 1);
-  const CacheRows next_keys = is_last ? values : from_key(block.keys, first_key + kStretchKeys);
+  const CacheRows next_keys = is_last ? values : of_stretch(block.keys, stretch + 1);
 
   alignas(64) float query_rows[kBlockQueries][kHeadStride], score_rows[kBlockQueries][kStretchKeys + 16];
   alignas(64) float patch_rows[kBlockKeys * kBlockColumns];

@@ -8,6 +8,7 @@
 #include "gradients.h"
 #include "packed_product.h"
 #include "recur.h"
+#include "repack.h"
 #include "rowwise.h"
 
 namespace moejax {
@@ -57,7 +58,7 @@ extern const Loops kLoops = {
     round_activations, multiply_tile, sizeof(TransposedScratch), multiply_transposed, add_outer_products,
     rms_norm, rotate, swiglu, swiglu_gradient, weighted_sum, sum_odds,
     attend, merge_attended, attend_backward_scratch, attend_backward,
-    recurrence_scratch, recur, spin_dot_products,
+    recurrence_scratch, recur, repack_tile, spin_dot_products,
 };
 }
 

@@ -45,7 +45,7 @@ class Recurrence {
   int64_t scratch_size() const { return memory_size_ + stride_ * (2 * is_.taps + 2 * kBlockTokens); }
 
   void run(const Row* rows, int count) {
-    const int64_t at = int64_t{rows->slot} * is_.key_heads + head_;
+    const int64_t at = int64_t{*rows->places} * is_.key_heads + head_;
     float* kept_memory = is_.memory + at * is_.group * is_.key_size * is_.value_size;
     float* kept_recent = is_.recent + at * (is_.taps - 1) * channels_;
     gather(filters(), is_.filters, is_.taps);

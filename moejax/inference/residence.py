@@ -1,0 +1,77 @@
+"""Where a model's experts live: on the device, in the host's memory, or on disk."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from moejax.errors import MoejaxError
+from moejax.models.family import Outline
+from moejax.parallel import Splits
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def parse_memory(given: Any, name: str = "memory") -> int:
+    """Bytes, or text such as "8GB" or "7.5 GiB"."""
+    if isinstance(given, Integral) and not isinstance(given, bool) and int(given) > 0:
+        return int(given)
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{0,15})?)\s*(?:([kmgt]i?)b?|b)\s*", str(given).lower())
+    if not match or not float(match[1]):
+        raise MoejaxError(f'{name} is a size with its unit, such as "8GB" or "7.5GiB", not {given!r:.60}')
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def in_words(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+@dataclass(frozen=True)
+class Residence:
+    """Bytes are those of one device."""
+
+    device_bytes: int
+    offloaded_layers: tuple[int, ...] = ()
+    offloaded_bytes: int = 0  # their experts, as the host holds them
+    host_bytes: int = 0  # of those. The rest are on disk
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.offloaded_bytes - self.host_bytes
+
+
+def _expert_bytes(outline: Outline, backend: str, splits: Splits) -> Counter[Any]:
+    """By layer."""
+    sizes: Counter[Any] = Counter()
+    for name, size in outline.weight_bytes(backend, splits).items():
+        if len(outline.specs[name].shape) == 3:
+            sizes[name[0]] += size
+    return sizes
+
+
+def least_bytes(outline: Outline, backend: str, splits: Splits) -> int:
+    """All but the experts. A CPU also needs a place for one of each size."""
+    experts = _expert_bytes(outline, backend, splits)
+    rest = sum(outline.weight_bytes(backend, splits).values()) - experts.total()
+    one_each = {size // -(-outline.config._experts_in(layer) // splits.devices) for layer, size in experts.items()}
+    return rest + (sum(one_each) if backend == "cpu" else 0)
+
+
+def residence_of(outline: Outline, backend: str, splits: Splits, device_room: int, host_room: int) -> Residence:
+    """An accelerator keeps the experts of as many layers as fit, and its host those of the others, as far as it can.
+
+    A CPU's own room is its host's. It offloads them all, so that the most used can stay whatever their layer.
+    """
+    on_device, experts = sum(outline.weight_bytes(backend, splits).values()), _expert_bytes(outline, backend, splits)
+    if on_device <= device_room:
+        return Residence(on_device)
+    layers = []
+    while experts and (backend == "cpu" or on_device > device_room):
+        layer, size = experts.popitem()
+        layers.append(layer)
+        on_device -= size
+    as_on_host = _expert_bytes(outline, "cpu", splits)
+    offloaded = sum(as_on_host[layer] for layer in layers)
+    room = device_room - on_device if backend == "cpu" else host_room
+    return Residence(on_device, tuple(sorted(layers)), offloaded, max(0, min(offloaded, room)))

@@ -1,0 +1,203 @@
+"""Which offloaded experts are in the host's memory, and reading the others.
+
+Experts are numbered through all the store's layers. Each has a score: the share of recent tokens that chose it. The
+lowest makes way when a place is needed. Going by the latest use instead would fail once the model is larger than the
+memory, since the expert that has waited longest belongs to the very next layer.
+"""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int, Int32
+
+from moejax.kernels.memory import free_host_bytes
+from moejax.kernels.offloading.pool import VACANT, Pool, Sources, expert_bytes
+from moejax.kernels.tiles import NO_EXPERT
+
+_MEMORY_TOKENS = 32  # a token's part in the scores falls by a factor of e in so many more
+_READ_AHEAD = 8  # experts
+_READERS = 12  # threads. A disk needs several requests at once to reach its rate
+_LEFT_FREE = 1 << 29  # bytes of the host's memory, at which the pools stop filling
+_OF_THIS_LAYER = 2  # added to scores, so that a long prompt's next step finds the layer's experts still there
+
+Numbers = Int[np.ndarray, " count"]
+
+
+class _Layer(NamedTuple):
+    first: int  # the number of its expert 0
+    size: int  # in experts
+    sources: Sources
+    kind: Any  # layers of one kind share a pool
+
+    @property
+    def numbers(self) -> slice:
+        return slice(self.first, self.first + self.size)
+
+
+class _Reading(NamedTuple):
+    number: int
+    place: int
+    matrices: list[Future[None]]
+
+
+class ExpertStore:
+    """It keeps up to `budget` bytes of experts, or one of each kind if that is more."""
+
+    def __init__(self, sources: Mapping[int, Sources], budget: int) -> None:
+        self._layers: dict[int, _Layer] = {}
+        total = 0
+        for index, own in sources.items():
+            kind = tuple((role, source.type_name, source.shape[1:]) for role, source in own.items())
+            self._layers[index] = _Layer(total, next(iter(own.values())).shape[0], own, kind)
+            total += self._layers[index].size
+        self._layer_of = np.repeat(list(self._layers), [layer.size for layer in self._layers.values()])
+        self._is_own = np.zeros(total, bool)  # in a job, other processes hold the rest
+        self._scores = np.zeros(total, np.float32)
+        self._places = np.full(total, VACANT, np.int32)
+        self._pools: dict[Any, Pool] = {}
+        self._lock = threading.Lock()
+        self._readers = ThreadPoolExecutor(_READERS, "moejax-experts")
+        self._users: dict[int, Any] = {}
+        self.budget, self.hits, self.misses, self.bytes_read = budget, 0, 0, 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertStore":
+        return self
+
+    # What the weights need.
+
+    def numbers_of(self, layer: int, experts: Numbers) -> Int32[np.ndarray, " count"]:
+        """Of experts that this process is to hold. A mesh's spare places, which are -1, are never chosen."""
+        first = self._layers[layer].first
+        self._is_own[first + experts[experts >= 0]] = True
+        return np.int32(first + np.maximum(experts, 0))  # type: ignore[return-value]
+
+    def source_of(self, role: str, numbers: Numbers) -> tuple[Any, Numbers]:
+        """The stack in a file that these come from, and where they lie in it."""
+        layer = self._layers[self._layer_of[numbers[0]]]
+        return layer.sources[role], numbers - layer.first
+
+    def keep_for(self, array: Any) -> None:
+        """Compiled programs outlive a model, and refer to its store. So the memory goes with the last of these."""
+        if (key := id(array)) not in self._users:
+            self._users[key] = weakref.finalize(array, self._forget, key)
+            self._users[key].atexit = False
+
+    def _forget(self, key: int) -> None:
+        del self._users[key]
+        self._empty_if_unused()
+
+    def _empty_if_unused(self) -> None:
+        """Garbage may be collected in any thread, so this never waits. Whoever has the lock will call it again."""
+        if not self._users and self._lock.acquire(blocking=False):
+            self._pools, self._places[:] = {}, VACANT
+            self._lock.release()
+
+    # Its size.
+
+    def _own_count(self, layer: _Layer) -> int:
+        return int(self._is_own[layer.numbers].sum())
+
+    @property
+    def own_bytes(self) -> int:
+        return sum(self._own_count(layer) * expert_bytes(layer.sources) for layer in self._layers.values())
+
+    @property
+    def reads_from_disk(self) -> bool:
+        return self.budget < self.own_bytes
+
+    def own_numbers(self) -> list[Numbers]:
+        """By layer."""
+        return [layer.first + np.flatnonzero(self._is_own[layer.numbers]) for layer in self._layers.values()]
+
+    def _pool_of(self, layer: _Layer) -> Pool:
+        """Each kind has room for the same share of its experts."""
+        if layer.kind not in self._pools:
+            count = sum(self._own_count(each) for each in self._layers.values() if each.kind == layer.kind)
+            places = min(count, count * self.budget // self.own_bytes)
+            self._pools[layer.kind] = Pool(layer.sources, max(1, places))
+        return self._pools[layer.kind]
+
+    # Using it.
+
+    def apply(self, chosen: Int[np.ndarray, "tokens k"], work: Callable[[Pool, np.ndarray], None]) -> None:
+        """Calls `work` for some of a layer's `chosen` experts at a time, while the next are being read.
+
+        It is given each assignment's place in the pool, or `NO_EXPERT` if that expert's turn is another.
+        """
+        is_live = chosen != NO_EXPERT
+        if not is_live.any():
+            return
+        layer = self._layers[self._layer_of[chosen.max()]]
+        experts = np.where(is_live, chosen - layer.first, layer.size)
+        counts = np.bincount(experts.ravel(), minlength=layer.size)[: layer.size]
+        tokens = np.count_nonzero(is_live.any(axis=1))
+        with self._lock:
+            scores, kept = self._scores[layer.numbers], np.exp(-tokens / _MEMORY_TOKENS)
+            scores[:] = kept * scores + (1 - kept) * counts / tokens
+            with closing(self._in_turn(layer, layer.first + np.flatnonzero(counts))) as turns:  # type: ignore[type-var]
+                for numbers in turns:
+                    places = np.full(layer.size + 1, NO_EXPERT, np.int32)
+                    places[numbers - layer.first] = self._places[numbers]
+                    work(self._pools[layer.kind], places[experts])
+        self._empty_if_unused()
+
+    def _in_turn(self, layer: _Layer, wanted: Numbers) -> Iterator[Numbers]:
+        """Yields them all, some at a time. Those stay in their places until the next are asked for."""
+        pool, is_there = self._pool_of(layer), self._places[wanted] != VACANT
+        ready, waiting, readings = wanted[is_there], deque(wanted[~is_there].tolist()), deque[_Reading]()
+        self.hits += len(ready)
+        self.misses += len(waiting)
+        if not waiting:
+            yield ready
+            return
+        worth = self._worth_of_places(layer, pool, len(waiting))
+        worth[self._places[ready]] = np.inf
+        try:
+            while len(ready) or waiting or readings:
+                while waiting and len(readings) < _READ_AHEAD and worth[place := int(worth.argmin())] < np.inf:
+                    worth[place] = np.inf
+                    readings.append(self._start_reading(layer, pool, waiting.popleft(), place))
+                if len(ready):
+                    yield ready
+                    worth[self._places[ready]] = self._scores[ready] + _OF_THIS_LAYER
+                ready = self._finish_readings(pool, readings)
+        finally:  # after an error, none may go on writing to a place that looks vacant
+            wait([matrix for reading in readings for matrix in reading.matrices])
+
+    def _worth_of_places(self, layer: _Layer, pool: Pool, needed: int) -> np.ndarray:
+        """The least is filled first. Vacant places are given up if other things have taken their memory meanwhile."""
+        occupants, is_vacant = pool.occupants, pool.occupants == VACANT
+        is_of_layer = (occupants >= layer.first) & (occupants < layer.first + layer.size)
+        worth = self._scores[occupants] + np.float32(_OF_THIS_LAYER) * is_of_layer
+        if is_vacant.any():
+            may_grow = is_vacant.all() or free_host_bytes() > _LEFT_FREE + needed * pool.expert_bytes
+            worth[is_vacant] = -1 if may_grow else np.inf
+        return worth
+
+    def _start_reading(self, layer: _Layer, pool: Pool, number: int, place: int) -> _Reading:
+        if (occupant := pool.occupants[place]) != VACANT:
+            self._places[occupant] = pool.occupants[place] = VACANT
+        expert = np.array([number - layer.first])
+        matrices = [
+            self._readers.submit(source.fill_tiles, pool.values[role][place : place + 1], expert)
+            for role, source in layer.sources.items()
+        ]
+        return _Reading(number, place, matrices)
+
+    def _finish_readings(self, pool: Pool, readings: deque[_Reading]) -> Numbers:
+        """Waits for the first, and takes along those after it that are done too."""
+        finished: list[int] = []
+        while readings and (not finished or all(matrix.done() for matrix in readings[0].matrices)):
+            for matrix in readings[0].matrices:
+                matrix.result()
+            number, place, _ = readings.popleft()
+            self._places[number], pool.occupants[place] = place, number
+            self.bytes_read += pool.expert_bytes
+            finished.append(number)
+        return np.array(finished, int)
