@@ -9,7 +9,7 @@ from typing import Literal
 import cyclopts
 
 from tests.support.hybrids import QWEN35, write_hybrid_gguf
-from tests.support.models import QWEN3_30B, write_gguf
+from tests.support.models import QWEN3_30B, QWEN3_235B, write_gguf
 
 _QWEN35_35B = QWEN35 | {
     "vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16,
@@ -19,8 +19,9 @@ _QWEN35_35B = QWEN35 | {
 }  # fmt: skip
 
 
-def main(output: Path, model: Literal["30b", "3.5-35b"] = "30b", layers: int | None = None) -> None:
-    write, config = (write_gguf, QWEN3_30B) if model == "30b" else (write_hybrid_gguf, _QWEN35_35B)
+def main(output: Path, model: Literal["30b", "235b", "3.5-35b"] = "30b", layers: int | None = None) -> None:
+    config = {"30b": QWEN3_30B, "235b": QWEN3_235B, "3.5-35b": _QWEN35_35B}[model]
+    write = write_hybrid_gguf if config is _QWEN35_35B else write_gguf
     partial = output.with_name(output.name + ".partial")
     write(partial, config | ({"num_hidden_layers": layers} if layers else {}), "Q4_K_M").rename(output)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
@@ -13,9 +13,17 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from moejax.api.offloading import choose_residence, obstacle_to_offloading, offloaded_weight, open_store, store_for
+from moejax.api.offloading import (
+    choose_residence,
+    crowds_out_its_file,
+    obstacle_to_offloading,
+    offloaded_weight,
+    open_store,
+    store_for,
+)
 from moejax.api.starting import compiling_meanwhile
 from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.held_files import HeldFile
 from moejax.checkpoints.tensors.reading import READERS, read_in_pieces
 from moejax.compress.on_load import read_weight
 from moejax.decoder import Decoder
@@ -135,9 +143,9 @@ class ModelLoader:
         self, checkpoint: Checkpoint, outline: Outline, partition: Partition, context: int | None, memory: int | None
     ) -> Residence:
         backend, what = self.kernels.backend, str(checkpoint.path)
-        cache = outline.cache_bytes(backend, partition.splits, 1, context or 0, self.dtype)
+        cached = outline.cache_bytes(backend, partition.splits, 1, context or 0, self.dtype)
         sizes = outline.weight_bytes(backend, partition.splits)
-        residence = choose_residence(outline, partition, memory, cache, what)
+        residence = choose_residence(outline, partition, memory, cached, what)
         advice = f"{_ADVICE}, or a shorter context" if context else _ADVICE
         stacks = [(layer, role) for layer in residence.offloaded_layers for role in FEED_FORWARD]
         obstacle = obstacle_to_offloading(self.kernels)
@@ -146,10 +154,10 @@ class ModelLoader:
         elif any(outline.types[name] != checkpoint.tensors[name].type_name for name in stacks):
             obstacle = "experts that are quantized as they load cannot be offloaded, so `quantize` to a file first"
         if stacks and obstacle:
-            partition.require_memory(sum(sizes.values()) + max(cache, *sizes.values()), what, f"{obstacle}; {advice}")
+            partition.require_memory(sum(sizes.values()) + max(cached, *sizes.values()), what, f"{obstacle}; {advice}")
             raise MoejaxError(f"{what} takes {in_words(sum(sizes.values()))}, more than its memory, and {obstacle}")
         largest = max(size for name, size in sizes.items() if name not in stacks)
-        partition.require_memory(residence.device_bytes + max(cache, largest), what, advice)
+        partition.require_memory(residence.device_bytes + max(cached, largest), what, advice)
         return residence
 
     def read_checkpoint(
@@ -160,11 +168,14 @@ class ModelLoader:
         residence = self._residence(checkpoint, outline, partition, context, memory)
         store = store_for(residence, checkpoint.tensors, partition) if residence.offloaded_layers else None
 
+        direct = crowds_out_its_file(residence, partition)
+
         def read(name: WeightName, part: Shard | None) -> Any:
             tensor = checkpoint.tensors[name]
             if store and len(tensor.shape) == 3 and name[0] in residence.offloaded_layers:
                 return offloaded_weight(store, name, tensor, part)
             if len(tensor.shape) > 1 and tensor.type_name == outline.types[name]:
+                tensor = tensor.held_by(cache(partial(HeldFile, direct=direct)))
                 return read_in_pieces(tensor, part, readers, for_cpu=self.kernels.backend == "cpu")
             return read_weight(checkpoint, outline, name, part)
 

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from moejax.checkpoints.tensors.stored import HeldFile, StoredTensor
+from moejax.checkpoints.held_files import HeldFile
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder
 from moejax.decoder.building import Weights
 from moejax.errors import MoejaxError
@@ -73,13 +74,21 @@ def choose_residence(
     return residence_of(outline, backend, splits, room, host_room)
 
 
+def crowds_out_its_file(residence: Residence, partition: Partition) -> bool:
+    """Whether the host lacks the memory to cache the file beside the weights that it holds."""
+    held = residence.host_bytes + (residence.device_bytes if partition.device.platform == "cpu" else 0)
+    size = held + residence.device_bytes + residence.offloaded_bytes
+    return size * len(partition.replicated.addressable_devices) > free_host_bytes()
+
+
 def store_for(residence: Residence, tensors: Mapping[WeightName, StoredTensor], partition: Partition) -> ExpertStore:
-    hold = cache(HeldFile)
+    devices = len(partition.replicated.addressable_devices)
+    hold = cache(partial(HeldFile, direct=crowds_out_its_file(residence, partition)))
     sources = {
         layer: {role: tensors[layer, role].held_by(hold) for role in FEED_FORWARD}
         for layer in residence.offloaded_layers
     }
-    return ExpertStore(sources, residence.host_bytes * len(partition.replicated.addressable_devices))
+    return ExpertStore(sources, residence.host_bytes * devices)
 
 
 def offloaded_weight(store: ExpertStore, name: Any, tensor: StoredTensor, part: Shard | None) -> Any:
@@ -101,18 +110,19 @@ def offloaded_apart_from(model: Decoder, changed: Container[WeightName]) -> Weig
 def _seconds_for_a_token(store: ExpertStore, config: ModelConfig) -> float:
     """In the offloaded layers, if routing is even. A few are timed as they read a token's experts, and then again."""
     layers = [numbers for numbers in store.own_numbers() if len(numbers)]
-    x, rng = np.ones((1, config.hidden_size), np.float32), np.random.default_rng(0)
-    count = min(config.experts_per_token, *map(len, layers))
-    timed = [np.int32([[rng.choice(numbers, count, replace=False)]]) for numbers in layers[:_TIMED_LAYERS]]
+    x, count = np.ones((1, config.hidden_size), np.float32), min(config.experts_per_token, *map(len, layers))
     apply = partial(experts_on_host, store, config.expert_width, [np.empty_like(x)], x)
 
-    def seconds_for_a_layer() -> float:
+    def seconds_for_a_layer(experts: slice) -> float:
         start = time.perf_counter()
-        for chosen in timed:
-            apply(chosen, np.ones((1, count), np.float32))
-        return (time.perf_counter() - start) / len(timed)
+        for numbers in layers[:_TIMED_LAYERS]:
+            apply(numbers[None, None, experts], np.ones((1, count), np.float32))
+        return (time.perf_counter() - start) / len(layers[:_TIMED_LAYERS])
 
-    reading, without_reading = seconds_for_a_layer(), seconds_for_a_layer()
+    seconds_for_a_layer(slice(-count, None))  # memory is slow the first time that it is used
+    if store.reads_from_disk:
+        store.vacate()
+    reading, without_reading = (seconds_for_a_layer(slice(count)) for _ in range(2))
     kept = min(1, store.budget / store.own_bytes)
     return len(layers) * (kept * without_reading + (1 - kept) * reading)
 

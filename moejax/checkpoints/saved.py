@@ -19,11 +19,12 @@ from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.generation import GGUF_SAMPLING, generation_config, read_generation
 from moejax.checkpoints.gguf.adapter import read_adapter, write_adapter
 from moejax.checkpoints.gguf.writer import typed
+from moejax.checkpoints.held_files import HeldFile, TextCopies
 from moejax.checkpoints.live import custom_arrays, stored_arrays, unplaced
 from moejax.checkpoints.mmproj import read_mmproj, write_mmproj
 from moejax.checkpoints.output import write_json, write_text, writing_folder
 from moejax.checkpoints.settings import Settings, judge_unread, read_json
-from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, HeldFile, StoredTensor, TextCopies, extra_shape
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor, extra_shape
 from moejax.checkpoints.tensors.validation import validated_weights
 from moejax.checkpoints.tensors.views import Transposed
 from moejax.checkpoints.vocabulary import DEFAULT, blaming, chat_template, templates_by_name

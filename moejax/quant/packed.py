@@ -155,9 +155,9 @@ def wrong_layout(weights: Sequence[Weight], layout: TileLayout) -> str | None:
     return None
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Host memory on a 64-byte boundary, which JAX on a CPU adopts without a copy."""
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, boundary: int = 64) -> np.ndarray:
+    """Host memory. At 64 bytes, JAX on a CPU adopts it without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
+    memory = np.empty(size + boundary, np.uint8)
+    start = -memory.ctypes.data % boundary
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -7,14 +7,9 @@ import pytest
 import moejax
 from moejax import CheckpointError
 from moejax.api.prompts import make_request
-from moejax.inference import reply as replies
-from moejax.inference import runner
-from moejax.inference.reply import Request
 from moejax.inference.sampling import Sampling
 from tests.support.chats import FULL_TEMPLATE, TOOL_CHAT
-from tests.support.engines import GREEDY, answered, prompts
-from tests.support.models import LOPSIDED, byte_vocabulary, tensor_values, write_gguf
-from tests.support.numpy_model import forward
+from tests.support.models import byte_vocabulary, write_gguf
 
 HELLO = [{"role": "user", "content": "Hi"}]
 
@@ -46,39 +41,6 @@ def test_only_raw_text_without_reasoning_has_a_limit_of_ours(stating, script, pr
     reader = replace(stating._reader(), tokens_of_raw_text=5)
     done = stating._session().stream(make_request(reader, prompt)).finish()
     assert (len(done.token_ids), done.finish_reason) == (tokens, "stop" if tokens == 9 else "length")
-
-
-@pytest.fixture
-def small_caches(monkeypatch):
-    monkeypatch.setattr(runner, "SMALLEST_CACHE", 64)
-    monkeypatch.setattr(replies, "_RESERVED_TOKENS", 4)
-
-
-def assert_greedy(prompt, token_ids):
-    want = forward(LOPSIDED, tensor_values(LOPSIDED, "Q4_K_M"), prompt + token_ids).argmax(-1)
-    assert token_ids == want[len(prompt) - 1 : -1].tolist()
-
-
-@pytest.mark.parametrize("look_ahead", [False, True])
-@pytest.mark.slow
-def test_the_cache_grows_with_a_reply_whatever_the_context(exact_lm, small_caches, look_ahead):
-    request = Request(*prompts(58), 12, GREEDY, ignore_eos=True)
-    engine = replace(exact_lm, context=2048)._session().engine(1, request.tokens_to_reserve)
-    engine.look_ahead = look_ahead
-    assert engine.cache.capacity == 64
-    (reply,) = answered(engine, request)
-    assert (len(reply.token_ids), engine.cache.capacity) == (12, 128)
-    assert_greedy(request.prompt, reply.token_ids)
-
-
-@pytest.mark.parametrize(("memory", "lengths"), [(128, [12, 12]), (64, [7, 12])])
-@pytest.mark.slow
-def test_a_reply_that_outgrows_a_batch_gets_the_memory_to_itself(exact_lm, small_caches, monkeypatch, memory, lengths):
-    monkeypatch.setattr(runner.Runner, "has_memory_for", lambda _, tokens, sequences: tokens * sequences <= memory)
-    batch = exact_lm.generate_batch(prompts(58, 3), max_tokens=12, temperature=0, ignore_eos=True)
-    assert [(len(done.token_ids), done.finish_reason) for done in batch] == [(each, "length") for each in lengths]
-    for done in batch:
-        assert_greedy(done.prompt_ids, done.token_ids)
 
 
 @pytest.mark.parametrize(

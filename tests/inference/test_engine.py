@@ -5,7 +5,7 @@ import pytest
 
 import moejax
 from moejax import MoejaxError
-from moejax.inference import runner
+from moejax.inference import kv_cache
 from moejax.inference.full_pass import recorded_experts
 from moejax.inference.reply import Request
 from moejax.inference.sampling import Sampling
@@ -147,12 +147,12 @@ def test_on_a_mesh(packed_file, mesh):
 
 @pytest.mark.parametrize("mesh", [None, pytest.param({"expert": 3}, marks=pytest.mark.slow)])
 def test_a_chat_feeds_only_what_is_new_even_when_its_cache_grows(packed_file, monkeypatch, mesh):
-    monkeypatch.setattr(runner, "SMALLEST_CACHE", 64)
+    monkeypatch.setattr(kv_cache, "SMALLEST_CACHE", 256)
     session, said, cached = moejax.load(packed_file, backend="reference", mesh=mesh)._session(keep=True), [], []
-    for turn in prompts(20, 21, 22):
+    for turn in prompts(20, 21, 222):
         generation = session.stream(Request([*said, *turn], 3, GREEDY, alternatives=0))
         said += turn + generation.finish().token_ids
         cached.append(generation._reply.cached_tokens)
         assert_follows_the_equations(generation._reply)
     assert cached == [0, 22, 46]
-    assert session._spare.cache.capacity == 128
+    assert session._spare.cache.capacity == 512

@@ -179,13 +179,13 @@ def test_top_k_is_off_at_minus_one(client, lm):
     assert got == lm.generate("x", max_tokens=16, temperature=5, seed=1, top_k=0).text
 
 
-def test_the_checkpoint_gives_the_defaults_and_the_slots_grow(lm, monkeypatch):
+def test_the_checkpoint_gives_the_defaults_and_the_cache_grows(lm, monkeypatch):
     monkeypatch.setattr(app, "_FIRST_SLOT_TOKENS", 1024)
     with in_this_process(replace(lm, _sampling={"top_k": 1, "max_tokens": 5}), slots=1) as (client, service):
         assert service.engine.cache.capacity == 1024
         with monkeypatch.context() as patch:
             patch.setattr(service.engine.runner, "has_memory_for", lambda *_: False)
-            with pytest.raises(openai.BadRequestError, match="not the memory for 1 slot of 1,100"):
+            with pytest.raises(openai.BadRequestError, match="not the memory for 1,100 tokens"):
                 complete(client, "x" * 1100)
         for prompt in ("x", "x" * 1100):
             assert complete(client, prompt).choices[0].text == lm.generate(prompt, max_tokens=5, temperature=0).text

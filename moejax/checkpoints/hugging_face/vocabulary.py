@@ -9,8 +9,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, normalizers
 
+from moejax.checkpoints.held_files import TextCopies
 from moejax.checkpoints.settings import Settings, judge_unread
-from moejax.checkpoints.tensors.stored import TextCopies
 from moejax.checkpoints.vocabulary import (
     DEFAULT,
     SPLITTING,

@@ -13,7 +13,7 @@ from moejax.quant import CPU_TILES, Weight
 from moejax.quant.packed import aligned_empty, weight_of
 
 READERS = 8  # threads. They also wait for the disk, and for Python's lock while programs are traced
-_PIECE_BYTES = 8 << 20  # which are repacked while they are still in the processor's cache
+_PIECE_BYTES = 4 << 20  # which are repacked while they are still in the processor's cache
 
 
 def read_in_pieces(tensor: StoredTensor, part: Shard | None, readers: Executor, for_cpu: bool) -> Weight:

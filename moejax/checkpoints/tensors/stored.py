@@ -4,13 +4,12 @@ import math
 import os
 import re
 import warnings
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cache
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,70 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped, UInt8
 
-from moejax.checkpoints.settings import Settings, open_file, parse_json, read_text
+from moejax.checkpoints.held_files import HeldFile
+from moejax.checkpoints.settings import open_file
 from moejax.errors import CheckpointError
 from moejax.kernels.native.on_host import repack
 from moejax.parallel import Shard
 from moejax.quant import FORMATS, PackedWeight, Weight
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty, stored_bytes
-
-# Keeping what a model reads only later, so that its files may be moved, replaced or deleted meanwhile.
-
-_MOST_MATCHES = 64  # of one pattern
-
-
-class HeldFile:
-    """Open for as long as anything refers to it. Only writing into the file itself can spoil it."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with open_file(path) as file:
-            self._descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
-        self._status = os.fstat(self._descriptor)
-        self.size = self._status.st_size
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "HeldFile":
-        return self
-
-    def descriptor(self) -> int:
-        now = os.fstat(self._descriptor)
-        if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
-            raise CheckpointError(f"{self._path} has changed since the model was loaded")
-        return self._descriptor
-
-    def is_at(self, path: Path) -> bool:
-        return path.exists() and os.path.samestat(path.stat(), self._status)
-
-
-class TextCopies:
-    """Of the small files of a folder that match some patterns. One that is damaged fails only when it is used."""
-
-    def __init__(self, folder: Path, patterns: Iterable[str]) -> None:
-        self.folder = folder
-        self._texts: dict[str, str] = {}
-        self._errors: dict[str, str] = {}
-        for path in (path for pattern in patterns for path in islice(folder.glob(pattern), _MOST_MATCHES)):
-            name = path.relative_to(folder).as_posix()
-            try:
-                self._texts[name] = read_text(path)
-            except CheckpointError as error:
-                self._errors[name] = str(error)
-
-    @property
-    def names(self) -> list[str]:
-        return sorted([*self._texts, *self._errors])
-
-    def text(self, name: str) -> str:
-        if name not in self._texts:
-            raise CheckpointError(self._errors.get(name, f"{self.folder / name} is missing"))
-        return self._texts[name]
-
-    def json(self, name: str) -> Settings:
-        """Empty if there is no such file."""
-        path = self.folder / name
-        return parse_json(path, self.text(name)) if name in self.names else Settings(path, {})
-
 
 # A tensor that is still on disk.
 
@@ -99,6 +41,10 @@ ELEMENT_TYPES = FLOAT_TYPES | {
 def extra_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
     """In `StoredTensor.extras`, for a weight of this shape."""
     return math.prod(shape[:-2]), shape[-1] if name == "column_order" else 1
+
+
+def is_one_run(indices: Int[np.ndarray, " count"]) -> bool:
+    return len(indices) > 0 and indices[0] >= 0 and (len(indices) == 1 or bool((np.diff(indices) == 1).all()))
 
 
 @dataclass(frozen=True)
@@ -146,6 +92,8 @@ class StoredTensor(ABC):
         self, out: UInt8[np.ndarray, "count *rest"], leading: Int[np.ndarray, " count"], byte: int = 0
     ) -> None:
         """With these indices on the first axis, where -1 gives zeros, from this byte of each row."""
+        if is_one_run(leading):
+            return self._fill_run(out, int(leading[0]), byte)
         out[leading < 0] = 0
         if len(places := np.flatnonzero(leading >= 0)):
             apart = np.flatnonzero((np.diff(leading[places]) != 1) | (np.diff(places) != 1)) + 1
@@ -162,8 +110,11 @@ class StoredTensor(ABC):
         """As `fill_all`, in the layout that the CPU's kernels multiply."""
         if self.type_name in FLOAT_TYPES:
             return self.fill_all(out.view(np.uint8), leading)
+        repack(FORMATS[self.type_name], self._bytes_for_a_moment(leading), out)
+
+    def _bytes_for_a_moment(self, leading: Int[np.ndarray, " count"]) -> UInt8[np.ndarray, "count *rest"]:
         self.fill_all(data := np.empty((len(leading), *self.shape[1:-1], self.row_bytes), np.uint8), leading)
-        repack(FORMATS[self.type_name], data, out)
+        return data
 
     def held_by(self, hold: Callable[[Path], HeldFile]) -> Self:
         """For reading long after the model is loaded, when something else may be at the same paths."""
@@ -237,6 +188,15 @@ class RawTensor(StoredTensor):
 
     def held_by(self, hold: Callable[[Path], HeldFile]) -> Self:
         return replace(super().held_by(hold), path=self.path.absolute(), held=self.held or hold(self.path))
+
+    def _bytes_for_a_moment(self, leading: np.ndarray) -> np.ndarray:
+        if self.held and type(self) is RawTensor and is_one_run(leading):
+            each = self.size // self.shape[0]
+            with self._opened():
+                data = self.held.read_directly(self.start + int(leading[0]) * each, len(leading) * each)
+            if data is not None:
+                return data.reshape(len(leading), *self.shape[1:-1], -1)
+        return super()._bytes_for_a_moment(leading)
 
     def _fill_run(self, out: np.ndarray, first: int, byte: int) -> None:
         """One matrix follows another, so they take one request."""

@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, HeldFile, StoredTensor
+from moejax.checkpoints.held_files import HeldFile
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor
 from moejax.quant import FORMATS, LowRank, dequantize
 from moejax.quant.packed import EXTRAS
 

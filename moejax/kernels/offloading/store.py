@@ -98,6 +98,13 @@ class ExpertStore:
             self._pools, self._places[:] = {}, VACANT
             self._lock.release()
 
+    def vacate(self) -> None:
+        """Forgets every expert, but keeps the memory."""
+        with self._lock:
+            self._places[:] = VACANT
+            for pool in self._pools.values():
+                pool.occupants[:] = VACANT
+
     # Its size.
 
     def _own_count(self, layer: _Layer) -> int:
