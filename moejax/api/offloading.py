@@ -15,7 +15,7 @@ from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder
 from moejax.decoder.building import Weights
 from moejax.errors import MoejaxError
-from moejax.inference.residence import Residence, in_words, least_bytes, residence_of
+from moejax.inference.residence import Residence, in_words, least_bytes, residence_of, room_in
 from moejax.kernels import Kernels, native
 from moejax.kernels.memory import free_bytes, free_host_bytes
 from moejax.kernels.offloading.products import experts_on_host
@@ -27,14 +27,7 @@ from moejax.parallel.job import from_every_process
 from moejax.quant.packed import OffloadedWeight, offloaded_in
 from moejax.roles import EXPERT_MAP, FEED_FORWARD, WeightName
 
-# Unless `memory` is given, a model that does not fit leaves this much for everything but weights, and a share more.
-LEFT_BYTES = 2 * 10**9
-LEFT_SHARE = 0.1
 _TIMED_LAYERS = 4
-
-
-def room_in(free: float) -> int:
-    return int(free * (1 - LEFT_SHARE) - LEFT_BYTES)
 
 
 def obstacle_to_offloading(kernels: Kernels) -> str | None:
@@ -68,8 +61,8 @@ def choose_residence(
             f"{what} needs {in_words(least)} even with its experts offloaded, and memory is {in_words(memory)}"
         )
     room = max(least, room_in(sharing * (free - cache_bytes)) // sharing)
-    if memory is not None and ((memory + cache_bytes <= free and memory < sum(sizes)) or memory < room):
-        room = memory
+    if memory is not None:
+        room = memory if memory < sum(sizes) and memory + cache_bytes <= free else min(memory, room)
     host_room = _least_of_all(partition, room_in(free_host_bytes()) // len(devices))
     return residence_of(outline, backend, splits, room, host_room)
 

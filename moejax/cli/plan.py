@@ -30,7 +30,15 @@ def _of_inference(result: Any) -> dict[str, str]:
         f"at most {result.decode_bound_tokens_per_second:,.0f} tokens/s by memory bandwidth, "
         f"or {result.decode_bound_at_full_context:,.0f} with the cache full"
     )
-    return _rows(result, {"cache": result.cache_bytes}, {"decoding": decoding})
+    speed = {"decoding": decoding}
+    if offloading := result.offloading:
+        speed = {
+            "offloaded": f"the experts of {offloading.layers} layers, which leaves "
+            f"{_gigabytes(offloading.device_bytes)} of weights; {_gigabytes(offloading.host_bytes)} of them in the "
+            f"host's memory, and {_gigabytes(offloading.disk_bytes)} on disk",
+            "decoding": f"at most {offloading.decode_bound_tokens_per_second:,.1f} tokens/s, if routing is even",
+        }
+    return _rows(result, {"cache": result.cache_bytes}, speed)
 
 
 def _of_training(result: Any) -> dict[str, str]:
@@ -51,6 +59,8 @@ def plan(
     mesh: str | None = None,
     context: int | None = None,
     batch: int | None = None,
+    memory: str | None = None,
+    host_memory: str | None = None,
     train: bool = False,
     lora_rank: int | None = None,
     as_json: Json = False,
@@ -59,10 +69,12 @@ def plan(
     """Say what a model takes of each device, to decode or to train. Reads headers only, and downloads nothing.
 
     Args:
-        devices: Such as h100:4 or v5e:4x4. They need not be present.
+        devices: Such as h100:4, v5e:4x4 or cpu. They need not be present.
         mesh: Such as data=2,expert=4. Default: auto.
         context: Tokens in each sequence's cache (8192), or with --train in each row (512).
         batch: Sequences at once (1), or with --train rows (the mesh's data).
+        memory: The most that weights may take on each device, such as 8GB. Default: what fits.
+        host_memory: For experts that the devices have no room for. Default: this machine's.
         train: Plan a step of finetune.
         lora_rank: With --train. Default: 8. At 0 the weights themselves are trained, and an alias is in bfloat16.
     """
@@ -72,12 +84,16 @@ def plan(
 
     if lora_rank is not None and not train:
         raise MoejaxError("--lora-rank goes with --train")
+    if train and (memory or host_memory):
+        raise MoejaxError(
+            "--train plans for a model that is all on its devices, and takes no --memory or --host-memory"
+        )
     outline, sizes = open_outline(model, floats=lora_rank == 0), None if mesh is None else parse_mesh(mesh)
     result: Any
     if train:
         result = make_training_plan(outline, devices, sizes, context, batch, 8 if lora_rank is None else lora_rank)
     else:
-        result = make_plan(outline, devices, sizes, context, 1 if batch is None else batch)
+        result = make_plan(outline, devices, sizes, context, 1 if batch is None else batch, memory, host_memory)
     if as_json:
         print(json.dumps(asdict(result)))
         return

@@ -44,6 +44,8 @@ HARDWARE = {
     "h200": Hardware("gpu", "NVIDIA H200", 139.8, 4800, 989),
     "rtx4090": Hardware("gpu", "NVIDIA GeForce RTX 4090", 23.6, 1008, 165),
 }
+# For planning, a host is taken to have two channels of DDR5-5600, and a disk four lanes of PCIe 4.
+HOST_GIGABYTES_PER_SECOND, DISK_GIGABYTES_PER_SECOND = 89.6, 7
 _measured = cache(measure_operations)
 
 

@@ -8,13 +8,26 @@ from typing import Any
 import jax.numpy as jnp
 
 from moejax.errors import MoejaxError, require_integer, require_one_of
-from moejax.inference.hardware import HARDWARE, Hardware
+from moejax.inference.hardware import DISK_GIGABYTES_PER_SECOND, HARDWARE, HOST_GIGABYTES_PER_SECOND, Hardware
+from moejax.inference.residence import Residence, least_bytes, parse_memory, residence_of, room_in
 from moejax.inference.runner import largest_chunk
+from moejax.kernels.memory import host_bytes
 from moejax.models.family import Outline
 from moejax.nn.config import ModelConfig
 from moejax.parallel import Splits
 from moejax.parallel.mesh import AUTO, MAX_DEVICES, axis_sizes
 from moejax.parallel.rules import sequences_per_device
+
+
+@dataclass(frozen=True)
+class Offloading:
+    """How a model runs that does not fit. Bytes are those of one device, and its share of its host and disk."""
+
+    layers: int
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int
+    decode_bound_tokens_per_second: float  # if routing is even
 
 
 @dataclass(frozen=True)
@@ -31,9 +44,12 @@ class Plan:
     fits: bool
     decode_bound_tokens_per_second: float  # for all the batch together, with an empty cache
     decode_bound_at_full_context: float
+    offloading: Offloading | None  # None if it is not needed, or would not be enough
 
 
-def _parse_devices(text: str) -> tuple[Hardware, int]:
+def _parse_devices(text: str, host_memory: int | None) -> tuple[Hardware, int]:
+    if host_memory and text.strip().lower() == "cpu":
+        return Hardware("cpu", "cpu", host_memory / 2**30, HOST_GIGABYTES_PER_SECOND, 0), 1
     if not (match := re.fullmatch(r"([\w-]+)(?::(\d{1,6}(?:x\d{1,6}){0,2}))?", text.strip().lower())):
         raise MoejaxError(f"devices are given as in h100:4 or v5e:4x4, not {text!r:.60}")
     require_one_of("the device", match[1], HARDWARE)
@@ -42,9 +58,11 @@ def _parse_devices(text: str) -> tuple[Hardware, int]:
     return HARDWARE[match[1]], count
 
 
-def devices_and_mesh(outline: Outline, devices: str, mesh: Any) -> tuple[Hardware, int, int]:
+def devices_and_mesh(
+    outline: Outline, devices: str, mesh: Any, host_memory: int | None = None
+) -> tuple[Hardware, int, int]:
     """With the sizes of `data` and `expert`. Unless they are given, they are those of an automatic mesh."""
-    hardware, count = _parse_devices(devices)
+    hardware, count = _parse_devices(devices, host_memory)
     if mesh is None or mesh == AUTO:
         mesh = outline.default_mesh(hardware.backend, count, hardware.in_a_slice(count), hardware.available_bytes())
     data, expert = axis_sizes(mesh)
@@ -64,9 +82,25 @@ def _temporary_bytes(config: ModelConfig, tokens: int, devices: int) -> int:
     return 2 * rows * (2 * config.hidden_size + config.expert_width) + 4 * tokens * 4 * config.hidden_size
 
 
-def make_plan(outline: Outline, devices: str, mesh: Any, context: int | None, batch: int) -> Plan:
-    """By default the context is 8,192, or the model's if that is less."""
-    config, (hardware, data, expert) = outline.config, devices_and_mesh(outline, devices, mesh)
+def _seconds_to_read(residence: Residence) -> float:
+    """All its offloaded experts, once."""
+    return (
+        residence.offloaded_bytes / HOST_GIGABYTES_PER_SECOND + residence.disk_bytes / DISK_GIGABYTES_PER_SECOND
+    ) / 1e9
+
+
+def make_plan(
+    outline: Outline,
+    devices: str,
+    mesh: Any,
+    context: int | None,
+    batch: int,
+    memory: str | None = None,
+    host_memory: str | None = None,
+) -> Plan:
+    """By default the context is 8,192, or the model's if that is less, and the host has this machine's memory."""
+    host = host_bytes() if host_memory is None else parse_memory(host_memory, "the host's memory")
+    config, (hardware, data, expert) = outline.config, devices_and_mesh(outline, devices, mesh, host)
     context = min(8192, config.max_positions) if context is None else context
     require_integer("for this model, the context", context, 1, config.max_positions)
     require_integer("the batch", batch, 1, 1 << 24)
@@ -85,6 +119,17 @@ def make_plan(outline: Outline, devices: str, mesh: Any, context: int | None, ba
         if name[1] != "embedding" or config.tied_embeddings
     )
     total, available = sum(weights.values()) + cache + temporaries, hardware.available_bytes()
+    room = sum(weights.values()) if total <= available else room_in(available - cache)
+    if memory is not None:
+        limit = parse_memory(memory)
+        room = limit if limit + cache + temporaries <= available else min(limit, room)
+    host_room = room_in(host) // hardware.in_a_slice(data * expert)
+    residence, offloading = residence_of(outline, hardware.backend, splits, room, host_room), None
+    if residence.offloaded_layers and least_bytes(outline, hardware.backend, splits) <= room:
+        on_device = read - read_share * (sum(weights.values()) - residence.device_bytes)
+        seconds = on_device / hardware.gigabytes_per_second / 1e9 + read_share * _seconds_to_read(residence)
+        sizes = residence.device_bytes, residence.host_bytes, residence.disk_bytes
+        offloading = Offloading(len(residence.offloaded_layers), *sizes, batch / seconds)
     return Plan(
         {"data": data, "expert": expert},
         split_roles(outline, splits),
@@ -94,5 +139,7 @@ def make_plan(outline: Outline, devices: str, mesh: Any, context: int | None, ba
         total,
         available,
         total <= available,
-        *(batch * hardware.gigabytes_per_second * 1e9 / size for size in (read, read + cache)),
+        batch * hardware.gigabytes_per_second * 1e9 / read,
+        batch * hardware.gigabytes_per_second * 1e9 / (read + cache),
+        offloading,
     )

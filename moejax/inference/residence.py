@@ -10,6 +10,7 @@ from moejax.errors import MoejaxError
 from moejax.models.family import Outline
 from moejax.parallel import Splits
 
+_LEFT_BYTES, _LEFT_SHARE = 2 * 10**9, 0.1  # both, for all that is not weights
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -56,6 +57,11 @@ def least_bytes(outline: Outline, backend: str, splits: Splits) -> int:
     rest = sum(outline.weight_bytes(backend, splits).values()) - experts.total()
     one_each = {size // -(-outline.config._experts_in(layer) // splits.devices) for layer, size in experts.items()}
     return rest + (sum(one_each) if backend == "cpu" else 0)
+
+
+def room_in(free: float) -> int:
+    """What weights may take of the memory that is free, if they cannot all be there and no limit is given."""
+    return max(0, int(free * (1 - _LEFT_SHARE) - _LEFT_BYTES))
 
 
 def residence_of(outline: Outline, backend: str, splits: Splits, device_room: int, host_room: int) -> Residence:

@@ -58,11 +58,15 @@ def free_bytes(device: Any) -> int:
     return free_host_bytes()
 
 
+def host_bytes() -> int:
+    return int(min(psutil.virtual_memory().total, allowed_bytes()))
+
+
 def total_bytes(device: Any) -> int:
     """For a CPU, its host's."""
     if device.platform != "cpu" and (stats := device.memory_stats()):
         return stats["bytes_limit"]
-    return int(min(psutil.virtual_memory().total, allowed_bytes()))
+    return host_bytes()
 
 
 def peak_bytes(device: Any) -> int:

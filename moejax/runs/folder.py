@@ -157,6 +157,7 @@ class _Manifest:
             for experiment in (*old, *new):
                 if on_any_mesh:
                     experiment.pop("mesh", None)
+                    experiment["model"].pop("memory", None)
                 for step in experiment["steps"]:
                     step.get("finetune", {}).pop("allow_mismatch", None)
             add_old_defaults(old, self.defaults)
@@ -209,7 +210,7 @@ def require_own(config: RunConfig, inputs: Collection[Input], identify: Identify
     if not (config.folder / _MANIFEST).exists():
         return require_unused(config.folder)
     manifest, experiments = _Manifest(config.folder), config.described(defaults=False)
-    sweeps_meshes = any(key.partition(".")[0] == "mesh" for key in config.sweep)
+    sweeps_meshes = any(key.partition(".")[0] == "mesh" or key == "model.memory" for key in config.sweep)
     if key := manifest.config_difference(experiments, on_any_mesh=not sweeps_meshes):
         raise MoejaxError(f"{config.folder} holds a run whose config differs in {key}; {_ADVICE}")
     if manifest.version == 1 and (name := misread_data(config)):

@@ -142,7 +142,7 @@ def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
         measures = {"bytes": report.bytes, "bits_per_weight": 8 * report.bytes / sum(t.weights for t in report.tensors)}
         wait_for_all()
     task.copy.fetch("*.gguf")
-    quantized = load(path, context=before.context, **bench.site).model
+    quantized = load(path, context=before.context, memory=bench.experiment.model.memory, **bench.site).model
     bench.lm = replace(before, model=quantized.with_routing(before.model.routing))
     return measures
 
@@ -273,7 +273,9 @@ class _Models:
                 self.lm = init(model.init, model.seed, tokenizer=model.tokenizer, **site)
             else:
                 options: Any = {"quantize": model.quantize, "adapter": model.adapter, "context": model.context}
-                self.lm = load(str(model.source), allow_mismatch=model.allow_mismatch, **options, **site)
+                self.lm = load(
+                    str(model.source), allow_mismatch=model.allow_mismatch, memory=model.memory, **options, **site
+                )
         return Workbench(experiment, site, self.lm, self.lm, self.functions)
 
 

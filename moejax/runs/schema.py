@@ -9,6 +9,7 @@ from moejax.api.quantizing import CALIBRATION_TOKENS
 from moejax.compress.budget import parse_size
 from moejax.compress.recipe import preset_named, require_one_request
 from moejax.errors import MoejaxError, require_known
+from moejax.inference.residence import parse_memory
 from moejax.nn.config import ModelConfig
 from moejax.parallel.mesh import axis_sizes
 from moejax.training.settings import DpoTraining, GrpoTraining, Training
@@ -28,6 +29,7 @@ class Model:
     adapter: str | None = None
     allow_mismatch: bool = False  # of the adapter and the source
     context: Count | None = None
+    memory: str | None = None
     init: ModelConfig | None = None  # random weights, in place of a source
     tokenizer: str = "bytes"  # for `init`
     seed: int = 0
@@ -37,12 +39,14 @@ class Model:
     def __post_init__(self) -> None:
         if (self.source is None) == (self.init is None):
             raise MoejaxError("the model needs either a source or init")
-        if self.init and (self.quantize or self.adapter or self.context):
-            raise MoejaxError("a model from init takes no quantize, adapter or context")
+        if self.init and (self.quantize or self.adapter or self.context or self.memory):
+            raise MoejaxError("a model from init takes no quantize, adapter, context or memory")
         if self.source and (self.tokenizer, self.seed) != (Model.tokenizer, Model.seed):
             raise MoejaxError("a model's tokenizer and seed go only with init")
         if self.quantize:
             preset_named(self.quantize)
+        if self.memory is not None:
+            parse_memory(self.memory)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -77,7 +77,7 @@ FAULTS = {
 @pytest.fixture(autouse=True)
 def nothing_is_read(request, monkeypatch):
     if "width_limit" not in request.node.name:
-        monkeypatch.setattr("moejax.api.loading.read_weight", lambda *_: pytest.fail("a weight was read"))
+        monkeypatch.setattr("moejax.parallel.Partition.place", lambda *_: pytest.fail("a weight was read"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

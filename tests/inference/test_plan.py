@@ -7,7 +7,7 @@ import moejax
 from moejax.checkpoints.sources import open_outline
 from moejax.cli import main
 from moejax.inference.plan import make_plan
-from moejax.quant.packed import stored_bytes
+from moejax.quant.packed import offloaded_in, stored_bytes
 from tests.support.models import write_gguf
 
 
@@ -84,3 +84,26 @@ def test_the_bytes_that_are_counted_are_those_that_a_device_holds(packed_file, b
 def test_mistakes(settings, complaint):
     with pytest.raises(moejax.MoejaxError, match=complaint):
         make_plan(open_outline("30b"), **{"devices": "h100:4", "mesh": None, "context": None, "batch": 1} | settings)
+
+
+def test_what_does_not_fit_goes_to_the_host_and_then_to_the_disk(plan):
+    assert plan("30b", "--devices", "h100")["offloading"] is None
+    roomy, small = (plan("235b", "--devices", "h100", "--host-memory", size) for size in ("128GB", "32GB"))
+    for got in (roomy, small):
+        offloading = got["offloading"]
+        assert not got["fits"]
+        assert offloading["device_bytes"] + got["cache_bytes"] + got["temporary_bytes"] < got["available_bytes"]
+        total = sum(offloading[f"{place}_bytes"] for place in ("device", "host", "disk"))
+        assert total == pytest.approx(142.15e9, rel=0.04)
+    assert roomy["offloading"]["disk_bytes"] == 0
+    assert small["offloading"]["host_bytes"] == 0.9 * 32e9 - 2e9
+    # A token takes a sixteenth of the experts, and the disk is by far the slowest.
+    by_disk = 7e9 / (small["offloading"]["disk_bytes"] / 16)
+    assert 0.85 * by_disk < small["offloading"]["decode_bound_tokens_per_second"] < by_disk
+
+
+def test_a_cpu_is_planned_as_it_is_loaded(plan, packed_file):
+    offloading = plan(packed_file, "--devices", "cpu", "--memory", "3MB")["offloading"]
+    store = offloaded_in(moejax.load(packed_file, memory="3MB"))[0].store
+    assert (offloading["host_bytes"], offloading["disk_bytes"]) == (store.budget, store.own_bytes - store.budget)
+    assert plan("235b", "--devices", "cpu", "--host-memory", "4GB")["offloading"] is None

@@ -49,6 +49,13 @@ def test_a_recurrent_layer_and_one_with_heads_of_256(device):
     assert results[steps[1]].kernels == dict.fromkeys(operations, "gpu")
 
 
+def test_offloaded_layers_call_the_host_and_share_their_programs():
+    shallow, deep = assert_compiles_well("h100", "30b", ["offloaded_step:Q4_K:1:3", "offloaded_step:Q4_K:1:6"]).values()
+    assert shallow.programs == deep.programs == 3  # the first layer, one of the others, and the last with the head
+    assert (deep.kernels["attention"], deep.kernels["decode_layer"]) == ("gpu", "gpu")
+    assert "offloaded to cpu" in deep.kernels["experts"]
+
+
 @exhaustive
 def test_adapters_and_the_largest_table_fit_a_small_card():
     (done,) = compile_for("rtx4090", "30b", ["experts_gradient:IQ1_S:512"]).values()

@@ -86,6 +86,22 @@ def test_generating_a_batch(load_both, family):
     assert_scored_as_the_reference_would(exact, lm.generate_batch(prompts, max_tokens=16, temperature=1, seed=0))
 
 
+def test_samples_of_a_prompt_that_fills_more_than_a_page(load_both, family):
+    lm, exact = load_both(family)
+    (samples,) = lm.generate_batch([IDS[:270]], n=4, max_tokens=16, temperature=1, seed=0)
+    assert_scored_as_the_reference_would(exact, samples)
+
+
+def test_offloading(load_both, family, tmp_path):
+    lm, exact = load_both(family)
+    size = sum(array.nbytes for array in jax.tree.leaves(lm))
+    offloaded = moejax.load(WRITERS[family](tmp_path / "model.gguf"), backend="gpu", memory=int(0.8 * size))
+    assert sum(array.nbytes for array in jax.tree.leaves(offloaded)) <= 0.8 * size
+    assert np.median(nmse(offloaded.logits(IDS), exact.logits(IDS), axis=-1)) < 1e-3
+    assert_scored_as_the_reference_would(exact, [offloaded.generate(IDS[:100], max_tokens=24, temperature=1, seed=0)])
+    assert offloaded.kernels["experts"].startswith("gpu and offloaded to cpu")
+
+
 def test_fine_tuning(load_both, family):
     tuned, exact = (
         moejax.finetune(lm, IDS[:129].tolist(), steps=6, learning_rate=1e-3, schedule="constant")

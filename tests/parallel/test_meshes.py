@@ -202,17 +202,17 @@ def test_random_weights_do_not_depend_on_the_mesh(lm):
     ],
 )
 def test_a_wrong_mesh_is_refused_before_reading(load, monkeypatch, settings, complaint):
-    monkeypatch.setattr("moejax.api.loading.read_weight", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr("moejax.parallel.MeshPartition.place", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(moejax.MoejaxError, match=complaint):
         load("cpu", **settings)
 
 
-def test_a_model_that_does_not_fit_is_refused_before_reading(tmp_path, monkeypatch):
+def test_a_model_that_cannot_fit_or_be_offloaded_is_refused_before_reading(tmp_path, monkeypatch):
     path = write_gguf(
         tmp_path / "model.gguf", CONFIG | {"num_experts": 4096, "moe_intermediate_size": 2**15}, source=None
     )
     with path.open("r+b") as file:
         file.truncate(420 * 10**9)  # sparse
-    monkeypatch.setattr("moejax.api.loading.read_weight", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr("moejax.parallel.MeshPartition.place", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(moejax.MoejaxError, match=r"mesh of 4 devices.* needs 5\d\d\.\d GB, and the cpu has [\d.]+ GB"):
-        moejax.load(path, backend="cpu", mesh={"expert": 4})
+        moejax.load(path, backend="reference", mesh={"expert": 4})

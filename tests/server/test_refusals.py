@@ -139,7 +139,7 @@ def test_a_client_that_leaves_frees_its_slots_and_its_place_in_the_queue(client,
 def test_a_step_that_fails_takes_only_its_own_requests(served, monkeypatch, stream):
     client, service = served
     want = complete(client, temperature=0).choices[0].text
-    monkeypatch.setattr(service.engine.cache, "advance", lambda *_: 1 / 0)
+    monkeypatch.setattr(service.engine.cache, "advance_all", lambda *_: 1 / 0)
     with pytest.raises(openai.APIError, match="ZeroDivisionError"):
         list(complete(client, stream=stream))
     assert complete(client, temperature=0).choices[0].text == want

@@ -16,11 +16,14 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
+from jax.interpreters import mlir
 
 from benchmarks.hlo_costs import sent_bytes
 from moejax.api.model_loader import ModelLoader
@@ -168,7 +171,13 @@ def _loader(devices):
 def _rehearse(loader, model, name, mix, tokens, layers=None):
     outline = outline_of(model, mix, layers=int(layers) if layers else None if name.startswith("whole") else 2)
     partition = loader.partition(outline)
-    with jax.default_device(partition.device):
+    # A callback to the host looks for the card's backend, which only a TPU's goes on to use.
+    with (
+        jax.default_device(partition.device),
+        mock.patch.object(mlir.ModuleContext, "get_backend", lambda *_, **__: None)
+        if name == "offloaded_step"
+        else nullcontext(),
+    ):
         if name in ("self_check", "report"):
             return rehearse_checks(partition, outline, name)
         return rehearse_operation(partition, outline, name, int(tokens))

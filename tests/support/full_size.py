@@ -21,6 +21,7 @@ from moejax.kernels.attention import PAGE_TOKENS
 from moejax.kernels.dispatch import LAYOUTS
 from moejax.kernels.formulas import XLA
 from moejax.kernels.input_gradient import input_gradient
+from moejax.kernels.offloading.store import ExpertStore
 from moejax.kernels.tiles import Tiling, tile_in_order
 from moejax.kernels.weight_gradient import weight_gradient
 from moejax.models.family import Outline, family_of
@@ -28,8 +29,8 @@ from moejax.nn.cache import Cache, LayerState, mixer_of
 from moejax.parallel import MeshPartition
 from moejax.parallel.holding import factor_axes, resized, specs_of
 from moejax.quant import AdaptedWeight, LowRank, take_rows
-from moejax.quant.packed import weight_of
-from moejax.roles import EXPERT_MAP
+from moejax.quant.packed import OffloadedWeight, weight_of
+from moejax.roles import EXPERT_MAP, FEED_FORWARD
 from moejax.training.gradients import Loss, gradients
 from moejax.training.optimizer import Optimizer
 from moejax.training.parameters import targeted, trainable, with_trained
@@ -131,6 +132,16 @@ def _infer(tokens, model, cache):
     run_steps(cache.layers, [(compile_step(model, model.hooked_layers(), cache.layers, inputs), inputs)])
 
 
+def _offloaded(model, outline):
+    """The experts of every layer but the first."""
+    stacks = {name: spec for name, spec in outline.specs.items() if len(spec.shape) == 3 and name[0]}
+    store = ExpertStore({layer: {role: stacks[layer, role] for role in FEED_FORWARD} for layer, _ in stacks}, 0)
+    return model.with_weights({
+        name: OffloadedWeight(Shaped(spec.shape[:1], jnp.int32), store, spec.role, spec.type_name, *spec.shape[1:])
+        for name, spec in stacks.items()
+    })  # fmt: skip
+
+
 def rehearse_operation(partition, outline, name, tokens):
     """Steps are taken just as the product takes them."""
     model = abstract_model(partition, outline)
@@ -138,7 +149,8 @@ def rehearse_operation(partition, outline, name, tokens):
         return rehearse(partition, partial(_train, tokens), _adapted(model, outline))
     if name in ("full_step", "whole_full_step"):
         return rehearse(partition, partial(_train, tokens, lora_rank=0), model)
-    if name in ("step", "whole_step", "adapted_step"):
+    if name in ("step", "whole_step", "adapted_step", "offloaded_step"):
+        model = _offloaded(model, outline) if name == "offloaded_step" else model
         model = _adapted(model, outline) if name == "adapted_step" else model
         cache = _cache(model, max(CONTEXT, 2 * tokens), paged=True)
         return rehearse(partition, partial(_infer, tokens), model, cache)

@@ -7,7 +7,7 @@ memory, since the expert that has waited longest belongs to the very next layer.
 
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
@@ -122,12 +122,22 @@ class ExpertStore:
         """By layer."""
         return [layer.first + np.flatnonzero(self._is_own[layer.numbers]) for layer in self._layers.values()]
 
+    def _places_by_kind(self) -> dict[Any, int]:
+        """Each kind gets room for a layer, if all can, and then for the same share of its other experts."""
+        sizes = {layer.kind: expert_bytes(layer.sources) for layer in self._layers.values()}
+        counts, least = Counter[Any](), Counter[Any]()
+        for layer in self._layers.values():
+            counts[layer.kind] += self._own_count(layer)
+            least[layer.kind] = max(least[layer.kind], self._own_count(layer))
+        if sum(least[kind] * size for kind, size in sizes.items()) > self.budget:
+            least = Counter(list(sizes))
+        taken = sum(least[kind] * size for kind, size in sizes.items())
+        share = 1 if self.budget >= self.own_bytes else max(0, self.budget - taken) / max(1, self.own_bytes - taken)
+        return {kind: least[kind] + int(share * (counts[kind] - least[kind])) for kind in sizes}
+
     def _pool_of(self, layer: _Layer) -> Pool:
-        """Each kind has room for the same share of its experts."""
         if layer.kind not in self._pools:
-            count = sum(self._own_count(each) for each in self._layers.values() if each.kind == layer.kind)
-            places = min(count, count * self.budget // self.own_bytes)
-            self._pools[layer.kind] = Pool(layer.sources, max(1, places))
+            self._pools[layer.kind] = Pool(layer.sources, self._places_by_kind()[layer.kind])
         return self._pools[layer.kind]
 
     # Using it.
