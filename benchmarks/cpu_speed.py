@@ -2,6 +2,7 @@
 
     python -m benchmarks.cpu_speed models MODEL.gguf ... --llama-cpp PYTHON --ik LLAMA_BENCH
     python -m benchmarks.cpu_speed formats [TYPE ...] --llama-cpp PYTHON
+    python -m benchmarks.cpu_speed offloaded MODEL.gguf MEMORY --llama-cpp PYTHON
     python -m benchmarks.cpu_speed drafts GRANITE.gguf --llama-cpp PYTHON
 
 PYTHON is the interpreter of an environment in which llama-cpp-python was compiled for this CPU, and LLAMA_BENCH is
@@ -100,9 +101,9 @@ def _limits(model: Decoder, sizes: _Sizes) -> list[float]:
 
 
 @contextmanager
-def _moejax(model: Path, sizes: _Sizes) -> Iterator[_Arm]:
+def _moejax(model: Path, sizes: _Sizes, memory: str | None = None) -> Iterator[_Arm]:
     """Its rates are followed by their limits, measured straight after."""
-    runner = moejax.load(model, backend="cpu")._runner()
+    runner = moejax.load(model, backend="cpu", memory=memory)._runner()
 
     def run() -> list[float]:
         speed = measure_speed(runner, *sizes[:3], runs=1, batch=sizes.batch)
@@ -112,8 +113,8 @@ def _moejax(model: Path, sizes: _Sizes) -> Iterator[_Arm]:
 
 
 @contextmanager
-def _llama_cpp(model: Path, sizes: _Sizes, python: Path, flash: int) -> Iterator[_Arm]:
-    command = [python, Path(__file__).with_name("llama_cpp_speed.py"), model, *sizes, thread_count(), flash]
+def _llama_cpp(model: Path, sizes: _Sizes, python: Path, flash: int, repack: int = 1) -> Iterator[_Arm]:
+    command = [python, Path(__file__).with_name("llama_cpp_speed.py"), model, *sizes, thread_count(), flash, repack]
     with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
 
         def run() -> list[float]:
@@ -247,6 +248,20 @@ def drafts(path: Path, *, peers: Peers | None = None, rounds: int = 5, new_token
         counts = str(len(first.token_ids)), f"{first.accepted_draft_tokens} of {first.draft_tokens}"
         cells = name, *counts, _cell(own[:, 1]), f"{median(own[:, 0] / plain[:, 0]):.2f}", *_beside(own[:, 1], found, 1)
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+@app.command
+def offloaded(model: Path, memory: str, *, llama_cpp: Path, new_tokens: int = 32, rounds: int = 3) -> None:
+    """A file that is larger than memory, which llama.cpp maps. Each has the machine to itself, and warms up first."""
+    sizes = _Sizes(512, new_tokens)
+    loads = {
+        "moejax": [partial(_moejax, model, sizes, memory)],
+        "llama.cpp": [partial(_llama_cpp, model, sizes, llama_cpp, 1, 0)],
+    }
+    found = _alternate(loads, rounds, reload=True)
+    (own,) = found.pop("moejax")
+    for phase, name in enumerate(["Prefill", "Decoding"]):
+        print(f"| {name} | {_cell(own[:, phase])} |", *_beside(own[:, phase], found, phase), "|")
 
 
 if __name__ == "__main__":

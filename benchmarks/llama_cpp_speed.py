@@ -1,8 +1,9 @@
 """llama.cpp's speed by the method of `moejax bench`. Runs where llama-cpp-python is installed.
 
-    python llama_cpp_speed.py MODEL PROMPT_TOKENS NEW_TOKENS DEPTH BATCH THREADS FLASH_ATTENTION
+    python llama_cpp_speed.py MODEL PROMPT_TOKENS NEW_TOKENS DEPTH BATCH THREADS FLASH_ATTENTION REPACK
 
 It prints a line when it is ready, and then answers each line of input with one run's prefill and decode rates.
+A file that is larger than memory must stay mapped, and so needs a REPACK of 0.
 """
 
 import sys
@@ -13,13 +14,17 @@ import numpy as np
 from llama_cpp._logger import set_verbose
 
 
-def main(path: str, prompt_tokens: int, new_tokens: int, depth: int, sequences: int, threads: int, flash: int) -> None:
+def main(
+    path: str, prompt_tokens: int, new_tokens: int, depth: int, sequences: int, threads: int, flash: int, repack: int
+) -> None:
     features = llama.llama_print_system_info().decode()
     if "AVX2 = 1" not in features and "NEON = 1" not in features:
         sys.exit(f"this llama.cpp was built without vector instructions, so it is no peer: {features}")
     set_verbose(False)
     llama.llama_backend_init()
-    model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
+    loading = llama.llama_model_default_params()
+    loading.use_extra_bufts = bool(repack)
+    model = llama.llama_model_load_from_file(path.encode(), loading)
     settings = llama.llama_context_default_params()
     settings.n_ctx, settings.n_seq_max = sequences * (depth + max(prompt_tokens, new_tokens)), sequences
     settings.n_batch = max(depth, prompt_tokens, sequences)

@@ -6,7 +6,7 @@ one, and a deep model takes no longer to compile than a shallow one.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from moejax.jax_settings import numpy_rules
 from moejax.parallel import Partition
 from moejax.parallel.job import run_watched
 from moejax.program_cache import keeping_programs
+from moejax.quant.packed import offloaded_in
 
 _MOST_PROGRAMS = 384  # each takes a hundred memory maps on a CPU, and Linux gives a process 65,530
 
@@ -39,10 +40,11 @@ class _AheadOfTime(NamedTuple):
 @dataclass(frozen=True)
 class Program:
     compiled: jax.stages.Compiled
+    run: Callable[..., Any]  # as a rule, `compiled` itself
     fixed: tuple[Array, ...]  # flattened once: doing that to a model for every token would take milliseconds
 
     def __call__(self, *operands: Any) -> Any:
-        return run_watched(self.compiled, self.fixed, *operands)
+        return run_watched(self.run, self.fixed, *operands)
 
     @property
     def results(self) -> Any:
@@ -58,12 +60,19 @@ def _program(function: Any, fixed: _Signature, ahead: _AheadOfTime | None) -> An
     program.__name__ = getattr(function, "__name__", type(function).__name__).strip("_")  # for profiles
     if ahead is None:
         return jax.jit(program, static_argnums=0)
-    donated = [2 + index for index in ahead.donated]
+    leaves = fixed.abstract_leaves()
+    operands = leaves, *jax.tree.unflatten(ahead.operands.structure, ahead.operands.abstract_leaves())
+    of_leaves: Any = partial(program, fixed.structure)
+    of_leaves.__name__ = program.__name__
     jitted = jax.jit(
-        program, static_argnums=0, out_shardings=jax.tree.unflatten(*ahead.shardings), donate_argnums=donated
+        of_leaves,
+        in_shardings=jax.tree.map(lambda like: like.sharding, operands),
+        out_shardings=jax.tree.unflatten(*ahead.shardings),
+        donate_argnums=[1 + index for index in ahead.donated],
     )
-    operands = jax.tree.unflatten(ahead.operands.structure, ahead.operands.abstract_leaves())
-    return jitted.lower(fixed.structure, fixed.abstract_leaves(), *operands).compile()
+    compiled = jitted.lower(*operands).compile()
+    # If a `Compiled` calls back to the host, JAX checks its operands in Python, which takes milliseconds for a model.
+    return compiled, numpy_rules()(jitted) if offloaded_in(jax.tree.unflatten(fixed.structure, leaves)) else compiled
 
 
 @numpy_rules()
@@ -96,7 +105,8 @@ def compile_program(
     leaves, structure = jax.tree.flatten(fixed)
     wanted, of_results = jax.tree.flatten(partition.replicated if shardings is None else shardings)
     ahead = _AheadOfTime(signature(*jax.tree.flatten(operands)), (of_results, tuple(wanted)), donated)
-    return Program(_program(function, signature(leaves, structure), ahead), tuple(leaves))
+    compiled, run = _program(function, signature(leaves, structure), ahead)
+    return Program(compiled, run, tuple(leaves))
 
 
 def run_program(partition: Partition, function: Callable[..., Any], fixed: Any, *operands: Any, **options: Any) -> Any:

@@ -21,7 +21,7 @@ def assert_matches(kernels, trial, most=3e-4):
 
 @pytest.mark.parametrize("rows", [pytest.param(1, marks=rare), 3, pytest.param(6, marks=rare)])
 def test_attention_and_experts(kernels, rows):
-    assert_matches(kernels, decode_layer_trial(SHAPE, "Q4_K", rows))
+    assert_matches(kernels, replace(decode_layer_trial(SHAPE, "Q4_K", rows), capacity=512))  # of two pages
 
 
 @pytest.mark.parametrize(("rows", "rank"), [(1, 8), pytest.param(11, 3, marks=rare), pytest.param(2, 160, marks=rare)])

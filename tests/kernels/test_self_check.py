@@ -15,7 +15,7 @@ import pytest
 
 import moejax
 from moejax import BackendError
-from moejax.api import model_loader
+from moejax.api import model_loader, starting
 from moejax.kernels import Kernels, KeysAndValues, matmul, mosaic_gpu, native
 from moejax.kernels.attention import pallas as attention
 from moejax.kernels.check import comparing, self_check
@@ -72,7 +72,7 @@ def right_tokens(model_file):
 def on_a_tpu(right_tokens, monkeypatch):
     pretend_to_be_on_a_tpu(monkeypatch.setattr)
     monkeypatch.setattr(model_loader, "devices_for", lambda backend: jax.devices())
-    monkeypatch.setattr(model_loader, "largest_chunk", lambda platform: 32)
+    monkeypatch.setattr(starting, "largest_chunk", lambda platform: 32)
 
 
 @slow
@@ -104,10 +104,10 @@ def test_a_broken_kernel_is_replaced_or_refused(
 _ONE_HOST_IS_FAULTY = """
 import os, sys
 from moejax.cli import main
-from moejax.api import model_loader
+from moejax.api import model_loader, starting
 from tests.support import faults
 os.environ["XDG_CACHE_HOME"] += "/" + os.environ["JAX_PROCESS_ID"]
-model_loader.largest_chunk = lambda platform: 32
+starting.largest_chunk = lambda platform: 32
 faults.pretend_to_be_on_a_tpu(setattr)
 if os.environ["JAX_PROCESS_ID"] == "1":
     faults.spoil(setattr, "experts", "nan")

@@ -16,12 +16,13 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import jax
+from jax._src import compiler
 from jax.experimental import topologies
 from jax.interpreters import mlir
 
@@ -168,16 +169,21 @@ def _loader(devices):
     return ModelLoader(Kernels("tpu" if name in TPUS else "gpu", Target(found[0], peers=peers)), mesh, None)
 
 
+@contextmanager
+def _without_callbacks():
+    """A call to the host is compiled as usual, but an absent card has no backend that could be given its function."""
+    compile_and_load = compiler.backend_compile_and_load
+    with (
+        mock.patch.object(mlir.ModuleContext, "get_backend"),
+        mock.patch.object(compiler, "backend_compile_and_load", lambda *given: compile_and_load(*given[:4], ())),
+    ):
+        yield
+
+
 def _rehearse(loader, model, name, mix, tokens, layers=None):
     outline = outline_of(model, mix, layers=int(layers) if layers else None if name.startswith("whole") else 2)
     partition = loader.partition(outline)
-    # A callback to the host looks for the card's backend, which only a TPU's goes on to use.
-    with (
-        jax.default_device(partition.device),
-        mock.patch.object(mlir.ModuleContext, "get_backend", lambda *_, **__: None)
-        if name == "offloaded_step"
-        else nullcontext(),
-    ):
+    with jax.default_device(partition.device), _without_callbacks() if name == "offloaded_step" else nullcontext():
         if name in ("self_check", "report"):
             return rehearse_checks(partition, outline, name)
         return rehearse_operation(partition, outline, name, int(tokens))

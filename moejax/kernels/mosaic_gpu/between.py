@@ -132,7 +132,7 @@ def prepare_heads(
             own = head - heads - key_heads
             values[page, own, position] = summed(2, own).astype(jnp.bfloat16)
             # The rest of the block is multiplied by zero, which would let a NaN through.
-            left = CACHE_BLOCK - 1 - lax.rem(position, CACHE_BLOCK)
+            left = CACHE_BLOCK - 1 - lax.rem(start, CACHE_BLOCK)
             for length in (1 << bit for bit in range(CACHE_BLOCK.bit_length() - 1)):
                 stretch = values.at[page, own, pl.ds(position + 1 + (left & length - 1), length)]
                 pl.when(left & length != 0)(partial(_clear, stretch))
