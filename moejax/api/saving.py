@@ -24,7 +24,7 @@ from moejax.decoder import Decoder
 from moejax.errors import CheckpointError, MoejaxError, require_one_of
 from moejax.models.family import require_stock
 from moejax.parallel.job import wait_for_all
-from moejax.quant.packed import FLOAT_TYPES
+from moejax.quant.packed import FLOAT_TYPES, offloaded_in
 
 # Writing a model or its adapter, in the format that was asked for.
 
@@ -82,6 +82,8 @@ def save(
     require_format(path, format, ("gguf", "orbax", "safetensors"))
     if format != "orbax":
         require_stock(format, now.config, now.custom_modules)
+    for weight in offloaded_in(model) if model.runtime.reads_from_disk else ():
+        weight.store.give_up_memory()  # for the copies that saving makes. It takes these experts from their files
     if format == "safetensors":
         _save_safetensors(now.merged(), path, _float_type(dtype))
     elif dtype is not None:

@@ -93,8 +93,12 @@ class ExpertStore:
         self._empty_if_unused()
 
     def _empty_if_unused(self) -> None:
-        """Garbage may be collected in any thread, so this never waits. Whoever has the lock will call it again."""
-        if not self._users and self._lock.acquire(blocking=False):
+        if not self._users:
+            self.give_up_memory()
+
+    def give_up_memory(self) -> None:
+        """Unless it is in use this moment. Garbage may be collected in any thread, so this must never wait."""
+        if self._lock.acquire(blocking=False):
             self._pools, self._places[:] = {}, VACANT
             self._lock.release()
 
