@@ -1,7 +1,6 @@
 """Choosing a model's devices and kernels, and bringing its weights there."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import takewhile
@@ -24,7 +23,7 @@ from moejax.api.offloading import (
 from moejax.api.starting import compiling_meanwhile
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.held_files import HeldFile
-from moejax.checkpoints.tensors.reading import READERS, read_in_pieces
+from moejax.checkpoints.tensors.reading import new_readers, read_in_pieces
 from moejax.compress.on_load import read_weight
 from moejax.decoder import Decoder
 from moejax.decoder.building import Weights, default_dtype, runtime_for
@@ -180,7 +179,7 @@ class ModelLoader:
             return read_weight(checkpoint, outline, name, part)
 
         is_plain = not (store or self.mesh or checkpoint.adapter or checkpoint.custom_modules)
-        with ThreadPoolExecutor(READERS, "moejax-reader") as readers:
+        with new_readers() as readers:
             place_all = partial(_place_all, outline, partition, read, placement, {})
             if is_plain and outline == checkpoint.outline and residence.device_bytes >= _WORTH_OVERLAPPING:
                 weights = compiling_meanwhile(place_all, checkpoint, partition, self.dtype)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from moejax.checkpoints.live import custom_arrays, offloaded_tensor
-from moejax.checkpoints.tensors.reading import READERS, read_in_pieces
+from moejax.checkpoints.tensors.reading import new_readers, read_in_pieces
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder, Routing
 from moejax.decoder.building import custom_modules, runtime_for
@@ -56,7 +56,7 @@ def _on_host(partition: Partition, arrays: Any, expert_map: np.ndarray | None) -
 
 
 def _read_in(layout: TileLayout | None, tensor: StoredTensor) -> Any:
-    with ThreadPoolExecutor(READERS) as readers:
+    with new_readers() as readers:
         weight = read_in_pieces(tensor, None, readers, for_cpu=layout == CPU_TILES)
     if isinstance(weight, PackedWeight) and layout and weight.layout != layout:
         return jax.device_get(to_layout(on_host(weight), layout))

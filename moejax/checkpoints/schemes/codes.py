@@ -10,7 +10,7 @@ import numpy as np
 from moejax.checkpoints.schemes.method import WHOLE, Joined, Tile, from_words, require_plane, scaled, to_words
 from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, RawTensor, StoredTensor
-from moejax.checkpoints.tensors.views import Elements, Transposed
+from moejax.checkpoints.tensors.views import Elements, Transposed, turned
 from moejax.quant import FORMATS
 from moejax.quant.blocks import Number
 from moejax.quant.formats import FLOAT8_NAMES, GROUPS, grouped_name
@@ -74,8 +74,8 @@ class _SortedCodes(Elements):
         places = order.window(0, range(1), range(order.shape[1]))[0]
         if (np.diff(places) == 1).all():
             return codes.window(0, rows, columns)
-        words = np.ascontiguousarray(codes.window(0, rows, range(codes.shape[1])).view(np.uint32).T)
-        stream = np.ascontiguousarray(to_words(from_words(words, self.bits, places), self.bits).T)
+        words = np.ascontiguousarray(turned(codes.window(0, rows, range(codes.shape[1])).view(np.uint32)))
+        stream = np.ascontiguousarray(turned(to_words(from_words(words, self.bits, places), self.bits)))
         return stream.view(ELEMENT_TYPES[self.type_name])[:, columns.start : columns.stop]
 
 
@@ -129,7 +129,8 @@ class _Float8Blocks(Joined):
         columns = scaled(blocks, size)
         codes = weight.window(matrix, rows, range(columns.start, min(columns.stop, self.shape[-1]))).view(np.uint8)
         factors = self.tile.spread(scales, matrix, rows, columns[::size]).astype(np.float32)
-        return [np.pad(codes, ((0, 0), (0, len(columns) - codes.shape[1]))), factors]
+        spare = len(columns) - codes.shape[1]
+        return [np.pad(codes, ((0, 0), (0, spare))) if spare else codes, factors]
 
 
 @dataclass(frozen=True)

@@ -98,9 +98,13 @@ class Joined(View):
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         size = FORMATS[self.type_name].block_bytes
         rows, blocks = range(row, row + len(out)), range(byte // size, (byte + out.shape[1]) // size)
-        shape = len(rows), len(blocks), -1
-        fields = [np.ascontiguousarray(field).view(np.uint8) for field in self._fields(matrix, rows, blocks)]
-        np.concatenate([field.reshape(shape) for field in fields], axis=2, out=out.reshape(shape))
+        by_block, at = out.reshape(len(rows), len(blocks), size), 0
+        for field in self._fields(matrix, rows, blocks):
+            width = field.nbytes // (len(rows) * len(blocks))
+            whole = np.dtype((np.void, width))  # NumPy copies one element far quicker than a row of a few bytes
+            flat = np.ascontiguousarray(field).reshape(-1).view(np.uint8).view(whole)
+            by_block[..., at : at + width].view(whole)[..., 0] = flat.reshape(len(rows), len(blocks))
+            at += width
 
 
 def scaled(blocks: range, factor: int) -> range:

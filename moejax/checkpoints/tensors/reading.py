@@ -1,6 +1,6 @@
 """Reading a whole tensor as fast as the disk and the cores allow."""
 
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +8,21 @@ import jax
 import numpy as np
 
 from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.kernels.native.library import thread_count
 from moejax.parallel import Shard
 from moejax.quant import CPU_TILES, Weight
 from moejax.quant.packed import aligned_empty, weight_of
 
-READERS = 8  # threads. They also wait for the disk, and for Python's lock while programs are traced
 _PIECE_BYTES = 4 << 20  # which are repacked while they are still in the processor's cache
+_MOST_TEMPORARY_BYTES = 16 << 20
+
+
+def new_readers() -> ThreadPoolExecutor:
+    """More threads than cores would only contend for Python's lock, but one must work while another waits."""
+    np.empty(
+        _MOST_TEMPORARY_BYTES, np.uint8
+    )  # once glibc has freed a block, it stops mapping smaller ones anew each time
+    return ThreadPoolExecutor(min(16, max(2, thread_count())), "moejax-reader")
 
 
 def read_in_pieces(tensor: StoredTensor, part: Shard | None, readers: Executor, for_cpu: bool) -> Weight:

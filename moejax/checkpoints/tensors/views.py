@@ -14,6 +14,8 @@ from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor
 from moejax.quant import FORMATS, LowRank, dequantize
 from moejax.quant.packed import EXTRAS
 
+_CACHE_LINE = 64  # bytes
+
 
 @dataclass(frozen=True)
 class View(StoredTensor):
@@ -180,6 +182,15 @@ def with_columns(source: StoredTensor, order: Int[np.ndarray, " columns"]) -> St
     return Mapped.of(source, lambda row: row[order])
 
 
+def turned(matrix: Shaped[np.ndarray, "rows columns"]) -> Shaped[np.ndarray, "columns rows"]:
+    """`matrix.T`, but several times quicker to copy from: rows that lie a power of two apart crowd a few cache sets."""
+    spaced = np.empty((len(matrix), matrix.shape[1] + _CACHE_LINE // matrix.itemsize), matrix.dtype)[
+        :, : matrix.shape[1]
+    ]
+    spaced[:] = matrix
+    return spaced.T
+
+
 @dataclass(frozen=True)
 class Transposed(View):
     """For a tensor of plain elements."""
@@ -194,7 +205,7 @@ class Transposed(View):
         # An expert belongs to one device, and reading all of it at once is faster than reading half of each row.
         read = range(self.shape[1]) if len(self.shape) == 3 else rows
         block = self.sources[0].window(matrix, columns, read).view(f"u{width}")
-        out.view(block.dtype)[:] = block[:, row - read.start : rows.stop - read.start].T
+        out.view(block.dtype)[:] = turned(block[:, row - read.start : rows.stop - read.start])
 
 
 @dataclass(frozen=True)
