@@ -92,7 +92,7 @@ def test_the_programs_that_are_compiled_during_a_load_are_those_of_a_first_reply
     preparations = starting._preparations
     monkeypatch.setattr(model_loader, "_WORTH_OVERLAPPING", 0)
     monkeypatch.setattr(starting, "_preparations", lambda model: [prepare() for prepare in preparations(model)][:0])
-    loaded, want = moejax.load(packed_file), lm.generate([1, 2, 3], max_tokens=1024, stop="e", seed=0)
+    loaded, want = moejax.load(packed_file), lm.generate([1, 2, 3], max_tokens=3, seed=0)
     with compilations() as seen:
-        assert loaded.generate([1, 2, 3], max_tokens=1024, stop="e", seed=0).token_ids == want.token_ids
+        assert loaded.generate([1, 2, 3], max_tokens=3, seed=0).token_ids == want.token_ids
     assert not seen

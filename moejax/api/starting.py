@@ -16,10 +16,9 @@ from moejax.background import in_background
 from moejax.checkpoints import Checkpoint
 from moejax.decoder import Decoder
 from moejax.decoder.building import Weights, build, runtime_for
-from moejax.inference.kv_cache import ROW_TOKENS, KVCache, doublings
+from moejax.inference.kv_cache import ROW_TOKENS, SMALLEST_POOL, KVCache, doublings
 from moejax.inference.pages import pages_for
-from moejax.inference.reply import RESERVED_TOKENS
-from moejax.inference.runner import SMALLEST_CACHE, Runner, largest_chunk
+from moejax.inference.runner import Runner, largest_chunk
 from moejax.inference.sampling import Sampler
 from moejax.inference.step import StepInputs, as_table, whole_step
 from moejax.jax_settings import numpy_rules
@@ -42,7 +41,7 @@ def check_kernels(model: Decoder) -> Decoder:
     partition = replace(runtime.partition, kernels=runtime.kernels.for_checking())
     checking = bound(model, replace(runtime, partition=partition))
     layers = list({jax.tree.structure(layer): layer for layer in checking.hooked_layers()}.values())
-    pages = pages_for(SMALLEST_CACHE)
+    pages = pages_for(SMALLEST_POOL)
     sizes = partition.splits, pages, PAGE_TOKENS, runtime.cache_dtype
     mixers = (mixer_of(layer.layer) for layer in layers)
     states = tuple(LayerState(None if mixer is None else mixer._state_shapes(*sizes)) for mixer in mixers)
@@ -67,7 +66,7 @@ def _preparations(model: Decoder) -> Iterator[Callable[[], Any]]:
     if model.runtime.kernels.backend != "cpu":
         yield partial(check_kernels, model)
         return
-    cache = KVCache(Runner(model), 1, RESERVED_TOKENS + ROW_TOKENS)  # as for a short prompt
+    cache = KVCache(Runner(model), 1, SMALLEST_POOL)
     yield partial(cache.program, 1, 1)
     sampler = Sampler(1, model.config.vocabulary_size, model.runtime.partition)
     yield partial(sampler.prepare, 1)

@@ -19,7 +19,7 @@ from jaxtyping import Int32
 from moejax.decoder.programs import Program, compile_program, run_program
 from moejax.errors import ContextError
 from moejax.inference.pages import PageTable, pages_for
-from moejax.inference.runner import SMALLEST_CACHE, Runner, bucket
+from moejax.inference.runner import Runner, bucket
 from moejax.inference.step import (
     CompiledStep,
     Row,
@@ -44,7 +44,8 @@ from moejax.parallel.job import run_watched
 ROW_TOKENS = 32
 _DRAFT_ROW_TOKENS = 4
 _EXACT_ROWS = 4
-_SMALL_POOL = 32  # pages
+SMALLEST_POOL = 2048  # tokens. All short prompts then have the same programs, whatever their `max_tokens`
+_MOST_DOUBLED = 32  # pages
 
 
 def rows_of(
@@ -117,7 +118,7 @@ def doublings(most: int) -> list[int]:
 def _usual_size(pages: int) -> int:
     """Each size has programs of its own. They are powers of two at first, and then four for each doubling."""
     power = bucket(pages, 1)
-    return power if power <= _SMALL_POOL else pages + -pages % (power // 8)
+    return power if power <= _MOST_DOUBLED else pages + -pages % (power // 8)
 
 
 class KVCache:
@@ -127,7 +128,7 @@ class KVCache:
         self._runner, self._points, self.count = runner, points, count
         self._pools = count // runner.partition.own_sequences(count)
         self._page_bytes = runner.model.page_bytes(PAGE_TOKENS, 1)
-        least = max(count // self._pools, pages_for(SMALLEST_CACHE))
+        least = max(count // self._pools, pages_for(SMALLEST_POOL))
         size = self._allowed(_usual_size(max(least, -(-pages_for(tokens) // self._pools))))
         while size // 2 >= least and not runner.has_memory_for(size * self._page_bytes):
             size = self._allowed(size // 2)

@@ -20,7 +20,7 @@ from moejax.text.message import MessageParser, assistant_turn, opens_reasoning, 
 _MAX_STOP_STRINGS = 256
 _LONGEST_STOP_STRING = 1024
 MOST_ALTERNATIVES = 20
-RESERVED_TOKENS = 1024  # of a reply. The cache grows for one that goes on
+_RESERVED_TOKENS = 1024  # of a reply. The cache grows for one that goes on
 
 
 def stop_strings(stop: Any) -> list[str]:
@@ -63,7 +63,7 @@ class Request:
 
     @property
     def tokens_to_reserve(self) -> int:
-        return self.tokens_to_feed + min(self.max_tokens, RESERVED_TOKENS)
+        return self.tokens_to_feed + min(self.max_tokens, _RESERVED_TOKENS)
 
 
 class Score(NamedTuple):

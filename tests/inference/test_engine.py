@@ -147,7 +147,7 @@ def test_on_a_mesh(packed_file, mesh):
 
 @pytest.mark.parametrize("mesh", [None, pytest.param({"expert": 3}, marks=pytest.mark.slow)])
 def test_a_chat_feeds_only_what_is_new_even_when_its_cache_grows(packed_file, monkeypatch, mesh):
-    monkeypatch.setattr(kv_cache, "SMALLEST_CACHE", 256)
+    monkeypatch.setattr(kv_cache, "SMALLEST_POOL", 256)
     session, said, cached = moejax.load(packed_file, backend="reference", mesh=mesh)._session(keep=True), [], []
     for turn in prompts(20, 21, 223):
         generation = session.stream(Request([*said, *turn], 3, GREEDY, alternatives=0))

@@ -61,8 +61,8 @@ def engines(monkeypatch):
 
 @pytest.fixture
 def small_caches(monkeypatch):
-    monkeypatch.setattr(kv_cache, "SMALLEST_CACHE", PAGE_TOKENS)
-    monkeypatch.setattr(replies, "RESERVED_TOKENS", 4)
+    monkeypatch.setattr(kv_cache, "SMALLEST_POOL", PAGE_TOKENS)
+    monkeypatch.setattr(replies, "_RESERVED_TOKENS", 4)
 
 
 def assert_greedy(lm, prompt, token_ids):
@@ -122,7 +122,7 @@ def test_without_memory_requests_wait_for_pages_and_only_what_can_never_fit_ends
 
 def test_replies_that_stand_in_each_others_way_are_made_again_with_fewer(lm, small_caches, monkeypatch):
     monkeypatch.setattr(Runner, "has_memory_for", lambda *_: False)
-    monkeypatch.setattr(kv_cache, "SMALLEST_CACHE", 512)
+    monkeypatch.setattr(kv_cache, "SMALLEST_POOL", 512)
     for done in lm.generate_batch(prompts(250, 251), max_tokens=12, temperature=0, ignore_eos=True):
         assert len(done.token_ids) == 12
         assert_greedy(lm, done.prompt_ids, done.token_ids)
