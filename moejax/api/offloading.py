@@ -17,7 +17,7 @@ from moejax.decoder.building import Weights
 from moejax.errors import MoejaxError
 from moejax.inference.residence import Residence, in_words, least_bytes, residence_of, room_in
 from moejax.kernels import Kernels, native
-from moejax.kernels.memory import free_bytes, free_host_bytes
+from moejax.kernels.memory import free_bytes, free_host_bytes, make_room_on_host
 from moejax.kernels.offloading.products import experts_on_host
 from moejax.kernels.offloading.store import ExpertStore
 from moejax.models.family import Outline
@@ -51,6 +51,8 @@ def choose_residence(
     backend, splits, devices = partition.kernels.backend, partition.splits, partition.replicated.addressable_devices
     sizes = outline.weight_bytes(backend, splits).values()
     sharing = len(devices) if partition.device.platform == "cpu" else 1  # virtual devices share the host's memory
+    if partition.device.platform == "cpu" or sum(sizes) > free_bytes(partition.device):
+        make_room_on_host(sharing * (min(sum(sizes), memory or sum(sizes)) + max(cache_bytes, *sizes)))
     free = _least_of_all(partition, min(map(free_bytes, devices)) // sharing)
     fits = sum(sizes) + max(cache_bytes, *sizes) <= free
     if fits and (memory is None or sum(sizes) <= memory):
@@ -81,7 +83,7 @@ def store_for(residence: Residence, tensors: Mapping[WeightName, StoredTensor], 
         layer: {role: tensors[layer, role].held_by(hold) for role in FEED_FORWARD}
         for layer in residence.offloaded_layers
     }
-    return ExpertStore(sources, residence.host_bytes * devices)
+    return ExpertStore(sources, residence.host_bytes * devices, residence.disk_bytes > 0)
 
 
 def offloaded_weight(store: ExpertStore, name: Any, tensor: StoredTensor, part: Shard | None) -> Any:

@@ -19,11 +19,12 @@ from moejax.checkpoints.live import custom_arrays, offloaded_tensor
 from moejax.checkpoints.tensors.reading import new_readers, read_in_pieces
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder, Routing
-from moejax.decoder.building import custom_modules, runtime_for
+from moejax.decoder.building import custom_modules, has_packed, runtime_for
 from moejax.decoder.edits import EditFunction
 from moejax.digests import array_digest, computation_of, digest, shapes_of, unusual_fields
 from moejax.errors import MoejaxError
 from moejax.kernels import NO_EXPERT, Kernels
+from moejax.kernels.dispatch import LAYOUTS as BACKEND_LAYOUTS
 from moejax.nn.batch import Batch
 from moejax.nn.tree import bound, has_custom_code
 from moejax.parallel import Partition, WeightSpec
@@ -137,7 +138,8 @@ def model_identity(model: Decoder, layout: str | None = None, shapes: Shapes = _
     """
     if layout is None:
         layouts = (base.layout for base in map(base_of, model.weights().values()) if isinstance(base, PackedWeight))
-        layout = getattr(next(layouts, None), "name", "file")
+        of_backend = BACKEND_LAYOUTS[model.runtime.kernels.backend] if has_packed(model.weights()) else None
+        layout = getattr(next(layouts, of_backend), "name", "file")  # all that is packed may be offloaded
     routing = [model.routing.counts(model.config), *map(array_digest, jax.tree.leaves(model.routing))]
     is_custom = has_custom_code(model) or custom_modules(model)
     return ({"modules": _custom_digest(model, shapes)} if is_custom else {}) | {

@@ -21,6 +21,7 @@ from moejax.errors import ContextError, MoejaxError
 from moejax.inference.drafts import Drafter, DraftStep, Fed, MakeDrafter
 from moejax.inference.full_pass import recorded_row
 from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
+from moejax.inference.pages import pages_for
 from moejax.inference.reply import Reply, Request, score
 from moejax.inference.runner import Runner
 from moejax.inference.sampling import NOT_FINITE, Sampled, Sampler, rows_at
@@ -128,7 +129,8 @@ class Engine:
             with self._untimed():
                 has_grown = (self._interactive or not idle) and self.cache.grow(slot.index, start, stop)
             if not has_grown:
-                if not idle:
+                held = sum(pages_for(pages.room(each.index)) for each in idle)
+                if not idle or not self.cache.could_add(pages.shortage(slot.index, start, stop) - held):
                     return False
                 self._empty(min(idle, key=lambda each: each.last_used))
         return True
@@ -183,6 +185,7 @@ class Engine:
         self._steps += 1
         decoding = self._ready_to_decode()
         rows = self._prefill_rows(bool(decoding)) if self._decoded_last or not decoding else []
+        decoding = [slot for slot in decoding if slot.busy]  # admitting a request may have collected a last token
         self._decoded_last = not rows
         if rows:
             self._launch(rows, ROW_TOKENS)
@@ -250,7 +253,10 @@ class Engine:
         self._resume(assignment)
         reply.recorded = [self._recorded_prefix(assignment)] if request.record and assignment.shared else []
         if not self._make_room(slot, assignment.shared, request.tokens_to_feed):
-            self._empty(slot)
+            if assignment.source is slot:
+                slot.fed = assignment.shared
+            else:
+                self._empty(slot)
             if not self.running:  # or else it waits for their pages
                 problem = f"the prompt is too long: there is not the memory for {request.tokens_to_feed:,} tokens"
                 self.waiting.popleft().fail(ContextError(problem))
@@ -307,7 +313,8 @@ class Engine:
             ends = (row.start + len(row.ids) >= len(slot.prompt) for row, slot in zip(own, slots, strict=True))
             sampled = [row.slot if end else None for row, end in zip(own, ends, strict=True)]
             replies = [slot.reply for slot in slots if slot.reply]
-            self._launched.append(_Launched(own, replies, sampled, step, self._sampler(step.logits, sampled)))
+            kept = step._replace(states=())  # or a cache that grows could not free its old pages
+            self._launched.append(_Launched(own, replies, sampled, kept, self._sampler(step.logits, sampled)))
 
     def _collect(self, launched: _Launched) -> None:
         refuse_invalid_ids(launched.step.invalid_ids)

@@ -185,10 +185,13 @@ class KVCache:
         needed = size + self.pages.shortage(slot, start, stop)
         for wanted in (max(_usual_size(needed), 2 * size), max(needed, size + size // 8)):
             added = self._allowed(wanted) - size
-            if size + added >= needed and self._runner.has_memory_for(added * self._page_bytes):
+            if size + added >= needed and self.could_add(added):
                 self._enlarge(added)
                 return True
         return False
+
+    def could_add(self, pages: int) -> bool:
+        return pages <= 0 or self._runner.has_memory_for(pages * self._page_bytes)
 
     def _enlarge(self, added: int) -> None:
         """A layer at a time, so that the old pages and the new are never all there."""

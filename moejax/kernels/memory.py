@@ -6,12 +6,15 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import psutil
 
 from moejax.errors import MoejaxError
 from moejax.kernels.dispatch import LAYOUTS
 from moejax.quant.packed import stored_bytes
+
+CACHES: WeakSet[Any] = WeakSet()  # stores of experts that are read from disk, whose memory other things may have
 
 # What a container, Slurm or systemd allows this process, which may be far less than its host has.
 
@@ -76,7 +79,20 @@ def peak_bytes(device: Any) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def make_room_on_host(size: int) -> None:
+    """Empties the `CACHES` if there is less than this free."""
+    if CACHES and size > free_host_bytes():
+        for cache in list(CACHES):
+            cache.give_up_memory()
+
+
 def require_memory(device: Any, size: int, what: str, advice: str) -> None:
+    if (
+        device.platform == "cpu"
+        and CACHES
+        and size <= free_host_bytes() + sum(each.held_bytes for each in list(CACHES))
+    ):
+        make_room_on_host(size)
     if size > (free := free_bytes(device)):
         raise MoejaxError(
             f"{what} is too large for memory: it needs {size / 1e9:.1f} GB, "

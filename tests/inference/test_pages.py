@@ -1,5 +1,7 @@
 """The cache follows the tokens in use."""
 
+import weakref
+
 import jax
 import numpy as np
 import pytest
@@ -118,6 +120,27 @@ def test_without_memory_requests_wait_for_pages_and_only_what_can_never_fit_ends
     assert (cut.out_of_room, waits.out_of_room) == (True, False)
     for reply in (waits, short, later, cut):
         assert_greedy(lm, reply.request.prompt, reply.token_ids)
+
+
+def test_growing_frees_the_old_pages_even_while_a_step_is_under_way(lm, small_caches):
+    engine = lm._session(draft=None).engine(1, 1)
+    engine.look_ahead = True
+    submit(engine, Request(*prompts(20), 12, GREEDY, ignore_eos=True))
+    engine.step()
+    old = weakref.ref(engine.cache._cache.layers[0].mixer.keys)
+    assert engine.cache.grow(0, 0, 300)
+    assert old() is None
+
+
+def test_a_prompt_that_cannot_fit_costs_no_chat_its_cache(lm, small_caches, monkeypatch):
+    monkeypatch.setattr(Runner, "has_memory_for", lambda *_: False)
+    engine, (chat, too_long) = lm._session(draft=None).engine(2, 1, interactive=True), prompts(100, 600)
+    answered(engine, Request(chat, 1, GREEDY))
+    for prompt in (too_long, chat + too_long):
+        assert isinstance(answered(engine, Request(prompt, 1, GREEDY))[0].error, ContextError)
+    (reply,) = answered(engine, Request([*chat, 1, 2], 3, GREEDY, ignore_eos=True))
+    assert reply.cached_tokens == 100
+    assert_greedy(lm, reply.request.prompt, reply.token_ids)
 
 
 def test_replies_that_stand_in_each_others_way_are_made_again_with_fewer(lm, small_caches, monkeypatch):

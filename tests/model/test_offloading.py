@@ -18,6 +18,7 @@ from moejax import MoejaxError
 from moejax.api import offloading
 from moejax.checkpoints.identity import fingerprint, model_identity
 from moejax.inference.residence import parse_memory
+from moejax.kernels import memory
 from moejax.kernels.offloading import products
 from moejax.quant.packed import offloaded_in
 from tests.support import schemes
@@ -215,6 +216,25 @@ def test_the_memory_goes_with_the_last_model_that_uses_it(lm, packed_file):
     del pruned
     gc.collect()
     assert not pool()
+
+
+def test_the_experts_make_way_for_what_would_otherwise_be_refused(lm, packed_file, monkeypatch):
+    store = store_of(offloaded := with_share(lm, packed_file, 0.9))
+    want = offloaded.logits(IDS)
+    monkeypatch.setattr(memory, "CACHES", weakref.WeakSet([store]))
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: store.budget - store.held_bytes)
+    with pytest.raises(MoejaxError, match="too large for memory"):
+        offloaded.cache(16, 2048)
+    assert store.held_bytes  # that would have been of no use
+    offloaded.cache(1, 2048)
+    assert not store.held_bytes
+    assert_same(offloaded.logits(IDS), want)
+
+
+def test_its_identity_is_the_same_when_only_its_experts_are_packed(small, tmp_path):
+    small.replace(small.tensors("exps"), quantize="Q8_0").save(path := tmp_path / "model.gguf")
+    lm = moejax.load(path)
+    assert model_identity(with_share(lm, path, 0.5).model) == model_identity(lm.model)
 
 
 def test_its_file_may_be_deleted_but_not_written_to(lm, packed_file, tmp_path):

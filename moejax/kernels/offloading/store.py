@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int, Int32
 
-from moejax.kernels.memory import free_host_bytes
+from moejax.kernels.memory import CACHES, free_host_bytes
 from moejax.kernels.offloading.pool import VACANT, Pool, Sources, expert_bytes
 from moejax.kernels.tiles import NO_EXPERT
 
 _MEMORY_TOKENS = 32  # a token's part in the scores falls by a factor of e in so many more
 _READ_AHEAD = 8  # experts
 _READERS = 12  # threads. A disk needs several requests at once to reach its rate
-_LEFT_FREE = 1 << 29  # bytes of the host's memory, at which the pools stop filling
+_LEFT_FREE = 1 << 30  # bytes of the host's memory, at which the pools stop filling
 _OF_THIS_LAYER = 2  # added to scores, so that a long prompt's next step finds the layer's experts still there
 
 Numbers = Int[np.ndarray, " count"]
@@ -46,10 +46,17 @@ class _Reading(NamedTuple):
     matrices: list[Future[None]]
 
 
-class ExpertStore:
-    """It keeps up to `budget` bytes of experts, or one of each kind if that is more."""
+def _new_readers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_READERS, "moejax-experts")
 
-    def __init__(self, sources: Mapping[int, Sources], budget: int) -> None:
+
+class ExpertStore:
+    """It keeps up to `budget` bytes of experts, or one of each kind if that is more.
+
+    All the processes of a job are told the same of `reads_from_disk`, since it decides the order of their programs.
+    """
+
+    def __init__(self, sources: Mapping[int, Sources], budget: int, reads_from_disk: bool) -> None:
         self._layers: dict[int, _Layer] = {}
         total = 0
         for index, own in sources.items():
@@ -62,9 +69,12 @@ class ExpertStore:
         self._places = np.full(total, VACANT, np.int32)
         self._pools: dict[Any, Pool] = {}
         self._lock = threading.Lock()
-        self._readers = ThreadPoolExecutor(_READERS, "moejax-experts")
+        self._readers = _new_readers()
         self._users: dict[int, Any] = {}
-        self.budget, self.hits, self.misses, self.bytes_read = budget, 0, 0, 0
+        self.budget, self.reads_from_disk = budget, reads_from_disk
+        self.hits = self.misses = self.bytes_read = 0
+        if reads_from_disk:
+            CACHES.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ExpertStore":
         return self
@@ -100,6 +110,7 @@ class ExpertStore:
         """Unless it is in use this moment. Garbage may be collected in any thread, so this must never wait."""
         if self._lock.acquire(blocking=False):
             self._pools, self._places[:] = {}, VACANT
+            self._readers = _new_readers()  # the old threads end, and their buffers go with them
             self._lock.release()
 
     def vacate(self) -> None:
@@ -119,8 +130,9 @@ class ExpertStore:
         return sum(self._own_count(layer) * expert_bytes(layer.sources) for layer in self._layers.values())
 
     @property
-    def reads_from_disk(self) -> bool:
-        return self.budget < self.own_bytes
+    def held_bytes(self) -> int:
+        pools = list(self._pools.values())
+        return sum(pool.expert_bytes * int((pool.occupants != VACANT).sum()) for pool in pools)
 
     def own_numbers(self) -> list[Numbers]:
         """By layer."""
@@ -141,7 +153,7 @@ class ExpertStore:
 
     def _pool_of(self, layer: _Layer) -> Pool:
         if layer.kind not in self._pools:
-            self._pools[layer.kind] = Pool(layer.sources, self._places_by_kind()[layer.kind])
+            self._pools[layer.kind] = Pool(layer.sources, max(1, self._places_by_kind()[layer.kind]))
         return self._pools[layer.kind]
 
     # Using it.
