@@ -1,9 +1,9 @@
 """Choosing a model's devices and kernels, and bringing its weights there."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from itertools import takewhile
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,10 +20,9 @@ from moejax.api.offloading import (
     open_store,
     store_for,
 )
-from moejax.api.starting import compiling_meanwhile
+from moejax.api.starting import compile_until
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.held_files import HeldFile
-from moejax.checkpoints.tensors.reading import new_readers, read_in_pieces
+from moejax.checkpoints.tensors.reading import Readers, Reading, needs_no_python
 from moejax.compress.on_load import read_weight
 from moejax.decoder import Decoder
 from moejax.decoder.building import Weights, default_dtype, runtime_for
@@ -32,7 +31,7 @@ from moejax.inference.residence import Residence, in_words
 from moejax.kernels import BACKENDS, Kernels
 from moejax.kernels.check.self_check import SelfCheck
 from moejax.kernels.dispatch import Target, devices_for, first_local
-from moejax.kernels.memory import total_bytes
+from moejax.kernels.memory import free_host_bytes, total_bytes
 from moejax.models.family import Outline
 from moejax.nn.block import Runtime
 from moejax.nn.config import ModelConfig
@@ -167,24 +166,31 @@ class ModelLoader:
         residence = self._residence(checkpoint, outline, partition, context, memory)
         store = store_for(residence, checkpoint.tensors, partition) if residence.offloaded_layers else None
 
-        direct = crowds_out_its_file(residence, partition)
+        ahead: dict[WeightName, Reading] = {}
+
+        def is_copied(name: WeightName) -> bool:
+            return len(checkpoint.tensors[name].shape) > 1 and checkpoint.tensors[name].type_name == outline.types[name]
 
         def read(name: WeightName, part: Shard | None) -> Any:
             tensor = checkpoint.tensors[name]
             if store and len(tensor.shape) == 3 and name[0] in residence.offloaded_layers:
                 return offloaded_weight(store, name, tensor, part)
-            if len(tensor.shape) > 1 and tensor.type_name == outline.types[name]:
-                tensor = tensor.held_by(cache(partial(HeldFile, direct=direct)))
-                return read_in_pieces(tensor, part, readers, for_cpu=self.kernels.backend == "cpu")
+            if is_copied(name):
+                return (ahead.pop(name, None) or readers.start(tensor, part)).result()
             return read_weight(checkpoint, outline, name, part)
 
-        is_plain = not (store or self.mesh or checkpoint.adapter or checkpoint.custom_modules)
-        with new_readers() as readers:
-            place_all = partial(_place_all, outline, partition, read, placement, {})
-            if is_plain and outline == checkpoint.outline and residence.device_bytes >= _WORTH_OVERLAPPING:
-                weights = compiling_meanwhile(place_all, checkpoint, partition, self.dtype)
-            else:
-                weights = place_all()
+        is_plain = not (store or self.mesh or checkpoint.adapter) and outline == checkpoint.outline
+        tensors, for_cpu = checkpoint.tensors.values(), self.kernels.backend == "cpu"
+        overlaps = residence.device_bytes >= _WORTH_OVERLAPPING and (needs_no_python(tensors) or not for_cpu)
+        with Readers(tensors, for_cpu, crowds_out_its_file(residence, partition)) as readers:
+            if is_plain and overlaps:
+                # A CPU keeps what is read. On its way to an accelerator, it may take half of the host's memory.
+                room = math.inf if partition.device.platform == "cpu" else free_host_bytes() / 2
+                for name in filter(is_copied, outline.specs):
+                    if (room := room - checkpoint.tensors[name].size) > 0:
+                        ahead[name] = readers.start(checkpoint.tensors[name])
+                compile_until(lambda: all(map(Reading.is_done, ahead.values())), checkpoint, partition, self.dtype)
+            weights = _place_all(outline, partition, read, placement, {})
         if store:
             open_store(store, residence, outline.config, partition.device.platform)
         return runtime_for(outline.config, weights, partition, self.dtype), weights
@@ -196,7 +202,6 @@ def _place_all(
     read: Callable[[WeightName, Shard | None], Any],
     placement: Any,
     kept: Weights,
-    go_on: Callable[[], bool] = lambda: True,
 ) -> Weights:
     """A tensor at a time, and of each only what this process's devices hold."""
     on_mesh, sizes = (
@@ -208,7 +213,7 @@ def _place_all(
     weights = {(layer, EXPERT_MAP): partition.replicate(row) for layer, row in expert_map.items()}
     total = sum(sizes.values())
     with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
-        for name, spec in takewhile(lambda _: go_on(), outline.specs.items()):
+        for name, spec in outline.specs.items():
             order = expert_map.get(name[0]) if len(spec.shape) == 3 else None
             weights[name] = kept[name] if name in kept else partition.place(spec, partial(read, name), order)
             bar.update(sizes[name])

@@ -1,8 +1,6 @@
 """What a model needs before its first token, besides its weights: checked kernels and compiled programs."""
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,10 +10,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from moejax.background import in_background
 from moejax.checkpoints import Checkpoint
 from moejax.decoder import Decoder
-from moejax.decoder.building import Weights, build, runtime_for
+from moejax.decoder.building import build, runtime_for
 from moejax.inference.kv_cache import ROW_TOKENS, SMALLEST_POOL, KVCache, doublings
 from moejax.inference.pages import pages_for
 from moejax.inference.runner import Runner, largest_chunk
@@ -74,19 +71,11 @@ def _preparations(model: Decoder) -> Iterator[Callable[[], Any]]:
     yield partial(cache.program, 1, ROW_TOKENS)
 
 
-def compiling_meanwhile(
-    read: Callable[[Callable[[], bool]], Weights], checkpoint: Checkpoint, partition: Partition, dtype: DTypeLike
-) -> Weights:
-    """`read` runs in the background, for as long as its argument says. Programs need only the weights' shapes."""
-    stopped = threading.Event()
-    weights = in_background(partial(read, lambda: not stopped.is_set()))
-    try:
-        if not any(tensor.extras for tensor in checkpoint.tensors.values()):
-            for prepare in _preparations(_without_values(checkpoint, partition, dtype)):
-                if weights.done():
-                    break
-                prepare()
-        return weights.result()
-    finally:  # as when the user interrupts
-        stopped.set()
-        wait([weights])
+def compile_until(is_read: Callable[[], bool], checkpoint: Checkpoint, partition: Partition, dtype: DTypeLike) -> None:
+    """While other threads read the weights, of which programs need only the shapes."""
+    if checkpoint.custom_modules or any(tensor.extras for tensor in checkpoint.tensors.values()):
+        return  # its programs would be other ones
+    for prepare in _preparations(_without_values(checkpoint, partition, dtype)):
+        if is_read():
+            return
+        prepare()

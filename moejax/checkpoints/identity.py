@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from moejax.checkpoints.live import custom_arrays, offloaded_tensor
-from moejax.checkpoints.tensors.reading import new_readers, read_in_pieces
+from moejax.checkpoints.tensors.reading import Readers
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder, Routing
 from moejax.decoder.building import custom_modules, has_packed, runtime_for
@@ -57,8 +57,8 @@ def _on_host(partition: Partition, arrays: Any, expert_map: np.ndarray | None) -
 
 
 def _read_in(layout: TileLayout | None, tensor: StoredTensor) -> Any:
-    with new_readers() as readers:
-        weight = read_in_pieces(tensor, None, readers, for_cpu=layout == CPU_TILES)
+    with Readers([tensor], for_cpu=layout == CPU_TILES) as readers:
+        weight = readers.start(tensor).result()
     if isinstance(weight, PackedWeight) and layout and weight.layout != layout:
         return jax.device_get(to_layout(on_host(weight), layout))
     return weight
