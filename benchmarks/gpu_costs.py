@@ -84,7 +84,7 @@ def _outer_products(call: Call) -> tuple[float, float]:
 def _attention(call: Call) -> tuple[float, float]:
     """Each key is read once. A query makes two products with each key up to its own."""
     queries, keys, values = call.operands[3:6]
-    unread = _bytes([keys, values]) * (1 - call.context / keys.dims[2])
+    unread = _bytes([keys, values]) * (1 - call.context * queries.dims[1] / keys.dims[0])
     mean_keys = call.context - (call.tokens - 1) / 2
     return _bytes(call.operands + call.results) - unread, 4 * queries.size * mean_keys
 

@@ -38,6 +38,7 @@ RESULTS = {
         and names["tuned"].history.rows[-1]["tokens"] > 0
     ),
     "clusters": lambda names: list(Path("runs").glob("*/1-save/adapter.gguf")),
+    "memory": lambda names: moejax.load("pruned.gguf").config.expert_count == 3,
     "sharding": lambda names: names["lm"].mesh.size == 4,
     "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
     "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,

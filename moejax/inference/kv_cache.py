@@ -44,7 +44,7 @@ from moejax.parallel.job import run_watched
 ROW_TOKENS = 32
 _DRAFT_ROW_TOKENS = 4
 _EXACT_ROWS = 4
-SMALLEST_POOL = 2048  # tokens. All short prompts then have the same programs, whatever their `max_tokens`
+SMALLEST_POOL = 1024  # tokens
 _MOST_DOUBLED = 32  # pages
 
 

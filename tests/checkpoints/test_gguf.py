@@ -119,7 +119,7 @@ def test_a_model_or_cache_too_large_for_memory(packed_file, lm, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 10**6)
     with pytest.raises(MoejaxError, match=r"model\.gguf is too large for memory"):
         moejax.load(packed_file)
-    with pytest.raises(MoejaxError, match="cache of 2,048 tokens is too large for memory"):
+    with pytest.raises(MoejaxError, match="cache of 1,024 tokens is too large for memory"):
         lm.generate(IDS, max_tokens=2000)
 
 

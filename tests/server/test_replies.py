@@ -181,7 +181,6 @@ def test_top_k_is_off_at_minus_one(client, lm):
 
 def test_the_checkpoint_gives_the_defaults_and_the_cache_grows(lm, monkeypatch):
     monkeypatch.setattr(app, "_FIRST_SLOT_TOKENS", 1024)
-    monkeypatch.setattr("moejax.inference.kv_cache.SMALLEST_POOL", 1024)
     with in_this_process(replace(lm, _sampling={"top_k": 1, "max_tokens": 5}), slots=1) as (client, service):
         assert service.engine.cache.capacity == 1024
         with monkeypatch.context() as patch:
