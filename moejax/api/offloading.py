@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Container, Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,12 +15,12 @@ from moejax.checkpoints.held_files import HeldFile
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder
 from moejax.decoder.building import Weights
-from moejax.errors import MoejaxError
+from moejax.errors import CheckpointError, MoejaxError
 from moejax.inference.residence import Residence, in_words, least_bytes, residence_of, room_in
 from moejax.kernels import Kernels, native
 from moejax.kernels.memory import free_bytes, free_host_bytes, make_room_on_host
 from moejax.kernels.offloading.products import experts_on_host
-from moejax.kernels.offloading.store import ExpertStore
+from moejax.kernels.offloading.store import ByLayer, ExpertStore
 from moejax.models.family import Outline
 from moejax.nn.config import ModelConfig
 from moejax.parallel import Partition, Shard
@@ -78,12 +79,21 @@ def crowds_out_its_file(residence: Residence, partition: Partition) -> bool:
 
 def store_for(residence: Residence, tensors: Mapping[WeightName, StoredTensor], partition: Partition) -> ExpertStore:
     devices = len(partition.replicated.addressable_devices)
-    hold = cache(partial(HeldFile, direct=crowds_out_its_file(residence, partition)))
-    sources = {
-        layer: {role: tensors[layer, role].held_by(hold) for role in FEED_FORWARD}
-        for layer in residence.offloaded_layers
-    }
-    return ExpertStore(sources, residence.host_bytes * devices, residence.disk_bytes > 0)
+    direct, stamps = crowds_out_its_file(residence, partition), dict[Path, Any]()
+    sources = {layer: {role: tensors[layer, role] for role in FEED_FORWARD} for layer in residence.offloaded_layers}
+
+    def held_file(path: Path) -> HeldFile:
+        """A program that is still running when its model goes opens the file again."""
+        file = HeldFile(path, direct)
+        if stamps.setdefault(path, file.stamp) != file.stamp:
+            raise CheckpointError(f"{path} has changed since the model was loaded")
+        return file
+
+    def opened() -> ByLayer:
+        hold = cache(held_file)
+        return {layer: {role: own[role].held_by(hold) for role in own} for layer, own in sources.items()}
+
+    return ExpertStore(sources, opened, residence.host_bytes * devices, residence.disk_bytes > 0)
 
 
 def offloaded_weight(store: ExpertStore, name: Any, tensor: StoredTensor, part: Shard | None) -> Any:

@@ -53,6 +53,11 @@ class HeldFile:
     def __deepcopy__(self, memo: dict[int, Any]) -> "HeldFile":
         return self
 
+    @property
+    def stamp(self) -> tuple[int, ...]:
+        """Of the file as it was opened."""
+        return self._status.st_dev, self._status.st_ino, self.size, self._status.st_mtime_ns
+
     def descriptor(self) -> int:
         now = os.fstat(self._descriptor)
         if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):

@@ -10,6 +10,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from flax import nnx
 
@@ -235,6 +236,24 @@ def test_its_identity_is_the_same_when_only_its_experts_are_packed(small, tmp_pa
     small.replace(small.tensors("exps"), quantize="Q8_0").save(path := tmp_path / "model.gguf")
     lm = moejax.load(path)
     assert model_identity(with_share(lm, path, 0.5).model) == model_identity(lm.model)
+
+
+def test_its_file_is_closed_with_it_and_no_other_is_read_in_its_place(lm, packed_file, tmp_path):
+    def is_open():
+        return str(path) in [file.path for file in psutil.Process().open_files()]
+
+    offloaded = with_share(lm, path := shutil.copy(packed_file, tmp_path / "model.gguf"), 0.3)
+    offloaded.logits(IDS)
+    store = store_of(offloaded)  # as its programs keep it
+    assert is_open()
+    del offloaded
+    gc.collect()
+    assert not is_open()
+    store.apply(np.array([[0]]), lambda *_: None)
+    assert not is_open()
+    shutil.copy(packed_file, tmp_path / "other.gguf").replace(path)
+    with pytest.raises(MoejaxError, match="has changed since the model was loaded"):
+        store.apply(np.array([[0]]), lambda *_: None)
 
 
 def test_its_file_may_be_deleted_but_not_written_to(lm, packed_file, tmp_path):

@@ -135,7 +135,8 @@ def _infer(tokens, model, cache):
 def _offloaded(model, outline):
     """The experts of every layer but the first."""
     stacks = {name: spec for name, spec in outline.specs.items() if len(spec.shape) == 3 and name[0]}
-    store = ExpertStore({layer: {role: stacks[layer, role] for role in FEED_FORWARD} for layer, _ in stacks}, 0, True)
+    sources = {layer: {role: stacks[layer, role] for role in FEED_FORWARD} for layer, _ in stacks}
+    store = ExpertStore(sources, lambda: sources, 0, True)
     return model.with_weights({
         name: OffloadedWeight(Shaped(spec.shape[:1], jnp.int32), store, spec.role, spec.type_name, *spec.shape[1:])
         for name, spec in stacks.items()

@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,9 +28,11 @@ _LEFT_FREE = 1 << 30  # bytes of the host's memory, at which the pools stop fill
 _OF_THIS_LAYER = 2  # added to scores, so that a long prompt's next step finds the layer's experts still there
 
 Numbers = Int[np.ndarray, " count"]
+ByLayer = Mapping[int, Sources]
 
 
 class _Layer(NamedTuple):
+    number: int  # in the model
     first: int  # the number of its expert 0
     size: int  # in experts
     sources: Sources
@@ -53,15 +56,18 @@ def _new_readers() -> ThreadPoolExecutor:
 class ExpertStore:
     """It keeps up to `budget` bytes of experts, or one of each kind if that is more.
 
+    `opened` gives the `sources` with their files held open, which they stay for as long as a model uses the store.
     All the processes of a job are told the same of `reads_from_disk`, since it decides the order of their programs.
     """
 
-    def __init__(self, sources: Mapping[int, Sources], budget: int, reads_from_disk: bool) -> None:
+    def __init__(self, sources: ByLayer, opened: Callable[[], ByLayer], budget: int, reads_from_disk: bool) -> None:
+        self._opened = cache(opened)
+        self._opened()
         self._layers: dict[int, _Layer] = {}
         total = 0
         for index, own in sources.items():
             kind = tuple((role, source.type_name, source.shape[1:]) for role, source in own.items())
-            self._layers[index] = _Layer(total, next(iter(own.values())).shape[0], own, kind)
+            self._layers[index] = _Layer(index, total, next(iter(own.values())).shape[0], own, kind)
             total += self._layers[index].size
         self._layer_of = np.repeat(list(self._layers), [layer.size for layer in self._layers.values()])
         self._is_own = np.zeros(total, bool)  # in a job, other processes hold the rest
@@ -90,10 +96,10 @@ class ExpertStore:
     def source_of(self, role: str, numbers: Numbers) -> tuple[Any, Numbers]:
         """The stack in a file that these come from, and where they lie in it."""
         layer = self._layers[self._layer_of[numbers[0]]]
-        return layer.sources[role], numbers - layer.first
+        return self._opened()[layer.number][role], numbers - layer.first
 
     def keep_for(self, array: Any) -> None:
-        """Compiled programs outlive a model, and refer to its store. So the memory goes with the last of these."""
+        """Compiled programs outlive a model, and refer to its store. So memory and files go with the last of these."""
         if (key := id(array)) not in self._users:
             self._users[key] = weakref.finalize(array, self._forget, key)
             self._users[key].atexit = False
@@ -105,6 +111,7 @@ class ExpertStore:
     def _empty_if_unused(self) -> None:
         if not self._users:
             self.give_up_memory()
+            self._opened.cache_clear()
 
     def give_up_memory(self) -> None:
         """Unless it is in use this moment. Garbage may be collected in any thread, so this must never wait."""
@@ -219,7 +226,7 @@ class ExpertStore:
         expert = np.array([number - layer.first])
         matrices = [
             self._readers.submit(source.fill_tiles, pool.values[role][place : place + 1], expert)
-            for role, source in layer.sources.items()
+            for role, source in self._opened()[layer.number].items()
         ]
         return _Reading(number, place, matrices)
 
