@@ -1,9 +1,13 @@
 from . import models as models
 from . import nn as nn
 from .analysis.comparison import Comparison as Comparison
+from .analysis.contexts import ExpertContexts as ExpertContexts
+from .analysis.lens import LogitLens as LogitLens
 from .analysis.stats import ExpertStats as ExpertStats
 from .api.analysing import compare as compare
+from .api.analysing import expert_contexts as expert_contexts
 from .api.analysing import expert_stats as expert_stats
+from .api.analysing import logit_lens as logit_lens
 from .api.language_model import LanguageModel as LanguageModel
 from .api.loading import init as init
 from .api.loading import load as load
@@ -27,6 +31,7 @@ from .nn.config import ModelConfig as ModelConfig
 from .nn.config import Yarn as Yarn
 from .parallel.mesh import balance_experts as balance_experts
 from .quant.encode import rounded as rounded
+from .runs.results import RunResults as RunResults
 from .runs.running import run as run
 
 __version__: str

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Int32
 from tqdm.auto import tqdm
 
-from moejax.display import data_frame, new_figure, whole_ticks
+from moejax.display.plots import data_frame, panels_for, whole_ticks
 from moejax.errors import MoejaxError
 from moejax.inference.runner import Logits, Runner
 from moejax.inference.trace import stack_layers
@@ -136,18 +136,19 @@ class Comparison:
         rows = [{"measure": name, "value": value, "error": error} for name, value, error in self._measures()]
         return data_frame(rows).set_index("measure")
 
-    def plot(self) -> Any:
-        """A matplotlib figure."""
-        figure, panels = new_figure(2 if self.routing_changes_by_layer else 1)
+    def plot(self, ax: Any = None) -> Any:
+        """A matplotlib figure: the perplexity of each chunk, and any changes in routing."""
+        changes = self.routing_changes_by_layer
+        figure, (by_chunk, *by_layer) = panels_for(ax, 2 if any(changes.values()) else 1)
         for name, label in [("loss", "model"), ("reference_loss", "reference")]:
             if name in self.by_chunk:
-                panels[0].plot(np.exp(self.by_chunk[name]), marker="o", markersize=3, label=label)
-        panels[0].set(xlabel="chunk", title="Perplexity")
-        panels[0].legend()
-        if changes := self.routing_changes_by_layer:
-            panels[1].bar(list(changes), list(changes.values()))
-            panels[1].set(xlabel="layer", title="Share of tokens with other experts", ylim=(0, 1))
-        whole_ticks(*(panel.xaxis for panel in panels))
+                by_chunk.plot(np.exp(self.by_chunk[name]), marker="o", markersize=3, label=label)
+        by_chunk.set(xlabel="chunk", title="Perplexity")
+        by_chunk.legend()
+        for panel in by_layer:
+            panel.bar(list(changes), list(changes.values()))
+            panel.set(xlabel="layer", title="Share of tokens with other experts")
+        whole_ticks(*(panel.xaxis for panel in (by_chunk, *by_layer)))
         return figure
 
 
@@ -189,7 +190,8 @@ def _score(runner: Runner, chunk: np.ndarray, reference: Reference | None, repla
     joined = {name: np.concatenate(parts, dtype=np.float64) for name, parts in scores.items()}
     if not all(np.isfinite(values).all() for values in joined.values()):
         raise MoejaxError("the model's logits are not finite; its weights may be damaged")
-    if same and recorded is not None and own.expert_ids is not None:
+    # With another k every token has another set of experts, which says nothing.
+    if same and recorded is not None and own.expert_ids is not None and own.expert_ids.shape == recorded.shape:
         joined["changed"] = _changed(own.expert_ids, recorded, same)
     return joined
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float64, Int
 
-from moejax.display import data_frame, heat_map, new_figure
+from moejax.display.plots import data_frame, heat_map, panels_for, ratio_map, whole_ticks
 from moejax.errors import MoejaxError, require_number, require_one_of
 from moejax.inference.runner import Runner
 from moejax.inference.trace import stack_layers
@@ -23,8 +23,7 @@ from moejax.nn.batch import MODALITIES, Batch
 from moejax.nn.config import ModelConfig
 from moejax.nn.context import Observer
 from moejax.nn.points import ROUTING
-
-# What each expert did over a text, as arrays, a table and plots.
+from moejax.nn.summary import in_runs
 
 _MEASURES = ("reap", "frequency", "mean_weight", "largest_output")
 
@@ -95,19 +94,33 @@ class ExpertStats:
         places = {"layer": np.array(self.layers)[index], "expert": expert}
         return data_frame(places | measures | {"layer_entropy": self.entropy[index]})
 
-    def plot(self) -> Any:
-        """A matplotlib figure."""
-        figure, (load, reap, largest, company) = new_figure(4)
-        relative = self.reap / np.maximum(np.nanmedian(self.reap, axis=1, keepdims=True), 1e-30)
-        heat_map(load, self.frequency, self.layers, "expert", "Share of tokens")
-        heat_map(reap, relative, self.layers, "expert", "REAP saliency over its layer's median", vmin=0, vmax=3)
-        heat_map(largest, self.largest_output, self.layers, "expert", "Largest output", norm="log")
-        heat_map(company, self._company(), self.layers, "expert", "Share of its tokens with its closest partner")
-        return figure
+    def plot(self, ax: Any = None, *, layers: Iterable[int] | int | None = None) -> Any:
+        """A matplotlib figure: the load, the saliency, the largest outputs and the routers' entropy."""
+        shown = self.layers if layers is None else sorted(set(layers)) if isinstance(layers, Iterable) else [layers]
+        if not shown or not set(shown) <= set(self.layers):
+            raise MoejaxError(f"layers must be some of the sparse ones, {in_runs(self.layers)}, not {layers!r:.60}")
+        rows = [self.layers.index(layer) for layer in shown]
+        load, reap = self.frequency[rows], self.reap[rows]
+        load = load / np.nanmean(load, axis=1, keepdims=True)
+        reap = reap / np.maximum(np.nanmedian(reap, axis=1, keepdims=True), 1e-30)
 
-    def _company(self) -> np.ndarray:
-        others = self.coactivation * ~np.eye(self.load.shape[1], dtype=bool)
-        return np.where(self.load > 0, others.max(axis=-1) / np.maximum(self.load, 1), np.nan)
+        def entropy(panel: Any) -> None:
+            panel.plot(shown, np.exp(self.entropy[rows]), marker=".")
+            panel.set(
+                xlabel="layer", ylabel="exp(entropy)", title="Experts that a router wavers between", ylim=(0, None)
+            )
+            whole_ticks(panel.xaxis)
+
+        drawings: list[Callable[[Any], None]] = [
+            lambda panel: ratio_map(panel, load, shown, "Load, over its layer's mean"),
+            lambda panel: ratio_map(panel, reap, shown, "REAP saliency, over its layer's median"),
+            lambda panel: heat_map(panel, self.largest_output[rows], shown, "Largest output", norm="log"),
+            entropy,
+        ]
+        figure, panels = panels_for(ax, len(drawings))
+        for panel, draw in zip(panels, drawings, strict=False):
+            draw(panel)
+        return figure
 
 
 # Measuring what each expert does over a text. Only running sums are kept.

@@ -1,9 +1,9 @@
 """Measuring a model on a text."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import groupby, islice
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -19,52 +19,33 @@ from moejax.analysis.comparison import (
     matched_by_routers,
     predict,
 )
+from moejax.analysis.contexts import MOST_CONTEXTS, ExpertContexts, find_contexts
+from moejax.analysis.lens import MOST_PREDICTIONS, LogitLens, read_through_head
 from moejax.analysis.reference_cache import ReferenceCache
 from moejax.analysis.stats import ExpertStats, measure_experts
 from moejax.api.language_model import LanguageModel, require_model, require_same_tokens, require_vocabulary
-from moejax.api.prompts import Reader
-from moejax.data.forms import Chat
-from moejax.data.records import Data, Record, blamed
+from moejax.api.prompts import Prompt
+from moejax.api.tracing import require_one_sequence_if_replayed, sequences_of
+from moejax.data.records import Data, Record
 from moejax.data.tokens import Ids, read_chunks, records_to_measure
 from moejax.errors import MoejaxError, require_integer
-from moejax.media.layout import Inputs, Media
 from moejax.paths import local_path
 
 
-def require_one_sequence_if_replayed(lm: LanguageModel | None, count: int) -> None:
-    if lm and lm.model.routing.replay is not None and count > 1:
-        raise MoejaxError(
-            "this view replays the routing of one sequence, and the data makes several, which would all take its "
-            "experts; `compare(..., replay=True)` replays a reference's in each chunk"
-        )
-
-
-def chunks_of(
-    lm: LanguageModel, records: Iterable[Record], context: int | None, chunks: int | None, keep_rest: bool = False
-) -> list[Ids]:
-    rows = read_chunks(lm._tokenizing(), records, context, chunks, lm._longest, keep_rest)
-    require_one_sequence_if_replayed(lm, len(rows))
+def chunks_of(lm: LanguageModel, records: Iterable[Record], context: int | None, chunks: int | None) -> list[Ids]:
+    rows = read_chunks(lm._tokenizing(), records, context, chunks, lm._longest)
+    require_one_sequence_if_replayed(lm.model, len(rows))
     return rows
 
 
-def _sequences(
-    lm: LanguageModel, reader: Reader, records: Iterable[Record], context: int | None, chunks: int | None
-) -> Iterator[tuple[Ids, Media | None]]:
-    """Unless a context is given, a chat is a sequence of its own. All else is joined and cut."""
+def _require_experts(function: str, lm: LanguageModel) -> None:
+    require_model(function, lm)
+    if not lm.config.sparse_layers:
+        raise MoejaxError("there is nothing to measure: this model has no experts")
 
-    def is_whole(record: Record) -> bool:
-        return context is None and isinstance(record.content, Chat | Inputs)
 
-    for whole, alike in groupby(records, is_whole):
-        if not whole:
-            yield from map(reader.tokens, chunks_of(lm, alike, context, chunks, keep_rest=True))
-            continue
-        for place, content in alike:
-            with blamed(place):
-                if isinstance(content, Chat):
-                    yield reader.tokens(content.messages, tools=content.tools, template=content.variables)
-                else:
-                    yield reader.tokens(content)
+def _with_progress(chunks: Iterable[Any], count: int | None) -> Iterable[Any]:
+    return tqdm(chunks, desc="Measuring", total=count, unit="chunk", leave=False, disable=None)
 
 
 def expert_stats(
@@ -77,24 +58,41 @@ def expert_stats(
         context: tokens in a chunk. Unless given, it is 512 for texts, and each chat is one chunk.
         chunks: use only the first so many. The rest of the data is not read.
     """
-    require_model("expert_stats", lm)
-    if not lm.config.sparse_layers:
-        raise MoejaxError("there is nothing to measure: this model has no experts")
-    if chunks is not None:
-        require_integer("the number of chunks", chunks, 1, 2**31 - 1)
+    _require_experts("expert_stats", lm)
     reader = lm._reader()
+    return measure_experts(reader.runner, _with_progress(sequences_of(reader, text, context, chunks), chunks))
 
-    def counted() -> Iterator[tuple[Ids, Media | None]]:
-        count = 0
-        sequences = islice(_sequences(lm, reader, records_to_measure(text), context, chunks), chunks)
-        for count, sequence in enumerate(sequences, 1):
-            require_one_sequence_if_replayed(lm, count)
-            yield sequence
-        if not count:
-            raise MoejaxError("there is nothing to measure: the data is empty")
 
-    progress = tqdm(counted(), desc="Measuring", total=chunks, unit="chunk", leave=False, disable=None)
-    return measure_experts(reader.runner, progress)
+def expert_contexts(
+    lm: LanguageModel, text: Data, layer: int, *, count: int = 5, context: int | None = None, chunks: int | None = None
+) -> ExpertContexts:
+    """For each expert of a layer, the tokens that it favours, and the places where it gets the most weight.
+
+    Args:
+        count: how many places are kept for each expert. Each is of another token.
+        text, context, chunks: as for `expert_stats`.
+    """
+    _require_experts("expert_contexts", lm)
+    require_integer("count", count, 1, MOST_CONTEXTS)
+    require_integer("the layer", layer, 0, lm.config.layer_count - 1)
+    traces = lm.traces(text, {"expert_ids": layer}, context=context, chunks=chunks, batch_size=1)
+    return find_contexts(_with_progress(traces, chunks), lm.config, int(layer), count, lm.tokenizer)
+
+
+def logit_lens(lm: LanguageModel, text: Prompt, layers: Iterable[int] | int | None = None, top: int = 5) -> LogitLens:
+    """What the model would say after each token, if it stopped at a layer.
+
+    Args:
+        text: one text, chat or list of ids.
+        layers: those whose `residual` is read; the number of layers stands for the model's output. Unless given, all.
+        top: how many of the likeliest tokens are kept.
+    """
+    require_model("logit_lens", lm)
+    require_integer("top", top, 1, min(MOST_PREDICTIONS, lm.config.vocabulary_size))
+    trace = lm.trace(text, {"residual": layers})
+    if trace.ids.ndim > 1:
+        raise MoejaxError("the logit lens takes one sequence at a time")
+    return read_through_head(lm._runner(), trace, top, lm.tokenizer)
 
 
 def _routers(lm: LanguageModel) -> list[Router]:
@@ -155,7 +153,8 @@ def compare(
     """
     require_model("compare", lm, *([] if reference is None else [reference]))
     rows = chunks_of(lm, records_to_measure(text), context, chunks)
-    require_one_sequence_if_replayed(reference, len(rows))
+    if reference is not None:
+        require_one_sequence_if_replayed(reference.model, len(rows))
     other = _as_reference(lm, reference, cache, len(rows[0]))
     if replay and not (other and other.same_experts):
         raise MoejaxError("replay needs a reference with the same experts as the model")

@@ -3,7 +3,7 @@
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
@@ -19,11 +19,11 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Float32, Int
 
 from moejax.analysis.stats import lowest_in_each_layer
-from moejax.api import saving
+from moejax.api import saving, tracing
 from moejax.api.drafts import drafter_for
 from moejax.api.model_loader import ModelLoader
 from moejax.api.offloading import offloaded_apart_from
-from moejax.api.prompts import Prompt, Reader, make_request, settings_for_each
+from moejax.api.prompts import Points, Prompt, Reader, make_request, settings_for_each
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.draft.head import DraftHead
 from moejax.checkpoints.encoder_files import EncoderFiles
@@ -41,6 +41,7 @@ from moejax.data.records import Data
 from moejax.data.tokens import Tokenizing
 from moejax.decoder import Decoder, Routing
 from moejax.decoder.building import custom_modules, rebuilt, swapped
+from moejax.decoder.describing import experts_in_use
 from moejax.decoder.edits import Edit
 from moejax.decoder.routing import expert_table
 from moejax.errors import CheckpointError, MoejaxError, counted, require_integer
@@ -55,7 +56,7 @@ from moejax.media.preparing import with_float_pixels
 from moejax.models.family import family_of
 from moejax.nn.cache import Cache
 from moejax.nn.config import ModelConfig
-from moejax.nn.points import points_to_record
+from moejax.nn.points import named_places, with_routing
 from moejax.paths import local_path
 from moejax.quant import AdaptedWeight
 from moejax.text import Message, Tokenizer
@@ -85,10 +86,6 @@ class _Same:
         return hash(tuple(map(id, self.objects)))
 
 
-def _range_of(counts: Sequence[int]) -> str:
-    return f"{min(counts)} to {max(counts)}" if len(set(counts)) > 1 else str(counts[0])
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class LanguageModel:
     """Made by `moejax.load` or `moejax.init`. It is a pytree: pass it to `jax.jit`, and never close over it."""
@@ -115,8 +112,7 @@ class LanguageModel:
         config, routing = self.config, self.model.routing
         facts = [f"{config.layer_count} layers"]
         if config.sparse_layers:
-            held = config.expert_counts or [config.expert_count]
-            facts.append(f"{_range_of(routing.counts(config))} of {_range_of(held)} experts")
+            facts.append(f"{experts_in_use(self.model)} experts")
         if routing.steering is not None or routing.replay is not None:
             facts.append("steered")
         if self.model.edits:
@@ -126,6 +122,9 @@ class LanguageModel:
         if any(isinstance(weight, AdaptedWeight) for weight in self.model.weights().values()):
             facts.append("with an adapter")
         return f"<moejax {config.family}: {', '.join(facts)}, on {self.model.runtime.kernels.backend}>"
+
+    def _repr_html_(self) -> str:
+        return self.model._repr_html_()
 
     @property
     def config(self) -> ModelConfig:
@@ -212,7 +211,12 @@ class LanguageModel:
         return replace(self, model=self.model.with_routing(routing))
 
     def edit(
-        self, point: str, fn: Callable[..., Any], layers: int | Iterable[int] | None = None, state: Any = None
+        self,
+        point: str,
+        fn: Callable[..., Any],
+        layers: int | Iterable[int] | None = None,
+        state: Any = None,
+        seed: int = 0,
     ) -> "LanguageModel":
         """A view in which layers go on with `fn(x, at)` in place of the activation `x` at a point.
 
@@ -222,8 +226,11 @@ class LanguageModel:
             fn: pure. The arrays of a `jax.tree_util.Partial` or an NNX module are data: new values compile nothing.
             layers: numbered among all layers. None is each that has the point.
             state: first values. `fn(x, at, state)` then takes a token at a time, and returns `(x, state)`.
+            seed: of the random keys that `fn` finds in `at.key`.
         """
-        edit = self.model.runtime.partition.replicate(Edit.of(self.config, point, fn, layers, state))
+        require_integer("seed", seed, 0, 2**64 - 1)
+        (own_seed,) = np.random.SeedSequence([seed, len(self.model.edits)]).generate_state(1)  # no two edits draw alike
+        edit = self.model.runtime.partition.replicate(Edit.of(self.config, point, fn, layers, state, own_seed))
         return replace(self, model=self.model.with_edits((*self.model.edits, edit)))
 
     def swap(self, pattern: str, make: Callable[[Any], nnx.Module]) -> "LanguageModel":
@@ -346,15 +353,39 @@ class LanguageModel:
         return tokens_for_a_loop(records, Reading(self._tokenizing(), self._longest - 1), sequence_length)
 
     def logits(self, ids: Ids, segments: Segments = None) -> Float32[Array, "*batch tokens vocabulary"]:
-        """A str is raw text, and dicts are messages. In `segments`, 0 is padding, and a new number a new sequence."""
-        tokens, media = self._reader(runner := self._runner()).tokens(ids)
-        return full_pass.logits(runner, tokens, segments, media)
+        """A str is raw text, and dicts are messages. A list of texts or of chats is padded on the right.
 
-    def trace(self, ids: Ids, record: str | Sequence[str] = (), segments: Segments = None) -> Trace:
-        """Each token's log-probability and routing, and its activations at the points named in `record`."""
-        points = points_to_record(self.config, record)
-        tokens, media = self._reader(runner := self._runner()).tokens(ids)
-        return full_pass.trace(runner, tokens, segments, media, points)
+        In `segments`, 0 is padding, and a new number a new sequence.
+        """
+        reader = self._reader()
+        return full_pass.logits(reader.runner, *tracing.rows_given(reader, ids, segments))
+
+    def trace(self, ids: Ids, record: Points = (), segments: Segments = None) -> Trace:
+        """Each token's log-probability and routing, and its activations at the points named in `record`.
+
+        Args:
+            record: points, which are kept in every layer, or a dict such as {"residual": [12]}.
+        """
+        reader, places = self._reader(), with_routing(self.config, named_places(self.config, record))
+        return full_pass.trace(reader.runner, *tracing.rows_given(reader, ids, segments), places, self._load_tokenizer)
+
+    def traces(
+        self,
+        data: Data,
+        record: Points = (),
+        *,
+        context: int | None = None,
+        chunks: int | None = None,
+        batch_size: int = 4,
+    ) -> Iterator[Trace]:
+        """A trace for each batch of a corpus, which is read as it is needed. Layers past those in `record` do not run.
+
+        Args:
+            context: tokens in a chunk. Unless given, it is 512 for texts, and each chat is one chunk.
+            chunks: use only the first so many.
+        """
+        rows = tracing.sequences_of(reader := self._reader(), data, context, chunks)
+        return tracing.traces(reader, rows, record, batch_size, self._load_tokenizer)
 
     def unembed(self, residual: Float[ArrayLike, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
         """Logits, through the final norm, the head and the family's scale."""

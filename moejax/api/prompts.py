@@ -1,7 +1,7 @@
 """From a prompt and settings, as users give them, to a request that the engine can trust."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -19,13 +19,15 @@ from moejax.inference.sampling import Sampling
 from moejax.media.encoders import Encoders
 from moejax.media.layout import Inputs, Media, lay_out
 from moejax.media.preparing import prepare_media, require_sizes
-from moejax.nn.points import points_to_record
+from moejax.nn.config import ModelConfig
+from moejax.nn.points import Places, named_places, with_routing
 from moejax.text import Message, Tokenizer
 from moejax.text.chat import Tool, ends_with_reply, plain_tools
 from moejax.text.markers import media_parts
 
 Chat = Sequence[Message] | Inputs
 Prompt = str | Sequence[int] | Int[ArrayLike, " tokens"] | Chat
+Points = str | Sequence[str] | Mapping[str, int | Iterable[int] | None]  # perhaps each with its layers
 _MOST_CHARACTERS_PER_TOKEN = 64  # on average. Text past that is refused without the seconds of tokenizing it
 CHAT_SETTINGS = (
     "tools", "enable_thinking", "template", "add_generation_prompt", "continue_final_message", "max_pixels", "fps",
@@ -92,7 +94,7 @@ class Reader:
         if isinstance(prompt, str):
             return self._encode(prompt, add_bos=True), None
         if (listed := isinstance(prompt, list | tuple) and prompt) and is_chat(prompt[0]):
-            raise MoejaxError("this takes one chat at a time; `generate_batch` and `expert_stats` take several")
+            raise MoejaxError("this takes one chat at a time; `generate_batch` takes several")
         if isinstance(prompt, Mapping | os.PathLike) or (listed and isinstance(prompt[0], str)):
             raise MoejaxError(
                 f"a prompt is a str, a list of token ids or a list of messages, not {prompt!r:.60}; "
@@ -146,6 +148,16 @@ def _refuse_unsupported(reader: Reader, sampling: Sampling, given: Mapping[str, 
         )
 
 
+def _places_in_generating(config: ModelConfig, record: Points) -> Places:
+    places = named_places(config, record)
+    if any(point == "attention" for point, _ in places):
+        raise MoejaxError(
+            "a reply cannot record 'attention', whose keys grow with each token; afterwards, call "
+            "lm.trace(reply.prompt_ids + reply.token_ids, record=...)"
+        )
+    return with_routing(config, places)
+
+
 def make_request(
     reader: Reader,
     prompt: Prompt,
@@ -157,7 +169,7 @@ def make_request(
     ignore_unsupported: bool = False,
     stop: str | Sequence[str] | None = None,
     experts_per_token: int | None = None,
-    record: str | Sequence[str] | None = None,
+    record: Points | None = None,
     **settings: Any,
 ) -> Request:
     """For each setting the caller wins, then the checkpoint, then moejax. None is as good as not given."""
@@ -184,7 +196,7 @@ def make_request(
         sampling,
         strings,
         int(experts_per_token or 0),
-        record=() if record is None else points_to_record(runner.model.config, record),
+        record=() if record is None else _places_in_generating(runner.model.config, record),
         media=media,
         chat=is_chat(prompt),
         tools=plain_tools(chat.get("tools")),
@@ -197,7 +209,7 @@ def make_request(
         if not request.max_tokens:
             raise MoejaxError("with max_tokens=0 nothing runs, so nothing can be recorded; use `trace`")
         expected = request.tokens_to_reserve if max_tokens is None else len(ids) + request.max_tokens
-        require_room_for_trace(runner, expected, request.record)
+        require_room_for_trace(runner, (1, expected), request.record)
     return request
 
 

@@ -189,6 +189,9 @@ def fingerprint(model: Decoder, *, any_layout: bool = False) -> str:
     numerics = [] if any_layout else [model.runtime.kernels.backend, model.runtime.dtype.name]
     replay = (own := model.routing.replay) and (own.ids, (own.ids == NO_EXPERT).all(axis=(0, 3)))
     steering = model.routing.counts(model.config), model.routing.steering, replay
-    edits = [[edit.point, edit.layers, *map(describe, jax.tree.leaves(edit))] for edit in model.edits]
+    edits = [
+        [edit.point, edit.layers, *map(describe, jax.tree.leaves((edit.arrays, edit.first_state)))]
+        for edit in model.edits
+    ]
     custom = [modules] if (modules := custom_modules(model)) else []  # version 1 had none, so these never match
     return digest([unusual_fields(model.config), weights, steering, numerics, edits, *custom])

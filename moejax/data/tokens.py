@@ -116,31 +116,48 @@ def records_to_measure(data: Data) -> Iterable[Record]:
     return read_records(data.removesuffix("\n") if isinstance(data, str) else data)
 
 
-def beginning_and_tokens(tokenizing: Tokenizing, records: Iterable[Record], most: int | None) -> tuple[list[int], Ids]:
-    """The token with which the checkpoint begins any text, if it has one, and the first `most` tokens."""
+def _beginning_and_pieces(tokenizing: Tokenizing, records: Iterable[Record]) -> tuple[list[int], Iterator[Ids]]:
     rest = iter(records)
     first = [record] if (record := next(rest, None)) else []
     is_text = record is not None and isinstance(record.content, Text | Continued)
-    beginning = tokenizing.load_tokenizer().encode("") if is_text else []
-    return beginning, first_tokens(tokenizing.joined(chain(first, rest)), most)
+    return tokenizing.load_tokenizer().encode("") if is_text else [], tokenizing.joined(chain(first, rest))
+
+
+def beginning_and_tokens(tokenizing: Tokenizing, records: Iterable[Record], most: int | None) -> tuple[list[int], Ids]:
+    """The token with which the checkpoint begins any text, if it has one, and the first `most` tokens."""
+    beginning, pieces = _beginning_and_pieces(tokenizing, records)
+    return beginning, first_tokens(pieces, most)
+
+
+def require_sizes(context: int | None, chunks: int | None, shortest: int) -> None:
+    if context is not None:
+        require_integer("the context", context, shortest, 1 << 24)
+    if chunks is not None:
+        require_integer("the number of chunks", chunks, 1, 2**31 - 1)
 
 
 def read_chunks(
-    tokenizing: Tokenizing,
-    records: Iterable[Record],
-    context: int | None,
-    chunks: int | None,
-    longest: int,
-    keep_rest: bool = False,
+    tokenizing: Tokenizing, records: Iterable[Record], context: int | None, chunks: int | None, longest: int
 ) -> list[Ids]:
-    """Unless a context is given, a short text is one chunk. With `keep_rest`, the last may be short."""
-    if context is not None:
-        require_integer("the context", context, 1 if keep_rest else 4, 1 << 24)
-    if chunks is not None:
-        require_integer("the number of chunks", chunks, 1, 2**31 - 1)
+    """All of one length. Unless a context is given, a short text is one chunk."""
+    require_sizes(context, chunks, shortest=4)
     usual = min(CONTEXT, longest)
     beginning, ids = beginning_and_tokens(tokenizing, records, chunks and int(chunks) * int(context or usual))
-    return split_into_chunks(ids, context or min(usual, max(4, len(ids))), beginning, keep_rest)
+    return split_into_chunks(ids, context or min(usual, max(4, len(ids))), beginning)
+
+
+def stream_chunks(tokenizing: Tokenizing, records: Iterable[Record], context: int) -> Iterator[Ids]:
+    """Of data of any size, which is read only as they are asked for. The last may be short."""
+    beginning, pieces = _beginning_and_pieces(tokenizing, records)
+    held, count = list[Ids](), 0
+    for piece in pieces:
+        held.append(piece)
+        if (count := count + len(piece)) >= context:
+            ids, count = np.concatenate(held), count % context
+            yield from split_into_chunks(ids, context, beginning)
+            held = [ids[len(ids) - count :]]
+    if count:
+        yield from split_into_chunks(np.concatenate(held), count, beginning)
 
 
 def equal_shares(texts: Sequence[Int[np.ndarray, " _"]], most: int, run: int) -> Int[np.ndarray, " tokens"]:
@@ -158,10 +175,9 @@ def equal_shares(texts: Sequence[Int[np.ndarray, " _"]], most: int, run: int) ->
     return np.concatenate([np.zeros(0, np.int32), *sorted(runs, key=len, reverse=True)])
 
 
-def split_into_chunks(ids: Ids, context: int, beginning: Sequence[int], keep_rest: bool = False) -> list[Ids]:
+def split_into_chunks(ids: Ids, context: int, beginning: Sequence[int]) -> list[Ids]:
     """As llama.cpp does, a `beginning` token overwrites the first of each."""
-    shortest = 1 if keep_rest else context
-    if not (starts := range(0, len(ids) - shortest + 1, context)):
+    if not (starts := range(0, len(ids) - context + 1, context)):
         raise MoejaxError(f"the text has {len(ids):,} tokens, too few for one chunk of {context:,}; lower the context")
     first = np.array(beginning, np.int32)
     return [np.concatenate([first, ids[start + len(first) : start + context]]) for start in starts]

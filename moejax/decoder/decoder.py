@@ -15,6 +15,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Float32, Int
 
 from moejax.decoder.cache_check import require_cacheable
+from moejax.decoder.describing import facts_of
 from moejax.decoder.edits import Edit
 from moejax.decoder.forward import HookedLayer, LayerOptions, LayerOutput, checked_call, run_layers
 from moejax.decoder.inputs import checked_batch, is_traced, require_fitting_cache, require_in_vocabulary
@@ -28,10 +29,11 @@ from moejax.nn.batch import Batch
 from moejax.nn.block import Block, Hidden, role_of
 from moejax.nn.cache import Cache, LayerState, cache_bytes, mixer_of
 from moejax.nn.config import ModelConfig
-from moejax.nn.context import NO_OBSERVER, Observer
+from moejax.nn.context import NO_OBSERVER, Observers
 from moejax.nn.linear import multiply
 from moejax.nn.points import checked_layers
 from moejax.nn.rope import Rotation
+from moejax.nn.summary import Summary, weights_in
 from moejax.nn.tree import (
     custom_variables,
     joined,
@@ -88,6 +90,13 @@ class Decoder(Block):
     def config(self) -> ModelConfig:
         return self.runtime.config
 
+    def _summary(self) -> Summary:
+        if "runtime" not in vars(self) or self._view is None:  # it is only declared, or only a part
+            return Summary.of(self, weights_in(self))
+        shapes = declared_shapes(type(self), self.config)
+        weights = weights_in(self, lambda path, role: shapes.get((layer_at(path), role)))
+        return Summary.of(self, weights, list(facts_of(self, weights)))
+
     # The way forward.
 
     @numpy_rules()
@@ -115,9 +124,9 @@ class Decoder(Block):
 
     @numpy_rules()
     def run(
-        self, batch: Batch, cache: Cache | None = None, observer: Observer = NO_OBSERVER
+        self, batch: Batch, cache: Cache | None = None, observer: Observers = NO_OBSERVER, depth: int | None = None
     ) -> tuple[LayerOutput, Batch]:
-        """Up to `unembed`. Also gives the batch as the layers had it."""
+        """Up to `unembed`, or through the first `depth` layers. Also gives the batch as the layers had it."""
         if cache:
             require_fitting_cache(cache, batch, len(self.layers))
         cached = cache and (cache.lengths, np.int32(cache.capacity))
@@ -127,8 +136,8 @@ class Decoder(Block):
             model, misfits = self._with_replay_settled(batch.stops.max(), started, cached=cache is not None)
             refused |= misfits
 
-        states = cache.layers if cache else [None] * self.config.layer_count
-        output = run_layers(model.hooked_layers(observer), x, states, started)
+        layers = model.hooked_layers(observer, depth=depth)
+        output = run_layers(layers, x, cache.layers if cache else [None] * len(layers), started)
         refuse_invalid_ids(output.invalid_ids)
         if is_traced(refused):  # then the checks could not raise
             output = output._replace(x=jnp.where(refused[:, None, None], jnp.nan, output.x))
@@ -163,7 +172,9 @@ class Decoder(Block):
         """`unembed`, whatever the user's JAX settings."""
         return checked_call(self, "the head", x, method="unembed").astype(jnp.float32)
 
-    def hooked_layers(self, observer: Observer = NO_OBSERVER, max_top_k: int = 0) -> list[HookedLayer]:
+    def hooked_layers(
+        self, observer: Observers = NO_OBSERVER, max_top_k: int = 0, depth: int | None = None
+    ) -> list[HookedLayer]:
         """`max_top_k` makes room for rows that ask for more experts than the routing gives."""
         config, routing = self.config, self.routing
         if routing.replay is not None and routing.replay.has_known_gaps:
@@ -173,7 +184,8 @@ class Decoder(Block):
                 f"the config has {config.layer_count} layers, and the model {len(self.layers)}; use `replace`"
             )
         top_ks = dict(zip(config.sparse_layers, routing.counts(config), strict=True))
-        edits = self._edits_by_layer()
+        edits, depth = self._edits_by_layer(), depth or config.layer_count
+        final_edits = tuple(edit for edit in edits[depth] if edit.point == "residual")
 
         def hooked(index: int) -> HookedLayer:
             top_k = top_ks.get(index, 0)
@@ -182,7 +194,7 @@ class Decoder(Block):
                 expert_count=config._experts_in(index),
                 top_k=top_k,
                 max_top_k=max(top_k, max_top_k) if top_k else 0,
-                observer=observer,
+                observer=observer.in_layer(index),
                 swap_id=self._swap_id,
                 number=index,
             )
@@ -192,11 +204,11 @@ class Decoder(Block):
                 np.int32(bisect_left(config.sparse_layers, index)),
                 routing,
                 edits[index],
-                final_edits=edits[index + 1] if index == config.layer_count - 1 else (),
+                final_edits=final_edits if index == depth - 1 else (),
                 options=options,
             )
 
-        return [hooked(index) for index in range(config.layer_count)]
+        return [hooked(index) for index in range(depth)]
 
     def _edits_by_layer(self) -> dict[int, tuple[Edit, ...]]:
         by_layer: dict[int, tuple[Edit, ...]] = defaultdict(tuple)

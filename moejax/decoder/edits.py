@@ -8,7 +8,7 @@ the function gets a new `EditFunction`, for which JAX has no programs yet.
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from numbers import Number
 from typing import Any
@@ -18,12 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
+from jaxtyping import UInt32
 
 from moejax.digests import Computation, computation_of, shapes_of
 from moejax.errors import MoejaxError
 from moejax.nn.config import ModelConfig
-from moejax.nn.context import At
-from moejax.nn.points import POINTS, checked_layers
+from moejax.nn.context import SHOWN_TO_HOOKS, At
+from moejax.nn.points import checked_layers
 
 _MOST_SHAPES = 64  # past these it starts afresh, so that tracing them all stays quick
 
@@ -77,9 +78,12 @@ class Edit:
     function: EditFunction = field(metadata={"static": True})
     arrays: tuple[Array, ...]  # the function's data
     first_state: Any  # None if it keeps none
+    seed: UInt32[Array, ""]  # of `at.key`
 
     @classmethod
-    def of(cls, config: ModelConfig, point: str, function: Callable[..., Any], layers: Any, state: Any) -> "Edit":
+    def of(
+        cls, config: ModelConfig, point: str, function: Callable[..., Any], layers: Any, state: Any, seed: int = 0
+    ) -> "Edit":
         named = checked_layers(config, point, layers)
         if not callable(function):
             raise MoejaxError(f"an edit of {point!r} takes a function, not {function!r:.60}")
@@ -91,7 +95,11 @@ class Edit:
         else:
             bare = _shared_function(structure).as_it_is_now()
         arrays, state = jax.tree.map(_copy, (tuple(leaves), state))
-        return cls(point, None if layers is None else named, bare, arrays, state)
+        return cls(point, None if layers is None else named, bare, arrays, state, jnp.uint32(seed))
+
+    def in_step(self, number: int) -> "Edit":
+        """Of a training, so that a row which comes again meets other random numbers."""
+        return replace(self, seed=self.seed + np.uint32(number))
 
     def states_for(self, sequences: int) -> Any:
         return jax.tree.map(lambda first: jnp.broadcast_to(first, (sequences, *first.shape)), self.first_state)
@@ -125,7 +133,8 @@ def _filled(x: Array, real: Array) -> Array:
 
 
 def _each(rows: Callable[[Array], Array], x: Array, at: At) -> tuple[Array, dict[str, Array]]:
-    return jax.tree.map(rows, (x, {name: value for name, value in vars(at).items() if name != "layer"}))
+    by_token = {name: value for name, value in vars(at).items() if name not in ("layer", "_seed")}
+    return jax.tree.map(rows, (x, by_token))
 
 
 class EditHook:
@@ -136,8 +145,8 @@ class EditHook:
         self._name = f"the edit of {edit.point!r} in layer {layer}"
 
     def __call__(self, x: Array, at: At) -> Array:
-        passed = {point: _filled(value, at.mask) for point, value in vars(at).items() if point in POINTS}
-        operands = _filled(x, at.mask), At(**vars(at) | passed)
+        passed = {point: _filled(value, at.mask) for point, value in vars(at).items() if point in SHOWN_TO_HOOKS}
+        operands = _filled(x, at.mask), At(**vars(at) | passed, _seed=self._edit.seed)
         if self._edit.first_state is None:
             new = self._like(x, self._call(*operands), "its result")
         else:
@@ -171,7 +180,7 @@ class EditHook:
 
     def _token_by_token(self, state: Any, x: Array, at: At) -> tuple[Any, Array]:
         def step(state: Any, token: Any) -> tuple[Any, Array]:
-            return self._one_token(state, token[0], At(layer=at.layer, **token[1]))
+            return self._one_token(state, token[0], At(**vars(at) | token[1]))
 
         state, x = lax.scan(step, state, _each(lambda array: array.swapaxes(0, 1)[:, :, None], x, at))
         return state, x[:, :, 0].swapaxes(0, 1)
@@ -182,7 +191,7 @@ class EditHook:
         def step(states: Any, rows: Any) -> tuple[Any, Array]:
             (x, facts), slots = rows
             own = jax.tree.map(lambda array: array[slots], states)
-            own, x = self._token_by_token(own, x, At(layer=at.layer, **facts))
+            own, x = self._token_by_token(own, x, At(**vars(at) | facts))
             slots = jnp.where(facts["mask"].any(axis=1), slots, np.iinfo(np.int32).max)
             return jax.tree.map(lambda array, new: array.at[slots].set(new, mode="drop"), states, own), x
 

@@ -70,7 +70,7 @@ class HookedLayer:
     sparse_index: Any
     routing: Routing
     edits: tuple[Edit, ...]
-    final_edits: tuple[Edit, ...]  # of what leaves the last layer
+    final_edits: tuple[Edit, ...]  # of what leaves it, if no other layer follows
     options: LayerOptions = field(metadata={"static": True})
 
     def __call__(self, x: Hidden, state: LayerState | None, batch: Batch) -> LayerOutput:
@@ -107,9 +107,7 @@ class HookedLayer:
             sizes = options.expert_count, options.max_top_k
             hooks = routing_hooks(edits, options.runtime, *sizes, steering, replayed, limits, id_check)
 
-        ctx = Context(
-            batch, self.index, options.max_top_k, hooks, state, options.observer.opens_experts, options.runtime.formulas
-        )
+        ctx = Context(batch, self.index, options.max_top_k, hooks, state, options.observer, options.runtime.formulas)
         x = checked_call(self.layer, f"layer {options.number}", ctx.tap("residual", x), ctx)
         require_shape(
             f"the output of layer {options.number}", x, (*batch.ids.shape, options.runtime.config.hidden_size)

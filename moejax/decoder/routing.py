@@ -185,7 +185,8 @@ class Routing:
         if steering:
             routing = replace(routing, steering=_steered(config, self.steering, **steering))
         if replay is not None:
-            routing = routing.replaying(config, getattr(replay, "expert_ids", replay), getattr(replay, "_real", None))
+            ids, real = (replay.expert_ids, replay.mask) if hasattr(replay, "expert_ids") else (replay, None)
+            routing = routing.replaying(config, ids, real)
         routing.require_enough_experts(config)
         return routing
 

@@ -35,6 +35,7 @@ from moejax.inference.scheduler import (
     thinned,
 )
 from moejax.inference.step import SAMPLED, Row, Step, depths_of, row_at
+from moejax.nn.points import Places
 from moejax.text import Tokenizer
 
 MOST_SLOTS = 1024
@@ -52,7 +53,7 @@ class _Launched(NamedTuple):
 class Engine:
     """`interactive` shortens prefill steps while others are decoding, and expects chats to go on. Both cost throughput.
 
-    The cache begins with room for so many `tokens` in all. `points` are all those that any request will record.
+    The cache begins with room for so many `tokens` in all. `places` are all those at which any request will record.
     """
 
     def __init__(
@@ -63,10 +64,10 @@ class Engine:
         slot_count: int,
         tokens: int,
         interactive: bool = False,
-        points: tuple[str, ...] = (),
+        places: Places = (),
         make_drafter: MakeDrafter | None = None,
     ) -> None:
-        self._points, self._make_drafter = points, make_drafter
+        self._places, self._make_drafter = places, make_drafter
         self.runner, self._tokenizer, self._end_ids, self._interactive = runner, tokenizer, end_ids, interactive
         self.waiting: deque[Reply] = deque()
         self.slot_count, self._tokens, self._steps, self._decoded_last = slot_count, tokens, 0, True
@@ -81,7 +82,7 @@ class Engine:
 
     def _start_afresh(self) -> None:
         self._launched: deque[_Launched] = deque()
-        self.cache = KVCache(self.runner, self.slot_count, self._tokens, self._points)
+        self.cache = KVCache(self.runner, self.slot_count, self._tokens, self._places)
         self._slots = [Slot(index, rewinds=not self.cache.irreversible_bytes) for index in range(self.slot_count)]
         self._sampler = Sampler(self.cache.count, self.runner.model.config.vocabulary_size, self.runner.partition)
         self._drafter = self._make_drafter(self.runner, self.slot_count) if self._make_drafter else None

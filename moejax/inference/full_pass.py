@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,14 @@ from moejax.errors import MoejaxError
 from moejax.inference.reply import Reply
 from moejax.inference.runner import SMALLEST_CHUNK, Runner, bucket
 from moejax.inference.step import Row, Step
-from moejax.inference.trace import Trace, stack_layers
+from moejax.inference.trace import LoadTokenizer, Trace, stack_layers
 from moejax.kernels import NO_EXPERT
 from moejax.kernels.memory import require_memory
 from moejax.kernels.shapes import require_shape
 from moejax.media.layout import Media
 from moejax.nn.batch import Batch
-from moejax.nn.context import recorder
-from moejax.nn.points import BY_CHOICE, layers_with, width_of
+from moejax.nn.context import Recorders
+from moejax.nn.points import BY_CHOICE, Places, width_of
 from moejax.nn.tree import has_custom_code
 from moejax.parallel.job import watched
 from moejax.quant.packed import aligned_empty
@@ -59,14 +59,16 @@ def _padded_to_a_bucket(batch: Batch) -> Batch:
     return batch._replace(ids=ids, segments=segments)
 
 
-def _run(runner: Runner, batch: Batch, media: Media | None, points: tuple[str, ...] = ()) -> tuple[LayerOutput, Batch]:
+def _run(
+    runner: Runner, batch: Batch, media: Media | None, places: Places = (), depth: int | None = None
+) -> tuple[LayerOutput, Batch]:
     """The user's own code sees the very shape that was given. Otherwise padding costs less than compiling would."""
     model, features = runner.placed, media and media.features(0, batch.ids.size)
     if not (model.edits or runner.is_traced or is_traced(batch) or has_custom_code(model)):
         batch = _padded_to_a_bucket(batch)
         features = features and features.padded(batch.ids.size)
     with watched():
-        return model.run(features.added_to(batch) if features else batch, observer=recorder(points))
+        return model.run(features.added_to(batch) if features else batch, observer=Recorders(places), depth=depth)
 
 
 def _as_given(runner: Runner, shape: Shape, arrays: Any) -> Any:
@@ -103,42 +105,71 @@ def logits(runner: Runner, ids: Any, segments: Any, media: Media | None) -> Floa
     return unembed(runner, _as_given(runner, shape, _run(runner, batch, media)[0].x))
 
 
-def _scores(head: Decoder, batch: Batch, hidden: Array) -> tuple[Array, Array, Array]:
-    """The first fields of a trace."""
+def _logprobs(head: Decoder, batch: Batch, hidden: Array) -> Float32[Array, "batch tokens"]:
     next_ids = jnp.roll(batch.padding_last(batch.ids), -1, axis=1)
     of_next = log_probabilities(head, batch.padding_last(hidden), next_ids)
     logprobs = batch.as_given(jnp.roll(of_next, 1, axis=1))
-    return jnp.where(batch.mask & (batch.positions > 0), logprobs, 0), batch.modality, batch.mask
+    return jnp.where(batch.mask & (batch.positions > 0), logprobs, 0)
+
+
+def _tokens(_: None, batch: Batch) -> tuple[Array, Array, Array]:
+    return batch.ids, batch.mask, batch.modality
+
+
+class _Pass(NamedTuple):
+    """Through the first `depth` layers."""
+
+    batch: Batch
+    shape: Shape  # in which the tokens were given
+    hidden: Any  # what the last of them gave
+    observations: Sequence[dict[str, Any]]  # by layer
+    depth: int
 
 
 def _assembled(
-    runner: Runner, batch: Batch, shape: Shape, hidden: Any, layers: Sequence[dict[str, Any]], media: Media | None
+    runner: Runner, passed: _Pass, places: Places, media: Media | None, load_tokenizer: LoadTokenizer
 ) -> Trace:
-    layers = [*layers, {"residual": hidden} if layers and "residual" in layers[0] else {}]
-    points = dict.fromkeys(point for layer in layers for point in layer)
-    recorded = {point: {at: layer[point] for at, layer in enumerate(layers) if point in layer} for point in points}
+    config, batch, length = runner.model.config, passed.batch, passed.shape[-1]
+    layers = dict(enumerate(passed.observations)) | {passed.depth: {"residual": passed.hidden}}
+    recorded: dict[str, dict[int, Any]] = {}
+    for point, layer in places:
+        recorded.setdefault(point, {})[layer] = layers[layer].get(point)  # a swapped module may not reach it
     with watched():
-        scores = call_program(_scores, runner.placed.without_layers(), batch, hidden)
-    arrays = _as_given(runner, shape, (*scores, recorded))
-    modality = media.modality_of(0, shape[0]) if media else arrays[1]
-    return Trace(arrays[0], modality, arrays[2], arrays[3], runner.model.config, media.gallery if media else None)
+        tokens, logprobs = call_program(_tokens, None, batch), None
+        if passed.depth == config.layer_count:
+            logprobs = call_program(_logprobs, runner.placed.without_layers(), batch, passed.hidden)
+    (ids, mask, modality), logprobs, recorded = _as_given(runner, passed.shape, (tokens, logprobs, recorded))
+    if "attention" in recorded:
+        recorded["attention"] = jax.tree.map(lambda patterns: patterns[..., :length], recorded["attention"])
+    if media:
+        modality = media.modality_of(0, length).reshape(passed.shape)
+    return Trace(ids, mask, modality, logprobs, recorded, config, media.gallery if media else None, load_tokenizer)
 
 
-def require_room_for_trace(runner: Runner, tokens: int, points: Sequence[str]) -> None:
-    config = runner.model.config
-    width = sum(width_of(config, point) * len(layers_with(config, point)) for point in points)
-    require_memory(runner.device, 12 * tokens * width, "the trace", "pass fewer tokens, or record fewer points")
+def require_room_for_trace(runner: Runner, shape: Shape, places: Places) -> None:
+    size = 12 * math.prod(shape) * sum(width_of(runner.model.config, point, shape[-1]) for point, _ in places)
+    require_memory(runner.device, size, "the trace", "pass fewer tokens, or record fewer points or layers")
 
 
-def trace(runner: Runner, ids: Any, segments: Any, media: Media | None, points: tuple[str, ...]) -> Trace:
+def trace(
+    runner: Runner,
+    ids: Any,
+    segments: Any,
+    media: Media | None,
+    places: Places,
+    load_tokenizer: LoadTokenizer,
+    depth: int | None = None,
+) -> Trace:
+    """With a `depth`, only so many layers run."""
     batch, shape = _checked(runner, ids, segments, media)
     if not (runner.is_traced or is_traced(batch)):
-        require_room_for_trace(runner, batch.ids.size, points)
-    output, batch = _run(runner, batch, media, points)
-    return _assembled(runner, batch, shape, output.x, output.observations, media)
+        require_room_for_trace(runner, shape, places)
+    output, batch = _run(runner, batch, media, places, depth)
+    passed = _Pass(batch, shape, output.x, output.observations, depth or runner.model.config.layer_count)
+    return _assembled(runner, passed, places, media, load_tokenizer)
 
 
-def recorded_row(runner: Runner, step: Step, index: int, row: Row, points: Sequence[str]) -> Any:
+def recorded_row(runner: Runner, step: Step, index: int, row: Row, places: Places) -> Any:
     """With its own number of experts, however many a neighbour asked for."""
     model, tokens = runner.model, (index, slice(len(row.ids)))
     counts = dict(zip(model.config.sparse_layers, model.routing.counts(model.config), strict=True))
@@ -147,7 +178,11 @@ def recorded_row(runner: Runner, step: Step, index: int, row: Row, points: Seque
         top_k = (row.experts_per_token or counts[layer]) if point in BY_CHOICE else None
         return np.asarray(array)[tokens][:, :top_k].copy()
 
-    layers = [{p: own(at, p, found[p]) for p in points if p in found} for at, found in enumerate(step.observations)]
+    wanted = set(places)
+    layers = [
+        {point: own(layer, point, array) for point, array in found.items() if (point, layer) in wanted}
+        for layer, found in enumerate(step.observations)
+    ]
     return np.asarray(step.hidden)[tokens].copy(), layers
 
 
@@ -157,10 +192,11 @@ def recorded_experts(reply: Reply) -> Int32[np.ndarray, "sparse_layers tokens k"
     return stack_layers([np.concatenate(of_layer) for of_layer in zip(*pieces, strict=True)], NO_EXPERT)
 
 
-def trace_of_reply(runner: Runner, reply: Reply) -> Trace:
+def trace_of_reply(runner: Runner, reply: Reply, load_tokenizer: LoadTokenizer) -> Trace:
     """Of its prompt, and all its tokens but the last."""
     ids: Any = np.array([reply.request.prompt + reply.token_ids[:-1]], np.int32)
     hidden, layers = jax.tree.map(lambda *pieces: np.concatenate(pieces)[None, : ids.size], *reply.recorded)
     batch = _padded_to_a_bucket(Batch.of(ids))
     hidden = np.pad(hidden, ((0, 0), (0, batch.ids.size - ids.size), (0, 0)))
-    return _assembled(runner, batch, (ids.size,), hidden, layers, reply.request.media)
+    passed = _Pass(batch, (ids.size,), hidden, layers, runner.model.config.layer_count)
+    return _assembled(runner, passed, reply.request.record, reply.request.media, load_tokenizer)

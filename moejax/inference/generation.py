@@ -15,6 +15,7 @@ from moejax.inference.pages import pages_for
 from moejax.inference.reply import Completion, Reply, Request
 from moejax.inference.runner import Runner, bucket
 from moejax.kernels.attention import PAGE_TOKENS
+from moejax.nn.points import Places, in_order
 from moejax.text import Tokenizer
 
 DEFAULT_SLOTS = 16
@@ -55,9 +56,9 @@ class Session:
         self.runner, self._text, self._keep, self._make_drafter = runner, (tokenizer, end_ids), keep, make_drafter
         self._spare: Engine | None = None
 
-    def engine(self, slots: int, tokens: int, interactive: bool = False, points: tuple[str, ...] = ()) -> Engine:
+    def engine(self, slots: int, tokens: int, interactive: bool = False, places: Places = ()) -> Engine:
         require_integer("the number of sequences at a time", slots, 1, MOST_SLOTS)
-        return Engine(self.runner, *self._text, slots, tokens, interactive, points, self._make_drafter)
+        return Engine(self.runner, *self._text, slots, tokens, interactive, places, self._make_drafter)
 
     def stream(self, request: Request) -> Generation:
         reply = Reply(request, *self._text)
@@ -65,7 +66,10 @@ class Session:
 
     def completion(self, reply: Reply) -> Completion:
         done = reply.completion()
-        return replace(done, trace=trace_of_reply(self.runner, reply)) if reply.request.record else done
+        if not reply.request.record:
+            return done
+        tokenizer = self._text[0]
+        return replace(done, trace=trace_of_reply(self.runner, reply, (lambda: tokenizer) if tokenizer else None))
 
     def _steps(self, reply: Reply) -> Iterator[None]:
         if reply.done:
@@ -96,10 +100,10 @@ class Session:
 
     def _run(self, replies: Sequence[Reply], slots: int, label: str) -> None:
         """They are taken in the order of their prompts, which brings those that begin alike together."""
-        points = tuple(sorted({point for reply in replies for point in reply.request.record}))
-        in_order = sorted(replies, key=lambda reply: reply.request.prompt)
-        engine = self.engine(slots, _tokens_to_reserve([reply.request for reply in in_order], slots), points=points)
-        for reply in in_order:
+        places = in_order(place for reply in replies for place in reply.request.record)
+        by_prompt = sorted(replies, key=lambda reply: reply.request.prompt)
+        engine = self.engine(slots, _tokens_to_reserve([reply.request for reply in by_prompt], slots), places=places)
+        for reply in by_prompt:
             engine.add(reply)
         with tqdm(total=len(replies), desc=label, unit="prompt", leave=False, disable=None) as bar:
             while not engine.idle:

@@ -37,8 +37,8 @@ from moejax.kernels import KeysAndValues
 from moejax.kernels.attention import PAGE_TOKENS
 from moejax.media.layout import Media
 from moejax.nn.cache import mixer_of
-from moejax.nn.context import recorder
-from moejax.nn.points import RECURRENT_INPUTS
+from moejax.nn.context import Recorders
+from moejax.nn.points import RECURRENT_INPUTS, Places
 from moejax.parallel.job import run_watched
 
 ROW_TOKENS = 32
@@ -122,10 +122,10 @@ def _usual_size(pages: int) -> int:
 
 
 class KVCache:
-    """It begins with room for so many `tokens` in all, as far as memory allows. Its steps record the given `points`."""
+    """It begins with room for so many `tokens` in all, as far as memory allows. Its steps record at these `places`."""
 
-    def __init__(self, runner: Runner, count: int, tokens: int, points: tuple[str, ...] = ()) -> None:
-        self._runner, self._points, self.count = runner, points, count
+    def __init__(self, runner: Runner, count: int, tokens: int, places: Places = ()) -> None:
+        self._runner, self._places, self.count = runner, places, count
         self._pools = count // runner.partition.own_sequences(count)
         self._page_bytes = runner.model.page_bytes(PAGE_TOKENS, 1)
         least = max(count // self._pools, pages_for(SMALLEST_POOL))
@@ -225,9 +225,9 @@ class KVCache:
     def program(
         self, height: int, tokens: int, max_top_k: int = 0, depths: int = 0, has_drafts: bool = False
     ) -> CompiledStep:
-        points = (*self._points, RECURRENT_INPUTS) if has_drafts and self.irreversible_bytes else self._points
+        recorders = Recorders(self._places, (RECURRENT_INPUTS,) if has_drafts and self.irreversible_bytes else ())
         return self._runner.compiled_step(
-            self._cache, self.pages.width, height, tokens, max_top_k, recorder(points), depths, has_drafts=has_drafts
+            self._cache, self.pages.width, height, tokens, max_top_k, recorders, depths, has_drafts=has_drafts
         )
 
     def in_steps(self, rows: Sequence[Row], tokens: int) -> list[Sequence[Row]]:

@@ -12,6 +12,7 @@ from moejax.errors import MoejaxError, require_integer
 from moejax.inference.sampling import Sampling
 from moejax.inference.trace import Trace
 from moejax.media.layout import Media
+from moejax.nn.points import Places
 from moejax.text import TextStream, Tokenizer
 from moejax.text.chat import Tool
 from moejax.text.markers import TAGS
@@ -45,7 +46,7 @@ class Request:
     experts_per_token: int = 0  # 0 is the routing's own
     alternatives: int | None = None  # if given, tokens are scored, each beside so many of the likeliest
     score_from: int | None = None  # the prompt's tokens are scored too, from this place (at least 1) on
-    record: tuple[str, ...] = ()  # points
+    record: Places = ()
     media: Media | None = None
     chat: bool = False  # the reply is a message, whose reasoning and tool calls no stop string ends
     tools: Sequence[Tool] = ()

@@ -27,7 +27,7 @@ from moejax.inference.step import (
 from moejax.kernels.attention import CACHE_BLOCK
 from moejax.media.layout import Media
 from moejax.nn.cache import Cache
-from moejax.nn.context import NO_OBSERVER, Observer
+from moejax.nn.context import NO_OBSERVER, Observer, Observers
 from moejax.parallel.job import from_any_process
 
 # Padding to these costs less than compiling more shapes would.
@@ -104,7 +104,7 @@ class Runner:
         height: int,
         tokens: int,
         max_top_k: int,
-        observer: Observer,
+        observer: Observers,
         depths: int = 0,
         logits: bool = True,
         has_drafts: bool = False,

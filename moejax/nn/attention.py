@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from moejax.kernels import KeysAndValues
+from moejax.nn import attention_patterns
 from moejax.nn.block import Hidden
 from moejax.nn.cache import Mixer
 from moejax.nn.config import ModelConfig
@@ -60,12 +61,26 @@ class Attention(Mixer):
     def attend(self, queries: Array, keys: Array, values: Array, ctx: Context) -> Array:
         """Adds the keys and values to the cache, and attends to all there. Arrays are [batch, tokens, heads, head]."""
         batch = ctx.batch
-        queries, keys, values = map(batch.padding_last, (queries, keys, values))
 
         def attend_to(cache: KeysAndValues) -> tuple[Array, KeysAndValues]:
-            return self.runtime.partition.attend(queries, keys, values, cache, self.scale, batch.cache_index)
+            q, k, v = map(batch.padding_last, (queries, keys, values))
+            return self.runtime.partition.attend(q, k, v, cache, self.scale, batch.cache_index)
 
-        return batch.as_given(ctx._mix(self, attend_to))
+        heads = batch.as_given(ctx._mix(self, attend_to))
+        return self._with_patterns(heads, queries, keys, values, ctx) if ctx._opens_attention else heads
+
+    def _with_patterns(self, heads: Array, queries: Array, keys: Array, values: Array, ctx: Context) -> Array:
+        """Forms the patterns, for a trace or an edit. Only an edit replaces the `heads` that the kernel gave."""
+        if isinstance(ctx._state, KeysAndValues):
+            attended = attention_patterns.in_cache(ctx._state, ctx.batch)
+        else:
+            attended = attention_patterns.in_rows(keys, values, ctx.batch, self.runtime.cache_dtype)
+        ctx._activations["key_positions"] = attended.positions
+        patterns = ctx.tap("attention", attended.patterns(queries, self.scale))
+        if not ctx._is_hooked("attention"):
+            return heads
+        patterns = ctx._activations["attention"] = attended.only_visible(patterns)
+        return attended.mixed(patterns)
 
     def _state_shapes(self, splits: Splits, sequences: int, capacity: int, dtype: DTypeLike) -> KeysAndValues:
         shape = (sequences, splits.cached_heads(self.key_head_count), capacity, self.head_size)

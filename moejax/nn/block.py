@@ -56,6 +56,21 @@ class Block(nnx.Module):
         if is_built_in(cls):
             _STOCK_METHODS[cls] = {name: value for name, value in vars(cls).items() if inspect.isfunction(value)}
 
+    def _summary(self) -> Any:
+        from moejax.nn.summary import Summary, weights_in  # which imports this file
+
+        return Summary.of(self, weights_in(self))
+
+    def __repr__(self) -> str:
+        """Flax's own would list every layer, and count a packed weight's words as its parameters."""
+        return str(self._summary().text())
+
+    def __str__(self) -> str:
+        return repr(self)
+
+    def _repr_html_(self) -> str:
+        return str(self._summary().html())
+
     @classmethod
     def from_module(cls, module: nnx.Module) -> Self:
         """One of this class with all the attributes of another: how a subclass takes the place of a stock block."""

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int32
 
@@ -13,9 +14,9 @@ from moejax.errors import MoejaxError
 from moejax.kernels.formulas import XLA, Formulas
 from moejax.nn.batch import Batch
 from moejax.nn.cache import Mixer, MixerState
-from moejax.nn.points import IN_EXPERTS, ROUTING
+from moejax.nn.points import IN_EXPERTS, ROUTING, Places
 
-_SHOWN_TO_HOOKS = ("residual", "mlp_in", *ROUTING)
+SHOWN_TO_HOOKS = ("residual", "key_positions", "mlp_in", *ROUTING)
 
 
 class _NotYetPassed(MoejaxError, AttributeError):
@@ -30,9 +31,21 @@ class At(SimpleNamespace):
     positions: Int32[Array, "batch tokens"]  # from the start of the sequence, whatever RoPE is given
     mask: Bool[Array, "batch tokens"]  # false on padding
     modality: Int32[Array, "batch tokens"]
+    key_positions: Int32[Array, "batch tokens keys"]  # at `attention`; -1 for a key that the token cannot see
+
+    @property
+    def key(self) -> Array:
+        """A random key. It follows from the edit's seed, the layer and these tokens, so each step has another."""
+        # Any odd numbers would do. The shift keeps two tokens' changes from cancelling in the sum.
+        mixed = (self.ids.view(jnp.uint32) + 1) * jnp.uint32(0x9E3779B1)
+        mixed ^= (self.positions.view(jnp.uint32) + 1) * jnp.uint32(0x85EBCA77)
+        mixed = (mixed ^ mixed >> 15) * jnp.uint32(0xC2B2AE3D)
+        of_layer = jax.random.fold_in(jax.random.key(self._seed), self.layer)
+        return jax.random.fold_in(of_layer, mixed.sum(where=self.mask, dtype=jnp.uint32))
 
     def __getattr__(self, name: str) -> Any:
-        raise _NotYetPassed(f"at this point `at` has no {name!r}, but only {', '.join(vars(self))}")
+        names = ", ".join(each for each in (*vars(self), "key") if not each.startswith("_"))
+        raise _NotYetPassed(f"at this point `at` has no {name!r}, but only {names}")
 
 
 jax.tree_util.register_pytree_node(At, lambda at: ([vars(at)], None), lambda _, parts: At(**parts[0]))
@@ -50,6 +63,10 @@ class Observer(NamedTuple):
 
     function: Callable[[dict[str, Array], Batch], Any]
     opens_experts: bool = False  # it reads what is inside them, so they must run unfused
+    opens_attention: bool = False  # it reads the patterns, which no kernel ever forms
+
+    def in_layer(self, index: int) -> "Observer":
+        return self
 
 
 NO_OBSERVER = Observer(lambda activations, batch: None)
@@ -64,7 +81,23 @@ class _Recorder:
 
 
 def recorder(points: tuple[str, ...]) -> Observer:
-    return Observer(_Recorder(points), any(point in IN_EXPERTS for point in points)) if points else NO_OBSERVER
+    return Observer(_Recorder(points), any(point in IN_EXPERTS for point in points), "attention" in points)
+
+
+@dataclass(frozen=True)
+class Recorders:
+    """A `recorder` for each layer. Layers that record the same points share their programs."""
+
+    places: Places
+    everywhere: tuple[str, ...] = ()
+
+    def in_layer(self, index: int) -> Observer:
+        if not (self.places or self.everywhere):
+            return NO_OBSERVER
+        return recorder((*(point for point, layer in self.places if layer == index), *self.everywhere))
+
+
+Observers = Observer | Recorders
 
 
 class Context:
@@ -81,14 +114,15 @@ class Context:
         top_k: int = 0,
         hooks: Sequence[Hook] = (),
         state: MixerState | None = None,
-        opens_experts: bool = False,
+        observer: Observer = NO_OBSERVER,
         formulas: Formulas = XLA,
     ) -> None:
         self.batch, self.layer, self.top_k = batch, layer, top_k
         self._hooks, self._formulas = hooks, formulas
         self._activations: dict[str, Array] = {}  # one that nothing reads costs nothing
         self._tapped: dict[str, Array] = {}  # as the hooks left them
-        self._opens_experts = opens_experts or any(hook.point in IN_EXPERTS for hook in hooks)
+        self._opens_experts = observer.opens_experts or any(map(self._is_hooked, IN_EXPERTS))
+        self._opens_attention = observer.opens_attention or self._is_hooked("attention")
         self._state = state  # None if there is no cache
         self._state_is_new = False
 
@@ -101,9 +135,12 @@ class Context:
         self._activations[point] = self._tapped[point] = value
         return value
 
+    def _is_hooked(self, point: str) -> bool:
+        return any(hook.point == point for hook in self._hooks)
+
     def _at(self) -> At:
         batch = self.batch
-        passed = {point: self._activations[point] for point in _SHOWN_TO_HOOKS if point in self._activations}
+        passed = {point: self._activations[point] for point in SHOWN_TO_HOOKS if point in self._activations}
         return At(
             layer=self.layer,
             ids=batch.ids,

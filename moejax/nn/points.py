@@ -8,13 +8,15 @@ from moejax.nn.config import ModelConfig
 
 ROUTING = ("router_logits", "expert_ids", "expert_weights")
 IN_EXPERTS = ("expert_hidden", "expert_outputs")
+IN_ATTENTION = ("queries", "keys", "values", "attention")
 BY_CHOICE = (*ROUTING[1:], *IN_EXPERTS)
 POINTS = (
-    "residual", "mixer_in", "queries", "keys", "values", "heads", "mixer_out", "mlp_in", *ROUTING, *IN_EXPERTS,
-    "shared_out", "mlp_out",
+    "residual", "mixer_in", *IN_ATTENTION, "heads", "mixer_out", "mlp_in", *ROUTING, *IN_EXPERTS, "shared_out",
+    "mlp_out",
 )  # fmt: skip
 # Blocks also tap "mixer_hidden" and "dense_hidden", the inputs of their last matrices, for calibration alone.
 RECURRENT_INPUTS = "recurrent_inputs"  # no point, but recorded like one while drafts are checked
+Places = tuple[tuple[str, int], ...]  # (point, layer), in the order of `POINTS` and then of the layers
 
 
 def layers_with(config: ModelConfig, point: str) -> tuple[int, ...]:
@@ -23,14 +25,14 @@ def layers_with(config: ModelConfig, point: str) -> tuple[int, ...]:
         return config.sparse_layers
     if point == "shared_out":
         return config.sparse_layers if config.shared_width else ()
-    lacking = config.recurrent_layers if point in ("queries", "keys", "values") else ()
+    lacking = config.recurrent_layers if point in IN_ATTENTION else ()
     return tuple(layer for layer in range(config.layer_count + (point == "residual")) if layer not in lacking)
 
 
-def width_of(config: ModelConfig, point: str) -> int:
-    """How many numbers a token has there, at most."""
+def width_of(config: ModelConfig, point: str, length: int) -> int:
+    """How many numbers a token has there, at most, in a row of this length."""
     k, head = config.experts_per_token, config.head_size
-    widths = {"queries": config.head_count * head}
+    widths = {"queries": config.head_count * head, "attention": config.head_count * length}
     widths["heads"] = max(widths["queries"], config.delta._value_width if config.delta else 0)
     widths |= dict.fromkeys(("keys", "values"), config.key_head_count * head)
     widths |= {"router_logits": config.expert_count, "expert_ids": k, "expert_weights": k}
@@ -55,11 +57,27 @@ def checked_layers(config: ModelConfig, point: Any, layers: Any = None) -> tuple
     return tuple(sorted(set(map(int, named))))
 
 
-def points_to_record(config: ModelConfig, record: Any) -> tuple[str, ...]:
-    """A point or several, and those of routing in any case."""
+def named_places(config: ModelConfig, record: Any) -> Places:
+    """From a point, a list of them, or a dict from points to their layers."""
     if isinstance(record, Mapping):
-        raise MoejaxError(f"record takes a list of points, and keeps them in every layer; pass {list(record)!r:.80}")
-    asked = list(record) if isinstance(record, Iterable) and not isinstance(record, str) else [record]
-    for point in asked:
-        checked_layers(config, point)
-    return tuple(point for point in POINTS if point in (*asked, *ROUTING))
+        asked = list(record.items())
+    elif isinstance(record, Iterable) and not isinstance(record, str):
+        asked = [(point, None) for point in record]
+    else:
+        asked = [(record, None)]
+    return in_order((point, layer) for point, layers in asked for layer in checked_layers(config, point, layers))
+
+
+def in_order(places: Iterable[tuple[str, int]]) -> Places:
+    return tuple(sorted(set(places), key=lambda place: (POINTS.index(place[0]), place[1])))
+
+
+def with_routing(config: ModelConfig, places: Places, depth: int | None = None) -> Places:
+    """Every trace has the routing of all the layers that ran."""
+    layers = [layer for layer in config.sparse_layers if depth is None or layer < depth]
+    return in_order([*places, *((point, layer) for point in ROUTING for layer in layers)])
+
+
+def depth_of(places: Places) -> int:
+    """How many layers must run. A layer's `residual` is what the one before it gives."""
+    return max(1, *(layer + (point != "residual") for point, layer in places))

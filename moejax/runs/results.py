@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from moejax.checkpoints.output import replacing
-from moejax.display import data_frame, new_figure
+from moejax.display.plots import data_frame, panels_for
 from moejax.errors import MoejaxError
 
 _MOST_PANELS = 12
@@ -106,7 +106,7 @@ class RunResults:
             raise MoejaxError("there is nothing to plot: this run has no sweep, or no measures")
         *others, across = self.swept
         names, lines = self._headlines()[:_MOST_PANELS], defaultdict(list)
-        figure, panels = new_figure(len(names))
+        figure, panels = panels_for(None, len(names))
         for row in self.rows:
             lines[", ".join(f"{key.rpartition('.')[2]} {_shown(row[key])}" for key in others)].append(row)
         numeric = all(isinstance(row[across], Real) for row in self.rows)

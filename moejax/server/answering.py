@@ -91,27 +91,22 @@ class TextChoice(Choice):
         super().__init__(index, reply, tokenizer)
         self._echo, self._offset, self._characters = echo, 0, TextStream()
 
-    def _name(self, token: int) -> str:
-        """Tokens that are part of a character must stay apart, since they are keys."""
-        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
-
     def _shape(self, text: str, scores: Sequence[Score], streaming: bool) -> Json:
         request, echoed = self.reply.request, self._echo and not self._begun
         prompt = request.prompt if echoed else []
         shaped: Json = {"text": self._tokenizer.decode(prompt) + text, "logprobs": None}
         if request.alternatives is not None:
             scores = [*self.reply.prompt_scores, *scores] if echoed else scores
+            name = self._tokenizer._text_alone
             unscored = [None] if echoed else []  # nothing predicts the prompt's first token
             tokens = [*prompt[:1], *(each.token for each in scores)]
             data = [*map(self._tokenizer.token_bytes, prompt), *map(self.reply.bytes_of, tokens[len(prompt) :])]
             *offsets, self._offset = accumulate(
                 (len(self._characters.add(each)) for each in data), initial=self._offset
             )
-            likeliest = [
-                {self._name(id_): p for id_, p in [*each.likeliest, (each.token, each.logprob)]} for each in scores
-            ]
+            likeliest = [{name(id_): p for id_, p in [*each.likeliest, (each.token, each.logprob)]} for each in scores]
             shaped["logprobs"] = {
-                "tokens": list(map(self._name, tokens)),
+                "tokens": list(map(name, tokens)),
                 "token_logprobs": [*unscored, *(each.logprob for each in scores)],
                 "top_logprobs": [*unscored, *likeliest],
                 "text_offset": offsets,

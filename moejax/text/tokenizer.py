@@ -1,5 +1,6 @@
 """Byte-level BPE, as Qwen3 and Granite use."""
 
+import codecs
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -73,6 +74,15 @@ class Tokenizer:
             raise MoejaxError(f"decode takes one sequence of token ids, not {ids!r:.60}")
         pieces = (self.token_bytes(int(id_), skip_special=skip_special) for id_ in listed)
         return b"".join(pieces).decode(errors="replace")
+
+    def _texts(self, ids: Iterable[int]) -> list[str]:
+        """Of each token. A character that takes several belongs to the last of them, so joined they are the text."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        return [decoder.decode(self.token_bytes(id_)) for id_ in ids]
+
+    def _text_alone(self, token_id: int) -> str:
+        """Tokens that are parts of characters stay apart, as escapes."""
+        return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def apply_chat_template(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int32
 
-from moejax.display import data_frame, new_figure, whole_ticks
+from moejax.display.plots import data_frame, panels_for, whole_ticks
 
 Row = dict[str, float]
 _PANELS = {  # the first four that a training has are drawn
@@ -52,11 +52,11 @@ class History:
     def to_pandas(self) -> Any:
         return data_frame(self.rows)
 
-    def plot(self) -> Any:
+    def plot(self, ax: Any = None) -> Any:
         """A matplotlib figure."""
         names = [name for name in _PANELS if name in self.rows[-1]][:4]
-        figure, panels = new_figure(len(names))
-        for panel, name in zip(panels, names, strict=True):
+        figure, panels = panels_for(ax, len(names))
+        for panel, name in zip(panels, names, strict=False):
             curves = {"training": self.rows, "held out": self.validation}
             if name == "loss" and "reward" in names:  # its held-out loss is only the reward, negated
                 del curves["held out"]

@@ -106,9 +106,11 @@ class Trainer:
         return gathered(self.model)
 
     def _update(self, step: Step) -> tuple[Row, list[Any]]:
-        work = self._work
+        work, model = self._work, self.model
+        if model.edits:
+            model = model.with_edits(tuple(edit.in_step(len(self.history.rows)) for edit in model.edits))
         with jax.profiler.TraceAnnotation("gradients"):
-            found, measured = gradients(self.model, self.state.parameters, work.loss, step, work.settings)
+            found, measured = gradients(model, self.state.parameters, work.loss, step, work.settings)
         with jax.profiler.TraceAnnotation("optimizer"):
             self.state, norm = self._optimizer.update(self.state, found)
         self.model = self.model_with(self.state.trained)
