@@ -23,6 +23,10 @@ class ContextError(MoejaxError):
     """A sequence is longer than the model may take."""
 
 
+class GrammarError(MoejaxError):
+    """A reply cannot be held to its schema or regular expression."""
+
+
 class Terminated(SystemExit):
     """SIGTERM asked the process to end, and its work is saved. Uncaught, it gives the signal's status, 143."""
 

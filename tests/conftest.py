@@ -125,11 +125,11 @@ def script(monkeypatch):
         vars(self).setdefault("scripts", {})[slot] = iter(said)
         begin(self, slot, *request)
 
-    def follow_script(self, logits, slots):
+    def follow_script(self, logits, slots, *allowed):
         forced = np.zeros(logits.shape, np.float32)
         for row, slot in enumerate(slots):
             forced[row, 0 if slot is None else next(self.scripts[slot], 258)] = 1e4
-        return sample(self, jax.device_put(forced, logits.sharding), slots)
+        return sample(self, jax.device_put(forced, logits.sharding), slots, *allowed)
 
     monkeypatch.setattr(Sampler, "begin", begin_script)
     monkeypatch.setattr(Sampler, "__call__", follow_script)

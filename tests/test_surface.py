@@ -4,7 +4,7 @@ import inspect
 import re
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import get_args, get_type_hints
+from typing import get_args
 
 import moejax
 from moejax import cli
@@ -14,14 +14,14 @@ from moejax.checkpoints.imatrix_file import Entry
 from moejax.checkpoints.selection import ALIASES
 from moejax.compress.to_gguf import TensorReport
 from moejax.decoder import Output
+from moejax.display.markup import View
 from moejax.harness import MoejaxLM
 from moejax.inference.generation import Generation
 from moejax.inference.sampling import Sampling
 from moejax.nn.context import At
 from moejax.nn.points import POINTS
 from moejax.runs.config import RUN_KEYS
-from moejax.runs.results import RunResults
-from moejax.runs.schema import Experiment
+from moejax.runs.schema import Experiment, keys_of
 from moejax.server.app import make_app, make_service
 from moejax.server.protocol import ChatBody, CompletionBody
 from moejax.training.history import History
@@ -30,7 +30,7 @@ from moejax.training.settings import DpoTraining, GrpoTraining, Training
 
 ROOT = Path(__file__).parents[1]
 MADE_BY_USERS = (moejax.ModelConfig, moejax.RouterConfig, moejax.DeltaNet, moejax.Yarn, moejax.Inputs, moejax.Stream)
-ONLY_RETURNED = (Generation, Output, At, History, StepReport, Tokens, RunResults, TensorReport, Entry)
+ONLY_RETURNED = (Generation, Output, At, History, StepReport, Tokens, View, TensorReport, Entry)
 OPERATORS = ("__getitem__", "__add__", "__next__")
 
 
@@ -109,14 +109,14 @@ def config_keys(kind, prefix):
         for option in get_args(kind):
             yield from config_keys(option, prefix)
     elif kind not in MADE_BY_USERS:
-        hints = get_type_hints(kind)
+        hints = keys_of(kind)
         yield f"{prefix}: {' '.join([*hints, *RUN_KEYS] if kind is Experiment else hints)}"
         for key, hint in hints.items():
             yield from config_keys(hint, f"{prefix}.{key}")
 
 
 def routes(lm):
-    paths = make_app(make_service(lm, 1, 1), lm.tokenizer, "name", None).openapi()["paths"]
+    paths = make_app(make_service(lm, 1, 1), lm.tokenizer, ["name"], None).openapi()["paths"]
     bodies = {"/v1/completions": CompletionBody.model_fields, "/v1/chat/completions": ChatBody.model_fields}
     for path, methods in paths.items():
         yield " ".join([*map(str.upper, methods), path, *bodies.get(path, ())])

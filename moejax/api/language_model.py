@@ -229,7 +229,7 @@ class LanguageModel:
             seed: of the random keys that `fn` finds in `at.key`.
         """
         require_integer("seed", seed, 0, 2**64 - 1)
-        (own_seed,) = np.random.SeedSequence([seed, len(self.model.edits)]).generate_state(1)  # no two edits draw alike
+        own_seed = int(np.random.SeedSequence([seed, len(self.model.edits)]).generate_state(1)[0])  # for each edit
         edit = self.model.runtime.partition.replicate(Edit.of(self.config, point, fn, layers, state, own_seed))
         return replace(self, model=self.model.with_edits((*self.model.edits, edit)))
 
@@ -462,9 +462,10 @@ class LanguageModel:
     def generate(self, prompt: Prompt, *, draft: Draft = "auto", **settings: Any) -> Completion:
         """A str is raw text, ints are token ids, and dicts are chat messages; or it is what `prepare` made.
 
-        Settings: max_tokens, min_tokens, ignore_eos, ignore_unsupported, stop, experts_per_token, record, temperature,
-        top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty and seed; and for messages, those
-        of `prepare`. What is not given is the checkpoint's. A last message from the assistant is continued.
+        Settings: max_tokens, min_tokens, ignore_eos, ignore_unsupported, stop, experts_per_token, record, schema,
+        regex, logit_bias, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty and
+        seed; and for messages, those of `prepare`. What is not given is the checkpoint's. A last message from the
+        assistant is continued.
 
         Args:
             draft: where speculative decoding gets its guesses: "lookup" in the text, the checkpoint's "head", another

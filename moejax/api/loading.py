@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -163,6 +164,15 @@ def load(
         _encoders=Encoders(checkpoint.encoders, load_tokenizer, model.runtime),
     )
     return lm.route(experts_per_token)
+
+
+def with_adapter_file(lm: LanguageModel, path: Path, allow_mismatch: bool) -> LanguageModel:
+    """What `load` would give with this adapter, on the same copy of the weights."""
+    before = lm._described(lm.config)
+    after, encoders = with_adapter_from(path, before, allow_mismatch, lm.model), lm._encoders
+    if after.encoders is not before.encoders:
+        encoders = Encoders(after.encoders, lm._load_tokenizer, lm.model.runtime)
+    return replace(lm, model=check_kernels(with_adapter(lm.model, after.adapter)), _encoders=encoders)
 
 
 def _tokenizer(source: Tokenizer | str | os.PathLike[str]) -> Tokenizer:

@@ -1,5 +1,6 @@
 """From a prompt and settings, as users give them, to a request that the engine can trust."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from jaxtyping import ArrayLike, Int
 
 from moejax.checkpoints.generation import unsupported_settings
 from moejax.decoder.inputs import as_array
-from moejax.errors import ContextError, MoejaxError, require_integer, require_kind, require_one_of
+from moejax.errors import ContextError, MoejaxError, require_integer, require_kind, require_number, require_one_of
 from moejax.inference.full_pass import require_room_for_trace
 from moejax.inference.reply import Request, stop_strings
 from moejax.inference.runner import Runner
@@ -23,6 +24,7 @@ from moejax.nn.config import ModelConfig
 from moejax.nn.points import Places, named_places, with_routing
 from moejax.text import Message, Tokenizer
 from moejax.text.chat import Tool, ends_with_reply, plain_tools
+from moejax.text.grammar import Constraint, grammar_for
 from moejax.text.markers import media_parts
 
 Chat = Sequence[Message] | Inputs
@@ -32,8 +34,20 @@ _MOST_CHARACTERS_PER_TOKEN = 64  # on average. Text past that is refused without
 CHAT_SETTINGS = (
     "tools", "enable_thinking", "template", "add_generation_prompt", "continue_final_message", "max_pixels", "fps",
 )  # fmt: skip
-_OWN_SETTINGS = ("max_tokens", "min_tokens", "ignore_eos", "ignore_unsupported", "stop", "experts_per_token", "record")
+_OWN_SETTINGS = (
+    "max_tokens",
+    "min_tokens",
+    "ignore_eos",
+    "ignore_unsupported",
+    "stop",
+    "experts_per_token",
+    "record",
+    "schema",
+    "regex",
+    "logit_bias",
+)
 _MOST_TOKENS = 2**31 - 1
+_BANNED = -1e30  # for a bias of -inf, so that a token can be drawn even if a grammar allows no other
 _TOKENS_OF_RAW_TEXT = 1024  # by default. Text that is no chat has no turn to end
 
 
@@ -158,6 +172,23 @@ def _places_in_generating(config: ModelConfig, record: Points) -> Places:
     return with_routing(config, places)
 
 
+def _constraint(schema: Any, regex: Any, tools: Any) -> Constraint | None:
+    """A model that has tools may call them in place of answering. The server gives a whole `Constraint`."""
+    if isinstance(schema, Constraint):
+        return schema
+    if schema is not None and regex is not None:
+        raise MoejaxError("give either a schema or a regex")
+    return None if schema is None and regex is None else Constraint(schema, regex, plain_tools(tools))
+
+
+def _checked_biases(config: ModelConfig, logit_bias: Mapping[int, float]) -> list[tuple[int, float]]:
+    require_kind("logit_bias", logit_bias, Mapping, "a dict from token ids to numbers")
+    for id_, amount in logit_bias.items():
+        require_integer("in logit_bias, a token id", id_, 0, config.vocabulary_size - 1)
+        require_number(f"the logit_bias of token {id_}", amount, -math.inf, 1e6)
+    return [(int(id_), max(float(amount), _BANNED)) for id_, amount in logit_bias.items()]
+
+
 def make_request(
     reader: Reader,
     prompt: Prompt,
@@ -170,6 +201,9 @@ def make_request(
     stop: str | Sequence[str] | None = None,
     experts_per_token: int | None = None,
     record: Points | None = None,
+    schema: Any = None,
+    regex: str | None = None,
+    logit_bias: Mapping[int, float] | None = None,
     **settings: Any,
 ) -> Request:
     """For each setting the caller wins, then the checkpoint, then moejax. None is as good as not given."""
@@ -177,6 +211,12 @@ def make_request(
         require_one_of("the setting", name, [*_OWN_SETTINGS, *CHAT_SETTINGS, *vars(Sampling())])
     given = {name: value for name, value in settings.items() if value is not None}
     runner, settings = reader.runner, {**reader.defaults, **given}
+    if constraint := _constraint(schema, regex, given.get("tools")):
+        if min_tokens or ignore_eos:
+            raise MoejaxError(
+                "a schema, regex or tool call says where a reply ends, so it takes no min_tokens or ignore_eos"
+            )
+        min_tokens, stop = 0, stop or []  # in place of the checkpoint's
     sampling = Sampling(**{name: settings[name] for name in vars(Sampling()) if name in settings})
     chat = {name: settings[name] for name in CHAT_SETTINGS if name in settings}
     require_kind("ignore_eos", ignore_eos, bool, "True or False")
@@ -202,9 +242,12 @@ def make_request(
         tools=plain_tools(chat.get("tools")),
         min_tokens=min_tokens,
         ignore_eos=ignore_eos,
+        grammar=grammar_for(constraint, reader.tokenizer(), ids, is_chat(prompt)) if constraint else None,
+        logit_bias=() if logit_bias is None else _checked_biases(runner.model.config, logit_bias),
     )
     if max_tokens is None and not request.chat:
-        request = replace(request, tokens_unless_thinking=max(reader.tokens_of_raw_text, request.min_tokens))
+        usual = _TOKENS_OF_RAW_TEXT if constraint else reader.tokens_of_raw_text
+        request = replace(request, tokens_unless_thinking=max(usual, request.min_tokens))
     if request.record:
         if not request.max_tokens:
             raise MoejaxError("with max_tokens=0 nothing runs, so nothing can be recorded; use `trace`")

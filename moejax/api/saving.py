@@ -100,12 +100,15 @@ def save(
 # Reading and writing an adapter, in either form, together with the record of its base.
 
 
-def with_adapter_from(path: Path, checkpoint: Checkpoint, allow_mismatch: bool) -> Checkpoint:
+def with_adapter_from(
+    path: Path, checkpoint: Checkpoint, allow_mismatch: bool, loaded: Decoder | None = None
+) -> Checkpoint:
+    """If the checkpoint describes a `loaded` model, that is far quicker to compare with the adapter's base."""
     if checkpoint.adapter:
         raise MoejaxError(f"{checkpoint.path} has an adapter already; `merge_adapter` and save it, to add another")
     adapter = read_peft(path, checkpoint) if is_peft(path) else read_adapter(path, checkpoint.config)
     base = None if allow_mismatch else base_in_peft(path) if is_peft(path) else base_in_gguf(path)
-    if base and (label := base.difference(sketch_of_checkpoint(checkpoint))):
+    if base and (label := base.difference(sketch_of_model(loaded) if loaded else sketch_of_checkpoint(checkpoint))):
         raise CheckpointError(
             f"{path} was made for another model than {checkpoint.path}, or another pruning of it: {label} differs. "
             "If that is meant, pass allow_mismatch=True or --allow-mismatch"

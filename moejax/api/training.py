@@ -11,9 +11,9 @@ import jax
 import optax
 from jax import Array
 
-from moejax.api.analysing import require_one_sequence_if_replayed
 from moejax.api.language_model import LanguageModel, require_model, require_same_tokens
 from moejax.api.prompts import Reader, make_request
+from moejax.api.tracing import require_one_sequence_if_replayed
 from moejax.checkpoints.local_copies import local_copy
 from moejax.data.corpus import Stream
 from moejax.data.forms import Chat, prompt_of
@@ -180,7 +180,7 @@ def _require_function(what: str, given: Any) -> None:
 def _dataset(kind: type[Dataset], models: list[LanguageModel], settings: Training, data: Data) -> Dataset:
     dataset = kind.read(data, _reading(models, settings), settings)
     for lm in models:
-        require_one_sequence_if_replayed(lm, dataset.sequence_count)
+        require_one_sequence_if_replayed(lm.model, dataset.sequence_count)
     return dataset
 
 
@@ -188,7 +188,7 @@ def _streamed(models: list[LanguageModel], settings: Training, stream: Stream) -
     if jax.process_count() > 1 and not models[0].model.runtime.partition.spans_processes:
         raise MoejaxError('in a job, all processes read a stream together, so load the model with mesh="auto"')
     for lm in models:
-        require_one_sequence_if_replayed(lm, 2)
+        require_one_sequence_if_replayed(lm.model, 2)
     return Streamed(stream, _reading(models, settings).anew, settings)
 
 
@@ -318,7 +318,7 @@ def grpo(
     settings |= {"group_size": group_size, "max_tokens": max_tokens}
     call = _checked(GrpoTraining, [lm], settings, optimizer, checkpoint_dir, allow_mismatch, callback)
     own = call.settings
-    require_one_sequence_if_replayed(lm, own.group_size)
+    require_one_sequence_if_replayed(lm.model, own.group_size)
     if own.replay and not lm.config.sparse_layers:
         raise MoejaxError("there is nothing to replay: this model has no experts")
     high = own.epsilon if own.epsilon_high is None else own.epsilon_high

@@ -1,6 +1,7 @@
 """The commands that write text, or serve it."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -139,6 +140,23 @@ def chat(
 # The server's command.
 
 
+def _named_adapters(given: list[str], base: str) -> dict[str, Path]:
+    """Empty for a single PATH, which is part of the one model. A missing file is found before that loads."""
+    if len(given) == 1 and ("=" not in given[0] or Path(given[0]).expanduser().exists()):
+        return {}
+    named: dict[str, Path] = {}
+    for text in given:
+        name, _, path = text.partition("=")
+        if not name or not path:
+            raise MoejaxError(f"of several adapters, each is given as --adapter NAME=PATH, not {text!r:.200}")
+        if name in (base, *named):
+            raise MoejaxError(f"two models would have the name {name!r}")
+        named[name] = Path(path).expanduser()
+        if not named[name].exists():
+            raise MoejaxError(f"--adapter {name}: {path} does not exist")
+    return named
+
+
 def serve(
     model: Model,
     /,
@@ -165,9 +183,12 @@ def serve(
         max_queue: Replies that may wait for a slot. Past it, requests are refused.
     """
     require_extra("serve", "fastapi", "uvicorn")
+    from moejax.api.loading import with_adapter_file
     from moejax.server import app
 
     listener, sizing = app.listen(host, port, api_key, no_api_key), sizes.settings()
     name = Path(model).resolve().name if Path(model).exists() else model
-    drafter = draft_for(draft, loading)
-    app.serve(loading.load(model), name, listener, api_key, slots, max_queue, sizing, drafter)
+    named, drafter = _named_adapters(loading.adapter or [], name), draft_for(draft, loading)
+    lm = (replace(loading, adapter=None) if named else loading).load(model)
+    adapted = {own: with_adapter_file(lm, path, loading.allow_mismatch) for own, path in named.items()}
+    app.serve({name: lm} | adapted, listener, api_key, slots, max_queue, sizing, drafter)

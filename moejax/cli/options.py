@@ -81,8 +81,8 @@ class Loading:
     "The most that weights may take on each device, such as 8GB. Other experts are offloaded. Default: what fits."
     mesh: str | None = None
     "Such as expert=4 or data=2,expert=4, or auto for all devices. Default: one device; with several hosts, auto."
-    adapter: Path | None = None
-    "A LoRA adapter: llama.cpp's GGUF file, or PEFT's folder."
+    adapter: list[str] | None = None
+    "A LoRA adapter: llama.cpp's GGUF file, or PEFT's folder. `serve` also takes several, each as NAME=PATH."
     allow_mismatch: bool = False
     "Use an adapter that was made for another model; and in imatrix, merge files of other models."
     swap: list[str] | None = None
@@ -104,6 +104,10 @@ class Loading:
 
         mesh = default_mesh() if self.mesh is None else parse_mesh(self.mesh)
         keywords: dict[str, Any] = given(self) | {"mesh": mesh}
+        if self.adapter:
+            if len(self.adapter) > 1:
+                raise MoejaxError("a model takes one --adapter; `serve` takes several, each as NAME=PATH")
+            (keywords["adapter"],) = self.adapter
         if self.swap:
             keywords["swap"] = dict(map(_parse_swap, self.swap))
         return load(model, **keywords)

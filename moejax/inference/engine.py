@@ -24,7 +24,7 @@ from moejax.inference.kv_cache import ROW_TOKENS, KVCache, rows_of
 from moejax.inference.pages import pages_for
 from moejax.inference.reply import Reply, Request, score
 from moejax.inference.runner import Runner
-from moejax.inference.sampling import NOT_FINITE, Sampled, Sampler, rows_at
+from moejax.inference.sampling import NOT_FINITE, Allowed, Sampled, Sampler, rows_at
 from moejax.inference.scheduler import (
     Assignment,
     Slot,
@@ -45,15 +45,20 @@ _DAMAGED = "the model's logits are not finite; its weights may be damaged"
 class _Launched(NamedTuple):
     rows: Sequence[Row]
     replies: list[Reply]  # by row
-    sampled: list[int | None]
+    takers: list[Reply | None]  # of the token that each row gives
     step: Step
     result: Sampled
+
+
+def _allowed_tokens(replies: Sequence[Reply | None]) -> Allowed:
+    return [reply.allowed_tokens() if reply else None for reply in replies]
 
 
 class Engine:
     """`interactive` shortens prefill steps while others are decoding, and expects chats to go on. Both cost throughput.
 
     The cache begins with room for so many `tokens` in all. `places` are all those at which any request will record.
+    The `adapted` models are the runner's with other adapters. They share its slots and pages, and take turns with it.
     """
 
     def __init__(
@@ -66,7 +71,9 @@ class Engine:
         interactive: bool = False,
         places: Places = (),
         make_drafter: MakeDrafter | None = None,
+        adapted: Sequence[Runner] = (),
     ) -> None:
+        self.runners, self._last_decoded = [runner, *adapted], 0
         self._places, self._make_drafter = places, make_drafter
         self.runner, self._tokenizer, self._end_ids, self._interactive = runner, tokenizer, end_ids, interactive
         self.waiting: deque[Reply] = deque()
@@ -86,7 +93,7 @@ class Engine:
         self._slots = [Slot(index, rewinds=not self.cache.irreversible_bytes) for index in range(self.slot_count)]
         self._sampler = Sampler(self.cache.count, self.runner.model.config.vocabulary_size, self.runner.partition)
         self._drafter = self._make_drafter(self.runner, self.slot_count) if self._make_drafter else None
-        self._prepared: set[tuple[int, ...]] = set()
+        self._prepared: set[tuple[object, ...]] = set()
         self._preparing_seconds = 0.0
 
     @property
@@ -150,7 +157,7 @@ class Engine:
     def prepare(self, rows: int, tokens: int, depths: int = 0, has_drafts: bool = False) -> None:
         """Compiles a step."""
         height = self.cache.height(rows, tokens)
-        shape = self.cache.capacity, height, tokens, depths, has_drafts
+        shape = self.cache.runner, self.cache.capacity, height, tokens, depths, has_drafts
         if shape not in self._prepared:
             with self._untimed():
                 self.cache.program(height, tokens, depths=depths, has_drafts=has_drafts)
@@ -173,11 +180,13 @@ class Engine:
         if self._drafter:
             work += [partial(self._rehearse_drafts, height) for height in heights[self.cache.draft_tokens]]
             work.append(partial(self._drafter.warm_up, self.cache))
-        for prepare in tqdm(work, desc="Compiling", unit="shape", leave=False, disable=None):
-            prepare()
+        for runner in self.runners:
+            self.cache.runner = runner
+            for prepare in tqdm(work, desc="Compiling", unit="shape", leave=False, disable=None):
+                prepare()
+            next(runner.logits(np.zeros((1, runner.model.config.hidden_size), np.float32)))
         self.cache.warm_up()
-        self._sampler.warm_up()
-        next(self.runner.logits(np.zeros((1, self.runner.model.config.hidden_size), np.float32)))
+        self._sampler.warm_up({*heights[1], *heights[ROW_TOKENS]})
 
     def _now(self) -> float:
         return time.perf_counter() - self._preparing_seconds - (self._drafter.preparing_seconds if self._drafter else 0)
@@ -189,14 +198,23 @@ class Engine:
         decoding = [slot for slot in decoding if slot.busy]  # admitting a request may have collected a last token
         self._decoded_last = not rows
         if rows:
+            self.cache.runner = self.runners[self._slots[rows[0].slot].model]
             self._launch(rows, ROW_TOKENS)
-        elif decoding and self._drafter and (drafts := self._drafter.propose(decoding, self.cache)):
-            self._decode_with_drafts(self._drafter, dict(zip(decoding, drafts, strict=True)))
         elif decoding:
-            self._launch([self._decode_row(slot) for slot in decoding], 1)
+            self._decode(decoding)
         left_running = 1 if self.look_ahead and (rows or decoding) else 0
         while len(self._launched) > left_running:
             self._collect(self._launched.popleft())
+
+    def _decode(self, ready: list[Slot]) -> None:
+        """Those of the model whose turn it is."""
+        models = sorted({slot.model for slot in ready})
+        model = self._last_decoded = next((each for each in models if each > self._last_decoded), models[0])
+        self.cache.runner, slots = self.runners[model], [slot for slot in ready if slot.model == model]
+        if self._drafter and (drafts := self._drafter.propose(slots, self.cache)):
+            self._decode_with_drafts(self._drafter, dict(zip(slots, drafts, strict=True)))
+        else:
+            self._launch([self._decode_row(slot) for slot in slots], 1)
 
     def _ready_to_decode(self) -> list[Slot]:
         """A reply that finds no page waits for one. If all wait, the longest ends, as at the end of the context."""
@@ -228,6 +246,7 @@ class Engine:
         room = self.cache.heights[ROW_TOKENS][-1] * (self.runner.longest_pass // self.runner.largest_chunk)
         room = max(1, room // 4) if others_wait and self._interactive else room
         begun = deque(sorted(filter(self._wants_prompt, self._slots), key=lambda slot: slot.last_used))
+        begun = deque(slot for slot in begun if slot.model == begun[0].model)
         rows, filling = list[Row](), list[Slot]()
         while len(rows) < room and (slot := begun.popleft() if begun else self._admit(filling)):
             assert slot.reply
@@ -247,6 +266,8 @@ class Engine:
         if not self.waiting or all(slot.busy for slot in self._slots):
             return None
         request = self.waiting[0].request
+        if filling and request.model != filling[0].model:  # a step is of one model
+            return None
         fewest = fewest_worth_copying(self.runner.limit)
         if not (assignment := assign_slot(self._slots, request, filling, fewest)):
             return None
@@ -274,7 +295,9 @@ class Engine:
             )
             slot.snapshot_points = {point for point in snapshot_points if slot.fed < point <= request.tokens_to_feed}
         if request.max_tokens:
-            self._sampler.begin(slot.index, request.sampling, prompt, self._end_ids, request.min_tokens)
+            self._sampler.begin(
+                slot.index, request.sampling, prompt, self._end_ids, request.min_tokens, request.logit_bias
+            )
         reply.times.append(self._now())
         return slot
 
@@ -309,22 +332,23 @@ class Engine:
         for slot in (self._slots[row.slot] for row in rows):
             if slot.fed in slot.snapshot_points:
                 self._keep_snapshot(slot)
+        if any(reply.request.grammar is not None for reply in self.running):
+            self._collect_all()  # what may come next follows from the last token. The device has work meanwhile
         for own, step in zip(by_step, steps, strict=True):
             slots = [self._slots[row.slot] for row in own]
             ends = (row.start + len(row.ids) >= len(slot.prompt) for row, slot in zip(own, slots, strict=True))
             sampled = [row.slot if end else None for row, end in zip(own, ends, strict=True)]
             replies = [slot.reply for slot in slots if slot.reply]
             kept = step._replace(states=())  # or a cache that grows could not free its old pages
-            self._launched.append(_Launched(own, replies, sampled, kept, self._sampler(step.logits, sampled)))
+            takers = [None if slot is None else reply for slot, reply in zip(sampled, replies, strict=True)]
+            result = self._sampler(step.logits, sampled, _allowed_tokens(takers))
+            self._launched.append(_Launched(own, replies, takers, kept, result))
 
     def _collect(self, launched: _Launched) -> None:
         refuse_invalid_ids(launched.step.invalid_ids)
         self._score_prompts(launched)
         self._record(launched.rows, launched.replies, launched.step)
-        takers = [
-            None if slot is None else reply for slot, reply in zip(launched.sampled, launched.replies, strict=True)
-        ]
-        self._add_tokens(takers, launched.result, launched.step.logits)
+        self._add_tokens(launched.takers, launched.result, launched.step.logits)
         if self._drafter:
             self._drafter.follow(Fed(launched.rows, [self._slots[row.slot] for row in launched.rows], launched.step))
 
@@ -356,9 +380,9 @@ class Engine:
         refuse_invalid_ids(step.invalid_ids)
 
         def sample(slots: Sequence[Slot], rows: Sequence[int]) -> list[int]:
-            logits = rows_at(step.logits, rows, height)
-            sampled = self._sampler(logits, [slot.index for slot in slots])
-            return self._add_tokens([slot.reply for slot in slots], sampled, logits)
+            logits, replies = rows_at(step.logits, rows, height), [slot.reply for slot in slots]
+            sampled = self._sampler(logits, [slot.index for slot in slots], _allowed_tokens(replies))
+            return self._add_tokens(replies, sampled, logits)
 
         kept = plan.accept(sample, drafter)
         self.cache.keep(kept, step)
@@ -376,7 +400,8 @@ class Engine:
         if not wanted:
             return
         rows, places, replies, tokens = zip(*wanted, strict=True)
-        blocks = self.runner.logits(np.asarray(launched.step.hidden)[list(rows), list(places)])
+        hidden = np.asarray(launched.step.hidden)[list(rows), list(places)]
+        blocks = self.runners[replies[0].request.model].logits(hidden)
         by_row = (row for block in blocks for row in zip(*block, strict=True))
         for reply, token, (logits, log_total) in zip(replies, tokens, by_row, strict=True):
             request = reply.request

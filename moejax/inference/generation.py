@@ -56,9 +56,11 @@ class Session:
         self.runner, self._text, self._keep, self._make_drafter = runner, (tokenizer, end_ids), keep, make_drafter
         self._spare: Engine | None = None
 
-    def engine(self, slots: int, tokens: int, interactive: bool = False, places: Places = ()) -> Engine:
+    def engine(
+        self, slots: int, tokens: int, interactive: bool = False, places: Places = (), adapted: Sequence[Runner] = ()
+    ) -> Engine:
         require_integer("the number of sequences at a time", slots, 1, MOST_SLOTS)
-        return Engine(self.runner, *self._text, slots, tokens, interactive, places, self._make_drafter)
+        return Engine(self.runner, *self._text, slots, tokens, interactive, places, self._make_drafter, adapted)
 
     def stream(self, request: Request) -> Generation:
         reply = Reply(request, *self._text)

@@ -125,7 +125,8 @@ class KVCache:
     """It begins with room for so many `tokens` in all, as far as memory allows. Its steps record at these `places`."""
 
     def __init__(self, runner: Runner, count: int, tokens: int, places: Places = ()) -> None:
-        self._runner, self._places, self.count = runner, places, count
+        self.runner = runner  # which takes the next step. One that differs only in its adapter may be put here
+        self._places, self.count = places, count
         self._pools = count // runner.partition.own_sequences(count)
         self._page_bytes = runner.model.page_bytes(PAGE_TOKENS, 1)
         least = max(count // self._pools, pages_for(SMALLEST_POOL))
@@ -162,14 +163,14 @@ class KVCache:
     def _allowed(self, pool_size: int) -> int:
         """No more than all slots could fill. A mesh would split a single pool if its size divided by `data`."""
         size, data = (
-            min(pool_size, self.count // self._pools * pages_for(self._runner.limit)),
-            self._runner.partition.data_size,
+            min(pool_size, self.count // self._pools * pages_for(self.runner.limit)),
+            self.runner.partition.data_size,
         )
         return size + (self._pools < data and size % data == 0)
 
     def room(self, slot: int) -> int:
         """How many tokens the slot's pages hold."""
-        return min(self.pages.room(slot), self._runner.limit)
+        return min(self.pages.room(slot), self.runner.limit)
 
     def reserve(self, slot: int, start: int, stop: int) -> bool:
         """Readies the slot for tokens at these positions, if there are enough free pages."""
@@ -191,11 +192,11 @@ class KVCache:
         return False
 
     def could_add(self, pages: int) -> bool:
-        return pages <= 0 or self._runner.has_memory_for(pages * self._page_bytes)
+        return pages <= 0 or self.runner.has_memory_for(pages * self._page_bytes)
 
     def _enlarge(self, added: int) -> None:
         """A layer at a time, so that the old pages and the new are never all there."""
-        partition, layers = self._runner.partition, list(self._cache.layers)
+        partition, layers = self.runner.partition, list(self._cache.layers)
         self._cache = replace(self._cache, layers=())
         for index in range(len(layers)):
             if _is_paged(state := layers[index].mixer):
@@ -226,7 +227,7 @@ class KVCache:
         self, height: int, tokens: int, max_top_k: int = 0, depths: int = 0, has_drafts: bool = False
     ) -> CompiledStep:
         recorders = Recorders(self._places, (RECURRENT_INPUTS,) if has_drafts and self.irreversible_bytes else ())
-        return self._runner.compiled_step(
+        return self.runner.compiled_step(
             self._cache, self.pages.width, height, tokens, max_top_k, recorders, depths, has_drafts=has_drafts
         )
 
@@ -251,7 +252,7 @@ class KVCache:
                 depths_of(own),
             )
             pages = self.pages.of_rows([row.slot for row in own], height)
-            media = joined_media(own, height, tokens, depths, self._runner.model.config.hidden_size)
+            media = joined_media(own, height, tokens, depths, self.runner.model.config.hidden_size)
             program = self.program(height, tokens, most if most > self._usual else 0, depths, has_drafts)
             return program, StepInputs(as_table(own, height, tokens), pages, latest, media)
 
@@ -269,13 +270,13 @@ class KVCache:
         if not self.irreversible_bytes:
             return
         layers, table = list(self._cache.layers), as_table(rows, *step.hidden.shape[:2])
-        partition, programs = self._runner.partition, self._replays.setdefault(len(table), {})
+        partition, programs = self.runner.partition, self._replays.setdefault(len(table), {})
         for index, found in enumerate(step.observations):
             if RECURRENT_INPUTS in found:
                 state = layers[index].mixer
                 operands = state, found[RECURRENT_INPUTS], table
                 if index not in programs:
-                    mixer, shardings = mixer_of(self._runner.placed.layers[index]), partition.shardings_of(state)
+                    mixer, shardings = mixer_of(self.runner.placed.layers[index]), partition.shardings_of(state)
                     programs[index] = compile_program(
                         partition, replayed, mixer, *operands, shardings=shardings, donated=(0,)
                     )
@@ -291,7 +292,7 @@ class KVCache:
 
     def _change(self, function: Callable[[Any, States], States], given: Any) -> None:
         """In place."""
-        partition, layers = self._runner.partition, self._cache.layers
+        partition, layers = self.runner.partition, self._cache.layers
         layers = run_program(partition, function, given, layers, shardings=partition.shardings_of(layers), donated=(0,))
         self._cache = replace(self._cache, layers=layers)
 

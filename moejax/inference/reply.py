@@ -6,15 +6,16 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Float32
+from jaxtyping import Bool, Float, Float32
 
-from moejax.errors import MoejaxError, require_integer
+from moejax.errors import GrammarError, MoejaxError, require_integer
 from moejax.inference.sampling import Sampling
 from moejax.inference.trace import Trace
 from moejax.media.layout import Media
 from moejax.nn.points import Places
 from moejax.text import TextStream, Tokenizer
 from moejax.text.chat import Tool
+from moejax.text.grammar import Guide
 from moejax.text.markers import TAGS
 from moejax.text.message import MessageParser, assistant_turn, opens_reasoning, opens_with_reasoning
 
@@ -53,6 +54,9 @@ class Request:
     tokens_unless_thinking: int | None = None  # a reply without reasoning ends after so many
     min_tokens: int = 0
     ignore_eos: bool = False
+    grammar: str | None = None  # which the reply must follow
+    logit_bias: Sequence[tuple[int, float]] = ()
+    model: int = 0  # among those of the engine
 
     def __post_init__(self) -> None:
         require_integer("the number of likeliest tokens", self.alternatives or 0, 0, MOST_ALTERNATIVES)
@@ -127,6 +131,22 @@ class Reply:
         """Whether the prompt has opened the reasoning."""
         return bool(self._tokenizer and opens_reasoning(self._tokenizer, self.request.prompt))
 
+    @cached_property
+    def _guide(self) -> Guide:
+        assert self.request.grammar is not None
+        assert self._tokenizer
+        return Guide(self.request.grammar, self._tokenizer, self._end_ids)
+
+    def allowed_tokens(self) -> Bool[np.ndarray, " tokens"] | None:
+        """None if any may come next."""
+        if self.request.grammar is None or self.done:
+            return None
+        try:
+            return self._guide.allowed()
+        except GrammarError as error:
+            self.fail(error)
+            return None
+
     def add(self, token: int, logprob: float, scored: Score | None = None) -> None:
         if ended := token in self._end_ids and not self.request.ignore_eos:
             self.end_token, self.end_logprob = token, logprob
@@ -135,11 +155,14 @@ class Reply:
             self.logprobs.append(logprob)
             self.scores += [scored] if scored else []
             self._write(self.bytes_of(token))
+            if self.request.grammar is not None:
+                self._guide.take(token)
         if ended or self._stream.stopped or self._at_limit():
             self.end(by_itself=ended)
 
     def end(self, by_itself: bool) -> None:
         self._write(b"", last=True)
+        vars(self).pop("_guide", None)  # a large batch keeps its replies
         self.finish_reason = "stop" if by_itself or self._stream.stopped else "length"
         self.done = True
 

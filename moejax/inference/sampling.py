@@ -1,15 +1,15 @@
 """Choosing the next token. Settings are arrays, so changing one compiles nothing."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float32, Int32
+from jaxtyping import Bool, Float32, Int32, UInt8
 
 from moejax.errors import require_integer, require_number
 from moejax.jax_settings import numpy_rules
@@ -205,13 +205,16 @@ def _all_rows_at_once(token_counts: Array, logits: Array, table: Array) -> Array
     return lax.cond(settled.all(), lambda: tokens, lambda: jnp.where(settled, tokens, choose(all_sorted)[0]))
 
 
-@jax.jit(donate_argnums=1, static_argnums=(4, 5))
+@jax.jit(donate_argnums=2, static_argnums=(5, 6))
 @numpy_rules()
 def sample(
-    logits: Array, token_counts: Array, latest: Array, table: Array, on_gpu: bool, formulas: Formulas
+    logits: Array, adjusted: Array, token_counts: Array, latest: Array, table: Array, on_gpu: bool, formulas: Formulas
 ) -> tuple[Sampled, Array, Array]:
-    """A line of the table is a row's slot, past the last if it takes no token, and then its settings."""
-    tokens = (_all_rows_at_once if on_gpu else _row_by_row)(token_counts, logits, table)
+    """Tokens are drawn from the `adjusted` logits, and scored by the model's own.
+
+    A line of the table is a row's slot, past the last if it takes no token, and then its settings.
+    """
+    tokens = (_all_rows_at_once if on_gpu else _row_by_row)(token_counts, adjusted, table)
     slots = table[:, 0].astype(jnp.int32)
     # In halves, since XLA makes one launch of a scatter, but three of a single update.
     token_counts = token_counts.at[slots.repeat(2), tokens.repeat(2)].add(0.5, mode="drop", wrap_negative_indices=False)
@@ -223,8 +226,22 @@ def sample(
 
 @jax.jit(donate_argnums=0)
 @numpy_rules()
-def _begin(token_counts: Array, slot: Array, counts: Array) -> Array:
-    return token_counts.at[slot].set(counts)
+def _with_row(by_slot: Array, slot: Array, row: Array) -> Array:
+    return by_slot.at[slot].set(row)
+
+
+@jax.jit
+@numpy_rules()
+def _biased(logits: Array, biases: Array, table: Array) -> Array:
+    return logits + biases.at[table[:, 0].astype(jnp.int32)].get(mode="fill", fill_value=0)
+
+
+@jax.jit
+@numpy_rules()
+def _masked(logits: Array, allowed: UInt8[Array, "rows bytes"]) -> Array:
+    """By a sum, so that logits which have gone wrong still show."""
+    bits = jnp.unpackbits(allowed, axis=1, count=logits.shape[1], bitorder="little")
+    return logits + jnp.where(bits, 0, -jnp.inf)
 
 
 @jax.jit(donate_argnums=0)
@@ -246,6 +263,9 @@ def rows_at(
     return _taken(logits, np.array([*rows, *[0] * (height - len(rows))], np.int32))
 
 
+Allowed = Sequence[Bool[np.ndarray, " tokens"] | None]  # by row. None allows every token
+
+
 class Sampler:
     """The state of the reply in each slot. Random numbers come from the host, so a seed means the same everywhere."""
 
@@ -253,9 +273,14 @@ class Sampler:
         self._partition, self._seeds = partition, np.random.default_rng(partition.random_seed())
         self._replies: dict[int, tuple[list[float], np.random.Generator]] = {}
         self._barred_for: dict[int, int] = {}  # by slot, how many more tokens
+        self._biased_slots: set[int] = set()
         self._token_counts, self.latest = partition.replicate(
             (np.zeros((slots, vocabulary), "f"), np.zeros(slots, np.int32))
         )
+
+    @cached_property
+    def _biases(self) -> Float32[Array, "slots vocabulary"]:
+        return self._partition.replicate(np.zeros(self._token_counts.shape, np.float32))
 
     @keeping_programs()
     def begin(
@@ -265,6 +290,7 @@ class Sampler:
         prompt: Int32[np.ndarray, " tokens"],
         end_ids: Set[int] = frozenset(),
         min_tokens: int = 0,
+        logit_bias: Sequence[tuple[int, float]] = (),
     ) -> None:
         """None of the first `min_tokens` is one of `end_ids`."""
         values = vars(settings) | ({"top_k": 1} if settings.temperature == 0 else {})
@@ -274,29 +300,58 @@ class Sampler:
         counts = np.zeros(self._token_counts.shape[1], np.float32)
         counts[prompt] = _IN_PROMPT
         counts[[id_ for id_ in end_ids if min_tokens and id_ < len(counts)]] += _BARRED
-        self._token_counts = _begin(self._token_counts, np.int32(slot), counts)
+        self._token_counts = _with_row(self._token_counts, np.int32(slot), counts)
+        if logit_bias or slot in self._biased_slots:
+            biases = np.zeros_like(counts)
+            biases[[id_ for id_, _ in logit_bias]] = [amount for _, amount in logit_bias]
+            self._biases = _with_row(self._biases, np.int32(slot), biases)
+        (self._biased_slots.add if logit_bias else self._biased_slots.discard)(slot)
 
     @keeping_programs()
-    def warm_up(self) -> None:
-        """Compiles what `prepare` does not."""
+    def warm_up(self, heights: Iterable[int] = ()) -> None:
+        """Compiles what `prepare` does not, and for logits of these `heights` what biases and grammars need."""
+        for rows in heights:
+            logits = self._any_logits(rows)
+            _masked(_biased(logits, self._biases, self._table(rows, [])), self._packed(rows, []))
         self.begin(0, Sampling(), np.zeros(0, np.int32))
         self._token_counts = _unbar(self._token_counts, np.int32(0))
 
     @keeping_programs()
     def prepare(self, rows: int) -> None:
         """Compiles for logits of so many rows."""
-        self(self._partition.replicate(np.zeros((rows, self._token_counts.shape[1]), np.float32)), [])
+        self(self._any_logits(rows), [])
 
-    def __call__(self, logits: Float32[Array, "rows vocabulary"], slots: Sequence[int | None]) -> Sampled:
-        """A token for each row that has a slot. `latest` keeps them by slot."""
-        table = np.full((len(logits), 1 + len(_RowSettings._fields)), len(self._token_counts), np.float32)
+    def _any_logits(self, rows: int) -> Float32[Array, "rows vocabulary"]:
+        return self._partition.replicate(np.zeros((rows, self._token_counts.shape[1]), np.float32))
+
+    def _table(self, rows: int, slots: Sequence[int | None]) -> Float32[np.ndarray, "rows columns"]:
+        """As `sample` takes it. Each slot draws its next random number."""
+        table = np.full((rows, 1 + len(_RowSettings._fields)), len(self._token_counts), np.float32)
         for line, slot in zip(table, slots, strict=False):
             if slot is not None:
                 settings, rng = self._replies[slot]
                 line[:] = slot, *settings, rng.random(dtype=np.float32)
+        return table
+
+    def _packed(self, rows: int, allowed: Allowed) -> UInt8[np.ndarray, "rows bytes"]:
+        bits = np.ones((rows, self._token_counts.shape[1]), bool)
+        for line, own in zip(bits, allowed, strict=False):
+            if own is not None:
+                line[: len(own)], line[len(own) :] = own[: len(line)], False
+        return np.packbits(bits, axis=1, bitorder="little")
+
+    def __call__(
+        self, logits: Float32[Array, "rows vocabulary"], slots: Sequence[int | None], allowed: Allowed = ()
+    ) -> Sampled:
+        """A token for each row that has a slot. `latest` keeps them by slot."""
+        table, adjusted = self._table(len(logits), slots), logits
+        if not self._biased_slots.isdisjoint(slots):
+            adjusted = _biased(adjusted, self._biases, table)
+        if any(own is not None for own in allowed):
+            adjusted = _masked(adjusted, self._packed(len(logits), allowed))
         on_gpu = self._partition.device.platform == "gpu"
         result, self._token_counts, self.latest = sample(
-            logits, self._token_counts, self.latest, table, on_gpu, self._partition.formulas
+            logits, adjusted, self._token_counts, self.latest, table, on_gpu, self._partition.formulas
         )
         if on_gpu:
             jax.copy_to_host_async(result)  # or reading them would be three round trips, one after another

@@ -50,6 +50,10 @@ class Slot:
         return self.reply is not None and not self.reply.done
 
     @property
+    def model(self) -> int:
+        return self.reply.request.model if self.reply else 0
+
+    @property
     def text(self) -> Int32[np.ndarray, " tokens"]:
         """The prompt, and the reply so far."""
         if self.reply and (new := self.reply.token_ids[len(self._text) - len(self.prompt) :]):
@@ -65,7 +69,8 @@ class Slot:
         if not self.reply or self.reply.error:
             return 0
         own = self.reply.request
-        if own.experts_per_token != request.experts_per_token or request.record not in ((), own.record):
+        computes_alike = (own.model, own.experts_per_token) == (request.model, request.experts_per_token)
+        if not computes_alike or request.record not in ((), own.record):
             return 0
         return _in_common(self.text[: self.fed], own.media, request)
 

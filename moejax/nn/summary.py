@@ -154,8 +154,8 @@ class Summary:
     def text(self) -> str:
         rows = [_HEAD, *self.rows] if self.rows else []
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        align = [str.ljust] * 4 + [str.rjust] * 2
-        lines = ["  ".join(put(*cell) for put, *cell in zip(align, row, widths, strict=True)).rstrip() for row in rows]
+        forms = [f"{side}{width}" for side, width in zip("<<<<>>", widths, strict=False)]  # counts on the right
+        lines = ["  ".join(map(format, row, forms)).rstrip() for row in rows]
         return "\n".join([self.title, *(f"  {name:<10}{fact}" for name, fact in self.facts), *lines])
 
     def html(self) -> str:

@@ -9,17 +9,18 @@ from functools import cached_property
 from glob import iglob
 from itertools import product
 from os.path import abspath, exists
-from pathlib import Path
-from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, get_args, get_origin
 
+import numpy as np
 import yaml
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from moejax.data.files import read_text
 from moejax.digests import digest
 from moejax.errors import MoejaxError, require_known
 from moejax.paths import any_path, in_bucket, local_path
-from moejax.runs.schema import CONFIG_VERSION, TASK_FILE, Experiment, Step
+from moejax.runs.schema import CONFIG_VERSION, FUNCTION_KEYS, SCHEMA, TASK_FILE, Experiment, Step, described, keys_of
 
 # YAML as people write it, within limits, and with the line of every key.
 
@@ -43,6 +44,13 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+
+# For a config that is given as a dict.
+_Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_str(str(path)))
+_Dumper.add_multi_representer(dict, lambda dumper, table: dumper.represent_dict(dict(table)))
+_Dumper.add_representer(range, lambda dumper, numbers: dumper.represent_list(list(numbers[: _MOST_VALUES + 1])))
+for _numbers in (np.generic, np.ndarray):
+    _Dumper.add_multi_representer(_numbers, lambda dumper, array: dumper.represent_data(array.tolist()))
 
 for _kind in (_Loader, _Dumper):
     _kind.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?\d+(_\d+)*$"), list("-+0123456789"))
@@ -113,8 +121,8 @@ def parse_override(text: str) -> tuple[str, Any]:
     if not equals or not 0 < len(dotted) <= _LONGEST_KEY:
         raise MoejaxError(f"an override is KEY=VALUE, as in model.quantize=Q8_0, not {text!r:.60}")
     value, _ = parse_yaml(f"the override {dotted}", given)
-    is_reward = dotted.endswith("grpo.reward") and exists(str(value).rpartition(":")[0])
-    if isinstance(value, str) and (is_reward or (_names_a_file(dotted) and _is_here(value))):
+    is_function = dotted.endswith(tuple(map(".".join, FUNCTION_KEYS.items()))) and exists(str(value).rpartition(":")[0])
+    if isinstance(value, str) and (is_function or (_names_a_file(dotted) and _is_here(value))):
         value = str(Path(value).absolute())
     return dotted, value
 
@@ -132,7 +140,7 @@ def _spelled_out(table: Table) -> Table:
 
 
 def _place_of(kind: str, steps: list[Any], dotted: str) -> int:
-    require_known(f"in {dotted}, the step", kind, get_type_hints(Step))
+    require_known(f"in {dotted}, the step", kind, keys_of(Step))
     found = [place for place, step in enumerate(steps) if isinstance(step, dict) and kind in step]
     if len(found) != 1:
         raise MoejaxError(f"{dotted}: there are {len(found)} {kind} steps; name one by its place, as in steps.0.{kind}")
@@ -171,7 +179,6 @@ def require_effect(origin: Path, changes: Mapping[str, Any], swept: Sequence[Tab
 SAMPLES = ("sample:train", "sample:test")
 RUN_KEYS = ("output", "sweep")  # beside those of an experiment
 _MOST_POINTS = 1024
-_SCHEMA = TypeAdapter(Experiment)
 
 
 class Point(NamedTuple):
@@ -193,11 +200,11 @@ class RunConfig:
         return any_path(self.output or f"runs/{self.name}-{digest(self.described(defaults=False))[:8]}")
 
     def described(self, defaults: bool = True) -> list[Any]:
-        return [_SCHEMA.dump_python(p.experiment, mode="json", exclude_defaults=not defaults) for p in self.points]
+        return [described(point.experiment, defaults) for point in self.points]
 
     def resolved(self) -> dict[str, Any]:
         """With every default written out. It is a config itself."""
-        first = self.described()[0]
+        first = described(self.points[0].experiment)
         steps = [{kind: settings for kind, settings in step.items() if settings is not None} for step in first["steps"]]
         return first | {"steps": steps, "sweep": self.sweep}
 
@@ -208,7 +215,7 @@ class RunConfig:
 def _unknown_keys(kind: Any, value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
     """Each with the keys that could stand there."""
     if is_dataclass(kind) and isinstance(value, dict):
-        known = get_type_hints(kind)
+        known = keys_of(kind)  # type: ignore[arg-type]
         for key, item in value.items():
             here = (*path, str(key))
             if key in known:
@@ -235,7 +242,7 @@ def _validated(origin: Path, table: dict[str, Any], lines: Lines) -> Experiment:
         else:
             require_known(f"{place(path)}: the key", key, [*known, *RUN_KEYS])
     try:
-        return _SCHEMA.validate_python(table)
+        return SCHEMA.validate_python(table)
     except MoejaxError as error:
         raise MoejaxError(f"{origin}: {error}") from None
     except ValidationError as error:
@@ -256,9 +263,24 @@ def _sweep(origin: Path, given: Any) -> dict[str, list[Any]]:
     return given
 
 
-def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+def _as_a_file_would_give(table: Mapping[str, Any]) -> Any:
+    """Plain data, within the same limits."""
+    try:
+        text = as_yaml(dict(table))
+    except yaml.representer.RepresenterError as error:
+        advice = 'a function is named as in "own.py:function"'
+        raise MoejaxError(f"a config holds only plain data, not {error.args[-1]!r:.60}; {advice}") from None
+    except RecursionError:
+        raise MoejaxError(f"the config is over the limit of {_DEEPEST} levels") from None
+    return parse_yaml("the config", text)[0]
+
+
+def read_config(given: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunConfig:
     """An override of a swept key takes it out of the sweep. `sweep.KEY=[...]` puts one in."""
-    table, lines = parse_yaml(str(path), read_text(path, LARGEST_CONFIG))
+    if isinstance(given, Mapping):  # it is as if it lay in the working folder
+        path, table, lines = Path("config"), _as_a_file_would_give(given), Lines()
+    else:
+        path, (table, lines) = given, parse_yaml(str(given), read_text(given, LARGEST_CONFIG))
     if not isinstance(table, dict):
         raise MoejaxError(f"{path} is not a config: it needs the keys model and steps")
     # First, or the new keys of a later version would be reported as typing mistakes.
@@ -309,6 +331,6 @@ def _located(config: RunConfig, experiment: Experiment) -> Experiment:
             steps[place] = replace(step, lm_eval=replace(step.lm_eval, tasks=tasks))
         if step.quantize and step.quantize.types:
             steps[place] = replace(step, quantize=replace(step.quantize, types=absolute(step.quantize.types)))
-        if step.grpo and step.grpo.reward.rpartition(":")[0].endswith(".py"):
-            steps[place] = replace(step, grpo=replace(step.grpo, reward=absolute(step.grpo.reward)))
+        if (key := FUNCTION_KEYS.get(step.kind)) and ".py:" in (function := getattr(step.settings, key)):
+            steps[place] = replace(step, **{step.kind: replace(step.settings, **{key: absolute(function)})})
     return replace(experiment, model=model, data=data, steps=steps)

@@ -27,7 +27,7 @@ from moejax.errors import MoejaxError, require_known
 from moejax.parallel.job import read_on_first_process
 from moejax.paths import any_path, in_bucket
 from moejax.runs.config import LARGEST_CONFIG, SAMPLES
-from moejax.runs.schema import TASK_FILE
+from moejax.runs.schema import FUNCTION_KEYS, TASK_FILE
 
 _BESIDE_THE_WEIGHTS = (
     MANIFEST, ADAPTER, "*config*.json", "tokenizer*", "*tokens*.json", "chat_template*", "vocab.json", "merges.txt",
@@ -58,8 +58,7 @@ def places_in(experiment: dict[str, Any]) -> Iterator[Place]:
     for step in experiment["steps"]:
         if (step.get("quantize") or {}).get("types"):
             yield Place("data", step["quantize"], "types")
-        if step.get("grpo"):
-            yield Place("function", step["grpo"], "reward")
+        yield from (Place("function", step[kind], key) for kind, key in FUNCTION_KEYS.items() if step.get(kind))
         tasks = (step.get("lm_eval") or {}).get("tasks", [])
         yield from (Place("task", tasks, index) for index, name in enumerate(tasks) if name.endswith(TASK_FILE))
 
@@ -85,7 +84,7 @@ def _source_of(function: str) -> Path:
     with suppress(ImportError, ValueError):
         if (spec := find_spec(module)) and spec.origin and spec.has_location:
             return Path(spec.origin)
-    raise MoejaxError(f"the module of {function} cannot be imported; a file is named as in rewards.py:function")
+    raise MoejaxError(f"the module of {function} cannot be imported from a file; name one, as in own.py:function")
 
 
 def function_named(function: str) -> Callable[..., Any]:

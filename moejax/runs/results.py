@@ -3,9 +3,12 @@
 import csv
 import io
 import json
+import math
+import os
+import statistics
 import warnings
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -14,8 +17,12 @@ from typing import Any
 from moejax.checkpoints.output import replacing
 from moejax.display.plots import data_frame, panels_for
 from moejax.errors import MoejaxError
+from moejax.paths import any_path, refreshed
+from moejax.runs.folder import Manifest, stored_result
+from moejax.runs.layout import Layout, kind_of
+from moejax.runs.schema import Experiment, described
 
-_MOST_PANELS = 12
+_MOST_PANELS = _MOST_TICKS = 12
 _OF_LM_EVAL = ("acc", "acc_norm", "exact_match", "word_perplexity")
 _HEADLINES = (
     "perplexity",
@@ -64,6 +71,36 @@ def _cell(value: Any) -> Any:
     return f"'{text}" if isinstance(text, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _is_seed(key: str) -> bool:
+    return key.rpartition(".")[2] == "seed"
+
+
+def _settings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Of an experiment as plain data, by dotted keys."""
+    if prefix == "steps.":
+        node = dict(enumerate(node))
+    if not isinstance(node, dict):
+        yield prefix.removesuffix("."), node
+        return
+    for key, value in node.items():
+        yield from _settings(value, f"{prefix}{key}.")
+
+
+def _differences(runs: Sequence[Sequence[Experiment]]) -> list[dict[str, Any]]:
+    """For each run, the settings in which it differs from another, of those that all have and that none sweeps."""
+    fixed = []
+    for experiments in runs:
+        first, *others = (dict(_settings(described(each))) for each in experiments)
+        fixed.append({key: value for key, value in first.items() if all(own.get(key) == value for own in others)})
+    keys = [key for key in fixed[0] if all(key in own for own in fixed)]
+    differing = [key for key in keys if any(own[key] != fixed[0][key] for own in fixed)]
+    return [{key: own[key] for key in differing} for own in fixed]
+
+
 @dataclass(frozen=True, repr=False)
 class RunResults:
     """A row for each point of the sweep: its swept values, and then each step's measures as "STEP.NAME"."""
@@ -72,19 +109,96 @@ class RunResults:
     swept: list[str]
     rows: list[dict[str, Any]]
 
+    @classmethod
+    def _of(cls, folder: Path, layout: Layout, results: Mapping[str, Any]) -> "RunResults":
+        rows = []
+        for _, swept, names in layout.points:
+            row, kinds = dict(swept), Counter(map(kind_of, names))
+            for place, name in enumerate(names):
+                label = kind if kinds[kind := kind_of(name)] == 1 else f"{place}-{kind}"
+                row |= {f"{label}.{key}": value for key, value in (results[name] or {}).get("measures", {}).items()}
+            rows.append(row)
+        return cls(folder, list(layout.points[0].swept), rows)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], *others: str | os.PathLike[str]) -> "RunResults":
+        """Of the steps that are done so far. Several runs make one table, with the settings in which they differ."""
+        homes = [refreshed(any_path(each)) for each in (folder, *others)]
+        manifests, runs = list(map(Manifest, homes)), []
+        for home, manifest in zip(homes, manifests, strict=True):
+            runs.append(cls._of(home, manifest.layout, {n: stored_result(home / n) for n in manifest.layout.names}))
+        if not others:
+            return runs[0]
+        differences = _differences([manifest.experiments for manifest in manifests])
+        names = [home.name for home in homes] if len({home.name for home in homes}) == len(homes) else map(str, homes)
+        rows = [
+            {"run": name} | settings | row
+            for name, settings, run in zip(names, differences, runs, strict=True)
+            for row in run.rows
+        ]
+        # A plot's axis is the last key: a swept one, or else a setting, or else the run.
+        swept = dict.fromkeys(["run", *differences[0], *(key for run in runs for key in run.swept)])
+        return cls(homes[0], list(swept), rows)
+
     def _columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row))
 
     def _headlines(self) -> list[str]:
-        return [name for name in self._columns() if name.rpartition(".")[2] in _HEADLINES and name not in self.swept]
+        """The main measures, and all the numbers of the user's own steps."""
+
+        def is_headline(name: str) -> bool:
+            step, _, measure = name.partition(".")
+            if step.endswith("python"):
+                return not measure.endswith("_error") and any(_is_number(row.get(name)) for row in self.rows)
+            return name.rpartition(".")[2] in _HEADLINES
+
+        return [name for name in self._columns() if name not in self.swept and is_headline(name)]
+
+    def over_seeds(self) -> "RunResults":
+        """Rows that differ only in a `seed` become one: how many `seeds`, each mean, and its standard `_error`."""
+        if not (seeds := list(filter(_is_seed, self.swept))):
+            return self
+        swept, groups, rows = [key for key in self.swept if key not in seeds], defaultdict(list), []
+        draws = {(row.get("run"), *map(row.get, seeds)) for row in self.rows}
+        if "run" in swept and len(draws) == len({run for run, *_ in draws}):  # each seed is a run of its own
+            swept.remove("run")
+        for row in self.rows:
+            groups[json.dumps([row.get(key) for key in swept])].append(row)
+        measures = [name for name in self._columns() if name not in self.swept and not name.endswith("_error")]
+        for alike in groups.values():
+            found = {name: [row[name] for row in alike if _is_number(row.get(name))] for name in measures}
+            counts = [len(values) for values in found.values() if values]
+            row = {key: alike[0].get(key) for key in swept} | {"seeds": min(counts, default=0)}
+            for name, values in found.items():
+                if values:
+                    row[name] = statistics.fmean(values)
+                if len(values) > 1:
+                    row[f"{name}_error"] = statistics.stdev(values) / math.sqrt(len(values))
+            rows.append(row)
+        return RunResults(self.folder, swept, rows)
+
+    def _short_keys(self) -> dict[str, str]:
+        """Swept keys by their last parts, unless two share that."""
+        counts = Counter(key.rpartition(".")[2] for key in self.swept)
+        return {key: last if counts[last := key.rpartition(".")[2]] == 1 else key for key in self.swept}
+
+    def _table(self) -> list[list[str]]:
+        """With its heading. One point stands on its side."""
+        own = self.over_seeds()
+        others = [name for name in own._columns() if name not in own.swept]
+        notes = [name for name in others if name == "seeds" or name.endswith(".continues")]
+        measures = [*notes, *own._headlines()] if own._headlines() else others
+
+        def cell(row: dict[str, Any], name: str) -> str:
+            error = row.get(f"{name}_error") if "seeds" in row else None
+            return _on_one_line(row.get(name, "")) + ("" if error is None else f" +/- {error:.2g}")
+
+        head = [*own._short_keys().values(), *measures]
+        table = [head, *([cell(row, name) for name in [*own.swept, *measures]] for row in own.rows)]
+        return [list(pair) for pair in zip(*table, strict=True)] if len(own.rows) == 1 else table
 
     def __repr__(self) -> str:
-        measures = self._headlines() or [name for name in self._columns() if name not in self.swept]
-        names = self.swept + measures
-        labels = [name.rpartition(".")[2] for name in self.swept] + measures
-        table = [labels, *([_on_one_line(row.get(name, "")) for name in names] for row in self.rows)]
-        if len(self.rows) == 1:
-            table = [list(pair) for pair in zip(*table, strict=True)]
+        table = self._table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
 
@@ -100,26 +214,34 @@ class RunResults:
     def _plottable(self) -> bool:
         return bool(self.swept and self._headlines())
 
-    def plot(self) -> Any:
-        """A matplotlib figure: the main measures against the last swept key, with a line for each value of the rest."""
+    def plot(self, ax: Any = None) -> Any:
+        """A matplotlib figure: the main measures against the last swept key, with a line for each value of the rest.
+
+        Seeds are averaged, and then the bars are the standard errors over them.
+        """
         if not self._plottable:
             raise MoejaxError("there is nothing to plot: this run has no sweep, or no measures")
-        *others, across = self.swept
-        names, lines = self._headlines()[:_MOST_PANELS], defaultdict(list)
-        figure, panels = panels_for(None, len(names))
-        for row in self.rows:
-            lines[", ".join(f"{key.rpartition('.')[2]} {_shown(row[key])}" for key in others)].append(row)
-        numeric = all(isinstance(row[across], Real) for row in self.rows)
-        for panel, name in zip(panels, names, strict=True):
+        own, lines = self.over_seeds(), defaultdict(list)
+        *others, across = own.swept or ["seeds"]
+        names, short = own._headlines()[:_MOST_PANELS], own._short_keys()
+        figure, panels = panels_for(ax, len(names))
+        for row in own.rows:
+            lines[", ".join(f"{short[key]} {_shown(row.get(key))[-24:]}" for key in others)].append(row)
+        numeric = bool(own.swept) and all(_is_number(row.get(across)) for row in own.rows)
+        for panel, name in zip(panels, names, strict=False):
             for label, rows in lines.items():
-                rows = [row for row in rows if name in row]
-                places = [row[across] if numeric else _literal(_shown(row[across])[:24]) for row in rows]
-                errors = [row.get(f"{name}_error", 0) for row in rows]
+                rows = [row for row in rows if _is_number(row.get(name))]
+                rows = sorted(rows, key=lambda row: row[across]) if numeric else rows
+                places = [row[across] if numeric else _literal(_shown(row.get(across))) for row in rows]
+                errors = [row.get(f"{name}_error") or 0 for row in rows]
                 style = {"marker": "o", "capsize": 3, "linestyle": "-" if numeric else "none"}
                 panel.errorbar(places, [row[name] for row in rows], errors, label=_literal(label), **style)
-            if numeric:
-                panel.set_xticks(sorted({row[across] for row in self.rows}))
-            panel.set(xlabel=_literal(across.rpartition(".")[2]), title=name)
-        if others:
+            if numeric and len(ticks := sorted({row[across] for row in own.rows})) <= _MOST_TICKS:
+                panel.set_xticks(ticks)
+            if not numeric:
+                texts = [tick.get_text() for tick in panel.get_xticklabels()]
+                panel.set_xticks(range(len(texts)), [text[-24:] for text in texts])
+            panel.set(xlabel=_literal(short.get(across, across)), title=_literal(name))
+        if others and len(lines) <= _MOST_TICKS:
             panels[0].legend()
         return figure

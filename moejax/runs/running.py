@@ -1,258 +1,35 @@
 """Carrying out a config. Points of a sweep share the steps that they begin with."""
 
-import json
 import os
 import sys
 import time
-import zlib
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
-from zipfile import BadZipFile
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from moejax.analysis.stats import ExpertStats
-from moejax.api.analysing import compare, expert_stats
 from moejax.api.language_model import LanguageModel
 from moejax.api.loading import init, load
-from moejax.api.quantizing import imatrix, quantize
-from moejax.api.training import dpo, finetune, grpo
-from moejax.checkpoints.imatrix_file import Imatrix
-from moejax.checkpoints.local_copies import LocalCopy, local_copy
-from moejax.checkpoints.output import replacing, write_text
-from moejax.checkpoints.settings import open_file
-from moejax.compress.budget import write_plan
-from moejax.data.corpus import Stream
-from moejax.decoder import Routing
-from moejax.digests import digest
-from moejax.errors import CheckpointError, MoejaxError
-from moejax.parallel.job import default_mesh, true_on_first_process, wait_for_all
+from moejax.checkpoints.local_copies import local_copy
+from moejax.checkpoints.output import write_text
+from moejax.errors import MoejaxError
+from moejax.parallel.job import default_mesh
 from moejax.paths import in_bucket, local_path
-from moejax.runs import folder, schema
+from moejax.runs import folder
 from moejax.runs.config import RunConfig, read_config
-from moejax.runs.inputs import data_named, function_named, identity_of, inputs_of
+from moejax.runs.inputs import function_named, identity_of, inputs_of
+from moejax.runs.layout import Layout
+from moejax.runs.metrics import Metrics
 from moejax.runs.results import RunResults, save_plot
-from moejax.runs.schema import Experiment
+from moejax.runs.schema import Experiment, Step
+from moejax.runs.steps import LEAVE_NO_MARK, STEPS, Task, Workbench
 
-# What each kind of step does. A step that is done already only brings the model to where it left it.
-
-Measures = dict[str, Any]
-_STATS_ARRAYS = ("layers", "tokens", "load", "mean_weight", "reap", "largest_output", "coactivation", "entropy")
-
-
-@dataclass
-class Workbench:
-    """What passes from one step to the next."""
-
-    experiment: schema.Experiment
-    site: dict[str, Any]  # backend, dtype and mesh
-    original: LanguageModel
-    lm: LanguageModel
-    functions: dict[str, Callable[..., Any]]  # the user's, by their names in the config
-    stats: ExpertStats | None = None
-    imatrix: Imatrix | None = None
-
-    def text(self, name: str) -> str | Path:
-        return data_named(self.experiment.data[name])
-
-    def mixture(self, weights: dict[str, float]) -> Stream:
-        files = Counter[Any]()
-        for name, weight in weights.items():
-            if isinstance(path := self.text(name), str):
-                raise MoejaxError(f"only files can be mixed by weight, and {name} is {self.experiment.data[name]}")
-            files[path] += weight  # type: ignore[assignment]
-        return Stream(dict(files))
-
-
-@dataclass(frozen=True)
-class Task:
-    folder: Path
-    copy: LocalCopy  # of the folder, for the files that only a disk can take
-    done: bool
-    log: Callable[[Measures], object]
-
-
-def _write_stats(path: Path, stats: ExpertStats) -> None:
-    with replacing(path) as file:
-        np.savez_compressed(file, **{name: getattr(stats, name) for name in _STATS_ARRAYS})
-
-
-def _read_stats(path: Path) -> ExpertStats:
-    try:
-        with open_file(path) as file, np.load(file) as saved:
-            arrays = {name: saved[name] for name in _STATS_ARRAYS}
-    except (ValueError, KeyError, EOFError, BadZipFile, zlib.error):
-        raise CheckpointError(f"{path} is damaged; remove {path.parent} to have it made again") from None
-    return ExpertStats(tuple(arrays.pop("layers").tolist()), int(arrays.pop("tokens")), **arrays)
-
-
-def _stats(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
-    path = task.folder / "stats.npz"
-    if task.done:
-        bench.stats = _read_stats(path)
-        return {}
-    bench.stats = expert_stats(bench.lm, bench.text(step.data), context=step.context, chunks=step.chunks)
-    _write_stats(path, bench.stats)
-    save_plot(task.folder / "stats.png", bench.stats.plot)
-    return bench.stats.summary()
-
-
-def _imatrix(bench: Workbench, step: schema.OnText, task: Task) -> Measures:
-    path = task.copy.local / "imatrix.gguf"
-    if not task.done:
-        imatrix(bench.lm, bench.text(step.data), context=step.context, chunks=step.chunks).save(path)
-        wait_for_all()
-    task.copy.fetch(path.name)
-    bench.imatrix = Imatrix.load(path)
-    return {"rare_experts": len(bench.imatrix.rare_experts())}
-
-
-def _route(bench: Workbench, step: schema.Route, task: Task) -> Measures:
-    bias = {(layer, expert): amount for layer, expert, amount in step.bias} if step.bias else None
-    bench.lm = bench.lm.route(step.experts_per_token, top_p=step.top_p, bias=bias, mask=step.mask, zero=step.zero)
-    return {}
-
-
-def _prune(bench: Workbench, step: schema.Prune, task: Task) -> Measures:
-    experts: Any = step.fraction if step.experts is None else step.experts
-    if step.fraction is not None and step.by != "random" and bench.stats:
-        experts = bench.stats.lowest(step.by, step.fraction)
-    bench.lm, bench.stats, bench.imatrix = bench.lm.prune(experts, seed=step.seed), None, None
-    if not task.done:
-        kept = {layer: np.flatnonzero(row).tolist() for layer, row in enumerate(bench.lm._prunings[0]) if len(row)}
-        write_text(task.folder / "kept_experts.json", json.dumps(kept))
-    return {"experts": sum(bench.lm.config.experts_by_layer)}
-
-
-def _quantize(bench: Workbench, step: schema.Quantize, task: Task) -> Measures:
-    path, before, measures = task.copy.local / "model.gguf", bench.lm, {}
-    if not task.done:
-        plain = replace(before, model=before.model.with_routing(Routing()))
-        texts = [bench.text(name) for name in step.texts]
-        # The config says which imatrix is meant, even if a step since has trained the weights.
-        guide: Any = {"calibration": texts} if texts else {"imatrix": bench.imatrix, "allow_mismatch": True}
-        report = quantize(plain, path, **asdict(step) | guide)
-        write_plan(task.copy.local / "types.json", report.types)
-        measures = {"bytes": report.bytes, "bits_per_weight": 8 * report.bytes / sum(t.weights for t in report.tensors)}
-        wait_for_all()
-    task.copy.fetch("*.gguf")
-    quantized = load(path, context=before.context, memory=bench.experiment.model.memory, **bench.site).model
-    bench.lm = replace(before, model=quantized.with_routing(before.model.routing))
-    return measures
-
-
-def _train(method: Callable[..., LanguageModel], bench: Workbench, task: Task, **settings: Any) -> Measures:
-    names, held_out_name = settings.pop("data"), settings.pop("validation")
-    data = bench.text(names) if isinstance(names, str) else bench.mixture(names)
-    validation = held_out_name and bench.text(held_out_name)
-    if settings["tracker"] == "tensorboard":
-        settings["tracker"] += f":{task.copy.local / 'tensorboard'}"
-    checkpoints = task.folder / "checkpoints"
-    bench.lm = method(bench.lm, data, validation=validation, checkpoint_dir=checkpoints, callback=task.log, **settings)
-    history: Any = bench.lm.history
-    if not task.done:
-        save_plot(task.folder / "training.png", history.plot)
-
-    name = "reward" if "reward" in history.rows[-1] else "loss"
-    measures = {f"first_{name}": history.rows[0][name], f"last_{name}": history.rows[-1][name]}
-    if history.validation:
-        rows = {"first": history.validation[0], "last": history.validation[-1], "best": history.best}
-        measures |= {f"{which}_validation_{name}": row[name] for which, row in rows.items()}
-        measures["best_step"] = history.best["step"]
-    held_out = [{key if key == "step" else f"validation_{key}": row[key] for key in row} for row in history.validation]
-    return measures | {"history": sorted([*history.rows, *held_out], key=lambda row: row["step"])}
-
-
-def _finetune(bench: Workbench, step: schema.Finetune, task: Task) -> Measures:
-    settings = asdict(step)
-    teacher = bench.original if settings.pop("distil") else None
-    return _train(finetune, bench, task, teacher=teacher, **settings)
-
-
-def _dpo(bench: Workbench, step: schema.Dpo, task: Task) -> Measures:
-    return _train(dpo, bench, task, **asdict(step))
-
-
-def _grpo(bench: Workbench, step: schema.Grpo, task: Task) -> Measures:
-    return _train(grpo, bench, task, **asdict(step) | {"reward": bench.functions[step.reward]})
-
-
-def _merge(bench: Workbench, step: schema.Merge, task: Task) -> Measures:
-    bench.lm = bench.lm.merge_adapter(step.quantize)
-    return {}
-
-
-def _evaluate(bench: Workbench, step: schema.Evaluate, task: Task) -> Measures:
-    reference = bench.original if step.compare or step.replay else None
-    text = bench.text(step.data)
-    found = compare(bench.lm, reference, text, context=step.context, chunks=step.chunks, replay=step.replay)
-    save_plot(task.folder / "evaluation.png", found.plot)
-    return {name: value for name, value in asdict(found).items() if isinstance(value, int | float)}
-
-
-def _generate(bench: Workbench, step: schema.Generate, task: Task) -> Measures:
-    prompt = step.prompt if step.raw else [{"role": "user", "content": step.prompt}]
-    settings = {name: value for name, value in asdict(step).items() if name not in ("prompt", "raw")}
-    return {"text": bench.lm.generate(prompt, **settings).text}
-
-
-def _lm_eval(bench: Workbench, step: schema.LmEval, task: Task) -> Measures:
-    from moejax.harness.tasks import measures_of, run_tasks
-
-    found = run_tasks(bench.lm, **asdict(step))
-    write_text(task.folder / "lm_eval.json", json.dumps(found, indent=1, default=str))
-    return measures_of(found)
-
-
-def _save(bench: Workbench, step: schema.Save, task: Task) -> Measures:
-    names = {"gguf": "model.gguf", "adapter": "adapter.gguf", "peft": "adapter"}
-    path = task.copy.local / names.get(step.format, "model")
-    if step.format == "adapter":
-        bench.lm.save_adapter(path)
-    elif not true_on_first_process(path.exists()):  # it may have been written just before an interruption
-        if step.format == "peft":
-            bench.lm.save_adapter(path, step.format)
-        else:
-            bench.lm.save(path, step.format, allow_requantize=step.allow_requantize, speech=step.speech)
-    return {"file": f"{task.folder.name}/{path.name}"}
-
-
-STEPS: dict[str, Callable[[Workbench, Any, Task], Measures]] = {
-    "stats": _stats,
-    "imatrix": _imatrix,
-    "route": _route,
-    "prune": _prune,
-    "quantize": _quantize,
-    "finetune": _finetune,
-    "dpo": _dpo,
-    "grpo": _grpo,
-    "merge": _merge,
-    "evaluate": _evaluate,
-    "generate": _generate,
-    "lm_eval": _lm_eval,
-    "save": _save,
-}
-LEAVE_NO_MARK = ("evaluate", "generate", "lm_eval", "save")  # on the steps that follow
-
-
-def step_names(config: RunConfig) -> list[list[str]]:
-    """For each point, its steps' folders: by place and kind, and in a sweep by the first point that has the step."""
-    names: dict[str, str] = {}
-    table = []
-    for number, (point, described) in enumerate(zip(config.points, config.described(), strict=True)):
-        key, row = digest([described["model"], described["mesh"]]), []
-        for place, step in enumerate(point.experiment.steps):
-            key = digest([key, described["steps"][place], [described["data"][name] for name in step.texts]])
-            name = f"{place}-{step.kind}-point{number}" if config.sweep else f"{place}-{step.kind}"
-            row.append(names.setdefault(key, name))
-        table.append(row)
-    return table
+_SHARE_FOR_THE_TABLE = 0.05  # of the time. Writing it after every point of a long sweep would take the square of that
 
 
 @dataclass
@@ -279,43 +56,85 @@ class _Models:
         return Workbench(experiment, site, self.lm, self.lm, self.functions)
 
 
-def _run_point(
-    bench: Workbench, home: Path, names: list[str], results: dict[str, Any], metrics: folder.Metrics, copies: ExitStack
-) -> None:
-    """A model may go on reading the file that a step has made, so the `copies` outlast their steps."""
-    for step, name in zip(bench.experiment.steps, names, strict=True):
-        done = bool(results[name])
-        if done and step.kind in LEAVE_NO_MARK:
-            continue
+class _Taken(NamedTuple):
+    """A step of the point that ran last."""
+
+    name: str
+    copies: ExitStack  # a model may go on reading a file that the step has made
+    bench: Workbench | None  # as the step left it, if another point will go on from there
+
+
+class _Sweep:
+    def __init__(self, home: Path, claim: folder.Claim, models: _Models) -> None:
+        self._home, self._claim, self._models = home, claim, models
+        self.results: dict[str, Any] = {name: folder.read_result(home / name) for name in claim.whole.names}
+        self._metrics, self._trail, self._table_is_due = Metrics(home, self.results), list[_Taken](), 0.0
+
+    def table(self, layout: Layout) -> RunResults:
+        return RunResults._of(self._home, layout, self.results)
+
+    def _write_table(self) -> None:
+        start = time.monotonic()
+        write_text(self._home / "results.csv", self.table(self._claim.whole)._to_csv())
+        self._table_is_due = start + (time.monotonic() - start) / _SHARE_FOR_THE_TABLE
+
+    def _take(self, bench: Workbench, step: Step, name: str, copies: ExitStack) -> None:
+        done = self.results[name]
+        if done and (step.kind in LEAVE_NO_MARK or done.get("changes_nothing")):
+            return
         print(f"{name} (done before)" if done else name, file=sys.stderr)
-        copy = copies.enter_context(local_copy(home / name))
-        start, task = time.perf_counter(), Task(home / name, copy, done, partial(metrics.append, name))
+        start, copy = time.perf_counter(), copies.enter_context(local_copy(self._home / name))
+        log, continues = partial(self._metrics.append, name), self._claim.own.continues.get(name)
+        task = Task(self._home / name, copy, bool(done), log, continues, facts={"history": []})
         measures = STEPS[step.kind](bench, step.settings, task)
         if not done:
             copy.upload()
-            facts = {"seconds": time.perf_counter() - start, "kernels": bench.lm.kernels}
-            results[name] = {"history": measures.pop("history", []), "measures": measures} | facts
-            folder.write_result(home / name, results[name])
-            metrics.rewrite(results)
+            facts = {"measures": measures, "seconds": time.perf_counter() - start, "kernels": bench.lm.kernels}
+            self.results[name] = task.facts | facts
+            folder.write_result(self._home / name, self.results[name])
+            self._metrics.finish(name, self.results[name])
 
+    def _go_back(self, names: Sequence[str]) -> Workbench | None:
+        """To the last of these steps that the point before has left its workbench at."""
+        trail = self._trail
+        while trail and (trail[-1].bench is None or trail[-1].name not in names):
+            trail.pop().copies.close()
+        return trail[-1].bench if trail else None
 
-def _results(config: RunConfig, names: list[list[str]], results: dict[str, Any]) -> RunResults:
-    rows = []
-    for point, own in zip(config.points, names, strict=True):
-        row, kinds = dict(point.swept), Counter(step.kind for step in point.experiment.steps)
-        for place, (step, name) in enumerate(zip(point.experiment.steps, own, strict=True)):
-            label = step.kind if kinds[step.kind] == 1 else f"{place}-{step.kind}"
-            row |= {f"{label}.{key}": value for key, value in (results[name] or {}).get("measures", {}).items()}
-        rows.append(row)
-    return RunResults(config.folder, list(config.sweep), rows)
+    def run(self, experiments: Sequence[Experiment]) -> None:
+        left = [
+            (experiment, point.steps)
+            for experiment, point in zip(experiments, self._claim.own.points, strict=True)
+            if not all(self.results[name] for name in point.steps)
+        ]
+        in_common = ([name for name in one if name in other] for (_, one), (_, other) in pairwise(left))
+        forks = {names[-1] for names in in_common if names}
+        for experiment, names in left:
+            self._run_point(experiment, names, forks)
+            if time.monotonic() >= self._table_is_due:
+                self._write_table()
+
+    def _run_point(self, experiment: Experiment, names: Sequence[str], forks: set[str]) -> None:
+        bench = replace(self._go_back(names) or self._models.workbench(experiment), experiment=experiment)
+        for step, name in list(zip(experiment.steps, names, strict=True))[len(self._trail) :]:
+            self._trail.append(_Taken(name, copies := ExitStack(), None))
+            self._take(bench, step, name, copies)
+            if name in forks:
+                self._trail[-1] = _Taken(name, copies, replace(bench))
+
+    def close(self) -> None:
+        self._go_back([])
+        self._metrics.close()
+        self._write_table()
 
 
 def dry_run(config: RunConfig) -> list[dict[str, bool]]:
     """Checks all that can be checked without a model. For each point, whether each of its steps is done."""
-    inputs = dict.fromkeys(given for given in inputs_of(config.described()) if given.kind != "checkpoint")
-    identities = {given: identity_of(given) for given in inputs}
-    folder.require_own(config, identities, identities.__getitem__)
-    return [{name: bool(folder.read_result(config.folder / name)) for name in row} for row in step_names(config)]
+    inputs, identify = dict.fromkeys(inputs_of(config.described())), cache(identity_of)
+    identities = {given: identify(given) for given in inputs if given.kind != "checkpoint"}
+    layout = folder.require_own(config, identities, identify).own
+    is_done = {name: bool(folder.read_result(config.folder / name)) for name in layout.names}
+    return [{name: is_done[name] for name in point.steps} for point in layout.points]
 
 
 def _require_writable_formats(config: RunConfig) -> None:
@@ -326,27 +145,24 @@ def _require_writable_formats(config: RunConfig) -> None:
         )
 
 
-def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunResults:
-    """Carries out a YAML config, or what is left of it. An override is such as "model.quantize=Q8_0"."""
-    plan = read_config(local_path(config), [overrides] if isinstance(overrides, str) else overrides)
+def run(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunResults:
+    """Carries out a config, or what is left of it: a YAML file, or the same as a dict.
+
+    An override is such as "model.quantize=Q8_0".
+    """
+    given = config if isinstance(config, Mapping) else local_path(config)
+    plan = read_config(given, [overrides] if isinstance(overrides, str) else overrides)
     _require_writable_formats(plan)
-    identify = cache(identity_of)
+    identify, models = cache(identity_of), _Models()
     plan = folder.with_its_folder(plan, identify)
-    folder.require_own(plan, (), identify)  # before any weights are fetched
-    home, names, models = plan.folder, step_names(plan), _Models()
-    inputs = sorted(inputs_of(plan.described()), key=lambda given: given.kind == "checkpoint")  # likewise
-    for given in dict.fromkeys(given for given in inputs if given.kind == "function"):
-        identify(given)  # which says so if its file is missing
-        models.functions[given.name] = function_named(given.name)  # now, and not after the steps before it
-    with folder.claimed(plan, {given: identify(given) for given in inputs}):
-        results = {name: folder.read_result(home / name) for row in names for name in row}
-        (metrics := folder.Metrics(home)).rewrite(results)
-        for point, own in zip(plan.points, names, strict=True):
-            if not all(results[name] for name in own):
-                with ExitStack() as copies:
-                    _run_point(models.workbench(point.experiment), home, own, results, metrics, copies)
-            table = _results(plan, names, results)
-            write_text(home / "results.csv", table._to_csv())
-        if table._plottable:
-            save_plot(home / "results.png", table.plot)
-    return table
+    claim = folder.require_own(plan, (), identify)  # before any weights are fetched
+    inputs = sorted(dict.fromkeys(inputs_of(plan.described())), key=lambda each: each.kind == "checkpoint")  # likewise
+    for function in (each for each in inputs if each.kind == "function"):
+        identify(function)  # which says so if its file is missing
+        models.functions[function.name] = function_named(function.name)  # now, and not after the steps before it
+    with folder.claimed(plan, {each: identify(each) for each in inputs}, claim):
+        with closing(_Sweep(plan.folder, claim, models)) as sweep:
+            sweep.run([point.experiment for point in plan.points])
+        if (whole := sweep.table(claim.whole))._plottable:
+            save_plot(plan.folder / "results.png", whole.plot)
+    return sweep.table(claim.own)

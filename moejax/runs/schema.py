@@ -1,9 +1,9 @@
 """What a config may say. A field's meaning is that of the Python argument with its name."""
 
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from moejax.api.quantizing import CALIBRATION_TOKENS
 from moejax.compress.budget import parse_size
@@ -17,9 +17,11 @@ from moejax.training.settings import DpoTraining, GrpoTraining, Training
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(gt=0)]
+Function = Annotated[str, Field(pattern=r"^.+:\w+$")]  # "own.py:function" or "package.module:function"
 Pairs = list[tuple[int, int]]
 CONFIG_VERSION = 1
 TASK_FILE = (".yaml", ".yml")
+FUNCTION_KEYS = {"grpo": "reward", "python": "call"}  # by the kind of step, the setting that names the user's code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +119,13 @@ class Dpo(TrainedOn, DpoTraining):
 
 @dataclass(frozen=True, kw_only=True)
 class Grpo(TrainedOn, GrpoTraining):
-    reward: Annotated[str, Field(pattern=r"^.+:\w+$")]  # "rewards.py:function" or "package.module:function"
+    reward: Function
+
+
+@dataclass(frozen=True, kw_only=True)
+class Python:
+    call: Function
+    with_: Annotated[dict[str, Any], Field(alias="with")] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,6 +188,7 @@ class Step:
     generate: Generate | None = None
     lm_eval: LmEval | None = None
     save: Save | None = None
+    python: Python | None = None
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in vars(self).values()) != 1:
@@ -230,3 +239,20 @@ class Experiment:
             if step.prune and step.prune.fraction is not None and step.prune.by != "random" and not measured:
                 raise MoejaxError(f"steps.{index} prunes by {step.prune.by}, and so needs a stats step before it")
             measured = bool(step.stats) or (measured and not step.prune)
+
+    def data_of(self, step: Step) -> dict[str, str]:
+        """What a step reads. The user's function is given it all."""
+        return self.data if step.python else {name: self.data[name] for name in step.texts}
+
+
+SCHEMA = TypeAdapter(Experiment)
+
+
+def described(experiment: Experiment, defaults: bool = True) -> dict[str, Any]:
+    """As plain data."""
+    return dict(SCHEMA.dump_python(experiment, mode="json", by_alias=True, exclude_defaults=not defaults))
+
+
+def keys_of(kind: type) -> dict[str, Any]:
+    """With their types. A field ends in an underscore where its key is a keyword of Python's."""
+    return {name.removesuffix("_"): hint for name, hint in get_type_hints(kind).items()}

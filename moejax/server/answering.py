@@ -13,9 +13,9 @@ from fastapi import Request as Http
 from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 
-from moejax.errors import ContextError
+from moejax.errors import ContextError, GrammarError
 from moejax.inference.reply import Reply, Request, Score
-from moejax.server.protocol import Body, describe
+from moejax.server.protocol import Body, ChatBody, describe
 from moejax.server.service import Service
 from moejax.text import TextStream, Tokenizer
 from moejax.text.message import Call, MessageParser
@@ -33,21 +33,25 @@ class Choice:
     def __init__(self, index: int, reply: Reply, tokenizer: Tokenizer) -> None:
         self.index, self.reply, self._tokenizer = index, reply, tokenizer
         self.finished = False
-        self._begun, self._pieces, self._scores = False, 0, 0
+        self._begun, self._pieces, self._scores, self._ids = False, 0, 0, 0
 
-    def news(self, streaming: bool) -> Json | None:
+    def news(self, streaming: bool, with_ids: bool) -> Json | None:
         """What has not been sent yet. Without `streaming`, call it once, when the reply is done."""
         reply = self.reply
         done = reply.done  # first: whatever is read after it is then complete
         if reply.error:
-            raise reply.error if isinstance(reply.error, ContextError) else ReplyFailed(reply.error)
+            raise reply.error if isinstance(reply.error, ContextError | GrammarError) else ReplyFailed(reply.error)
         pieces, scores = reply.pieces[self._pieces :], reply.scores[self._scores :]
-        if self.finished or not (pieces or scores or done):
+        ids = reply.token_ids[self._ids :] if with_ids else []
+        if self.finished or not (pieces or scores or ids or done):
             return None
         self._pieces, self._scores, self.finished = self._pieces + len(pieces), self._scores + len(scores), done
-        shaped = {"index": self.index, "finish_reason": reply.finish_reason if done else None}
+        shaped: Json = {"index": self.index, "finish_reason": reply.finish_reason if done else None}
         shaped |= self._shape("".join(pieces), scores, streaming)
-        self._begun = True
+        if with_ids:
+            shaped |= {"token_ids": ids} | ({} if self._begun else {"prompt_token_ids": reply.request.prompt})
+            shaped |= {"end_token": reply.end_token} if done else {}
+        self._begun, self._ids = True, self._ids + len(ids)
         return shaped
 
     def _shape(self, text: str, scores: Sequence[Score], streaming: bool) -> Json:
@@ -138,6 +142,12 @@ def _event(body: Json) -> str:
     return f"data: {json.dumps(body)}\n\n"
 
 
+def _with_choices(body: Body, choices: list[Json]) -> Json:
+    """As in vLLM, a chat's prompt stands beside its choices, and a completion's within each."""
+    prompts = [each.pop("prompt_token_ids", None) for each in choices] if isinstance(body, ChatBody) else [None]
+    return {"choices": choices} | ({"prompt_token_ids": prompts[0]} if prompts[0] else {})
+
+
 class Answer:
     """One HTTP request, from the queue to its last byte."""
 
@@ -155,7 +165,7 @@ class Answer:
         self._service.cancel(list(self._replies))
         self._changed.set()
 
-    async def _news(self, streaming: bool) -> AsyncGenerator[Json, None]:
+    async def _news(self, body: Body) -> AsyncGenerator[Json, None]:
         try:
             while open_ := [choice for choice in self._choices if not choice.finished]:
                 await self._changed.wait()
@@ -163,7 +173,7 @@ class Answer:
                 if self._watch.done():
                     raise ClientDisconnect
                 for choice in open_:
-                    if (streaming or choice.reply.done) and (news := choice.news(streaming)):
+                    if (body.stream or choice.reply.done) and (news := choice.news(body.stream, body.return_token_ids)):
                         yield news
         finally:
             self._watch.cancel()
@@ -172,16 +182,16 @@ class Answer:
         return {"usage": usage(list(self._replies.values()), body.n)}
 
     async def whole(self, body: Body, head: Json) -> Response:
-        choices = sorted([news async for news in self._news(streaming=False)], key=lambda choice: choice["index"])
-        return json_response(head | {"choices": choices} | self._usage(body))
+        choices = sorted([news async for news in self._news(body)], key=lambda choice: choice["index"])
+        return json_response(head | _with_choices(body, choices) | self._usage(body))
 
     async def events(self, body: Body, head: Json) -> AsyncGenerator[str, None]:
         try:
-            async with aclosing(self._news(streaming=True)) as all_news:
+            async with aclosing(self._news(body)) as all_news:
                 async for news in all_news:
                     so_far = self._usage(body) if body.stream_options.continuous_usage_stats else {}
-                    yield _event(head | {"choices": [news]} | so_far)
-        except (ReplyFailed, ContextError, ClientDisconnect) as error:
+                    yield _event(head | _with_choices(body, [news]) | so_far)
+        except (ReplyFailed, ContextError, GrammarError, ClientDisconnect) as error:
             yield _event(describe(error)[1])
             return
         if body.stream_options.include_usage:

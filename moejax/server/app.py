@@ -36,6 +36,7 @@ from moejax.server.protocol import (
     Body,
     ChatBody,
     CompletionBody,
+    UnknownModel,
     admitted_origins,
     describe,
     read_body,
@@ -70,13 +71,23 @@ def _head(body: Body, model: str) -> Json:
 
 
 def make_app(
-    service: Service, tokenizer: Tokenizer, name: str, api_key: str | None, sizing: Mapping[str, Any] | None = None
+    service: Service,
+    tokenizer: Tokenizer,
+    names: Sequence[str],
+    api_key: str | None,
+    sizing: Mapping[str, Any] | None = None,
 ) -> FastAPI:
-    """`sizing` has keywords of `prepare`."""
-    runner, reader = service.engine.runner, replace(service.reader, tokens_of_raw_text=_TOKENS_OF_A_COMPLETION)
+    """`names` are those of the service's models. `sizing` has keywords of `prepare`."""
+    runner = service.engine.runner
+    readers = [replace(reader, tokens_of_raw_text=_TOKENS_OF_A_COMPLETION) for reader in service.readers]
     largest_chat = LARGEST_BODY_WITH_MEDIA if runner.model.config.rope_sections else LARGEST_BODY
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "moejax"}
-    card |= {"max_model_len": runner.limit}
+    card = {"object": "model", "created": int(time.time()), "owned_by": "moejax", "max_model_len": runner.limit}
+    cards = [{"id": name} | card | ({"parent": names[0]} if number else {}) for number, name in enumerate(names)]
+
+    def number_of(name: str) -> int:
+        if name not in names:
+            raise UnknownModel(f"there is no model {name!r:.80} here, but only {', '.join(names)}")
+        return names.index(name)
 
     async def permitted(http: Http) -> None:
         require_permission(http, api_key)
@@ -100,13 +111,15 @@ def make_app(
     decoding = asyncio.Semaphore(_DECODED_AT_ONCE)
 
     async def checked(body: Body, prompts: Sequence[Any], **settings: Any) -> list[Request]:
+        model = number_of(body.model) if len(names) > 1 else 0  # with no choice, clients may send any name
         service.require_room(1)  # before the work of tokenizing
-        make = partial(make_request, reader, **body.settings(), **settings)
+        make = partial(make_request, readers[model], **body.settings(), **settings)
         async with decoding if isinstance(body, ChatBody) and media_parts(prompts[0]) else nullcontext():
-            return await asyncio.to_thread(lambda: list(map(make, prompts)))
+            return await asyncio.to_thread(lambda: [replace(make(prompt), model=model) for prompt in prompts])
 
     async def respond(http: Http, body: Body, requests: list[Request], make_choice: MakeChoice) -> Response:
-        head, answer = _head(body, name), Answer(service, http, _repeated(requests, body), make_choice)
+        head = _head(body, names[requests[0].model])
+        answer = Answer(service, http, _repeated(requests, body), make_choice)
         if body.stream:
             return StreamingResponse(answer.events(body, head), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
         return await answer.whole(body, head)
@@ -117,13 +130,11 @@ def make_app(
 
     @routes.get("/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": cards}
 
     @routes.get("/models/{model:path}")
     async def model(model: str) -> Json:
-        if model != name:
-            raise HTTPException(404, f"the only model here is {name}")
-        return card
+        return cards[number_of(model)]
 
     @routes.post("/completions")
     async def completions(http: Http) -> Response:
@@ -136,7 +147,7 @@ def make_app(
     @routes.post("/chat/completions")
     async def chat_completions(http: Http) -> Response:
         body = await read_body(http, ChatBody, largest_chat)
-        tools = body.tools if body.tool_choice == "auto" else []
+        tools = body.offered_tools
         messages: Sequence[Message] = list(map(with_inline_media, body.messages))
         if as_text := bool(tools) and not await asyncio.to_thread(lambda: tokenizer._template.takes_tools):
             messages = with_tools_as_text(messages, tools)
@@ -175,16 +186,19 @@ def listen(host: str, port: int, api_key: str | None, no_api_key: bool = False) 
         raise MoejaxError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 
 
-def make_service(lm: LanguageModel, slots: int, max_queue: int, draft: Draft = "auto") -> Service:
+def make_service(
+    lm: LanguageModel, slots: int, max_queue: int, draft: Draft = "auto", adapted: Sequence[LanguageModel] = ()
+) -> Service:
     require_integer("the queue's length", max_queue, 0, 1 << 16)
     tokens = max(lm.context or 0, _FIRST_SLOT_TOKENS) + (slots - 1) * _FIRST_SLOT_TOKENS
-    engine = lm._session(draft=draft).engine(slots, tokens, interactive=True)
-    return Service(engine, lm._reader(engine.runner), max_queue)
+    engine = lm._session(draft=draft).engine(
+        slots, tokens, interactive=True, adapted=[each._runner() for each in adapted]
+    )
+    return Service(engine, list(map(LanguageModel._reader, [lm, *adapted], engine.runners)), max_queue)
 
 
 def serve(
-    lm: LanguageModel,
-    name: str,
+    models: Mapping[str, LanguageModel],
     listener: socket.socket | None,
     api_key: str | None,
     slots: int,
@@ -192,22 +206,25 @@ def serve(
     sizing: Mapping[str, Any],
     draft: Draft = "auto",
 ) -> None:
-    """Until SIGINT or SIGTERM. In a job, every process calls this. `sizing` has keywords of `prepare`."""
-    tokenizer, service = lm.tokenizer, make_service(lm, slots, max_queue, draft)
+    """Until SIGINT or SIGTERM. In a job, every process calls this.
+
+    The `models` after the first are that one with adapters. `sizing` has keywords of `prepare`.
+    """
+    lm, *adapted = models.values()
+    tokenizer, service = lm.tokenizer, make_service(lm, slots, max_queue, draft, adapted)
     service.engine.warm_up()
     wait_for_all()
     if not listener:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all, and process 0 says when to end
         return service.run()
-    app = make_app(service, tokenizer, name, api_key, sizing)
+    app = make_app(service, tokenizer, list(models), api_key, sizing)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH))
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again, which would skip telling the others
         signal.signal(number, server.handle_exit)
     host, port = listener.getsockname()[:2]
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-    print(
-        f"Serving {name} at {address}: {slots} slots of up to {service.engine.runner.limit:,} tokens", file=sys.stderr
-    )
+    room = f"{slots} slots of up to {service.engine.runner.limit:,} tokens"
+    print(f"Serving {', '.join(models)} at {address}: {room}", file=sys.stderr)
     with ThreadPoolExecutor(1, "moejax-engine") as thread:
         engine = thread.submit(service.run)
         engine.add_done_callback(lambda _: setattr(server, "should_exit", True))

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Request
@@ -18,6 +19,7 @@ from moejax.inference.reply import MOST_ALTERNATIVES
 from moejax.inference.sampling import Sampling
 from moejax.server.service import QueueFull
 from moejax.text.chat import Message, Tool, function_of, plain_messages, require_known_keys
+from moejax.text.grammar import Constraint
 from moejax.text.markers import CALL, END_CALL, is_media
 from moejax.text.tokenizer import template_variables
 
@@ -43,8 +45,29 @@ class StreamOptions(_Strict):
     include_obfuscation: bool = False
 
 
+class _JsonSchema(_Strict):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # a reply follows its schema either way
+    given: Annotated[dict[str, Any], Field(alias="schema")] = {}
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+    beside: Annotated[dict[str, Any] | None, Field(alias="schema")] = None  # where llama.cpp's clients put it
+
+    def wanted(self) -> dict[str, Any] | None:
+        """The schema."""
+        own = self.json_schema.given if self.json_schema else None
+        schemas = [each for each in (own, self.beside) if each is not None]
+        if len(schemas) not in {"text": [0], "json_object": [0, 1], "json_schema": [1]}[self.type]:
+            raise MoejaxError("response_format: a schema goes in json_schema.schema, with the type json_schema")
+        return next(iter(schemas), {"type": "object"} if self.type == "json_object" else None)
+
+
 class Body(_Strict):
-    model: str = ""  # there is only one
+    model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
@@ -62,14 +85,23 @@ class Body(_Strict):
     min_tokens: Count | None = None
     ignore_eos: bool = False
     ignore_unsupported: bool = False
-    logit_bias: Annotated[dict[str, float], Field(max_length=0)] = {}
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    regex: str | None = None
+    return_token_ids: bool = False
     user: str = ""
+
+    def constraint(self) -> Constraint | None:
+        if (schema := self.response_format.wanted()) is not None and self.regex is not None:
+            raise MoejaxError("give either a response_format or a regex")
+        return None if schema is None and self.regex is None else Constraint(schema, self.regex)
 
     def settings(self) -> dict[str, Any]:
         """As `generate` takes them, but for the seed."""
         names = {"stop", "experts_per_token", "max_tokens", "min_tokens", "ignore_eos", "ignore_unsupported"}
         names |= vars(Sampling()).keys() - {"seed"}
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        given |= {"schema": self.constraint(), "logit_bias": {int(id_): bias for id_, bias in self.logit_bias.items()}}
         return given | {"top_k": 0} if self.top_k == -1 else given  # as vLLM and llama.cpp turn it off
 
 
@@ -99,8 +131,8 @@ def _as_sent(shape: type[BaseModel]) -> AfterValidator:
     return AfterValidator(lambda given: shape.model_validate(given) and given)
 
 
-class _TextFormat(_Strict):
-    type: Literal["text"]
+class _NamedChoice(_Function):
+    type: Literal["function"] = "function"
 
 
 class ChatBody(Body):
@@ -109,19 +141,35 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: list[Annotated[dict[str, Any], _as_sent(_Function)]] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _NamedChoice = "auto"
     parallel_tool_calls: bool = True
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    response_format: _TextFormat | None = None
     metadata: dict[str, str] = {}
     store: bool = False
     service_tier: str = ""
     prompt_cache_key: str = ""
     safety_identifier: str = ""
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    def constraint(self) -> Constraint | None:
+        """Beside a format for the answer, a model that has tools may call them in its place."""
+        answer, choice = super().constraint(), self.tool_choice
+        if isinstance(choice, _NamedChoice):
+            by_name = {function_of(tool)["name"]: tool for tool in self.tools}
+            require_known("tool_choice: the function", choice.function.name, by_name)
+            return Constraint(tools=[by_name[choice.function.name]], several_calls=False)
+        if choice == "required":
+            if not self.tools:
+                raise MoejaxError("tool_choice is 'required', and there are no tools")
+            answer = Constraint()
+        return answer and replace(answer, tools=self.offered_tools, several_calls=self.parallel_tool_calls)
 
     def settings(self) -> dict[str, Any]:
         given = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
@@ -215,9 +263,15 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> li
 
 # What is turned away before it reaches the engine, and errors in OpenAI's shape.
 
+
+class UnknownModel(MoejaxError):
+    pass
+
+
 LARGEST_BODY, LARGEST_BODY_WITH_MEDIA = 8 << 20, 64 << 20
 _LOCAL_PAGES = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
 _KINDS = {
+    UnknownModel: (404, "model_not_found"),
     QueueFull: (429, "queue_full"),
     ContextError: (400, "context_length_exceeded"),
     MoejaxError: (400, None),

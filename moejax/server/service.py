@@ -29,8 +29,9 @@ class QueueFull(MoejaxError):
 
 
 class Service:
-    def __init__(self, engine: Engine, reader: Reader, max_queue: int) -> None:
-        self.engine, self.reader, self._max_queue = engine, reader, max_queue
+    def __init__(self, engine: Engine, readers: Sequence[Reader], max_queue: int) -> None:
+        """Each of the engine's models has a reader."""
+        self.engine, self.readers, self._max_queue = engine, readers, max_queue
         self._changed, self._numbers = threading.Condition(), count()
         self._open: dict[int, tuple[Reply, Callable[[], object]]] = {}
         self._arrived: list[int] = []
@@ -96,26 +97,27 @@ class Service:
 
     def _shared(self, arrived: list[int], left: list[int], stopping: bool) -> tuple[list[int], list[int], bool]:
         own = {number: self._open[number][0].request for number in arrived}
-        media = list(dict.fromkeys(request.media for request in own.values() if request.media))
+        model_of = {request.media: request.model for request in own.values() if request.media}
+        media = list(model_of)
         plain = [
             (number, asdict(replace(request, media=None)) | {"media": request.media and media.index(request.media)})
             for number, request in own.items()
         ]
-        news = from_first_process(json.dumps([plain, len(media), left, stopping]).encode())
-        requests, media_count, left, stopping = json.loads(news)
-        shared = [self._shared_media(media[index] if media else None) for index in range(media_count)]
+        news = from_first_process(json.dumps([plain, list(model_of.values()), left, stopping]).encode())
+        requests, models, left, stopping = json.loads(news)
+        shared = [self._shared_media(media[index] if media else None, model) for index, model in enumerate(models)]
         for number, fields in requests if jax.process_index() else ():
             fields["media"] = None if fields["media"] is None else shared[fields["media"]]
             request = Request(**fields | {"sampling": Sampling(**fields["sampling"])})
             self._open[number] = self.engine.reply_to(request), lambda: None
         return [number for number, _ in requests], left, stopping
 
-    def _shared_media(self, own: Media | None) -> Media | None:
+    def _shared_media(self, own: Media | None, model: int) -> Media | None:
         """Process 0's. Each process encodes them for itself."""
         arrays: Any = own.inputs._arrays if own else {}
         np.savez(buffer := BytesIO(), **arrays)
         data = from_first_process(buffer.getvalue())
-        return own or self.reader.tokens(Inputs(**np.load(BytesIO(data), allow_pickle=False)))[1]
+        return own or self.readers[model].tokens(Inputs(**np.load(BytesIO(data), allow_pickle=False)))[1]
 
     def _step(self) -> None:
         try:

@@ -144,13 +144,17 @@ def has_turns(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
     return not tokenizer.end_ids.isdisjoint(prompt[1:])
 
 
+def last_turn(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
+    start = next((at for at in range(len(prompt), 0, -1) if prompt[at - 1] in tokenizer.end_ids), 0)
+    return tokenizer.decode(prompt[start:])
+
+
 def opens_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
     """Qwen3.5's template writes the opening tag itself, so that a reply has only the closing one."""
-    start = next((at for at in range(len(prompt), 0, -1) if prompt[at - 1] in tokenizer.end_ids), 0)
-    last_turn = tokenizer.decode(prompt[start:]).rpartition(END_THINK)[2]
+    rest = last_turn(tokenizer, prompt).rpartition(END_THINK)[2]
     if not has_turns(tokenizer, prompt):  # raw text has headings, such as "Question:", in place of turns
-        last_turn = _HEADING.split(last_turn)[-1]
-    return bool(_OPENING.search(last_turn))
+        rest = _HEADING.split(rest)[-1]
+    return bool(_OPENING.search(rest))
 
 
 def opens_with_reasoning(reply: str) -> bool:

@@ -16,6 +16,7 @@ from moejax.inference.full_pass import recorded_experts
 from moejax.inference.generation import Session
 from moejax.inference.reply import Completion, Reply, Request
 from moejax.inference.sampling import Sampling
+from moejax.nn.points import Places, named_places
 from moejax.parallel.job import from_first_process
 from moejax.training.batches import Row, stretch_for
 from moejax.training.data import Reading, Source, Step, chosen_for, layout_for
@@ -81,7 +82,7 @@ class Rollouts(Source):
     def identity(self) -> dict[str, Any]:
         return self._reading.identity | {"reward": code_digest(self._reward)}
 
-    def _sample(self, model: Decoder, prompts: Sequence[Prompt], number: int, record: tuple[str, ...]) -> list[Reply]:
+    def _sample(self, model: Decoder, prompts: Sequence[Prompt], number: int, record: Places) -> list[Reply]:
         seeds = np.random.RandomState([self._settings.seed, number, 1]).randint(2**63, size=len(prompts), dtype="i8")
         requests = [
             replace(prompt.request, sampling=replace(UNCUT, seed=seed), record=record)
@@ -133,7 +134,9 @@ class Rollouts(Source):
         settings = self._settings
         chosen = chosen_for(number, len(self._prompts), settings)
         prompts = [self._prompts[index] for index in chosen for _ in range(settings.group_size)]
-        replies = self._sample(model, prompts, number, ("expert_ids",) if settings.replay else ())
+        replies = self._sample(
+            model, prompts, number, named_places(model.config, "expert_ids") if settings.replay else ()
+        )
         rewards = self._judge(model, prompts, replies).reshape(len(chosen), -1)
         advantages = advantages_of(rewards).ravel()
 

@@ -15,7 +15,7 @@ TARGETS = (*LORA_TARGETS, "router", "norms", "vocabulary")
 SCHEDULES = ("constant", "cosine", "linear")
 TRACKERS = ("tensorboard", "wandb")
 JOINED = "joined"
-_STEPS = 200  # unless steps or epochs are given
+USUAL_STEPS = 200  # unless steps or epochs are given
 _MOST = 2**31 - 1
 
 
@@ -123,7 +123,7 @@ class Training:
 
     def step_count(self, size: int) -> int:
         if self.epochs is None:
-            return self.steps or _STEPS
+            return self.steps or USUAL_STEPS
         return min(self.steps or _MOST, math.ceil(self.most_taken(size) / self.per_step))
 
 

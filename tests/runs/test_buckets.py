@@ -87,7 +87,7 @@ def training(bucket):
 def a_run(bucket):
     prepared(bucket)
     want = moejax.run("run.yaml", ["output=local", "data.web=web", "data.test=web/0.jsonl"]).rows
-    with mock.patch("moejax.runs.running.compare", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch("moejax.runs.steps.compare", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         moejax.run("run.yaml")
     assert moejax.run("run.yaml").rows == moejax.run("run.yaml").rows == want
 

@@ -4,7 +4,8 @@ import pytest
 
 import moejax
 from moejax.runs.config import as_yaml, read_config
-from moejax.runs.running import dry_run, step_names
+from moejax.runs.layout import lay_out
+from moejax.runs.running import dry_run
 
 SHIPPED = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 CLEAN = """\
@@ -57,7 +58,12 @@ def test_overrides_and_a_grid(read, tmp_path):
     last = config.points[-1].experiment
     assert (last.model.quantize, last.mesh, last.data) == ("Q8_0", {"expert": 2}, {"train": str(tmp_path / "text.txt")})
     assert (last.steps[1].prune.fraction, last.steps[2].finetune.steps) == (0.2, 7)
-    assert step_names(config)[3] == ["0-stats-point0", "1-prune-point2", "2-finetune-point3", "3-save-point3"]
+    assert lay_out(config.points).points[3].steps == [
+        "0-stats-point0",
+        "1-prune-point2",
+        "2-finetune-point3",
+        "3-save-point3",
+    ]
     assert len(read(CLEAN + sweep, "steps.prune.fraction=0.5").points) == 2
     assert len(read(CLEAN, "sweep.model.dtype=[float32, bfloat16]").points) == 2
     with pytest.raises(moejax.MoejaxError, match="the sweep overwrites"):

@@ -157,7 +157,7 @@ def test_a_last_reply_is_continued_only_on_request(prompt_of):
 
 def test_tools_are_written_out_for_a_template_that_has_no_place_for_them(served, prompt_of, monkeypatch):
     plain = ChatTemplate("{% for m in messages %}[{{ m.role }}: {{ m.content }}]{% endfor %}")
-    monkeypatch.setattr(served[1].reader.tokenizer(), "_template", plain)
+    monkeypatch.setattr(served[1].readers[0].tokenizer(), "_template", plain)
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a":1}'}}
     messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}]
     system, _, rest = prompt_of(messages, tools=TOOLS).partition("[user: Héllo]")

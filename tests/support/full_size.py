@@ -184,7 +184,11 @@ def operation(partition, outline, name, tokens, loaded_for=None):
         )
     if name == "sampling":
         floats = [Shaped((tokens, size), jnp.float32) for size in (config.vocabulary_size, 9)]
-        return partial(sample, on_gpu=True, formulas=XLA), (floats[0], floats[0], prompt, floats[1]), (1,)
+
+        def unadjusted(logits, *rest):
+            return sample(logits, logits, *rest, on_gpu=True, formulas=XLA)
+
+        return unadjusted, (floats[0], floats[0], prompt, floats[1]), (1,)
     if name == "embed":
         return take_rows, (weights[None, "embedding"], prompt), ()
     if name == "tile":

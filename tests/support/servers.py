@@ -29,12 +29,14 @@ def wait_until(condition):
 
 
 @contextmanager
-def in_this_process(lm, slots=4, max_queue=8, api_key=None, warm=False):
+def in_this_process(lm, slots=4, max_queue=8, api_key=None, warm=False, **adapted):
     """A client, and the service behind it."""
-    service, listener = make_service(lm, slots, max_queue), listen("127.0.0.1", 0, api_key)
+    service, listener = make_service(lm, slots, max_queue, adapted=[*adapted.values()]), listen("127.0.0.1", 0, api_key)
     if warm:
         service.engine.warm_up()
-    server = uvicorn.Server(uvicorn.Config(make_app(service, lm.tokenizer, "small", api_key), log_level="warning"))
+    server = uvicorn.Server(
+        uvicorn.Config(make_app(service, lm.tokenizer, ["small", *adapted], api_key), log_level="warning")
+    )
     threads = [threading.Thread(target=service.run), threading.Thread(target=server.run, args=[[listener]])]
     with client_of(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", api_key or "none") as client:
         for thread in threads:

@@ -1,0 +1,172 @@
+"""Holding a reply to a JSON schema, a regular expression or a tool call, through llguidance.
+
+A grammar is the text of one in Lark's notation, so a request with one is still plain data. It covers the whole reply:
+any reasoning, which is free, and then the answer.
+"""
+
+import json
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pydantic
+from jaxtyping import Bool
+
+from moejax.errors import GrammarError, MoejaxError, require_kind
+from moejax.text.chat import Tool, function_of
+from moejax.text.markers import CALL, END_CALL, END_THINK, TAGS, THINK
+from moejax.text.message import last_turn, opens_reasoning
+from moejax.text.tokenizer import Tokenizer
+
+LONGEST_GRAMMAR = 1 << 20  # characters
+_MOST_KEPT = 64
+# Where any amount of white space is allowed, a sampled reply may never get past it.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \|.*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What an answer may be: any one of those that are given."""
+
+    schema: Any = None
+    regex: str | None = None
+    tools: Sequence[Tool] = ()
+    several_calls: bool = True
+
+
+def _json_rule(schema: Any) -> str:
+    """From a dict, from that as text, or from a class that pydantic can describe."""
+    try:
+        if isinstance(schema, str):
+            schema = json.loads(schema.removeprefix("\ufeff"))
+        elif isinstance(schema, type):
+            schema = pydantic.TypeAdapter(schema).json_schema()
+        require_kind("the schema", schema, Mapping, "a dict or a pydantic class")
+        return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT | schema.get("x-guidance", {})}, allow_nan=False)
+    except (ValueError, TypeError, RecursionError, pydantic.PydanticUserError) as error:
+        raise MoejaxError(f"the schema cannot be read as JSON: {str(error).splitlines()[0]}") from None
+
+
+def _call_rules(tools: Sequence[Tool]) -> Iterator[str]:
+    """Calls are in JSON, which `MessageParser` reads from any model."""
+    for number, function in enumerate(map(function_of, tools)):
+        parameters = function.get("parameters") or _NO_ARGUMENTS
+        require_kind(f"the parameters of {function['name']}", parameters, Mapping, "a JSON schema")
+        opening = f'{CALL}\n{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "arguments": '
+        closing = f"}}\n{END_CALL}"
+        yield f"call_{number}: {json.dumps(opening)} arguments_{number} {json.dumps(closing)}"
+        yield f"arguments_{number}: {_json_rule({**parameters, 'type': 'object'})}"
+    yield "call: " + " | ".join(f"call_{number}" for number in range(len(tools)))
+
+
+def _reasoning(tokenizer: Tokenizer, prompt: Sequence[int], is_chat: bool) -> str:
+    """What comes before the answer. A model may open reasoning if its template knows of it, and has not closed it."""
+    rest = r"thought /\n{0,2}/"
+    if opens_reasoning(tokenizer, prompt):
+        return rest
+    may_think = (
+        is_chat and END_THINK in str(tokenizer._template.source) and END_THINK not in last_turn(tokenizer, prompt)
+    )
+    return f"({json.dumps(THINK)} {rest})?" if may_think else ""
+
+
+def grammar_for(constraint: Constraint, tokenizer: Tokenizer, prompt: Sequence[int], is_chat: bool) -> str:
+    """One that llguidance cannot hold a reply to is refused now."""
+    from llguidance import regex_to_lark
+
+    answers, rules = [], [f"thought[lazy]: /(?s:.*){regex_to_lark(END_THINK)}/"]
+    if constraint.schema is not None:
+        answers.append("value")
+        rules.append(f"value: {_json_rule(constraint.schema)}")
+    if constraint.regex is not None:
+        require_kind("regex", constraint.regex, str, "a str")
+        tokenizer.encode(constraint.regex[:LONGEST_GRAMMAR])  # which says so if it is not valid Unicode
+        answers.append(f"/{regex_to_lark(constraint.regex)}/")
+    if constraint.tools:
+        answers.append(r'call ("\n" call)*' if constraint.several_calls else "call")
+        rules += _call_rules(constraint.tools)
+    grammar = "\n".join([f"start: {_reasoning(tokenizer, prompt, is_chat)} ({' | '.join(answers)})", *rules])
+    if len(grammar) > LONGEST_GRAMMAR:
+        raise MoejaxError(f"the schema or regex has {len(grammar):,} characters, over the limit of {LONGEST_GRAMMAR:,}")
+    _compiled(tokenizer, grammar)
+    return grammar
+
+
+class _Tokens:
+    """A tokenizer as llguidance takes one. It gets one more token, which stands for all those that end a reply."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        # A token with no bytes is never allowed.
+        self.tokens = [tokenizer.token_bytes(id_, skip_special=True) for id_ in range(tokenizer.size)] + [b"<end>"]
+        for tag in TAGS:  # which a reply shows even if they are control tokens
+            if (id_ := tokenizer._added_id(tag)) is not None:
+                self.tokens[id_] = tag.encode()
+        self.eos_token_id, self.bos_token_id, self.special_token_ids = tokenizer.size, None, [tokenizer.size]
+        self._of_byte = {data[0]: id_ for id_, data in enumerate(self.tokens) if len(data) == 1}
+        self._tokenizer = weakref.proxy(tokenizer)  # Python could not collect a cycle that goes through llguidance
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Where a grammar leaves no choice of text, only these tokens are allowed. They must not normalise it."""
+        ids = self._tokenizer.encode(text.decode(errors="replace"), add_bos=False, parse_special=False)
+        is_exact = b"".join(self.tokens[id_] for id_ in ids) == text
+        return ids if is_exact else [self._of_byte[byte] for byte in text]
+
+
+class _Compiler:
+    """For one tokenizer. It keeps the latest grammars, since a batch or an evaluation repeats a few."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(tokenizer)))
+        self.compiled = lru_cache(maxsize=_MOST_KEPT)(self._compile)
+
+    def _compile(self, grammar: str) -> Any:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
+        if matcher.is_error():
+            raise GrammarError(f"this schema or regex is not supported: {_reason(matcher)}")
+        return matcher
+
+
+_compilers: weakref.WeakKeyDictionary[Tokenizer, _Compiler] = weakref.WeakKeyDictionary()
+
+
+def _compiled(tokenizer: Tokenizer, grammar: str) -> Any:
+    """A matcher at its start, to be copied."""
+    if tokenizer not in _compilers:
+        _compilers[tokenizer] = _Compiler(tokenizer)
+    return _compilers[tokenizer].compiled(grammar)
+
+
+def _reason(matcher: Any) -> str:
+    """Without the quotation of our grammar, which the user never wrote."""
+    return " ".join(_PLACE_IN_GRAMMAR.sub("", matcher.get_error()).replace("^^", "").split())[:400]
+
+
+class Guide:
+    """Follows one reply through its grammar."""
+
+    def __init__(self, grammar: str, tokenizer: Tokenizer, end_ids: Set[int]) -> None:
+        self._matcher, self._end_ids, self._any_end = _compiled(tokenizer, grammar).deep_copy(), end_ids, tokenizer.size
+
+    def allowed(self) -> Bool[np.ndarray, " tokens"]:
+        """Which tokens may come next. Those past the end of this may not."""
+        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little").view(bool)
+        if self._matcher.is_error():
+            raise GrammarError(f"the reply could not be held to its schema or regex: {_reason(self._matcher)}")
+        allowed = bits[: self._any_end]
+        allowed[[id_ for id_ in self._end_ids if id_ < len(allowed)]] = bits[self._any_end]
+        return allowed
+
+    def take(self, token: int) -> None:
+        """Any trouble shows when `allowed` is next called."""
+        self._matcher.consume_token(token)
