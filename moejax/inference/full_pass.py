@@ -19,7 +19,7 @@ from moejax.errors import MoejaxError
 from moejax.inference.reply import Reply
 from moejax.inference.runner import SMALLEST_CHUNK, Runner, bucket
 from moejax.inference.step import Row, Step
-from moejax.inference.trace import LoadTokenizer, Trace, stack_layers
+from moejax.inference.trace import LoadTokenizer, Spelling, Trace, stack_layers
 from moejax.kernels import NO_EXPERT
 from moejax.kernels.memory import require_memory
 from moejax.kernels.shapes import require_shape
@@ -143,7 +143,9 @@ def _assembled(
         recorded["attention"] = jax.tree.map(lambda patterns: patterns[..., :length], recorded["attention"])
     if media:
         modality = media.modality_of(0, length).reshape(passed.shape)
-    return Trace(ids, mask, modality, logprobs, recorded, config, media.gallery if media else None, load_tokenizer)
+    return Trace(
+        ids, mask, modality, logprobs, recorded, config, media.gallery if media else None, Spelling(load_tokenizer)
+    )
 
 
 def require_room_for_trace(runner: Runner, shape: Shape, places: Places) -> None:

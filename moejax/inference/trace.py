@@ -47,6 +47,13 @@ def _router_losses(config: ModelConfig, logits: Mapping[int, Array], ids: Mappin
     return jax.tree.map(lambda *terms: sum(terms), RouterSums.zeros(config.expert_count), *each).losses()
 
 
+@dataclass(frozen=True)
+class Spelling:
+    """All are equal, so that `jax.tree.map` can take the traces of two models together."""
+
+    load_tokenizer: LoadTokenizer = field(default=None, compare=False)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
@@ -63,7 +70,7 @@ class Trace:
     _recorded: dict[str, dict[int, Any]]  # by point and layer; None where the modules never reached it
     _config: ModelConfig = field(metadata={"static": True})
     _gallery: Gallery | None = field(default=None, metadata={"static": True})
-    _load_tokenizer: LoadTokenizer = field(default=None, metadata={"static": True})
+    _spelling: Spelling = field(default=Spelling(), metadata={"static": True})
 
     def __repr__(self) -> str:
         tokens = " x ".join(f"{size:,}" for size in self.mask.shape)
@@ -75,9 +82,10 @@ class Trace:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes the tokens' text along, in place of the tokenizer."""
+        state = vars(self) | {"_spelling": Spelling()}
         with suppress(MoejaxError):
-            return vars(self) | {"tokens": self.tokens, "_load_tokenizer": None}
-        return vars(self) | {"_load_tokenizer": None}
+            state["tokens"] = self.tokens
+        return state
 
     def _layers_of(self, point: str, chosen: Any = None) -> tuple[int, ...]:
         """Those that are `chosen`, or else all in which it was recorded."""
@@ -125,11 +133,11 @@ class Trace:
     @cached_property
     def tokens(self) -> list[Any]:
         """Each token's text, in the shape of `ids`. Padding has none, nor has a token that only begins a character."""
-        if self._load_tokenizer is None or is_traced((self.ids, self.mask)):
+        if (load_tokenizer := self._spelling.load_tokenizer) is None or is_traced((self.ids, self.mask)):
             raise MoejaxError("the tokens' text needs a model with a tokenizer, and a trace from outside jit")
         texts = np.full(self.ids.shape, "", object)
         for row, ids, real in zip(*map(np.atleast_2d, (texts, self.ids, self.mask)), strict=True):
-            row[real] = self._load_tokenizer()._texts(ids[real].tolist())
+            row[real] = load_tokenizer()._texts(ids[real].tolist())
         return list(texts.tolist())
 
     @property

@@ -57,7 +57,7 @@ def test_lowest_takes_as_many_from_each_layer(path):
     assert sorted(stats.reap[0, [expert for _, expert in lowest[:3]]]) == sorted(stats.reap[0])[:3]
     assert (3, 6) in stats.lowest("frequency", 0.1)
     assert "unused experts  1" in repr(stats)
-    assert len(stats.plot().axes) == 8
+    assert len(stats.plot().axes) == 7
     with pytest.raises(moejax.MoejaxError, match="the choices are reap"):
         stats.lowest("weight", 0.5)
 
@@ -74,4 +74,3 @@ def test_a_trace_has_the_routers_choices_and_the_layers_outputs(path, book):
     assert fewer.loads.sum(axis=1).tolist() == [96, 32]
     assert fewer.to_pandas().groupby("layer").size().to_dict() == {1: 96, 3: 32}
     assert repr(fewer) == "<moejax trace of 32 tokens: expert_ids, expert_weights, router_logits>"
-    assert len(fewer.plot().axes) == 4

@@ -19,6 +19,7 @@ from moejax.inference.drafts.lookup import longest_match
 from moejax.inference.engine import Engine
 from moejax.inference.reply import Request
 from moejax.inference.sampling import Sampling
+from moejax.nn.points import named_places
 from tests.support.compiling import compilations
 from tests.support.engines import GREEDY, answered, prompts
 from tests.support.numpy_model import softmax
@@ -64,12 +65,12 @@ def test_wherever_drafts_are_wrong_no_reply_changes(lm, hybrid, name, wrong):
     runner = (lm if name == "lm" else hybrid)._runner()
     first, second, third = prompts(5, 20, 9)
     requests = [
-        Request(first, 50, GREEDY, record=("expert_ids",), ignore_eos=True),
+        Request(first, 50, GREEDY, record=(places := named_places(lm.config, "expert_ids")), ignore_eos=True),
         Request(second, 35, Sampling(**SAMPLED), min_tokens=7, alternatives=2),
         Request(third, 21, GREEDY, experts_per_token=2),
     ]
-    plain = answered(Engine(runner, None, {258}, 2, 64, points=("expert_ids",)), *requests)
-    engine = Engine(runner, None, {258}, 2, 64, points=("expert_ids",), make_drafter=knowing(plain, wrong))
+    plain = answered(Engine(runner, None, {258}, 2, 64, places=places), *requests)
+    engine = Engine(runner, None, {258}, 2, 64, places=places, make_drafter=knowing(plain, wrong))
     drafted = answered(engine, *requests)
     for got, want in zip(drafted, plain, strict=True):
         assert_same(got, want)

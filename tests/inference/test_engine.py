@@ -9,6 +9,7 @@ from moejax.inference import kv_cache
 from moejax.inference.full_pass import recorded_experts
 from moejax.inference.reply import Request
 from moejax.inference.sampling import Sampling
+from moejax.nn.points import named_places
 from tests.support.engines import GREEDY, answered, new_engine, prompts, submit
 from tests.support.models import LOPSIDED, tensor_values
 from tests.support.numpy_model import forward, softmax
@@ -115,13 +116,13 @@ def test_several_samples_for_each_prompt_differ_and_follow_from_its_seed(lm):
 @pytest.mark.parametrize("look_ahead", [False, True])
 @pytest.mark.parametrize("model", ["lm", pytest.param("hybrid", marks=pytest.mark.slow)])
 def test_samples_share_a_prefill_and_what_was_recorded_of_it(request, model, look_ahead):
-    lm, (prompt,), points = request.getfixturevalue(model), prompts(100), ("expert_ids",)
-    engine = new_engine(lm, points=points)
+    lm, (prompt,) = request.getfixturevalue(model), prompts(100)
+    engine = new_engine(lm, places=(places := named_places(lm.config, "expert_ids")))
     engine.look_ahead = look_ahead
-    replies = answered(engine, *(Request(prompt, 3, Sampling(temperature=2, seed=n), record=points) for n in range(5)))
+    replies = answered(engine, *(Request(prompt, 3, Sampling(temperature=2, seed=n), record=places) for n in range(5)))
     assert [reply.cached_tokens for reply in replies] == [0, 99, 99, 99, 99]
     for reply in replies:
-        want = lm.trace(prompt + reply.token_ids[:2], record=points).expert_ids
+        want = lm.trace(prompt + reply.token_ids[:2]).expert_ids
         np.testing.assert_array_equal(recorded_experts(reply)[:, : want.shape[1]], want)
 
 

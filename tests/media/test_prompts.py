@@ -87,7 +87,7 @@ MISTAKES = [
     (lambda lm, x: lm.generate(x, max_pixels=4096), "give max_pixels to `prepare`"),
     (lambda lm, x: lm.generate(x, enable_thinking=False), "give enable_thinking to `prepare`"),
     (lambda lm, x: lm.generate_batch(x), "takes a list of prompts"),
-    (lambda lm, x: lm.logits([x, x]), "one chat at a time"),
+    (lambda lm, x: lm.logits([x, x]), "must be given by itself"),
     (lambda lm, x: lm.logits(replace(x, image_grid_thw=[[1, 4, 6], [1]])), "differ in length"),
     (lambda lm, x: lm.logits(x, segments=np.ones_like(x.input_ids)), "takes no segments"),
     (lambda lm, x: lm.logits(replace(x, input_ids=x.input_ids[10:])), "has 3 image tokens, and image_grid_thw makes 6"),

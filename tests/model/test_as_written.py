@@ -122,11 +122,6 @@ def test_loads_are_counted_under_jit(tiny):
     np.testing.assert_array_equal(jax.jit(lambda lm: lm.trace(IDS, segments=REAL).loads)(tiny), want)
 
 
-def test_layers_to_record_are_not_ignored(tiny):
-    with pytest.raises(moejax.MoejaxError, match="keeps them in every layer"):
-        tiny.trace([1], record={"residual": [1]})
-
-
 @pytest.mark.parametrize("array", [np.array, jnp.array])
 def test_a_weight_that_is_not_finite_is_refused(tiny, array):
     with pytest.raises(moejax.MoejaxError, match=r"output_norm\.weight has NaN"):

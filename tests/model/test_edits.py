@@ -80,11 +80,13 @@ def test_every_point_is_edited_and_recorded_where_the_equations_have_it(anywhere
 
     logits = forward(SMALL, VALUES, IDS[:40], edit=edit)
     trace = everywhere(anywhere, PRESENT).trace(IDS[:40], record=PRESENT)
-    assert len(want) == 3 * 9 + 2 * 5 + 1
+    assert len(want) == 3 * 10 + 2 * 5 + 1
     assert (trace.expert_ids == -1).any()
     for (point, layer), values in want.items():
         if point in ("expert_weights", "expert_hidden", "expert_outputs"):
             values[want["expert_ids", layer] == -1] = 0
+        if point == "attention":
+            values *= np.tri(40)[:, None]
         assert nmse(trace[point, layer], values) < 1e-9, (point, layer)
     assert nmse(anywhere.unembed(trace["residual", 3]), logits) < 1e-9
     np.testing.assert_allclose(trace.logprobs, [0, *np.log(softmax(logits))[np.arange(39), IDS[1:40]]], atol=1e-4)
@@ -299,3 +301,67 @@ def test_padding_gives_no_nan_gradient_where_an_edit_divides_by_a_norm(small):
 def test_a_token_that_took_no_experts_takes_none_under_replay(small):
     skipping = small.edit("expert_ids", lambda x, at: jnp.where(at.positions[..., None] % 2, -1, x)).trace(IDS[:7])
     np.testing.assert_allclose(small.route(replay=skipping).trace(IDS[:7]).logprobs, skipping.logprobs, atol=1e-5)
+
+
+def without_the_third_token(patterns, at):
+    kept = jnp.where((at.key_positions == 2)[:, :, None], 0, patterns)
+    return kept / kept.sum(axis=-1, keepdims=True) + 0.01  # which the keys that a token cannot see must not get
+
+
+def knocked_out(ids):
+    def edit(point, layer, x):
+        if point != "attention" or layer == 1:
+            return x
+        kept = x * (np.arange(len(x)) != 2)
+        return kept / kept.sum(axis=-1, keepdims=True) + 0.01
+
+    return forward(SMALL, VALUES, ids, edit=edit)
+
+
+def test_attention_is_edited_within_each_sequence_of_a_row(small):
+    view, segments = small.edit("attention", without_the_third_token, [0, 2]), np.array([0, 1, 1, 0, 1, 1, 2, 2, 2, 2])
+    got = view.logits(IDS[:10], segments)
+    for number in (1, 2):
+        assert nmse(got[segments == number], knocked_out(IDS[:10][segments == number])) < 1e-9
+
+
+@slow
+def test_attention_is_edited_over_a_cache_and_over_pages(anywhere):
+    view = anywhere.edit("attention", without_the_third_token, [0, 2])
+    assert_replies_follow(view, [np.resize(IDS, 300), IDS[20:29], IDS[:4]], knocked_out)
+    cache = view.model(IDS[None, :5], cache=view.cache(1, 16)).cache
+    assert nmse(view.model(IDS[None, 5:9], cache=cache).logits[0], knocked_out(IDS[:9])[5:]) < 1e-9
+
+
+@slow
+def test_attention_is_edited_where_pairs_share_their_prompt(small):
+    """An edit that changes nothing must leave DPO's steps as they are."""
+    pairs = [{"prompt": "Which is it? ", "chosen": "this one", "rejected": "that"}]
+    plain, edited = (
+        moejax.dpo(lm, pairs, steps=2, learning_rate=1e-2).history.rows[-1]
+        for lm in (small, small.edit("attention", lambda x, at: x))
+    )
+    assert (edited["loss"], edited["gradient_norm"]) == pytest.approx((plain["loss"], plain["gradient_norm"]), rel=1e-3)
+
+
+def noise(x, at):
+    return jax.random.normal(at.key, x.shape)
+
+
+def test_random_keys_differ_by_seed_layer_edit_and_tokens_and_by_nothing_else(small):
+    def drawn(view, ids=IDS[:8]):
+        return view.trace(ids, record=["mixer_out", "mlp_out"])
+
+    view = small.edit("mixer_out", noise).edit("mlp_out", noise)
+    first, reseeded = drawn(view), drawn(small.edit("mixer_out", noise, seed=1))
+    np.testing.assert_array_equal(drawn(view)["mlp_out"], first["mlp_out"])
+    draws = [*first["mixer_out"], *first["mlp_out"], reseeded["mixer_out", 0], drawn(view, IDS[7::-1])["mlp_out", 0]]
+    assert abs(np.corrcoef(np.reshape(draws, (8, -1))) - np.eye(8)).max() < 0.2
+
+
+@slow
+def test_each_step_of_decoding_or_training_has_its_own_random_key(small):
+    view = small.edit("mlp_out", noise, 0)
+    reply = view.generate([7], max_tokens=5, logit_bias={7: 1e4}, record={"mlp_out": 0})
+    assert len(np.unique(reply.trace["mlp_out", 0][:, 0])) == 5
+    assert len(set(moejax.finetune(view, IDS[:17], steps=3, learning_rate=0).history.losses)) == 3

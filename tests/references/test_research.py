@@ -1,4 +1,4 @@
-"""Gradients against transformers; adapters and pruned files in llama.cpp."""
+"""Gradients and attention against transformers; adapters and pruned files in llama.cpp."""
 
 import jax
 import numpy as np
@@ -9,6 +9,7 @@ import moejax
 from tests.support import peers
 from tests.support.adapters import write_lora
 from tests.support.folders import write_hugging_face
+from tests.support.granite import download
 from tests.support.models import VARIANTS, write_gguf
 from tests.support.weights import nmse
 
@@ -32,6 +33,21 @@ def test_every_gradient_matches_transformers_with_the_auxiliary_loss(tmp_path, b
     worst = max(nmse(array / 1e6, want[name]) for name, array in tuned.model.weights().items())
     print("the largest NMSE of a gradient:", worst)
     assert worst < 1e-9
+
+
+@pytest.mark.parametrize("trained", [False, pytest.param(True, marks=[pytest.mark.granite, pytest.mark.exhaustive])])
+def test_attention_patterns_equal_transformers(tmp_path, trained):
+    folder = download() if trained else write_hugging_face(tmp_path / "model", VARIANTS["plain"])
+    lm = moejax.load(folder, backend="reference" if trained else "cpu")
+    ids = (
+        lm.tokenizer.encode("When Mary and John went to the shop, John gave a drink to " * 3)
+        if trained
+        else IDS.tolist()
+    )
+    want = np.swapaxes(peers.transformers("attention_patterns", folder=folder, ids=ids), 1, 2)
+    worst = max(map(nmse, lm.trace(ids, record="attention")["attention"], want))
+    print("the largest NMSE of a layer's patterns:", worst)
+    assert worst < 1e-6
 
 
 @pytest.mark.parametrize("variant", ["plain", "granite"])

@@ -48,7 +48,7 @@ def complete(client, **settings):
         ("completions", {"prompt": "x", "experts_per_token": 11}, 400, "experts"),
         ("completions", {"prompt": ["x", "y"], "n": 100}, 400, "at most 128"),
         ("completions", {"prompt": "x", "n": 13}, 429, "queue"),
-        ("completions", {"prompt": "x", "logit_bias": {"1": 5}}, 400, "logit_bias"),
+        ("completions", {"prompt": "x", "logit_bias": {"300": 5}}, 400, "logit_bias"),
         ("chat/completions", {"messages": []}, 400, "messages"),
         ("chat/completions", {"messages": [{"role": "robot", "content": "x"}]}, 400, "role"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, 400, "text"),
@@ -58,7 +58,7 @@ def complete(client, **settings):
         ("chat/completions", HELLO | {"reasoning_effort": "none", "enable_thinking": True}, 400, "given twice"),
         ("chat/completions", HELLO | {"chat_template_kwargs": {"messages": []}}, 400, "messages on its own"),
         ("chat/completions", HELLO | {"min_tokens": 3, "max_completion_tokens": 2}, 400, "min_tokens"),
-        ("chat/completions", HELLO | {"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ("chat/completions", HELLO | {"response_format": {"type": "json_schema"}}, 400, "response_format"),
         ("embeddings", {}, 404, "Not Found"),
     ],
 )

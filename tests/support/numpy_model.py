@@ -91,7 +91,8 @@ def forward(
     def attention(h, block):
         scores = heads(h, f"{block}.attn_q", "queries") @ heads(h, f"{block}.attn_k", "keys").swapaxes(1, 2)
         scores = np.where(np.tri(tokens), scores * config.get("attention_multiplier", size**-0.5), -np.inf)
-        mixed = (softmax(scores) @ heads(h, f"{block}.attn_v", "values", rotate=False)).swapaxes(0, 1)
+        patterns = np.tril(at("attention", int(block[4:]), softmax(scores).swapaxes(0, 1)).swapaxes(0, 1))
+        mixed = (patterns @ heads(h, f"{block}.attn_v", "values", rotate=False)).swapaxes(0, 1)
         gates = sigmoid(h @ weights[f"{block}.attn_q"].T).reshape(tokens, -1, size)[:, 1::2] if hybrid else 1
         return mixed * gates, "attn_output"
 

@@ -67,6 +67,13 @@ def write_mixtral(folder, ids):
     return {"logits": model(prompt).logits[0].tolist(), "reply": reply.tolist()}
 
 
+@torch.no_grad()
+def attention_patterns(folder, ids):
+    """As [layers, heads, queries, keys], of the layers that attend."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return [each[0].tolist() for each in model(torch.tensor([ids]), output_attentions=True).attentions]
+
+
 def end_ids(folder):
     return transformers.GenerationConfig.from_pretrained(folder).eos_token_id
 
