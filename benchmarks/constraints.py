@@ -44,6 +44,7 @@ def _compare(lm: moejax.LanguageModel, batch_size: int, sampling: dict[str, Any]
 
     held = [{"schema": schema, "seed": seed} for seed, schema in enumerate(schemas)]
     lengths = [len(reply.token_ids) + 1 for reply in timed(held)[1]]
+    held = [own | {"max_tokens": length} for own, length in zip(held, lengths, strict=True)]  # for caches of one size
     free = [{"max_tokens": length, "ignore_eos": True, "seed": seed} for seed, length in enumerate(lengths)]
     timed(free)
     ratios = [timed(held)[0] / timed(free)[0] for _ in range(rounds)]

@@ -22,7 +22,7 @@ from moejax.checkpoints.output import locked, on_first_process, require_unused, 
 from moejax.checkpoints.settings import parse_json, read_json, read_text
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.parallel.job import from_first_process
-from moejax.paths import refreshed
+from moejax.paths import names_in, refreshed
 from moejax.runs import version_1
 from moejax.runs.config import Point, RunConfig, as_yaml, parse_yaml
 from moejax.runs.inputs import Input
@@ -107,22 +107,40 @@ class Manifest:
     def swept_keys(self, config: RunConfig) -> list[str]:
         return [*config.sweep, *self.layout.points[0].swept]
 
-    def matching(self, config: RunConfig, identify: Identify) -> Matching:
+    @cached_property
+    def begun(self) -> set[str]:
+        """The steps that have left anything. Only they hold a run to its config and its inputs."""
+
+        def has_files(folder: Path) -> bool:
+            return any(name != "checkpoints" or has_files(folder / name) for name in names_in(folder))
+
+        return {name for name in self.layout.names if name in self.layout.continues or has_files(self._folder / name)}
+
+    def matching(self, config: RunConfig, identify: Identify, only_begun: bool = False) -> Matching:
         sweeps_meshes = any(key.partition(".")[0] == "mesh" or key == "model.memory" for key in self.swept_keys(config))
-        given = [point.experiment for point in config.points]
-        return Matching(self.experiments, given, not sweeps_meshes, partial(self.is_unchanged, identify))
+        stored, given = dict(enumerate(self.experiments)), [point.experiment for point in config.points]
+        if only_begun:
+            ends = self.layout.ends(self.begun).items()
+            stored = {index: replace(stored[index], steps=stored[index].steps[:depth]) for index, depth in ends}
+        return Matching(stored, given, not sweeps_meshes, partial(self.is_unchanged, identify))
+
+    def old_names(self, matching: Matching, pairs: list[Pair]) -> list[tuple[str, Input]]:
+        return matching.old_names(pairs, self.layout.depths(self.begun))
 
 
 def _steps_to_inherit(manifest: Manifest, config: RunConfig, identify: Identify) -> int:
     """Those of a folder whose config was this one, before that moved or grew. Otherwise none."""
     own = manifest.as_it_began(config)
-    matching = manifest.matching(own, identify)
-    if not (pairs := matching.if_grown()):
+    whole = matching = manifest.matching(own, identify)
+    if not (pairs := matching.if_grown()) and manifest.stored.get("has_grown", bool, False):
+        matching = manifest.matching(own, identify, only_begun=True)  # what was added may have been a mistake
+        pairs = matching.if_grown()
+    if not pairs or (matching is not whole and whole.if_part()):
         return 0
-    has_grown = not matching.if_part()
+    has_grown = not whole.if_part()
     if has_grown and (manifest.version == 1 or own.points != config.points):  # it would get old defaults unasked
         return 0
-    for old_name, given in matching.old_names(pairs):
+    for old_name, given in manifest.old_names(matching, pairs):
         # A checkpoint might have to be fetched to tell, so its turn comes when the run starts.
         is_checked_now = old_name != given.name or (has_grown and given.kind != "checkpoint")
         if is_checked_now and not manifest.is_unchanged(identify, old_name, given):
@@ -165,22 +183,34 @@ def _require_same_inputs(
             raise MoejaxError(f"{given.name} {what} the run in {config.folder} began; {_ADVICE}")
 
 
+def _matched(manifest: Manifest, config: RunConfig, identify: Identify) -> tuple[Matching, list[Pair], bool]:
+    """Also says whether the config is only a part of the folder's."""
+    whole = manifest.matching(config, identify)
+    if pairs := whole.if_grown():
+        return whole, pairs, False
+    if pairs := whole.if_part():
+        return whole, pairs, True
+    begun = manifest.matching(config, identify, only_begun=True)
+    if (pairs := begun.if_grown()) is not None:
+        return begun, pairs, False
+    # In a sweep of lengths, each is a training from the start.
+    sweeps_lengths = any(key.rpartition(".")[2] in LENGTHS for key in manifest.swept_keys(config))
+    if not sweeps_lengths and (pairs := begun.if_lengthened()):
+        return begun, pairs, False
+    raise MoejaxError(f"{config.folder} holds a run whose config differs in {whole.difference()}; {_ADVICE}")
+
+
 def require_own(config: RunConfig, inputs: Collection[Input], identify: Identify) -> Claim:
     """The folder is unused, or it holds this config, or more or less of it, and these of its inputs as they are now."""
     if not (config.folder / _MANIFEST).exists():
         require_unused(config.folder)
         return Claim(layout := lay_out(config.points), layout)
     manifest = Manifest(config.folder)
-    matching = manifest.matching(config, identify)
-    pairs: list[Pair] | None = matching.if_grown()
-    if not pairs and not any(key.rpartition(".")[2] in LENGTHS for key in manifest.swept_keys(config)):
-        pairs = matching.if_lengthened()  # in a sweep of lengths, each is a training from the start
-    is_part = not pairs
-    if not (pairs := pairs or matching.if_part()):
-        raise MoejaxError(f"{config.folder} holds a run whose config differs in {matching.difference()}; {_ADVICE}")
+    matching, pairs, is_part = _matched(manifest, config, identify)
     if manifest.version == 1 and (name := version_1.misread_data(manifest.experiments)):
         raise MoejaxError(f"the results in {config.folder} are of {name} read as prose, and not as records; {_ADVICE}")
-    _require_same_inputs(config, manifest, [pair for pair in matching.old_names(pairs) if pair[1] in inputs], identify)
+    names = [(old_name, given) for old_name, given in manifest.old_names(matching, pairs) if given in inputs]
+    _require_same_inputs(config, manifest, names, identify)
     layout = lay_out(config.points, manifest.layout, pairs)
     return Claim(layout, manifest.layout if is_part else layout)
 
@@ -198,6 +228,9 @@ def _holding(config: RunConfig, identities: dict[Input, Any], claim: Claim) -> I
             if (folder / _MANIFEST).exists():
                 before = Manifest(folder)
                 facts["environment"] = before.stored.get("environment", dict)
+                facts["has_grown"] = before.stored.get("has_grown", bool, False) or (
+                    before.layout.names != claim.own.names
+                )
                 facts |= {"old_defaults": before.has_old_defaults, "old_training": before.has_old_training}
             write_json(folder / _MANIFEST, facts)
             write_text(folder / _CONFIG, as_yaml(config.resolved()))

@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
+from modulefinder import ModuleFinder
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ _BESIDE_THE_WEIGHTS = (
     MANIFEST, ADAPTER, "*config*.json", "tokenizer*", "*tokens*.json", "chat_template*", "vocab.json", "merges.txt",
 )  # fmt: skip
 _TASK_KEYS_OF_FILES = ("data_files", "data_dir", "dataset_path", "include")
+_last_run: dict[str, bytes] = {}  # the user's code, by its path
 
 
 class Input(NamedTuple):
@@ -87,9 +89,33 @@ def _source_of(function: str) -> Path:
     raise MoejaxError(f"the module of {function} cannot be imported from a file; name one, as in own.py:function")
 
 
+def _code_of(function: str) -> list[Path]:
+    """Its file, and those of the user's own that it imports: from beside it, or from beside its package."""
+    source, module = _source_of(function), function.rpartition(":")[0]
+    depth = 0 if module.endswith(".py") else module.count(".") + (source.stem == "__init__")
+    if (home := source.parents[depth]).name in ("site-packages", "dist-packages"):
+        return [source]
+    finder = ModuleFinder([str(home)], excludes=["moejax"])
+    with suppress(OSError, SyntaxError, ValueError, ImportError, AttributeError):  # running it will say what is wrong
+        finder.run_script(str(source)) if module.endswith(".py") else finder.import_hook(module)
+    imported = {Path(name) for each in finder.modules.values() if (name := getattr(each, "__file__", None))}
+    return [source, *sorted(path for path in imported - {source} if path.is_file())]
+
+
+def _forget_if_changed(paths: Iterable[Path]) -> None:
+    """In a notebook, Python would go on with the code that it imported for an earlier run."""
+    now = {str(path): path.read_bytes() for path in paths}
+    changed = {path for path, code in now.items() if _last_run.get(path, code) != code}
+    for name, module in list(sys.modules.items()) if changed else ():
+        if getattr(module, "__dict__", {}).get("__file__") in now:
+            del sys.modules[name]
+    _last_run.update(now)
+
+
 def function_named(function: str) -> Callable[..., Any]:
     """This runs the user's file or module. As with `python FILE`, a file may import those beside it."""
     module, _, name = function.rpartition(":")
+    _forget_if_changed(_code_of(function))
     if not module.endswith(".py"):
         names = vars(import_module(module))
     else:
@@ -158,7 +184,7 @@ def identity_of(given: Input) -> dict[str, object]:
     if given.kind == "checkpoint":
         paths = checkpoint_files(given.name)
     elif given.kind == "function":
-        paths = [_source_of(given.name)]
+        paths = _code_of(given.name)
     elif given.kind == "adapter":
         paths = adapter_files(Path(given.name))
     else:

@@ -7,10 +7,10 @@ steps and longer trainings, and nothing else may differ but for where its files 
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -37,11 +37,24 @@ class Folders(NamedTuple):
 class Layout:
     points: list[Folders] = field(default_factory=list)
     continues: dict[str, str] = field(default_factory=dict)  # a lengthened training, and the step with its checkpoints
-    superseded: list[str] = field(default_factory=list)  # that training as it was, and the steps after it
+    superseded: list[str] = field(default_factory=list)  # such a training as it was, and any steps that were given up
 
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for point in self.points for name in point.steps))
+
+    def depths(self, begun: Set[str]) -> list[int]:
+        """For each point, how many steps it has up to the last that has begun."""
+        return [
+            max((at + 1 for at, name in enumerate(point.steps) if name in begun), default=0) for point in self.points
+        ]
+
+    def ends(self, begun: Set[str]) -> dict[int, int]:
+        """The depths of just enough points to have all the steps that have begun, by their indices."""
+        reached = [point.steps[:depth] for point, depth in zip(self.points, self.depths(begun), strict=True)]
+        passed = {name for steps in reached for name in steps[:-1]}
+        last = {steps[-1]: index for index, steps in enumerate(reached) if steps and steps[-1] not in passed}
+        return {index: len(reached[index]) for index in last.values()}
 
 
 def kind_of(name: str) -> str:
@@ -63,19 +76,21 @@ class Pair(NamedTuple):
     stored: int
     given: int
     shared: int  # steps
+    is_lengthened: bool = False  # the training that follows those
 
 
 def lay_out(points: Sequence[Point], before: Layout | None = None, pairs: Iterable[Pair] = ()) -> Layout:
     """Points share the steps that they begin with. Those that the folder has keep their names."""
     before, keys = before or Layout(), [_keys(point.experiment) for point in points]
     names, lengthened, numbers = dict[str, str](), dict[str, str](), dict[int, int]()
-    for stored, given, shared in pairs:
+    for stored, given, shared, is_lengthened in pairs:
         numbers[given], _, steps = before.points[stored]
         names |= zip(keys[given][:shared], steps, strict=False)
-        if shared < min(len(steps), len(keys[given])):
+        if is_lengthened:
             lengthened[keys[given][shared]] = steps[shared]
 
-    taken, new_numbers, laid_out = {*before.names, *before.superseded}, count(len(before.points)), []
+    taken, laid_out = {*before.names, *before.superseded}, []
+    new_numbers = count(max((point.number + 1 for point in before.points), default=0))
     for index, (swept, experiment) in enumerate(points):
         number = numbers[index] if index in numbers else next(new_numbers)
         for place, (key, step) in enumerate(zip(keys[index], experiment.steps, strict=True)):
@@ -145,18 +160,22 @@ def _first_difference(old: Any, new: Any) -> list[str]:
 
 
 class Matching:
-    """Of a folder's experiments with a config's. `is_same` says whether an input is what one of that name was."""
+    """Of a folder's experiments, by their indices, with a config's.
+
+    `is_same` says whether an input is what one of that name was.
+    """
 
     def __init__(
         self,
-        stored: Sequence[Experiment],
+        stored: Mapping[int, Experiment],
         given: Sequence[Experiment],
         on_any_mesh: bool,
         is_same: Callable[[str, Input], bool],
     ) -> None:
-        self._stored, self._given, self._on_any_mesh, self._is_same = stored, given, on_any_mesh, is_same
+        self._stored, self._given = stored, dict(enumerate(given))
+        self._on_any_mesh, self._is_same = on_any_mesh, is_same
 
-    def _beginnings(self, experiments: Sequence[Experiment], length: int) -> list[_Beginning]:
+    def _beginnings(self, experiments: Iterable[Experiment], length: int) -> list[_Beginning]:
         return [_Beginning(each, length, self._on_any_mesh) for each in experiments]
 
     def _same_inputs(self, stored: _Beginning, given: _Beginning) -> bool:
@@ -169,19 +188,24 @@ class Matching:
         It stops at the first that has none.
         """
         shorter, longer = (self._stored, self._given) if grown else (self._given, self._stored)
-        length = max(len(each.steps) for each in shorter)
-        own, theirs = self._beginnings(shorter, length), self._beginnings(longer, length)
-        by_form, pairs = defaultdict(list), list[tuple[int, int]]()
-        for index, beginning in enumerate(theirs):
-            by_form[digest(beginning.form(any_length))].append(index)
-        for index, beginning in enumerate(own):
-            if not (alike := by_form[digest(beginning.form(any_length))]):
+
+        @cache
+        def by_form(length: int) -> dict[str, dict[int, _Beginning]]:
+            found: dict[str, dict[int, _Beginning]] = defaultdict(dict)
+            for index, beginning in zip(longer, self._beginnings(longer.values(), length), strict=True):
+                found[digest(beginning.form(any_length))][index] = beginning
+            return found
+
+        pairs = list[tuple[int, int]]()
+        for index, experiment in shorter.items():
+            beginning = _Beginning(experiment, len(experiment.steps), self._on_any_mesh)
+            if not (alike := by_form(beginning.length)[digest(beginning.form(any_length))]):
                 break
             # Several differ only in their files. If none has the same, the check of the inputs will say which differs.
             order = 1 if grown else -1
-            by_name = (other for other in alike if len(alike) == 1 or theirs[other].inputs == beginning.inputs)
-            by_content = (other for other in alike if self._same_inputs(*(beginning, theirs[other])[::order]))
-            alike.remove(other := next(chain(by_name, by_content, alike)))
+            by_name = (other for other in alike if len(alike) == 1 or alike[other].inputs == beginning.inputs)
+            by_content = (other for other in alike if self._same_inputs(*(beginning, alike[other])[::order]))
+            del alike[other := next(chain(by_name, by_content, alike))]
             pairs.append((index, other) if grown else (other, index))
         return pairs
 
@@ -204,20 +228,20 @@ class Matching:
             if any(was > now for before, after in limits for was, now in zip(before, after, strict=True)):
                 return None
             shared = next((place for place, (was, now) in enumerate(limits) if was != now), len(limits))
-            pairs.append(Pair(old, new, shared))
+            pairs.append(Pair(old, new, shared, is_lengthened=shared < len(limits)))
         return pairs if len(pairs) == len(self._stored) else None
 
-    def old_names(self, pairs: Iterable[Pair]) -> list[tuple[str, Input]]:
-        """For each input that both have, the name that it had."""
+    def old_names(self, pairs: Iterable[Pair], depths: Sequence[int]) -> list[tuple[str, Input]]:
+        """For each input that both have, within so many steps of each stored point, the name that it had."""
         names = []
-        for old, new, _ in pairs:
-            both = self._stored[old], self._given[new]
-            before, now = self._beginnings(both, min(len(each.steps) for each in both))
-            names += [(was.name, given) for was, given in zip(before.inputs, now.inputs, strict=True)]
+        for old, new, *_ in pairs:
+            if length := min(depths[old], len(self._given[new].steps)):
+                before, now = self._beginnings([self._stored[old], self._given[new]], length)
+                names += [(was.name, given) for was, given in zip(before.inputs, now.inputs, strict=True)]
         return list(dict.fromkeys(names))
 
     def difference(self) -> str:
-        """A dotted key, for a message."""
+        """A dotted key, for a message. It is for a matching of all the stored points."""
         first = len(self._paired(grown=True))  # of those that have no match
         if first and len(self._stored) != len(self._given):
             return "its sweep"

@@ -10,6 +10,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,8 @@ def _settings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Of an experiment as plain data, by dotted keys."""
     if prefix == "steps.":
         node = dict(enumerate(node))
+    if node is None and prefix.count(".") == 3 and prefix.startswith("steps."):  # a kind that the step is not
+        return
     if not isinstance(node, dict):
         yield prefix.removesuffix("."), node
         return
@@ -91,14 +94,22 @@ def _settings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _differences(runs: Sequence[Sequence[Experiment]]) -> list[dict[str, Any]]:
-    """For each run, the settings in which it differs from another, of those that all have and that none sweeps."""
-    fixed = []
+    """For each run, the settings in which it differs from another, of those that none sweeps."""
+    firsts, swept = [], set[str]()
     for experiments in runs:
         first, *others = (dict(_settings(described(each))) for each in experiments)
-        fixed.append({key: value for key, value in first.items() if all(own.get(key) == value for own in others)})
-    keys = [key for key in fixed[0] if all(key in own for own in fixed)]
-    differing = [key for key in keys if any(own[key] != fixed[0][key] for own in fixed)]
-    return [{key: own[key] for key in differing} for own in fixed]
+        firsts.append({"steps": ", ".join(step.kind for step in experiments[0].steps)} | first)
+        swept |= {key for own in others for key in own | first if own.get(key) != first.get(key)}
+
+    def differs(key: str) -> bool:
+        """A step that only one of two runs has shows in `steps`, and not in each of its settings."""
+        return any(
+            one.get(key) != other.get(key) and ((key in one and key in other) or one["steps"] == other["steps"])
+            for one, other in combinations(firsts, 2)
+        )
+
+    keys = [key for key in dict.fromkeys(key for own in firsts for key in own) if key not in swept and differs(key)]
+    return [{key: own.get(key) for key in keys} for own in firsts]
 
 
 @dataclass(frozen=True, repr=False)
@@ -184,7 +195,7 @@ class RunResults:
 
     def _table(self) -> list[list[str]]:
         """With its heading. One point stands on its side."""
-        own = self.over_seeds()
+        own = self.over_seeds() if self._headlines() else self
         others = [name for name in own._columns() if name not in own.swept]
         notes = [name for name in others if name == "seeds" or name.endswith(".continues")]
         measures = [*notes, *own._headlines()] if own._headlines() else others

@@ -115,6 +115,44 @@ def test_a_grown_config_whose_data_has_changed_inherits_nothing():
         run(sweep={X: [1, 2]}, output=str(first.folder))
 
 
+@pytest.mark.parametrize("output", [{}, {"output": "out"}])
+def test_a_mistake_in_an_added_step_can_be_mended(output):
+    first = run([MEASURE], **output)
+    with pytest.raises(MoejaxError, match="experts"):
+        run([MEASURE, {"route": {"experts_per_token": 99}}], **output)
+    Path("late.py").write_text("def step(lm, data): return {'a': 1 / 0}")
+    steps = [MEASURE, {"route": {"experts_per_token": 3}}, {"python": {"call": "late.py:step"}}]
+    with pytest.raises(ZeroDivisionError):
+        run(steps, **output)
+    Path("late.py").write_text("def step(lm, data): return {'a': 1 / 2}")
+    mended = run(steps, **output)
+    assert (mended.folder, mended.rows[0]["2-python.a"], calls()) == (first.folder, 0.5, ["measure 0 0"])
+
+
+def test_what_a_function_imports_from_beside_it_is_an_input_and_is_read_anew(monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    Path("outer.py").write_text("from inner_of_a_run import A\ndef step(lm, data): return {'a': A}")
+    Path("inner_of_a_run.py").write_text("A = 1")
+    steps = [{"python": {"call": "outer.py:step"}}]
+    assert run(steps).rows == [{"python.a": 1}]
+    Path("inner_of_a_run.py").write_text("A = 2")
+    with pytest.raises(MoejaxError, match="has changed"):
+        run(steps)
+    assert run(steps, output="new").rows == [{"python.a": 2}]
+
+
+def test_only_runs_that_differ_in_nothing_but_their_seeds_are_averaged():
+    for seed, later in enumerate([[], [], ["route"]]):
+        run([{"python": {"call": "own.py:measure", "with": {"seed": seed}}}, *later], output=f"seed{seed}")
+    rows = RunResults.load("seed0", "seed1", "seed2").over_seeds().rows
+    assert [(row["steps"], row["seeds"], row["python.y"]) for row in rows] == [
+        ("python", 2, 0.5),
+        ("python, route", 1, 4),
+    ]
+    texts = RunResults(Path(), ["seed"], [{"seed": seed, "generate.text": f"text {seed}"} for seed in (0, 1)])
+    assert "text 1" in repr(texts)
+
+
 def test_a_sweep_that_loses_points_as_it_gains_others_is_refused():
     run(sweep={X: [1, 2]}, output="out")
     with pytest.raises(MoejaxError, match="differs in its sweep"):
