@@ -27,7 +27,10 @@ SMALL = LOPSIDED | {"num_hidden_layers": 1, "moe_intermediate_size": 256, "max_p
 RESULTS = {
     "README": lambda names: names["lm"].generate("a", max_tokens=1).token_ids,
     "usage": lambda names: len(names["change"]) == len(names["ids"]) and names["change"].any(),
-    "serving": lambda names: len(names["replies"]) == 4 and names["reply"].usage.completion_tokens,
+    "serving": lambda names: (
+        len(names["replies"]) == 4 and names["found"]["prime"] and names["reply"].usage.completion_tokens
+    ),
+    "notebooks": lambda names: "Layer 0" in Path("routing.html").read_text() and names["figure"].axes,
     "invariance": lambda names: len(names["scored"]) > 0,
     "speculation": lambda names: names["reply"].token_ids,
     "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
@@ -40,7 +43,9 @@ RESULTS = {
     "clusters": lambda names: list(Path("runs").glob("*/1-save/adapter.gguf")),
     "memory": lambda names: moejax.load("pruned.gguf").config.expert_count == 3,
     "sharding": lambda names: names["lm"].mesh.size == 4,
-    "runs": lambda names: len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2,
+    "runs": lambda names: (
+        len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2 and len(names["results"].rows) == 3
+    ),
     "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,
     "training": lambda names: (
         names["tuned"].history.best["step"] > 0

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Int32
-from tqdm.auto import tqdm
 
 from moejax.display.plots import data_frame, panels_for, whole_ticks
 from moejax.errors import MoejaxError
@@ -17,6 +16,7 @@ from moejax.inference.runner import Logits, Runner
 from moejax.inference.trace import stack_layers
 from moejax.kernels import NO_EXPERT
 from moejax.nn.context import NO_OBSERVER, Observer
+from moejax.progress import progress
 
 # A model's predictions for a chunk, by llama.cpp's method: only the second half is scored.
 
@@ -204,7 +204,7 @@ def _estimate(name: str, values: np.ndarray, exponentiated: bool = False) -> dic
 
 
 def compare_on(runner: Runner, chunks: list[np.ndarray], reference: Reference | None, replay: bool) -> Comparison:
-    bar = tqdm(chunks, desc="Scoring", unit="chunk", leave=False, disable=None)
+    bar = progress(chunks, desc="Scoring", unit="chunk")
     each = [_score(runner, chunk, reference, replay) for chunk in bar]
     scores = {name: np.concatenate([found[name] for found in each]) for name in each[0]}
     curves = [name for name in ("loss", "reference_loss", "kl") if name in scores]

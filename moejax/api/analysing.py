@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from moejax.analysis.comparison import (
     Comparison,
@@ -30,6 +29,7 @@ from moejax.data.records import Data, Record
 from moejax.data.tokens import Ids, read_chunks, records_to_measure
 from moejax.errors import MoejaxError, require_integer
 from moejax.paths import local_path
+from moejax.progress import progress
 
 
 def chunks_of(lm: LanguageModel, records: Iterable[Record], context: int | None, chunks: int | None) -> list[Ids]:
@@ -45,7 +45,7 @@ def _require_experts(function: str, lm: LanguageModel) -> None:
 
 
 def _with_progress(chunks: Iterable[Any], count: int | None) -> Iterable[Any]:
-    return tqdm(chunks, desc="Measuring", total=count, unit="chunk", leave=False, disable=None)
+    return progress(chunks, desc="Measuring", total=count, unit="chunk")
 
 
 def expert_stats(

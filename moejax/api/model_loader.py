@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from tqdm.auto import tqdm
 
 from moejax.api.offloading import (
     choose_residence,
@@ -38,6 +37,7 @@ from moejax.nn.config import ModelConfig
 from moejax.parallel import MeshPartition, Partition, Shard, Splits
 from moejax.parallel.job import from_any_process, from_every_process, wait_for_all
 from moejax.parallel.mesh import AUTO, EXPERT, expert_maps, make_mesh, slice_size
+from moejax.progress import progress
 from moejax.roles import EXPERT_MAP, FEED_FORWARD, WeightName
 
 MeshSizes = Mapping[str, int] | str | None
@@ -212,7 +212,7 @@ def _place_all(
     expert_map |= {layer: np.asarray(row) for (layer, role), row in kept.items() if role == EXPERT_MAP}
     weights = {(layer, EXPERT_MAP): partition.replicate(row) for layer, row in expert_map.items()}
     total = sum(sizes.values())
-    with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, delay=2, leave=False, disable=None) as bar:
+    with progress(desc="Loading", total=total, unit="B", unit_scale=True, delay=2) as bar:
         for name, spec in outline.specs.items():
             order = expert_map.get(name[0]) if len(spec.shape) == 3 else None
             weights[name] = kept[name] if name in kept else partition.place(spec, partial(read, name), order)

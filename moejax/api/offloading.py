@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from moejax.checkpoints.held_files import HeldFile
 from moejax.checkpoints.tensors.stored import StoredTensor
@@ -25,6 +24,7 @@ from moejax.models.family import Outline
 from moejax.nn.config import ModelConfig
 from moejax.parallel import Partition, Shard
 from moejax.parallel.job import from_every_process
+from moejax.progress import progress
 from moejax.quant.packed import OffloadedWeight, offloaded_in
 from moejax.roles import EXPERT_MAP, FEED_FORWARD, WeightName
 
@@ -137,7 +137,7 @@ def open_store(store: ExpertStore, residence: Residence, config: ModelConfig, pl
     if not store.own_bytes:  # other processes hold them all
         return
     if not store.reads_from_disk:
-        for numbers in tqdm(store.own_numbers(), "Loading experts", unit="layer", delay=2, leave=False, disable=None):
+        for numbers in progress(store.own_numbers(), "Loading experts", unit="layer", delay=2):
             store.apply(numbers[None], lambda pool, places: None)
     rate = 1 / _seconds_for_a_token(store, config)
     store.hits = store.misses = store.bytes_read = 0

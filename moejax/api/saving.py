@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from jax.typing import DTypeLike
-from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf.adapter import base_in_gguf, read_adapter, write_adapter
@@ -24,6 +23,7 @@ from moejax.decoder import Decoder
 from moejax.errors import CheckpointError, MoejaxError, require_one_of
 from moejax.models.family import require_stock
 from moejax.parallel.job import wait_for_all
+from moejax.progress import progress
 from moejax.quant.packed import FLOAT_TYPES, offloaded_in
 
 # Writing a model or its adapter, in the format that was asked for.
@@ -56,7 +56,7 @@ def _save_safetensors(merged: Checkpoint, path: Path, type_name: str) -> None:
     total = sum(math.prod(tensor.shape) for _, tensor in tensors)
     with (
         writing_hugging_face(merged, path, type_name) as write,
-        tqdm(desc="Writing", total=total, unit="weight", unit_scale=True, leave=False, disable=None) as bar,
+        progress(desc="Writing", total=total, unit="weight", unit_scale=True) as bar,
         closing(run_queue(jobs(write))) as chunks,  # type: ignore[type-var]
     ):
         for done in chunks:

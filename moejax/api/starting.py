@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.typing import DTypeLike
-from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
 from moejax.decoder import Decoder
@@ -26,6 +25,7 @@ from moejax.models.family import family_of
 from moejax.nn.cache import LayerState, mixer_of
 from moejax.nn.tree import bound
 from moejax.parallel import Partition
+from moejax.progress import progress
 from moejax.quant.packed import weight_of
 
 
@@ -44,7 +44,7 @@ def check_kernels(model: Decoder) -> Decoder:
     states = tuple(LayerState(None if mixer is None else mixer._state_shapes(*sizes)) for mixer in mixers)
     heights = doublings(largest_chunk(partition.device.platform) // ROW_TOKENS)
     tables = [as_table([], 1, 1), *(as_table([], height, ROW_TOKENS) for height in heights)]
-    for table in tqdm(tables, desc="Checking kernels", unit="step", delay=2, leave=False, disable=None):
+    for table in progress(tables, desc="Checking kernels", unit="step", delay=2):
         inputs = StepInputs._make([table, np.zeros((len(table), pages), np.int32), table[:1, 0], None])
         jax.eval_shape(whole_step, checking, layers, states, inputs)
     return model

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Int
-from tqdm.auto import tqdm
 
 from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
@@ -19,6 +18,7 @@ from moejax.inference.runner import Runner
 from moejax.models.family import require_stock, weight_shapes
 from moejax.nn.batch import Batch
 from moejax.nn.context import Observer
+from moejax.progress import progress
 from moejax.roles import MIXER_INPUTS, MIXER_OUTPUTS
 
 
@@ -55,7 +55,7 @@ def _squared_inputs(activations: dict[str, Array], batch: Batch) -> dict[tuple[s
 def measure_importance(runner: Runner, chunks: list[Int[np.ndarray, " tokens"]], dataset: str) -> Imatrix:
     require_stock("an imatrix", runner.model.config, custom_modules(runner.model))
     totals: Any = None
-    for chunk in tqdm(chunks, desc="Measuring", unit="chunk", leave=False, disable=None):
+    for chunk in progress(chunks, desc="Measuring", unit="chunk"):
         for step in runner.observe(runner.check_ids(chunk, "a chunk"), Observer(_squared_inputs, opens_experts=True)):
             fresh = jax.tree.map(lambda array: np.asarray(array, float), step.observations)
             totals = fresh if totals is None else jax.tree.map(np.add, totals, fresh)

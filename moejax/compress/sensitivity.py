@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Float32
-from tqdm.auto import tqdm
 
 from moejax.compress.calibration import CalibrationPass
 from moejax.compress.queue import convert
@@ -26,6 +25,7 @@ from moejax.jax_settings import numpy_rules
 from moejax.kernels.native.library import thread_count
 from moejax.nn.batch import Batch
 from moejax.nn.block import Hidden
+from moejax.progress import progress
 from moejax.quant import FORMATS
 from moejax.quant.compensate import COMPENSATED_TYPES
 from moejax.roles import MIXER_INPUTS, MIXER_OUTPUTS, WeightName
@@ -78,7 +78,7 @@ def _gradients(text_pass: CalibrationPass) -> Iterator[tuple[int | None, Mapping
         return of_head, Carry(of_x, None)
 
     backpropagation, form = Backpropagation(text_pass.model.runtime, read_part), "{l_bar}{bar}| {remaining}"
-    with tqdm(desc="Measuring", total=4 * count, bar_format=form, leave=False, disable=None) as bar:
+    with progress(desc="Measuring", total=4 * count, bar_format=form) as bar:
         for layer, gradients in backpropagation.gradients(Batch.of(ids), of_loss, kept_as):
             yield layer, floats, gradients, ids.size
             del gradients  # before the next are made

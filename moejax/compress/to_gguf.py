@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.draft.files import KIND, as_gguf, draft_name, write_draft
@@ -27,6 +26,7 @@ from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import Recipe, fits, gguf_names
 from moejax.errors import CheckpointError
 from moejax.parallel.job import wait_for_all
+from moejax.progress import progress
 from moejax.quant import FORMATS
 from moejax.quant.packed import stored_bytes
 from moejax.roles import WeightName
@@ -199,12 +199,12 @@ class GGUFWriting:
         """`done` are in the folder that is `kept` already."""
         sizes = {name: math.prod(tensor.shape) for name, tensor in self.checkpoint.tensors.items()}
         total, initial = sum(sizes.values()), sum(sizes[name] for name in done)
-        style: Any = {"unit": "weight", "unit_scale": True, "leave": False, "disable": None, "smoothing": 0}
+        style: Any = {"unit": "weight", "unit_scale": True, "smoothing": 0}
         companions, leads = self._companions, jax.process_index() == 0
         output = self.output.opened(kept, companions.write_beside, self._obsolete)
         with (
             output if leads else nullcontext(lambda *_: None) as self._write,
-            tqdm(desc="Writing", total=total, initial=initial, **style) as self._bar,
+            progress(desc="Writing", total=total, initial=initial, **style) as self._bar,
         ):
             yield
             if leads:

@@ -28,7 +28,16 @@ def _flow(sequences: Sequence[Sequence[str]], styles: Iterator[str], notes: Iter
 
 
 def _layer_slider(layers: Sequence[int], first: int) -> Markup:
-    slider = tag("input", type="range", min=0, max=len(layers) - 1, value=first, aria_label="layer", hidden="")
+    slider = tag(
+        "input",
+        type="range",
+        min=0,
+        max=len(layers) - 1,
+        value=first,
+        aria_label="layer",
+        hidden="",
+        disabled="" if len(layers) == 1 else None,
+    )
     return tag("label", tag("b", f"Layer {layers[first]}", class_="mj-layer"), slider)
 
 

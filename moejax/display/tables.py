@@ -52,7 +52,7 @@ def _line(context: Context) -> Markup:
     """Lines are aligned at their tokens."""
     own = context.weights[context.place]
     spans = [
-        tag("span", visible(token), style=shaded(COLOURS[1], 0.6 * min(1, max(0, weight / own)) ** 2))
+        tag("span", visible(token), style=shaded(COLOURS[1], 0.5 * min(1, max(0, weight / own)) ** 3))
         for token, weight in zip(context.tokens, context.weights, strict=True)
     ]
     before, (token, *after) = spans[: context.place], spans[context.place :]

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from tqdm.auto import tqdm
 
 from moejax.decoder.routing_hooks import refuse_invalid_ids
 from moejax.errors import ContextError, MoejaxError
@@ -36,6 +35,7 @@ from moejax.inference.scheduler import (
 )
 from moejax.inference.step import SAMPLED, Row, Step, depths_of, row_at
 from moejax.nn.points import Places
+from moejax.progress import progress
 from moejax.text import Tokenizer
 
 MOST_SLOTS = 1024
@@ -182,7 +182,7 @@ class Engine:
             work.append(partial(self._drafter.warm_up, self.cache))
         for runner in self.runners:
             self.cache.runner = runner
-            for prepare in tqdm(work, desc="Compiling", unit="shape", leave=False, disable=None):
+            for prepare in progress(work, desc="Compiling", unit="shape"):
                 prepare()
             next(runner.logits(np.zeros((1, runner.model.config.hidden_size), np.float32)))
         self.cache.warm_up()

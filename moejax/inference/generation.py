@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from moejax.errors import MoejaxError, require_integer
 from moejax.inference.drafts import MakeDrafter
@@ -16,6 +15,7 @@ from moejax.inference.reply import Completion, Reply, Request
 from moejax.inference.runner import Runner, bucket
 from moejax.kernels.attention import PAGE_TOKENS
 from moejax.nn.points import Places, in_order
+from moejax.progress import progress
 from moejax.text import Tokenizer
 
 DEFAULT_SLOTS = 16
@@ -107,7 +107,7 @@ class Session:
         engine = self.engine(slots, _tokens_to_reserve([reply.request for reply in by_prompt], slots), places=places)
         for reply in by_prompt:
             engine.add(reply)
-        with tqdm(total=len(replies), desc=label, unit="prompt", leave=False, disable=None) as bar:
+        with progress(total=len(replies), desc=label, unit="prompt") as bar:
             while not engine.idle:
                 engine.step()
                 bar.update(len(replies) - len(engine.waiting) - len(engine.running) - bar.n)

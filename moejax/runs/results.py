@@ -234,6 +234,10 @@ class RunResults:
             raise MoejaxError("there is nothing to plot: this run has no sweep, or no measures")
         own, lines = self.over_seeds(), defaultdict(list)
         *others, across = own.swept or ["seeds"]
+        if "run" in others and len({_shown([row.get(key) for key in own.swept[1:]]) for row in own.rows}) == len(
+            own.rows
+        ):
+            others.remove("run")  # its settings tell it from the rest
         names, short = own._headlines()[:_MOST_PANELS], own._short_keys()
         figure, panels = panels_for(ax, len(names))
         for row in own.rows:

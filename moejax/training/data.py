@@ -9,7 +9,6 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from moejax.data.forms import Chat, Continued, Text, pair_of
 from moejax.data.records import Data, Record, blamed, read_items, read_records
@@ -17,6 +16,7 @@ from moejax.data.tokens import MOST_TOKENS, Ids, Tokenizing
 from moejax.decoder import Decoder
 from moejax.digests import digest
 from moejax.errors import MoejaxError
+from moejax.progress import progress
 from moejax.training.batches import (
     Examples,
     Group,
@@ -88,7 +88,7 @@ def chosen_for(number: int, size: int, settings: Training) -> list[int]:
 
 
 def with_progress(records: Iterable[T]) -> Iterable[T]:
-    return tqdm(records, desc="Tokenizing", unit="record", delay=2, leave=False, disable=None)
+    return progress(records, desc="Tokenizing", unit="record", delay=2)
 
 
 class Reading:

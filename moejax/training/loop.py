@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Literal
 
 import jax
-from tqdm.auto import tqdm
 
 from moejax.decoder import Decoder
 from moejax.errors import MoejaxError, Terminated
 from moejax.parallel.job import from_every_process
+from moejax.progress import progress
 from moejax.training.history import History, Row
 from moejax.training.identity import TrainingIdentity
 from moejax.training.parameters import gathered, unpadded_shapes
@@ -124,7 +124,7 @@ class _Loop:
         if not history.validation or done % validate_every == 0:
             self._validate()
 
-        bar = tqdm(desc="Training", total=steps, initial=done, unit="step", leave=False, disable=None)
+        bar = progress(desc="Training", total=steps, initial=done, unit="step")
         with bar, ExitStack() as profile:
             for number in range(done + 1, steps + 1):
                 self._profile(number, profile)

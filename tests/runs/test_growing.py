@@ -200,7 +200,7 @@ def test_runs_are_compared_by_the_settings_in_which_they_differ():
     assert both.swept == ["run", "steps.0.python.with.k", X]
     want = [("three", 3, 3), ("three", 3, 6), ("one", 1, 1), ("one", 1, None)]
     assert [(row["run"], row["steps.0.python.with.k"], row.get("1-python.y")) for row in both.rows] == want
-    assert [text.get_text() for text in both.plot().axes[0].get_legend().texts] == ["run three, k 3", "run one, k 1"]
+    assert [text.get_text() for text in both.plot().axes[0].get_legend().texts] == ["k 3", "k 1"]
 
 
 def test_what_a_sweep_writes_is_linear_in_its_points(monkeypatch):
