@@ -27,6 +27,7 @@ _MOST_KEPT = 64
 # Where any amount of white space is allowed, a sampled reply may never get past it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_ASKING_FOR_MORE_KEYS = {"patternProperties", "minProperties"}
 _PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \|.*", re.DOTALL)
 
 
@@ -40,6 +41,38 @@ class Constraint:
     several_calls: bool = True
 
 
+def _parts(schema: Any) -> Iterator[dict[str, Any]]:
+    """A schema, and all those within it."""
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _parts(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
+            yield from _parts(schema.get(key))
+        for key in ("properties", "patternProperties", "$defs", "definitions"):
+            if isinstance(named := schema.get(key), dict):
+                yield from _parts(list(named.values()))
+
+
+def _without_invented_keys(schema: dict[str, Any]) -> dict[str, Any]:
+    """An object may have any other keys unless its schema says not, and a model would go on making them up.
+
+    A schema in which several parts describe one object is left alone, since each would shut out the others' keys.
+    """
+
+    def combines(part: dict[str, Any]) -> bool:
+        kinds = len(part.keys() & {"anyOf", "oneOf", "allOf", "$ref"}) + bool(part.keys() & {"properties", "required"})
+        return kinds > 1 or len(part.get("allOf", ())) > 1 or ("oneOf" in part and "discriminator" not in part)
+
+    parts = list(_parts(schema := json.loads(json.dumps(schema, allow_nan=False))))  # of a copy
+    for part in () if any(map(combines, parts)) else parts:
+        listed = part.get("properties")
+        if listed and set(part.get("required", ())) <= set(listed) and not part.keys() & _ASKING_FOR_MORE_KEYS:
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
 def _json_rule(schema: Any) -> str:
     """From a dict, from that as text, or from a class that pydantic can describe."""
     try:
@@ -48,7 +81,8 @@ def _json_rule(schema: Any) -> str:
         elif isinstance(schema, type):
             schema = pydantic.TypeAdapter(schema).json_schema()
         require_kind("the schema", schema, Mapping, "a dict or a pydantic class")
-        return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT | schema.get("x-guidance", {})}, allow_nan=False)
+        options = {"x-guidance": _LAYOUT | schema.get("x-guidance", {})}
+        return "%json " + json.dumps(_without_invented_keys({**schema, **options}))
     except (ValueError, TypeError, RecursionError, pydantic.PydanticUserError) as error:
         raise MoejaxError(f"the schema cannot be read as JSON: {str(error).splitlines()[0]}") from None
 

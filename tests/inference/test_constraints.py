@@ -60,6 +60,16 @@ def test_greedy_tokens_are_the_best_of_those_allowed_and_keep_the_models_logprob
     np.testing.assert_allclose(reply.logprobs, want[np.arange(6), reply.token_ids], atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("more", "may_add_keys"),
+    [({}, False), ({"additionalProperties": True}, True), ({"anyOf": [{"properties": {"b": {"const": 2}}}]}, True)],
+)
+def test_a_model_invents_no_keys_unless_the_schema_asks(small, more, may_add_keys):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]} | more
+    reply = small.generate("x", schema=schema, logit_bias={ord(","): 100}, max_tokens=10)
+    assert reply.text.startswith('{"a": 1,' if may_add_keys else '{"a": 1}')
+
+
 def test_a_pydantic_class_or_json_text_is_a_schema(small):
     reply = small.generate("x", schema=Order, seed=1)
     assert Order.model_validate_json(reply.text).items
