@@ -124,9 +124,6 @@ class Manifest:
             stored = {index: replace(stored[index], steps=stored[index].steps[:depth]) for index, depth in ends}
         return Matching(stored, given, not sweeps_meshes, partial(self.is_unchanged, identify))
 
-    def old_names(self, matching: Matching, pairs: list[Pair]) -> list[tuple[str, Input]]:
-        return matching.old_names(pairs, self.layout.depths(self.begun))
-
 
 def _steps_to_inherit(manifest: Manifest, config: RunConfig, identify: Identify) -> int:
     """Those of a folder whose config was this one, before that moved or grew. Otherwise none."""
@@ -140,7 +137,7 @@ def _steps_to_inherit(manifest: Manifest, config: RunConfig, identify: Identify)
     has_grown = not whole.if_part()
     if has_grown and (manifest.version == 1 or own.points != config.points):  # it would get old defaults unasked
         return 0
-    for old_name, given in manifest.old_names(matching, pairs):
+    for old_name, given in matching.old_names(pairs, manifest.layout.depths(manifest.begun)):
         # A checkpoint might have to be fetched to tell, so its turn comes when the run starts.
         is_checked_now = old_name != given.name or (has_grown and given.kind != "checkpoint")
         if is_checked_now and not manifest.is_unchanged(identify, old_name, given):
@@ -209,7 +206,9 @@ def require_own(config: RunConfig, inputs: Collection[Input], identify: Identify
     matching, pairs, is_part = _matched(manifest, config, identify)
     if manifest.version == 1 and (name := version_1.misread_data(manifest.experiments)):
         raise MoejaxError(f"the results in {config.folder} are of {name} read as prose, and not as records; {_ADVICE}")
-    names = [(old_name, given) for old_name, given in manifest.old_names(matching, pairs) if given in inputs]
+    # A part records no inputs, so even those of steps that have not begun must be as the manifest has them.
+    depths = manifest.layout.depths(set(manifest.layout.names) if is_part else manifest.begun)
+    names = [(old_name, given) for old_name, given in matching.old_names(pairs, depths) if given in inputs]
     _require_same_inputs(config, manifest, names, identify)
     layout = lay_out(config.points, manifest.layout, pairs)
     return Claim(layout, manifest.layout if is_part else layout)

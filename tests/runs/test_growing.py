@@ -129,6 +129,15 @@ def test_a_mistake_in_an_added_step_can_be_mended(output):
     assert (mended.folder, mended.rows[0]["2-python.a"], calls()) == (first.folder, 0.5, ["measure 0 0"])
 
 
+def test_a_part_of_a_run_takes_no_step_on_inputs_that_the_folder_does_not_record():
+    steps = [{"route": {"experts_per_token": 3}}, MEASURE]
+    with pytest.raises(MoejaxError, match="experts"):
+        run(steps, {"steps.route.experts_per_token": [99, 3]}, output="out")
+    Path("text.txt").write_text("other")
+    with pytest.raises(MoejaxError, match=r"text\.txt has changed"):
+        run(steps, output="out")
+
+
 def test_what_a_function_imports_from_beside_it_is_an_input_and_is_read_anew(monkeypatch):
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     Path("outer.py").write_text("from inner_of_a_run import A\ndef step(lm, data): return {'a': A}")
