@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from moejax import MoejaxError
-from moejax.inference.sampling import NOT_FINITE, Sampler, Sampling, _all_rows_at_once, _row_by_row, log_total_by_groups
+from moejax.inference.sampling import NOT_FINITE, Sampler, Sampling, _all_rows_at_once, _row_by_row
+from moejax.inference.top_k import log_total_by_groups
 from moejax.kernels import Kernels
 from moejax.parallel import Partition
 from tests.support.numpy_model import softmax
