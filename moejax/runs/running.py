@@ -85,7 +85,7 @@ class _Sweep:
         print(f"{name} (done before)" if done else name, file=sys.stderr)
         start, copy = time.perf_counter(), copies.enter_context(local_copy(self._home / name))
         log, continues = partial(self._metrics.append, name), self._claim.own.continues.get(name)
-        task = Task(self._home / name, copy, bool(done), log, continues, facts={"history": []})
+        task = Task(self._home / name, copy, bool(done), log, continues, facts=dict(done or {"history": []}))
         measures = STEPS[step.kind](bench, step.settings, task)
         if not done:
             copy.upload()

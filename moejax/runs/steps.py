@@ -19,6 +19,7 @@ from moejax.api.language_model import LanguageModel
 from moejax.api.loading import load
 from moejax.api.quantizing import imatrix, quantize
 from moejax.api.training import dpo, finetune, grpo
+from moejax.checkpoints.identity import differences, model_identity
 from moejax.checkpoints.imatrix_file import Imatrix
 from moejax.checkpoints.local_copies import LocalCopy
 from moejax.checkpoints.output import replacing, write_text
@@ -67,7 +68,7 @@ class Task:
     done: bool
     log: Callable[[Measures], object]
     continues: str | None  # the step whose training this one lengthens
-    facts: dict[str, Any]  # to which it may add, for its result beside its measures
+    facts: dict[str, Any]  # of its result, beside its measures: those that are stored, or else to be added to
 
 
 def _write_stats(path: Path, stats: ExpertStats) -> None:
@@ -234,6 +235,21 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _require_same_model(step: schema.Python, lm: LanguageModel, task: Task) -> None:
+    """It is not stored, so a function that is called again must give the one that the steps before have measured."""
+    before = task.facts.get("model")
+    try:
+        now = model_identity(lm.model, before and before["layout"])
+    except MoejaxError:  # it calls back into Python, so nothing could tell it from another
+        now = None
+    if task.done and (differing := differences(before, now) if before and now else "code, as far as can be told"):
+        raise MoejaxError(
+            f"{task.folder.name} was called again for the steps that are left, and the model from {step.call} differs "
+            f"in its {differing}; make the function repeatable, and name a new folder with output=FOLDER"
+        )
+    task.facts["model"] = now
+
+
 def _python(bench: Workbench, step: schema.Python, task: Task) -> Measures:
     data = {name: bench.text(name) for name in bench.experiment.data}
     given = bench.functions[step.call](bench.lm, data, **deepcopy(step.with_))
@@ -245,6 +261,7 @@ def _python(bench: Workbench, step: schema.Python, task: Task) -> Measures:
     for lm in models:
         if lm.config.experts_by_layer != bench.lm.config.experts_by_layer:
             bench.stats = bench.imatrix = None
+        _require_same_model(step, lm, task)
         bench.lm = lm
     task.facts["changes_nothing"] = not models  # then later steps can do without calling it again
     return dict(_plain(measures[0])) if measures else {}

@@ -33,6 +33,10 @@ def measure(lm, data, x=0, seed=0):
 def halve(lm, data):
     return lm.prune(0.5)
 
+def unrepeatable(lm, data):
+    note("unrepeatable")
+    return lm.prune(0.5, seed=len(open("calls.txt").read()))
+
 def wrong(lm, data):
     return 3
 """
@@ -127,6 +131,13 @@ def test_a_mistake_in_an_added_step_can_be_mended(output):
     Path("late.py").write_text("def step(lm, data): return {'a': 1 / 2}")
     mended = run(steps, **output)
     assert (mended.folder, mended.rows[0]["2-python.a"], calls()) == (first.folder, 0.5, ["measure 0 0"])
+
+
+def test_a_function_that_gives_another_model_when_it_is_called_again_is_refused():
+    steps = [{"python": {"call": "own.py:unrepeatable"}}, MEASURE]
+    run(steps, {X: [1]})
+    with pytest.raises(MoejaxError, match="differs in its weights"):
+        run(steps, {X: [1, 2]})
 
 
 def test_a_part_of_a_run_takes_no_step_on_inputs_that_the_folder_does_not_record():
