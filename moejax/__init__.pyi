@@ -26,9 +26,15 @@ from .inference.reply import Completion as Completion
 from .inference.trace import Trace as Trace
 from .kernels import RouterConfig as RouterConfig
 from .media.layout import Inputs as Inputs
-from .nn.config import DeltaNet as DeltaNet
 from .nn.config import ModelConfig as ModelConfig
-from .nn.config import Yarn as Yarn
+from .nn.config_parts import ClampedSwiGLU as ClampedSwiGLU
+from .nn.config_parts import DeltaNet as DeltaNet
+from .nn.config_parts import HyperConnections as HyperConnections
+from .nn.config_parts import Indexer as Indexer
+from .nn.config_parts import Latents as Latents
+from .nn.config_parts import NGrams as NGrams
+from .nn.config_parts import SlidingWindow as SlidingWindow
+from .nn.config_parts import Yarn as Yarn
 from .parallel.mesh import balance_experts as balance_experts
 from .quant.encode import rounded as rounded
 from .runs.results import RunResults as RunResults

@@ -17,11 +17,11 @@ import numpy as np
 from moejax.analysis.comparison import Predictions, Router, predict, scored_tokens
 from moejax.checkpoints.identity import differences, fingerprint, model_identity
 from moejax.checkpoints.output import claim_folder, replacing
-from moejax.checkpoints.settings import read_json
 from moejax.decoder.edits import Edit
 from moejax.errors import MoejaxError
 from moejax.inference.runner import Runner
 from moejax.parallel.job import true_on_first_process, wait_for_all
+from moejax.settings import read_json
 
 _MANIFEST, _ROUTERS = "reference.json", "routers.npy"
 _FORMAT_VERSION = 2

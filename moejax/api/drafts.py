@@ -56,6 +56,8 @@ def _load_head(model: Decoder, stored: HeadWeights) -> Decoder:
 
 
 def head_model(model: Decoder, head: DraftHead | None) -> Decoder:
+    if head is not None and (model.config.streams or model.config.latents):
+        raise MoejaxError(f"the draft head of the family {model.config.family} is not implemented; use draft='lookup'")
     if head is None or model.config.delta is None:
         raise MoejaxError("this model has no draft head; draft='lookup' needs none, or give another model")
     stored = weights_to_run(head, model.config)

@@ -207,7 +207,7 @@ def init(
         )
     require_integer("seed", seed, 0, 2**64 - 1)
     shapes = weight_shapes(config)
-    outline = Outline(config, dict.fromkeys(shapes, "F32"))
+    outline = Outline(config, dict.fromkeys(shapes, "F32"), table_on_disk=False)
     runtime, weights = ModelLoader.choose(backend, mesh, dtype, outline).read(
         outline, lambda name, part: initial_values(seed, name, shapes[name], part), "a float32 model of this config"
     )

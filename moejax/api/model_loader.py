@@ -22,6 +22,7 @@ from moejax.api.offloading import (
 from moejax.api.starting import compile_until
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.tensors.reading import Readers, Reading, needs_no_python
+from moejax.checkpoints.tensors.table import left_on_disk
 from moejax.compress.on_load import read_weight
 from moejax.decoder import Decoder
 from moejax.decoder.building import Weights, default_dtype, runtime_for
@@ -38,7 +39,7 @@ from moejax.parallel import MeshPartition, Partition, Shard, Splits
 from moejax.parallel.job import from_any_process, from_every_process, wait_for_all
 from moejax.parallel.mesh import AUTO, EXPERT, expert_maps, make_mesh, slice_size
 from moejax.progress import progress
-from moejax.roles import EXPERT_MAP, FEED_FORWARD, WeightName
+from moejax.roles import EXPERT_MAP, FEED_FORWARD, TABLE, WeightName
 
 MeshSizes = Mapping[str, int] | str | None
 _WORTH_OVERLAPPING = 1 << 29  # bytes of weights. Fewer are read before anything could be compiled
@@ -173,13 +174,17 @@ class ModelLoader:
 
         def read(name: WeightName, part: Shard | None) -> Any:
             tensor = checkpoint.tensors[name]
+            if name[1] == TABLE:
+                return left_on_disk(tensor)
             if store and len(tensor.shape) == 3 and name[0] in residence.offloaded_layers:
                 return offloaded_weight(store, name, tensor, part)
             if is_copied(name):
                 return (ahead.pop(name, None) or readers.start(tensor, part)).result()
             return read_weight(checkpoint, outline, name, part)
 
-        is_plain = not (store or self.mesh or checkpoint.adapter) and outline == checkpoint.outline
+        is_plain = (
+            not (store or self.mesh or checkpoint.adapter or outline.config.ngrams) and outline == checkpoint.outline
+        )
         tensors, for_cpu = checkpoint.tensors.values(), self.kernels.backend == "cpu"
         overlaps = residence.device_bytes >= _WORTH_OVERLAPPING and (needs_no_python(tensors) or not for_cpu)
         with Readers(tensors, for_cpu, crowds_out_its_file(residence, partition)) as readers:

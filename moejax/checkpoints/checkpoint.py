@@ -12,18 +12,24 @@ from gguf import GGUFValue
 
 from moejax.checkpoints.draft.head import DraftHead
 from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, unwritable
-from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Updated
 from moejax.errors import CheckpointError
 from moejax.kernels import RouterConfig
 from moejax.models.family import Outline, family_of
-from moejax.nn.config import DeltaNet, ModelConfig, Yarn
+from moejax.nn.config import PARTS, ModelConfig
 from moejax.quant import FORMATS, LowRank, dequantize
-from moejax.roles import WeightName, is_packable
+from moejax.roles import TABLE, WeightName, is_packable, unpacked_type
+from moejax.settings import Settings
 from moejax.text import Tokenizer
 
 # A `ModelConfig` from plain data, as `dataclasses.asdict` gives it.
+
+_LATER_FIELDS = ("qkv_limit", "window", "swiglu", "latents", "streams", "indexer", "ngrams")
+_LATER_IN_PARTS: dict[str, dict[str, Any]] = {
+    "yarn": {"truncate": True, "mscale_all_dim": 0},
+    "delta": {"gate": "silu"},
+}
 
 
 def _build(kind: Any, settings: Settings, **nested: Any) -> Any:
@@ -39,23 +45,35 @@ def _build(kind: Any, settings: Settings, **nested: Any) -> Any:
         raise CheckpointError(f"{settings.path}: {error}") from None
 
 
-def _delta(settings: Settings) -> Any:
-    return _build(DeltaNet, settings, layers=tuple(settings.get_list("layers", int)))
-
-
 def config_from_table(settings: Settings) -> ModelConfig:
+    parts = {name: _build(kind, settings.table(name)) for name, kind in PARTS.items() if settings.get(name, dict, None)}
     config = _build(
         ModelConfig,
         settings,
+        **dict.fromkeys(PARTS) | parts,
         router=_build(RouterConfig, settings.table("router")),
-        yarn=_build(Yarn, settings.table("yarn")) if settings.get("yarn", dict, None) else None,
-        delta=_delta(settings.table("delta")) if settings.get("delta", dict, None) else None,
         dense_layers=tuple(settings.get_list("dense_layers", int)),
         expert_counts=tuple(settings.get_list("expert_counts", int, [])),
         rope_sections=tuple(settings.get_list("rope_sections", int, [])),
     )
     family_of(config)  # which refuses one that is not known
     return config
+
+
+def config_as_table(config: ModelConfig) -> dict[str, Any]:
+    """Settings that version 1 of the formats lacks are left out unless they are used, so that it stays version 1."""
+
+    def without_unused(table: dict[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in table.items() if key not in usual or value != usual[key]}
+
+    table = without_unused(asdict(config), dict.fromkeys(_LATER_FIELDS))
+    return table | {part: without_unused(table[part], usual) for part, usual in _LATER_IN_PARTS.items() if table[part]}
+
+
+def needs_later_settings(config: ModelConfig) -> bool:
+    table = config_as_table(config)
+    in_parts = (table[part] and usual.keys() & table[part].keys() for part, usual in _LATER_IN_PARTS.items())
+    return any(in_parts) or any(name in table for name in _LATER_FIELDS)
 
 
 # What LoRA adapters share, whether their files are llama.cpp's or PEFT's.
@@ -118,7 +136,7 @@ class Checkpoint:
         """A weight that should not have been packed is decoded as it loads."""
         types = {name: tensor.type_name for name, tensor in self.tensors.items()}
         decoded = [name for name, kind in types.items() if kind in FORMATS and not is_packable(name[1])]
-        return Outline(self.config, types | dict.fromkeys(decoded, "F32"))
+        return Outline(self.config, types | {name: unpacked_type(name[1]) for name in decoded})
 
     @property
     def files(self) -> set[Path]:
@@ -130,6 +148,7 @@ class Checkpoint:
         parameters = sum(math.prod(tensor.shape) for tensor in tensors)
         stacks = [tensor.shape for tensor in tensors if len(tensor.shape) == 3]
         idle = sum((experts - config.experts_per_token) * rows * columns for experts, rows, columns in stacks)
+        idle += sum(math.prod(tensor.shape) for (_, role), tensor in self.tensors.items() if role == TABLE)
         size = sum(tensor.size for tensor in tensors)
         counts = Counter(tensor.type_name for tensor in tensors)
         return {
@@ -140,7 +159,7 @@ class Checkpoint:
             "bytes": size,
             "bits_per_weight": 8 * size / parameters,
             "has_tokenizer": self.load_tokenizer is not None,
-            "config": asdict(config),
+            "config": config_as_table(config),
             "types": {
                 name: {"tensors": count, "bytes": sum(tensor.size for tensor in tensors if tensor.type_name == name)}
                 for name, count in counts.most_common()

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import RawTensor, StoredTensor
 from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.media.config import AudioConfig, VisionConfig
 from moejax.quant import dequantize
+from moejax.settings import Settings
 from moejax.text.markers import MARKERS
 
 

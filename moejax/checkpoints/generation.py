@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from moejax.checkpoints.settings import Settings, parse_json, printable
+from moejax.settings import Settings, parse_json, printable
 
 GENERATION_CONFIG = "generation_config.json"
 OWN_GENERATION = "moejax.generation"  # as JSON, the part of a generation_config.json that GGUF has no keys for

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt8
 
-from moejax.checkpoints.settings import Settings, open_file, parse_json, read_text
 from moejax.errors import CheckpointError
 from moejax.quant.packed import aligned_empty
+from moejax.settings import Settings, open_file, parse_json, read_text
 
 _MOST_MATCHES = 64  # of one pattern
 _SECTOR = 4096  # a direct read's place, size and buffer are multiples of this

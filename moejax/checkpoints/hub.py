@@ -27,8 +27,8 @@ from moejax.checkpoints.selection import (
     select_files,
     with_listed_shards,
 )
-from moejax.checkpoints.settings import MAX_HEADER_BYTES, read_json
 from moejax.errors import CheckpointError, MoejaxError
+from moejax.settings import MAX_HEADER_BYTES, read_json
 
 # The hub's cache, which has a snapshot for each commit, and our notes of what the hub said of those commits.
 #

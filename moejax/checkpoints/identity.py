@@ -21,7 +21,7 @@ from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder, Routing
 from moejax.decoder.building import custom_modules, has_packed, runtime_for
 from moejax.decoder.edits import EditFunction
-from moejax.digests import array_digest, computation_of, digest, shapes_of, unusual_fields
+from moejax.digests import array_digest, bytes_digest, computation_of, digest, shapes_of, unusual_fields
 from moejax.errors import MoejaxError
 from moejax.kernels import NO_EXPERT, Kernels
 from moejax.kernels.dispatch import LAYOUTS as BACKEND_LAYOUTS
@@ -32,7 +32,7 @@ from moejax.parallel.job import run_watched
 from moejax.quant import CPU_TILES, GPU_TILES, TPU_TILES, AdaptedWeight, AnyWeight, PackedWeight, TileLayout
 from moejax.quant.adapted import base_of
 from moejax.quant.converting import on_host, to_layout
-from moejax.quant.packed import OffloadedWeight, is_array, offloaded_in, type_name
+from moejax.quant.packed import DiskTable, OffloadedWeight, is_array, offloaded_in, type_name
 from moejax.roles import EXPERT_MAP
 
 LAYOUTS: dict[str, TileLayout | None] = {"file": None} | {each.name: each for each in (CPU_TILES, GPU_TILES, TPU_TILES)}
@@ -69,6 +69,9 @@ def _arrays(
 ) -> Iterator[np.ndarray]:
     """The same on any mesh."""
     base: Any = base_of(weight)
+    if isinstance(base, DiskTable):  # which no memory could hold
+        yield np.frombuffer(b"".join(bytes_digest(data) for _, data in base.source.tensor.in_pieces()), np.uint8)
+        return
     if isinstance(base, OffloadedWeight):
         base = _read_in(layout, offloaded_tensor(partition, base, expert_map))
     elif isinstance(base, PackedWeight) and base.layout != layout:
@@ -175,6 +178,8 @@ def fingerprint(model: Decoder, *, any_layout: bool = False) -> str:
     """
 
     def describe(leaf: Any) -> Any:
+        if isinstance(leaf, DiskTable):  # version 1 had none
+            return leaf.type_name
         if isinstance(leaf, OffloadedWeight):
             leaf = model.runtime.kernels.place(offloaded_tensor(model.runtime.partition, leaf, None).read())
         if isinstance(leaf, PackedWeight):

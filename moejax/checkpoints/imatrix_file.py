@@ -14,12 +14,12 @@ from jaxtyping import Float64
 
 from moejax.checkpoints.gguf.container import read_gguf
 from moejax.checkpoints.gguf.writer import typed, write_arrays
-from moejax.checkpoints.settings import open_file, printable, refuse_placeholder
 from moejax.checkpoints.sketch import GGUF_KEY, Sketch
 from moejax.checkpoints.tensors.stored import TensorPool
 from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.paths import local_path
+from moejax.settings import open_file, printable, refuse_placeholder
 
 _LEGACY_CHUNK = 512  # which those files do not record
 _MAX_LEGACY_ENTRIES, _MAX_NAME = 1 << 16, 1 << 12

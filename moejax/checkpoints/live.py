@@ -22,14 +22,25 @@ from moejax.decoder import Decoder
 from moejax.decoder.inputs import is_traced
 from moejax.errors import MoejaxError, matching, require_integer, require_known
 from moejax.models.family import weight_shapes
-from moejax.nn.config import MAX_LAYERS, ModelConfig
+from moejax.nn.config import ModelConfig
+from moejax.nn.config_parts import MAX_LAYERS
 from moejax.nn.tree import value_of
 from moejax.parallel import Partition, WeightSpec
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank, PackedWeight, Weight
 from moejax.quant.adapted import base_of
 from moejax.quant.converting import dequantize_by_expert
-from moejax.quant.packed import EXTRAS, FLOAT_TYPES, OffloadedWeight, extras_of, offloaded_in, type_name
-from moejax.roles import EXPERT_MAP, FEED_FORWARD, OUTSIDE_LAYERS, ROLES, WeightName, axes_of, is_matrix, is_packable
+from moejax.quant.packed import EXTRAS, FLOAT_TYPES, DiskTable, OffloadedWeight, extras_of, needs_the_host, type_name
+from moejax.roles import (
+    EXPERT_MAP,
+    FEED_FORWARD,
+    OUTSIDE_LAYERS,
+    ROLES,
+    TABLE,
+    WeightName,
+    axes_of,
+    is_matrix,
+    is_packable,
+)
 
 # A loaded model's weights, as they are now, in the shape of a checkpoint's.
 
@@ -74,6 +85,8 @@ def unplaced(model: Decoder, weights: dict[WeightName, AnyWeight], name: WeightN
     partition, base = model.runtime.partition, base_of(weights[name])
     if isinstance(base, OffloadedWeight):
         return offloaded_tensor(partition, base, expert_map).read()
+    if isinstance(base, DiskTable):
+        return base.source.tensor.read()
     return partition.unplace(spec, base, expert_map)
 
 
@@ -133,18 +146,18 @@ def _first_rows(weight: Weight, count: int) -> Weight:
 
 
 def live_tensors(model: Decoder, first_rows: int | None = None) -> dict[WeightName, StoredTensor]:
-    """One at a time is copied to the host. In a job, every process must read them in the same order.
+    """Two at a time are copied to the host. In a job, every process must read them in the same order.
 
     With `first_rows`, a packable matrix may have no more rows than those, which is far quicker.
     """
     weights, shapes, partition = model.weights(), model.weight_shapes(), model.runtime.partition
     for name, shape in shapes.items():
-        may_be_cut = is_packable(name[1]) and not offloaded_in(weights[name])
+        may_be_cut = is_packable(name[1]) and not needs_the_host(weights[name])
         if first_rows and may_be_cut and (len(shape) == 3 or partition.splits.axis(name[1], 2) is None):
             weights[name] = cut = _first_rows(base_of(weights[name]), first_rows)
             shapes[name] = (*shape[:-2], *cut.shape[-2:])
 
-    @lru_cache(maxsize=1)
+    @lru_cache(maxsize=2)  # a file may have two weights in one tensor
     def on_host(name: WeightName) -> dict[str, np.ndarray]:
         arrays = stored_arrays(unplaced(model, weights, name, shapes[name]))
         return {extra: partition.to_host(array) for extra, array in arrays.items()}
@@ -157,6 +170,8 @@ def live_tensors(model: Decoder, first_rows: int | None = None) -> dict[WeightNa
         weight, shape = base_of(weights[name]), shapes[name]
         if isinstance(weight, OffloadedWeight):
             return offloaded_tensor(partition, weight, weights.get((name[0], EXPERT_MAP)))
+        if isinstance(weight, DiskTable):
+            return weight.source.tensor
         extras = {
             extra: _LiveTensor(label, EXTRAS[extra], extra_shape(extra, shape), partial(part, name, extra))
             for extra in extras_of(weight)
@@ -210,7 +225,8 @@ def parsed(config: ModelConfig, label: str, shape: tuple[int, ...], type_name: s
     require_integer(f"in {label}, the layer", layer, 0, MAX_LAYERS - 1)
     known: dict[str, Named] = {}
     for role, stacked in [*product(ROLES, [False]), *product(FEED_FORWARD, [True])]:
-        name, axes = (None if role in OUTSIDE_LAYERS else layer, role), (0,) * len(axes_of(role, stacked))
+        own_layer = config.ngrams.layer if role == TABLE and config.ngrams else layer
+        name, axes = (None if role in OUTSIDE_LAYERS else own_layer, role), (0,) * len(axes_of(role, stacked))
         for factor in ("", "a", "b") if is_matrix(role) else ("",):
             tensor = Named(name, factor, axes, type_name, label_of(config, name, axes))
             known[tensor.label] = tensor
@@ -245,6 +261,8 @@ def decoded_tensors(model: Decoder, pattern: str) -> dict[str, Array]:
         spec, expert_map = spec_and_expert_map(weights, tensor.weight, shapes[tensor.weight])
         if isinstance(array := held_array(weights[tensor.weight], tensor.factor), OffloadedWeight):
             held = dequantize_by_expert(partition.replicate(offloaded_tensor(partition, array, expert_map).read()))
+        elif isinstance(array, DiskTable):
+            held = dequantize_by_expert(partition.replicate(array.source.tensor.read()))
         else:
             held = partition.decoded(spec, array, expert_map, tensor.factor)
         return from_published(model.config, spec.role).inverse.of_array(held, tensor.factor)

@@ -26,13 +26,13 @@ from moejax.checkpoints.gguf.names import OWN_SETTINGS, OWN_VERSION
 from moejax.checkpoints.gguf.writer import GGUFOutput, typed
 from moejax.checkpoints.live import in_memory
 from moejax.checkpoints.selection import gguf_models, names_in
-from moejax.checkpoints.settings import Settings, judge_unread, parse_json, require_fixed
 from moejax.checkpoints.tensors.stored import RawTensor, TensorPool, held_open
 from moejax.errors import CheckpointError
 from moejax.media.config import AS_OMNI, AudioConfig, VisionConfig
 from moejax.media.towers import sinusoids
 from moejax.quant import GGUF_FORMATS
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.settings import Settings, judge_unread, parse_json, require_fixed
 
 # Reading llama.cpp's `mmproj`: a GGUF file with a model's encoders.
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from moejax.checkpoints import pattern_worker
-from moejax.checkpoints.settings import Settings, printable
+from moejax.settings import Settings, printable
 
 _SECONDS, _MOST_SECONDS, _MATCHES_A_SECOND = 5, 120, 250_000  # hundreds of rules may meet 100,000 experts' matrices
 

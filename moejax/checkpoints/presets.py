@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 from moejax.models.family import Outline, weight_shapes
-from moejax.nn.config import DeltaNet, ModelConfig
+from moejax.nn.config import ModelConfig
+from moejax.nn.config_parts import DeltaNet
 from moejax.quant.mixes import MIXES, Traits
-from moejax.roles import WeightName, is_packable
+from moejax.quant.packed import FLOAT_TYPES
+from moejax.roles import WeightName, is_packable, unpacked_type
 
 _30B = ModelConfig(
     vocabulary_size=151936, hidden_size=2048, layer_count=48, head_count=32, key_head_count=4, head_size=128,
@@ -41,9 +43,12 @@ def preset_types(preset: str, config: ModelConfig, with_imatrix: bool) -> dict[W
     heads_per_key, downs = config.head_count // config.key_head_count, 2 if config.shared_width else 1
     model, mix = Traits(config.layer_count, heads_per_key, config.expert_count, with_imatrix, downs), MIXES[preset]
     types = {}
-    for layer, role in weight_shapes(config):
+    for (layer, role), shape in weight_shapes(config).items():
         used_as = "head" if role == "embedding" and config.tied_embeddings else role
-        types[layer, role] = mix.type_of(used_as, layer or 0, model) if is_packable(role) else "F32"
+        follows = is_packable(role) or (unpacked_type(role) != "F32" and mix.base in FLOAT_TYPES)
+        types[layer, role] = mix.type_of(used_as, layer or 0, model) if follows else unpacked_type(role)
+        if mix.experts and len(shape) == 3:
+            types[layer, role] = mix.experts
     return types
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -13,18 +13,18 @@ import numpy as np
 import tokenizers
 from gguf import GGUFValue
 
-from moejax.checkpoints.checkpoint import Checkpoint, config_from_table
+from moejax.checkpoints.checkpoint import Checkpoint, config_as_table, config_from_table, needs_later_settings
 from moejax.checkpoints.draft.files import read_draft, write_draft
 from moejax.checkpoints.encoder_files import EncoderFiles
 from moejax.checkpoints.generation import GGUF_SAMPLING, generation_config, read_generation
 from moejax.checkpoints.gguf.adapter import read_adapter, write_adapter
-from moejax.checkpoints.gguf.writer import typed
+from moejax.checkpoints.gguf.container import read_gguf
+from moejax.checkpoints.gguf.writer import typed, write_tensors
 from moejax.checkpoints.held_files import HeldFile, TextCopies
 from moejax.checkpoints.live import custom_arrays, stored_arrays, unplaced
 from moejax.checkpoints.mmproj import read_mmproj, write_mmproj
 from moejax.checkpoints.output import write_json, write_text, writing_folder
-from moejax.checkpoints.settings import Settings, judge_unread, read_json
-from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor, extra_shape
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor, TensorPool, extra_shape
 from moejax.checkpoints.tensors.validation import validated_weights
 from moejax.checkpoints.tensors.views import Transposed
 from moejax.checkpoints.vocabulary import DEFAULT, blaming, chat_template, templates_by_name
@@ -34,7 +34,8 @@ from moejax.models.family import weight_shapes
 from moejax.parallel.job import watched
 from moejax.quant import FORMATS
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, type_name
-from moejax.roles import Shape
+from moejax.roles import TABLE, Shape
+from moejax.settings import Settings, judge_unread, read_json
 from moejax.text import Tokenizer
 
 # Reading the folder that `LanguageModel.save` writes: a manifest, a tokenizer and an Orbax checkpoint a layer.
@@ -45,7 +46,9 @@ MANIFEST, TOKENIZER, ADAPTER, ENCODERS = "moejax.json", "tokenizer.json", "adapt
 DRAFT = "draft.gguf"
 NOTES = "general."  # of GGUF's keys, those that describe a model in any format
 CUSTOM = "custom"  # the Orbax checkpoint of the custom parameters
-FORMAT_VERSION = 2  # which adds custom modules. A model without any is written as version 1
+TABLE_FILE = "table.gguf"  # from which single rows can be read, as they cannot from Orbax's compressed chunks
+# Version 2 adds custom modules, and 3 the settings of more families. A model is written as the lowest that holds it.
+FORMAT_VERSION = 3
 
 
 def array_name(weight: str, extra: str) -> str:
@@ -120,6 +123,8 @@ def _extra(folder: Path, name: str, extra: str, weight_shape: Shape) -> StoredTe
 
 def _find(folder: Path, types: Settings, layer: int | None, role: str, shape: Shape) -> StoredTensor:
     name = f"{group_name(layer)}/{role}"
+    if role == TABLE:
+        return TensorPool(folder / TABLE_FILE, read_gguf(folder / TABLE_FILE)[1]).take(name)
     tensor = _SavedTensor(name, types.choice(name, [*FLOAT_TYPES, *FORMATS]), shape, folder)
     with tensor.opened() as store:
         tensor = replace(tensor, shape=(*store.shape[:-1], shape[-1]))  # `require_whole` checks the rows' length
@@ -222,12 +227,17 @@ def write_with_orbax(folder: Path, arrays: dict[str, Any]) -> None:
         checkpointer.save(folder, orbax.args.PyTreeSave(arrays, save_args=settings))
 
 
-def _write_weights(folder: Path, model: Decoder) -> dict[str, str]:
+def _write_weights(folder: Path, model: Decoder, now: Checkpoint) -> dict[str, str]:
     """A layer at a time, since undoing a layout makes a copy. Returns each array's type."""
     weights, types = model.weights(), {}
     for layer, entries in groupby(model.weight_shapes().items(), key=lambda entry: entry[0][0]):
         arrays: dict[str, Any] = {}
         for (_, role), shape in entries:
+            if role == TABLE:
+                name, table = f"{group_name(layer)}/{role}", now.tensors[layer, role]
+                write_tensors(folder / TABLE_FILE, "table", {name: table})
+                types[name] = table.type_name
+                continue
             weight = unplaced(model, weights, (layer, role), shape)
             for extra, array in stored_arrays(weight).items():
                 name = array_name(role, extra)
@@ -246,11 +256,17 @@ def _notes_to_keep(now: Checkpoint) -> dict[str, str]:
 def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
     """`now` describes the model."""
     tokenizer = now.load_tokenizer() if now.load_tokenizer else None
-    manifest: dict[str, Any] = {"format_version": 1, "config": asdict(now.config), "end_ids": sorted(now.end_ids)}
+    manifest: dict[str, Any] = {
+        "format_version": 1,
+        "config": config_as_table(now.config),
+        "end_ids": sorted(now.end_ids),
+    }
     custom = custom_arrays(model)
     if custom or now.custom_modules:
-        manifest |= {"format_version": FORMAT_VERSION, "custom_modules": now.custom_modules}
+        manifest |= {"format_version": 2, "custom_modules": now.custom_modules}
         manifest["custom_parameters"] = list(custom)
+    if needs_later_settings(now.config):
+        manifest["format_version"] = 3
     manifest["generation"] = generation_config(now.sampling, now.metadata)
     manifest["encoders"] = bool(encoders := now.encoders_to_keep())
     if draft := now.draft and now.draft.to_keep():
@@ -258,7 +274,7 @@ def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
     if notes := _notes_to_keep(now):
         manifest["notes"] = notes
     with writing_folder(path) as partial:
-        manifest |= {"adapter": bool(now.adapter), "types": _write_weights(partial, model)}
+        manifest |= {"adapter": bool(now.adapter), "types": _write_weights(partial, model, now)}
         if custom:
             write_with_orbax(partial / CUSTOM, custom)
         if now.adapter:

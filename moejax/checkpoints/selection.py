@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 from moejax.checkpoints.gguf.container import PART_SUFFIX
 from moejax.checkpoints.hugging_face.safetensors_file import INDEX
-from moejax.checkpoints.settings import printable, read_json
 from moejax.errors import CheckpointError
+from moejax.settings import printable, read_json
 
 CONFIG_FILES = (
     "config.json",

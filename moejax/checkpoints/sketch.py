@@ -20,7 +20,6 @@ from jaxtyping import Float32
 from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.gguf.names import label_of
 from moejax.checkpoints.live import live_tensors
-from moejax.checkpoints.settings import Settings, parse_json
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder
 from moejax.models.family import weight_shapes
@@ -28,6 +27,7 @@ from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank, dequantize
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 from moejax.roles import WeightName
+from moejax.settings import Settings, parse_json
 
 GGUF_KEY, FILE_NAME = "moejax.base_model", "moejax_base_model.json"
 _FORMAT_VERSION = 1

@@ -17,14 +17,14 @@ import numpy as np
 from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.gguf.writer import padded_bytes
 from moejax.checkpoints.output import write_json
-from moejax.checkpoints.settings import Settings, read_json
 from moejax.compress.recipe import fits, gguf_names
 from moejax.errors import CheckpointError, MoejaxError, require_known
 from moejax.paths import local_path
 from moejax.quant import FORMATS
 from moejax.quant.encode import ENCODED_TYPES, type_named
 from moejax.quant.mixes import NEED_IMPORTANCE
-from moejax.roles import OUTSIDE_LAYERS, WeightName, is_packable
+from moejax.roles import OUTSIDE_LAYERS, TABLE, WeightName, is_packable, unpacked_type
+from moejax.settings import Settings, read_json
 
 # Numbers of bytes as people write them.
 
@@ -55,7 +55,8 @@ def parse_size(what: str, size: object) -> int:
 # Choosing types so that a file of a given size loses least.
 
 Types = Mapping[WeightName, str]
-_OUTDONE = ("Q4_0", "Q4_1")  # by IQ4_NL, and by Q5_0 for its half bit more
+_OUTDONE = ("Q4_0", "Q4_1", "MXFP4")  # by IQ4_NL, by Q5_0 for its half bit more, and by IQ4_XS
+_OF_A_TABLE = "Q5_0"  # as in Q4_K_M
 _BUCKETS = 4096
 _FILLED = 0.99
 
@@ -65,11 +66,13 @@ def candidates(checkpoint: Checkpoint) -> dict[WeightName, list[str]]:
     by_size = sorted(ENCODED_TYPES, key=lambda name: FORMATS[name].block_bytes / FORMATS[name].block_size)
 
     def of_matrix(role: str, columns: int) -> list[str]:
+        if role == TABLE:  # what its errors cost cannot be measured, since a text meets few of its rows
+            return [_OF_A_TABLE if fits(_OF_A_TABLE, columns) else "F16"]
         barred = {*_OUTDONE, *(NEED_IMPORTANCE if role in OUTSIDE_LAYERS else ())}
         return [name for name in by_size if name not in barred and fits(name, columns)] or ["F16"]
 
     return {
-        name: of_matrix(name[1], tensor.shape[-1]) if is_packable(name[1]) else ["F32"]
+        name: of_matrix(name[1], tensor.shape[-1]) if is_packable(name[1]) else [unpacked_type(name[1])]
         for name, tensor in checkpoint.tensors.items()
     }
 
@@ -169,11 +172,11 @@ def _by_weight(checkpoint: Checkpoint, given: Mapping[str, str]) -> dict[WeightN
         if is_packable(name[1]) and label not in given:
             raise MoejaxError(f"the types lack {label}; a plan names every matrix, and tensor_types changes a few")
         try:
-            types[name] = kind = type_named(given.get(label, "F32"))
+            types[name] = kind = type_named(given.get(label, unpacked_type(name[1])))
         except MoejaxError as error:
             raise MoejaxError(f"for {label}, {error}") from None
-        if not is_packable(name[1]) and kind != "F32":
-            raise MoejaxError(f"{label} is always F32, and cannot be {kind}")
+        if not is_packable(name[1]) and kind not in ("F32", unpacked_type(name[1])):
+            raise MoejaxError(f"{label} is always {unpacked_type(name[1])}, and cannot be {kind}")
         if not fits(kind, columns := checkpoint.tensors[name].shape[-1]):
             raise MoejaxError(f"{label} cannot be {kind}: its rows of {columns} are not whole blocks")
     return types

@@ -116,9 +116,9 @@ def _jobs(
         for name in ((layer, role) for role in roles if role in floats):
             if types[name] in COMPENSATED_TYPES and types[name] != tensors[name].type_name:
                 rest.pop(name[1], None)
-                job = writing.job(name, in_memory(tensors[name].name, floats[name[1]]))
+                (job,) = writing.jobs(name, in_memory(tensors[name].name, floats[name[1]]))
                 yield name, job._replace(only=expert, feedback=feedback)
-    yield from (((layer, role), writing.job((layer, role))) for role in rest)
+    yield from (((layer, role), job) for role in rest for job in writing.jobs((layer, role)))
 
 
 def write_compensated(writing: GGUFWriting, text_pass: CalibrationPass, progress: Progress) -> QuantizeReport:

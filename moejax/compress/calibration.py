@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int32
 
 from moejax.checkpoints import Checkpoint
+from moejax.checkpoints.tensors.table import left_on_disk
 from moejax.compress.on_load import read_as
 from moejax.decoder import Decoder
 from moejax.decoder.building import build, runtime_for
@@ -20,16 +21,21 @@ from moejax.decoder.forward import HookedLayer
 from moejax.decoder.programs import call_program
 from moejax.errors import MoejaxError
 from moejax.jax_settings import numpy_rules
+from moejax.kernels import Gating
+from moejax.kernels.experts.gating import SWIGLU
+from moejax.kernels.formulas import XLA
 from moejax.models.family import family_of
 from moejax.nn.batch import Batch
 from moejax.nn.block import Hidden
-from moejax.nn.context import NO_OBSERVER, Observer, recorder
+from moejax.nn.config import ModelConfig
+from moejax.nn.context import NO_OBSERVER, Observer
+from moejax.nn.points import noted_inputs
 from moejax.nn.rope import Rotation
 from moejax.nn.tree import with_values
 from moejax.parallel import Partition
 from moejax.quant import FORMATS
 from moejax.quant.compensate import Feedback, feedback_for
-from moejax.roles import MIXER_INPUTS, MIXER_OUTPUTS
+from moejax.roles import MIXER_INPUTS, MIXER_OUTPUTS, TABLE
 
 # Taking some text through a checkpoint, with only one layer's weights in memory at a time.
 
@@ -55,7 +61,9 @@ class CalibrationPass:
         """As floats on the host, by role. Matrices are converted to `dtype` if it is given."""
         types = self.checkpoint.outline.types
         return {
-            role: read_as(tensor, dtype or ("BF16" if types[at, role] in FORMATS else types[at, role]), None)
+            role: left_on_disk(tensor)
+            if role == TABLE
+            else read_as(tensor, dtype or ("BF16" if types[at, role] in FORMATS else types[at, role]), None)
             for (at, role), tensor in self.checkpoint.tensors.items()
             if at == layer
         }
@@ -80,7 +88,9 @@ _LAYER_COUNTS_AS = 512  # tokens, beside an expert's own
 _LAYER_SAMPLE = 1024  # tokens that stand for the layer, where they must go through each expert
 # Added to each variance, as a share of itself plus the mean. GPTQ's usual 0.01 overfits the text.
 _MIXER_DAMPING, _DAMPING = 0.1, 0.2
-_OBSERVER = recorder(("mixer_in", "mixer_hidden", "mlp_in", "expert_ids", "expert_weights"))
+_OBSERVER = Observer(lambda activations, batch: activations)  # `_observed` keeps only what is needed
+_MLP_INPUTS = ("gate", "up", "shared_gate", "shared_up")
+Sums = dict[tuple[str, ...], Covariance]  # by the roles that take an input
 
 
 class Shared(NamedTuple):
@@ -109,16 +119,16 @@ def _steadied(own: Covariance, layer: Covariance, share: float, damping: float, 
     return mixed + jnp.diag((damping + len(own) / (4 * tokens)) * (jnp.diag(mixed) + 1))
 
 
-def _observed(layer: HookedLayer, x: Hidden, batch: Batch) -> tuple[Hidden, dict[str, Array], Any]:
+def _observed(layer: HookedLayer, x: Hidden, batch: Batch) -> tuple[Hidden, Sums, Any]:
     """The next layer's input, sums over the tokens, and what the experts need of each token."""
     output = layer(x, None, batch)
     (activations,) = output.observations
-    sums = {point: _gram(activations[point]) for point in ("mixer_in", "mixer_hidden", "mlp_in")}
-    return (
-        output.x,
-        sums,
-        {point: lax.collapse(activations[point], 0, 2) for point in activations if not point.startswith("mixer")},
-    )
+    points = {MIXER_INPUTS: "mixer_in", MIXER_OUTPUTS: "mixer_hidden", _MLP_INPUTS: "mlp_in"}
+    inputs = {roles: activations[point] for roles, point in points.items()} | noted_inputs(activations)
+    by_token = {
+        point: activations[point] for point in ("mlp_in", "expert_ids", "expert_weights") if point in activations
+    }
+    return output.x, jax.tree.map(_gram, inputs), jax.tree.map(lambda array: lax.collapse(array, 0, 2), by_token)
 
 
 def _with_rotation(rotary_emb: Any, batch: Batch) -> Batch:
@@ -134,6 +144,7 @@ def _moments(
     picks: Int32[Array, "tiles tile"],
     factors: Float32[Array, "tiles tile"],
     count: Int32[Array, ""],
+    gating: Gating,
     with_inputs: bool,
 ) -> tuple[Covariance, ...]:
     """Of what one feed-forward part makes of some tokens before its last matrix, and of the tokens themselves."""
@@ -142,26 +153,36 @@ def _moments(
     def add_tile(tile: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         rows = x[picks[tile]].astype(jnp.float32)
         gates, ups = jnp.split(rows @ both, 2, axis=1)
-        terms = zip(sums, (jax.nn.silu(gates) * ups, rows), strict=False)
+        terms = zip(sums, (gating.hidden(XLA, gates, ups, jnp.zeros(len(rows), jnp.int32)), rows), strict=False)
         return tuple(total + _gram(each * factors[tile][:, None]) for total, each in terms)
 
     sides = gate.shape if with_inputs else gate.shape[:1]
     return lax.fori_loop(0, count, add_tile, tuple(jnp.zeros((side, side), jnp.float32) for side in sides))
 
 
-def _moments_of(x: Array, gate: Any, up: Any, picks: np.ndarray, factors: Any, with_inputs: bool = False) -> Any:
+def _moments_of(
+    x: Array, gate: Any, up: Any, picks: np.ndarray, factors: Any, gating: Gating, with_inputs: bool = False
+) -> Any:
     """Padded to all the tokens, so that one program serves every expert."""
     room = -(-len(x) // _TILE), _TILE
     padded = np.zeros(room, np.int32), np.zeros(room, np.float32)
     padded[0].flat[: len(picks)], padded[1].flat[: len(picks)] = picks, factors
-    return _moments(x, gate, up, *padded, np.int32(-(-len(picks) // _TILE)), with_inputs=with_inputs)
+    return _moments(x, gate, up, *padded, np.int32(-(-len(picks) // _TILE)), gating, with_inputs=with_inputs)
 
 
 def _plain(roles: Sequence[str], covariance: Covariance, damping: float, tokens: int) -> Shared:
     return Shared(roles, 0, feedback_for(_steadied(covariance, covariance, 1.0, damping, tokens)))
 
 
-def _of_experts(floats: Mapping[str, Any], activations: dict[str, Any], layer: Covariance) -> Iterator[Shared]:
+def _gating(config: ModelConfig, floats: Mapping[str, Any], expert: int) -> Gating:
+    """As if it were the only expert."""
+    biases = tuple(floats[role][expert : expert + 1] for role in ("gate_bias", "up_bias") if role in floats)
+    return Gating(biases, (config.swiglu.limit, config.swiglu.alpha) if config.swiglu else None)
+
+
+def _of_experts(
+    config: ModelConfig, floats: Mapping[str, Any], activations: dict[str, Any], layer: Covariance
+) -> Iterator[Shared]:
     """A token counts as its routing weight squared. Experts share no hidden basis, so each sees the layer's sample."""
     x, ids, weights = (
         activations["mlp_in"],
@@ -173,23 +194,26 @@ def _of_experts(floats: Mapping[str, Any], activations: dict[str, Any], layer: C
         picks, factors = np.nonzero(ids == expert)[0], weights[ids == expert]
         effective = float(np.square(factors).sum() ** 2 / (np.sum(factors**4) or 1))
         steadying = effective / (effective + _LAYER_COUNTS_AS), _DAMPING, len(x)
-        hidden, inputs = _moments_of(x, gate, up, picks, factors, with_inputs=True)
+        gating = _gating(config, floats, expert)
+        hidden, inputs = _moments_of(x, gate, up, picks, factors, gating, with_inputs=True)
         yield Shared(("gate", "up"), expert, feedback_for(_steadied(inputs, layer, *steadying)))
-        (hidden_of_sample,) = _moments_of(x, gate, up, sample, 1)
+        (hidden_of_sample,) = _moments_of(x, gate, up, sample, 1, gating)
         yield Shared(("down",), expert, feedback_for(_steadied(hidden, hidden_of_sample, *steadying)))
 
 
-def _of_layer(floats: Mapping[str, Any], sums: dict[str, Covariance], activations: dict[str, Any]) -> Iterator[Shared]:
+def _of_layer(
+    config: ModelConfig, floats: Mapping[str, Any], sums: Sums, activations: dict[str, Any]
+) -> Iterator[Shared]:
     x, sparse = activations["mlp_in"], "router" in floats
-    yield _plain(MIXER_INPUTS, sums["mixer_in"], _MIXER_DAMPING, len(x))
-    yield _plain(MIXER_OUTPUTS, sums["mixer_hidden"], _MIXER_DAMPING, len(x))
+    of_mlp = sums.pop(_MLP_INPUTS)
+    yield from (_plain(roles, covariance, _MIXER_DAMPING, len(x)) for roles, covariance in sums.items())
     gate, up, down = ("shared_gate", "shared_up", "shared_down") if sparse else ("gate", "up", "down")
     if gate in floats:
-        yield _plain((gate, up), sums["mlp_in"], _DAMPING, len(x))
-        (hidden,) = _moments_of(x, floats[gate], floats[up], np.arange(len(x)), 1)
+        yield _plain((gate, up), of_mlp, _DAMPING, len(x))
+        (hidden,) = _moments_of(x, floats[gate], floats[up], np.arange(len(x)), 1, SWIGLU)
         yield _plain((down,), hidden, _DAMPING, len(x))
     if sparse:
-        yield from _of_experts(floats, activations, sums["mlp_in"])
+        yield from _of_experts(config, floats, activations, of_mlp)
 
 
 def _batches(text_pass: CalibrationPass) -> list[slice]:
@@ -221,4 +245,6 @@ def pass_layer(
         sums = fresh if sums is None else jax.tree.map(jnp.add, sums, fresh)
         activations.append(by_token)
     text_pass.require_finite(hidden, layer)
-    return _of_layer(floats, sums, jax.tree.map(lambda *parts: jnp.concatenate(parts), *activations))  # type: ignore[arg-type]
+    assert sums is not None
+    joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), *activations)
+    return _of_layer(text_pass.checkpoint.config, floats, sums, joined)

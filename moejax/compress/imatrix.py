@@ -18,6 +18,7 @@ from moejax.inference.runner import Runner
 from moejax.models.family import require_stock, weight_shapes
 from moejax.nn.batch import Batch
 from moejax.nn.context import Observer
+from moejax.nn.points import noted_inputs
 from moejax.progress import progress
 from moejax.roles import MIXER_INPUTS, MIXER_OUTPUTS
 
@@ -34,6 +35,7 @@ def _squared_inputs(activations: dict[str, Array], batch: Batch) -> dict[tuple[s
 
     x = activations["mlp_in"]
     found = {MIXER_INPUTS: dense(activations["mixer_in"]), MIXER_OUTPUTS: dense(activations["mixer_hidden"])}
+    found |= {roles: dense(inputs) for roles, inputs in noted_inputs(activations).items()}
     if "expert_ids" not in activations:
         return found | {("gate", "up"): dense(x), ("down",): dense(activations["dense_hidden"])}
     if "shared_out" in activations:

@@ -14,7 +14,7 @@ from moejax.models.family import Outline
 from moejax.parallel import Shard
 from moejax.quant import FORMATS, PackedWeight, Weight, dequantize
 from moejax.quant.packed import FLOAT_TYPES, aligned_empty, stored_bytes
-from moejax.roles import WeightName
+from moejax.roles import TABLE, WeightName
 
 
 def outline_after_packing(checkpoint: Checkpoint, quantize: str | None) -> Outline:
@@ -22,7 +22,10 @@ def outline_after_packing(checkpoint: Checkpoint, quantize: str | None) -> Outli
         return checkpoint.outline
     refusal = "only float checkpoints are packed as they load"
     base = replace(checkpoint, adapter={})  # an adapter stays apart
-    return Outline(checkpoint.config, make_recipe(base, quantize, refusal=refusal).types)
+    base = replace(base, tensors={name: tensor for name, tensor in base.tensors.items() if name[1] != TABLE})
+    return Outline(
+        checkpoint.config, {**checkpoint.outline.types, **make_recipe(base, quantize, refusal=refusal).types}
+    )
 
 
 def outline_after_merging(checkpoint: Checkpoint, quantize: str | None) -> Outline:

@@ -15,6 +15,7 @@ from moejax.decoder.decoder import layer_at
 from moejax.errors import MoejaxError
 from moejax.nn.config import ModelConfig
 from moejax.nn.tree import value_of
+from moejax.roles import ROLES
 
 Kept = list[Int[np.ndarray, " experts"]]  # by sparse layer
 
@@ -45,7 +46,7 @@ def pruned_model(model: Decoder, experts_per_token: int, kept: Kept) -> Decoder:
     changes: dict[str, Any] = {
         label: Picked(of_layer[layer])
         for label, ((layer, role), factor, shape, *_) in named_tensors(model).items()
-        if layer is not None and (len(shape) == 3 or (role in ("router", "router_bias") and factor != "a"))
+        if layer is not None and (len(shape) == 3 or (ROLES[role].axes[0] == "expert_count" and factor != "a"))
     }
     for path, node in model.custom_variables().items():
         if (axis := expert_axis_of(node)) is not None and (layer := layer_at(path)) in of_layer:

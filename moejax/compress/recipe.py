@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from moejax.checkpoints import Checkpoint
-from moejax.checkpoints.gguf.names import label_of, tensor_name
+from moejax.checkpoints.gguf.names import label_of, latent_part_names, tensor_name
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
 from moejax.checkpoints.presets import preset_types
 from moejax.checkpoints.tensors.validation import MERGED
@@ -19,9 +19,9 @@ from moejax.quant import FORMATS, GGUF_FORMATS
 from moejax.quant.encode import ENCODED_TYPES, type_named
 from moejax.quant.mixes import ALIASES, MIXES, NEED_IMPORTANCE, SHORTER_BLOCKS
 from moejax.quant.packed import FLOAT_TYPES
-from moejax.roles import WeightName, is_packable
+from moejax.roles import OUTSIDE_LAYERS, TABLE, WeightName, is_packable
 
-_VOCABULARY = ("embedding", "head")  # llama.cpp measures no importance for these
+_UNMEASURED = (*OUTSIDE_LAYERS, TABLE)  # these have no importance
 REQUANTIZING = "start from float weights, or pass --allow-requantize (allow_requantize=True)"
 
 
@@ -98,6 +98,8 @@ def _matched_entries(checkpoint: Checkpoint, imatrix: Imatrix) -> dict[WeightNam
     drafts = tuple(name.partition("nextn.")[0] for name in imatrix.entries if re.match(r"blk\.\d+\.nextn\.", name))
     entries, spare = {}, dict.fromkeys(name for name in imatrix.entries if not name.startswith(drafts))
     for (layer, role), tensor in checkpoint.tensors.items():
+        for part in latent_part_names(layer) if role == "latent_up" else ():  # which stay floats here
+            spare.pop(part, None)
         roles = [role, *(merged for merged, parts in MERGED.items() if role in parts)]
         names = [tensor_name(layer, each, stacked=len(tensor.shape) == 3) for each in roles]
         if name := next((name for name in names if name in imatrix.entries), None):
@@ -117,7 +119,7 @@ def _require_importance(checkpoint: Checkpoint, recipe: Recipe, given: bool) -> 
         name
         for name, kind in recipe.types.items()
         if kind in FORMATS and (kind != checkpoint.tensors[name].type_name or name in checkpoint.adapter)
-        if name not in recipe.importance and name[1] not in _VOCABULARY
+        if name not in recipe.importance and name[1] not in _UNMEASURED
     ]
     if name := next((name for name in lacking if recipe.types[name] in needy), None):
         need = f"{names[name]} is to be {recipe.types[name]}"
@@ -153,7 +155,8 @@ def _own_types(checkpoint: Checkpoint) -> dict[WeightName, str]:
     types = dict(preset_types("Q8_0", checkpoint.config, with_imatrix=False))
     copyable, encodable = {*GGUF_FORMATS, *FLOAT_TYPES}, {*ENCODED_TYPES, *FLOAT_TYPES} - NEED_IMPORTANCE
     for name, tensor in checkpoint.tensors.items():
-        if types[name] != "F32" and tensor.type_name in (encodable if name in checkpoint.adapter else copyable):
+        kept = FLOAT_TYPES if not is_packable(name[1]) else encodable if name in checkpoint.adapter else copyable
+        if types[name] != "F32" and tensor.type_name in kept:
             types[name] = tensor.type_name
     return types
 

@@ -24,8 +24,9 @@ from moejax.decoder.decoder import layer_at
 from moejax.decoder.inputs import is_traced
 from moejax.errors import MoejaxError, require_integer, require_known
 from moejax.kernels.shapes import require_shape
-from moejax.models.family import Outline, family_for, family_of, weight_shapes
-from moejax.nn.config import DeltaNet, ModelConfig
+from moejax.models.family import Outline, family_for, family_of, quirks_of, weight_shapes
+from moejax.nn.config import ModelConfig
+from moejax.nn.config_parts import DeltaNet
 from moejax.nn.points import checked_layers
 from moejax.nn.tree import value_of
 from moejax.parallel import MeshPartition, Partition, WeightSpec
@@ -33,7 +34,7 @@ from moejax.parallel.mesh import expert_maps, occupants
 from moejax.quant import AdaptedWeight, AnyWeight, LowRank
 from moejax.quant.encode import type_named
 from moejax.quant.packed import type_name
-from moejax.roles import EXPERT_MAP, Shape, WeightName, axes_of, axis_name, is_packable
+from moejax.roles import EXPERT_MAP, TABLE, Shape, WeightName, axes_of, axis_name, is_packable
 
 # The config that some weights' shapes imply.
 
@@ -41,11 +42,12 @@ Shapes = Mapping[WeightName, tuple[int, ...]]
 Naming = Callable[[WeightName, tuple[int, ...]], str]
 
 
-def _sizes(shapes: Shapes, label: Naming) -> dict[tuple[str, int | None], int]:
+def _sizes(config: ModelConfig, shapes: Shapes, label: Naming) -> dict[tuple[str, int | None], int]:
     """By axis, and for the experts by layer. The first weight to have an axis decides."""
     sizes: dict[tuple[str, int | None], tuple[int, WeightName]] = {}
     for name, shape in shapes.items():
-        for axis, size in zip(axes_of(name[1], len(shape) == 3), shape, strict=True):
+        axes = quirks_of(config).axes.get(name[1]) or axes_of(name[1], len(shape) == 3)
+        for axis, size in zip(axes, shape, strict=True):
             wanted, source = sizes.setdefault((axis, name[0] if axis == "expert_count" else None), (size, name))
             if size != wanted:
                 raise MoejaxError(
@@ -63,18 +65,18 @@ def _delta(old: DeltaNet, shapes: Shapes, sizes: Mapping[tuple[str, int | None],
         sizes.get(("value_size", None), old.value_size),
     )
     cues = sizes.get(("channel_count", None), old._channels) - heads * size
-    return DeltaNet(
+    return replace(
+        old,
         layers=tuple(layers),
         key_head_count=max(1, cues // (2 * old.key_size)),
         value_head_count=heads,
-        key_size=old.key_size,
         value_size=size,
         taps=sizes.get(("tap_count", None), old.taps),
     )
 
 
 def _implied(config: ModelConfig, shapes: Shapes, label: Naming, experts_per_token: int | None) -> ModelConfig:
-    sizes, roles = _sizes(shapes, label), {role for _, role in shapes}
+    sizes, roles = _sizes(config, shapes, label), {role for _, role in shapes}
     layers = range(1 + max((layer or 0 for layer, _ in shapes), default=0))
     counts = {layer: count for layer in layers if (count := sizes.get(("expert_count", layer)))}
     if counts and experts_per_token is None and not config.experts_per_token:
@@ -90,6 +92,8 @@ def _implied(config: ModelConfig, shapes: Shapes, label: Naming, experts_per_tok
         **found,
         family=family_for(family_of(config), bool(counts)).name,
         delta=config.delta and _delta(config.delta, shapes, sizes),
+        window=config.window and replace(config.window, layers=[n for n in config.window.layers if n in layers]),
+        ngrams=config.ngrams if TABLE in roles else None,
         shared_width=sizes.get(("shared_width", None), 0),
         layer_count=len(layers),
         expert_count=max(counts.values(), default=0),

@@ -17,14 +17,16 @@ from moejax.checkpoints import Checkpoint
 from moejax.checkpoints.draft.files import KIND, as_gguf, draft_name, write_draft
 from moejax.checkpoints.draft.head import Tensors, layer_count, renumbered
 from moejax.checkpoints.gguf.export import gguf_metadata, in_gguf_order, keys_for_decoder
-from moejax.checkpoints.gguf.names import OWN_DRAFT
+from moejax.checkpoints.gguf.names import OWN_DRAFT, latent_part_names
 from moejax.checkpoints.gguf.writer import GGUFOutput, require_writable, typed
 from moejax.checkpoints.mmproj import mmproj_name, write_mmproj
 from moejax.checkpoints.output import Write
+from moejax.checkpoints.tensors.regrouped import latent_parts
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.compress.queue import Job, run_queue
 from moejax.compress.recipe import Recipe, fits, gguf_names
 from moejax.errors import CheckpointError
+from moejax.nn.config import ModelConfig
 from moejax.parallel.job import wait_for_all
 from moejax.progress import progress
 from moejax.quant import FORMATS
@@ -153,11 +155,19 @@ def _scale_name(name: str) -> str:
     return name.removesuffix("weight") + "scale"
 
 
+def _parts(config: ModelConfig, name: WeightName, label: str, tensor: StoredTensor) -> dict[str, StoredTensor]:
+    """The tensors in the file that hold a weight."""
+    if name[1] == "latent_up":
+        return dict(zip(latent_part_names(name[0]), latent_parts(config, tensor), strict=True))
+    return {label: in_gguf_order(config, name, tensor)}
+
+
 def _table(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, tuple[str, tuple[int, ...]]]:
     table = {}
     for name, label in gguf_names(checkpoint).items():
         tensor = checkpoint.tensors[name]
-        table[label] = recipe.types[name], tensor.shape
+        parts = _parts(checkpoint.config, name, label, tensor)
+        table |= {own: (recipe.types[name], part.shape) for own, part in parts.items()}
         if "multipliers" in tensor.extras and tensor.type_name == recipe.types[name]:
             table[_scale_name(label)] = "F32", tensor.shape[:-2] or (1,)
     return table
@@ -188,8 +198,10 @@ class GGUFWriting:
 
     def report(self, written: bool) -> QuantizeReport:
         tensors = []
-        for label, (squared_error, squared_weights) in zip(self._labels.values(), self.sums.tolist(), strict=True):
-            kind, shape = self._table[label]
+        for (name, label), (squared_error, squared_weights) in zip(
+            self._labels.items(), self.sums.tolist(), strict=True
+        ):
+            kind, shape = self.recipe.types[name], self.checkpoint.tensors[name].shape
             error = math.sqrt(squared_error / squared_weights) if squared_weights else 0.0
             tensors.append(TensorReport(label, kind, math.prod(shape), stored_bytes(kind, shape), error))
         return QuantizeReport(self.output.paths, tensors, self.output.size, written)
@@ -210,13 +222,16 @@ class GGUFWriting:
             if leads:
                 companions.write_within(self._write, self._threads)
 
-    def job(self, name: WeightName, tensor: StoredTensor | None = None) -> Job:
+    def jobs(self, name: WeightName, tensor: StoredTensor | None = None) -> list[Job]:
         """`tensor` stands in for the checkpoint's."""
-        tensor = in_gguf_order(self.checkpoint.config, name, tensor or self.checkpoint.tensors[name])
-        label, entry = self._labels[name], self.recipe.importance.get(name)
+        tensor, label = tensor or self.checkpoint.tensors[name], self._labels[name]
         if _scale_name(label) in self._table:
             self._write(_scale_name(label), 0, tensor.read_extra("multipliers"))
-        return Job(tensor, self.recipe.types[name], entry.importance if entry else None, partial(self._write, label))
+        entry = self.recipe.importance.get(name) if name[1] != "latent_up" else None
+        return [
+            Job(part, self.recipe.types[name], entry.importance if entry else None, partial(self._write, own))
+            for own, part in _parts(self.checkpoint.config, name, label, tensor).items()
+        ]
 
     def run(self, jobs: Iterable[tuple[WeightName, Job]], searched: Iterable[str] = ()) -> None:
         rows, taken = {name: row for row, name in enumerate(self._labels)}, []
@@ -236,5 +251,5 @@ class GGUFWriting:
         tensors, types = self.checkpoint.tensors, self.recipe.types
         with self.opened():
             searched = [new for name, new in types.items() if new != tensors[name].type_name]
-            self.run(((name, self.job(name)) for name in self._labels), searched)
+            self.run(((name, job) for name in self._labels for job in self.jobs(name)), searched)
         return self.report(written=True)

@@ -104,7 +104,7 @@ def _first_part_that_mixes(model: Any) -> str | None:
     config, partition, outer = model.config, model.runtime.partition, model.without_layers()
     rng, trials = np.random.default_rng(0), _trials()
     ids = rng.integers(0, config.vocabulary_size, (2, _ROWS, _TOKENS), np.int32)
-    x = rng.standard_normal((2, _ROWS, _TOKENS, config.hidden_size), np.float32)
+    x = rng.standard_normal((2, _ROWS, _TOKENS, config._residual_width), np.float32)
     inputs = partition.replicate([trial.filled(*x) for trial in trials])
     fields: Any = [(trial.filled(*ids), trial.starts, trial.stops) for trial in trials]
     embedded, batches = zip(*(call_program(_start, outer, Batch(*each)) for each in fields), strict=True)

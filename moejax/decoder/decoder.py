@@ -27,7 +27,7 @@ from moejax.jax_settings import numpy_rules
 from moejax.kernels.attention import PAGE_TOKENS
 from moejax.nn.batch import Batch
 from moejax.nn.block import Block, Hidden, role_of
-from moejax.nn.cache import Cache, LayerState, cache_bytes, mixer_of
+from moejax.nn.cache import Cache, LayerState, Stateful, auxiliaries_of, cache_bytes, mixer_of
 from moejax.nn.config import ModelConfig
 from moejax.nn.context import NO_OBSERVER, Observers
 from moejax.nn.linear import multiply
@@ -241,11 +241,16 @@ class Decoder(Block):
         partition.require_memory(size, what, "lower the context or max_tokens")
         require_cacheable(with_attributes(self, _view=View()))
 
+        def of_block(block: Stateful) -> Any:
+            return block._empty_state(sequences if block._recurrent else pages, page_tokens)
+
         def empty_state(layer: HookedLayer) -> LayerState:
-            mixer = mixer_of(layer.layer)
             of_edits = jax.tree.map(jnp.copy, layer.first_edit_states(sequences))  # they will be donated
-            state = None if mixer is None else mixer._empty_state(sequences if mixer._recurrent else pages, page_tokens)
-            return LayerState(state, partition.replicate(of_edits))
+            mixer, auxiliary = mixer_of(layer.layer), auxiliaries_of(layer.layer)
+            of_auxiliary = {name: of_block(block) for name, block in auxiliary.items()}
+            return LayerState(
+                None if mixer is None else of_block(mixer), partition.replicate(of_edits), of_auxiliary or None
+            )
 
         lengths = jnp.zeros(sequences, jnp.int32, device=partition.replicated)
         return Cache(tuple(map(empty_state, self.hooked_layers())), lengths, capacity)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from moejax.nn.points import checked_layers
 from moejax.nn.summary import Weight, in_runs, short_count, short_size
+from moejax.roles import TABLE
 
 if TYPE_CHECKING:
     from moejax.decoder.decoder import Decoder
@@ -22,7 +23,9 @@ def experts_in_use(model: "Decoder") -> str:
 def _active_parameters(model: "Decoder", weights: Mapping[str, Weight]) -> int:
     """Those that a token meets, with the whole table of embeddings, as models' names count them."""
     top_ks, count = dict(zip(model.config.sparse_layers, model.routing.counts(model.config), strict=True)), 0
-    for (layer, _), shape in model.weight_shapes().items():
+    for (layer, role), shape in model.weight_shapes().items():
+        if role == TABLE:
+            count -= shape[0] * shape[1]
         if len(shape) == 3:
             count -= (shape[0] - top_ks[layer or 0]) * shape[1] * shape[2]
     return count + sum(weight.parameters for weight in weights.values())
@@ -44,7 +47,8 @@ def facts_of(model: "Decoder", weights: Mapping[str, Weight]) -> Iterator[tuple[
         yield "experts", f"{experts_in_use(model)} for each token, which meets {active} parameters"
     yield "runs on", _devices(model)
     if size := sum(weight.bytes for weight in weights.values() if weight.is_offloaded):
-        yield "offloaded", f"{short_size(size)} of experts"
+        kinds = {"n-grams" if weight.role == TABLE else "experts" for weight in weights.values() if weight.is_offloaded}
+        yield "offloaded", f"{short_size(size)} of {' and '.join(sorted(kinds))}"
     if ranks := [weight.rank for weight in weights.values() if weight.rank]:
         count = sum(weight.adapter_parameters for weight in weights.values())
         yield "adapter", f"LoRA of rank {_range_of(ranks)} on {len(ranks):,} weights, with {count:,} more parameters"

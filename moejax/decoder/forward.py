@@ -20,10 +20,11 @@ from moejax.decoder.routing import Routing
 from moejax.decoder.routing_hooks import IdCheck, InvalidId, routing_hooks
 from moejax.errors import MoejaxError
 from moejax.kernels import expert_path
+from moejax.kernels.experts.gating import SWIGLU
 from moejax.kernels.shapes import require_shape
 from moejax.nn.batch import Batch
 from moejax.nn.block import Hidden, Runtime
-from moejax.nn.cache import LayerState, MixerState
+from moejax.nn.cache import LayerState
 from moejax.nn.context import NO_OBSERVER, Context, Hook, Observer
 from moejax.nn.moe import MLP, Experts
 from moejax.nn.points import IN_EXPERTS
@@ -80,25 +81,25 @@ class HookedLayer:
         hooks = [Hook(edit.point, edit) for edit in edits]
         id_check = IdCheck()
 
-        x, mixer_state, observed = self._run(x, before.mixer, batch, hooks[: len(self.edits)], id_check)
+        x, after, observed = self._run(x, before, batch, hooks[: len(self.edits)], id_check)
         if batch.deepstack is not None and len(batch.deepstack):
             x += batch.deepstack.at[self.index].get(mode="fill", fill_value=0)
         x = Context(batch, self.index + 1, hooks=hooks[len(self.edits) :]).tap("residual", x)
         if id_check.invalid_tokens is not None:
             x = jnp.where(id_check.invalid_tokens[..., None], jnp.nan, x)
 
-        after = LayerState(mixer_state, tuple(edit.state for edit in edits if edit.state is not None))
+        after = after._replace(edits=tuple(edit.state for edit in edits if edit.state is not None))
         return LayerOutput(x, (state and after,), [] if observed is None else [observed], id_check.examples)
 
     def _run(
-        self, x: Hidden, state: MixerState | None, batch: Batch, edits: list[Hook], id_check: IdCheck
-    ) -> tuple[Hidden, MixerState | None, Any]:
+        self, x: Hidden, state: LayerState, batch: Batch, edits: list[Hook], id_check: IdCheck
+    ) -> tuple[Hidden, LayerState, Any]:
         options, limits = self.options, self._expert_limits(batch)
         is_routed = bool(jax.tree.leaves(self.routing))
         if options.observer == NO_OBSERVER and not edits and not is_routed:
-            fused = decode_fused(self.layer, options.runtime, x, state, batch, options.max_top_k, limits)
+            fused = decode_fused(self.layer, options.runtime, x, state.mixer, batch, options.max_top_k, limits)
             if fused is not None:
-                return *fused, None
+                return fused[0], state._replace(mixer=fused[1]), None
 
         hooks = edits
         if options.expert_count:
@@ -107,13 +108,17 @@ class HookedLayer:
             sizes = options.expert_count, options.max_top_k
             hooks = routing_hooks(edits, options.runtime, *sizes, steering, replayed, limits, id_check)
 
-        ctx = Context(batch, self.index, options.max_top_k, hooks, state, options.observer, options.runtime.formulas)
+        formulas = options.runtime.formulas
+        ctx = Context(
+            batch, self.index, options.max_top_k, hooks, state.mixer, options.observer, formulas, state.auxiliary
+        )
         x = checked_call(self.layer, f"layer {options.number}", ctx.tap("residual", x), ctx)
         require_shape(
-            f"the output of layer {options.number}", x, (*batch.ids.shape, options.runtime.config.hidden_size)
+            f"the output of layer {options.number}", x, (*batch.ids.shape, options.runtime.config._residual_width)
         )
         self._require_tapped(ctx, edits)
-        return x.astype(jnp.float32), ctx._state, options.observer.function(ctx._activations, batch)
+        state = state._replace(mixer=ctx._state, auxiliary=ctx._auxiliary)
+        return x.astype(jnp.float32), state, options.observer.function(ctx._activations, batch)
 
     def _expert_limits(self, batch: Batch) -> Int32[Array, "batch tokens"]:
         """How many experts each token may take. Padding takes none."""
@@ -139,7 +144,8 @@ class HookedLayer:
             return "unfused: it is edited inside"
         for _, module in named_modules(self.layer):
             if type(module) in (Experts, MLP) and (weights := module._fusable_weights()):  # type: ignore[attr-defined]
-                return expert_path(self.options.runtime.kernels, list(weights.values()))
+                gating = module._gating() if isinstance(module, Experts) else SWIGLU
+                return expert_path(self.options.runtime.kernels, list(weights.values()), gating)
         return "unfused: it has custom modules"
 
     def first_edit_states(self, sequences: int) -> tuple[Any, ...]:

@@ -32,7 +32,7 @@ def _is_plain(layer: Any, config: ModelConfig) -> bool:
     if not hasattr(layer, "plain_form") or has_custom_code(layer):
         return False
     honoured = {name: getattr(config, name) for name in _HONOURED_FIELDS}
-    delta = config.delta and replace(config.delta, layers=(0,))
+    delta = config.delta and replace(config.delta, layers=(0,), gate="silu")
     plain = ModelConfig(**honoured, layer_count=1, router=RouterConfig(scale=config.router.scale), delta=delta)
     return structure_of(layer) == structure_of(with_roles(layer.plain_form(plain)))
 

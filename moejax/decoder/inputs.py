@@ -62,6 +62,8 @@ def checked_batch(
     """And the shape in which the tokens were given."""
     if ids is None and embeddings is None:
         raise MoejaxError("the model needs ids or embeddings")
+    if ids is None and config.ngrams:
+        raise MoejaxError("this model looks up n-grams of its tokens, so it needs ids beside the embeddings")
     ids = np.full(embeddings.shape[:-1], NO_ID) if ids is None else as_array(ids, "the input")
     if not (shape := ids.shape) or not ids.size:
         raise MoejaxError(f"the model needs at least one token, in a list; it was given shape {shape}")

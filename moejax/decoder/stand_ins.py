@@ -6,6 +6,7 @@ each token's own operands and on nothing else.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moejax.kernels import DeltaInputs, ExpertChoice, Heads
+from moejax.kernels import AttentionOptions, DeltaInputs, ExpertChoice, Heads, IndexCache, Indexing
 from moejax.parallel import CacheIndex, Partition
 
 
@@ -56,15 +57,30 @@ class StandInPartition:
         tokens = ids.shape[:-1]
         return {role: _blend((x, ids), tokens, (*ids.shape, weight.shape[1])) for role, weight in weights.items()}
 
-    def feed_forward(self, x: Array, weights: Any, choice: ExpertChoice | None, expert_map: Any = None) -> Array:
+    def feed_forward(self, x: Array, weights: Any, choice: ExpertChoice | None, *_: Any) -> Array:
         return _blend((x, choice), x.shape[:-1], x.shape)
 
     def attend(
-        self, queries: Array, keys: Array, values: Array, cache: Any, scale: float, index: CacheIndex
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        cache: Any,
+        scale: float,
+        index: CacheIndex,
+        options: AttentionOptions,
     ) -> tuple[Array, Any]:
         if not isinstance(cache, StandInState):
-            return self.real.attend(queries, keys, values, cache, scale, index)
-        return _mixed((queries, keys, values), index, queries.shape), cache
+            return self.real.attend(queries, keys, values, cache, scale, index, options)
+        return _mixed((queries, keys, values), index, (*queries.shape[:-1], values.shape[-1])), cache
+
+    def choose_blocks(
+        self, indexing: Indexing, queries: Array, entries: Array, cache: IndexCache, index: CacheIndex
+    ) -> tuple[Array, IndexCache]:
+        return jnp.zeros((*queries.shape[:2], indexing.count), jnp.int32), cache
+
+    def look_back(self, x: Array, distances: Sequence[int], *_: Any) -> tuple[list[Array], None]:
+        return [x] * len(distances), None
 
     def recur(
         self, heads: Heads, inputs: DeltaInputs, filters: Array, state: Any, index: CacheIndex

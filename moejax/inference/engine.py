@@ -184,7 +184,7 @@ class Engine:
             self.cache.runner = runner
             for prepare in progress(work, desc="Compiling", unit="shape"):
                 prepare()
-            next(runner.logits(np.zeros((1, runner.model.config.hidden_size), np.float32)))
+            next(runner.logits(np.zeros((1, runner.model.config._residual_width), np.float32)))
         self.cache.warm_up()
         self._sampler.warm_up({*heights[1], *heights[ROW_TOKENS]})
 

@@ -80,13 +80,13 @@ def _as_given(runner: Runner, shape: Shape, arrays: Any) -> Any:
 
 def unembed(runner: Runner, hidden: Any) -> Float32[Array, "*tokens vocabulary"]:
     hidden, config = as_array(hidden, "the residual", "numbers"), runner.model.config
-    require_shape("the residual", hidden, (*hidden.shape[:-1], config.hidden_size))
+    require_shape("the residual", hidden, (*hidden.shape[:-1], config._residual_width))
     if is_traced((hidden, head := runner.model.without_layers())):
         return head.logits(jnp.asarray(hidden, jnp.float32))
     shape = (math.prod(hidden.shape[:-1]), config.vocabulary_size)
     _require_room_for_logits(runner, shape[0])
     logits, filled = aligned_empty(shape, np.float32), 0
-    for block, _ in runner.logits(hidden.reshape(-1, config.hidden_size).astype(np.float32)):
+    for block, _ in runner.logits(hidden.reshape(-1, config._residual_width).astype(np.float32)):
         logits[filled : filled + len(block)] = block
         filled += len(block)
     with jax.default_device(runner.device):  # and not committed to it, so that a mesh can take them

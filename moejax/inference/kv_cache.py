@@ -33,10 +33,9 @@ from moejax.inference.step import (
     row_at,
     run_steps,
 )
-from moejax.kernels import KeysAndValues
 from moejax.kernels.attention import PAGE_TOKENS
 from moejax.media.layout import Media
-from moejax.nn.cache import mixer_of
+from moejax.nn.cache import is_paged, mixer_of
 from moejax.nn.context import Recorders
 from moejax.nn.points import RECURRENT_INPUTS, Places
 from moejax.parallel.job import run_watched
@@ -61,10 +60,6 @@ def rows_of(
     ]
 
 
-def _is_paged(state: Any) -> bool:
-    return isinstance(state, KeysAndValues)
-
-
 @dataclass(frozen=True)
 class _Copy:
     """Of one page of keys and values, or else of all the rest that one slot has."""
@@ -75,11 +70,11 @@ class _Copy:
         source, target = places
 
         def copied(state: Any) -> Any:
-            if _is_paged(state) != self.of_page:
+            if is_paged(state) != self.of_page:
                 return state
             return jax.tree.map(lambda array: array.at[target].set(array[source]), state)
 
-        return jax.tree.map(copied, layers, is_leaf=_is_paged)
+        return jax.tree.map(copied, layers, is_leaf=is_paged)
 
 
 @dataclass(frozen=True)
@@ -87,10 +82,10 @@ class _Enlarge:
     pools: int
     added: int  # pages, to each
 
-    def __call__(self, _: None, state: KeysAndValues) -> KeysAndValues:
+    def __call__(self, _: None, state: Any) -> Any:
         by_pool = (part.reshape(self.pools, -1, *part.shape[1:]) for part in state)
         padding = [(0, 0), (0, self.added), (0, 0), (0, 0), (0, 0)]
-        return KeysAndValues._make(jnp.pad(part, padding).reshape(-1, *part.shape[2:]) for part in by_pool)
+        return state._make(jnp.pad(part, padding).reshape(-1, *part.shape[2:]) for part in by_pool)
 
 
 def _irreversible(layers: States) -> States:
@@ -198,11 +193,15 @@ class KVCache:
         """A layer at a time, so that the old pages and the new are never all there."""
         partition, layers = self.runner.partition, list(self._cache.layers)
         self._cache = replace(self._cache, layers=())
+
+        def enlarged(state: Any) -> Any:
+            if not is_paged(state):
+                return state
+            enlarge, shardings = _Enlarge(self._pools, added), partition.shardings_of(state)
+            return jax.block_until_ready(run_program(partition, enlarge, None, state, shardings=shardings))
+
         for index in range(len(layers)):
-            if _is_paged(state := layers[index].mixer):
-                enlarge = _Enlarge(self._pools, added)
-                state = run_program(partition, enlarge, None, state, shardings=partition.shardings_of(state))
-                layers[index] = layers[index]._replace(mixer=jax.block_until_ready(state))
+            layers[index] = jax.tree.map(enlarged, layers[index], is_leaf=is_paged)
         self.pages.grow(self.pages.pool_size + added)
         self._cache = replace(self._cache, layers=tuple(layers), capacity=self.capacity)
 

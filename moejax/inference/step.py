@@ -19,7 +19,7 @@ from moejax.media.layout import Media, MediaFeatures
 from moejax.nn.batch import Batch
 from moejax.nn.cache import LayerState
 from moejax.parallel.partition import CacheIndex
-from moejax.quant.packed import offloaded_in
+from moejax.quant.packed import needs_the_host
 
 SAMPLED = -1  # an id that stands for the slot's latest token, which need not have left the device
 _FIELDS = 5  # of a row's line in the table, before its ids
@@ -128,7 +128,7 @@ class _LayerGroup:
         logits: Any = None
         if self.has_drafts:
             kept = (
-                old if isinstance(old.mixer, DeltaState) else new
+                new._replace(mixer=old.mixer) if isinstance(old.mixer, DeltaState) else new
                 for old, new in zip(states, output.states, strict=True)
             )
             output = output._replace(states=tuple(kept))
@@ -154,9 +154,9 @@ def _layer_groups(layers: Sequence[HookedLayer], tokens: int, platform: str) -> 
         return [no_layers, *(slice(layer, layer + 1) for layer in range(count)), no_layers]
     if platform == "cpu":
         return [slice(first, first + _LAYERS_DECODED_TOGETHER) for first in range(0, count, _LAYERS_DECODED_TOGETHER)]
-    # An accelerator would outrun its host. But a layer with offloaded experts waits for the host anyway, and its
+    # An accelerator would outrun its host. But a layer with weights on the host waits for the host anyway, and its
     # program cannot be kept on disk, so those are kept apart, and share theirs.
-    waiting = [index for index, layer in enumerate(layers) if offloaded_in(layer.layer)]
+    waiting = [index for index, layer in enumerate(layers) if needs_the_host(layer.layer)]
     return [slice(*edges) for edges in pairwise(sorted({0, count, *waiting, *(index + 1 for index in waiting)}))]
 
 

@@ -21,7 +21,7 @@ from moejax.errors import BackendError, require_integer, require_one_of
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.formulas import XLA, Formulas
 from moejax.quant import CPU_TILES, GPU_TILES, TPU_TILES, Weight
-from moejax.quant.packed import offloaded_in
+from moejax.quant.packed import needs_the_host, offloaded_in
 
 # The support package, and the module in each operation's folder.
 _HOMES = {"cpu": ("native", "cpu"), "gpu": ("mosaic_gpu", "pallas"), "tpu": ("mosaic_tpu", "pallas")}
@@ -141,7 +141,7 @@ class Kernels:
     def place(self, weight: Weight, device: Any = None) -> Weight:
         """Moves a weight from host memory to the device, in the layout that the backend multiplies."""
         target = replace(self.target, device=device or self.target.device)
-        if self.support and not offloaded_in(weight):
+        if self.support and not needs_the_host(weight):
             return self.support.place(target, weight)
         return jax.device_put(weight, target.device)
 

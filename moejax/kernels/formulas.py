@@ -10,7 +10,7 @@ class Formulas:
     """As XLA runs them, unless a kernel has fused them. The `cpu` backend has a subclass."""
 
     def rms_norm(
-        self, x: Float32[Array, "*tokens width"], scale: Float32[Array, " width"], epsilon: float
+        self, x: Float32[Array, "*tokens width"], scale: Float32[Array, "*groups width"], epsilon: float
     ) -> Float32[Array, "*tokens width"]:
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * scale
 
@@ -33,6 +33,22 @@ class Formulas:
         self, rows: Float32[Array, "*tokens k width"], weights: Float32[Array, "*tokens k"]
     ) -> Float32[Array, "*tokens width"]:
         return (rows * weights[..., None]).sum(axis=-2)
+
+    def dot(self, x: Float32[Array, "*tokens width"], y: Float32[Array, "*tokens width"]) -> Float32[Array, "*tokens"]:
+        return self.weighted_sum(x[..., None], y)[..., 0]
+
+    def by_head(
+        self, x: Float32[Array, "*tokens heads columns"], stack: Float[Array, "heads all_rows columns"], rows: int
+    ) -> Float32[Array, "*tokens heads rows"]:
+        """Each head's `x @ matrix.T`, with the last so many rows of its matrix."""
+        return jnp.einsum("...hc,hrc->...hr", x, stack[:, -rows:].astype(x.dtype), precision=lax.Precision.HIGHEST)
+
+    def back_by_head(
+        self, x: Float32[Array, "*tokens heads rows"], stack: Float[Array, "heads all_rows columns"]
+    ) -> Float32[Array, "*tokens heads columns"]:
+        """Each head's `x @ matrix`, with the first rows of its matrix."""
+        first_rows = stack[:, : x.shape[-1]].astype(x.dtype)
+        return jnp.einsum("...hr,hrc->...hc", x, first_rows, precision=lax.Precision.HIGHEST)
 
     def softmax(self, scores: Float32[Array, "*tokens width"]) -> Float32[Array, "*tokens width"]:
         return jax.nn.softmax(scores)

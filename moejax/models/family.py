@@ -13,30 +13,16 @@ from moejax.decoder.decoder import declared_model, declared_shapes
 from moejax.errors import MoejaxError, require_kind, require_known, require_one_of
 from moejax.kernels.dispatch import LAYOUTS
 from moejax.kernels.memory import held_bytes
+from moejax.models.files import Quirks
 from moejax.nn.cache import cache_bytes, cache_dtype
-from moejax.nn.config import ModelConfig
+from moejax.nn.config import PARTS, ModelConfig
 from moejax.parallel import Splits, WeightSpec
 from moejax.parallel.mesh import default_sizes
 from moejax.quant import FORMATS
-from moejax.roles import Shape, WeightName
+from moejax.roles import TABLE, Shape, WeightName
 
 _MOST_FOR_WEIGHTS = 0.7  # of a device's memory, on a mesh that moejax chooses
-
-
-@dataclass(frozen=True, kw_only=True)
-class Quirks:
-    """How a built-in family's files differ from its module tree. Only `moejax.checkpoints` reads these."""
-
-    gguf_keys: Mapping[str, str] | None = None  # as `Family.config_keys`. None if it is not built in
-    gguf_interleaves_rope: bool = False  # its GGUF files reorder each head's query and key rows
-    always_renormalises: bool = False  # transformers ignores norm_topk_prob
-    fuses_experts: bool = False  # as published, a layer's experts are two tensors
-    mixture: str = "mlp"  # as published, the module with a layer's router and experts
-    expert_count_key: str = "num_experts"
-    multimodal: bool = False  # its positions have three axes, and its checkpoints more than a text decoder
-    hybrid: bool = False  # it has recurrent layers and gates on attention, and transformers centres its norms at 0
-    joins_projections: bool = False  # the delta rule's, key head by key head
-    alternates_heads: bool = False  # as held and in GGUF, the delta rule's value heads take the key heads in turn
+_OF_SOME_FAMILIES = ("qkv_limit", *(name for name in PARTS if name != "yarn"))  # fields of a `ModelConfig`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +85,11 @@ def built_in_families() -> list[Family]:
 def family_of(config: ModelConfig) -> Family:
     require_one_of("family", config.family, dict.fromkeys(family.name for family in FAMILIES))
     family = next(family for family in FAMILIES if family.name == config.family)
-    if family._is_built_in and family._quirks.hybrid != (config.delta is not None):
-        wanted = "a moejax.DeltaNet" if family._quirks.hybrid else "None"
-        raise MoejaxError(f"in the family {family.name}, delta must be {wanted}, not {config.delta!r:.60}")
+    for name in _OF_SOME_FAMILIES if family._is_built_in else ():
+        value, is_needed = getattr(config, name), name in family._quirks.needs
+        if is_needed != (value is not None) and name not in family._quirks.allows:
+            wanted = f"a moejax.{PARTS[name].__name__}" if is_needed else "None"
+            raise MoejaxError(f"in the family {family.name}, {name} must be {wanted}, not {value!r:.60}")
     return family
 
 
@@ -133,6 +121,7 @@ class Outline:
 
     config: ModelConfig
     types: Mapping[WeightName, str]
+    table_on_disk: bool = True
 
     @cached_property
     def specs(self) -> dict[WeightName, WeightSpec]:
@@ -146,7 +135,8 @@ class Outline:
 
     def weight_bytes(self, backend: str, splits: Splits) -> dict[WeightName, int]:
         """On one device."""
-        return {name: held_bytes(backend, spec.type_name, splits.share(spec)) for name, spec in self.specs.items()}
+        sizes = {name: held_bytes(backend, spec.type_name, splits.share(spec)) for name, spec in self.specs.items()}
+        return {name: 0 if name[1] == TABLE and self.table_on_disk else size for name, size in sizes.items()}
 
     def default_mesh(self, backend: str, devices: int, in_a_slice: int, memory: int) -> dict[str, int]:
         """For so many devices, with so many bytes each."""

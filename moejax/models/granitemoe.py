@@ -1,6 +1,7 @@
 """IBM's Granite MoE: Qwen3-MoE's layers without the norms of queries and keys, and with four multipliers."""
 
-from moejax.models.family import Family, Quirks
+from moejax.models.family import Family
+from moejax.models.files import Quirks
 from moejax.models.qwen3_moe import Qwen3MoeModel
 
 GRANITE_MOE = Family(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moejax.models.family import Quirks
+from moejax.models.files import Quirks
 from moejax.models.qwen3_moe import QWEN3_MOE
 
 QWEN3 = replace(

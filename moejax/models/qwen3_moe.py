@@ -8,23 +8,31 @@ by the attributes' names, which are transformers'. A weight may then be floats, 
 mesh, and nothing here depends on which.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from flax import nnx
 from jax import Array
 from jaxtyping import Float32
 
 from moejax import nn
 from moejax.decoder import Decoder
-from moejax.models.family import Family, Quirks
+from moejax.models.family import Family
+from moejax.models.files import Quirks
 from moejax.nn.config import ModelConfig
 
 
 class Qwen3MoeLayer(nn.Block):
-    def __init__(self, config: ModelConfig, index: int) -> None:
+    """Its relatives pass in an attention or a mixture of their own."""
+
+    def __init__(
+        self, config: ModelConfig, index: int, self_attn: Any = None, moe: Callable[..., Any] = nn.SparseMoE
+    ) -> None:
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)
-        self.self_attn = nn.Attention(config)
+        self.self_attn = nn.Attention(config) if self_attn is None else self_attn
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)
         is_sparse = index in config.sparse_layers
-        self.mlp = nn.SparseMoE(config, index) if is_sparse else nn.MLP(config.hidden_size, config.dense_width)
+        self.mlp = moe(config, index) if is_sparse else nn.MLP(config.hidden_size, config.dense_width)
         self.residual_scale = config.residual_scale  # 1, except in Granite
 
     def __call__(self, x: Float32[Array, "batch tokens hidden"], ctx: nn.Context) -> Array:

@@ -5,7 +5,8 @@ from jax import Array
 from jaxtyping import Float32
 
 from moejax import nn
-from moejax.models.family import Family, Quirks
+from moejax.models.family import Family
+from moejax.models.files import Quirks
 from moejax.models.qwen3_moe import Qwen3MoeModel
 from moejax.nn.config import ModelConfig
 
@@ -56,5 +57,7 @@ QWEN3_NEXT = Family(
         gguf_keys={"expert_width": "expert_feed_forward_length", "shared_width": "expert_shared_feed_forward_length"},
         hybrid=True,
         joins_projections=True,
+        needs=("delta",),
+        gguf_names={"feed_forward_norm": "post_attention_norm"},
     ),
 )

@@ -5,9 +5,12 @@ from moejax.nn.attention import Attention
 from moejax.nn.block import Block
 from moejax.nn.context import Context
 from moejax.nn.delta_net import GatedDeltaNet
+from moejax.nn.latent_attention import LatentAttention
 from moejax.nn.linear import Embed, Linear, RMSNorm
 from moejax.nn.moe import MLP, Experts, Router, SparseMoE
+from moejax.nn.ngrams import NGramInjection
 from moejax.nn.rope import RotaryEmbedding
+from moejax.nn.streams import HyperConnection
 
 __all__ = [
     "MLP",
@@ -18,7 +21,10 @@ __all__ = [
     "ExpertChoice",
     "Experts",
     "GatedDeltaNet",
+    "HyperConnection",
+    "LatentAttention",
     "Linear",
+    "NGramInjection",
     "RMSNorm",
     "RotaryEmbedding",
     "Router",

@@ -8,7 +8,8 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int32
 
-from moejax.kernels import KeysAndValues
+from moejax.kernels import AttentionOptions, KeysAndValues
+from moejax.kernels.attention.options import with_sinks
 from moejax.nn.batch import Batch
 
 Patterns = Float32[Array, "batch tokens heads keys"]
@@ -26,13 +27,22 @@ class Attended(NamedTuple):
     def _in_groups(self, by_head: Array) -> Array:
         return by_head.reshape(*by_head.shape[:2], self.keys.shape[2], -1, by_head.shape[-1])
 
-    def patterns(self, queries: Heads, scale: float) -> Patterns:
-        """Each sums to 1, but those of padding are zeros."""
+    def limited(self, options: AttentionOptions, batch: Batch) -> "Attended":
+        """To a window, or to the chosen blocks."""
+        allowed = options.allows(batch.positions, self.positions)
+        return self._replace(positions=jnp.where(allowed, self.positions, UNSEEN))
+
+    def patterns(self, queries: Heads, scale: float, sinks: Array | None = None) -> Patterns:
+        """Each sums to 1, less the share of its head's sink. Those of padding are zeros."""
         grouped = self._in_groups(queries.astype(jnp.float32) * scale)
         scores = jnp.einsum("btgqd,bsgd->btgqs", grouped, self.keys, precision="highest")
         scores = scores.reshape(*queries.shape[:3], -1)
         lowest = jnp.finfo(jnp.float32).min  # with -inf, padding would have NaN
-        return self.only_visible(jax.nn.softmax(jnp.where(self.positions[:, :, None] == UNSEEN, lowest, scores)))
+        scores = jnp.where(self.positions[:, :, None] == UNSEEN, lowest, scores)
+        patterns = jax.nn.softmax(scores)
+        if sinks is not None:
+            patterns, _ = with_sinks(patterns, jax.nn.logsumexp(scores, axis=-1), sinks)
+        return self.only_visible(patterns)
 
     def only_visible(self, patterns: Patterns) -> Patterns:
         """So that no edit lets a token see a later one, or another sequence."""
@@ -61,7 +71,7 @@ def in_rows(keys: Heads, values: Heads, batch: Batch, dtype: DTypeLike) -> Atten
     return Attended(held(keys), held(values), jnp.where(visible, batch.positions[:, None], UNSEEN))
 
 
-def in_cache(cache: KeysAndValues, batch: Batch) -> Attended:
+def in_cache(cache: KeysAndValues, batch: Batch, has_latents: bool) -> Attended:
     """With a cache, which has these tokens already, they are all the places that a sequence could fill."""
 
     def held(part: Array) -> Array:
@@ -71,6 +81,7 @@ def in_cache(cache: KeysAndValues, batch: Batch) -> Attended:
         return jnp.where(is_written[..., None, None], in_order, 0)
 
     keys, values = map(held, cache)
+    keys = jnp.concatenate([values, keys], axis=-1) if has_latents else keys
     places = jnp.arange(keys.shape[1], dtype=jnp.int32)
     visible = batch.mask[..., None] & (places <= batch.positions[..., None])
     return Attended(keys, values, jnp.where(visible, places, UNSEEN))

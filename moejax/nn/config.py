@@ -1,91 +1,47 @@
 """The settings that define a model."""
 
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from moejax.errors import MoejaxError, require_integer, require_kind, require_number
 from moejax.kernels import RouterConfig
+from moejax.nn.config_parts import (
+    MAX_HEAD,
+    MAX_LAYERS,
+    MAX_POSITIONS,
+    ClampedSwiGLU,
+    DeltaNet,
+    HyperConnections,
+    Indexer,
+    Latents,
+    NGrams,
+    SlidingWindow,
+    Yarn,
+)
 from moejax.plain import make_plain
 
 # Far above any real model, and low enough that a damaged file is refused before anything is built.
-MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
 _LIMITS = {
     "vocabulary_size": 1 << 22,
     "hidden_size": 1 << 17,
     "layer_count": MAX_LAYERS,
-    "head_count": 1024,
-    "key_head_count": 1024,
-    "head_size": 1024,
-    "max_positions": 1 << 24,
+    "head_count": MAX_HEAD,
+    "key_head_count": MAX_HEAD,
+    "head_size": MAX_HEAD,
+    "max_positions": MAX_POSITIONS,
 }
 _MAX_WIDTH = 1 << 20
-_MAX_TAPS = 16  # fewer than the tokens of a prompt's row
-
-
-@dataclass(frozen=True)
-class Yarn:
-    factor: float
-    original_positions: int
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    attention_factor: float | None = None  # 1 + 0.1 ln(factor) if not given
-
-    def __post_init__(self) -> None:
-        make_plain(self)
-        require_number("YaRN's factor", self.factor, 1, 1e6)
-        require_integer("YaRN's original length", self.original_positions, 1, _LIMITS["max_positions"])
-        for name in ("beta_fast", "beta_slow", "attention_factor"):
-            if getattr(self, name) is not None:
-                require_number(f"YaRN's {name}", getattr(self, name), 1e-6, 1e6)
-
-    @property
-    def _amplitude(self) -> float:
-        return self.attention_factor or 1 + 0.1 * math.log(self.factor)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeltaNet:
-    """The layers whose token mixer is Gated DeltaNet and not attention, and its sizes."""
-
-    layers: tuple[int, ...]
-    key_head_count: int
-    value_head_count: int
-    key_size: int
-    value_size: int
-    taps: int = 4  # of the convolution
-
-    def __post_init__(self) -> None:
-        make_plain(self)
-        for layer in self.layers:
-            require_integer("each of the delta rule's layers", layer, 0, MAX_LAYERS - 1)
-        object.__setattr__(self, "layers", tuple(sorted(set(self.layers))))
-        for name in ("key_head_count", "value_head_count", "key_size", "value_size"):
-            require_integer(f"the delta rule's {name}", getattr(self, name), 1, _LIMITS["head_size"])
-        require_integer("the convolution's taps", self.taps, 2, _MAX_TAPS)
-        if self.value_head_count % self.key_head_count:
-            raise MoejaxError(
-                f"{self.value_head_count} value heads cannot share {self.key_head_count} key heads equally"
-            )
-
-    @property
-    def _group(self) -> int:
-        """Value heads for each key head."""
-        return self.value_head_count // self.key_head_count
-
-    @property
-    def _key_width(self) -> int:
-        return self.key_head_count * self.key_size
-
-    @property
-    def _value_width(self) -> int:
-        return self.value_head_count * self.value_size
-
-    @property
-    def _channels(self) -> int:
-        """Of the convolution: all queries, all keys, and all values."""
-        return 2 * self._key_width + self._value_width
+PARTS = {  # the fields that hold one, or None
+    "yarn": Yarn,
+    "delta": DeltaNet,
+    "window": SlidingWindow,
+    "swiglu": ClampedSwiGLU,
+    "latents": Latents,
+    "streams": HyperConnections,
+    "indexer": Indexer,
+    "ngrams": NGrams,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,12 +74,20 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    qkv_limit: float | None = None  # to which queries, keys and values are clipped
+    window: SlidingWindow | None = None
+    swiglu: ClampedSwiGLU | None = None
+    latents: Latents | None = None
+    streams: HyperConnections | None = None
+    indexer: Indexer | None = None
+    ngrams: NGrams | None = None
 
     def __post_init__(self) -> None:
         make_plain(self)
         require_kind("router", self.router, RouterConfig)
-        if self.yarn is not None:
-            require_kind("yarn", self.yarn, Yarn)
+        for name, kind in PARTS.items():
+            if getattr(self, name) is not None:
+                require_kind(name, getattr(self, name), kind)
         for name, limit in _LIMITS.items():
             require_integer(name, getattr(self, name), 1, limit)
         require_kind("family", self.family, str, "a family's name")
@@ -147,18 +111,33 @@ class ModelConfig:
             name = "rotary_size" if self.rotary_size else "head_size"
             raise MoejaxError(f"{name} must be even for RoPE, not {self._rotary_size}")
         require_integer("shared_width", self.shared_width, 0, _MAX_WIDTH)
-        if self.delta is not None:
-            require_kind("delta", self.delta, DeltaNet)
-        for layer in self.recurrent_layers:
-            require_integer("each of the delta rule's layers", layer, 0, self.layer_count - 1)
+        self._check_parts()
         if len(self.rope_sections) not in (0, 3):
             raise MoejaxError(f"M-RoPE needs three sections, not {self.rope_sections!r:.60}")
         for section in self.rope_sections:
             require_integer("each of M-RoPE's sections", section, 0, _LIMITS["head_size"])
         require_number("rope_theta", self.rope_theta, 2, 1e12)
-        for name in ("norm_epsilon", "attention_scale", "embedding_scale", "residual_scale", "logit_divisor"):
-            if name != "attention_scale" or self.attention_scale is not None:
+        for name in ("norm_epsilon", "embedding_scale", "residual_scale", "logit_divisor"):
+            require_number(name, getattr(self, name), 1e-30, 1e6)
+        for name in ("attention_scale", "qkv_limit"):
+            if getattr(self, name) is not None:
                 require_number(name, getattr(self, name), 1e-30, 1e6)
+
+    def _check_parts(self) -> None:
+        for what, part in (("the delta rule's", self.delta), ("the window's", self.window)):
+            for layer in part.layers if part else ():
+                require_integer(f"each of {what} layers", layer, 0, self.layer_count - 1)
+        if self.latents:
+            require_integer("with latents, rotary_size", self._rotary_size, 2, self.head_size - 1)
+            require_integer("with latents, key_head_count", self.key_head_count, 1, 1)
+        elif self.yarn and self.yarn.mscale_all_dim:
+            raise MoejaxError("YaRN's mscale_all_dim is only for latent attention; give attention_scale instead")
+        if self.indexer:
+            require_integer("the indexer's head_size", self.indexer.head_size, self._rotary_size, MAX_HEAD)
+        if ngrams := self.ngrams:
+            require_integer("the n-grams' layer", ngrams.layer, 0, self.layer_count - 1)
+            largest = (2**63 - 1) // max(self.vocabulary_size - 1, ngrams.end_id, 1)
+            require_integer("with this vocabulary, an n-gram's multiplier", max(ngrams.multipliers), 1, largest)
 
     @cached_property
     def sparse_layers(self) -> tuple[int, ...]:
@@ -175,7 +154,16 @@ class ModelConfig:
 
     @property
     def _score_scale(self) -> float:
-        return self.attention_scale or self.head_size**-0.5
+        gain = self.yarn._gain(self.yarn.mscale_all_dim) if self.yarn else 1
+        return (self.attention_scale or self.head_size**-0.5) * gain**2
+
+    @property
+    def _residual_width(self) -> int:
+        return self.hidden_size * (self.streams.count if self.streams else 1)
+
+    def _window_in(self, layer: int) -> int:
+        """0 if it has none."""
+        return self.window.size if self.window and layer in self.window.layers else 0
 
     def _experts_in(self, layer: int) -> int:
         if layer not in self.sparse_layers:

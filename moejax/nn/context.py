@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jaxtyping import Bool, Int32
 
 from moejax.errors import MoejaxError
+from moejax.kernels.attention.options import PLAIN
 from moejax.kernels.formulas import XLA, Formulas
 from moejax.nn.batch import Batch
-from moejax.nn.cache import Mixer, MixerState
-from moejax.nn.points import IN_EXPERTS, ROUTING, Places
+from moejax.nn.cache import Auxiliary, Mixer, MixerState
+from moejax.nn.points import IN_EXPERTS, INPUT_OF, ROUTING, Places
+from moejax.nn.tree import weights_of
 
 SHOWN_TO_HOOKS = ("residual", "key_positions", "mlp_in", *ROUTING)
 
@@ -116,6 +119,7 @@ class Context:
         state: MixerState | None = None,
         observer: Observer = NO_OBSERVER,
         formulas: Formulas = XLA,
+        auxiliary: dict[str, Any] | None = None,
     ) -> None:
         self.batch, self.layer, self.top_k = batch, layer, top_k
         self._hooks, self._formulas = hooks, formulas
@@ -124,7 +128,9 @@ class Context:
         self._opens_experts = observer.opens_experts or any(map(self._is_hooked, IN_EXPERTS))
         self._opens_attention = observer.opens_attention or self._is_hooked("attention")
         self._state = state  # None if there is no cache
-        self._state_is_new = False
+        self._auxiliary = auxiliary and dict(auxiliary)
+        self._chosen = PLAIN  # the blocks that an indexer has chosen for this layer's attention
+        self._advanced: set[str] = set()  # the states that have taken these tokens
 
     def tap(self, point: str, value: Array) -> Array:
         """Lets traces read a value, and edits change it. Go on with what this returns."""
@@ -134,6 +140,10 @@ class Context:
         value = self._formulas.rounded(value)
         self._activations[point] = self._tapped[point] = value
         return value
+
+    def _note_input(self, x: Array, *linears: nnx.Module) -> None:
+        """For calibration, of matrices whose input is at no point."""
+        self._activations[INPUT_OF + " ".join(role for linear in linears for role in weights_of(linear))] = x
 
     def _is_hooked(self, point: str) -> bool:
         return any(hook.point == point for hook in self._hooks)
@@ -154,8 +164,19 @@ class Context:
         """`function` takes the mixer's state, and gives its output and its new state."""
         if self._state is None:
             return function(mixer._empty_state(*self.batch.ordered_shape))[0]
-        if self._state_is_new:
-            raise MoejaxError("a layer attends twice, and a cache holds one state for each; it can score, not generate")
+        self._advance_once("")
         output, self._state = function(self._state)
-        self._state_is_new = True
         return output
+
+    def _recall(self, block: Auxiliary, function: Callable[[Any], tuple[Any, Any]]) -> Any:
+        """As `_mix`. Without a cache, `function` is given None."""
+        if not self._auxiliary:
+            return function(None)[0]
+        self._advance_once(block.name)
+        output, self._auxiliary[block.name] = function(self._auxiliary[block.name])
+        return output
+
+    def _advance_once(self, name: str) -> None:
+        if name in self._advanced:
+            raise MoejaxError("a layer attends twice, and a cache holds one state for each; it can score, not generate")
+        self._advanced.add(name)

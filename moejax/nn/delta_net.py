@@ -28,6 +28,7 @@ class GatedDeltaNet(Mixer):
     """
 
     _recurrent = True
+    sigmoid_gate = False
 
     def __init__(self, config: ModelConfig, joined: bool = False, alternating: bool = False) -> None:
         if (delta := config.delta) is None:
@@ -35,6 +36,8 @@ class GatedDeltaNet(Mixer):
         self.heads = Heads(delta.key_head_count, delta._group, delta.key_size, delta.value_size, alternating)
         self.conv_kernel_size = delta.taps
         self.joined = joined
+        if delta.gate == "sigmoid":
+            self.sigmoid_gate = True
 
         self.in_proj_qkv = Linear(config.hidden_size, delta._channels)
         self.in_proj_z = Linear(config.hidden_size, delta._value_width)
@@ -57,7 +60,8 @@ class GatedDeltaNet(Mixer):
         values = self._recur(DeltaInputs(channels, log_decays, jax.nn.sigmoid(beta)), ctx)
 
         by_head = *x.shape[:-1], -1, heads.value_size
-        hidden = self.runtime.formulas.swiglu(gates, self.norm(values.reshape(by_head)).reshape(gates.shape))
+        normed = self.norm(values.reshape(by_head)).reshape(gates.shape)
+        hidden = jax.nn.sigmoid(gates) * normed if self.sigmoid_gate else self.runtime.formulas.swiglu(gates, normed)
         grouped = heads.parted(hidden, heads.count)  # users see the heads in transformers' order
         hidden = heads.joined(ctx.tap("heads", grouped.reshape(by_head)).reshape(grouped.shape))
         return self.out_proj(ctx.tap("mixer_hidden", hidden))

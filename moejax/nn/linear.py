@@ -9,13 +9,20 @@ from moejax.nn.block import Block, Holder, Runtime, by_role, declare_weight, is_
 
 
 class Linear(Block):
-    """`x @ weight.T`, with no bias."""
+    """`x @ weight.T`, plus any bias."""
 
-    def __init__(self, in_features: int, out_features: int) -> None:
+    bias: nnx.Param | None = None
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
         self.weight = declare_weight(out_features, in_features)
+        if bias:
+            self.bias = declare_weight(out_features)
 
     def __call__(self, x: Float[Array, "*tokens in"]) -> Float32[Array, "*tokens out"]:
-        return multiply(self.runtime, x, self.weight)[0]
+        return self._with_bias(multiply(self.runtime, x, self.weight)[0])
+
+    def _with_bias(self, product: Array) -> Array:
+        return product if self.bias is None else product + self.bias.get_value()
 
 
 class Embed(Block):
@@ -34,12 +41,22 @@ class Embed(Block):
 
 
 class RMSNorm(Block):
-    def __init__(self, size: int, epsilon: float) -> None:
+    """With several `groups`, each equal part of its input is normed apart."""
+
+    groups = 1
+
+    def __init__(self, size: int, epsilon: float, groups: int = 1) -> None:
         self.weight = declare_weight(size)
         self.epsilon = epsilon
+        if groups > 1:
+            self.groups = groups
 
     def __call__(self, x: Float32[Array, "*tokens size"]) -> Float32[Array, "*tokens size"]:
-        return self.runtime.formulas.rms_norm(x, self.weight.get_value(), self.epsilon)
+        rms_norm, scale = self.runtime.formulas.rms_norm, self.weight.get_value()
+        if self.groups == 1:
+            return rms_norm(x, scale, self.epsilon)
+        scale = scale.reshape(self.groups, -1)
+        return rms_norm(x.reshape(*x.shape[:-1], *scale.shape), scale, self.epsilon).reshape(x.shape)
 
 
 def multiply(runtime: Runtime, x: Float[Array, "*tokens in"], *weights: Holder) -> list[Array]:
@@ -58,5 +75,6 @@ def can_fuse(*linears: nnx.Module) -> bool:
 def apply_together(x: Float[Array, "*tokens in"], *linears: Linear) -> list[Array]:
     """`[linear(x) for linear in linears]`, as one kernel unless any of them has been swapped."""
     if can_fuse(*linears):
-        return multiply(linears[0].runtime, x, *(linear.weight for linear in linears))
+        products = multiply(linears[0].runtime, x, *(linear.weight for linear in linears))
+        return [linear._with_bias(product) for linear, product in zip(linears, products, strict=True)]
     return [linear(x) for linear in linears]

@@ -15,8 +15,15 @@ POINTS = (
     "mlp_out",
 )  # fmt: skip
 # Blocks also tap "mixer_hidden" and "dense_hidden", the inputs of their last matrices, for calibration alone.
+INPUT_OF = "input_of:"  # and then some roles, for the same purpose
 RECURRENT_INPUTS = "recurrent_inputs"  # no point, but recorded like one while drafts are checked
 Places = tuple[tuple[str, int], ...]  # (point, layer), in the order of `POINTS` and then of the layers
+
+
+def noted_inputs(activations: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+    """By the roles of the matrices that take each."""
+    noted = (key for key in activations if key.startswith(INPUT_OF))
+    return {tuple(key.removeprefix(INPUT_OF).split()): activations[key] for key in noted}
 
 
 def layers_with(config: ModelConfig, point: str) -> tuple[int, ...]:
@@ -34,7 +41,9 @@ def width_of(config: ModelConfig, point: str, length: int) -> int:
     k, head = config.experts_per_token, config.head_size
     widths = {"queries": config.head_count * head, "attention": config.head_count * length}
     widths["heads"] = max(widths["queries"], config.delta._value_width if config.delta else 0)
-    widths |= dict.fromkeys(("keys", "values"), config.key_head_count * head)
+    widths |= dict.fromkeys(("keys", "values"), config.key_head_count * head) | {"residual": config._residual_width}
+    if latents := config.latents:
+        widths |= {"keys": config._rotary_size, "values": latents.size, "heads": config.head_count * latents.value_size}
     widths |= {"router_logits": config.expert_count, "expert_ids": k, "expert_weights": k}
     widths |= {"expert_hidden": k * config.expert_width, "expert_outputs": k * config.hidden_size}
     return widths.get(point, config.hidden_size)

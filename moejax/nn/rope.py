@@ -43,8 +43,10 @@ class RotaryEmbedding(Block):
             wavelength = yarn.original_positions / (2 * math.pi * times)
             return self.size * math.log(wavelength) / (2 * math.log(self.theta))
 
-        low = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
-        high = min(math.ceil(pair_that_turns(yarn.beta_slow)), self.size - 1)
+        low, high = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+        if yarn.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, self.size - 1)
         stretched = np.clip((pairs - low) / (high - low or 1e-3), 0, 1)
         return frequencies * (1 - stretched + stretched / yarn.factor)
 

@@ -14,7 +14,7 @@ from moejax.nn.block import role_of
 from moejax.nn.tree import joined, named_modules, named_variables, value_of
 from moejax.quant import AdaptedWeight
 from moejax.quant.adapted import base_of
-from moejax.quant.packed import OffloadedWeight, stored_bytes, type_name
+from moejax.quant.packed import DiskTable, OffloadedWeight, stored_bytes, type_name
 from moejax.roles import EXPERT_MAP, ROLES, Shape
 
 _HEAD = ("module", "class", "shape", "type", "parameters", "bytes")
@@ -47,6 +47,7 @@ def weights_in(module: nnx.Module, true_shape: TrueShape = lambda path, role: No
         held, role = value_of(node), role_of(node)
         base = base_of(held)
         has_arrays = all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(base) or [None])
+        has_arrays |= isinstance(base, DiskTable)
         if not has_arrays or role == EXPERT_MAP or path.startswith("_view."):
             continue
         shape = (role and true_shape(path, role)) or tuple(base.shape)
@@ -55,7 +56,7 @@ def weights_in(module: nnx.Module, true_shape: TrueShape = lambda path, role: No
         else:
             size = stored_bytes(type_name(base), shape)
         rank = held.update.rank if isinstance(held, AdaptedWeight) else 0
-        found[path] = Weight(role, shape, type_name(base), size, rank, isinstance(base, OffloadedWeight))
+        found[path] = Weight(role, shape, type_name(base), size, rank, isinstance(base, OffloadedWeight | DiskTable))
     return found
 
 

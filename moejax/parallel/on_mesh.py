@@ -15,8 +15,21 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from moejax.kernels import NO_EXPERT, DeltaInputs, DeltaState, ExpertChoice, Heads, KeysAndValues
+from moejax.kernels import (
+    NO_EXPERT,
+    AttentionOptions,
+    DeltaInputs,
+    DeltaState,
+    ExpertChoice,
+    Gating,
+    Heads,
+    IndexCache,
+    Indexing,
+    KeysAndValues,
+)
+from moejax.kernels.attention.options import PLAIN
 from moejax.kernels.chunks import pad_to
+from moejax.kernels.experts.gating import SWIGLU
 from moejax.kernels.formulas import XLA, Formulas
 from moejax.parallel import exchange
 from moejax.parallel.holding import MeshPlacement
@@ -115,7 +128,7 @@ class MeshPartition(MeshPlacement):
         return lax.all_gather(x, EXPERT, axis=1, tiled=True) if spec[1:2] == (EXPERT,) else x
 
     def per_token(self, function: Callable[..., Any], rows: Sequence[Any], shared: Sequence[Any]) -> Any:
-        spread = self._spec(rows[0].shape[:-1], spread=True)
+        spread = self._spec(rows[0].shape[:-1][:2], spread=True)
         return self._on_devices(lambda _, own, all_: function(*own, *all_), spread, {}, (rows, spread), (shared, P()))
 
     def _mix(
@@ -141,18 +154,40 @@ class MeshPartition(MeshPlacement):
         return self._on_devices(local, (P(axes[DATA], None, heads), cached), {}, (state, cached), *shares)
 
     def attend(
-        self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, index: CacheIndex
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        cache: KeysAndValues,
+        scale: float,
+        index: CacheIndex,
+        options: AttentionOptions = PLAIN,
     ) -> tuple[Array, KeysAndValues]:
         copies = self.splits.cached_heads(keys.shape[2]) // keys.shape[2]
 
-        def attend(queries: Array, new: tuple[Array, Array], cache: KeysAndValues, index: CacheIndex) -> Any:
+        def attend(
+            queries: Array, new: tuple[Array, Array], sinks: Any, blocks: Any, cache: KeysAndValues, index: CacheIndex
+        ) -> Any:
             if copies > 1:
                 new = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, lax.axis_index(EXPERT) // copies, 2), new)
-            return Partition.attend(self, queries, *new, cache, scale, index)
+            return Partition.attend(
+                self, queries, *new, cache, scale, index, replace(options, sinks=sinks, blocks=blocks)
+            )
 
-        return self._mix(
-            attend, cache, False, index, (queries, _BY_HEAD), ((keys, values), P(DATA) if copies > 1 else _BY_HEAD)
-        )
+        fresh = (queries, _BY_HEAD), ((keys, values), P(DATA) if copies > 1 else _BY_HEAD)
+        return self._mix(attend, cache, False, index, *fresh, (options.sinks, P(EXPERT)), (options.blocks, P(DATA)))
+
+    def choose_blocks(
+        self, indexing: Indexing, queries: Array, entries: Array, cache: IndexCache, index: CacheIndex
+    ) -> tuple[Array, IndexCache]:
+        """It has one key head, so every device keeps a copy of the cache, and makes the same choice."""
+
+        def choose(queries: Array, entries: Array, cache: IndexCache, index: CacheIndex) -> Any:
+            blocks, cache = Partition.choose_blocks(self, indexing, queries, entries, cache, index)
+            return blocks[:, :, None], cache
+
+        blocks, cache = self._mix(choose, cache, False, index, (queries, P(DATA)), (entries, P(DATA)))
+        return blocks[:, :, 0], cache
 
     def recur(
         self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, index: CacheIndex
@@ -188,10 +223,20 @@ class MeshPartition(MeshPlacement):
         return self._on_devices(local, whole, weights, (x, whole), (_mapped(ids, expert_map), whole))
 
     def feed_forward(
-        self, x: Array, weights: WeightsByRole, choice: ExpertChoice | None, expert_map: ExpertMap = None
+        self,
+        x: Array,
+        weights: WeightsByRole,
+        choice: ExpertChoice | None,
+        expert_map: ExpertMap = None,
+        gating: Gating = SWIGLU,
     ) -> Array:
         if choice is not None:
-            return self._experts(x, weights, choice._replace(ids=_mapped(choice.ids, expert_map)))
+
+            def as_held(bias: Array) -> Array:
+                return jnp.zeros((weights["gate"].shape[0], bias.shape[1]), bias.dtype).at[expert_map].set(bias)
+
+            choice = choice._replace(ids=_mapped(choice.ids, expert_map))
+            return self._experts(x, weights, choice, jax.tree.map(as_held, gating))
         if "down" in self.splits.roles & set(weights) and _column_order(weights["down"]) is not None:
             inner = self.project(x, {role: weights[role] for role in ("gate", "up")})
             return self.project(jax.nn.silu(inner["gate"]) * inner["up"], {"down": weights["down"]})["down"]
@@ -204,7 +249,7 @@ class MeshPartition(MeshPlacement):
 
         return self._on_devices(dense, spread, weights, (x, spread))
 
-    def _experts(self, x: Array, weights: WeightsByRole, choice: ExpertChoice) -> Array:
+    def _experts(self, x: Array, weights: WeightsByRole, choice: ExpertChoice, gating: Gating) -> Array:
         tokens, devices = x.shape[1], self.splits.devices
         route: Any = exchange.by_sum
         if tokens >= FEWEST_TOKENS_TO_EXCHANGE and devices > 1:
@@ -214,13 +259,13 @@ class MeshPartition(MeshPlacement):
             choice = ExpertChoice(ids + NO_EXPERT, shares)
         self.kernels.record("exchange", "sum" if route is exchange.by_sum else "all-to-all")
 
-        def apply(shards: WeightsByRole, x: Array, choice: ExpertChoice) -> Array:
+        def apply(shards: WeightsByRole, x: Array, choice: ExpertChoice, gating: Gating) -> Array:
             rows, choice = jax.tree.map(lambda array: lax.collapse(array, 0, -1), (x, choice))
 
             def local(rows: Array, choice: ExpertChoice) -> Array:
-                return Partition.feed_forward(self, rows, shards, choice)
+                return Partition.feed_forward(self, rows, shards, choice, None, gating)
 
             return route(local, shards["gate"].shape[0], rows, choice).reshape(x.shape)
 
         spread = self._spec(x.shape[:-1], spread=True)
-        return self._on_devices(apply, spread, weights, (x, spread), (choice, spread))[:, :tokens]
+        return self._on_devices(apply, spread, weights, (x, spread), (choice, spread), (gating, P(EXPERT)))[:, :tokens]

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,19 +13,28 @@ from jax.sharding import Sharding, make_single_device_sharding
 from jaxtyping import Float, Float32, Int, Int32
 
 from moejax.kernels import (
+    AttentionOptions,
     DeltaInputs,
     DeltaState,
     ExpertChoice,
+    Gating,
     Heads,
+    IndexCache,
+    Indexing,
     Kernels,
     KeysAndValues,
     attention,
+    choose_blocks,
     delta_rule,
     experts,
     matmul,
 )
+from moejax.kernels.attention.options import PLAIN
+from moejax.kernels.experts.gating import SWIGLU
 from moejax.kernels.formulas import Formulas
+from moejax.kernels.look_back import look_back
 from moejax.kernels.memory import peak_bytes, require_memory
+from moejax.kernels.offloading.tables import look_up
 from moejax.parallel.rules import Shard, Splits, WeightSpec
 from moejax.quant import AdaptedWeight, AnyWeight, Weight
 from moejax.quant.adapted import base_of
@@ -171,10 +181,32 @@ class Partition:
         return function(*rows, *shared)
 
     def attend(
-        self, queries: Array, keys: Array, values: Array, cache: KeysAndValues, scale: float, index: CacheIndex
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        cache: KeysAndValues,
+        scale: float,
+        index: CacheIndex,
+        options: AttentionOptions = PLAIN,
     ) -> tuple[Array, KeysAndValues]:
         starts, stops, _, firsts, pages = index
-        return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, pages, firsts)
+        return attention(self.kernels, queries, keys, values, cache, starts, stops, scale, pages, firsts, options)
+
+    def choose_blocks(
+        self, indexing: Indexing, queries: Array, entries: Array, cache: IndexCache, index: CacheIndex
+    ) -> tuple[Array, IndexCache]:
+        starts, stops, _, firsts, pages = index
+        return choose_blocks(self.kernels, indexing, queries, entries, cache, starts, stops, pages, firsts)
+
+    def look_back(
+        self, x: Array, distances: Sequence[int], before_start: int, index: CacheIndex, ring: Array | None
+    ) -> tuple[list[Array], Array | None]:
+        return look_back(x, distances, before_start, ring, index.starts, index.stops, index.slots, index.firsts)
+
+    def look_up(self, table: Weight, rows: Int32[Array, "batch tokens heads"]) -> Float32[Array, "batch tokens _"]:
+        """In a table that every device has whole, or that is on disk."""
+        return self.per_token(partial(look_up, self.kernels.target), [rows], [table])
 
     def recur(
         self, heads: Heads, inputs: DeltaInputs, filters: Array, state: DeltaState, index: CacheIndex
@@ -189,6 +221,7 @@ class Partition:
         weights: WeightsByRole,
         choice: ExpertChoice | None,
         expert_map: ExpertMap = None,
+        gating: Gating = SWIGLU,
     ) -> Float32[Array, "*tokens hidden"]:
         own = {role.removeprefix("shared_"): weight for role, weight in weights.items()}
-        return experts(self.kernels, x, own["gate"], own["up"], own["down"], choice)
+        return experts(self.kernels, x, own["gate"], own["up"], own["down"], choice, gating)

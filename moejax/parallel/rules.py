@@ -18,6 +18,7 @@ _SPLIT = (
     "gated_query_width",
     "query_width",
     "key_width",
+    "expanded_width",
     "channel_count",
     "delta_width",
     "dense_width",
@@ -28,6 +29,7 @@ _AXES = {
     for index, axis in enumerate(role.axes)
     if is_matrix(name) and axis in _SPLIT
 }
+_BY_QUERY_HEAD = {"query", "query_up", "latent_up", "output"}
 _VOCABULARY = ("embedding", "head")
 FEWEST_TOKENS_TO_EXCHANGE = 32  # in a sequence. Below this, a sum costs less than two exchanges
 
@@ -78,8 +80,8 @@ class Splits:
         rules = cls(devices, frozenset(_AXES), layout.tile_rows if layout else 1)
         uneven = {weight.role for weight in weights if len(weight.shape) == 2 and not rules._divides(weight)}
         # A device's query heads must use whole key heads, or else share one.
-        if heads % devices or (key_heads % devices and devices % key_heads) or uneven & {"query", "output"}:
-            uneven |= {"query", "key", "output"}
+        if heads % devices or (key_heads % devices and devices % key_heads) or uneven & _BY_QUERY_HEAD:
+            uneven |= {"key", *_BY_QUERY_HEAD}
         if key_heads % devices or uneven & {"key", "value"}:
             uneven |= {"key", "value"}
         if uneven & {"gate", "up", "down"}:

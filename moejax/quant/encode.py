@@ -20,7 +20,7 @@ from moejax.quant.packed import FLOAT_TYPES, PackedWeight, aligned_empty
 from moejax.quant.search import EFFORTS, search
 from moejax.quant.search.grids import KEEPING, kept
 
-ENCODED_TYPES = ("Q8_0", *EFFORTS)
+ENCODED_TYPES = ("Q8_0", "MXFP4", *EFFORTS)
 # Weights searched together, and how many such tiles a call has room for. A CPU's tile stays in its cache, and is no
 # power of two, whose rows would all fall on the same cache lines.
 ON_CPU, ON_ACCELERATOR = (48 * 256, 171), (1 << 21, 1)
@@ -76,9 +76,25 @@ def _round_q8_0(values: Float32[Array, "blocks 32"]) -> tuple[Array, ...]:
     return data, *(jnp.square(each).sum()[None] for each in (misses, values))
 
 
+def _round_mxfp4(block_format: BlockFormat, values: Float32[Array, "blocks 32"]) -> tuple[Array, ...]:
+    """A scale is a power of two, so there are few to try: the one that fits the largest weight, and its neighbours.
+
+    Weights that were MXFP4 already come back exactly.
+    """
+    levels = np.array(block_format.table, np.float32)  # the first eight rise from 0, and the rest are their negatives
+    exponents = jnp.clip(jnp.frexp(jnp.abs(values).max(axis=1))[1] + np.array([[124], [123], [125]]), 2, 254)
+    scales = lax.bitcast_convert_type((exponents - 1).astype(jnp.uint32) << 23, jnp.float32)[..., None]
+    codes = (jnp.abs(values / scales)[..., None] > (levels[:7] + levels[1:8]) / 2).sum(axis=-1)
+    errors = jnp.square(jnp.abs(values) - jnp.asarray(levels)[codes] * scales).sum(axis=-1)
+    best = errors.argmin(axis=0), jnp.arange(len(values))
+    low, high = jnp.split(codes[best] + 8 * (values < 0), 2, axis=1)
+    data = jnp.hstack([exponents[best][:, None], low | high << 4]).astype(jnp.uint8)
+    return data, errors[best].sum()[None], jnp.square(values).sum()[None]
+
+
 def _encode_tile(block_format: BlockFormat, values: Array, importance: Array | None) -> tuple[Array, ...]:
     if block_format.name not in EFFORTS:
-        return _round_q8_0(values)
+        return _round_q8_0(values) if block_format.name == "Q8_0" else _round_mxfp4(block_format, values)
     found = search(block_format, values, kept(jnp.ones_like(values)) if importance is None else importance)
     return pack(block_format, found.bits), found.error, found.energy
 

@@ -16,6 +16,8 @@ class Traits(NamedTuple):
 
 
 _TREATED_AS = {"delta_channels": "value", "shared_gate": "gate", "shared_up": "up", "shared_down": "down"}
+# No importance is measured for these, so they never get a type that needs it.
+_TREATED_AS |= dict.fromkeys(("ngram_table", "final_streams_down", "final_streams_up"), "embedding")
 When = Callable[[int, Traits], bool]
 Rule = tuple[str, str] | tuple[str, str, When]  # roles, their type, and in which layers if not in all
 
@@ -51,6 +53,7 @@ class Mix:
     base: str
     rules: tuple[Rule, ...] = ()  # the first that applies wins
     head: str = "Q6_K"
+    experts: str | None = None  # in place of the rules, for the stacks
 
     def type_of(self, role: str, layer: int, model: Traits) -> str:
         for roles, type_name, *when in self.rules:
@@ -107,9 +110,10 @@ MIXES = {
     "IQ3_M": Mix(27, "IQ3_S", (("value output", "Q4_K"), ("down", "Q4_K", _early))),
     "IQ4_NL": _table(25, "IQ4_NL"),
     "IQ4_XS": _table(30, "IQ4_XS"),
+    "MXFP4_MOE": Mix(38, "Q8_0", head="Q8_0", experts="MXFP4"),
     **{name: Mix(file_type, name, head=name) for name, file_type in [("BF16", 32), ("F16", 1), ("F32", 0)]},
 }  # fmt: skip
-ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
 
 # Without importance, these ruin a model. So does Q2_K in the preset Q2_K_S.
 NEED_IMPORTANCE = frozenset({"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"})

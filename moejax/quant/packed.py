@@ -80,6 +80,23 @@ class OffloadedWeight:
         return self.numbers.shape[0], self.rows, self.columns
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DiskTable:
+    """Stands for a table that stays in its file. Its `source` gives the bytes of any rows, as the file has them."""
+
+    source: Any = field(metadata={"static": True})  # a `TableSource`
+    type_name: str = field(metadata={"static": True})
+    shape: Shape = field(metadata={"static": True})
+    ndim: ClassVar[int] = 2
+
+
+def needs_the_host(tree: Any) -> bool:
+    """Whether running it calls back into Python, for offloaded experts or for a table's rows."""
+    kinds = OffloadedWeight | DiskTable
+    return any(isinstance(node, kinds) for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds)))
+
+
 def offloaded_in(tree: Any) -> list[OffloadedWeight]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, OffloadedWeight))
     return [node for node in nodes if isinstance(node, OffloadedWeight)]
@@ -98,14 +115,14 @@ def type_name(weight: Weight) -> str:
     """As GGUF names it."""
     if isinstance(weight, PackedWeight):
         return weight.format.name
-    if isinstance(weight, OffloadedWeight):
+    if isinstance(weight, OffloadedWeight | DiskTable):
         return weight.type_name
     return weight.dtype.name.replace("bfloat", "BF").replace("float", "F")
 
 
 def is_array(weight: Weight) -> bool:
     """Only such a weight has a gradient."""
-    return not isinstance(weight, PackedWeight | OffloadedWeight)
+    return not isinstance(weight, PackedWeight | OffloadedWeight | DiskTable)
 
 
 def extras_of(weight: Weight) -> dict[str, Array]:

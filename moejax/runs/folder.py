@@ -19,7 +19,6 @@ from pydantic import TypeAdapter
 
 from moejax import __version__
 from moejax.checkpoints.output import locked, on_first_process, require_unused, write_json, write_text
-from moejax.checkpoints.settings import parse_json, read_json, read_text
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.parallel.job import from_first_process
 from moejax.paths import names_in, refreshed
@@ -28,6 +27,7 @@ from moejax.runs.config import Point, RunConfig, as_yaml, parse_yaml
 from moejax.runs.inputs import Input
 from moejax.runs.layout import LENGTHS, Layout, Matching, Pair, lay_out
 from moejax.runs.schema import SCHEMA, Experiment
+from moejax.settings import parse_json, read_json, read_text
 
 _MANIFEST, _RESULT, _CONFIG = "run.json", "result.json", "config.yaml"
 _FORMAT_VERSION = 2  # of the whole folder, with all that its steps write

@@ -20,7 +20,6 @@ import yaml
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.peft.reader import is_peft, peft_files
 from moejax.checkpoints.saved import ADAPTER, MANIFEST
-from moejax.checkpoints.settings import open_file
 from moejax.data.corpus import files_in, identity_of_files, names_many
 from moejax.data.files import read_text
 from moejax.digests import digest, files_identity
@@ -29,6 +28,7 @@ from moejax.parallel.job import read_on_first_process
 from moejax.paths import any_path, in_bucket
 from moejax.runs.config import LARGEST_CONFIG, SAMPLES
 from moejax.runs.schema import FUNCTION_KEYS, TASK_FILE
+from moejax.settings import open_file
 
 _BESIDE_THE_WEIGHTS = (
     MANIFEST, ADAPTER, "*config*.json", "tokenizer*", "*tokens*.json", "chat_template*", "vocab.json", "merges.txt",

@@ -23,7 +23,6 @@ from moejax.checkpoints.identity import differences, model_identity
 from moejax.checkpoints.imatrix_file import Imatrix
 from moejax.checkpoints.local_copies import LocalCopy
 from moejax.checkpoints.output import replacing, write_text
-from moejax.checkpoints.settings import open_file
 from moejax.compress.budget import write_plan
 from moejax.data.corpus import Stream
 from moejax.decoder import Routing
@@ -32,6 +31,7 @@ from moejax.parallel.job import true_on_first_process, wait_for_all
 from moejax.runs import schema
 from moejax.runs.inputs import data_named
 from moejax.runs.results import save_plot
+from moejax.settings import open_file
 
 Measures = dict[str, Any]
 _STATS_ARRAYS = ("layers", "tokens", "load", "mean_weight", "reap", "largest_output", "coactivation", "entropy")

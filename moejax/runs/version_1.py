@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from moejax.checkpoints.saved import ADAPTER, MANIFEST
-from moejax.checkpoints.settings import open_file
 from moejax.data.files import JSON_FILES
 from moejax.runs.inputs import Input, adapter_files, checkpoint_files, data_named
 from moejax.runs.schema import Experiment, Step
+from moejax.settings import open_file
 from moejax.training.identity import OLD_DEFAULTS
 
 _PIECES, _PIECE_BYTES = 64, 1 << 16

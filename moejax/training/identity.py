@@ -7,9 +7,9 @@ from typing import Any
 import optax
 
 from moejax.checkpoints.identity import LAYOUTS, Identity, differences, fingerprint, model_identity
-from moejax.checkpoints.settings import Settings
 from moejax.decoder import Decoder
 from moejax.digests import computation_of, digest, unusual_fields
+from moejax.settings import Settings
 from moejax.training.settings import JOINED
 from moejax.training.trainer import Work
 

@@ -18,13 +18,19 @@ from moejax.errors import MoejaxError, matching, require_integer, require_number
 from moejax.nn.tree import custom_variables
 from moejax.quant import AdaptedWeight, LowRank, PackedWeight
 from moejax.quant.packed import offloaded_in
-from moejax.roles import MIXER_ROLES, Shape, WeightName, is_matrix
+from moejax.roles import MIXER_ROLES, TABLE, Shape, WeightName, is_matrix
 from moejax.training.settings import MAX_RANK, Training
 
 ModelParameters = dict[str, Parameters]  # by `part_name`, for the parts that have any
 _TARGETS = {"router": "router", "embedding": "vocabulary", "head": "vocabulary"}
 _TARGETS |= {role: "attention" for role in MIXER_ROLES if not role.endswith("norm")}
-_TOO_THIN_FOR_LORA = ("shared_router", "delta_strength", "delta_step", "delta_strength_step")
+_TARGETS |= {"router_logit_bias": "router"} | dict.fromkeys(("gate_bias", "up_bias", "down_bias"), "experts")
+_TOO_THIN_FOR_LORA = (
+    "shared_router", "delta_strength", "delta_step", "delta_strength_step",
+    "mixer_streams_inject", "mlp_streams_inject",
+)  # fmt: skip
+# A choice has no gradient, and the table of n-grams stays on disk.
+_NEVER_TRAINED = ("router_bias", TABLE, *(role for role in MIXER_ROLES if role.startswith("index_")))
 
 
 def part_name(layer: int | None) -> str:
@@ -40,9 +46,8 @@ def targeted_among(shapes: Mapping[WeightName, Shape], settings: Training) -> di
         return _TARGETS.get(role) or {1: "norms", 2: "dense", 3: "experts"}[len(shape)]
 
     def allowed(role: str) -> bool:
-        if settings.lora_rank:
-            return is_matrix(role) and role not in _TOO_THIN_FOR_LORA
-        return role != "router_bias"  # which has no gradient
+        can_have_lora = is_matrix(role) and role not in _TOO_THIN_FOR_LORA
+        return role not in _NEVER_TRAINED and (can_have_lora or not settings.lora_rank)
 
     possible = {name: shape for name, shape in shapes.items() if allowed(name[1])}
     return {name: shape for name, shape in possible.items() if target(name[1], shape) in settings.trained}

@@ -122,7 +122,7 @@ def make_training_plan(
     parameters = _parameters(outline, splits, data, trained, lora_rank)
     weights = sum(outline.weight_bytes(hardware.backend, splits).values())
     state = 4 * sum(each.held for each in parameters)
-    activations = (config.layer_count + 2) * 4 * tokens * config.hidden_size // expert
+    activations = (config.layer_count + 2) * 4 * tokens * config._residual_width // expert
     temporaries = _temporary_bytes(config, splits, tokens, parameters)
     total = weights + state + activations + temporaries
     flops = Flops.of(

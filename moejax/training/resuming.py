@@ -19,11 +19,11 @@ import jax
 from moejax.background import in_background
 from moejax.checkpoints.identity import Identity
 from moejax.checkpoints.output import LOCK, locked, on_first_process, require_unused, write_json, write_text
-from moejax.checkpoints.settings import read_json, read_text
 from moejax.errors import CheckpointError, MoejaxError
 from moejax.kernels.memory import free_host_bytes
 from moejax.parallel.job import done_on_first_process, read_on_first_process, true_on_first_process, when_all_finish
 from moejax.paths import absolute, in_bucket, refreshed, remove_folder
+from moejax.settings import read_json, read_text
 from moejax.training.checkpoints import Checkpoints
 from moejax.training.identity import OLD_DEFAULTS, TrainingIdentity, with_old_defaults
 from moejax.training.trainer import Progress

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from moejax.checkpoints.output import replacing, write_json
-from moejax.checkpoints.settings import Settings, open_file, read_json
 from moejax.errors import CheckpointError
 from moejax.nn.config import ModelConfig
+from moejax.settings import Settings, open_file, read_json
 from moejax.training.history import History
 
 HISTORY = "history.json"  # the last file of a checkpoint to be written, and so the sign that it is whole

@@ -11,7 +11,7 @@ from moejax import CheckpointError, MoejaxError
 from moejax.api.prompts import make_request
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.generation import read_generation
-from moejax.checkpoints.settings import Settings
+from moejax.settings import Settings
 from tests.support.folders import write_hugging_face
 from tests.support.models import SMALL, write_gguf
 

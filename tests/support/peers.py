@@ -45,7 +45,7 @@ def _call(environment, peer, function, **arguments):
 
 
 transformers, mlx, packers = (partial(_call, peer, peer) for peer in ("transformers", "mlx", "packers"))
-media, trl = (partial(_call, "transformers", peer) for peer in ("media", "trl"))
+media, trl, families = (partial(_call, "transformers", peer) for peer in ("media", "trl", "families"))
 
 
 def llama_cpp(program, *arguments):

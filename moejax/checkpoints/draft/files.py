@@ -8,13 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
-import numpy as np
-
 from moejax.checkpoints.draft.head import PUBLISHED, DraftHead, Tensors, layer_count, renumbered
 from moejax.checkpoints.gguf.container import read_gguf
-from moejax.checkpoints.gguf.names import ONLY_FOR_US, OWN_VERSION, label_of, tensor_name
-from moejax.checkpoints.gguf.writer import GGUFOutput, typed
+from moejax.checkpoints.gguf.names import OWN_VERSION, label_of, tensor_name
+from moejax.checkpoints.gguf.writer import write_tensors
 from moejax.checkpoints.hugging_face.weights import Names
 from moejax.checkpoints.schemes import Scheme
 from moejax.checkpoints.tensors.published import from_published
@@ -43,7 +40,7 @@ _OPTIONAL = dict([("blk.0.nextn.embed_tokens.weight", OWN_EMBEDDING), _OWN_HEAD]
 
 def _one_layer(config: ModelConfig) -> ModelConfig:
     delta = config.delta and replace(config.delta, layers=())
-    return replace(config, layer_count=1, delta=delta, dense_layers=(), expert_counts=())
+    return replace(config, layer_count=1, delta=delta, dense_layers=(), expert_counts=(), window=None, ngrams=None)
 
 
 def _layer_shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -249,17 +246,7 @@ def read_draft(path: Path) -> DraftHead | None:
 
 
 def write_draft(path: Path, tensors: Tensors) -> None:
-    """Every byte as it is. In a job, only process 0 writes."""
-    if jax.process_index():
-        return
-    keys = typed({"general.architecture": ONLY_FOR_US + KIND, "general.type": KIND, OWN_VERSION: 1})
-    table = {name: (tensor.type_name, tensor.shape) for name, tensor in tensors.items()}
-    with GGUFOutput(path, keys, table).opened() as write:
-        for name, tensor in tensors.items():
-            data = np.empty((math.prod(tensor.shape[-2:-1]), tensor.row_bytes), np.uint8)
-            for matrix in range(math.prod(tensor.shape[:-2])):
-                tensor.fill(data, matrix, 0, 0)
-                write(name, matrix * data.size, data)
+    write_tensors(path, KIND, tensors)
 
 
 # The draft head among a Hugging Face folder's tensors.

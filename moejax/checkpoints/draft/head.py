@@ -9,7 +9,7 @@ from pathlib import Path
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.validation import require_whole
 from moejax.errors import CheckpointError
-from moejax.nn.config import MAX_LAYERS
+from moejax.nn.config_parts import MAX_LAYERS
 
 Tensors = Mapping[str, StoredTensor]
 PUBLISHED = "mtp."

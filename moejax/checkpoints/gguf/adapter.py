@@ -10,7 +10,6 @@ from moejax.checkpoints.gguf.container import read_gguf
 from moejax.checkpoints.gguf.model import interleaved_order
 from moejax.checkpoints.gguf.names import family_in_gguf, tensor_name
 from moejax.checkpoints.gguf.writer import typed, write_arrays
-from moejax.checkpoints.settings import printable
 from moejax.checkpoints.sketch import GGUF_KEY, Sketch
 from moejax.checkpoints.tensors.stored import TensorPool
 from moejax.errors import CheckpointError
@@ -18,6 +17,7 @@ from moejax.models.family import weight_shapes
 from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank
 from moejax.roles import is_matrix
+from moejax.settings import printable
 
 _OWN_KEYS = ("adapter.type", "adapter.lora.alpha", "adapter.lora.task_name", "adapter.lora.prompt_prefix")
 _DESCRIPTIONS = ("general.", "moejax.", "split.", "tokenizer.", "training.")  # of the file or of its base

@@ -14,12 +14,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from moejax.checkpoints.settings import MAX_HEADER_BYTES, Settings, open_file, printable, refuse_placeholder
 from moejax.checkpoints.tensors.stored import RawTensor
 from moejax.errors import CheckpointError
 from moejax.quant import FORMATS, GGUF_FORMATS
 from moejax.quant.formats import GGML_TYPE_IDS
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.settings import MAX_HEADER_BYTES, Settings, open_file, printable, refuse_placeholder
 
 # A GGUF file's tensors follow one another, so their offsets show whether each type has the size that ggml gives it.
 #

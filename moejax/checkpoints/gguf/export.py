@@ -2,14 +2,14 @@
 
 import json
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGUFValue
 
-from moejax.checkpoints.checkpoint import Checkpoint
+from moejax.checkpoints.checkpoint import Checkpoint, config_as_table
 from moejax.checkpoints.encoder_files import StoredEncoders
 from moejax.checkpoints.generation import GGUF_SAMPLING, generation_as_gguf
 from moejax.checkpoints.gguf.model import interleaved_order
@@ -30,7 +30,9 @@ from moejax.checkpoints.tensors.views import Reordered
 from moejax.errors import CheckpointError
 from moejax.kernels import RouterConfig
 from moejax.models.family import Family, built_in_families
-from moejax.nn.config import DeltaNet, ModelConfig, Yarn
+from moejax.models.files import differing_fields
+from moejax.nn.config import ModelConfig
+from moejax.nn.config_parts import DeltaNet, Yarn
 from moejax.roles import WeightName
 
 _OF_THE_OLD_FILE = ("split.", "quantize.", "moejax.", "general.alignment", "general.architecture", "general.file_type")
@@ -93,6 +95,9 @@ def _standard_keys(config: ModelConfig, family: Family, draft_layers: int) -> di
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = "yarn", float(yarn.factor)
         keys["rope.scaling.original_context_length"] = yarn.original_positions
         keys["rope.scaling.attn_factor"] = yarn._amplitude / replace(yarn, attention_factor=None)._amplitude
+    keys |= family._quirks.in_gguf.write(config)
+    if config.indexer:  # a draft head's blocks attend too
+        keys["attention.compress_ratios"] += [config.indexer.block_size] * draft_layers
     return {f"{family.name}.{key}": value for key, value in keys.items()}
 
 
@@ -105,12 +110,13 @@ def _beyond_llama_cpp(config: ModelConfig, family: Family) -> dict[str, Any]:
     if not family._quirks.multimodal:
         assumed["rope_sections"] = ()
     if config.delta:
-        assumed["delta"] = replace(config.delta, value_size=config.delta.key_size)
+        assumed["delta"] = replace(config.delta, value_size=config.delta.key_size, gate="silu")
     else:
-        assumed |= {"shared_width": 0, "rotary_size": None}
+        assumed |= {"rotary_size": None} | ({} if "shared_width" in family.config_keys else {"shared_width": 0})
     if config.yarn:
-        assumed["yarn"] = replace(config.yarn, beta_fast=Yarn.beta_fast, beta_slow=Yarn.beta_slow)
-    return {name: asdict(config)[name] for name, value in assumed.items() if getattr(config, name) != value}
+        assumed["yarn"] = replace(config.yarn, beta_fast=Yarn.beta_fast, beta_slow=Yarn.beta_slow, truncate=True)
+    assumed |= family._quirks.in_gguf.assumed(config)
+    return {name: config_as_table(config).get(name) for name in differing_fields(config, assumed)}
 
 
 def _tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -127,6 +133,7 @@ def _still_true(checkpoint: Checkpoint, family: Family) -> dict[str, GGUFValue]:
     """Of the old file's keys, those that `replace` cannot have outdated."""
     old, tokens = checkpoint.metadata, checkpoint.metadata.get("tokenizer.ggml.tokens")
     stale = [*_OF_THE_OLD_FILE, GGUF_SAMPLING, *(f"{family.name}.{key}" for key in _OF_THE_OLD_TENSORS)]
+    stale += [f"{family.name}.{key}" for key in family._quirks.in_gguf.write(checkpoint.config)]
     stale.append(f"{family.name}.rope.scaling.yarn_attn_factor")  # the new attn_factor includes it
     stale += [f"{other.name}." for other in built_in_families() if other.name != family.name]
     carried = {key: entry for key, entry in old.items() if not key.startswith(tuple(stale)) or key == OWN_TOKENIZER}

@@ -24,11 +24,12 @@ from moejax.checkpoints.gguf.names import (
     OWN_SETTINGS,
     OWN_VERSION,
     label_of,
+    latent_part_names,
     tensor_name,
 )
 from moejax.checkpoints.gguf.vocabulary import tokenizer_from_gguf
-from moejax.checkpoints.settings import Settings, judge_unread, parse_json, require_fixed
 from moejax.checkpoints.tensors.published import Order, head_order, rows_when_joined
+from moejax.checkpoints.tensors.regrouped import joined_latent_parts
 from moejax.checkpoints.tensors.stored import (
     RawTensor,
     StoredTensor,
@@ -36,14 +37,17 @@ from moejax.checkpoints.tensors.stored import (
     take_activation_scales,
     warn_of_activations,
 )
+from moejax.checkpoints.tensors.table import without_padding
 from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, validated_weights
 from moejax.checkpoints.tensors.views import Mapped, Reordered
 from moejax.errors import CheckpointError
 from moejax.kernels import RouterConfig
 from moejax.models.family import Family, built_in_families, family_of
-from moejax.nn.config import MAX_LAYERS, DeltaNet, ModelConfig, Yarn
+from moejax.nn.config import ModelConfig
+from moejax.nn.config_parts import MAX_LAYERS, DeltaNet, Yarn
 from moejax.quant.packed import FLOAT_TYPES
-from moejax.roles import Shape, WeightName
+from moejax.roles import TABLE, Shape, WeightName
+from moejax.settings import Settings, judge_unread, parse_json, require_fixed
 
 # The keys of a GGUF model that no field of ours holds: those that may have only one value, and the harmless.
 
@@ -54,7 +58,13 @@ _CONFIRMED_BY_TENSORS = (
     "leading_dense_block_count", "full_attention_interval", "attention.recurrent_layers",
 )  # fmt: skip
 _OF_THE_ENCODERS = ("n_deepstack_layers", "vision.*", "*_token_id")
-_OF_YARN = ("original_context_length", "finetuned", "yarn_*_factor", "yarn_beta_*")  # which are left when it is off
+_OF_YARN = (
+    "original_context_length",
+    "finetuned",
+    "yarn_*_factor",
+    "yarn_beta_*",
+    "yarn_truncate",
+)  # which are left when it is off
 # llama.cpp's converter copies zeros from a config into these, and llama.cpp takes them to mean that a feature is off.
 _OF_LLAMA_CPP = tuple(
     key.removeprefix("{arch}.")
@@ -118,6 +128,12 @@ def _find(config: ModelConfig, pool: TensorPool, layer: int | None, role: str, s
             rows = rows_when_joined(config.delta, role) if config.delta and merged == "delta_joined" else None
             return Merged(_take(pool, name), roles, rows)
     name = label_of(config, (layer, role), shape)
+    if role == TABLE:
+        return without_padding(pool.take(name), shape)
+    if role == "latent_up" and (name not in pool or latent_part_names(layer)[0] in pool):
+        if name in pool:  # some converters write both forms
+            pool.take(name)
+        return joined_latent_parts(config, *(_take(pool, part) for part in latent_part_names(layer)))
     if role == "delta_step_bias" and name.removesuffix(".bias") in pool:  # as Ollama has it
         name = name.removesuffix(".bias")
     tensor = _take(pool, name)
@@ -173,6 +189,7 @@ def _yarn(model: Settings) -> Yarn | None:
         model.get("rope.scaling.yarn_beta_fast", float, Yarn.beta_fast),
         model.get("rope.scaling.yarn_beta_slow", float, Yarn.beta_slow),
         model.get("rope.scaling.yarn_attn_factor", float, None),
+        model.get("rope.scaling.yarn_truncate", bool, True),
     )
     extra = model.get("rope.scaling.attn_factor", float, 1)
     return yarn if extra == 1 else replace(yarn, attention_factor=extra * yarn._amplitude)
@@ -229,9 +246,9 @@ def _config(model: Settings, family: Family, pool: TensorPool) -> ModelConfig:
     for key in (
         ["attention.value_length"] if family._quirks.hybrid else ["attention.value_length", "rope.dimension_count"]
     ):
-        if model.get(key, int, head_size) != head_size:
+        if key not in family._quirks.in_gguf.judged and model.get(key, int, head_size) != head_size:
             raise model.error(key, f"must equal the head size, {head_size}")
-    return ModelConfig(
+    fields = dict(
         family=family.name,
         vocabulary_size=math.prod(pool.take(tensor_name(None, "embedding")).shape[:1]),
         hidden_size=hidden,
@@ -252,6 +269,8 @@ def _config(model: Settings, family: Family, pool: TensorPool) -> ModelConfig:
         **(_experts(model, family, pool) if family._has_experts else {}),
         **_multipliers(model, family),
     )
+    own = family._quirks.in_gguf.read(model, fields, lambda layer, role: tensor_name(layer, role) in pool)
+    return ModelConfig(**fields | own)
 
 
 def _with_own_settings(config: ModelConfig, settings: Settings) -> ModelConfig:

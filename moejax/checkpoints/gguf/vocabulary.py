@@ -8,7 +8,6 @@ from gguf import TokenType
 from tokenizers import AddedToken, normalizers
 
 from moejax.checkpoints.gguf.names import OWN_TOKENIZER
-from moejax.checkpoints.settings import Settings, judge_unread, parse_json
 from moejax.checkpoints.vocabulary import (
     DEFAULT,
     SPLITTING,
@@ -20,6 +19,7 @@ from moejax.checkpoints.vocabulary import (
 )
 from moejax.errors import CheckpointError
 from moejax.nn.config import ModelConfig
+from moejax.settings import Settings, judge_unread, parse_json
 from moejax.text import Tokenizer
 
 _NAMED = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # by transformers, and by GGUF

@@ -14,7 +14,9 @@ import numpy as np
 from gguf import GGUFValue, GGUFValueType, WriterState
 
 from moejax.checkpoints.gguf.container import read_part
+from moejax.checkpoints.gguf.names import ONLY_FOR_US, OWN_VERSION
 from moejax.checkpoints.output import Table, Write, clear_leftovers, flush, require_space, staging, write_at
+from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import CheckpointError
 from moejax.quant.formats import GGML_TYPE_IDS
 from moejax.quant.packed import stored_bytes
@@ -25,10 +27,16 @@ _TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueT
 def typed(values: Mapping[str, Any]) -> dict[str, GGUFValue]:
     """With the types that llama.cpp expects. None and empty lists are left out."""
     plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in values.items()}
+
+    def entry(value: Any) -> GGUFValue:
+        if isinstance(value, np.ndarray):  # a list's numbers would have 32 bits
+            return GGUFValue(value.tolist(), GGUFValueType.ARRAY, GGUFValueType[value.dtype.name.upper()])
+        return GGUFValue(value, _TYPES.get(type(value), GGUFValueType.ARRAY))
+
     return {
-        key: GGUFValue(value, _TYPES.get(type(value), GGUFValueType.ARRAY))
+        key: entry(value)
         for key, value in plain.items()
-        if value is not None and value != []
+        if value is not None and (not isinstance(value, list) or value)
     }
 
 
@@ -147,3 +155,15 @@ def write_arrays(
     with GGUFOutput(path, metadata, {name: ("F32", array.shape) for name, array in arrays.items()}).opened() as write:
         for name, array in arrays.items():
             write(name, 0, np.asarray(array, np.float32))
+
+
+def write_tensors(path: Path, kind: str, tensors: Mapping[str, StoredTensor]) -> None:
+    """A file of our own `kind`, with every byte as it is. In a job, only process 0 writes."""
+    if jax.process_index():
+        return
+    keys = typed({"general.architecture": ONLY_FOR_US + kind, "general.type": kind, OWN_VERSION: 1})
+    table = {name: (tensor.type_name, tensor.shape) for name, tensor in tensors.items()}
+    with GGUFOutput(path, keys, table).opened() as write:
+        for name, tensor in tensors.items():
+            for start, data in tensor.in_pieces():
+                write(name, start, data)

@@ -20,11 +20,11 @@ from moejax.checkpoints.encoder_files import (
 from moejax.checkpoints.held_files import TextCopies
 from moejax.checkpoints.hugging_face.keys import HARMLESS
 from moejax.checkpoints.schemes import Scheme
-from moejax.checkpoints.settings import Settings, judge_unread, require_fixed
 from moejax.checkpoints.tensors.stored import RawTensor, StoredTensor, TensorPool, held_open
 from moejax.media.config import AS_OMNI, FRAMES_PER_PATCH, AudioConfig, VisionConfig
 from moejax.media.towers import HOP, SAMPLING_RATE, WINDOW
 from moejax.models.family import Family
+from moejax.settings import Settings, judge_unread, require_fixed
 
 # What the encoders' weights and settings are called in a Hugging Face folder.
 

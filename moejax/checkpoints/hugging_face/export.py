@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,14 +22,19 @@ from moejax.checkpoints.hugging_face.vocabulary import tokenizer_as_files
 from moejax.checkpoints.hugging_face.weights import Names
 from moejax.checkpoints.output import write_json, write_text, writing_folder
 from moejax.checkpoints.tensors.published import Order, from_published, home_of
+from moejax.checkpoints.tensors.regrouped import in_turns
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.errors import MoejaxError
 from moejax.kernels import RouterConfig
-from moejax.models.family import FAMILIES, Family, weight_shapes
-from moejax.nn.config import DeltaNet, ModelConfig
+from moejax.models.family import FAMILIES, Family, quirks_of, weight_shapes
+from moejax.models.files import differing_fields
+from moejax.nn.config import ModelConfig
+from moejax.nn.config_parts import DeltaNet
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
-from moejax.roles import WeightName
+from moejax.roles import FEED_FORWARD, TABLE, WeightName
 from moejax.text import Tokenizer
+
+_NULL_IS_NO_DEFAULT = ("q_lora_rank",)
 
 
 def _first_type(family: Family) -> tuple[str, str]:
@@ -50,23 +55,30 @@ def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
         fixed["dense_layers"] = ()
     if not family._quirks.hybrid:
         fixed["rotary_size"] = None
-    elif family._has_experts and not config.shared_width:
+    if "shared_width" in family.config_keys and not config.shared_width:
         yield "a model without a shared expert"
-    yield from (f"{name}={getattr(config, name)}" for name, value in fixed.items() if getattr(config, name) != value)
-    free = {"group_ranked_by"} if family._quirks.always_renormalises else {"group_ranked_by", "renormalise"}
-    for name, value in asdict(config.router).items():
-        if config.sparse_layers and name not in free and value != getattr(RouterConfig, name):
-            yield f"a router with {name}={value}"
+    if config.delta:
+        fixed["delta"] = replace(config.delta, gate="silu")
+    fixed["router"] = RouterConfig(renormalise=config.router.renormalise or family._quirks.always_renormalises)
+    fixed |= family._quirks.in_json.assumed(config)
+    for name in differing_fields(config, fixed):
+        if name != "router":
+            yield f"{name}={getattr(config, name)}"
+        elif config.sparse_layers:
+            settings, usual = asdict(config.router).items(), asdict(fixed["router"])
+            yield from (f"a router with {key}={value}" for key, value in settings if value != usual[key])
 
 
 def family_in_transformers(config: ModelConfig, encoders: StoredEncoders | None = None) -> Family:
     """The family whose class computes what this model does. Without its encoders, a multimodal one is Qwen3-MoE."""
     family = family_in_gguf(config)
+    alike = [each for each in FAMILIES if each.name == family.name]
     if family._quirks.multimodal and not family._quirks.hybrid:
         model_type = "qwen3_moe"
         if encoders:
             model_type = "qwen3_omni_moe" if encoders.is_omni else "qwen3_vl_moe"
-        family = next(each for each in FAMILIES if model_type in each.model_types)
+        alike = [each for each in FAMILIES if model_type in each.model_types]
+    family = min(alike, key=lambda each: len(list(_beyond_transformers(config, each))))
     if beyond := list(_beyond_transformers(config, family)):
         raise MoejaxError(
             f"transformers' {_first_type(family)[1]} cannot express {' or '.join(beyond)}; "
@@ -141,12 +153,19 @@ def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
         "rope_theta": float(config.rope_theta),
     }
     if yarn := config.yarn:
-        numbers = {name: float(value) for name, value in asdict(yarn).items() if value is not None}
-        del numbers["original_positions"]
-        keys["rope_scaling"] = {
-            "rope_type": "yarn",
-            "original_max_position_embeddings": yarn.original_positions,
-        } | numbers
+        names = "factor", "beta_fast", "beta_slow", "attention_factor", "mscale_all_dim"
+        numbers = {name: float(value) for name in names if (value := getattr(yarn, name))}
+        if yarn.mscale_all_dim and yarn.attention_factor == 1:  # as published, which other programs rely on
+            numbers["mscale"] = numbers["mscale_all_dim"]
+            del numbers["attention_factor"]
+        keys["rope_scaling"] = (
+            {
+                "rope_type": "yarn",
+                "original_max_position_embeddings": yarn.original_positions,
+            }
+            | numbers
+            | ({} if yarn.truncate else {"truncate": False})
+        )
     if config.delta:
         keys |= _hybrid_keys(config, config.delta)
     if family._quirks.multimodal and config.rope_sections:
@@ -154,15 +173,18 @@ def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
     for name, key in family.config_keys.items():
         value = config._score_scale if name == "attention_scale" else getattr(config, name)
         keys[key] = value if name.endswith("width") else float(value)
-    return keys | (_expert_keys(config, family) if family._has_experts else {})
+    keys |= (_expert_keys(config, family) if family._has_experts else {}) | family._quirks.in_json.write(config)
+    return {key: value for key, value in keys.items() if value is not None or key in _NULL_IS_NO_DEFAULT}
 
 
 def _token_keys(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """A null is written out, or the class would supply an id of its own."""
-    ends = checkpoint.end_ids | (tokenizer.end_ids if tokenizer else set())
+    hashed = {checkpoint.config.ngrams.end_id} if checkpoint.config.ngrams else set()  # transformers takes the first
+    ends = hashed | checkpoint.end_ids | (tokenizer.end_ids if tokenizer else set())
     named = tokenizer.eos_id if tokenizer else None
     in_order = sorted(
-        (id_ for id_ in ends if id_ in range(checkpoint.config.vocabulary_size)), key=lambda id_: (id_ != named, id_)
+        (id_ for id_ in ends if id_ in range(checkpoint.config.vocabulary_size)),
+        key=lambda id_: (id_ not in hashed, id_ != named, id_),
     )
     return {"bos_token_id": tokenizer.bos_id if tokenizer else None, "eos_token_id": in_order or None}
 
@@ -181,6 +203,8 @@ def _destinations(
 ) -> list[_Destination]:
     (layer, role), mixture = name, family._quirks.mixture
     if len(shape) < 3:
+        if role == TABLE:
+            return [_Destination(names.single(layer, role)[0].replace(".weight", ".shard_0.weight"), shape)]
         home = home_of(config, role, shape)
         return [_Destination(names.single(layer, home.role, mixture)[0], home.shape, rows=home.rows)]
     count, rows, columns = shape
@@ -203,11 +227,24 @@ def _draft_keys(draft: Tensors) -> dict[str, Any]:
     return {"mtp_num_hidden_layers": layer_count(draft), "mtp_use_dedicated_embeddings": OWN_EMBEDDING in draft}
 
 
+def _regrouped(checkpoint: Checkpoint) -> dict[str, tuple[WeightName, ...]]:
+    """The tensors that are worked out from whole weights, and those weights."""
+    if not quirks_of(checkpoint.config).interleaves_gate_and_up:
+        return {}
+    names, found = Names(), dict[str, tuple[WeightName, ...]]()
+    for layer in checkpoint.config.sparse_layers:
+        (inward, outward), (gate, up, down) = names.fused(layer, "mlp")[0], ((layer, role) for role in FEED_FORWARD)
+        found |= {inward: (gate, up), outward: (down,)}
+        found[names.single(layer, "gate_up_bias")[0]] = (layer, "gate_bias"), (layer, "up_bias")
+    return found
+
+
 def published_tensors(checkpoint: Checkpoint) -> list[tuple[WeightName | str, StoredTensor]]:
-    """The model's weights, and then the draft head's by their names in the file."""
-    config, tensors = checkpoint.config, checkpoint.tensors.items()
-    own = ((name, from_published(config, name[1]).inverse.of_tensor(tensor)) for name, tensor in tensors)
-    return [*own, *_draft_tensors(checkpoint).items()]
+    """The model's weights, and then by their names in the file those that are regrouped, and the draft head's."""
+    config, tensors = checkpoint.config, dict(checkpoint.tensors)
+    regrouped = [(name, in_turns(*map(tensors.pop, parts))) for name, parts in _regrouped(checkpoint).items()]
+    own = ((name, from_published(config, name[1]).inverse.of_tensor(tensor)) for name, tensor in tensors.items())
+    return [*own, *regrouped, *_draft_tensors(checkpoint).items()]
 
 
 @contextmanager
@@ -218,17 +255,22 @@ def writing_hugging_face(
     encoders = _encoders_to_write(checkpoint)
     family, shapes = family_in_transformers(checkpoint.config, encoders), weight_shapes(checkpoint.config)
     names = Names.beside_encoders(encoders.is_omni) if encoders else Names()
+    names, published = names.in_family(family._quirks), dict(published_tensors(checkpoint))
     others = encoder_tensors(encoders) if encoders else {}
     tokenizer = checkpoint.load_tokenizer() if checkpoint.load_tokenizer else None
     tokenizer_files = tokenizer_as_files(tokenizer) if tokenizer else None
     tokens = _token_keys(checkpoint, tokenizer)
     destinations = {
-        name: _destinations(checkpoint.config, family, names, name, shape) for name, shape in shapes.items()
+        name: _destinations(checkpoint.config, family, names, name, shape)
+        for name, shape in shapes.items()
+        if name in published
     }
     table = {each.tensor: (type_name, each.shape) for own in destinations.values() for each in own}
     table |= {name: (type_name, shape) for name, (shape, _) in others.items()}
-    draft = _draft_tensors(checkpoint)
-    table |= {name: (type_name, tensor.shape) for name, tensor in draft.items()}
+    table |= {name: (type_name, tensor.shape) for name, tensor in published.items() if isinstance(name, str)}
+    keys = _config_keys(checkpoint.config, family)
+    constants = {names.at_path(key): keys.pop(key) for key in list(keys) if key.endswith(family._quirks.constants)}
+    table |= {name: ("I64", (len(values),)) for name, values in constants.items()}
 
     def write_rows(name: WeightName | str, start: int, data: np.ndarray) -> None:
         if isinstance(name, str):
@@ -243,8 +285,8 @@ def writing_hugging_face(
             write(tensor, int(row) * width, values)
 
     with writing_folder(path) as folder, writing_shards(folder, table) as write:
-        settings = _config_keys(checkpoint.config, family) | tokens | {"torch_dtype": FLOAT_TYPES[type_name].name}
-        settings |= _draft_keys(draft)
+        settings = keys | tokens | {"torch_dtype": FLOAT_TYPES[type_name].name}
+        settings |= _draft_keys(_draft_tensors(checkpoint))
         write_json(
             folder / "config.json", _multimodal_keys(settings, family, encoders, tokenizer) if encoders else settings
         )
@@ -260,4 +302,6 @@ def writing_hugging_face(
                 write_json(folder / name, values)
         for name, (_, read) in others.items():
             write(name, 0, np.ascontiguousarray(read(), FLOAT_TYPES[type_name]).view(np.uint8))
+        for name, numbers in constants.items():
+            write(name, 0, np.array(numbers, np.int64).view(np.uint8))
         yield write_rows

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from moejax.checkpoints.generation import KEYS_IN_CONFIG
-from moejax.checkpoints.settings import Settings, judge_unread, require_fixed
 from moejax.errors import require_integer, require_number
 from moejax.models.family import Family
-from moejax.nn.config import ModelConfig, Yarn
+from moejax.nn.config import ModelConfig
+from moejax.nn.config_parts import Yarn
+from moejax.settings import Settings, judge_unread, require_fixed
 
 # RoPE's settings in a config.json, which has had three places for them.
 
@@ -17,9 +18,11 @@ _LOOSE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interle
 _KINDS = {"default": "default", "mrope": "default", "yarn": "yarn"}
 
 
-def _gathered(decoder: Settings) -> Settings:
+def _gathered(decoder: Settings, family: Family) -> Settings:
     """As in transformers, `rope_scaling` overrules `rope_parameters`. Either may call its kind `type`."""
     values, place = {key: decoder.take(key) for key in _LOOSE}, ""
+    if not (decoder.take("rope_parameters") or decoder.take("rope_scaling")):
+        values |= family.defaults.get("rope_scaling", {})
     for key in ("rope_parameters", "rope_scaling"):
         if not decoder.get(key, dict, {}):
             continue
@@ -35,9 +38,10 @@ def _gathered(decoder: Settings) -> Settings:
     return Settings(decoder.path, values, parents=place)
 
 
-def _yarn(rope: Settings, max_positions: int) -> Yarn:
-    require_fixed(rope, {"truncate": [True], "extrapolation_factor": [1], "apply_yarn_scaling": [True]})
-    if all([rope.get("mscale", float, 0), rope.get("mscale_all_dim", float, 0)]):
+def _yarn(rope: Settings, max_positions: int, has_latents: bool) -> Yarn:
+    require_fixed(rope, {"extrapolation_factor": [1], "apply_yarn_scaling": [True]})
+    mscale, of_all = rope.get("mscale", float, 0), rope.get("mscale_all_dim", float, 0)
+    if mscale and of_all and not has_latents:
         raise rope.error("mscale", "is not supported; give attention_factor instead")
     yarn = Yarn(
         rope.get("factor", float),
@@ -45,14 +49,18 @@ def _yarn(rope: Settings, max_positions: int) -> Yarn:
         rope.get("beta_fast", float, Yarn.beta_fast),
         rope.get("beta_slow", float, Yarn.beta_slow),
         rope.get("attention_factor", float, None),
+        rope.get("truncate", bool, True),
+        of_all if has_latents else 0,
     )
+    if mscale and of_all and not yarn.attention_factor:
+        yarn = replace(yarn, attention_factor=yarn._gain(mscale) / yarn._gain(of_all))
     extra = rope.get("attn_factor", float, 1)  # vLLM's, which multiplies the usual amplitude
     return yarn if extra == 1 or yarn.attention_factor else replace(yarn, attention_factor=extra * yarn._amplitude)
 
 
 def rope_fields(decoder: Settings, family: Family, head_size: int) -> dict[str, Any]:
     """Of a `ModelConfig`."""
-    rope, max_positions = _gathered(decoder), decoder.get("max_position_embeddings", int)
+    rope, max_positions = _gathered(decoder, family), decoder.get("max_position_embeddings", int)
     theta = rope.get("rope_theta", float, family.defaults.get("rope_theta", 1e4))
     found = {"rope_theta": theta, "max_positions": max_positions}
     if family._quirks.multimodal:
@@ -66,7 +74,7 @@ def rope_fields(decoder: Settings, family: Family, head_size: int) -> dict[str, 
     else:
         require_fixed(rope, {"partial_rotary_factor": [1]})
     if rope.look_up("rope_type", _KINDS, "default") == "yarn":
-        found["yarn"] = yarn = _yarn(rope, max_positions)
+        found["yarn"] = yarn = _yarn(rope, max_positions, "latents" in family._quirks.needs)
         # Qwen's cards say to turn YaRN on without touching max_position_embeddings.
         found["max_positions"] = max(max_positions, int(yarn.factor * yarn.original_positions))
     else:
@@ -93,7 +101,7 @@ _CONFIRMED_BY_TENSORS = (
     "num_experts", "num_local_experts", "n_routed_experts", "moe_intermediate_size", "shared_expert_intermediate_size",
     "mlp_only_layers", "decoder_sparse_step",
 )  # fmt: skip
-_OF_THE_DRAFT_HEAD = ("mtp_*", "num_mtp_layers", "num_nextn_predict_layers")
+_OF_THE_DRAFT_HEAD = ("mtp", "mtp_*", "num_mtp_layers", "num_nextn_predict_layers")
 _OF_OTHER_PARTS = (
     "vision_config", "audio_config", "talker_config", "code2wav_config", "enable_audio_output", "language_model_only",
     "position_id_per_seconds", "seconds_per_chunk",
@@ -125,8 +133,11 @@ def require_supported(configs: Sequence[Settings], family: Family) -> None:
     for key in {"logits_scaling", "embedding_multiplier", "residual_multiplier"} - {*family.config_keys.values()}:
         fixed[key] = [1]
     for config in configs:
-        require_fixed(config, fixed)
-        if any(name.startswith("AutoModel") for name in config.get("auto_map", dict, {})):
+        require_fixed(
+            config, {key: values for key, values in fixed.items() if key not in family._quirks.in_json.judged}
+        )
+        classes = [str(path) for name, path in config.get("auto_map", dict, {}).items() if name.startswith("AutoModel")]
+        if any(path.rpartition("--")[2].partition(".")[0] != (family._quirks.stock_code or None) for path in classes):
             raise config.error(
                 "auto_map", "names the checkpoint's own code, which moejax cannot run; if that is stock, remove the key"
             )
@@ -145,7 +156,8 @@ def judge_the_rest(configs: Sequence[Settings], family: Family, config: ModelCon
     own = [*_CONFIRMED_BY_TENSORS, *(["sliding_window"] if _window_is_off(decoder, family, config) else [])]
     if not family._has_experts:
         own += ["num_experts_per_tok", "norm_topk_prob"]
-    if not family._quirks.hybrid and set(decoder.get_list("layer_types", str, [])) - {"full_attention"}:
+    has_kinds = family._quirks.hybrid or "layer_types" in family._quirks.in_json.judged
+    if not has_kinds and set(decoder.get_list("layer_types", str, [])) - {"full_attention"}:
         raise decoder.error("layer_types", "may hold only full_attention in this family")
     judge_unread(decoder, [*harmless, *own])
     for level in outer:  # some tools repeat the decoder's keys there

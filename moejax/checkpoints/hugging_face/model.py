@@ -1,7 +1,8 @@
 """A model from a Hugging Face folder, as transformers 4 or 5 or MLX writes it."""
 
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,14 @@ from moejax.checkpoints.hugging_face.safetensors_file import read_safetensors
 from moejax.checkpoints.hugging_face.vocabulary import tokenizer_loader
 from moejax.checkpoints.hugging_face.weights import WeightFinder
 from moejax.checkpoints.schemes import choose_scheme
-from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.tensors.stored import RawTensor, TensorPool
 from moejax.errors import require_integer
 from moejax.kernels import RouterConfig
 from moejax.models.family import FAMILIES, Family
-from moejax.nn.config import MAX_LAYERS, DeltaNet, ModelConfig
+from moejax.models.files import Has
+from moejax.nn.config import ModelConfig
+from moejax.nn.config_parts import MAX_LAYERS, DeltaNet
+from moejax.settings import Settings, read_json
 
 FULL_ATTENTION, LINEAR_ATTENTION = "full_attention", "linear_attention"
 DELTA_KEYS = {
@@ -31,44 +34,49 @@ DELTA_KEYS = {
     "value_size": "linear_value_head_dim",
     "taps": "linear_conv_kernel_dim",
 }
-_Has = Callable[[int | None, str], bool]  # whether there is a weight, by its layer and role
+_MOST_CONSTANTS = 1024
+_IN_A_LAYER = re.compile(r"(?:.*\.)?(layers\.(\d{1,9})\..*)")
 
 
-def _router(settings: Settings, family: Family, has: _Has) -> RouterConfig:
+def _router(settings: Settings, family: Family, has: Has) -> RouterConfig:
     """By the keys that DeepSeek's configs use."""
     scorings = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
-    method = settings.choice("topk_method", ["noaux_tc", "group_limited_greedy", "greedy"], "noaux_tc")
-    groups = settings.get("n_group", int, 1), settings.get("topk_group", int, 1)
+    methods, usual = ["noaux_tc", "group_limited_greedy", "greedy"], family.defaults.get
+    method = settings.choice("topk_method", methods, usual("topk_method", "noaux_tc"))
+    groups = [settings.get(key, int, usual(key, 1)) for key in ("n_group", "topk_group")]
     return RouterConfig(
-        scoring=settings.look_up("scoring_func", scorings, "softmax"),
+        scoring=settings.look_up("scoring_func", scorings, usual("scoring_func", "softmax")),
         renormalise=family._quirks.always_renormalises
-        or settings.get("norm_topk_prob", bool, family.defaults.get("norm_topk_prob", False)),
+        or settings.get("norm_topk_prob", bool, usual("norm_topk_prob", False)),
         biased=any(has(layer, "router_bias") for layer in range(MAX_LAYERS)),
-        scale=settings.get("routed_scaling_factor", float, 1.0),
+        scale=settings.get("routed_scaling_factor", float, usual("routed_scaling_factor", 1.0)),
         groups=1 if method == "greedy" else groups[0],
         groups_per_token=1 if method == "greedy" else groups[1],
         group_ranked_by=1 if method == "group_limited_greedy" else 2,
     )
 
 
-def _experts(settings: Settings, family: Family, has: _Has) -> dict[str, Any]:
+def _experts(settings: Settings, family: Family, has: Has) -> dict[str, Any]:
     listed, step = settings.get_list("mlp_only_layers", int, []), settings.get("decoder_sparse_step", int, 1)
     if step < 1:
         raise settings.error("decoder_sparse_step", f"must be at least 1, not {step}")
     layers = range(min(settings.get("num_hidden_layers", int), MAX_LAYERS))
+    keys = "num_experts", family._quirks.expert_count_key, "num_local_experts"
     return {
-        "expert_count": settings.get("num_experts" if "num_experts" in settings.values else "num_local_experts", int),
+        "expert_count": settings.get(next((key for key in keys if key in settings.values), keys[-1]), int),
         "experts_per_token": settings.get("num_experts_per_tok", int),
         "router": _router(settings, family, has),
         "dense_layers": tuple(layer for layer in layers if layer in listed or (layer + 1) % step),
     }
 
 
-def _delta(settings: Settings) -> DeltaNet:
+def _delta(settings: Settings, family: Family) -> DeltaNet:
     count, interval = settings.get("num_hidden_layers", int), settings.get("full_attention_interval", int, 4)
     require_integer("full_attention_interval", interval, 1, 1 << 30)
     usual = [LINEAR_ATTENTION if (layer + 1) % interval else FULL_ATTENTION for layer in range(min(count, MAX_LAYERS))]
     kinds = settings.get_list("layer_types", str, usual)
+    if "indexer" in family._quirks.needs:  # transformers renames them when it saves
+        kinds = [FULL_ATTENTION if kind == "indexed_attention" else kind for kind in kinds]
     if len(kinds) != len(usual) or set(kinds) - {FULL_ATTENTION, LINEAR_ATTENTION}:
         raise settings.error("layer_types", f"needs {FULL_ATTENTION} or {LINEAR_ATTENTION} for each of {count} layers")
     return DeltaNet(
@@ -86,7 +94,7 @@ def _family_fields(settings: Settings, family: Family) -> dict[str, Any]:
     return found
 
 
-def _config(settings: Settings, family: Family, has: _Has, tied: bool) -> ModelConfig:
+def _config(settings: Settings, family: Family, has: Has, tied: bool) -> ModelConfig:
     hidden, heads = settings.get("hidden_size", int), settings.get("num_attention_heads", int)
     head_size = settings.get("head_dim", int, family.defaults.get("head_dim", hidden // max(1, heads)))
     fields = dict(
@@ -101,11 +109,12 @@ def _config(settings: Settings, family: Family, has: _Has, tied: bool) -> ModelC
         qk_norm=family.qk_norm,
         tied_embeddings=tied,
         norm_epsilon=settings.get("rms_norm_eps", float, family.defaults.get("rms_norm_eps", 1e-6)),
-        delta=_delta(settings) if family._quirks.hybrid else None,
+        delta=_delta(settings, family) if family._quirks.hybrid else None,
         **rope_fields(settings, family, head_size),
         **(_experts(settings, family, has) if family._has_experts else {}),
     )
-    return ModelConfig(**fields | _family_fields(settings, family))
+    fields |= _family_fields(settings, family)
+    return ModelConfig(**fields | family._quirks.in_json.read(settings, fields, has))
 
 
 def read_configs(folder: Path) -> tuple[list[Settings], Family]:
@@ -119,7 +128,7 @@ def read_configs(folder: Path) -> tuple[list[Settings], Family]:
     return configs, family
 
 
-def _judged_config(configs: Sequence[Settings], family: Family, has: _Has) -> ModelConfig:
+def _judged_config(configs: Sequence[Settings], family: Family, has: Has) -> ModelConfig:
     """Call this after `choose_scheme`, which reads keys of its own."""
     # transformers 5 writes a wrong value into Qwen3-VL's inner config.
     ties = (tied for level in configs if (tied := level.get("tie_word_embeddings", bool, None)) is not None)
@@ -144,24 +153,45 @@ def check_settings(folder: Path) -> None:
         _generation(folder, configs, _judged_config(configs, family, has=lambda layer, role: False))
 
 
-def _by_part(folder: Path, family: Family) -> dict[str, list[RawTensor]]:
+def _by_part(folder: Path, decoder: Settings, family: Family) -> dict[str, list[RawTensor]]:
     """The text decoder's tensors, and those of each other part that the checkpoint has."""
     parts: dict[str, list[RawTensor]] = {"text": [], "draft": []}
+    count = decoder.get("num_hidden_layers", int)
+    appended = range(count, count + decoder.get("num_nextn_predict_layers", int, 0))  # DeepSeek's draft head
     for tensor in read_safetensors(folder):
         for old, new in family.renames.items():
             tensor = replace(tensor, name=tensor.name.replace(old, new))
         if family._quirks.multimodal and (match := NOT_TEXT.match(tensor.name)):
             parts.setdefault(match[1], []).append(tensor)
+        elif (
+            not IN_THE_HEAD.match(tensor.name)
+            and (match := _IN_A_LAYER.match(tensor.name))
+            and int(match[2]) in appended
+        ):
+            parts.setdefault("the draft head", []).append(tensor)
         else:
             parts["draft" if IN_THE_HEAD.match(tensor.name) else "text"].append(tensor)
     return parts
 
 
+def _constants(pool: TensorPool, family: Family) -> dict[str, list[int]]:
+    """Integer tensors that are settings, by their paths."""
+    found = {}
+    for name in pool:
+        if name.endswith(family._quirks.constants) and (match := _IN_A_LAYER.match(name)):
+            tensor = pool.take(name)
+            if tensor.type_name != "I64" or len(tensor.shape) != 1 or tensor.shape[0] > _MOST_CONSTANTS:
+                raise tensor.error(f"is {tensor.type_name} of shape {tensor.shape}, where a short list of I64 belongs")
+            found[match[1]] = tensor.window(0, range(1), range(tensor.shape[0]))[0].tolist()
+    return found
+
+
 def open_hugging_face(folder: Path) -> Checkpoint:
     configs, family = read_configs(folder)
-    parts = _by_part(folder, family)
+    parts = _by_part(folder, configs[-1], family)
     pool = TensorPool(folder, parts.pop("text"))
-    finder = WeightFinder(choose_scheme(pool, *configs))
+    finder = WeightFinder(choose_scheme(pool, *configs), family._quirks)
+    configs[-1] = configs[-1].with_values(_constants(pool, family))
     config = _judged_config(configs, family, finder.has)
     weights, custom = finder.weights(config), finder.custom_parameters(config)
     pool.require_all_taken()

@@ -10,7 +10,10 @@ import jax
 import numpy as np
 
 from moejax.checkpoints.output import Table, Write, flush, require_space, write_at, write_json
-from moejax.checkpoints.settings import (
+from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, RawTensor
+from moejax.errors import CheckpointError
+from moejax.quant.packed import stored_bytes
+from moejax.settings import (
     MAX_HEADER_BYTES,
     open_file,
     parse_json,
@@ -18,9 +21,6 @@ from moejax.checkpoints.settings import (
     read_json,
     refuse_placeholder,
 )
-from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, RawTensor
-from moejax.errors import CheckpointError
-from moejax.quant.packed import stored_bytes
 
 # The safetensors container. Its library gives no offsets, which reading one expert at a time needs.
 

@@ -10,7 +10,6 @@ import tokenizers
 from tokenizers import AddedToken, decoders, normalizers
 
 from moejax.checkpoints.held_files import TextCopies
-from moejax.checkpoints.settings import Settings, judge_unread
 from moejax.checkpoints.vocabulary import (
     DEFAULT,
     SPLITTING,
@@ -22,6 +21,7 @@ from moejax.checkpoints.vocabulary import (
     templates_by_name,
 )
 from moejax.errors import CheckpointError
+from moejax.settings import Settings, judge_unread
 from moejax.text import Tokenizer
 
 _MORE_TEMPLATES = "additional_chat_templates/"

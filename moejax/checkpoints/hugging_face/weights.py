@@ -3,8 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -13,14 +13,17 @@ import numpy as np
 from moejax.checkpoints.checkpoint import ReadParameter
 from moejax.checkpoints.schemes import Scheme
 from moejax.checkpoints.schemes.mlx import MLX
-from moejax.checkpoints.tensors.published import CENTRED_NORMS, JOINED, from_published, home_of
+from moejax.checkpoints.tensors.published import CENTRED_NORMS, from_published, home_of
+from moejax.checkpoints.tensors.regrouped import every_other_column
 from moejax.checkpoints.tensors.stored import StoredTensor
+from moejax.checkpoints.tensors.table import published_table
 from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, Numbered, validated_weights
 from moejax.decoder.decoder import declared_model
 from moejax.models.family import family_of
+from moejax.models.files import Quirks
 from moejax.nn.config import ModelConfig
 from moejax.nn.tree import value_of
-from moejax.roles import ROLES, Shape, WeightName, is_matrix
+from moejax.roles import ROLES, TABLE, Shape, WeightName, is_matrix
 
 # What the weights are called in safetensors files, by transformers and by MLX.
 
@@ -39,6 +42,9 @@ _PREFIXES = [
 _NAMES = {name: [role.path] for name, role in ROLES.items()} | {
     "delta_joined": ["linear_attn.in_proj_qkvz.weight"],
     "delta_filters": ["linear_attn.conv1d.weight"],
+    "index_joined": ["self_attn.indexer.index_qk_proj.weight"],
+    "ngram_filters": ["ple.conv1d.weight"],
+    "gate_up_bias": ["mlp.experts.gate_up_proj_bias"],
     "delta_rate": ["linear_attn.A_log"],
     "router": ["mlp.gate.weight", "block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"],
     "router_bias": ["mlp.gate.e_score_correction_bias"],
@@ -53,6 +59,10 @@ class Names:
 
     body: str = _PREFIXES[0][0]
     head: str = _PREFIXES[0][1]
+    paths: Mapping[str, str] = field(default_factory=dict)  # by role, a family's own
+
+    def in_family(self, quirks: Quirks) -> Self:
+        return replace(self, paths=quirks.published_paths)
 
     @classmethod
     def used_in(cls, tensors: Iterable[str]) -> Self:
@@ -80,6 +90,8 @@ class Names:
         """Of a weight that is no stack. With a mixture, the first is as published and the last as in transformers 5."""
         if role == "head":
             return [f"{self.head}lm_head.weight"]
+        if role in self.paths:
+            return [self._prefix(layer) + self.paths[role]]
         own = (name for name in _NAMES[role] if role != "router" or name.startswith(mixture or ""))
         return [self._prefix(layer) + name for name in own]
 
@@ -112,10 +124,11 @@ def _read_floats(tensor: StoredTensor, like: Any) -> np.ndarray:
 @dataclass(frozen=True)
 class WeightFinder:
     scheme: Scheme
+    quirks: Quirks
 
     @cached_property
     def _names(self) -> Names:
-        return Names.used_in(self.scheme.pool)
+        return Names.used_in(self.scheme.pool).in_family(self.quirks)
 
     @cached_property
     def _expert_numbers(self) -> dict[str, set[int]]:
@@ -134,17 +147,18 @@ class WeightFinder:
 
     def _fused(self, inward: str, outward: str, role: str, shape: Shape) -> StoredTensor | Merged:
         width, hidden = (shape[2], shape[1]) if role == "down" else (shape[1], shape[2])
-        # Qwen3-VL's are transposed. Either tensor may be square, but not both.
-        found = [self.scheme.pool.take(name).shape[1:] for name in (inward, outward)]
+        # Qwen3-VL's and gpt-oss's floats are transposed. Either tensor may be square, but not both.
+        found = [self.scheme.stack_shape(name)[1:] for name in (inward, outward)]
         plain = [(2 * width, hidden), (hidden, width)]
         fit_plain = sum(got == want for got, want in zip(found, plain, strict=True))
         fit_transposed = sum(got == want[::-1] for got, want in zip(found, plain, strict=True))
         tensor = self.scheme.matrices(outward if role == "down" else inward, shape[-1], fit_transposed > fit_plain)
-        return tensor if role == "down" else Merged(tensor, MERGED["gate_up"])
+        rows = np.arange(int(role == "up"), 2 * width, 2) if self.quirks.interleaves_gate_and_up else None
+        return tensor if role == "down" else Merged(tensor, MERGED["gate_up"], rows)
 
     def _experts(self, layer: int | None, role: str, shape: Shape) -> Found:
         for inward, outward in (pair for mixture in MIXTURES for pair in self._names.fused(layer, mixture)):
-            if inward in self.scheme.pool or outward in self.scheme.pool:
+            if self.scheme.has_stack(inward) or self.scheme.has_stack(outward):
                 return self._fused(inward, outward, role, shape)
         patterns = [self._names.numbered(layer, mixture, role) for mixture in MIXTURES]
         for pattern in patterns:
@@ -161,11 +175,15 @@ class WeightFinder:
     def _find(self, config: ModelConfig, layer: int | None, role: str, shape: Shape) -> Found:
         if len(shape) == 3:
             return self._experts(layer, role, shape)
+        if role == TABLE:
+            return published_table(self.scheme.pool, self._name(layer, role), shape)
+        if role in ("gate_bias", "up_bias"):
+            return every_other_column(self.scheme.floats(self._name(layer, "gate_up_bias")), int(role == "up_bias"))
         home = home_of(config, role, shape)
         name = self._name(layer, home.role)
         if is_matrix(role):
             matrix = self.scheme.matrices(name, shape[-1])
-            return matrix if home.rows is None else Merged(matrix, JOINED, home.rows)
+            return matrix if home.rows is None else Merged(matrix, home.parts, home.rows)
         tensor = self.scheme.floats(name)
         return replace(tensor, shape=shape) if tensor.shape in (home.shape, (*shape, 1)) else tensor
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moejax.checkpoints.patterns import first_matches
-from moejax.checkpoints.settings import Settings, printable, read_json
 from moejax.errors import require_integer, require_number
 from moejax.quant import LowRank
+from moejax.settings import Settings, printable, read_json
 
 # The settings of a PEFT adapter: which can be honoured, and the rank and scale that they give each weight.
 

@@ -25,17 +25,17 @@ from moejax.checkpoints.peft.layout import (
     require_known_layout,
     require_targeted,
 )
-from moejax.checkpoints.settings import Settings, read_text
 from moejax.checkpoints.sketch import FILE_NAME, Sketch, rows_differ, tolerance_of
 from moejax.checkpoints.tensors.published import from_published, home_of
 from moejax.checkpoints.tensors.stored import StoredTensor, TensorPool
 from moejax.checkpoints.tensors.views import Updated
 from moejax.errors import CheckpointError
-from moejax.models.family import weight_shapes
+from moejax.models.family import quirks_of, weight_shapes
 from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank, dequantize
 from moejax.quant.packed import FLOAT_TYPES
 from moejax.roles import WeightName
+from moejax.settings import Settings, read_text
 
 _EMBEDDING: WeightName = (None, "embedding")
 _HEAD: WeightName = (None, "head")
@@ -171,6 +171,7 @@ def read_peft(path: Path, checkpoint: Checkpoint) -> Adapter:
     """From a folder, or either of its two files."""
     config, (settings, pool) = checkpoint.config, open_weights(path)
     names, shapes = Names.used_in([name.removeprefix(PREFIX) for name in pool]), weight_shapes(config)
+    names = names.in_family(quirks_of(config))
     found = dict(_find(config, settings, names, pool))
     updates = read_updates(settings, pool, list(dict.fromkeys(each for own in found.values() for each in own)))
     adapter = {

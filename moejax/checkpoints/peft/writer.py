@@ -17,7 +17,7 @@ from moejax.checkpoints.output import write_json, write_text, writing_folder
 from moejax.checkpoints.peft.layout import CONFIG, WEIGHTS, Target, fused_targets, settings_for
 from moejax.checkpoints.sketch import FILE_NAME, Sketch
 from moejax.checkpoints.tensors.published import from_published, home_of
-from moejax.models.family import weight_shapes
+from moejax.models.family import quirks_of, weight_shapes
 from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank
 from moejax.roles import FEED_FORWARD
@@ -58,7 +58,7 @@ def write_peft(
 ) -> None:
     """As float32, for the model that `writing_hugging_face` would write. In a job, every process calls this."""
     names, parts = Names.of_modules(encoders.is_omni) if encoders else Names(), defaultdict(list)
-    for target, update, rows in _targets(config, adapter, names):
+    for target, update, rows in _targets(config, adapter, names.in_family(quirks_of(config))):
         parts[target].append((update, rows))
     updates = {target: _joined(target.shape[-2], own) for target, own in parts.items()}
     modules = {target.name: update for target, update in updates.items() if not target.is_parameter}

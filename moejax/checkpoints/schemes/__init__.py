@@ -7,12 +7,13 @@ from moejax.checkpoints.schemes.compressed_tensors import CompressedTensors
 from moejax.checkpoints.schemes.fp8 import FP8, ModelOpt
 from moejax.checkpoints.schemes.method import Scheme
 from moejax.checkpoints.schemes.mlx import MLX
-from moejax.checkpoints.settings import Settings, read_json
+from moejax.checkpoints.schemes.mxfp4 import MXFP4
 from moejax.checkpoints.tensors.stored import TensorPool
+from moejax.settings import Settings, read_json
 
 _METHODS: dict[str, Callable[[TensorPool, Settings], Scheme]] = {
     "awq": AWQ, "compressed-tensors": CompressedTensors, "fp8": FP8, "gptq": GPTQ, "mlx": MLX,
-    "modelopt": ModelOpt,
+    "modelopt": ModelOpt, "mxfp4": MXFP4,
     "awq_marlin": AWQ, "gptq_marlin": GPTQ, "modelopt_fp4": ModelOpt,  # which name vLLM's kernels, and not a layout
 }  # fmt: skip
 

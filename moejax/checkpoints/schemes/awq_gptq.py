@@ -18,12 +18,12 @@ from moejax.checkpoints.schemes.method import (
     require_understood,
     scaled,
 )
-from moejax.checkpoints.settings import Settings, read_json
 from moejax.checkpoints.tensors.stored import RawTensor, StoredTensor, TensorPool
 from moejax.checkpoints.tensors.views import Changed, Elements, Transposed
 from moejax.errors import CheckpointError
 from moejax.quant.formats import INTEGER_BITS
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.settings import Settings, read_json
 
 # What AWQ and GPTQ share: their planes' names, their many harmless keys, and GPTQModel's settings by module.
 

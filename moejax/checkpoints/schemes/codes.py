@@ -8,13 +8,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from moejax.checkpoints.schemes.method import WHOLE, Joined, Tile, from_words, require_plane, scaled, to_words
-from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, RawTensor, StoredTensor
 from moejax.checkpoints.tensors.views import Elements, Transposed, turned
 from moejax.quant import FORMATS
 from moejax.quant.blocks import Number
 from moejax.quant.formats import FLOAT8_NAMES, GROUPS, grouped_name
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.settings import Settings
 
 # Integer codes with a scale and a zero point for each group of columns, which need not be neighbours.
 

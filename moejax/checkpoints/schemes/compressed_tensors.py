@@ -14,11 +14,11 @@ from moejax.checkpoints.schemes.codes import (
     require_whole_blocks,
 )
 from moejax.checkpoints.schemes.method import WHOLE, Method, Tile, by_targets, require_plane, require_understood
-from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import StoredTensor, TensorPool
 from moejax.checkpoints.tensors.views import Changed
 from moejax.quant.formats import INTEGER_BITS
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.settings import Settings
 
 _IN_WORDS, _NVFP4 = "pack-quantized", "nvfp4-pack-quantized"
 _BITS = {  # by format and type

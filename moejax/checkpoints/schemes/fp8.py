@@ -2,8 +2,8 @@
 
 from moejax.checkpoints.schemes.codes import float8_matrices, nvfp4_matrix
 from moejax.checkpoints.schemes.method import WHOLE, Method, Tile, by_parts, by_wildcards, require_understood
-from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import StoredTensor, TensorPool
+from moejax.settings import Settings
 
 # `quant_method: fp8`, as in Qwen's -FP8 releases: a scale for each block of rows and columns, or for each matrix.
 

@@ -14,7 +14,6 @@ import numpy as np
 from jaxtyping import Int, Shaped, UInt32
 
 from moejax.checkpoints.patterns import first_matches
-from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import (
     RawTensor,
     StoredTensor,
@@ -26,6 +25,7 @@ from moejax.checkpoints.tensors.views import Transposed, View
 from moejax.quant import FORMATS
 from moejax.quant.formats import FLOAT8_NAMES
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.settings import Settings
 
 # What the schemes share, which is also all that a float checkpoint needs.
 
@@ -39,6 +39,13 @@ class Scheme:
     def has(self, name: str) -> bool:
         """`name` is that of the float weight, here and below."""
         return name in self.pool
+
+    def has_stack(self, name: str) -> bool:
+        """Of a layer's experts, in one tensor."""
+        return name in self.pool
+
+    def stack_shape(self, name: str) -> tuple[int, ...]:
+        return self.pool.take(name).shape
 
     def floats(self, name: str) -> StoredTensor:
         if (tensor := self.pool.take(name)).type_name not in FLOAT_TYPES:

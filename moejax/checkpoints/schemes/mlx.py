@@ -9,13 +9,13 @@ import numpy as np
 
 from moejax.checkpoints.schemes.codes import float4_matrices
 from moejax.checkpoints.schemes.method import Joined, Scheme, require_plane, require_understood, scaled
-from moejax.checkpoints.settings import Settings
 from moejax.checkpoints.tensors.stored import StoredTensor, TensorPool, warn_of_activations
 from moejax.checkpoints.tensors.views import Changed
 from moejax.quant import FORMATS
 from moejax.quant.blocks import Number
 from moejax.quant.formats import AFFINE_BITS, GROUPS, grouped_name
 from moejax.quant.packed import FLOAT_TYPES
+from moejax.settings import Settings
 
 _GLOBAL_SCALE_UNIT = 1 / (448 * 6)  # the largest E4M3 times the largest E2M1
 

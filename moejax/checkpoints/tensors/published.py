@@ -10,12 +10,15 @@ from jaxtyping import Int
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Mapped, Reordered, with_columns
 from moejax.models.family import quirks_of
-from moejax.nn.config import DeltaNet, ModelConfig
+from moejax.nn.config import ModelConfig
+from moejax.nn.config_parts import DeltaNet
+from moejax.roles import ROLES
 
 Order = Int[np.ndarray, " count"]  # for each row or column of ours, which it is of theirs
 Change = Callable[[Any], Any]  # of NumPy's arrays or JAX's
-CENTRED_NORMS = ("norm", "mixer_norm", "feed_forward_norm", "query_norm", "key_norm")
+CENTRED_NORMS = tuple(role for role in ROLES if role.endswith("norm") and role != "delta_norm")
 JOINED = ("delta_channels", "delta_gate")  # in Qwen3-Next's one projection
+_INDEX = ("index_query", "index_key")
 
 
 def _rate(log: Any) -> Any:
@@ -84,10 +87,15 @@ class Home(NamedTuple):
     role: str
     shape: tuple[int, ...]
     rows: Order | None = None  # the weight's among its own, if it holds another too
+    parts: tuple[str, ...] = ()  # then, the roles that it holds
 
 
 def home_of(config: ModelConfig, role: str, shape: tuple[int, ...]) -> Home:
     if config.delta and quirks_of(config).joins_projections and role in JOINED:
         rows = config.delta._channels + config.delta._value_width
-        return Home("delta_joined", (rows, shape[1]), rows_when_joined(config.delta, role))
-    return Home(role, (shape[0], 1, shape[1]) if role == "delta_filters" else shape)
+        return Home("delta_joined", (rows, shape[1]), rows_when_joined(config.delta, role), JOINED)
+    if (indexer := config.indexer) and role in _INDEX:
+        rows = (indexer.head_count + 1) * indexer.head_size
+        own = np.split(np.arange(rows), [rows - indexer.head_size])[_INDEX.index(role)]
+        return Home("index_joined", (rows, shape[1]), own, _INDEX)
+    return Home(role, (shape[0], 1, shape[1]) if role.endswith("filters") else shape)

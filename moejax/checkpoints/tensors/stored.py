@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Seq
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,14 +18,16 @@ import numpy as np
 from jaxtyping import Int, Shaped, UInt8
 
 from moejax.checkpoints.held_files import HeldFile
-from moejax.checkpoints.settings import open_file
 from moejax.errors import CheckpointError
 from moejax.kernels.native.on_host import repack
 from moejax.parallel import Shard
 from moejax.quant import FORMATS, PackedWeight, Weight
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty, stored_bytes
+from moejax.settings import open_file
 
 # A tensor that is still on disk.
+
+_PIECE_BYTES = 1 << 26
 
 # By safetensors' names. Only the floats are weights by themselves.
 ELEMENT_TYPES = FLOAT_TYPES | {
@@ -105,6 +107,19 @@ class StoredTensor(ABC):
             return self.fill(out, 0, first, byte)
         for index, matrix in enumerate(out, first):
             self.fill(matrix, index, 0, byte)
+
+    def pick_rows(self, rows: Int[np.ndarray, " count"]) -> UInt8[np.ndarray, "count bytes"]:
+        """Of a matrix, from all over it."""
+        self.fill_all(picked := np.empty((len(rows), self.row_bytes), np.uint8), rows)
+        return picked
+
+    def in_pieces(self) -> Iterator[tuple[int, UInt8[np.ndarray, "rows bytes"]]]:
+        """All its bytes, each piece with its offset."""
+        matrices, rows = (1, 1, *self.shape[:-1])[-2:]
+        step = max(1, _PIECE_BYTES // self.row_bytes)
+        for matrix, row in product(range(matrices), range(0, rows, step)):
+            self.fill(data := np.empty((min(step, rows - row), self.row_bytes), np.uint8), matrix, row, 0)
+            yield (matrix * rows + row) * self.row_bytes, data
 
     def fill_tiles(self, out: np.ndarray, leading: Int[np.ndarray, " count"]) -> None:
         """As `fill_all`, in the layout that the CPU's kernels multiply."""
@@ -197,6 +212,16 @@ class RawTensor(StoredTensor):
             if data is not None:
                 return data.reshape(len(leading), *self.shape[1:-1], -1)
         return super()._bytes_for_a_moment(leading)
+
+    def pick_rows(self, rows: np.ndarray) -> np.ndarray:
+        size, starts = self.row_bytes, (self.start + rows * self.row_bytes).tolist()
+        with self._opened() as descriptor:
+            for start in starts if hasattr(os, "posix_fadvise") else ():  # so that the disk fetches them all at once
+                os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
+            data = b"".join([os.pread(descriptor, size, start) for start in starts])
+        if len(data) < len(rows) * size:
+            raise CheckpointError(f"{self.path} was cut short while tensor {self.name} was being read")
+        return np.frombuffer(data, np.uint8).reshape(len(rows), size)
 
     def _fill_run(self, out: np.ndarray, first: int, byte: int) -> None:
         """One matrix follows another, so they take one request."""

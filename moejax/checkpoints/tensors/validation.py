@@ -18,6 +18,8 @@ MERGED = {  # the parts, in the order of their rows
     "delta_joined": JOINED,
     "delta_channels_gate": JOINED,
     "delta_strength_and_step": ("delta_strength", "delta_step"),
+    "mixer_streams_down_inject": ("mixer_streams_down", "mixer_streams_inject"),
+    "mlp_streams_down_inject": ("mlp_streams_down", "mlp_streams_inject"),
 }
 
 

@@ -63,6 +63,10 @@ class Changed(Elements):
     def _values(self, matrix: int, rows: range, columns: range) -> np.ndarray:
         return self.function(self.sources[0].window(matrix, rows, columns))
 
+    def pick_rows(self, rows: np.ndarray) -> np.ndarray:
+        changed = self.function(self.sources[0].pick_rows(rows).view(ELEMENT_TYPES[self.sources[0].type_name]))
+        return changed.astype(ELEMENT_TYPES[self.type_name], copy=False).view(np.uint8)
+
 
 @dataclass(frozen=True)
 class Rows(View):

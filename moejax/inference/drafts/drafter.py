@@ -12,8 +12,8 @@ from moejax.inference.kv_cache import KVCache
 from moejax.inference.runner import Runner
 from moejax.inference.scheduler import Slot
 from moejax.inference.step import Row, Step
+from moejax.nn.history import LONGEST_DRAFT
 
-LONGEST_DRAFT = 31
 _OUT_OF_REACH = 1e9  # times its cost. Not infinite, since a taller step may have been compiled
 
 

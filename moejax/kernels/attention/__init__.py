@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Float32, Int32
 
+from moejax.kernels.attention.options import PLAIN, AttentionOptions
 from moejax.kernels.differentiation import run_differentiably
 from moejax.kernels.dispatch import Kernels
 from moejax.kernels.shapes import require_places, require_shape
@@ -20,26 +21,32 @@ PAGE_TOKENS = 256  # kStretchKeys in native/loops.h, so that pages change no bit
 class KeysAndValues(NamedTuple):
     """Unless there is a table of pages, each sequence has one, however long."""
 
-    keys: Float[Array, "pages key_heads positions head"]
-    values: Float[Array, "pages key_heads positions head"]
+    keys: Float[Array, "pages key_heads positions key"]
+    values: Float[Array, "pages key_heads positions value"]
+
+
+def has_latents(queries: Array, cache: KeysAndValues) -> bool:
+    """In latent attention the values are also the first part of the keys, and the cache holds them once."""
+    return queries.shape[-1] != cache.keys.shape[-1]
 
 
 def _call(scale: float, run: Callable[..., Any], *arrays: Any) -> Any:
-    return run(*arrays[:-1], scale, arrays[-1])
+    return run(*arrays[:-2], scale, *arrays[-2:])
 
 
 def attention(
     kernels: Kernels,
     queries: Float[Array, "batch tokens heads head"],
-    keys: Float[Array, "batch tokens key_heads head"],
-    values: Float[Array, "batch tokens key_heads head"],
+    keys: Float[Array, "batch tokens key_heads key"],
+    values: Float[Array, "batch tokens key_heads value"],
     cache: KeysAndValues,
     starts: Int32[Array, " batch"],
     stops: Int32[Array, " batch"],
     scale: float,
     pages: Int32[Array, "batch pages"] | None = None,
     firsts: Int32[Array, "batch tokens"] | None = None,
-) -> tuple[Float32[Array, "batch tokens heads head"], KeysAndValues]:
+    options: AttentionOptions = PLAIN,
+) -> tuple[Float32[Array, "batch tokens heads value"], KeysAndValues]:
     """Writes each sequence's first `stop - start` tokens to the cache at `start`, and attends.
 
     Later tokens are padding: they give zeros. Neither they nor the cache past `stop` affect anything.
@@ -50,6 +57,8 @@ def attention(
 
     `firsts` packs several sequences into a row: for each token it gives the first place in the cache that it sees.
     They never fall along a row.
+
+    Queries, keys and values are equally wide, or else a query is as wide as the other two together: see `has_latents`.
     """
     batch, tokens, heads, head = queries.shape
     key_heads, page_count = math.gcd(heads, keys.shape[2]), batch if pages is None else len(cache.keys)
@@ -57,11 +66,18 @@ def attention(
     if pages is not None:
         require_shape("the table of pages", pages, (batch, pages.shape[-1] if firsts is None else 1))
     page_tokens = PAGE_TOKENS if is_paged else cache.keys.shape[2]
-    for fresh, cached in zip((keys, values), cache, strict=True):
-        require_shape("the array of keys or values", fresh, (batch, tokens, key_heads, head))
-        require_shape("the cache", cached, (page_count, key_heads, page_tokens, head))
+    widths = keys.shape[-1], values.shape[-1]
+    for fresh, cached, width in zip(
+        (keys, values), cache, widths if sum(widths) == head else (head, head), strict=True
+    ):
+        require_shape("the array of keys or values", fresh, (batch, tokens, key_heads, width))
+        require_shape("the cache", cached, (page_count, key_heads, page_tokens, width))
+    if options.sinks is not None:
+        require_shape("the array of sinks", options.sinks, (heads,))
+    if options.blocks is not None:
+        require_shape("the array of chosen blocks", options.blocks, (batch, tokens, options.blocks.shape[-1]))
     require_places(batch, tokens, starts, stops, None, firsts)
     if queries.size == 0:
-        return jnp.zeros(queries.shape, jnp.float32), cache
-    arrays = queries, keys, values, cache, starts, stops, pages, firsts
+        return jnp.zeros((batch, tokens, heads, widths[1]), jnp.float32), cache
+    arrays = queries, keys, values, cache, starts, stops, pages, firsts, options
     return run_differentiably(kernels, "attention", partial(_call, scale), *arrays)

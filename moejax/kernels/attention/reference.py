@@ -1,12 +1,14 @@
 """A running softmax over blocks of keys, skipping those past the live length."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from moejax.kernels.attention import PAGE_TOKENS, KeysAndValues
+from moejax.kernels.attention import PAGE_TOKENS, KeysAndValues, has_latents
+from moejax.kernels.attention.options import PLAIN, AttentionOptions
 from moejax.kernels.chunks import in_chunks, pad_to
 
 _BLOCK_KEYS = PAGE_TOKENS
@@ -42,12 +44,20 @@ def append(
 
 
 def _attend(
-    cache: KeysAndValues, stops: Array, pages: Array | None, queries: Array, positions: Array, firsts: Array | None
+    cache: KeysAndValues,
+    stops: Array,
+    pages: Array | None,
+    options: AttentionOptions,
+    queries: Array,
+    positions: Array,
+    firsts: Array,
+    blocks: Array | None,
 ) -> Array:
     """Tokens lead, then sequences."""
     page_tokens = cache.keys.shape[2]
     capacity = page_tokens * (1 if pages is None else pages.shape[1])
     block, needed = min(_BLOCK_KEYS, page_tokens), jnp.minimum(stops.max(), positions.max() + 1)
+    options = replace(options, blocks=blocks)
 
     @jax.checkpoint
     def absorb(state: tuple[Array, Array, Array], first: Array) -> tuple[Array, Array, Array]:
@@ -55,12 +65,13 @@ def _attend(
         start = jnp.minimum(first, capacity - block)  # the last block overlaps the one before
         key_positions = start + jnp.arange(block)
         live = (key_positions >= first) & (key_positions < stops[:, None])
-        blocks = (lax.dynamic_slice_in_dim(part, start % page_tokens, block, axis=2) for part in cache)
+        parts = (lax.dynamic_slice_in_dim(part, start % page_tokens, block, axis=2) for part in cache)
         own = slice(None) if pages is None else pages[:, start // page_tokens]
-        keys, values = (jnp.where(live[:, None, :, None], part[own], 0) for part in blocks)
-        visible = live & (key_positions <= positions[..., None])
-        if firsts is not None:
-            visible &= key_positions >= firsts[..., None]
+        keys, values = (jnp.where(live[:, None, :, None], part[own], 0) for part in parts)
+        if has_latents(queries, cache):
+            keys = jnp.concatenate([values, keys], axis=-1)
+        visible = live & (key_positions <= positions[..., None]) & (key_positions >= firsts[..., None])
+        visible &= options.allows(positions - firsts, key_positions - firsts[..., None])
         scores = jnp.einsum("tbgqd,bgsd->tbgqs", queries, keys, precision=lax.Precision.HIGHEST)
         scores = jnp.where(visible[:, :, None, None], scores, -jnp.inf)
         new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(axis=-1, keepdims=True)))
@@ -73,7 +84,11 @@ def _attend(
         return lax.cond(first < needed, absorb, lambda state, _: state, state, first), None
 
     total = jnp.zeros_like(queries[..., :1])
-    state = total + jnp.finfo(jnp.float32).min, total, jnp.zeros_like(queries)
+    peak = total + jnp.finfo(jnp.float32).min
+    if options.sinks is not None:  # a key that comes before all others
+        sinks = total + options.sinks.reshape(*queries.shape[2:4], 1)
+        peak, total = lax.stop_gradient(sinks), jnp.exp(sinks - lax.stop_gradient(sinks))
+    state = peak, total, jnp.zeros_like(queries[..., : cache.values.shape[-1]])
     (_, total, result), _ = lax.scan(step, state, jnp.arange(0, capacity, block))
     return result / jnp.where(total == 0, 1, total)
 
@@ -88,13 +103,13 @@ def run(
     pages: Array | None,
     scale: float,
     firsts: Array | None = None,
+    options: AttentionOptions = PLAIN,
 ) -> tuple[Array, KeysAndValues]:
     cache = append(keys, values, cache, starts, stops, pages)
     positions = starts[:, None] + jnp.arange(queries.shape[1])
     real = (positions < stops[:, None])[..., None, None]
-    grouped = (jnp.where(real, queries, 0).astype(jnp.float32) * scale).reshape(*keys.shape[:3], -1, keys.shape[3])
-    attend = jax.checkpoint(partial(_attend, cache, stops, pages))
-    result = in_chunks(
-        attend, (grouped.swapaxes(0, 1), positions.T, None if firsts is None else firsts.T), _BLOCK_QUERIES
-    )
-    return jnp.where(real, result.swapaxes(0, 1).reshape(queries.shape), 0), cache
+    grouped = (jnp.where(real, queries, 0).astype(jnp.float32) * scale).reshape(*keys.shape[:3], -1, queries.shape[3])
+    attend = jax.checkpoint(partial(_attend, cache, stops, pages, replace(options, blocks=None)))
+    by_token = grouped, positions, jnp.zeros_like(positions) if firsts is None else firsts, options.blocks
+    result = in_chunks(attend, jax.tree.map(lambda array: array.swapaxes(0, 1), by_token), _BLOCK_QUERIES)
+    return jnp.where(real, result.swapaxes(0, 1).reshape(*queries.shape[:3], -1), 0), cache

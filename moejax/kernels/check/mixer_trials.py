@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from moejax.errors import counted
-from moejax.kernels import DeltaInputs, DeltaState, Heads, Kernels, KeysAndValues
+from moejax.kernels import AttentionOptions, DeltaInputs, DeltaState, Heads, Kernels, KeysAndValues
 from moejax.kernels.attention import CACHE_BLOCK, PAGE_TOKENS
 from moejax.kernels.check.cases import Case, normal
 
@@ -47,18 +47,18 @@ def _firsts(starts: Array, tokens: int) -> Array:
 
 def in_pages(cache: KeysAndValues, slots: np.ndarray) -> tuple[KeysAndValues, np.ndarray]:
     """And each row's pages, which lie in reverse. A capacity that is no multiple of a page's stays whole."""
-    sequences, heads, capacity, head = cache.keys.shape
+    sequences, heads, capacity, _ = cache.keys.shape
     count = 1 if capacity % PAGE_TOKENS else capacity // PAGE_TOKENS
-    parts = (part.reshape(sequences, heads, count, -1, head).swapaxes(1, 2)[:, ::-1] for part in cache)
+    parts = (part.reshape(sequences, heads, count, -1, part.shape[-1]).swapaxes(1, 2)[:, ::-1] for part in cache)
     pages = slots[:, None] * count + np.arange(count, dtype=np.int32)[::-1]
     return KeysAndValues._make(part.reshape(-1, *part.shape[2:]) for part in parts), pages
 
 
 def out_of_pages(cache: KeysAndValues, sequences: int) -> KeysAndValues:
     """Undoes `in_pages`."""
-    _, heads, _, head = cache.keys.shape
+    heads = cache.keys.shape[1]
     parts = (part.reshape(sequences, -1, *part.shape[1:])[:, ::-1].swapaxes(1, 2) for part in cache)
-    return KeysAndValues._make(part.reshape(sequences, heads, -1, head) for part in parts)
+    return KeysAndValues._make(part.reshape(sequences, heads, -1, part.shape[-1]) for part in parts)
 
 
 def _reversed(cache: KeysAndValues) -> KeysAndValues:
@@ -79,6 +79,10 @@ class Attention:
     capacity: int
     packed: bool = False
     slotted: bool = True
+    latent: int = 0  # the size of a value, if it is also a part of the key
+    window: int = 0
+    sinks: bool = False
+    blocks: tuple[int, int] = (0, 0)  # how many each token chooses, and their size
     operation: str = "attention"
     tiling: None = None
 
@@ -87,19 +91,35 @@ class Attention:
         return self.slotted and not self.packed
 
     def __str__(self) -> str:
-        return f"{self.heads} heads of {self.head}, for {counted(self.tokens, 'token')}" + ", packed" * self.packed
+        kinds = {"packed": self.packed, "latent": self.latent, "windowed": self.window, "sparse": self.blocks[0]}
+        named = "".join(f", {kind}" for kind, holds in (kinds | {"with sinks": self.sinks}).items() if holds)
+        return f"{self.heads} heads of {self.head}, for {counted(self.tokens, 'token')}{named}"
+
+    def _options(self, starts: Array, firsts: Array | None) -> AttentionOptions:
+        """The chosen blocks are spread evenly over those that are finished."""
+        (count, size), blocks = self.blocks, None
+        if count:
+            finished = (starts[:, None] + jnp.arange(self.tokens) + 1 - (0 if firsts is None else firsts)) // size
+            blocks = (jnp.arange(count) * finished[..., None] // count).astype(jnp.int32)
+        sinks = jnp.linspace(2, 7, self.heads, dtype=jnp.float32) if self.sinks else None
+        return AttentionOptions(self.window, sinks, blocks, size)
 
     def _run(self, kernels: Kernels, _: Array, __: Any, *operands: Any) -> list[Array]:
         *fresh, cache, starts, stops, pages = operands
         firsts = _firsts(starts, self.tokens) if self.packed else None
-        mixed, cache = kernels.run("attention", *fresh, cache, starts, stops, pages, self.head**-0.5, firsts)
+        scale, options = (self.head + self.latent) ** -0.5, self._options(starts, firsts)
+        mixed, cache = kernels.run("attention", *fresh, cache, starts, stops, pages, scale, firsts, options)
         return [mixed, *cached(out_of_pages(cache, self.rows) if self.is_paged else _reversed(cache), starts, stops)]
 
     def case(self) -> Case:
         counts, places = (self.heads, self.key_heads, self.key_heads), places_for(self.rows, self.tokens, self.capacity)
-        fresh = [normal(seed, self.rows, self.tokens, count, self.head) for seed, count in enumerate(counts)]
-        fresh[2] *= newest_gain(places[0]) if self.tokens == 1 else 1
+        shapes = zip(counts, (self.head + self.latent, self.head, self.latent or self.head), strict=True)
+        fresh = [normal(seed, self.rows, self.tokens, *shape) for seed, shape in enumerate(shapes)]
         cache = cache_before(places[0], self.key_heads, self.capacity, self.head)
+        if self.latent:  # which are keys too, and so cannot be made larger
+            cache = cache._replace(values=cache_before(places[0], self.key_heads, self.capacity, self.latent).keys)
+        elif self.tokens == 1:
+            fresh[2] *= newest_gain(places[0])
         work = 4 * fresh[0].size * (self.capacity - self.tokens / 2)
         cache, pages = in_pages(cache, places[2]) if self.is_paged else (_reversed(cache), None)
         return Case(self._run, (), (*fresh, cache, *places[:2], pages), 2 * cache.keys.nbytes, work)

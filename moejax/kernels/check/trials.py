@@ -27,6 +27,7 @@ _EXPERTS = 4
 _MOST_WEIGHT_ROWS = 1 << 15  # of a vocabulary. They are enough to fill a card, as all would
 _MOST_ATTENDING = 40  # tokens, which in groups of 8 heads make more than a block on any device
 _MOST_KEYS = 1024
+_MOST_CHOSEN = 160  # keys of sparse attention, which make three blocks
 _MOST_DENSE_TOKENS = 512  # past which no table has another tiling
 _MOST_RECURRING = 140  # tokens, which make three chunks
 _TWO_TILES = 131  # tokens, of which some experts then get over 64
@@ -81,10 +82,16 @@ def _products(target: Target, operation: str, x: Array, matrices: Sequence[Matri
 
 
 def _attention(operands: Sequence[Any]) -> Attention:
-    (rows, tokens, heads, head), (_, key_heads, capacity, _) = operands[0].shape, operands[3].keys.shape
+    (rows, tokens, heads, width), (_, key_heads, capacity, head) = operands[0].shape, operands[3].keys.shape
     capacity *= 1 if (pages := operands[6]) is None else pages.shape[1]
     rows, tokens, capacity = min(rows, 2), min(tokens, _MOST_ATTENDING), min(capacity, _MOST_KEYS)
-    return Attention(rows, tokens, heads, key_heads, head, capacity, packed=operands[-1] is not None)
+    firsts, options = operands[-2:]
+    trial = Attention(rows, tokens, heads, key_heads, head, capacity, packed=firsts is not None, latent=width - head)
+    if options.blocks is not None:  # fewer than the trial's sequences have
+        trial = replace(
+            trial, blocks=(min(options.blocks.shape[-1], _MOST_CHOSEN // options.block_size + 1), options.block_size)
+        )
+    return replace(trial, window=options.window, sinks=options.sinks is not None)
 
 
 def _delta_rule(operands: Sequence[Any]) -> DeltaRule:

@@ -11,6 +11,7 @@ from jaxtyping import Float, Float32
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.chunks import chunk_tokens, in_chunks
 from moejax.kernels.dispatch import Kernels
+from moejax.kernels.experts.gating import SWIGLU, Gating
 from moejax.kernels.experts.reference import unfused
 from moejax.kernels.matmul import matmul
 from moejax.kernels.router import ExpertChoice
@@ -22,7 +23,7 @@ from moejax.quant.packed import described, extras_of, offloaded_in, share_a_stor
 FUSED = "fused"
 
 
-def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
+def expert_path(kernels: Kernels, weights: Sequence[AnyWeight], gating: Gating = SWIGLU) -> str:
     """The path that `experts` takes for this gate, up and down: "fused", or "unfused" and why.
 
     `experts` decides by this very function. Under a gradient, a TPU's run unfused.
@@ -30,6 +31,8 @@ def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
     width = weights[0].shape[-2]
     if not kernels.fused:
         return "unfused: turned off"
+    if not gating.is_plain:
+        return "unfused: it has biases or clamps"
     if width > kernels.fused_max_width:
         return f"unfused: the width, {width:,}, is past fused_max_width, {kernels.fused_max_width:,}"
     if not share_a_store(list(map(base_of, weights))):
@@ -44,8 +47,10 @@ def expert_path(kernels: Kernels, weights: Sequence[AnyWeight]) -> str:
 
 
 @numpy_rules()
-def _unfused(kernels: Kernels, x: Array, weights: tuple[AnyWeight, ...], choice: ExpertChoice | None) -> Array:
-    return unfused(partial(matmul, kernels), kernels.formulas, x, weights, choice)
+def _unfused(
+    kernels: Kernels, x: Array, weights: tuple[AnyWeight, ...], choice: ExpertChoice | None, gating: Gating = SWIGLU
+) -> Array:
+    return unfused(partial(matmul, kernels), kernels.formulas, x, weights, choice, gating)
 
 
 def _fused(kernels: Kernels, x: Array, weights: tuple[AnyWeight, ...], choice: ExpertChoice | None) -> Array:
@@ -69,6 +74,7 @@ def experts(
     up: AnyWeight,
     down: AnyWeight,
     choice: ExpertChoice | None,
+    gating: Gating = SWIGLU,
 ) -> Float32[Array, "*tokens hidden"]:
     """With no choice, the weights are single matrices: a dense layer."""
     rows, choice = jax.tree.map(lambda array: lax.collapse(array, 0, -1), (x, choice))
@@ -80,7 +86,7 @@ def experts(
     fused = (
         _fused if kernels.backend == "reference" else _fused_by_kernels
     )  # it needs no custom VJP, so `jvp` works too
-    layer = fused if expert_path(kernels, (gate, up, down)) == FUSED else _unfused
+    layer = fused if expert_path(kernels, (gate, up, down), gating) == FUSED else partial(_unfused, gating=gating)
     most = chunk_tokens(choice.ids if choice else None, gate.shape[-2:])
     result = in_chunks(lambda rows, choice: layer(kernels, rows, (gate, up, down), choice), (rows, choice), most)
     return result.reshape(x.shape)

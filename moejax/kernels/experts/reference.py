@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from moejax.kernels.experts.gating import SWIGLU, Gating
 from moejax.kernels.formulas import XLA, Formulas
 from moejax.kernels.matmul import reference as matmul
 from moejax.kernels.router import ExpertChoice
@@ -20,10 +21,12 @@ def unfused(
     x: Array,
     weights: tuple[AnyWeight, ...],
     choice: ExpertChoice | None,
+    gating: Gating = SWIGLU,
 ) -> Array:
     ids = None if choice is None else choice.ids
     gates, ups = multiply(x, weights[:2], ids)
-    (outputs,) = multiply(formulas.swiglu(gates, ups), weights[2:], ids)
+    (outputs,) = multiply(gating.hidden(formulas, gates, ups, ids), weights[2:], ids)
+    outputs = gating.outputs(outputs, ids)
     return outputs if choice is None else formulas.weighted_sum(outputs, choice.weights)
 
 

@@ -1,5 +1,6 @@
 """Flash attention on a GPU. cuDNN's, as JAX offers it, needs a T x T mask once queries start past position 0."""
 
+import math
 from functools import reduce
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import BFloat16, Float, Float32, Int32
 
-from moejax.kernels.attention import CACHE_BLOCK, KeysAndValues
+from moejax.kernels.attention import CACHE_BLOCK, KeysAndValues, has_latents
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.dispatch import Target
 from moejax.kernels.mosaic_gpu import generation
@@ -33,6 +34,7 @@ from moejax.kernels.mosaic_gpu.primitives import (
 )
 
 _BLOCKS_TO_FILL_A_CARD = 128
+_FEWEST_LATENTS = 32  # in a step. Fewer of their narrow keys cannot be copied in tiles
 _LOWEST = -1e30  # finite, so that a row with nothing to see gives 0 and not NaN
 
 
@@ -74,7 +76,7 @@ def attend(
     firsts: Int32[Array, "batch rows"] | None = None,
 ) -> tuple[Float[Array, "batch key_heads rows head"], Float32[Array, "batch key_heads rows"]]:
     """Row r belongs to token r // group. Scores are exponents of 2. Also gives the logarithm of each row's total."""
-    batch, _, rows, head = queries.shape
+    (batch, _, rows, _), head = queries.shape, cache.values.shape[-1]
     results, log_totals = attend_in_parts(target, queries, cache, starts, stops, pages, group, firsts)
     merged = results[0] if len(results) == 1 else merge_parts(target, results, log_totals, rows, batch)
     return merged[:, :, :rows, :head], reduce(jnp.logaddexp2, log_totals)[:, :, :rows]
@@ -92,22 +94,26 @@ def attend_in_parts(
 ) -> tuple[BFloat16[Array, "splits batch key_heads padded_rows wide"], Float32[Array, "splits batch key_heads _"]]:
     """With few rows, blocks share out the keys. Gives each split's result, and the logarithm of its weight.
 
-    A wide head takes a block for each line, and each of those works out the same scores.
+    A wide head takes a block for each line, and each of those works out the same scores. The part of a query
+    that meets a latent is too wide to stay in registers, and is read again at each step.
     """
-    batch, key_heads, _, head = queries.shape
-    lines, width = lines_of(head)
-    queries = pad_to(queries, ROWS, lines * width)
-    keys, values = (pad_to(part, CACHE_BLOCK, lines * width) for part in cache)
+    (batch, key_heads, _, _), value_size = queries.shape, cache.values.shape[-1]
+    lines, width = lines_of(value_size)
+    key_width, for_latents = math.prod(lines_of(cache.keys.shape[-1])), None
+    if is_latent := has_latents(queries, cache):
+        for_latents, queries = pad_to(queries[..., :value_size], ROWS, lines * width), queries[..., value_size:]
+    queries, keys = pad_to(queries, ROWS, key_width), pad_to(cache.keys, CACHE_BLOCK, key_width)
+    values = pad_to(cache.values, CACHE_BLOCK, lines * width)
     row_blocks, page_tokens, page_count = queries.shape[2] // ROWS, keys.shape[2], pages.shape[1]
     length = CACHE_BLOCK // (1 if generation(target) == "hopper" else 2 * lines)  # mma needs the keys in registers
+    length = max(length, _FEWEST_LATENTS) if is_latent else length
     wanted = _BLOCKS_TO_FILL_A_CARD // (batch * key_heads * row_blocks * lines)
     splits = max(1, min(wanted, page_count * page_tokens // CACHE_BLOCK))
-    blocks_in_a_page = page_tokens // length
+    blocks_in_a_page, latent_lines = page_tokens // length, lines if is_latent else 0
 
     def kernel(place: list[Array], *refs: Any) -> None:
-        starts_ref, stops_ref, pages_ref, queries_ref, keys_ref, values_ref, firsts_ref, result_ref, log_total_ref = (
-            refs
-        )
+        starts_ref, stops_ref, pages_ref, queries_ref, for_latents_ref, keys_ref, values_ref, firsts_ref = refs[:8]
+        result_ref, log_total_ref = refs[8:]
         countdown, sequence, key_head, split = place[:4]
         line = place[4] if lines > 1 else 0
         first_row = (row_blocks - 1 - countdown) * ROWS  # late rows see the most keys, so they go first
@@ -123,9 +129,15 @@ def attend_in_parts(
             page = pages_ref[sequence, jnp.minimum(lax.div(first + step, blocks_in_a_page), page_count - 1)]
             return (page * key_heads + key_head) * blocks_in_a_page + lax.rem(first + step, blocks_in_a_page)
 
-        def absorb(step: Any, key_block: Any, value_block: Any, state: Any) -> Any:
-            peak, total, result = state
+        def line_of_values(number: Any) -> Any:
+            return window((length, width), lambda step: (block_at(step), number))
+
+        def absorb(step: Any, key_block: Any, value_block: Any, *rest: Any) -> Any:
+            *latent_blocks, (peak, total, result) = rest
             scores = add_product(target, zeros(length), own_queries, key_block.transpose((1, 0)))
+            for number, latent_block in enumerate(latent_blocks):
+                part = load(for_latents_ref.at[sequence, key_head, own_rows, pl.ds(number * width, width)])
+                scores = add_product(target, scores, part, latent_block.transpose((1, 0)))
             scores = masked(scores, 1, (first + step[0]) * length, start * group + first_row, group, floors)
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             shares, keep = jnp.exp2(scores - across(new_peak, length)), jnp.exp2(peak - new_peak)
@@ -137,12 +149,12 @@ def attend_in_parts(
             absorb,
             grid=(end - first,),
             in_specs=[
-                window((length, lines * width), lambda step: (block_at(step), 0)),
-                window((length, width), lambda step: (block_at(step), line)),
+                window((length, key_width), lambda step: (block_at(step), 0)),
+                *map(line_of_values, [line, *range(latent_lines)]),
             ],
             max_concurrent_steps=2,
             init_carry=(nothing + _LOWEST, nothing, zeros(width)),
-        )(keys_ref, values_ref)
+        )(keys_ref, *[values_ref] * (1 + latent_lines))
         total = jnp.maximum(total, 1.0)  # as it already is, unless the row saw nothing
         own = split, sequence, key_head, own_rows
         store(result_ref.at[*own, pl.ds(line * LINE, width)], result * across(1 / total, width))
@@ -159,7 +171,7 @@ def attend_in_parts(
         kernel,
         (row_blocks, batch, key_heads, splits, lines),  # blocks that read the same keys are neighbours
         [jax.ShapeDtypeStruct(shape, jnp.bfloat16), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)],
-    )(starts, stops, pages, queries, *in_one_run, None if firsts is None else pad_to(firsts, ROWS))
+    )(starts, stops, pages, queries, for_latents, *in_one_run, None if firsts is None else pad_to(firsts, ROWS))
 
 
 def merge_parts(

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import BFloat16, Float32, Int32
 
-from moejax.kernels.attention import KeysAndValues
+from moejax.kernels.attention import KeysAndValues, has_latents
 from moejax.kernels.chunks import pad_to
 from moejax.kernels.dispatch import Target
 from moejax.kernels.mosaic_tpu.attention_mask import BlockedMask, Ranges
@@ -30,14 +30,15 @@ def attend(
     firsts: Int32[Array, "batch rows"] | None = None,
 ) -> tuple[BFloat16[Array, "batch key_heads rows head"], Float32[Array, "batch key_heads rows"]]:
     """The results, and log2 of each row's sum of exp2(scores). Row r belongs to token r // group."""
-    batch, key_heads, rows, head = queries.shape
+    (batch, key_heads, rows, _), width = queries.shape, cache.values.shape[-1]
     page_count = pages.shape[1]
     mask = BlockedMask(rows, cache.keys.shape[2], group, page_count)
     height, length = mask.height, mask.length
     queries = pad_to(queries, height, 1)
+    parts = jnp.split(queries, [width], axis=-1) if has_latents(queries, cache) else [queries]
 
     def kernel(starts: Any, stops: Any, _pages: Any, first: Any, last: Any, *refs: Any) -> None:
-        queries_ref, keys_ref, values_ref, firsts_ref, result, log_total, peak, total, mixed = refs
+        query_refs, keys_ref, values_ref, firsts_ref, result, log_total, peak, total, mixed = refs
         sequence, _, row_block, step = map(pl.program_id, range(4))
         ranges, index = Ranges(first, last), sequence * mask.row_blocks + row_block
 
@@ -50,7 +51,9 @@ def attend(
         @pl.when(ranges.covers(index, step))
         def _absorb() -> None:
             block = ranges.block(index, step)
-            scores = dot(queries_ref[...], keys_ref[...], summed=(1, 1))
+            scores = dot(query_refs[-1][...], keys_ref[...], summed=(1, 1))
+            if len(query_refs) > 1:
+                scores += dot(query_refs[0][...], values_ref[...], summed=(1, 1))
             scores = mask.apply(scores, row_block, block, starts[sequence], stops[sequence], firsts_ref, row_axis=0)
             new_peak = jnp.maximum(peak[...], scores.max(axis=1, keepdims=True))
             shares, keep = jnp.exp2(scores - new_peak), jnp.exp2(peak[...] - new_peak)
@@ -73,8 +76,10 @@ def attend(
             return pages[sequence], key_head, block, 0
         return pages[sequence * page_count + block], key_head, 0, 0  # a page is one block
 
-    by_rows = pl.BlockSpec((None, None, height, head), lambda *at: (*at[:3], 0))
-    by_keys = pl.BlockSpec((None, None, length, head), live_keys)
+    def by_rows(width: int) -> pl.BlockSpec:
+        return pl.BlockSpec((None, None, height, width), lambda *at: (*at[:3], 0))
+
+    by_keys = [pl.BlockSpec((None, None, length, part.shape[-1]), live_keys) for part in cache]
     beside_rows = pl.BlockSpec((None, height, 1), lambda *at: (at[0], at[2], 0))
     results, log_totals = launch(
         target,
@@ -82,12 +87,12 @@ def attend(
         kernel,
         (starts, stops, pages.ravel(), *mask.keys_of_rows(starts, stops, firsts)),
         [
-            jax.ShapeDtypeStruct(queries.shape, jnp.bfloat16),
+            jax.ShapeDtypeStruct((*queries.shape[:3], width), jnp.bfloat16),
             jax.ShapeDtypeStruct((batch, key_heads, 1, queries.shape[2]), jnp.float32),
         ],
         grid=(batch, key_heads, mask.row_blocks, mask.key_blocks),
-        in_specs=[by_rows, by_keys, by_keys, None if firsts is None else beside_rows],
-        out_specs=[by_rows, pl.BlockSpec((None, None, 1, height), lambda *at: (*at[:2], 0, at[2]))],
-        scratch_shapes=[pltpu.VMEM((height, width), jnp.float32) for width in (1, 1, head)],
-    )(queries, *cache, None if firsts is None else pad_to(firsts[..., None], height, 1))
+        in_specs=[[by_rows(part.shape[-1]) for part in parts], *by_keys, None if firsts is None else beside_rows],
+        out_specs=[by_rows(width), pl.BlockSpec((None, None, 1, height), lambda *at: (*at[:2], 0, at[2]))],
+        scratch_shapes=[pltpu.VMEM((height, size), jnp.float32) for size in (1, 1, width)],
+    )(parts, *cache, None if firsts is None else pad_to(firsts[..., None], height, 1))
     return results[:, :, :rows], log_totals[:, :, 0, :rows]

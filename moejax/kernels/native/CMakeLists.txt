@@ -14,7 +14,7 @@ execute_process(
 
 add_library(_library MODULE
   formula_handlers.cc host_calls.cc mixer_handlers.cc product_handlers.cc
-  attention.cc delta_rule.cc instruction_sets.cc limits.cc product.cc scratch.cc thread_pool.cc)
+  attention.cc delta_rule.cc indexer.cc instruction_sets.cc limits.cc product.cc scratch.cc thread_pool.cc)
 target_include_directories(_library SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_library PRIVATE Threads::Threads)
 set_target_properties(_library PROPERTIES PREFIX "")

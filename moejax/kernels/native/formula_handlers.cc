@@ -16,9 +16,10 @@ ffi::Error by_row(const FloatBuffer& like, Visit visit) {
   return ffi::Error::Success();
 }
 
+// The scale may have several rows, which those of x take in turn.
 ffi::Error rms_norm(FloatBuffer x, FloatBuffer scale, FloatResult result, float epsilon) {
-  return by_row(x, [&, to = fresh(*result)](int64_t row, int64_t width) {
-    loops().rms_norm(x.typed_data() + row * width, scale.typed_data(), epsilon, width, to + row * width);
+  return by_row(x, [&, to = fresh(*result), scales = int64_t(scale.element_count())](int64_t row, int64_t width) {
+    loops().rms_norm(x.typed_data() + row * width, scale.typed_data() + row * width % scales, epsilon, width, to + row * width);
   });
 }
 

@@ -4,9 +4,9 @@ XLA orders a sum by its operand's shape, and fuses a product into a later sum on
 moves a last bit, and rounding activations to 8 bits and choosing experts both magnify that.
 """
 
+import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax import Array
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.formulas import XLA, Formulas
 from moejax.kernels.native.library import kernel
+from moejax.kernels.native.weights import call_with_weights
 
 
 def _run(formula: Callable[..., Array], *arrays: Array, fits: bool = True, **settings: float) -> Array:
@@ -28,15 +29,41 @@ def _run(formula: Callable[..., Array], *arrays: Array, fits: bool = True, **set
         return plain(*arrays)
     call = kernel(f"moejax_{formula.__name__}", [jax.eval_shape(plain, *arrays)])
 
-    @jax.custom_jvp
     def by_kernel(*arrays: Array) -> Array:
         return call(*arrays, **{name: np.float32(value) for name, value in settings.items()})[0]
 
-    def with_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        return by_kernel(*primals), jax.jvp(plain, primals, tangents)[1]
+    return _with_derivatives_of(plain, by_kernel)(*(array.astype(jnp.float32) for array in arrays))
 
-    by_kernel.defjvp(with_tangent)
-    return by_kernel(*(array.astype(jnp.float32) for array in arrays))
+
+def _with_derivatives_of(plain: Callable[..., Array], by_kernel: Callable[..., Array]) -> Callable[..., Array]:
+    function = jax.custom_jvp(by_kernel)
+    function.defjvp(lambda primals, tangents: (function(*primals), jax.jvp(plain, primals, tangents)[1]))
+    return function
+
+
+def _in_pieces(stack: Array, first: int, rows: int, tokens: int) -> tuple[Array, Array]:
+    """A slice of each head's matrix would be a copy. So the stack is seen as one of small experts, which copies none.
+
+    Also gives the experts that hold these rows, by token, head and piece.
+    """
+    heads, all_rows, columns = stack.shape
+    size = math.gcd(rows, all_rows)
+    ids = (all_rows * np.arange(heads)[:, None] + np.arange(first, first + rows, size)) // size
+    return stack.reshape(-1, size, columns), jnp.broadcast_to(ids.astype(np.int32), (tokens, *ids.shape))
+
+
+def _by_head(x: Array, stack: Array, rows: int) -> Array:
+    pieces, ids = _in_pieces(stack, stack.shape[1] - rows, rows, math.prod(x.shape[:-2]))
+    like = jnp.zeros((*x.shape[:-1], rows), jnp.float32)
+    return call_with_weights("moejax_matmul", [like], x, ids, weights=[pieces])[0]
+
+
+def _back_by_head(x: Array, stack: Array) -> Array:
+    pieces, ids = _in_pieces(stack, 0, x.shape[-1], math.prod(x.shape[:-2]))
+    by_piece = x.reshape(*x.shape[:-1], ids.shape[-1], -1)
+    like = jnp.zeros((*by_piece.shape[:-1], stack.shape[-1]), jnp.float32)
+    (products,) = call_with_weights("moejax_input_gradient", [like], ids, by_piece, weights=[pieces])
+    return reduce(jnp.add, jnp.unstack(products, axis=-2))
 
 
 @jax.custom_jvp
@@ -51,7 +78,7 @@ _unfused.defjvp(lambda primals, tangents: (_unfused(*primals), tangents[0]))
 
 class NativeFormulas(Formulas):
     def rms_norm(self, x: Array, scale: Array, epsilon: float) -> Array:
-        return _run(XLA.rms_norm, x, scale, fits=scale.shape == x.shape[-1:], epsilon=epsilon)
+        return _run(XLA.rms_norm, x, scale, fits=scale.shape == x.shape[-scale.ndim :], epsilon=epsilon)
 
     def rotate(self, x: Array, cos: Array, sin: Array) -> Array:
         fits = cos.shape == sin.shape == (*x.shape[:-2], 1, cos.shape[-1]) and 2 * cos.shape[-1] <= x.shape[-1]
@@ -62,6 +89,13 @@ class NativeFormulas(Formulas):
 
     def weighted_sum(self, rows: Array, weights: Array) -> Array:
         return _run(XLA.weighted_sum, rows, weights, fits=weights.shape == rows.shape[:-1])
+
+    def by_head(self, x: Array, stack: Array, rows: int) -> Array:
+        plain, by_kernel = (partial(function, rows=rows) for function in (XLA.by_head, _by_head))
+        return _with_derivatives_of(plain, by_kernel)(x.astype(jnp.float32), stack)
+
+    def back_by_head(self, x: Array, stack: Array) -> Array:
+        return _with_derivatives_of(XLA.back_by_head, _back_by_head)(x.astype(jnp.float32), stack)
 
     def softmax(self, scores: Array) -> Array:
         return _run(XLA.softmax, scores)

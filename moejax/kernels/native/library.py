@@ -18,7 +18,8 @@ from moejax.kernels.memory import allowed_cpus
 
 _MODULE = "moejax.kernels.native._library"
 _HANDLERS = (
-    "matmul", "input_gradient", "weight_gradient", "experts", "attention", "attention_gradient", "delta_rule",
+    "matmul", "input_gradient", "weight_gradient", "experts", "attention", "attention_gradient", "indexer",
+    "delta_rule",
     "rms_norm", "rotate", "swiglu", "swiglu_gradient", "weighted_sum", "softmax", "logsumexp",
 )  # fmt: skip
 

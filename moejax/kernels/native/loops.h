@@ -16,6 +16,7 @@ constexpr int kStripColumns = 128;    // of a weight's gradient, worked out toge
 constexpr int kBlockQueries = 64;     // attended together
 constexpr int kStretchKeys = 256;     // that share a softmax, before it is merged with the others'. Also a page of the cache
 constexpr int kWidestHead = 256;
+constexpr int kWidestLatent = 512;
 constexpr int kMostSpanWords = 128;  // of a row's span in a file
 
 enum class Storage : int32_t { kPacked, kFloat32, kBfloat16, kFloat16 };
@@ -78,11 +79,14 @@ struct QueryBlock {
   const float* queries;  // [token][query head][head size], at the group's first head
   float* results;        // likewise
   float* log_totals;     // [token][query head]
-  const void* keys;      // [position][head size]
-  const void* values;
+  const void* keys;      // [position][key size]
+  const void* values;    // [position][value size]
   Storage storage;
-  int query_heads, head_size, group, first, count;
-  int start;  // the position of token 0
+  int query_heads, head_size;
+  int key_size, value_size;  // both the head size, unless the values are latents. Then a query has a part for each
+  int group, first, count;
+  int start;   // the position of token 0
+  int window;  // how many keys a query sees at most, or 0 for all
   float scale;
   const int32_t* pages;  // if given, the page of each stretch. The keys and values are then those of page 0
   int64_t page_stride;   // in positions
@@ -90,14 +94,17 @@ struct QueryBlock {
   // Where a stretch begins among the keys or values.
   __attribute__((always_inline)) int64_t place_of(int stretch) const { return pages ? pages[stretch] * page_stride : stretch * kStretchKeys; }
 
+  __attribute__((always_inline)) bool has_latents() const { return key_size != head_size; }
+
   // For the block's own query q.
+  __attribute__((always_inline)) int first_key_of(int q) const { return window && position_of(q) >= window ? position_of(q) + 1 - window : 0; }
   __attribute__((always_inline)) int position_of(int q) const { return start + (first + q) / group; }
   __attribute__((always_inline)) int64_t index_of(int q) const { return int64_t{first + q} / group * query_heads + (first + q) % group; }
 };
 
 // What a query has from some keys: their values, summed by their odds.
 struct alignas(64) Attended {
-  float sums[kWidestHead];
+  float sums[kWidestLatent];
   SoftmaxSums softmax;
 };
 
@@ -106,6 +113,13 @@ struct HeadGradient {
   QueryBlock forward;
   const float* d_results;
   float *d_queries, *d_keys, *d_values;
+};
+
+// Those of the indexer, for some tokens.
+struct IndexQueries {
+  const float* queries;  // [token][head][size]
+  int tokens, heads, size;
+  Storage key_storage;
 };
 
 // Some tokens of one sequence, of which the first `live` are real.
@@ -149,9 +163,11 @@ struct Loops {
   SoftmaxSums (*sum_odds)(const float* scores, int width, float* odds);
 
   void (*attend)(const QueryBlock&, int stretch, Attended* by_query);
-  void (*merge_attended)(Attended& whole, const Attended& later, int head_size);
+  void (*merge_attended)(Attended& whole, const Attended& later, int value_size);
   int64_t (*attend_backward_scratch)(int tokens);  // in floats
   void (*attend_backward)(const HeadGradient&, float* scratch);
+  // scores[token][key] = the sum over heads of relu(query . key), for at most kBlockQueries queries.
+  void (*score_keys)(const IndexQueries&, const void* keys, int count, float* scores, int64_t stride);
 
   int64_t (*recurrence_scratch)(const DeltaLayer&);  // in floats
   // Takes one key head through rows that continue each other.

@@ -51,15 +51,17 @@ def experts_on_host(
 # In a program.
 
 
-def _call_host(target: Target, fill: Callable[..., None], shapes: Sequence[Shape], *operands: Array) -> list[Array]:
+def call_host(
+    target: Target, fill: Callable[..., None], shapes: Sequence[Shape], *operands: Array, dtype: Any = np.float32
+) -> list[Array]:
     """`fill(results, *operands)`, on NumPy's arrays."""
-    like = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    like = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
     def in_place(_: Any, results: Any, *buffers: Any) -> None:
         fill(list(map(np.asarray, results)), *map(np.asarray, buffers))
 
     def with_copies(*arrays: Any) -> Results:
-        results = [np.empty(shape, np.float32) for shape in shapes]
+        results = [np.empty(shape, dtype) for shape in shapes]
         fill(results, *map(np.ascontiguousarray, arrays))
         return results
 
@@ -77,7 +79,7 @@ def _product(
 ) -> list[Array]:
     fill = partial(multiply_on_host, operation, weights[0].store, [weight.role for weight in weights])
     shapes = [(*ids.shape, width) for width in widths]
-    return _call_host(target, fill, shapes, x.astype(jnp.float32), _chosen(weights, ids))
+    return call_host(target, fill, shapes, x.astype(jnp.float32), _chosen(weights, ids))
 
 
 def matmul(target: Target, x: Array, weights: Sequence[OffloadedWeight], ids: Array) -> list[Array]:
@@ -91,4 +93,4 @@ def input_gradient(target: Target, dy: Array, weight: OffloadedWeight, ids: Arra
 def experts(target: Target, x: Array, weights: Sequence[OffloadedWeight], choice: ExpertChoice) -> Array:
     fill = partial(experts_on_host, weights[0].store, weights[0].rows)
     operands = x.astype(jnp.float32), _chosen(weights, choice.ids), choice.weights.astype(jnp.float32)
-    return _call_host(target, fill, [x.shape], *operands)[0]
+    return call_host(target, fill, [x.shape], *operands)[0]

@@ -54,6 +54,13 @@ def long_product(machine, result, a, b, addend="0", *, part, kind):
     machine.write(result, kind, product + machine.read(addend, kind))
 
 
+@instruction(r"mul\.hi\.(?P<kind>[su]64)")
+def high_product(machine, result, a, b, kind):
+    """NumPy has no wider integers, so these are Python's."""
+    product = machine.read(a, kind).astype(object) * machine.read(b, kind).astype(object)
+    machine.write(result, kind, np.asarray(product >> 64).astype(dtype_of(kind)))
+
+
 @instruction(rf"(?P<name>shl|shr)\.(?P<kind>{_INTEGER})")
 def shift(machine, result, a, by, name, kind):
     """NumPy too shifts everything out once the distance reaches the width."""

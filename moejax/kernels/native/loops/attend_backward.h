@@ -34,6 +34,7 @@ class AttentionBackward {
     const int64_t at = is_.index_of(q) * size_;
     copy_padded(queries_[q], is_.queries + at, size_, is_.scale);
     copy_padded(d_results_[q], job_.d_results + at, size_);
+    __builtin_memset(d_queries_[q], 0, sizeof(float) * stride_);
     Floats delta{};
     for (int c = 0; c < size_; c += kLanes) delta += load<Floats>(d_results_[q] + c) * load_first<Floats>(is_.results + at + c, size_ - c);
     deltas_[q] = reduce<float>(delta, kAdd);
@@ -46,8 +47,11 @@ class AttentionBackward {
     widen_transposed(keys, patch, keys, key_columns_);
     widen_transposed(values, patch, values, value_columns_);
     const int first_query = larger(0, patch.first_key - is_.position_of(0));
-    for (int first = first_query; first < is_.count; first += kBlockQueries) {
-      through_block(patch, first, smaller(kBlockQueries, is_.count - first), first > first_query);
+    const int last_key = patch.first_key + patch.keys - 1;
+    const int end_query = is_.window ? smaller(is_.count, last_key + is_.window - is_.position_of(0)) : is_.count;
+    if (end_query <= first_query) return;
+    for (int first = first_query; first < end_query; first += kBlockQueries) {
+      through_block(patch, first, smaller(kBlockQueries, end_query - first), first > first_query);
     }
     for (int k = 0; k < patch.keys; ++k) {
       const int64_t at = int64_t{patch.first_key + k} * size_;
@@ -63,13 +67,14 @@ class AttentionBackward {
     for (int q = 0; q < count; ++q) {
       const float log_total = is_.log_totals[is_.index_of(first + q)];
       for (int k = 0; k < patch.keys; k += kLanes) {
-        const Ints visible = patch.first_key + k + kLaneNumbers <= is_.position_of(first + q);
+        const Ints key = patch.first_key + k + kLaneNumbers;
+        const Ints visible = key <= is_.position_of(first + q) && key >= is_.first_key_of(first + q);
         const Floats share = visible ? exponential(load<Floats>(shares_[q] + k) - log_total) : Floats{};
         store(shares_[q] + k, share);
         store(d_scores_[q] + k, share * (load<Floats>(d_scores_[q] + k) - deltas_[first + q]));
       }
     }
-    multiply_dense({List(d_scores_, count).rows}, count, patch.keys, keys_, size_, d_queries_.from(first, 0), patch.first_key > 0);
+    multiply_dense({List(d_scores_, count).rows}, count, patch.keys, keys_, size_, d_queries_.from(first, 0), true);
     const auto add_by_key = [&](Grid<float> by_query, Grid<float> right, Grid<float> sums) {
       const RowList<kBlockKeys> columns({by_query.at, 1}, patch.keys);
       multiply_dense({columns.rows, 0, by_query.stride}, patch.keys, count, right, size_, sums, keys_have_sums);

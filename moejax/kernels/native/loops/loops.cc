@@ -57,7 +57,7 @@ extern const Loops kLoops = {
     NAME_OF(MOEJAX_INSTRUCTION_SET),
     round_activations, multiply_tile, sizeof(TransposedScratch), multiply_transposed, add_outer_products,
     rms_norm, rotate, swiglu, swiglu_gradient, weighted_sum, sum_odds,
-    attend, merge_attended, attend_backward_scratch, attend_backward,
+    attend, merge_attended, attend_backward_scratch, attend_backward, score_keys,
     recurrence_scratch, recur, repack_tile, spin_dot_products,
 };
 }

@@ -89,6 +89,12 @@ class Settings:
     def overridden(self, by: "Settings") -> "Settings":
         return Settings(self.path, {**self.values, **by.values}, parents=by._parents)
 
+    def with_values(self, more: Mapping[str, Any]) -> "Settings":
+        """What is asked of either counts as asked of both."""
+        view = Settings(self.path, {**self.values, **more}, self._prefix, self._parents)
+        view._asked = self._asked
+        return view
+
     def tables(self, key: str) -> "list[Settings]":
         entries = enumerate(self.get_list(key, dict, []))
         return [Settings(self.path, entry, parents=f"{self._parents}{key}.{index}.") for index, entry in entries]
