@@ -7,8 +7,9 @@ from pathlib import Path
 
 import gguf
 import tokenizers
-from tokenizers import Regex, models, pre_tokenizers, processors
+from tokenizers import models, normalizers, processors
 
+from moejax.checkpoints.splitting import SPLITTING, Splitting
 from moejax.errors import CheckpointError
 from moejax.text import ChatTemplate, Tokenizer
 
@@ -50,15 +51,6 @@ def templates_by_name(template: ChatTemplate) -> dict[str, str]:
 
 # What the tokenizers of all file formats are built from, and one for a model that has no file.
 
-_QWEN2 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_QWEN35 = (  # combining marks count as letters
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# By `tokenizer.ggml.pre`: a pattern to split on, and whether GPT-2's own follows it.
-SPLITTING = {"qwen2": (_QWEN2, False), "qwen35": (_QWEN35, False), "refact": (r"\p{N}", True), "gpt-2": (r"\z", True)}
 _PLAIN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -75,16 +67,12 @@ def blaming(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path}: the tokenizer is damaged: {error}") from error
 
 
-def splitter(pattern: str, then_gpt2: bool) -> pre_tokenizers.PreTokenizer:
-    return pre_tokenizers.Sequence([
-        pre_tokenizers.Split(Regex(pattern), "isolated"),
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=then_gpt2),
-    ])  # fmt: skip
-
-
-def byte_level_bpe(ids: dict[str, int], merges: list[str], pattern: str, then_gpt2: bool) -> tokenizers.Tokenizer:
-    bpe = tokenizers.Tokenizer(models.BPE(ids, [merge.partition(" ")[::2] for merge in merges]))
-    bpe.pre_tokenizer = splitter(pattern, then_gpt2)
+def byte_level_bpe(ids: dict[str, int], merges: list[str], rule: Splitting) -> tokenizers.Tokenizer:
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    bpe = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=rule.whole_words))
+    bpe.pre_tokenizer = rule.splitter()
+    if rule.nfc:
+        bpe.normalizer = normalizers.NFC()
     return bpe
 
 
@@ -96,6 +84,6 @@ def begin_with(bpe: tokenizers.Tokenizer, token_id: int) -> None:
 def byte_tokenizer() -> Tokenizer:
     """Token i is byte i. Then come the end of a text, and the two tokens of a plain chat template."""
     ids = {char: byte for byte, char in gguf.vocab.bytes_to_unicode().items()}
-    bpe = byte_level_bpe(ids, [], *SPLITTING["gpt-2"])
+    bpe = byte_level_bpe(ids, [], SPLITTING["gpt-2"])
     bpe.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     return Tokenizer(bpe, ChatTemplate(_PLAIN_TEMPLATE, {"eos_token": "<|endoftext|>"}))

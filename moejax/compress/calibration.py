@@ -223,7 +223,7 @@ def _batches(text_pass: CalibrationPass) -> list[slice]:
 def embedded(text_pass: CalibrationPass) -> Float32[np.ndarray, "chunks tokens hidden"]:
     model, _ = text_pass.part(None, text_pass.read(None))
     return np.concatenate(
-        [call_program(Decoder.start, model, Batch.of(text_pass.chunks[rows]))[0] for rows in _batches(text_pass)]
+        [call_program(type(model).start, model, Batch.of(text_pass.chunks[rows]))[0] for rows in _batches(text_pass)]
     )
 
 

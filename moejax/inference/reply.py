@@ -16,7 +16,8 @@ from moejax.nn.points import Places
 from moejax.text import TextStream, Tokenizer
 from moejax.text.chat import Tool
 from moejax.text.grammar import Guide
-from moejax.text.markers import TAGS
+from moejax.text.harmony import Channels, last_message
+from moejax.text.markers import HARMONY, TAGS
 from moejax.text.message import MessageParser, assistant_turn, opens_reasoning, opens_with_reasoning
 
 _MAX_STOP_STRINGS = 256
@@ -110,6 +111,8 @@ class Reply:
         self.request, self._tokenizer, self._end_ids = request, tokenizer, end_ids
         parser = MessageParser(request.tools, self.thinking) if request.chat and request.stop else None
         self._stream = TextStream(request.stop, parser)
+        has_channels = request.chat and tokenizer and last_message(tokenizer, request.prompt)
+        self._channels = Channels(tokenizer, request.prompt) if tokenizer and has_channels else None
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.end_token: int | None = None
@@ -154,14 +157,14 @@ class Reply:
             self.token_ids.append(token)
             self.logprobs.append(logprob)
             self.scores += [scored] if scored else []
-            self._write(self.bytes_of(token))
+            self._write(self._channels.add(token) if self._channels else self.bytes_of(token))
             if self.request.grammar is not None:
                 self._guide.take(token)
         if ended or self._stream.stopped or self._at_limit():
             self.end(by_itself=ended)
 
     def end(self, by_itself: bool) -> None:
-        self._write(b"", last=True)
+        self._write(self._channels.finish() if self._channels and by_itself else b"", last=True)
         vars(self).pop("_guide", None)  # a large batch keeps its replies
         self.finish_reason = "stop" if by_itself or self._stream.stopped else "length"
         self.done = True
@@ -173,7 +176,8 @@ class Reply:
         if data := self._tokenizer.token_bytes(token, skip_special=True):
             return data
         name = self._tokenizer.decode(token)
-        return name.encode() if name in TAGS or any(name in stop for stop in self.request.stop) else b""
+        parts_the_reply = name in TAGS or (self._tokenizer._harmony and name in HARMONY)
+        return name.encode() if parts_the_reply or any(name in stop for stop in self.request.stop) else b""
 
     def _at_limit(self) -> bool:
         request, made = self.request, len(self.token_ids)

@@ -18,7 +18,8 @@ from jaxtyping import Bool
 
 from moejax.errors import GrammarError, MoejaxError, require_kind
 from moejax.text.chat import Tool, function_of
-from moejax.text.markers import CALL, END_CALL, END_THINK, TAGS, THINK
+from moejax.text.harmony import Channels, last_message
+from moejax.text.markers import CALL, CHANNEL, CONSTRAIN, END, END_CALL, END_THINK, HARMONY, MESSAGE, START, TAGS, THINK
 from moejax.text.message import last_turn, opens_reasoning
 from moejax.text.tokenizer import Tokenizer
 
@@ -87,14 +88,17 @@ def _json_rule(schema: Any) -> str:
         raise MoejaxError(f"the schema cannot be read as JSON: {str(error).splitlines()[0]}") from None
 
 
-def _call_rules(tools: Sequence[Tool]) -> Iterator[str]:
-    """Calls are in JSON, which `MessageParser` reads from any model."""
+def _call_rules(tools: Sequence[Tool], controls: Mapping[str, str]) -> Iterator[str]:
+    """Calls are in JSON, which `MessageParser` reads from any model. With `controls`, each is a message of gpt-oss."""
     for number, function in enumerate(map(function_of, tools)):
         parameters = function.get("parameters") or _NO_ARGUMENTS
         require_kind(f"the parameters of {function['name']}", parameters, Mapping, "a JSON schema")
         opening = f'{CALL}\n{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "arguments": '
-        closing = f"}}\n{END_CALL}"
-        yield f"call_{number}: {json.dumps(opening)} arguments_{number} {json.dumps(closing)}"
+        before, after = json.dumps(opening), json.dumps(f"}}\n{END_CALL}")
+        if controls:
+            header = json.dumps(f"commentary to=functions.{function['name']} ")
+            before, after = f'{controls[CHANNEL]} {header} {controls[CONSTRAIN]} "json" {controls[MESSAGE]}', ""
+        yield f"call_{number}: {before} arguments_{number} {after}"
         yield f"arguments_{number}: {_json_rule({**parameters, 'type': 'object'})}"
     yield "call: " + " | ".join(f"call_{number}" for number in range(len(tools)))
 
@@ -110,6 +114,18 @@ def _reasoning(tokenizer: Tokenizer, prompt: Sequence[int], is_chat: bool) -> st
     return f"({json.dumps(THINK)} {rest})?" if may_think else ""
 
 
+def _on_channels(channels: Channels, controls: Mapping[str, str], answers: Sequence[str]) -> str:
+    """gpt-oss may write one message of analysis, and then its answer or one call."""
+    if not (channels.in_header or channels.in_reasoning):  # the prompt has begun the answer
+        if "call" in answers:
+            raise MoejaxError("a tool call cannot be required of a reply that goes on with a message")
+        return " | ".join(answers)
+    final = f'{controls[CHANNEL]} "final" {controls[MESSAGE]}'
+    rest = f'/(?s:.*)/ {controls[END]} {controls[START]} "assistant"'
+    reasoning = rest if channels.in_reasoning else f'({controls[CHANNEL]} "analysis" {controls[MESSAGE]} {rest})?'
+    return f"{reasoning} ({' | '.join(each if each == 'call' else f'{final} {each}' for each in answers)})"
+
+
 def grammar_for(constraint: Constraint, tokenizer: Tokenizer, prompt: Sequence[int], is_chat: bool) -> str:
     """One that llguidance cannot hold a reply to is refused now."""
     from llguidance import regex_to_lark
@@ -122,10 +138,17 @@ def grammar_for(constraint: Constraint, tokenizer: Tokenizer, prompt: Sequence[i
         require_kind("regex", constraint.regex, str, "a str")
         tokenizer.encode(constraint.regex[:LONGEST_GRAMMAR])  # which says so if it is not valid Unicode
         answers.append(f"/{regex_to_lark(constraint.regex)}/")
+    controls = (
+        {name: f"<[{id_}]>" for name, id_ in tokenizer._harmony.items()} if last_message(tokenizer, prompt) else {}
+    )
     if constraint.tools:
-        answers.append(r'call ("\n" call)*' if constraint.several_calls else "call")
-        rules += _call_rules(constraint.tools)
-    grammar = "\n".join([f"start: {_reasoning(tokenizer, prompt, is_chat)} ({' | '.join(answers)})", *rules])
+        answers.append(r'call ("\n" call)*' if constraint.several_calls and not controls else "call")
+        rules += _call_rules(constraint.tools, controls)
+    if controls:
+        start = _on_channels(Channels(tokenizer, prompt), controls, answers)
+    else:
+        start = f"{_reasoning(tokenizer, prompt, is_chat)} ({' | '.join(answers)})"
+    grammar = "\n".join([f"start: {start}", *rules])
     if len(grammar) > LONGEST_GRAMMAR:
         raise MoejaxError(f"the schema or regex has {len(grammar):,} characters, over the limit of {LONGEST_GRAMMAR:,}")
     _compiled(tokenizer, grammar)
@@ -142,6 +165,9 @@ class _Tokens:
             if (id_ := tokenizer._added_id(tag)) is not None:
                 self.tokens[id_] = tag.encode()
         self.eos_token_id, self.bos_token_id, self.special_token_ids = tokenizer.size, None, [tokenizer.size]
+        for name in HARMONY if tokenizer._harmony else ():  # which only a grammar that names them allows
+            self.tokens[tokenizer._harmony[name]] = name.encode()
+            self.special_token_ids.append(tokenizer._harmony[name])
         self._of_byte = {data[0]: id_ for id_, data in enumerate(self.tokens) if len(data) == 1}
         self._tokenizer = weakref.proxy(tokenizer)  # Python could not collect a cycle that goes through llguidance
 

@@ -8,6 +8,17 @@ from typing import Any
 THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
 
+# gpt-oss has control tokens for this instead. A message is START, a header, MESSAGE, its text, and END.
+START, CHANNEL, CONSTRAIN, MESSAGE, END = HARMONY = (
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+)
+HARMONY_STOPS = "<|return|>", "<|call|>"  # in place of the last END of a reply
+
+
 def certain_length(text: str, markers: Sequence[str]) -> int:
     """Of the text before an end that may yet turn out to begin a marker."""
     earliest = max(0, len(text) - max(map(len, markers), default=0))

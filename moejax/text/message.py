@@ -9,14 +9,16 @@ from operator import getitem
 from typing import Any, NamedTuple
 
 from moejax.text.chat import Tool, function_of
+from moejax.text.harmony import Channels, last_message
 from moejax.text.markers import CALL, END_CALL, END_THINK, THINK, certain_length
 from moejax.text.tokenizer import Tokenizer
 
-# Reading tool calls: JSON as Qwen3 writes it, or tags as Qwen3-Coder and Qwen3.5 do.
+# Reading tool calls: JSON as Qwen3 writes it, tags as Qwen3-Coder and Qwen3.5 do, or pairs of tags as GLM does.
 
 _FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
 _BETWEEN_PARAMETERS = re.compile(rf"{_END_PARAMETER}\s*{_PARAMETER}")
 _BETWEEN_CALLS = re.compile(rf"{CALL}|(?<={_END_FUNCTION})\s*(?={_FUNCTION})")
+_KEY, _PAIR = "<arg_key>", re.compile(r"([^<>]+)</arg_key>\s*<arg_value>(.*)</arg_value>", re.DOTALL)
 _ESCAPED = re.compile(r"\\.")
 _NAMED = re.compile(r"([^<>\n]+)>(.*)", re.DOTALL)
 _WORDS = {"true": True, "false": False, "none": None, "null": None}  # templates print these as Python does
@@ -86,6 +88,14 @@ def _from_tags(text: str, tools: Mapping[str, Any]) -> tuple[str, dict[str, Any]
     return name, {key: _typed(value, tools.get(name), key) for key, value in bare.items()}
 
 
+def _from_pairs(text: str, tools: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    name, *pairs = (piece.strip() for piece in text.split(_KEY))
+    matches = list(map(_PAIR.fullmatch, pairs))
+    if name not in tools or not all(matches):  # with no tag of its own, only a tool's name is no prose
+        raise ValueError("it is not a tool's name and then keys and values")
+    return name, {match[1]: _typed(match[2], tools[name], match[1]) for match in filter(None, matches)}
+
+
 def _from_json(text: str) -> tuple[Any, Any]:
     call = json.loads(text, strict=False)
     name, (key, *others) = call["name"], call.keys() - {"name", "id", "type"} or ["arguments"]
@@ -98,7 +108,8 @@ def _from_json(text: str) -> tuple[Any, Any]:
 def _parse_call(text: str, tools: Mapping[str, Any]) -> Call | None:
     with suppress(*_MALFORMED):
         text = text.strip()
-        name, arguments = _from_tags(text, tools) if text.startswith(_FUNCTION) else _from_json(text)
+        with_tags = _from_tags if text.startswith(_FUNCTION) else _from_pairs
+        name, arguments = _from_json(text) if text.startswith("{") else with_tags(text, tools)
         if isinstance(name, str) and isinstance(arguments, dict):
             return Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
     return None
@@ -141,16 +152,18 @@ _HEADING = re.compile(r"\n[A-Z][a-z]*:")
 
 def has_turns(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
     """Whether it is a rendered chat. Some tokenizers begin raw text with an end token too."""
-    return not tokenizer.end_ids.isdisjoint(prompt[1:])
+    return not tokenizer._turn_ends.isdisjoint(prompt[1:])
 
 
 def last_turn(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
-    start = next((at for at in range(len(prompt), 0, -1) if prompt[at - 1] in tokenizer.end_ids), 0)
+    start = next((at for at in range(len(prompt), 0, -1) if prompt[at - 1] in tokenizer._turn_ends), 0)
     return tokenizer.decode(prompt[start:])
 
 
 def opens_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
     """Qwen3.5's template writes the opening tag itself, so that a reply has only the closing one."""
+    if last_message(tokenizer, prompt):
+        return Channels(tokenizer, prompt).in_reasoning
     rest = last_turn(tokenizer, prompt).rpartition(END_THINK)[2]
     if not has_turns(tokenizer, prompt):  # raw text has headings, such as "Question:", in place of turns
         rest = _HEADING.split(rest)[-1]

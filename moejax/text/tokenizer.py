@@ -1,4 +1,4 @@
-"""Byte-level BPE, as Qwen3 and Granite use."""
+"""Byte-level BPE, as every built-in family uses."""
 
 import codecs
 import threading
@@ -9,6 +9,7 @@ import tokenizers
 
 from moejax.errors import MoejaxError, require_kind
 from moejax.text.chat import Message, Tool
+from moejax.text.markers import END, HARMONY, HARMONY_STOPS
 from moejax.text.template import ChatTemplate
 
 # Checkpoints often name only one of the tokens that end a reply.
@@ -32,7 +33,10 @@ class Tokenizer:
         bos, eos = (template.special_tokens.get(key, "") for key in ("bos_token", "eos_token"))
         self.bos_id, self.eos_id = bpe.token_to_id(bos), bpe.token_to_id(eos)
         ends = [id_ for name in (*_ENDS_OF_TEXT, eos, _END_OF_TURN) if (id_ := self._added_id(name)) is not None]
-        self.end_ids = frozenset(ends)
+        harmony = {name: id_ for name in (*HARMONY, *HARMONY_STOPS) if (id_ := self._added_id(name)) is not None}
+        self._harmony = harmony if len(harmony) == len(HARMONY + HARMONY_STOPS) else {}  # ids, by their names
+        self.end_ids = frozenset([*ends, *(id_ for name, id_ in self._harmony.items() if name in HARMONY_STOPS)])
+        self._turn_ends = self.end_ids | {id_ for name, id_ in self._harmony.items() if name == END}
         self._end_of_text = ends[:1]  # parts documents
 
     @property

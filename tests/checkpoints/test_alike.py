@@ -10,7 +10,7 @@ from tokenizers import normalizers, pre_tokenizers, processors
 import moejax
 from moejax import CheckpointError
 from moejax.checkpoints import open_checkpoint
-from moejax.checkpoints.vocabulary import SPLITTING, splitter
+from moejax.checkpoints.splitting import SPLITTING
 from tests.support.folders import write_hugging_face
 from tests.support.models import CONTROL_TOKENS, GRANITE, SMALL, write_gguf
 
@@ -30,7 +30,7 @@ def make_bpe(nfc=True, gpt2=False, marked=None):
     vocabulary = {char: byte for byte, char in gguf.vocab.bytes_to_unicode().items()}
     vocabulary |= {token: 256 + n for n, token in enumerate([*CONTROL_TOKENS, "<think>", "ab", "ĠĠ"])}
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("a", "b"), ("Ġ", "Ġ")]))
-    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(False) if gpt2 else splitter(*SPLITTING["qwen2"])
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(False) if gpt2 else SPLITTING["qwen2"].splitter()
     bpe.decoder, bpe.normalizer = tokenizers.decoders.ByteLevel(), normalizers.NFC() if nfc else None
     bpe.add_special_tokens(CONTROL_TOKENS)
     bpe.add_tokens(["<think>"])

@@ -85,8 +85,8 @@ def test_transformers_and_peft_read_what_is_saved(made, tmp_path):
     for name in PUBLISHED:
         lm = moejax.load(made[0] / name)
         lm.save(tmp_path / name, format="safetensors", dtype="float32")
-        lm = lm.lora("blk.*", rank=4)
-        rng, factors = np.random.default_rng(0), lm.tensors("*.lora_b")
+        lm = lm.lora(4, match="blk")
+        rng, factors = np.random.default_rng(0), lm.tensors("lora_b")
         lm = lm.replace({label: 0.03 * rng.standard_normal(factor.shape) for label, factor in factors.items()})
         lm.save_adapter(adapter := tmp_path / f"{name}-adapter", format="peft")
         adapted[name] = lm.logits(IDS)

@@ -106,6 +106,57 @@ CONFIGS = {
 }
 
 
+def _published(family, layers, hidden, heads, key_heads, head, experts, k, width, vocabulary, **fields):
+    sizes = {"layer_count": layers, "hidden_size": hidden, "vocabulary_size": vocabulary, "max_positions": 1 << 17}
+    sizes |= {"head_count": heads, "key_head_count": key_heads, "head_size": head}
+    return _config(family, **sizes, expert_count=experts, experts_per_token=k, expert_width=width, **fields)
+
+
+def _latent(*sizes, dense, value=128, query_rank=0, **fields):
+    latents = moejax.Latents(size=512, value_size=value, query_rank=query_rank)
+    return _published("deepseek2", *sizes, rotary_size=64, latents=latents, dense_layers=(0,), dense_width=dense, **fields)
+
+
+def flash_next(layers, table_rows=20_000_003):
+    """Qwen3.8-Flash-Next, or its first layers."""
+    recurrent = [layer for layer in range(layers) if layer % 4 < 3]
+    heads = {"key_head_count": 16, "value_head_count": 48, "key_size": 128, "value_size": 128}
+    hashing = {"multipliers": (2**44 + 1, 3**27, 5**18), "head_rows": range(table_rows, table_rows + 32, 2)}
+    parts = {
+        "delta": moejax.DeltaNet(layers=recurrent, **heads, gate="sigmoid"),
+        "streams": moejax.HyperConnections(count=4, rank=320),
+        "indexer": moejax.Indexer(head_count=4, head_size=128, budget=2048),
+        "ngrams": moejax.NGrams(layer=1, **hashing, row_size=160, end_id=248044),
+    }
+    fields = {"qk_norm": True, "rotary_size": 64, "rope_sections": (11, 11, 10), "shared_width": 640}
+    return _published("qwen4exp", layers, 2560, 24, 2, 256, 512, 10, 640, 248320, **fields, **parts)
+
+
+def gpt_oss_20b(layers):
+    parts = {"window": moejax.SlidingWindow(size=128, layers=range(0, layers, 2)), "swiglu": moejax.ClampedSwiGLU()}
+    return _published("gpt-oss", layers, 2880, 64, 8, 64, 32, 4, 2880, 201088, **parts)
+
+
+_GLM_ROUTER = moejax.RouterConfig(scoring="sigmoid", biased=True, scale=1.8)
+PUBLISHED_SHAPES = {  # each from a number of layers
+    "olmoe": lambda layers: _published(
+        "olmoe", layers, 2048, 16, 16, 128, 64, 8, 1024, 50304, qk_norm=True, router=_UNNORMALISED
+    ),
+    "qwen1.5-moe": lambda layers: _published(
+        "qwen2moe", layers, 2048, 16, 16, 128, 60, 4, 1408, 151936, shared_width=5632, router=_UNNORMALISED
+    ),
+    "flash-next": flash_next,
+    "gpt-oss-20b": gpt_oss_20b,
+    "v2-lite": lambda layers: _latent(
+        layers, 2048, 16, 1, 192, 64, 6, 1408, 102400, dense=10944, shared_width=2816, router=_UNNORMALISED
+    ),
+    "glm-4.7-flash": lambda layers: _latent(
+        layers, 2048, 20, 1, 256, 64, 4, 1536, 154880, dense=10240, value=256, query_rank=768, shared_width=1536,
+        router=_GLM_ROUTER,
+    ),
+}  # fmt: skip
+
+
 def random_model(config, **options):
     """Its weights are large enough that each of them matters, which those of `init` are not."""
     lm, rng = moejax.init(config, tokenizer="bytes", **options), np.random.default_rng(0)

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken
 
 from moejax.checkpoints.gguf.names import OWN_TOKENIZER
+from moejax.checkpoints.splitting import SPLITTING, Splitting, names_of
 from moejax.checkpoints.vocabulary import (
     DEFAULT,
-    SPLITTING,
     begin_with,
     blaming,
     byte_level_bpe,
@@ -24,8 +24,6 @@ from moejax.text import Tokenizer
 
 _NAMED = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}  # by transformers, and by GGUF
 _TEMPLATE = "tokenizer.chat_template"
-# Qwen's tokenizers normalise text to NFC. GGUF has no key for that, and llama.cpp leaves it out.
-_NORMALISING = ("qwen2", "qwen35")
 _HARMLESS = (
     "ggml.*_token_id",
     "ggml.*_token_ids",
@@ -34,7 +32,7 @@ _HARMLESS = (
     "chat_templates",
     "huggingface.json",
 )
-_OPTIONS_OF_BPE = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
+_OPTIONS_OF_BPE = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 
 
 def _templates(settings: Settings) -> dict[str, str]:
@@ -47,7 +45,8 @@ def tokenizer_from_gguf(settings: Settings) -> Tokenizer:
     vocabulary = settings.under("tokenizer.ggml.")
     own = parse_json(settings.path, settings.get(OWN_TOKENIZER, str, "{}"))
     vocabulary.choice("model", ["gpt2"])
-    pattern, then_gpt2 = vocabulary.look_up("pre", SPLITTING)
+    rule = vocabulary.look_up("pre", SPLITTING)
+    rule = rule._replace(nfc=own.get("nfc", bool, rule.nfc), whole_words=own.get("whole_words", bool, rule.whole_words))
     tokens = vocabulary.get_list("tokens", str)
     types = vocabulary.get_list("token_type", int, [TokenType.NORMAL.value] * len(tokens))
     named = {
@@ -57,7 +56,7 @@ def tokenizer_from_gguf(settings: Settings) -> Tokenizer:
     }
     with blaming(settings.path):
         ids = {token: id_ for id_, token in enumerate(tokens)}
-        bpe = byte_level_bpe(ids, vocabulary.get_list("merges", str, []), pattern, then_gpt2)
+        bpe = byte_level_bpe(ids, vocabulary.get_list("merges", str, []), rule)
         marked = [(id_, kind) for id_, kind in enumerate(types) if kind != TokenType.NORMAL]
         bpe.add_tokens([
             AddedToken(tokens[id_], special=kind == TokenType.CONTROL, normalized=False)
@@ -66,24 +65,16 @@ def tokenizer_from_gguf(settings: Settings) -> Tokenizer:
         ])  # fmt: skip
         if vocabulary.get("add_bos_token", bool, False):
             begin_with(bpe, vocabulary.get("bos_token_id", int))
-        if own.get("nfc", bool, vocabulary.get("pre", str) in _NORMALISING):
-            bpe.normalizer = normalizers.NFC()
     template = chat_template(_templates(settings), named | own.get("special_tokens", dict, {}))
     judge_unread(settings.under("tokenizer."), _HARMLESS, strict=["ggml.*"])
     return Tokenizer(bpe, template, [id_ for id_, kind in marked if kind == TokenType.UNUSED])
 
 
-def _pattern(step: dict[str, Any]) -> str | None:
-    """Whose matches the step makes into words of their own, if that is all it does."""
-    if step.get("type") == "Digits" and step["individual_digits"]:
-        return SPLITTING["refact"][0]
-    isolates = step.get("type") == "Split" and step["behavior"] == "Isolated"
-    return step["pattern"].get("Regex") if isolates else None
-
-
-def _require_expressible(bpe: dict[str, Any]) -> None:
+def _require_expressible(bpe: dict[str, Any], rule: Splitting) -> None:
     lost = [option for option in _OPTIONS_OF_BPE if bpe["model"].get(option)]
     lost += [flag for flag in ("lstrip", "rstrip", "single_word") if any(token[flag] for token in bpe["added_tokens"])]
+    if bpe["model"].get("ignore_merges") and not rule.whole_words:
+        lost.append("ignore_merges")
     if _normalisers(bpe) - {"NFC"}:
         lost.append("normalizer")
     if lost:
@@ -102,16 +93,11 @@ def _template_keys(tokenizer: Tokenizer) -> dict[str, Any]:
     return {_TEMPLATE: default, f"{_TEMPLATE}s": list(others)} | {f"{_TEMPLATE}.{n}": s for n, s in others.items()}
 
 
-def _splitting_name(description: dict[str, Any]) -> str:
-    steps = description.get("pretokenizers", [description])
-    patterns = [_pattern(step) for step in steps[:-1]]
-    if steps[-1].get("type") == "ByteLevel" and not steps[-1]["add_prefix_space"]:
-        for name, (pattern, then_gpt2) in SPLITTING.items():
-            if (patterns, steps[-1]["use_regex"]) == ([pattern], then_gpt2):
-                return name
-        if steps[-1]["use_regex"] and not patterns:
-            return "gpt-2"
-    raise CheckpointError(f"GGUF cannot hold this tokenizer: it splits text by none of {', '.join(SPLITTING)}")
+def _splitting_name(tokenizer: Tokenizer, normalises: bool) -> str:
+    splitter = tokenizer._bpe.pre_tokenizer
+    if not (names := names_of(splitter) if splitter else []):
+        raise CheckpointError(f"GGUF cannot hold this tokenizer: it splits text by none of {', '.join(SPLITTING)}")
+    return min(names, key=lambda name: SPLITTING[name].nfc != normalises)
 
 
 def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, Any]:
@@ -123,14 +109,15 @@ def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, An
         entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if bpe["model"]["type"] != "BPE" or max(entries) >= size:
         raise CheckpointError(f"GGUF cannot hold this tokenizer: it must be BPE, with at most the model's {size:,} ids")
-    _require_expressible(bpe)
+    name = _splitting_name(tokenizer, bool(_normalisers(bpe)))
+    _require_expressible(bpe, rule := SPLITTING[name])
     entries |= {id_: (entries[id_][0], TokenType.UNUSED) for id_ in settings["unused_ids"] if id_ in entries}
     tokens, types = zip(*(entries.get(id_, (f"[PAD{id_}]", TokenType.UNUSED)) for id_ in range(size)), strict=True)
     ids = {token: id_ for id_, token in enumerate(tokens)}
     named, first = settings["special_tokens"], tokenizer.encode("")
     keys = {
         "model": "gpt2",
-        "pre": _splitting_name(bpe["pre_tokenizer"] or {}),
+        "pre": name,
         "tokens": list(tokens),
         "token_type": [kind.value for kind in types],
         "merges": [" ".join(pair) for pair in bpe["model"]["merges"]],
@@ -139,8 +126,10 @@ def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, An
         **({"bos_token_id": first[0]} if first else {}),
     }
     own: dict[str, Any] = {}
-    if (nfc := bool(_normalisers(bpe))) != (keys["pre"] in _NORMALISING):
+    if (nfc := bool(_normalisers(bpe))) != rule.nfc:
         own["nfc"] = nfc
+    if rule.whole_words and not bpe["model"].get("ignore_merges"):
+        own["whole_words"] = False
     if others := {key: token for key, token in named.items() if key.removesuffix("_token") not in _NAMED}:
         own["special_tokens"] = others
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(tokenizer)

@@ -1,6 +1,7 @@
 """The safetensors container."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ import numpy as np
 from moejax.checkpoints.output import Table, Write, flush, require_space, write_at, write_json
 from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, RawTensor
 from moejax.errors import CheckpointError
-from moejax.quant.packed import stored_bytes
 from moejax.settings import (
     MAX_HEADER_BYTES,
     open_file,
@@ -79,8 +79,12 @@ def read_safetensors(folder: Path) -> list[RawTensor]:
 SHARD_BYTES = 4 * 10**9  # unless one tensor is larger
 
 
+def _bytes(type_name: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * ELEMENT_TYPES[type_name].itemsize
+
+
 def _size(table: Table) -> int:
-    return sum(stored_bytes(*entry) for entry in table.values())
+    return sum(_bytes(*entry) for entry in table.values())
 
 
 def _lay_out(path: Path, table: Table) -> dict[str, tuple[Path, int]]:
@@ -88,7 +92,7 @@ def _lay_out(path: Path, table: Table) -> dict[str, tuple[Path, int]]:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     for name, (type_name, shape) in table.items():
-        starts[name], end = end, end + stored_bytes(type_name, shape)
+        starts[name], end = end, end + _bytes(type_name, shape)
         header[name] = {"dtype": type_name, "shape": shape, "data_offsets": [starts[name], end]}
     text = json.dumps(header, separators=(",", ":"), default=int).encode()
     text += b" " * (-len(text) % 8)  # for readers that map the file
@@ -119,7 +123,7 @@ def _shards(table: Table) -> dict[str, Table]:
     shards: list[dict[str, tuple[str, tuple[int, ...]]]] = []
     room = 0
     for name, entry in table.items():
-        if (size := stored_bytes(*entry)) > room:
+        if (size := _bytes(*entry)) > room:
             shards.append({})
             room = SHARD_BYTES
         shards[-1][name], room = entry, room - size

@@ -10,14 +10,13 @@ import tokenizers
 from tokenizers import AddedToken, decoders, normalizers
 
 from moejax.checkpoints.held_files import TextCopies
+from moejax.checkpoints.splitting import SPLITTING
 from moejax.checkpoints.vocabulary import (
     DEFAULT,
-    SPLITTING,
     begin_with,
     blaming,
     byte_level_bpe,
     chat_template,
-    splitter,
     templates_by_name,
 )
 from moejax.errors import CheckpointError
@@ -60,7 +59,7 @@ def _templates(files: TextCopies, settings: Settings) -> dict[str, str]:
 def _is_qwen35(files: TextCopies, settings: Settings) -> bool:
     """Its folders name Qwen2's class, so a copy saved through that class has Qwen2's pattern in tokenizer.json."""
     model_type, class_ = files.json("config.json").get("model_type", str, ""), settings.get("tokenizer_class", str, "")
-    return model_type.startswith("qwen3_5") or class_.startswith("Qwen3_5Tokenizer")
+    return model_type.startswith(("qwen3_5", "qwen4")) or class_.startswith("Qwen3_5Tokenizer")
 
 
 def _qwen_from_parts(files: TextCopies, settings: Settings) -> tokenizers.Tokenizer:
@@ -68,8 +67,8 @@ def _qwen_from_parts(files: TextCopies, settings: Settings) -> tokenizers.Tokeni
     if not _is_qwen35(files, settings):
         settings.choice("tokenizer_class", ["Qwen2Tokenizer", "Qwen2TokenizerFast"])
     merges = [line for line in files.text("merges.txt").splitlines() if line and not line.startswith("#version")]
-    bpe = byte_level_bpe(dict(files.json("vocab.json").values), merges, *SPLITTING["qwen2"])
-    bpe.normalizer, bpe.decoder = normalizers.NFC(), decoders.ByteLevel()
+    bpe = byte_level_bpe(dict(files.json("vocab.json").values), merges, SPLITTING["qwen2"])
+    bpe.decoder = decoders.ByteLevel()
     return bpe
 
 
@@ -122,7 +121,7 @@ def _read_tokenizer(files: TextCopies) -> Tokenizer:
     if not isinstance(bpe.decoder, decoders.ByteLevel):
         raise CheckpointError(f"{path} is not a byte-level BPE tokenizer, the only kind that moejax supports")
     if _is_qwen35(files, settings):  # as in transformers, whatever the files say, `pretokenize_regex` included
-        bpe.normalizer, bpe.pre_tokenizer = normalizers.NFC(), splitter(*SPLITTING["qwen35"])
+        bpe.normalizer, bpe.pre_tokenizer = normalizers.NFC(), SPLITTING["qwen35"].splitter()
     with blaming(settings.path):
         named = _add_tokens(bpe, files, settings)
         tokenizer = Tokenizer(bpe, chat_template(_templates(files, settings), named))

@@ -26,7 +26,7 @@ from moejax.checkpoints.peft.layout import (
     require_targeted,
 )
 from moejax.checkpoints.sketch import FILE_NAME, Sketch, rows_differ, tolerance_of
-from moejax.checkpoints.tensors.published import from_published, home_of
+from moejax.checkpoints.tensors.published import from_published, home_of, rows_when_fused
 from moejax.checkpoints.tensors.stored import StoredTensor, TensorPool
 from moejax.checkpoints.tensors.views import Updated
 from moejax.errors import CheckpointError
@@ -34,7 +34,7 @@ from moejax.models.family import quirks_of, weight_shapes
 from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank, dequantize
 from moejax.quant.packed import FLOAT_TYPES
-from moejax.roles import WeightName
+from moejax.roles import WeightName, is_matrix
 from moejax.settings import Settings, read_text
 
 _EMBEDDING: WeightName = (None, "embedding")
@@ -79,7 +79,7 @@ def _find(
 
     def choices(layer: int | None, role: str, shape: tuple[int, ...]) -> Iterator[list[Target]]:
         home = home_of(config, role, shape)
-        if len(home.shape) == 2:
+        if len(home.shape) == 2 and is_matrix(role):
             for weight in names.single(layer, home.role):
                 is_table = role == "embedding" and not is_parameter(weight)
                 yield [Target(weight, home.shape, is_parameter(weight), is_table)]
@@ -120,9 +120,9 @@ def _stacked(experts: list[LowRank]) -> LowRank:
 def _for_weight(config: ModelConfig, role: str, shape: tuple[int, ...], updates: list[LowRank]) -> LowRank:
     if len(shape) > updates[0].a.ndim:
         return _stacked(updates)
-    first = shape[1] if role == "up" and len(shape) == 3 else 0  # a joined update has gate's rows, and then up's
+    all_rows = rows_when_fused(config, role, shape[1]) if len(shape) == 3 else slice(None)
     rows, form, own = home_of(config, role, shape).rows, from_published(config, role), updates[0]
-    b = own.b[..., slice(first, first + shape[-2]) if rows is None else rows, :]
+    b = own.b[..., all_rows if rows is None else rows, :]
     return replace(own, a=form.of_array(own.a, "a"), b=form.of_array(b, "b"))
 
 

@@ -16,7 +16,7 @@ from moejax.checkpoints.hugging_face.weights import Names
 from moejax.checkpoints.output import write_json, write_text, writing_folder
 from moejax.checkpoints.peft.layout import CONFIG, WEIGHTS, Target, fused_targets, settings_for
 from moejax.checkpoints.sketch import FILE_NAME, Sketch
-from moejax.checkpoints.tensors.published import from_published, home_of
+from moejax.checkpoints.tensors.published import from_published, home_of, rows_when_fused
 from moejax.models.family import quirks_of, weight_shapes
 from moejax.nn.config import ModelConfig
 from moejax.quant import LowRank
@@ -40,9 +40,8 @@ def _targets(config: ModelConfig, adapter: Adapter, names: Names) -> Iterator[tu
         if len(shape := shapes[layer, role]) == 3:
             inward, outward = weights = names.fused(layer, mixture)[0]
             chosen = [outward if each == "down" else inward for each in FEED_FORWARD if (layer, each) in adapter]
-            first = shape[1] if role == "up" else 0
             fused = fused_targets(weights, shapes[layer, "down"], chosen)
-            yield fused[-1 if role == "down" else 0], update, slice(first, first + shape[1])
+            yield fused[-1 if role == "down" else 0], update, rows_when_fused(config, role, shape[1])
             continue
         home, form = home_of(config, role, shape), from_published(config, role).inverse
         update = replace(update, a=form.of_array(update.a, "a"), b=form.of_array(update.b, "b"))

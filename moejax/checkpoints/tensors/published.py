@@ -81,6 +81,13 @@ def rows_when_joined(delta: DeltaNet, role: str) -> Order:
     return gates.ravel() if role == "delta_gate" else np.concatenate(channels, axis=None)
 
 
+def rows_when_fused(config: ModelConfig, role: str, rows: int) -> slice:
+    """Of a stack with so many, in transformers' tensor of a layer's experts. Gate and up share one."""
+    if role != "down" and quirks_of(config).interleaves_gate_and_up:
+        return slice(int(role == "up"), None, 2)
+    return slice(rows, 2 * rows) if role == "up" else slice(rows)
+
+
 class Home(NamedTuple):
     """The tensor of transformers' that holds a weight."""
 
