@@ -34,6 +34,7 @@ from moejax.decoder import Decoder
 from moejax.inference.bench import measure_speed
 from moejax.kernels.check.limits import measure_limits
 from moejax.kernels.native.library import thread_count
+from moejax.roles import TABLE
 from tests.support.models import QWEN3_30B, write_gguf
 from tests.support.weights import GGUF_PY_TYPES
 
@@ -93,6 +94,8 @@ def _limits(model: Decoder, sizes: _Sizes) -> list[float]:
     cached = sizes.depth + sizes.new_tokens // 2
     read = model.cache_bytes(cached, 1)
     for (layer, role), weight in model.weights().items():
+        if role == TABLE:
+            continue
         used = config.experts_per_token / weight.shape[0] if len(weight.shape) == 3 else 1
         if role != "embedding" or config.tied_embeddings:
             read += used * sum(array.nbytes for array in jax.tree.leaves(weight))

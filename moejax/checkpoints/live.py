@@ -46,7 +46,7 @@ from moejax.roles import (
 
 
 @dataclass(frozen=True)
-class _LiveTensor(StoredTensor):
+class LiveTensor(StoredTensor):
     fetch: Callable[[], np.ndarray]
 
     @property
@@ -173,16 +173,16 @@ def live_tensors(model: Decoder, first_rows: int | None = None) -> dict[WeightNa
         if isinstance(weight, DiskTable):
             return weight.source.tensor
         extras = {
-            extra: _LiveTensor(label, EXTRAS[extra], extra_shape(extra, shape), partial(part, name, extra))
+            extra: LiveTensor(label, EXTRAS[extra], extra_shape(extra, shape), partial(part, name, extra))
             for extra in extras_of(weight)
         }
-        return _LiveTensor(label, type_name(weight), shape, partial(part, name, ""), extras=extras)
+        return LiveTensor(label, type_name(weight), shape, partial(part, name, ""), extras=extras)
 
     return {name: tensor(name) for name in shapes}
 
 
 def in_memory(name: str, floats: Any) -> StoredTensor:
-    return _LiveTensor(name, type_name(floats), floats.shape, lambda: floats)
+    return LiveTensor(name, type_name(floats), floats.shape, lambda: floats)
 
 
 # A loaded model's weights by GGUF's names, and its custom parameters by their paths.

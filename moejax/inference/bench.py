@@ -24,6 +24,7 @@ from moejax.models.family import Outline, family_of
 from moejax.parallel import Partition, WeightSpec
 from moejax.quant import Weight
 from moejax.quant.synthetic import random_weight
+from moejax.roles import MIXER_OUTPUTS
 
 
 @dataclass(frozen=True)
@@ -77,20 +78,24 @@ def measure_speed(runner: Runner, prompt_tokens: int, new_tokens: int, depth: in
     return Speed(statistics.median(prefills), statistics.median(decodes), prefills, decodes)
 
 
+def random_values(rng: np.random.Generator, spec: WeightSpec) -> Weight:
+    """In host memory. Small outputs keep tokens distinct, and so the routing varied, as in a trained model."""
+    if len(spec.shape) == 1:
+        return first_values(spec.role, *spec.shape)  # type: ignore[return-value]
+    is_small = spec.role in (*MIXER_OUTPUTS, "down", "shared_down") or spec.role.endswith("bias")
+    deviation = 1 if spec.role == "embedding" else (0.1 if is_small else 1) * spec.shape[-1] ** -0.5
+    return random_weight(rng, spec.shape, spec.type_name, deviation)
+
+
 def random_model(kernels: Kernels, outline: Outline) -> Decoder:
     """A real shape and mix of types, for timing without a checkpoint.
 
     Layers get copies of the same matrices, which spares making 18 GB of them. Each has its own router.
     """
-    # Small outputs keep tokens distinct, and so the routing varied, as in a trained model.
-    gains, rng = {"embedding": outline.config.hidden_size**0.5, "output": 0.1, "down": 0.1}, np.random.default_rng(0)
-    gains |= {"delta_output": 0.1, "shared_down": 0.1}
+    rng = np.random.default_rng(0)
 
     def make(spec: WeightSpec) -> Weight:
-        if len(spec.shape) == 1:
-            return kernels.place(jnp.asarray(first_values(spec.role, *spec.shape)))
-        deviation = gains.get(spec.role, 1) * spec.shape[-1] ** -0.5
-        return kernels.place(random_weight(rng, spec.shape, spec.type_name, deviation))
+        return kernels.place(random_values(rng, spec))
 
     shared = functools.cache(make)
     weights = {

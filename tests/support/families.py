@@ -117,8 +117,8 @@ def _latent(*sizes, dense, value=128, query_rank=0, **fields):
     return _published("deepseek2", *sizes, rotary_size=64, latents=latents, dense_layers=(0,), dense_width=dense, **fields)
 
 
-def flash_next(layers, table_rows=20_000_003):
-    """Qwen3.8-Flash-Next, or its first layers."""
+def flash_next(layers, table_rows=1_000_003):
+    """Qwen3.8-Flash-Next, or its first layers. As published, each head has 20 million rows of the table."""
     recurrent = [layer for layer in range(layers) if layer % 4 < 3]
     heads = {"key_head_count": 16, "value_head_count": 48, "key_size": 128, "value_size": 128}
     hashing = {"multipliers": (2**44 + 1, 3**27, 5**18), "head_rows": range(table_rows, table_rows + 32, 2)}

@@ -46,6 +46,11 @@ def _call(environment, peer, function, **arguments):
 
 transformers, mlx, packers = (partial(_call, peer, peer) for peer in ("transformers", "mlx", "packers"))
 media, trl, families = (partial(_call, "transformers", peer) for peer in ("media", "trl", "families"))
+newest_llama_cpp = partial(_call, "llama_cpp", "llama_cpp")
+
+
+def convert_with_llama_cpp(folder, file):
+    _call("transformers", "llama_cpp", "convert", source=str(_location("MOEJAX_LLAMA_CPP_SOURCE")), folder=folder, file=file)
 
 
 def llama_cpp(program, *arguments):

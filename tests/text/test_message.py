@@ -43,6 +43,13 @@ def test_replies_as_qwen_writes_them(text, want):
     assert parsed([text]) == parsed(text) == want
 
 
+def test_calls_as_glm_writes_them():
+    pairs = "<arg_key>n</arg_key><arg_value>7</arg_value>\n<arg_key>s</arg_key>\n<arg_value>7 < 8</arg_value>"
+    text = f"Wait.<tool_call>f{pairs}</tool_call><tool_call>f</tool_call>"
+    assert parsed([text]) == parsed(text) == ("", "Wait.", [("f", {"n": 7, "s": "7 < 8"}), ("f", {})])
+    assert parsed([unknown := f"<tool_call>g{pairs}</tool_call>"]) == ("", unknown, [])
+
+
 def test_the_prompt_may_open_the_reasoning():
     for again in ("", "<think>\n"):
         assert parsed(f"{again}hm\n</think>\n\nyes", thinking=True) == ("hm", "yes", [])

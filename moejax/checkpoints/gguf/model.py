@@ -37,7 +37,7 @@ from moejax.checkpoints.tensors.stored import (
     take_activation_scales,
     warn_of_activations,
 )
-from moejax.checkpoints.tensors.table import without_padding
+from moejax.checkpoints.tensors.table import gguf_table
 from moejax.checkpoints.tensors.validation import MERGED, Found, Merged, validated_weights
 from moejax.checkpoints.tensors.views import Mapped, Reordered
 from moejax.errors import CheckpointError
@@ -129,7 +129,7 @@ def _find(config: ModelConfig, pool: TensorPool, layer: int | None, role: str, s
             return Merged(_take(pool, name), roles, rows)
     name = label_of(config, (layer, role), shape)
     if role == TABLE:
-        return without_padding(pool.take(name), shape)
+        return gguf_table(pool, name, shape)
     if role == "latent_up" and (name not in pool or latent_part_names(layer)[0] in pool):
         if name in pool:  # some converters write both forms
             pool.take(name)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Int, UInt8
 
 from moejax.checkpoints.held_files import HeldFile
-from moejax.checkpoints.tensors.stored import RawTensor, StoredTensor, TensorPool
+from moejax.checkpoints.tensors.stored import StoredTensor, TensorPool
 from moejax.checkpoints.tensors.views import Changed, View
 from moejax.quant.packed import FLOAT_TYPES, DiskTable
 from moejax.roles import Shape
@@ -34,13 +34,18 @@ class _Shards(View):
         return picked
 
 
-def without_padding(table: RawTensor, shape: Shape) -> RawTensor:
-    """Files may have rows after the last head's."""
-    return (
-        replace(table, shape=shape)
-        if len(table.shape) == 2 and table.shape >= shape and table.shape[1] == shape[1]
-        else table
-    )
+def _scaled(codes: StoredTensor, multiplier: StoredTensor) -> StoredTensor:
+    scale = multiplier.window(0, range(1), range(1)).astype(np.float32)
+    return Changed.of(codes, "BF16", lambda rows: (rows.astype(np.float32) * scale).astype(jnp.bfloat16))
+
+
+def gguf_table(pool: TensorPool, name: str, shape: Shape) -> StoredTensor:
+    """It may have rows after the last head's, and may be FP8 with one scale."""
+    table, scale = pool.take(name), name.removesuffix("weight") + "scale"
+    if table.shape[1:] == shape[1:] and table.shape[0] > shape[0]:
+        table = replace(table, shape=shape)
+    is_scaled = table.type_name == "F8_E4M3" and scale in pool
+    return _scaled(table, pool.take_multipliers(scale, shape)) if is_scaled else table
 
 
 def published_table(pool: TensorPool, name: str, shape: Shape) -> StoredTensor:
@@ -54,10 +59,7 @@ def published_table(pool: TensorPool, name: str, shape: Shape) -> StoredTensor:
             raise shard.error(f"is {shard.type_name} of shape {shard.shape}, where rows of {shape[1]} floats belong")
     edges = tuple(accumulate((shard.shape[0] for shard in shards), initial=0))
     table = _Shards(name, kind, (min(edges[-1], shape[0]), shape[1]), tuple(shards), edges)
-    if kind in FLOAT_TYPES:
-        return table
-    scale = pool.take_multipliers(f"{module}.weight_scale", shape).window(0, range(1), range(1)).astype(np.float32)
-    return Changed.of(table, "BF16", lambda codes: (codes.astype(np.float32) * scale).astype(jnp.bfloat16))
+    return table if kind in FLOAT_TYPES else _scaled(table, pool.take_multipliers(f"{module}.weight_scale", shape))
 
 
 class TableSource:
