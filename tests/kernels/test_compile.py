@@ -15,6 +15,7 @@ from tests.support.absent_devices import (
     count_launches,
     most_shared_bytes,
 )
+from tests.support.families import PUBLISHED_SHAPES
 from tests.support.full_size import CONTEXT, outline_of
 from tests.support.weights import DISTINCT, FLOAT_TYPES, KINDS
 
@@ -47,6 +48,14 @@ def test_a_recurrent_layer_and_one_with_heads_of_256(device):
     results = assert_compiles_well(device, "next-80b", [*steps, "attention_gradient:Q4_K_M:512"])
     operations = "attention", "decode_layer", "delta_rule", "experts", "matmul"
     assert results[steps[1]].kernels == dict.fromkeys(operations, "gpu")
+
+
+@exhaustive
+@pytest.mark.parametrize("device", ["h100", "a100"])
+@pytest.mark.parametrize("model", PUBLISHED_SHAPES)
+def test_the_other_families_steps(device, model):
+    results = assert_compiles_well(device, model, cases(["step"], ["Q4_K_M"], [1, 512]))
+    assert all(done.kernels["attention"] == done.kernels["matmul"] == "gpu" for done in results.values())
 
 
 def test_offloaded_layers_call_the_host_and_share_their_programs():

@@ -12,6 +12,7 @@ from moejax.checkpoints.presets import PRESETS
 from moejax.kernels import KeysAndValues, matmul
 from moejax.kernels.delta_rule.recurrence import Chains, Chunks
 from moejax.kernels.mosaic_tpu.kernels import attention_gradients, carry_memory
+from tests.support.families import PUBLISHED_SHAPES
 from tests.support.full_size import _adapted, _train, abstract_model, operation, outline_of
 from tests.support.tpu_rules import absent_kernels, absent_mesh, broken_rules, lower, lowered_programs
 from tests.support.weights import DISTINCT, KINDS
@@ -52,6 +53,13 @@ def assert_lowers_well(chip, outline, name, tokens, count=None):
 @on_every_chip
 def test_every_kernel(chip, model, name, tokens):
     assert_lowers_well(chip, outline_of(model, "Q4_K_M"), name, tokens)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", PUBLISHED_SHAPES)
+@pytest.mark.parametrize("tokens", [1, 2048])
+def test_the_other_families_steps(model, tokens):
+    assert_lowers_well("v5e", outline_of(model, "Q4_K_M"), "step", tokens)
 
 
 @pytest.mark.parametrize("tokens", [pytest.param(1, marks=pytest.mark.exhaustive), 2048])

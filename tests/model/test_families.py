@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -248,6 +249,17 @@ def test_on_an_accelerators_kernels(packed, name, capfd, monkeypatch):
         if name == "gpu":  # where an engine's layer might be taken for one that a fused kernel computes
             assert_is_greedy(lm, lm.generate(IDS[:20], **GREEDY | {"max_tokens": 2}), bound=0.1)
     assert all(label.startswith(name) for label in kernels.used.values())
+
+
+@pytest.mark.exhaustive
+def test_the_config_that_compares_pruning_across_families(tmp_path):
+    for name, config in CONFIGS.items():
+        random_model(config).save(tmp_path / f"{name}.gguf")
+    sources = [str(tmp_path / f"{name}.gguf") for name in CONFIGS]
+    overrides = [f"sweep.model.source={sources}", "steps.stats.chunks=1", "steps.evaluate.chunks=1"]
+    rows = moejax.run(Path(__file__).parents[2] / "configs/families.yaml", [*overrides, f"output={tmp_path}/run"]).rows
+    assert [row["model.source"] for row in rows[::2]] == sources
+    assert len({row["evaluate.kl"] for row in rows if row["evaluate.kl"] > 0}) > len(CONFIGS)
 
 
 def test_a_setting_of_another_family_is_refused_by_name():

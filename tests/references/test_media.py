@@ -1,5 +1,6 @@
 """Images, video and sound beside transformers, which writes the models, and beside llama.cpp."""
 
+import json
 from dataclasses import fields
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import moejax
 from moejax.media.patches import frame_size, image_size
 from tests.support import peers
+from tests.support.families import PUBLISHED
 from tests.support.media_files import audio, chat, film, image, image_file, picture, sound, sound_file, video
 from tests.support.multimodal import DECODERS, IMAGE_AREAS, write_mmproj, write_multimodal
 from tests.support.weights import nmse
@@ -102,6 +104,24 @@ def test_inputs_features_and_logits_equal_transformers(written, models, kind, na
     print(kind, name, errors)
     assert errors[0] < 1e-8
     assert max(errors[1:]) < 1e-11  # the wrong GELU gives 1e-7
+
+
+def test_qwen4_sees_as_in_transformers(tmp_path):
+    """Its n-grams hash an image's placeholders, and its indexer turns a block by three positions."""
+    source = write_multimodal(tmp_path / "source", "3.5")
+    config = json.loads((source / "config.json").read_text())
+    config |= {"model_type": "qwen4_exp", "text_config": PUBLISHED["qwen4_exp"], "tie_word_embeddings": False}
+    config["vision_config"]["out_hidden_size"] = PUBLISHED["qwen4_exp"]["hidden_size"]
+    (source / "config.json").write_text(json.dumps(config))
+    chats = {"two images": _chats(tmp_path, "3.5")["two images"]}
+    peers.media("write_and_answer", source=source, folder=tmp_path / "model", chats=chats, fps=2)
+    lm, want = moejax.load(tmp_path / "model"), np.load(tmp_path / "model/two images.npz")["logits"]
+    assert nmse(lm.logits(inputs := lm.prepare(chats["two images"])), want) < 1e-8
+    reply = lm.generate(inputs, max_tokens=1, temperature=0)
+    assert reply.logprobs[0] == pytest.approx(want[-1].max() - np.log(np.exp(want[-1]).sum()), abs=1e-3)
+    for name, options in {"model.gguf": {}, "export": {"format": "safetensors", "dtype": "float32"}}.items():
+        lm.save(tmp_path / name, **options)
+        assert nmse(moejax.load(tmp_path / name).logits(inputs), want) < 1e-8
 
 
 def test_sizes_equal_transformers(written, models):

@@ -54,7 +54,7 @@ def test_every_preset_chooses_llama_quantizes_types(tmp_path, shape):
     path, imatrix = write(tmp_path / "header.gguf", config, "BF16"), uniform_imatrix(config, table)
     os.truncate(path, 2**20 + sum(4 * np.prod(shape) for *_, shape in table(config)))  # sparse
     imatrix.save(saved := tmp_path / "imatrix.gguf")
-    assert len(PRESETS) == 27
+    assert len(PRESETS) == 28
     for preset in PRESETS:
         needs = preset in ("IQ3_XXS", "IQ3_XS", "Q2_K_S") or preset.startswith(("IQ1", "IQ2"))
         for guided in {needs, needs or preset in ("Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS")}:

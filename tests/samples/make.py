@@ -1,15 +1,18 @@
-"""Writes the samples of the newest formats, from those of version 1: python -m tests.samples.make tests/samples/v2.
+"""Writes the samples of a later version of the formats: python -m tests.samples.make tests/samples/v3.
 
 The samples of a version that has been released are never made again. They stand for what users have stored.
 """
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import moejax
+from tests.support.families import CONFIGS, random_model
 from tests.support.tiny import Gained
 
+IDS = list(range(20))
 RUN = """\
 model: {source: ../v1/saved, backend: cpu}
 data: {text: ../v1/text.txt}
@@ -68,9 +71,22 @@ def train_on_a_stream(home, **options):
     ).history
 
 
+def other_families(home):
+    """Saved folders of version 3. `logits.json` has the first logits after the last of `IDS`."""
+    found = {}
+    for name in ("qwen4exp", "gpt-oss", "deepseek2"):
+        random_model(replace(CONFIGS[name], hidden_size=32)).save(source := home / "floats.gguf")
+        moejax.load(source, quantize="Q4_0").save(home / name)
+        found[name] = moejax.load(home / name, backend="reference").logits(IDS)[-1, :16].tolist()
+        source.unlink()
+    (home / "logits.json").write_text(json.dumps(found))
+
+
+MAKERS = {"v2": (run_folder, reference_cache, adapter, custom_modules, streamed_training), "v3": (other_families,)}
+
 if __name__ == "__main__":
     (folder := Path(sys.argv[1]).resolve()).mkdir()
-    for make in (run_folder, reference_cache, adapter, custom_modules, streamed_training):
+    for make in MAKERS[folder.name]:
         make(folder)
     for path in folder.rglob("commit_success.txt"):
         hide_the_folder(path, folder)

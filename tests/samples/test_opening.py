@@ -12,7 +12,7 @@ import moejax
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.identity import fingerprint
 from moejax.kernels.native.library import choose_instruction_set, instruction_sets, library
-from tests.samples.make import train_on_a_stream
+from tests.samples.make import IDS, train_on_a_stream
 from tests.support.tiny import Gained
 
 V1 = Path(__file__).parent / "v1"
@@ -222,6 +222,13 @@ def test_the_record_of_a_base(home, second):
 def test_a_folder_with_custom_modules():
     lm = moejax.load(V1.with_name("v2") / "custom_modules", backend="reference", swap={"^norm$": Gained})
     np.testing.assert_allclose(lm.logits([1, 2, 3]), 1.5 * load(V1 / "saved").logits([1, 2, 3]), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen4exp", "gpt-oss", "deepseek2"])
+def test_a_folder_of_version_3(family):
+    want = json.loads((V1.with_name("v3") / "logits.json").read_text())[family]
+    np.testing.assert_allclose(load(V1.with_name("v3") / family).logits(IDS)[-1, :16], want, atol=1e-4)
 
 
 IN_JSON = b'"format_version": 1', b'"format_version": 9'

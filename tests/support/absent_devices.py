@@ -28,12 +28,11 @@ from jax.interpreters import mlir
 
 from benchmarks.hlo_costs import sent_bytes
 from moejax.api.model_loader import ModelLoader
-from moejax.checkpoints.presets import PRESETS
 from moejax.kernels import Kernels
 from moejax.kernels.dispatch import Target
 from moejax.parallel.mesh import make_mesh
 from tests.support.checks import rehearse_checks
-from tests.support.full_size import outline_of, rehearse_operation
+from tests.support.full_size import outline_of, rehearse_operation, whole_config
 
 # Name, compute capability, multiprocessors, KiB of shared memory for a block.
 CARDS = {
@@ -132,7 +131,7 @@ def most_shared_bytes(log):
 
 
 def assert_compiles_well(devices, model, cases):
-    config, device, results = PRESETS[model], devices.partition(":")[0], compile_for(devices, model, cases)
+    config, device, results = whole_config(model), devices.partition(":")[0], compile_for(devices, model, cases)
     for case, (log, temporary_bytes, *_) in results.items():
         # A layer's experts take 6 bytes for each of these in bfloat16. Activations grow with the tokens.
         weights = config.expert_count * config.expert_width * config.hidden_size
@@ -235,7 +234,7 @@ def main(devices, model, *cases):
             "programs": len(texts),
             "collectives": Counter(name for call in done.calls for name in re.findall(_COLLECTIVE, texts[id(call)])),
             "kernels": loader.kernels.used,
-            "exchanged": _exchanged(done, texts, loader.kernels.target.peers, PRESETS[model]),
+            "exchanged": _exchanged(done, texts, loader.kernels.target.peers, whole_config(model)),
             "launches": _launches(os.environ.get(_DUMPS)),
         }
         print("compiled", json.dumps(facts), flush=True)

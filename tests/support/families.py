@@ -114,7 +114,9 @@ def _published(family, layers, hidden, heads, key_heads, head, experts, k, width
 
 def _latent(*sizes, dense, value=128, query_rank=0, **fields):
     latents = moejax.Latents(size=512, value_size=value, query_rank=query_rank)
-    return _published("deepseek2", *sizes, rotary_size=64, latents=latents, dense_layers=(0,), dense_width=dense, **fields)
+    return _published(
+        "deepseek2", *sizes, rotary_size=64, latents=latents, dense_layers=(0,), dense_width=dense, **fields
+    )
 
 
 def flash_next(layers, table_rows=1_000_003):

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import ShapeDtypeStruct as Shaped
 from jax.sharding import NamedSharding
 
-from moejax.checkpoints.presets import PRESETS, q4_k_m
+from moejax.checkpoints.presets import PRESETS, preset_types, q4_k_m
 from moejax.decoder.building import build, runtime_for
 from moejax.decoder.programs import run_program
 from moejax.inference.kv_cache import ROW_TOKENS
@@ -25,7 +25,7 @@ from moejax.kernels.offloading.store import ExpertStore
 from moejax.kernels.tiles import Tiling, tile_in_order
 from moejax.kernels.weight_gradient import weight_gradient
 from moejax.models.family import Outline, family_of
-from moejax.nn.cache import Cache, LayerState, mixer_of
+from moejax.nn.cache import Cache, LayerState, auxiliaries_of, mixer_of
 from moejax.parallel import MeshPartition
 from moejax.parallel.holding import factor_axes, resized, specs_of
 from moejax.quant import AdaptedWeight, LowRank, take_rows
@@ -35,18 +35,27 @@ from moejax.training.gradients import Loss, gradients
 from moejax.training.optimizer import Optimizer
 from moejax.training.parameters import targeted, trainable, with_trained
 from moejax.training.settings import Training
+from tests.support.families import PUBLISHED_SHAPES
 from tests.support.rehearsal import rehearse, release
 from tests.support.steps import step_of
 
 CONTEXT = 8192
 
 
+def whole_config(model):
+    """Of the families that have no alias, only the first four layers."""
+    return PRESETS[model] if model in PRESETS else PUBLISHED_SHAPES[model](4)
+
+
 def outline_of(model, mix, layers=2):
     """Of two layers in Q4_K_M, the second has the wider types, and only the first may be recurrent."""
-    config = PRESETS[model]
+    config = whole_config(model)
     if layers and layers < config.layer_count:
+        config = replace(config, window=config.window and replace(config.window, layers=(0,)))
         config = replace(config, layer_count=layers, delta=config.delta and replace(config.delta, layers=(0,)))
     outline = q4_k_m(config)
+    if config.swiglu:
+        outline = Outline(config, preset_types("MXFP4_MOE", config, with_imatrix=False))
     types = {name: kind if kind == "F32" or mix == "Q4_K_M" else mix for name, kind in outline.types.items()}
     return Outline(outline.config, types)
 
@@ -82,9 +91,13 @@ def _cache(model, capacity, paged=False):
         sizes = (capacity // PAGE_TOKENS, PAGE_TOKENS) if paged and not mixer._recurrent else (1, capacity)
         shapes = mixer._state_shapes(partition.splits, *sizes, jnp.bfloat16)
         sharding = partition.cache_sharding(1, mixer._recurrent)
-        return LayerState(jax.tree.map(lambda like: like.update(sharding=sharding), shapes))
+        return jax.tree.map(lambda like: like.update(sharding=sharding), shapes)
 
-    states = tuple(state(mixer_of(layer)) for layer in model.layers)
+    def layer_state(layer):
+        auxiliary = {name: state(block) for name, block in auxiliaries_of(layer).items()}
+        return LayerState(state(mixer_of(layer)), auxiliary=auxiliary or None)
+
+    states = tuple(map(layer_state, model.layers))
     return Cache(states, Shaped((1,), jnp.int32), capacity)
 
 

@@ -23,6 +23,7 @@ _OMNIS_TOKENS |= {"audio_eos": "audio_end"} | {kind: f"{kind}_pad" for kind in (
 def _class_of(folder):
     kind = json.loads(Path(folder, "config.json").read_text())["model_type"]
     names = {"qwen3_vl_moe": "Qwen3VLMoe", "qwen3_omni_moe": "Qwen3OmniMoe", "qwen3_5_moe": "Qwen3_5Moe"}
+    names["qwen4_exp"] = "Qwen4Exp"
     return getattr(transformers, f"{names[kind]}ForConditionalGeneration")
 
 

@@ -50,7 +50,14 @@ newest_llama_cpp = partial(_call, "llama_cpp", "llama_cpp")
 
 
 def convert_with_llama_cpp(folder, file):
-    _call("transformers", "llama_cpp", "convert", source=str(_location("MOEJAX_LLAMA_CPP_SOURCE")), folder=folder, file=file)
+    _call(
+        "transformers",
+        "llama_cpp",
+        "convert",
+        source=str(_location("MOEJAX_LLAMA_CPP_SOURCE")),
+        folder=folder,
+        file=file,
+    )
 
 
 def llama_cpp(program, *arguments):

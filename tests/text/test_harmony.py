@@ -31,7 +31,7 @@ CALLS = [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}
 
 def harmony_tokenizer():
     bpe = byte_tokenizer()._bpe
-    bpe.add_special_tokens([f"<|{name}|>" for name in "start channel constrain message end return call".split()])
+    bpe.add_special_tokens([f"<|{name}|>" for name in ["start", "channel", "constrain", "message", "end", "return", "call"]])
     return Tokenizer(bpe, ChatTemplate(TEMPLATE, {"eos_token": "<|return|>"}))
 
 
@@ -73,7 +73,9 @@ def test_messages(text, want):
 
 
 def test_a_prompt_may_end_inside_a_message():
-    thinking = replied("m.<|end|><|start|>assistant<|channel|>final<|message|>Yes", f"{ASKED}<|channel|>analysis<|message|>H")
+    thinking = replied(
+        "m.<|end|><|start|>assistant<|channel|>final<|message|>Yes", f"{ASKED}<|channel|>analysis<|message|>H"
+    )
     assert thinking.message() == {"role": "assistant", "reasoning_content": "m.", "content": "Yes"}
     assert replied("es<|return|>", f"{ASKED}<|channel|>final<|message|>Y").message()["content"] == "es"
 
@@ -95,7 +97,10 @@ def test_a_model_learns_the_format_and_is_served(tmp_path):
     greeting, adding = ([{"role": "user", "content": text}] for text in ("Hi", "1+1"))
     chats = [
         {"messages": [*greeting, {"role": "assistant", "reasoning_content": "Greet.", "content": "Hello"}]},
-        {"messages": [*adding, {"role": "assistant", "reasoning_content": "Sum.", "tool_calls": CALLS}], "tools": TOOLS},
+        {
+            "messages": [*adding, {"role": "assistant", "reasoning_content": "Sum.", "tool_calls": CALLS}],
+            "tools": TOOLS,
+        },
     ]
     lm = moejax.finetune(lm, chats, lora_rank=0, steps=250, learning_rate=5e-3, sequence_length=256, batch_size=1)
 

@@ -76,7 +76,7 @@ def _delta(settings: Settings, family: Family) -> DeltaNet:
     usual = [LINEAR_ATTENTION if (layer + 1) % interval else FULL_ATTENTION for layer in range(min(count, MAX_LAYERS))]
     kinds = settings.get_list("layer_types", str, usual)
     if "indexer" in family._quirks.needs:  # transformers renames them when it saves
-        kinds = [FULL_ATTENTION if kind == "indexed_attention" else kind for kind in kinds]
+        kinds = [FULL_ATTENTION if kind in ("indexed_attention", "qwen_sparse_attention") else kind for kind in kinds]
     if len(kinds) != len(usual) or set(kinds) - {FULL_ATTENTION, LINEAR_ATTENTION}:
         raise settings.error("layer_types", f"needs {FULL_ATTENTION} or {LINEAR_ATTENTION} for each of {count} layers")
     return DeltaNet(

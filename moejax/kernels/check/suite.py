@@ -172,14 +172,26 @@ def _route(choose: Callable[..., ExpertChoice], config: RouterConfig, k: int, *o
     return [weights * (1 + ids)]
 
 
+def _kinds_of_attention(shape: Shape) -> dict[str, Attention]:
+    def with_heads(key_heads: int, head: int, **options: Any) -> Attention:
+        return Attention(1, 1, _GROUP * key_heads, key_heads, head, shape.keys, **options)
+
+    fewer = -(-shape.key_heads // 2)
+    return {
+        "attention": with_heads(shape.key_heads, _HEAD),
+        "attention_256": with_heads(fewer, _WIDE_HEAD),
+        "attention_window": with_heads(shape.key_heads, 64, window=shape.keys // 16, sinks=True),
+        "attention_latent": with_heads(1, 64, latent=512),
+        "attention_sparse": with_heads(fewer, _WIDE_HEAD, blocks=(shape.keys // 16, 4)),
+    }
+
+
 def weightless_checks(shape: Shape) -> Iterator[Check]:
     gradient = Products("weight_gradient", shape.stacks("F32")[:1], shape.tokens, shape.k, "float32")
     yield Check("weight_gradient", "F32", gradient.case)
-    heads = [("attention", shape.key_heads, _HEAD), ("attention_256", -(-shape.key_heads // 2), _WIDE_HEAD)]
-    for kernel, key_heads, head in heads:
+    for kernel, trial in _kinds_of_attention(shape).items():
         for step, tokens in [("decode", 1), ("prefill", shape.tokens)]:
-            trial = Attention(1, tokens, _GROUP * key_heads, key_heads, head, shape.keys)
-            yield Check(f"{kernel}_{step}", "BF16", trial.case)
+            yield Check(f"{kernel}_{step}", "BF16", replace(trial, tokens=tokens).case)
     yield Check("delta_rule_decode", "F32", DeltaRule(1, 1, shape.recurrent).case)
     yield Check("delta_rule_prefill", "F32", DeltaRule(-(-shape.tokens // 32), 32, shape.recurrent).case)
     normal: Any = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
