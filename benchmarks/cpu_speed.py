@@ -3,6 +3,7 @@
     python -m benchmarks.cpu_speed models MODEL.gguf ... --llama-cpp PYTHON --ik LLAMA_BENCH
     python -m benchmarks.cpu_speed formats [TYPE ...] --llama-cpp PYTHON
     python -m benchmarks.cpu_speed offloaded MODEL.gguf MEMORY --llama-cpp PYTHON
+    python -m benchmarks.cpu_speed sparse QWEN4.gguf [DEPTH ...]
     python -m benchmarks.cpu_speed drafts GRANITE.gguf --llama-cpp PYTHON
 
 PYTHON is the interpreter of an environment in which llama-cpp-python was compiled for this CPU, and LLAMA_BENCH is
@@ -30,6 +31,7 @@ import jax
 import numpy as np
 
 import moejax
+from moejax import nn
 from moejax.decoder import Decoder
 from moejax.inference.bench import measure_speed
 from moejax.kernels.check.limits import measure_limits
@@ -265,6 +267,23 @@ def offloaded(model: Path, memory: str, *, llama_cpp: Path, new_tokens: int = 32
     (own,) = found.pop("moejax")
     for phase, name in enumerate(["Prefill", "Decoding"]):
         print(f"| {name} | {_cell(own[:, phase])} |", *_beside(own[:, phase], found, phase), "|")
+
+
+def _without_its_indexer(attention: nn.Attention) -> nn.Attention:
+    attention.indexer = None
+    return attention
+
+
+@app.command
+def sparse(model: Path, *depths: int) -> None:
+    """Qwen4 after so many tokens, beside the same model with dense attention."""
+    lm = moejax.load(model, backend="cpu")
+    runners = lm._runner(), lm.swap("self_attn$", _without_its_indexer)._runner()
+    for depth in depths or (0, 8192, 32768):
+        speeds = (measure_speed(runner, 512, 64, depth, runs=5) for runner in runners)
+        own, dense = ((each.prefill_tokens_per_second, each.decode_tokens_per_second) for each in speeds)
+        cells = (f"{rate:.1f} | {other:.1f} | {rate / other:.2f}" for rate, other in zip(own, dense, strict=True))
+        print(f"| {depth:,} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

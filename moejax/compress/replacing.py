@@ -92,7 +92,7 @@ def _implied(config: ModelConfig, shapes: Shapes, label: Naming, experts_per_tok
         **found,
         family=family_for(family_of(config), bool(counts)).name,
         delta=config.delta and _delta(config.delta, shapes, sizes),
-        window=config.window and replace(config.window, layers=[n for n in config.window.layers if n in layers]),
+        window=config.window and replace(config.window, layers=tuple({*config.window.layers} & {*layers})),
         ngrams=config.ngrams if TABLE in roles else None,
         shared_width=sizes.get(("shared_width", None), 0),
         layer_count=len(layers),

@@ -163,7 +163,7 @@ def _parts(config: ModelConfig, name: WeightName, label: str, tensor: StoredTens
 
 
 def _table(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, tuple[str, tuple[int, ...]]]:
-    table = {}
+    table: dict[str, tuple[str, tuple[int, ...]]] = {}
     for name, label in gguf_names(checkpoint).items():
         tensor = checkpoint.tensors[name]
         parts = _parts(checkpoint.config, name, label, tensor)

@@ -49,12 +49,12 @@ class BlockIndexer(Auxiliary):
         queries = self.q_layernorm(queries.reshape(*x.shape[:-1], -1, self.head_size))
         queries = self.runtime.formulas.rotate(queries, *rotation)
         angles = (jnp.broadcast_to(each[..., 0, :], (*x.shape[:-1], each.shape[-1])) for each in rotation)
-        operands = map(batch.padding_last, (queries, jnp.concatenate([keys, *angles], axis=-1)))
+        queries, entries = batch.padding_last(queries), batch.padding_last(jnp.concatenate([keys, *angles], axis=-1))
         indexing = Indexing(self.block_size, self.budget // self.block_size, self._block_key)
 
         def choose(cache: IndexCache | None) -> tuple[Array, IndexCache]:
             cache = self._empty_state(*batch.ordered_shape) if cache is None else cache
-            return self.runtime.partition.choose_blocks(indexing, *operands, cache, batch.cache_index)
+            return self.runtime.partition.choose_blocks(indexing, queries, entries, cache, batch.cache_index)
 
         blocks = ctx._recall(self, choose)
         if ctx._state is None and batch.ordered_shape[1] < self.budget + self.block_size:
@@ -64,13 +64,12 @@ class BlockIndexer(Auxiliary):
     def _block_key(self, entries: Float32[Array, "batch tokens block entry"]) -> Float32[Array, "batch tokens head"]:
         """The mean of its tokens' keys, normed, and turned as its first token is."""
         keys, cos, sin = jnp.split(entries, [self.head_size, self.head_size + self.rotary_size // 2], axis=-1)
-        mean = (
-            reduce(jnp.add, jnp.unstack(keys, axis=2)) / self.block_size
-        )  # one by one, for the same bits in any batch
+        total = reduce(jnp.add, jnp.unstack(keys, axis=2))  # one by one, for the same bits in any batch
+        mean = total / self.block_size
         return self.runtime.formulas.rotate(self.k_layernorm(mean)[:, :, None], cos[:, :, :1], sin[:, :, :1])[:, :, 0]
 
     def _state_shapes(self, splits: Splits, sequences: int, capacity: int, dtype: DTypeLike) -> IndexCache:
         shapes = (capacity, self.head_size + self.rotary_size), (-(-capacity // self.block_size), self.head_size)
         return IndexCache._make(
-            jax.ShapeDtypeStruct((sequences, splits.cached_heads(1), *own), dtype) for own in shapes
+            jax.ShapeDtypeStruct((sequences, splits.cached_heads(1), *own), jnp.float32) for own in shapes
         )

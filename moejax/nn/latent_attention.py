@@ -78,9 +78,8 @@ class LatentAttention(Attending):
         keys, values = jnp.split(expanded, [self.unrotated_size], axis=-1)
         keys = jnp.concatenate([keys, rotary_keys.repeat(self.head_count, axis=2)], axis=-1)
         width = max(queries.shape[-1], self.value_size)  # the kernels have one for all three
-        return self._attend(*(pad_to(each, width) for each in (queries, keys, values)), ctx, PLAIN)[
-            ..., : self.value_size
-        ]
+        queries, keys, values = (pad_to(each, width) for each in (queries, keys, values))
+        return self._attend(queries, keys, values, ctx, PLAIN)[..., : self.value_size]
 
     def _attend_absorbed(self, queries: Array, rotary_keys: Array, latents: Array, ctx: Context) -> Array:
         """`kv_b_proj` is applied to the queries and the results, so that no latent in the cache is ever expanded."""

@@ -107,7 +107,8 @@ def test_gpt_oss_experts_stay_mxfp4(changed, tmp_path, rng):
     in_file = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
     both, down = (want[f"model.layers.1.mlp.experts.{name}_proj"] for name in ("gate_up", "down"))
     for role, values in {"gate": both[:, 0::2], "up": both[:, 1::2], "down": down}.items():
-        assert lm.types[label := f"blk.1.ffn_{role}_exps.weight"] == "MXFP4"
+        label = f"blk.1.ffn_{role}_exps.weight"
+        assert lm.types[label] == "MXFP4"
         np.testing.assert_array_equal(lm.tensors(label)[label], values)
         np.testing.assert_array_equal(decode(in_file[label].data, "MXFP4"), values)
 

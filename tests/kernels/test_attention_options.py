@@ -130,7 +130,7 @@ def test_the_indexer_keeps_the_best_blocks_and_of_equals_the_first(rng, kernels,
     entries, queries = (np.float32(rng.integers(-2, 3, shape)) for shape in [(length, 16), (length, 3, 16)])
     indexing = Indexing(BLOCK, count, lambda blocks: blocks.sum(axis=-2))
     pages, tokens = (3, PAGE_TOKENS) if paged else (1, length)
-    cache = IndexCache(*(jnp.full((pages, 1, size, 16), jnp.nan, jnp.bfloat16) for size in (tokens, tokens // BLOCK)))
+    cache = IndexCache(*(jnp.full((pages, 1, size, 16), jnp.nan, jnp.float32) for size in (tokens, tokens // BLOCK)))
     if paged:  # two steps, of which the second has rows that continue each other
         got = []
         for starts, width in [([0], 101), ([101, 201], 100)]:

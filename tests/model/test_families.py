@@ -86,6 +86,16 @@ def test_a_cache_that_grows(lm):
         assert_is_greedy(lm, reply)
 
 
+def test_a_decoding_step_copies_no_cache(packed):
+    lm, token = moejax.load(packed), np.array([[1]])
+    step = jax.jit(lambda model, cache: model(token, cache=cache), donate_argnums=1)
+    short, long = (
+        step.lower(lm.model, lm.model.new_cache(length)).compile().memory_analysis().temp_size_in_bytes
+        for length in (1024, 2048)
+    )
+    assert long - short < 4 * 1024
+
+
 def test_the_server_and_its_cached_prefixes(lm):
     chat = [{"role": "user", "content": TEXT[:300]}]
     with in_this_process(lm, slots=2) as (client, _):

@@ -116,7 +116,8 @@ def test_qwen4_sees_as_in_transformers(tmp_path):
     chats = {"two images": _chats(tmp_path, "3.5")["two images"]}
     peers.media("write_and_answer", source=source, folder=tmp_path / "model", chats=chats, fps=2)
     lm, want = moejax.load(tmp_path / "model"), np.load(tmp_path / "model/two images.npz")["logits"]
-    assert nmse(lm.logits(inputs := lm.prepare(chats["two images"])), want) < 1e-8
+    inputs = lm.prepare(chats["two images"])
+    assert nmse(lm.logits(inputs), want) < 1e-8
     reply = lm.generate(inputs, max_tokens=1, temperature=0)
     assert reply.logprobs[0] == pytest.approx(want[-1].max() - np.log(np.exp(want[-1]).sum()), abs=1e-3)
     for name, options in {"model.gguf": {}, "export": {"format": "safetensors", "dtype": "float32"}}.items():

@@ -7,13 +7,13 @@ from pathlib import Path
 
 
 def convert(source, folder, file):
-    """Random models have no tokenizer."""
+    """Random models have no tokenizer, and no draft head."""
     sys.path[:0] = [source, f"{source}/gguf-py"]
     import conversion
 
     architecture = json.loads(Path(folder, "config.json").read_text())["architectures"][0]
     conversion.get_model_class(architecture).set_vocab = lambda model: model._set_vocab_none()
-    sys.argv = ["convert", folder, "--outfile", file, "--outtype", "f32"]
+    sys.argv = ["convert", folder, "--outfile", file, "--outtype", "f32", *["--no-mtp"] * ("Qwen4" in architecture)]
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
 
 

@@ -16,7 +16,8 @@ TEMPLATE = (
     "{% for tool in tools or [] %}<|start|>developer<|message|>{{ tool.function.name }}<|end|>{% endfor %}"
     "{% for m in messages %}"
     "{% if m.role != 'assistant' %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% else %}"
-    "{% if m.thinking and loop.last %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.thinking and loop.last %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+    "{% endif %}"
     "{% if m.tool_calls %}{% set call = m.tool_calls[0].function %}<|start|>assistant to=functions.{{ call.name }}"
     "<|channel|>commentary json<|message|>{{ call.arguments | tojson }}<|call|>{% else %}"
     "<|start|>assistant<|channel|>final<|message|>{{ m.content }}{{ '<|return|>' if loop.last else '<|end|>' }}"
@@ -31,7 +32,8 @@ CALLS = [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}
 
 def harmony_tokenizer():
     bpe = byte_tokenizer()._bpe
-    bpe.add_special_tokens([f"<|{name}|>" for name in ["start", "channel", "constrain", "message", "end", "return", "call"]])
+    names = "start", "channel", "constrain", "message", "end", "return", "call"
+    bpe.add_special_tokens([f"<|{name}|>" for name in names])
     return Tokenizer(bpe, ChatTemplate(TEMPLATE, {"eos_token": "<|return|>"}))
 
 

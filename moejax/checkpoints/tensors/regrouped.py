@@ -61,9 +61,9 @@ def _part_shapes(config: ModelConfig) -> list[tuple[int, int, int]]:
 
 
 def joined_latent_parts(config: ModelConfig, keys: StoredTensor, values: StoredTensor) -> StoredTensor:
-    for part, shape in zip((keys, values), _part_shapes(config), strict=True):
-        if part.shape != shape:
-            raise part.error(f"has shape {part.shape}, where the settings give {shape}")
+    for part, expected in zip((keys, values), _part_shapes(config), strict=True):
+        if part.shape != expected:
+            raise part.error(f"has shape {part.shape}, where the settings give {expected}")
     shape = (keys.shape[0] * (keys.shape[2] + values.shape[1]), values.shape[2])
     return _computed(shape, lambda k, v: np.concatenate([k.swapaxes(1, 2), v], axis=1), keys, values)
 

@@ -5,22 +5,25 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Float32, Int32
+from jaxtyping import Float32, Int32
 
 from moejax.kernels.dispatch import Kernels
 from moejax.kernels.indexer import reference
 
 
 class IndexCache(NamedTuple):
-    """In pages, as keys and values are. Every token keeps its entry, so a sequence can go back to any of them."""
+    """In pages, as keys and values are. Every token keeps its entry, so a sequence can go back to any of them.
 
-    entries: Float[Array, "pages 1 positions entry"]
-    keys: Float[Array, "pages 1 blocks head"]  # each lies at the position of its block's last token, over the size
+    It is float32 whatever the keys and values are: on a CPU, XLA would widen a whole bfloat16 array to write one row.
+    """
+
+    entries: Float32[Array, "pages 1 positions entry"]
+    keys: Float32[Array, "pages 1 blocks head"]  # each lies at the position of its block's last token, over the size
 
 
 class Indexing(NamedTuple):
     block_size: int
-    count: int  # of blocks, that a token chooses
+    chosen: int  # blocks, for each token
     pool: Callable[[Float32[Array, "batch tokens block entry"]], Float32[Array, "batch tokens head"]]  # gives a key
 
 
@@ -36,13 +39,12 @@ def _appended(
 
     def written(old: Array, new: Array, wanted: Array, places: Array) -> Array:
         own_pages = jnp.where(wanted, page_at(positions), page_count)
-        return old.at[own_pages, 0, places].set(new.astype(old.dtype), mode="drop")
+        return old.at[own_pages, 0, places].set(new, mode="drop")
 
     is_real, places = positions < stops[:, None], positions % page_tokens
     all_entries = written(cache.entries, entries, is_real, places)
-    # Read back from the cache, so that a key is the same wherever its sequence was cut.
     in_block = jnp.maximum(positions[..., None] + jnp.arange(1 - size, 1), 0)
-    keys = indexing.pool(all_entries[page_at(in_block), 0, in_block % page_tokens].astype(jnp.float32))
+    keys = indexing.pool(all_entries[page_at(in_block), 0, in_block % page_tokens])
     ends_a_block = is_real & ((positions - firsts + 1) % size == 0)
     return IndexCache(all_entries, written(cache.keys, keys, ends_a_block, places // size))
 
@@ -66,6 +68,7 @@ def choose_blocks(
     pages = jnp.arange(len(starts), dtype=jnp.int32)[:, None] if pages is None else jnp.asarray(pages)
     firsts = jnp.zeros(queries.shape[:2], jnp.int32) if firsts is None else firsts
     cache = lax.stop_gradient(_appended(indexing, lax.stop_gradient(entries), cache, starts, stops, pages, firsts))
-    operands = lax.stop_gradient(queries), cache.keys, starts, stops, pages, firsts, indexing.count, indexing.block_size
+    places = starts, stops, pages, firsts
+    operands = lax.stop_gradient(queries), cache.keys, *places, indexing.chosen, indexing.block_size
     # It is one plain product and a top-k, which an accelerator's compiler needs no help with.
     return kernels.run("indexer", *operands) if kernels.backend == "cpu" else reference.run(*operands), cache

@@ -17,14 +17,12 @@ int finished_blocks(const Indexer& indexer, const Run& run, int token) {
 
 // Writes scores[token][block].
 void score_blocks(const Indexer& indexer, const Run& run, int blocks, float* scores) {
-  const IndexQueries queries{indexer.queries + run.first_token * indexer.heads * indexer.size, run.tokens, indexer.heads,
-                             indexer.size, indexer.storage};
+  const IndexQueries queries{indexer.queries + run.first_token * indexer.heads * indexer.size, run.tokens, indexer.heads, indexer.size};
   const int first_place = (run.first_key + indexer.block_size - 1) / indexer.block_size;
-  const int64_t key_bytes = indexer.size * (indexer.storage == Storage::kFloat32 ? 4 : 2);
   for (int block = 0; block < blocks;) {
     const int page = (first_place + block) / indexer.page_blocks, within = (first_place + block) % indexer.page_blocks;
     const int count = std::min(blocks - block, indexer.page_blocks - within);
-    const char* const keys = static_cast<const char*>(indexer.keys) + (int64_t{run.pages[page]} * indexer.page_blocks + within) * key_bytes;
+    const float* const keys = indexer.keys + (int64_t{run.pages[page]} * indexer.page_blocks + within) * indexer.size;
     loops().score_keys(queries, keys, count, scores + block, blocks);
     block += count;
   }

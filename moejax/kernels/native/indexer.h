@@ -9,9 +9,8 @@ namespace moejax {
 // The operands of `best_blocks` in indexer/reference.py.
 struct Indexer {
   const float* queries;  // [row][token][head][size]
-  const void* keys;      // [page][block][size]
+  const float* keys;     // [page][block][size]
   int32_t* chosen;       // [row][token][count]
-  Storage storage;
   int tokens, heads, size, page_blocks, row_pages, count, block_size;
 };
 

@@ -119,7 +119,6 @@ struct HeadGradient {
 struct IndexQueries {
   const float* queries;  // [token][head][size]
   int tokens, heads, size;
-  Storage key_storage;
 };
 
 // Some tokens of one sequence, of which the first `live` are real.

@@ -66,13 +66,13 @@ ffi::Error attention_gradient(FloatBuffer queries, ffi::AnyBuffer keys, ffi::Any
   return ffi::Error::Success();
 }
 
-ffi::Error indexer(FloatBuffer queries, ffi::AnyBuffer keys, IntBuffer starts, IntBuffer stops, IntBuffer pages,
+ffi::Error indexer(FloatBuffer queries, FloatBuffer keys, IntBuffer starts, IntBuffer stops, IntBuffer pages,
                    ffi::RemainingArgs packed, ffi::Result<IntBuffer> chosen, int32_t block_size) {
   const auto shape = queries.dimensions();
   const int page_blocks = keys.dimensions()[2];
   const std::vector<Row> rows = read_rows(starts, stops, pages, packed, shape[1], keys.dimensions()[0], int64_t{page_blocks} * block_size);
   if (rows.empty()) return no_room();
-  choose_blocks({queries.typed_data(), keys.untyped_data(), chosen->typed_data(), storage_of(keys), int(shape[1]), int(shape[2]),
+  choose_blocks({queries.typed_data(), keys.typed_data(), chosen->typed_data(), int(shape[1]), int(shape[2]),
                  int(shape[3]), page_blocks, int(pages.element_count() / shape[0]), int(chosen->dimensions().back()), block_size},
                 rows);
   return ffi::Error::Success();
@@ -111,7 +111,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     moejax_indexer, indexer,
-    ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<ffi::AnyBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().RemainingArgs()
+    ffi::Ffi::Bind().Arg<FloatBuffer>().Arg<FloatBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().RemainingArgs()
         .Ret<IntBuffer>().Attr<int32_t>("block_size"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

@@ -141,7 +141,7 @@ void score_keys(const IndexQueries& index, const void* keys, int count, float* s
   alignas(64) float by_head[kBlockQueries][kBlockKeys];
   const int rows = index.tokens * index.heads;
   const RowList<kBlockQueries> queries({const_cast<float*>(index.queries), index.size}, rows);
-  const CacheRows all{static_cast<const char*>(keys), index.key_storage, index.size};
+  const CacheRows all{static_cast<const char*>(keys), Storage::kFloat32, index.size};
   for (int first = 0; first < count; first += kBlockKeys) {
     const CacheRows some{all.address(first, 0), all.storage, all.size};
     const int width = smaller(kBlockKeys, count - first);
