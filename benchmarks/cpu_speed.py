@@ -33,7 +33,7 @@ import numpy as np
 import moejax
 from moejax import nn
 from moejax.decoder import Decoder
-from moejax.inference.bench import measure_speed
+from moejax.inference.bench import measure_speed, timed_rounds
 from moejax.kernels.check.limits import measure_limits
 from moejax.kernels.native.library import thread_count
 from moejax.roles import TABLE
@@ -275,15 +275,16 @@ def _without_its_indexer(attention: nn.Attention) -> nn.Attention:
 
 
 @app.command
-def sparse(model: Path, *depths: int) -> None:
+def sparse(model: Path, *depths: int, rounds: int = 9) -> None:
     """Qwen4 after so many tokens, beside the same model with dense attention."""
     lm = moejax.load(model, backend="cpu")
     runners = lm._runner(), lm.swap("self_attn$", _without_its_indexer)._runner()
     for depth in depths or (0, 8192, 32768):
-        speeds = (measure_speed(runner, 512, 64, depth, runs=5) for runner in runners)
-        own, dense = ((each.prefill_tokens_per_second, each.decode_tokens_per_second) for each in speeds)
-        cells = (f"{rate:.1f} | {other:.1f} | {rate / other:.2f}" for rate, other in zip(own, dense, strict=True))
-        print(f"| {depth:,} | {' | '.join(cells)} |", flush=True)
+        arms = [timed_rounds(runner, 512, 64, depth) for runner in runners]
+        rates = np.array([[next(arm) for arm in arms] for _ in range(rounds)])
+        for phase, name in enumerate(["Prefill", "Decoding"]):
+            own, dense = rates[:, :, phase].T
+            print(f"| {depth:,} | {name} | {_cell(own)} | {_cell(dense)} | {np.median(own / dense):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Speed by llama-bench's method: random tokens, one warm-up, no sampling, and a wait for every token."""
 
 import functools
+import itertools
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
@@ -43,9 +45,11 @@ def prefill(cache: KVCache, slot: int, start: int, ids: Int32[np.ndarray, " toke
     steps[-1].logits.block_until_ready()
 
 
-def measure_speed(runner: Runner, prompt_tokens: int, new_tokens: int, depth: int, runs: int, batch: int = 1) -> Speed:
-    """Decoding is of `batch` sequences together, and its rate is their total."""
-    for name, value in [("prompt tokens", prompt_tokens), ("new tokens", new_tokens), ("runs", runs)]:
+def timed_rounds(
+    runner: Runner, prompt_tokens: int, new_tokens: int, depth: int, batch: int = 1
+) -> Iterator[tuple[float, float]]:
+    """Tokens a second in prefill and in decoding, without end. Decoding's is the total of `batch` sequences."""
+    for name, value in [("prompt tokens", prompt_tokens), ("new tokens", new_tokens)]:
         require_integer(name, value, 1, 1 << 24)
     require_integer("the batch", batch, 1, MOST_SLOTS)
     require_integer("depth", depth, 0, 1 << 24)
@@ -72,9 +76,16 @@ def measure_speed(runner: Runner, prompt_tokens: int, new_tokens: int, depth: in
             cache.advance(rows, 1).logits.block_until_ready()
         return steps * batch / (time.perf_counter() - start)
 
-    decode_rate(1)
-    prefills = [prefill_rate() for _ in range(runs + 1)][1:]
-    decodes = [decode_rate(new_tokens) for _ in range(runs)]
+    decode_rate(1)  # these two compile
+    prefill_rate()
+    while True:
+        yield prefill_rate(), decode_rate(new_tokens)
+
+
+def measure_speed(runner: Runner, prompt_tokens: int, new_tokens: int, depth: int, runs: int, batch: int = 1) -> Speed:
+    require_integer("runs", runs, 1, 1 << 24)
+    rounds = itertools.islice(timed_rounds(runner, prompt_tokens, new_tokens, depth, batch), runs)
+    prefills, decodes = map(list, zip(*rounds, strict=True))
     return Speed(statistics.median(prefills), statistics.median(decodes), prefills, decodes)
 
 
