@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from moejax.checkpoints.live import custom_arrays, offloaded_tensor
+from moejax.checkpoints.live import custom_arrays, offloaded_tensor, spec_and_expert_map
 from moejax.checkpoints.tensors.reading import Readers
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder, Routing
@@ -32,7 +32,7 @@ from moejax.parallel.job import run_watched
 from moejax.quant import CPU_TILES, GPU_TILES, TPU_TILES, AdaptedWeight, AnyWeight, PackedWeight, TileLayout
 from moejax.quant.adapted import base_of
 from moejax.quant.converting import on_host, to_layout
-from moejax.quant.packed import DiskTable, OffloadedWeight, is_array, offloaded_in, type_name
+from moejax.quant.packed import DiskTable, OffloadedWeight, is_array, offloaded_in
 from moejax.roles import EXPERT_MAP
 
 LAYOUTS: dict[str, TileLayout | None] = {"file": None} | {each.name: each for each in (CPU_TILES, GPU_TILES, TPU_TILES)}
@@ -93,12 +93,13 @@ def _weights_digest(model: Decoder, layout: TileLayout | None) -> str:
     weights, partition, pending = model.weights(), model.runtime.partition, {}
     with ThreadPoolExecutor() as pool:
         for (layer, role), shape in model.weight_shapes().items():
-            weight, expert_map = weights[layer, role], weights.get((layer, EXPERT_MAP)) if len(shape) == 3 else None
-            spec = WeightSpec(role, type_name(base_of(weight)), shape)
+            weight = weights[layer, role]
+            spec, expert_map = spec_and_expert_map(weights, (layer, role), shape)
             arrays = _arrays(partition, spec, weight, None if expert_map is None else np.asarray(expert_map), layout)
-            pending[f"{layer} {role} {spec.type_name}"] = [pool.submit(array_digest, array) for array in arrays]
-            if offloaded_in(weight):  # one at a time is in memory
-                wait(pending[f"{layer} {role} {spec.type_name}"])
+            hashing = [pool.submit(array_digest, array) for array in arrays]
+            pending[f"{layer} {role} {spec.type_name}"] = hashing
+            if offloaded_in(weight):  # so that only one such weight is in memory at a time
+                wait(hashing)
     return digest({name: [each.result() for each in futures] for name, futures in pending.items()})
 
 

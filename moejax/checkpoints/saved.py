@@ -273,19 +273,19 @@ def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
         manifest["draft"] = True
     if notes := _notes_to_keep(now):
         manifest["notes"] = notes
-    with writing_folder(path) as partial:
-        manifest |= {"adapter": bool(now.adapter), "types": _write_weights(partial, model, now)}
+    with writing_folder(path) as folder:
+        manifest |= {"adapter": bool(now.adapter), "types": _write_weights(folder, model, now)}
         if custom:
-            write_with_orbax(partial / CUSTOM, custom)
+            write_with_orbax(folder / CUSTOM, custom)
         if now.adapter:
-            write_adapter(partial / ADAPTER, now.config, now.adapter)
+            write_adapter(folder / ADAPTER, now.config, now.adapter)
         if encoders:
-            write_mmproj(partial / ENCODERS, encoders)
+            write_mmproj(folder / ENCODERS, encoders)
         if draft:
-            write_draft(partial / DRAFT, draft)
+            write_draft(folder / DRAFT, draft)
         if tokenizer:
             vocabulary, settings = tokenizer._serialise()
             by_name = templates_by_name(tokenizer._template)
             manifest["tokenizer"] = settings | ({"chat_templates": by_name} if by_name.keys() - {DEFAULT} else {})
-            write_text(partial / TOKENIZER, vocabulary)
-        write_json(partial / MANIFEST, manifest)
+            write_text(folder / TOKENIZER, vocabulary)
+        write_json(folder / MANIFEST, manifest)

@@ -13,11 +13,8 @@ from moejax.checkpoints.hugging_face.safetensors_file import INDEX
 from moejax.errors import CheckpointError
 from moejax.settings import printable, read_json
 
-CONFIG_FILES = (
-    "config.json",
-    "hf_quant_config.json",
-    "quantize_config.json",
-)  # which decide whether a model is supported
+# These decide whether a model is supported.
+CONFIG_FILES = ("config.json", "hf_quant_config.json", "quantize_config.json")
 _HUGGING_FACE_FILES = (
     *CONFIG_FILES,
     "generation_config.json",

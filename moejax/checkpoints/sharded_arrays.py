@@ -144,10 +144,8 @@ def read_shards(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dic
         else:
             files = tensorstore.KvStore.open(_files(folder)).result()
         spec = {"driver": "zarr3", "fill_missing_data_reads": False}  # a lost chunk would otherwise read as zeros
-        spec |= {
-            "recheck_cached_data": False,
-            "recheck_cached_metadata": False,
-        }  # or each chunk takes two more requests
+        # Rechecking would take two more requests for each chunk.
+        spec |= {"recheck_cached_data": False, "recheck_cached_metadata": False}
         stores = {name: tensorstore.open(spec, kvstore=files / f"{name}/", read=True) for name in wanted}
         with ThreadPoolExecutor(_READERS) as pool:
             return dict(zip(stores, pool.map(lambda name: read(name, stores[name].result()), stores), strict=True))

@@ -24,7 +24,7 @@ from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder
 from moejax.models.family import weight_shapes
 from moejax.nn.config import ModelConfig
-from moejax.quant import LowRank, dequantize
+from moejax.quant import LowRank
 from moejax.quant.packed import FLOAT_TYPES, stored_bytes
 from moejax.roles import WeightName
 from moejax.settings import Settings, parse_json
@@ -125,8 +125,7 @@ def _sample(tensor: StoredTensor, rows: int, update: LowRank | None) -> Float32[
         return np.asarray(tensor.read(), np.float32)[None]
     parts = []
     for matrix in np.unique(np.linspace(0, math.prod(tensor.shape[:-2]) - 1, _EXPERTS, dtype=int)).tolist():
-        weight = tensor.read_rows(matrix, range(rows))
-        values = np.asarray(weight if isinstance(weight, np.ndarray) else dequantize(weight), np.float32)
+        values = tensor.float_rows(matrix, range(rows))
         if update:
             a, b = (factor.reshape(-1, *factor.shape[-2:])[matrix] for factor in (update.a, update.b))
             values = values + np.float32(update.scale) * np.asarray(b[:rows] @ a)

@@ -60,11 +60,12 @@ def _gguf_shapes(config: ModelConfig, layers: int) -> dict[str, Shape]:
 
 def _published_names(config: ModelConfig, layers: int) -> dict[str, str]:
     """By GGUF's, of all but the experts."""
+    roles = {*_layer_shapes(config), *FEED_FORWARD, "router"}
     return (_AROUND_THE_LAYER | _OPTIONAL) | {
         label_of(config, (layer, role), ()): _NAMES.single(layer, role, _MIXTURE)[0]
         for layer in range(layers)
         for role in ROLES
-        if role in {*_layer_shapes(config), *FEED_FORWARD, "router"}
+        if role in roles
     }
 
 

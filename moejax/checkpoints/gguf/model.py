@@ -58,13 +58,8 @@ _CONFIRMED_BY_TENSORS = (
     "leading_dense_block_count", "full_attention_interval", "attention.recurrent_layers",
 )  # fmt: skip
 _OF_THE_ENCODERS = ("n_deepstack_layers", "vision.*", "*_token_id")
-_OF_YARN = (
-    "original_context_length",
-    "finetuned",
-    "yarn_*_factor",
-    "yarn_beta_*",
-    "yarn_truncate",
-)  # which are left when it is off
+# These may stay in a file when YaRN is off.
+_OF_YARN = ("original_context_length", "finetuned", "yarn_*_factor", "yarn_beta_*", "yarn_truncate")
 # llama.cpp's converter copies zeros from a config into these, and llama.cpp takes them to mean that a feature is off.
 _OF_LLAMA_CPP = tuple(
     key.removeprefix("{arch}.")
@@ -243,9 +238,8 @@ def _config(model: Settings, family: Family, pool: TensorPool) -> ModelConfig:
     hidden, heads = model.get("embedding_length", int), model.get("attention.head_count", int)
     head_size = model.get("attention.key_length", int, hidden // max(1, heads))
     turned = model.get("rope.dimension_count", int, head_size)
-    for key in (
-        ["attention.value_length"] if family._quirks.hybrid else ["attention.value_length", "rope.dimension_count"]
-    ):
+    rotary_keys = [] if family._quirks.hybrid else ["rope.dimension_count"]  # a hybrid may rotate only part of a head
+    for key in ("attention.value_length", *rotary_keys):
         if key not in family._quirks.in_gguf.judged and model.get(key, int, head_size) != head_size:
             raise model.error(key, f"must equal the head size, {head_size}")
     fields = dict(

@@ -13,7 +13,7 @@ from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.draft.files import OWN_EMBEDDING, as_published
 from moejax.checkpoints.draft.head import Tensors, layer_count
 from moejax.checkpoints.encoder_files import StoredEncoders, unwritable
-from moejax.checkpoints.generation import generation_config
+from moejax.checkpoints.generation import GENERATION_CONFIG, generation_config
 from moejax.checkpoints.gguf.names import family_in_gguf
 from moejax.checkpoints.hugging_face.encoder_export import encoder_keys, encoder_tensors, processor_files, token_names
 from moejax.checkpoints.hugging_face.model import DELTA_KEYS, FULL_ATTENTION, LINEAR_ATTENTION
@@ -158,14 +158,8 @@ def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
         if yarn.mscale_all_dim and yarn.attention_factor == 1:  # as published, which other programs rely on
             numbers["mscale"] = numbers["mscale_all_dim"]
             del numbers["attention_factor"]
-        keys["rope_scaling"] = (
-            {
-                "rope_type": "yarn",
-                "original_max_position_embeddings": yarn.original_positions,
-            }
-            | numbers
-            | ({} if yarn.truncate else {"truncate": False})
-        )
+        scaling = {"rope_type": "yarn", "original_max_position_embeddings": yarn.original_positions, **numbers}
+        keys["rope_scaling"] = scaling if yarn.truncate else scaling | {"truncate": False}
     if config.delta:
         keys |= _hybrid_keys(config, config.delta)
     if family._quirks.multimodal and config.rope_sections:
@@ -290,9 +284,7 @@ def writing_hugging_face(
         write_json(
             folder / "config.json", _multimodal_keys(settings, family, encoders, tokenizer) if encoders else settings
         )
-        write_json(
-            folder / "generation_config.json", generation_config(checkpoint.sampling, checkpoint.metadata) | tokens
-        )
+        write_json(folder / GENERATION_CONFIG, generation_config(checkpoint.sampling, checkpoint.metadata) | tokens)
         if tokenizer_files:
             write_text(folder / "tokenizer.json", tokenizer_files[0])
             markers = token_names(encoders, tokenizer) if encoders and tokenizer else {}

@@ -32,7 +32,7 @@ from moejax.checkpoints.tensors.views import Updated
 from moejax.errors import CheckpointError
 from moejax.models.family import quirks_of, weight_shapes
 from moejax.nn.config import ModelConfig
-from moejax.quant import LowRank, dequantize
+from moejax.quant import LowRank
 from moejax.quant.packed import FLOAT_TYPES
 from moejax.roles import WeightName, is_matrix
 from moejax.settings import Settings, read_text
@@ -143,8 +143,7 @@ def _is_copy(copy: StoredTensor, own: StoredTensor) -> bool:
     """But for rounding to its type."""
     for first in range(0, own.shape[0], _COMPARED_ROWS):
         rows = range(first, min(first + _COMPARED_ROWS, own.shape[0]))
-        theirs, ours = (np.asarray(dequantize(tensor.read_rows(0, rows))) for tensor in (copy, own))
-        if rows_differ(theirs, ours, tolerance_of(own.type_name)):
+        if rows_differ(copy.float_rows(0, rows), own.float_rows(0, rows), tolerance_of(own.type_name)):
             return False
     return True
 

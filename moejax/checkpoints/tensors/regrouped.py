@@ -10,15 +10,9 @@ import numpy as np
 from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.checkpoints.tensors.views import Elements
 from moejax.nn.config import ModelConfig
-from moejax.quant import dequantize
 from moejax.quant.packed import FLOAT_TYPES
 
 _latest: list[Any] = [(None, 0, None)]  # a tensor, a matrix's number, and its values. Readers take one in many pieces
-
-
-def _decoded(tensor: StoredTensor, matrix: int) -> np.ndarray:
-    weight = tensor.read_rows(matrix, range(tensor.shape[-2]))
-    return np.asarray(weight if isinstance(weight, np.ndarray) else dequantize(weight), np.float32)
 
 
 @dataclass(frozen=True)
@@ -38,17 +32,16 @@ class _Computed(Elements):
         return matrices[matrix - number, rows.start : rows.stop, columns.start : columns.stop]
 
     def _operand(self, source: StoredTensor, matrix: int) -> np.ndarray:
+        rows, matrices = range(source.shape[-2]), range(math.prod(source.shape[:-2]))
         if self.by_matrix:
-            return _decoded(source, matrix)
-        return np.stack([_decoded(source, each) for each in range(math.prod(source.shape[:-2]))]).reshape(source.shape)
+            return source.float_rows(matrix, rows)
+        return np.stack([source.float_rows(each, rows) for each in matrices]).reshape(source.shape)
 
 
-def _computed(
-    shape: tuple[int, ...], function: Callable[..., Any], *sources: StoredTensor, **options: Any
-) -> StoredTensor:
+def _computed(shape: tuple[int, ...], function: Callable[..., Any], *sources: StoredTensor) -> StoredTensor:
     """Sixteen bits are far more than a packed source has."""
     types = {source.type_name if source.type_name in FLOAT_TYPES else "F16" for source in sources}
-    return _Computed(sources[0].name, types.pop() if len(types) == 1 else "F32", shape, sources, function, **options)
+    return _Computed(sources[0].name, types.pop() if len(types) == 1 else "F32", shape, sources, function)
 
 
 # GGUF has latent attention's `kv_b_proj` as two stacks by head, and the keys' is transposed.

@@ -15,13 +15,13 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, Shaped, UInt8
+from jaxtyping import Float32, Int, Shaped, UInt8
 
 from moejax.checkpoints.held_files import HeldFile
 from moejax.errors import CheckpointError
 from moejax.kernels.native.on_host import repack
 from moejax.parallel import Shard
-from moejax.quant import FORMATS, PackedWeight, Weight
+from moejax.quant import FORMATS, PackedWeight, Weight, dequantize
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty, stored_bytes
 from moejax.settings import open_file
 
@@ -155,6 +155,11 @@ class StoredTensor(ABC):
         data = aligned_empty((len(rows), self.row_bytes), np.uint8)
         self.fill(data, matrix, rows.start, 0)
         return self._as_weight(data, self.shape[-1], matrix)
+
+    def float_rows(self, matrix: int, rows: range) -> Float32[np.ndarray, "rows columns"]:
+        """Reads some rows of one matrix, and dequantizes them if they are packed."""
+        weight = self.read_rows(matrix, rows)
+        return np.asarray(weight if isinstance(weight, np.ndarray) else dequantize(weight), np.float32)
 
     def read(self, part: Shard | None = None) -> Weight:
         """Into host memory. A mapped file would count the weights twice while they are repacked."""

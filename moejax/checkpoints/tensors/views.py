@@ -11,7 +11,7 @@ from jaxtyping import Int, Shaped
 
 from moejax.checkpoints.held_files import HeldFile
 from moejax.checkpoints.tensors.stored import ELEMENT_TYPES, StoredTensor
-from moejax.quant import FORMATS, LowRank, dequantize
+from moejax.quant import FORMATS, LowRank
 from moejax.quant.packed import EXTRAS
 
 _CACHE_LINE = 64  # bytes
@@ -108,7 +108,7 @@ class Mapped(View):
         return cls(source.name, "F32", source.shape, (source,), function)
 
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
-        rows = np.asarray(dequantize(self.sources[0].read_rows(matrix, range(row, row + len(out)))))
+        rows = self.sources[0].float_rows(matrix, range(row, row + len(out)))
         out[:] = np.stack(list(map(self.function, rows))).view(np.uint8)[:, byte : byte + out.shape[1]]
 
 
@@ -188,9 +188,8 @@ def with_columns(source: StoredTensor, order: Int[np.ndarray, " columns"]) -> St
 
 def turned(matrix: Shaped[np.ndarray, "rows columns"]) -> Shaped[np.ndarray, "columns rows"]:
     """`matrix.T`, but several times quicker to copy from: rows that lie a power of two apart crowd a few cache sets."""
-    spaced = np.empty((len(matrix), matrix.shape[1] + _CACHE_LINE // matrix.itemsize), matrix.dtype)[
-        :, : matrix.shape[1]
-    ]
+    rows, columns = matrix.shape
+    spaced = np.empty((rows, columns + _CACHE_LINE // matrix.itemsize), matrix.dtype)[:, :columns]
     spaced[:] = matrix
     return spaced.T
 
@@ -224,7 +223,7 @@ class Updated(View):
 
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         a, b = (factor.reshape(-1, *factor.shape[-2:])[matrix] for factor in (self.update.a, self.update.b))
-        base = np.asarray(dequantize(self.sources[0].read_rows(matrix, range(row, row + len(out)))))
+        base = self.sources[0].float_rows(matrix, range(row, row + len(out)))
         merged: Any = base + np.float32(self.update.scale) * (b[row : row + len(out)] @ a)
         out[:] = merged.view(np.uint8)[:, byte : byte + out.shape[1]]
 
