@@ -14,7 +14,7 @@ from moejax.checkpoints.gguf.names import label_of, latent_part_names, tensor_na
 from moejax.checkpoints.imatrix_file import Entry, Imatrix
 from moejax.checkpoints.presets import preset_types
 from moejax.checkpoints.tensors.validation import MERGED
-from moejax.errors import MoejaxError, matching, require_one_of
+from moejax.errors import MoejaxError, counted, matching, require_one_of
 from moejax.quant import FORMATS, GGUF_FORMATS
 from moejax.quant.encode import ENCODED_TYPES, type_named
 from moejax.quant.mixes import ALIASES, MIXES, NEED_IMPORTANCE, SHORTER_BLOCKS
@@ -84,10 +84,12 @@ def fitted(checkpoint: Checkpoint, types: Mapping[WeightName, str]) -> dict[Weig
             shorter = "Q8_0" if is_head else SHORTER_BLOCKS.get(type_name, "IQ4_NL")
             changed[name] = shorter if fits(shorter, columns) else "F16"
     if changed:
-        name, tensor = next((name, checkpoint.tensors[name]) for name in changed)
+        name = next(iter(changed))
+        shape = checkpoint.tensors[name].shape
         warnings.warn(
-            f"{len(changed)} tensors get another type, since their rows are not whole blocks: "
-            f"{tensor.name}, with rows of {tensor.shape[-1]}, is {changed[name]} in place of {types[name]}",
+            f"{counted(len(changed), 'tensor')} will get another type, because the rows are not whole blocks: "
+            f"{label_of(checkpoint.config, name, shape)}, with rows of {shape[-1]}, is {changed[name]} instead of "
+            f"{types[name]}",
             stacklevel=2,
         )
     return {**types, **changed}
@@ -130,7 +132,9 @@ def _require_importance(checkpoint: Checkpoint, recipe: Recipe, given: bool) -> 
             "`moejax quantize`, which takes calibration text too"
         )
     if given and lacking:
-        warnings.warn(f"the imatrix has no entry for {len(lacking)} tensors, such as {names[lacking[0]]}", stacklevel=2)
+        warnings.warn(
+            f"the imatrix has no entry for {counted(len(lacking), 'tensor')}, such as {names[lacking[0]]}", stacklevel=2
+        )
 
 
 def _require_floats(checkpoint: Checkpoint, types: Mapping[WeightName, str], remedy: str) -> None:

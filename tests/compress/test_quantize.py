@@ -165,8 +165,14 @@ def test_overrides_fallbacks_and_a_dry_run(tmp_path, out, capsys):
     types = {tensor["name"].split(".")[-2]: tensor["type"] for tensor in json.loads(printed)["tensors"]}
     want = {"attn_q": "Q2_K", "attn_v": "BF16", "attn_q_norm": "F32", "ffn_down_exps": "Q8_0", "attn_output": "F16"}
     assert want.items() <= types.items()
-    assert "2 tensors get another type" in warned
+    assert "2 tensors will get another type" in warned
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_fallback_names_the_tensor_of_a_model_in_memory(tmp_path, out):
+    lm = moejax.load(write_gguf(tmp_path / "model.gguf", SMALL | {"moe_intermediate_size": 96}))
+    with pytest.warns(UserWarning, match=r"^1 tensor will .*: blk\.0\.ffn_down_exps\.weight, with rows of 96"):
+        moejax.quantize(lm, out, "Q4_K_M", dry_run=True)
 
 
 def with_entry(name, shape):
