@@ -1,15 +1,19 @@
 """The commands that report on a model, or on this hardware."""
 
 import json
+import os
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from moejax.cli.job import Hosts
 from moejax.cli.options import Json, Loading, Model, print_json
 from moejax.errors import BackendError, MoejaxError, counted
 from moejax.paths import local_path
+
+if TYPE_CHECKING:
+    from moejax import LanguageModel
 
 
 def inspect(model: Model, /, *, as_json: Json = False, hosts: Hosts = Hosts()) -> None:
@@ -30,6 +34,15 @@ def inspect(model: Model, /, *, as_json: Json = False, hosts: Hosts = Hosts()) -
     }
     for name, value in rows.items():
         print(f"{name:<20}{'none' if value in (None, ()) else value}")
+
+
+def _load_as_stored(source: str, loading: Loading) -> "LanguageModel":
+    """Ignores the flags that change a model. --swap is kept only for a folder that was saved with custom modules."""
+    from moejax.checkpoints import open_checkpoint
+
+    needs_swap = loading.swap and os.path.isdir(os.path.expanduser(source)) and open_checkpoint(source).custom_modules
+    swap = loading.swap if needs_swap else None
+    return replace(loading, quantize=None, experts_per_token=None, adapter=None, swap=swap).load(source)
 
 
 def perplexity(
@@ -55,9 +68,11 @@ def perplexity(
     from moejax.data.tokens import CONTEXT
 
     require_readable(text)  # before the model, which takes longer
-    lm, as_stored = loading.load(model), replace(loading, quantize=None, experts_per_token=None, adapter=None)
+    lm = loading.load(model)
     context = loading.context or min(CONTEXT, lm.config.max_positions)
-    result = compare(lm, as_stored.load(reference) if reference else None, text, context=context, chunks=chunks)
+    result = compare(
+        lm, _load_as_stored(reference, loading) if reference else None, text, context=context, chunks=chunks
+    )
     if as_json:
         print_json(asdict(result), lm)
     else:

@@ -6,11 +6,13 @@ import sys
 import numpy as np
 import pytest
 
+import moejax
 from moejax.cli import main
 from moejax.cli.options import Reply
 from moejax.text import Tokenizer
 from tests.support.models import LOPSIDED, byte_vocabulary, tensor_values, write_gguf
 from tests.support.numpy_model import forward, softmax
+from tests.support.tiny import TINY, Gained
 
 GREEDY = "--max-tokens", 6, "--temperature", 0
 TEXT = "Packed weights stay packed, even for é.\n" * 3
@@ -99,6 +101,18 @@ def test_perplexity_kl_and_top1_follow_their_definitions(run, packed_file, tmp_p
     assert got["perplexity_error"] == pytest.approx(got["perplexity"] * losses.std() / 41**0.5, rel=1e-4)
     assert got["kl"] == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=1e-3)
     assert got["top1"] == pytest.approx(np.mean(p.argmax(1) == q.argmax(1)))
+
+
+def test_a_swap_applies_to_the_reference_only_if_it_was_saved_with_one(run, tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    lm = moejax.init(TINY, tokenizer="bytes")
+    lm.save(plain := tmp_path / "plain")
+    lm.swap("mlp$", Gained).save(gained := tmp_path / "gained")
+    flags = "--text", text, "--context", 32, "--swap", "mlp$=tests.support.tiny:Gained", "--json"
+    got = json.loads(run("perplexity", gained, "--reference", plain, *flags).out)
+    assert got["reference_perplexity"] == pytest.approx(moejax.compare(lm, None, text, context=32).perplexity)
+    assert got["kl"] > 0
+    assert json.loads(run("perplexity", gained, "--reference", gained, *flags).out)["kl"] == 0
 
 
 @pytest.mark.parametrize(
