@@ -89,7 +89,7 @@ def parse_yaml(origin: str, text: str) -> tuple[Any, Lines]:
             number = text.count("\n", 0, at) + 1
             advice += f"; line {number} has a no-break space, which YAML does not take for a space"
         raise MoejaxError(f"{origin}{line}: {error.problem}{advice}") from None
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise MoejaxError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}") from None
 
 

@@ -95,6 +95,8 @@ LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("model:", "version: 2\nmodel:", "version is 2"),
         ("model:", f"{LAUGHS}model:", "over the limit"),
         ("granite", "[" * 5000, "not valid YAML"),
+        ("0.25", "!!int [1]", "not valid YAML"),
+        ("0.25", "!!float ''", "not valid YAML"),
         ("model:", f"sweep: {{a: {[0] * 40}, b: {[0] * 40}}}\nmodel:", "1,600 points"),
         (CLEAN, "", "is not a config"),
     ],
