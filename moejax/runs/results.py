@@ -181,9 +181,10 @@ class RunResults:
             counts = [len(values) for values in found.values() if values]
             row = {key: alike[0].get(key) for key in swept} | {"seeds": min(counts, default=0)}
             for name, values in found.items():
+                is_finite = all(map(math.isfinite, values))  # `statistics` raises on NaN and infinity
                 if values:
-                    row[name] = statistics.fmean(values)
-                if len(values) > 1:
+                    row[name] = statistics.fmean(values) if is_finite else sum(values) / len(values)
+                if len(values) > 1 and is_finite:
                     row[f"{name}_error"] = statistics.stdev(values) / math.sqrt(len(values))
             rows.append(row)
         return RunResults(self.folder, swept, rows)

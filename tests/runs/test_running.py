@@ -178,6 +178,13 @@ def test_the_result_of_a_very_long_training_is_read_again(tmp_path):
     assert read_result(tmp_path) == {"history": [1]}
 
 
+def test_seeds_are_averaged_even_if_one_has_diverged(tmp_path):
+    rows = [{"seed": seed, "evaluate.perplexity": value} for seed, value in enumerate([2.0, float("inf")])]
+    results = RunResults(tmp_path, ["seed"], rows)
+    assert results.over_seeds().rows == [{"seeds": 2, "evaluate.perplexity": float("inf")}]
+    assert "inf" in str(results)
+
+
 def test_text_in_the_table_stays_text(tmp_path):
     table = RunResults(tmp_path, [], [{"generate.text": "=1+1", "evaluate.kl": -1.0}])._to_csv()
     assert table.splitlines()[1] == "'=1+1,-1.0"
