@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -86,6 +86,7 @@ class Training:
             require_integer("the last step to profile", self.profile[1], self.profile[0], _MOST)
             object.__setattr__(self, "profile", tuple(map(int, self.profile)))
         if self.targets is not None:
+            require_kind("targets", self.targets, Iterable, "a name such as 'experts', or a list of names")
             object.__setattr__(self, "targets", (self.targets,) if isinstance(self.targets, str) else (*self.targets,))
         for target in self.trained:
             what = "with LoRA, the target" if self.lora_rank else "the target"

@@ -189,6 +189,7 @@ def test_a_users_own_loop(lm):
         ({"lora_rank": 0}, "full training needs float weights, and model.embedding is Q4_K"),
         ({"targets": "dense"}, "none of the targets"),
         ({"targets": ["norms"]}, "with LoRA, the target 'norms'"),
+        ({"targets": 5}, "targets must be a name"),
         ({"steps": 0}, "steps must be"),
         ({"learning_rate": "fast"}, "learning_rate must be"),
         ({"epochs": 0}, "epochs must be"),
