@@ -83,13 +83,13 @@ def text_of(text: str) -> Text:
     return Text(text[start : start + PIECE] for start in range(0, len(text), PIECE))
 
 
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, Sequence | Mapping) and not value)
+
+
 def _set_fields(record: Fields) -> Fields:
-    """A table gives every record every column, and leaves the unused ones empty."""
-
-    def is_set(value: Any) -> bool:
-        return value is not None and not (isinstance(value, Sequence | Mapping) and not value)
-
-    return {key: value for key, value in record.items() if is_set(value)}
+    """Drops the empty fields. A table gives every record every column, and leaves the unused ones empty."""
+    return {key: value for key, value in record.items() if _is_set(value)}
 
 
 def _refuse_keys(keys: Iterable[str]) -> None:
@@ -163,7 +163,7 @@ def _is_raw(fields: Fields, *parts: Any) -> bool:
 
 
 def _answered(prompt: Any, completion: Any, fields: Fields) -> Chat | Continued:
-    before = _messages("prompt", prompt, "user") if prompt else []
+    before = _messages("prompt", prompt, "user") if _is_set(prompt) else []
     _refuse_keys(_not_copied(fields, _CONTEXT_KEYS, "\n".join(map(_said, before))))
     if _is_raw(fields, prompt, completion):
         return Continued(prompt, completion)
@@ -225,7 +225,7 @@ def _content_in(record: Fields, fields: Fields) -> Content | None:
         return _answered(record["prompt"], record["completion"], fields)
     if "instruction" in fields and record.get("output") is not None:
         return _answered(_instruction(fields), record["output"], fields)
-    if record.get("text") == "":
+    if isinstance(record.get("text"), str):  # it is empty
         _refuse_keys(fields.keys() & _REPLY_KEYS)
         return text_of("")
     return None
@@ -282,7 +282,7 @@ def pair_of(item: Any) -> Pair:
             raise MoejaxError(f"it has no prompt, and its {key!r} would be left out; name that key 'prompt'")
     elif "prompt" not in fields and is_chat(prompt) and ends_with_reply([_message(prompt[-1])]):
         raise MoejaxError(_HAS_ITS_REPLY)
-    if not prompt:
+    if not _is_set(prompt):
         raise MoejaxError("it has no prompt, and its chosen and rejected do not begin alike")
     return _answered(prompt, chosen, fields), _answered(prompt, rejected, fields)
 

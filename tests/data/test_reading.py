@@ -15,7 +15,7 @@ import moejax
 from moejax.api.quantizing import _with_a_share_each
 from moejax.checkpoints import open_checkpoint
 from moejax.data import files
-from moejax.data.forms import Text
+from moejax.data.forms import Text, content_of, pair_of
 from moejax.data.tokens import Tokenizing
 from tests.support.models import LOPSIDED, write_gguf
 from tests.support.qwen_vocabulary import qwen_vocabulary
@@ -135,3 +135,16 @@ def test_one_recording_is_not_replayed_over_several_chunks(tiny):
     ):
         with pytest.raises(moejax.MoejaxError, match="replays the routing of one sequence"):
             call()
+
+
+@pytest.mark.parametrize(
+    ("read", "record"),
+    [
+        (content_of, {"prompt": np.array(CHAT), "completion": "a"}),
+        (content_of, {"text": np.array(["a", "b"])}),
+        (pair_of, {"prompt": np.array(CHAT), "chosen": "a", "rejected": "b"}),
+    ],
+)
+def test_an_array_where_text_or_messages_belong_is_refused(read, record):
+    with pytest.raises(moejax.MoejaxError, match=r"not .*array\("):
+        read(record)
