@@ -62,7 +62,8 @@ class QuantizeReport:
     def __repr__(self) -> str:
         kinds = defaultdict(list)
         for tensor in self.tensors:
-            kinds[tensor.name.split(".")[-2], tensor.type].append(tensor)
+            kind = tensor.name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]  # ssm_a has no suffix
+            kinds[kind, tensor.type].append(tensor)
         heading = f"{'tensor':<16}{'type':<9}{'count':>6}{'MB':>12}{'bits':>7}"
         lines = [f"{heading}{'error':>9}" if self.written else heading]
         for (kind, type_name), tensors in [*sorted(kinds.items()), (("all", ""), self.tensors)]:

@@ -19,6 +19,7 @@ from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.imatrix_file import Entry
 from moejax.cli import main
 from moejax.compress import queue
+from moejax.compress.to_gguf import QuantizeReport, TensorReport
 from moejax.parallel.partition import Partition
 from moejax.quant import FORMATS
 from moejax.quant.encode import encode
@@ -173,6 +174,13 @@ def test_a_fallback_names_the_tensor_of_a_model_in_memory(tmp_path, out):
     lm = moejax.load(write_gguf(tmp_path / "model.gguf", SMALL | {"moe_intermediate_size": 96}))
     with pytest.warns(UserWarning, match=r"^1 tensor will .*: blk\.0\.ffn_down_exps\.weight, with rows of 96"):
         moejax.quantize(lm, out, "Q4_K_M", dry_run=True)
+
+
+def test_the_report_groups_tensors_whose_names_have_no_suffix():
+    names = "blk.0.ssm_a", "blk.1.ssm_a", "blk.1.ssm_dt.bias", "output_norm.weight"
+    report = QuantizeReport([], [TensorReport(name, "F32", 8, 32, 0.0) for name in names], 128, written=False)
+    rows = [line.split()[:3] for line in str(report).splitlines()[1:-1]]
+    assert rows == [["output_norm", "F32", "1"], ["ssm_a", "F32", "2"], ["ssm_dt", "F32", "1"]]
 
 
 def with_entry(name, shape):
