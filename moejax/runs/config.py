@@ -258,6 +258,9 @@ def _sweep(origin: Path, given: Any) -> dict[str, list[Any]]:
         isinstance(k, str) and isinstance(v, list) and v for k, v in given.items()
     ):
         raise MoejaxError(f"{origin}: sweep is a table from dotted keys to lists, as in model.quantize: [Q4_K_M, Q8_0]")
+    for key in given:
+        if key.partition(".")[0] in RUN_KEYS:
+            raise MoejaxError(f"{origin}: {key} cannot be swept, since all the points of a run share it")
     if (points := math.prod(map(len, given.values()))) > _MOST_POINTS:
         raise MoejaxError(f"{origin}: the sweep has {points:,} points, and the limit is {_MOST_POINTS:,}")
     return given

@@ -98,6 +98,7 @@ LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("0.25", "!!int [1]", "not valid YAML"),
         ("0.25", "!!float ''", "not valid YAML"),
         ("model:", f"sweep: {{a: {[0] * 40}, b: {[0] * 40}}}\nmodel:", "1,600 points"),
+        ("model:", "sweep: {output: [a, b]}\nmodel:", "output cannot be swept"),
         (CLEAN, "", "is not a config"),
     ],
     ids=lambda text: text[:16],
