@@ -21,7 +21,8 @@ from moejax.quant.packed import is_array
 from moejax.roles import EXPERT_MAP
 
 Hidden = Float32[Array, "batch tokens hidden"]
-_STOCK_METHODS: dict[type, dict[str, object]] = {}  # of moejax's own blocks, from before anyone could patch them
+# The methods of moejax's own blocks, including inherited ones, from before anyone could patch them.
+_STOCK_METHODS: dict[type, dict[str, object]] = {}
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Block(nnx.Module):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if is_built_in(cls):
-            _STOCK_METHODS[cls] = {name: value for name, value in vars(cls).items() if inspect.isfunction(value)}
+            methods = {name: value for name, value in vars(cls).items() if inspect.isfunction(value)}
+            _STOCK_METHODS[cls] = _STOCK_METHODS.get(cls.__mro__[1], {}) | methods
 
     def _summary(self) -> Any:
         from moejax.nn.summary import Summary, weights_in  # which imports this file
@@ -89,7 +91,7 @@ def is_stock(module: nnx.Module) -> bool:
     methods = _STOCK_METHODS.get(type(module))
     if methods is None:
         return False
-    return all(name not in vars(module) and vars(type(module)).get(name) is methods[name] for name in methods)
+    return all(name not in vars(module) and getattr(type(module), name, None) is methods[name] for name in methods)
 
 
 def declare_weight(*shape: int) -> nnx.Param:

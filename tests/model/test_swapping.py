@@ -15,7 +15,12 @@ import moejax
 from moejax import CheckpointError, MoejaxError, cli, nn
 from moejax.api import model_loader
 from moejax.checkpoints.identity import model_identity
+from moejax.decoder.decoder import declared_model
+from moejax.models import Qwen3MoeModel
+from moejax.models.family import family_of
+from moejax.nn.tree import has_custom_code
 from tests.support.compiling import compilations
+from tests.support.families import CONFIGS
 from tests.support.faults import pretend_to_be_on_a_tpu
 from tests.support.models import SMALL, tensor_values
 from tests.support.numpy_model import forward
@@ -598,3 +603,19 @@ def test_swapped_layers_still_share_their_programs():
             own.logits(IDS[:7])
         counts.append(len(seen))
     assert 0 < counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "base", "method", "subclass"),
+    [("olmoe", nn.Attention, "attend", "OlmoeAttention"), ("qwen2moe", Qwen3MoeModel, "unembed", "Qwen2MoeModel")],
+)
+def test_a_patch_of_an_inherited_method_is_not_lost_in_an_export(family, base, method, subclass, monkeypatch, tmp_path):
+    lm = moejax.init(CONFIGS[family])
+    monkeypatch.setattr(base, method, lambda self, x, *_: x)
+    with pytest.raises(MoejaxError, match=f"a patched {subclass}"):
+        lm.save(tmp_path / "out", format="safetensors")
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_no_family_counts_as_patched_by_itself(family):
+    assert not has_custom_code(declared_model(family_of(CONFIGS[family]).model, CONFIGS[family]))
