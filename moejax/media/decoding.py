@@ -86,6 +86,7 @@ def _mono(frames: Iterable[Any]) -> Float32[np.ndarray, " samples"]:
 
 def _require_whole_wav(file: BinaryIO) -> None:
     """FFmpeg takes such a file's duration from what is there."""
+    file.seek(0)
     first, stated, kind = struct.unpack("<4sI4s", file.read(12).ljust(12))
     size = file.seek(0, os.SEEK_END)
     if first + kind == b"RIFFWAVE" and size + _MISCOUNTED_BYTES < stated < _UNKNOWN_SIZE:

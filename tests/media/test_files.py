@@ -266,3 +266,9 @@ lm.prepare([{{"role": "user", "content": [{{"type": "image", "image": b""}}]}}])
 """
     complaint = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert complaint.endswith('pip install "moejax[media]"\n')
+
+
+def test_half_a_wav_is_refused_wherever_its_open_file_stands():
+    (file := BytesIO()).write(_half(sound_file(sound(3))))
+    with pytest.raises(MoejaxError, match="cut short"):
+        decoding.read_sound(file)
