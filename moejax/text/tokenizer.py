@@ -68,6 +68,8 @@ class Tokenizer:
             return b"" if added.special and skip_special else added.content.encode()
         if token_id < 0:
             raise MoejaxError(f"token ids cannot be negative, as {token_id} is")
+        if token_id >= 2**32:
+            raise MoejaxError(f"{token_id} is too large to be a token id")
         piece = "" if token_id in self._unused else self._bpe.id_to_token(token_id) or ""
         return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in piece)
 

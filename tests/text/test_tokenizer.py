@@ -9,6 +9,7 @@ from moejax import MoejaxError
 from moejax.checkpoints import open_checkpoint
 from moejax.checkpoints.gguf.vocabulary import tokenizer_as_gguf
 from moejax.checkpoints.hugging_face.vocabulary import tokenizer_as_files, tokenizer_from_folder
+from moejax.checkpoints.vocabulary import byte_tokenizer
 from tests.support.chats import THAI
 from tests.support.folders import write_hugging_face
 from tests.support.models import DENSE, LOPSIDED, SMALL, TEMPLATE, byte_vocabulary, write_gguf
@@ -129,3 +130,9 @@ def test_either_end_token_stops_a_reply_though_a_checkpoint_names_one(lm, script
             script([97, end, 98, 98])
             reply = model.generate("x", max_tokens=3)
             assert (reply.text, reply.finish_reason) == ("a", "stop")
+
+
+@pytest.mark.parametrize("token_id", [-1, 2**32, 2**64])
+def test_decoding_an_impossible_id_is_refused(token_id):
+    with pytest.raises(MoejaxError, match=str(token_id)):
+        byte_tokenizer().decode([token_id])
