@@ -1,7 +1,7 @@
 """From a chat in any of the usual spellings to the one that templates expect. What has no place in it is refused."""
 
 import json
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Any
 
@@ -163,10 +163,11 @@ def plain_message(message: Message, own_roles: Set[str] = frozenset(), own_keys:
 def plain_messages(
     messages: Sequence[Message], own_roles: Set[str] = frozenset(), own_keys: Set[str] = frozenset()
 ) -> list[Message]:
-    if isinstance(messages, str | Mapping) or not messages:
+    listed = list(messages) if isinstance(messages, Iterable) and not isinstance(messages, str | Mapping) else []
+    if not listed:
         raise MoejaxError(f"a chat is a list of at least one message, not {messages!r:.60}")
     plain = []
-    for number, message in enumerate(messages, 1):
+    for number, message in enumerate(listed, 1):
         try:
             plain.append(plain_message(message, own_roles, own_keys))
         except MoejaxError as error:

@@ -190,3 +190,9 @@ def test_thinking_is_turned_off_or_that_is_refused(off):
     assert rendered([USER], PLAIN, add_generation_prompt=True, **off) == "user: Hi\n"
     with pytest.raises(MoejaxError, match="always opens reasoning"):
         rendered([USER], PLAIN + "<think>\n", add_generation_prompt=True, **off)
+
+
+@pytest.mark.parametrize("messages", [5, [], iter([]), "Hi"])
+def test_a_chat_that_is_no_list_of_messages_is_refused(messages):
+    with pytest.raises(MoejaxError, match="a chat is a list of at least one message"):
+        ChatTemplate("{{ messages }}").render(messages, continue_final_message=True)
