@@ -64,6 +64,8 @@ def checked_batch(
         raise MoejaxError("the model needs ids or embeddings")
     if ids is None and config.ngrams:
         raise MoejaxError("this model looks up n-grams of its tokens, so it needs ids beside the embeddings")
+    if embeddings is not None and not hasattr(embeddings, "shape"):
+        raise MoejaxError(f"embeddings must be an array, not {embeddings!r:.60}")
     ids = np.full(embeddings.shape[:-1], NO_ID) if ids is None else as_array(ids, "the input")
     if not (shape := ids.shape) or not ids.size:
         raise MoejaxError(f"the model needs at least one token, in a list; it was given shape {shape}")
@@ -84,6 +86,8 @@ def checked_batch(
     if deepstack is not None:
         deepstack = jnp.asarray(deepstack, jnp.float32)
         require_shape("deepstack", deepstack, (min(len(deepstack), config.layer_count), *shape, config.hidden_size))
+        if len(deepstack) and config.streams:
+            raise MoejaxError("deepstack cannot be added to a model with several residual streams")
         deepstack = deepstack.reshape(len(deepstack), *rows, config.hidden_size)
     ids = ids.astype(np.int32).reshape(rows)
     return Batch.of(ids, segments=segments, embeddings=embeddings, position_ids=positions, deepstack=deepstack), shape

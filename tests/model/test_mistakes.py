@@ -11,6 +11,7 @@ import moejax
 from moejax import MoejaxError
 from moejax.kernels import ExpertChoice, Kernels, experts, matmul
 from moejax.kernels.weight_gradient import weight_gradient
+from tests.support.families import CONFIGS
 
 SMALL = moejax.ModelConfig(
     vocabulary_size=50, hidden_size=48, layer_count=1, head_count=4, key_head_count=2, head_size=16,
@@ -71,3 +72,12 @@ def test_no_tokens_give_no_rows_and_no_gradient(backend):
     assert matmul(kernels, x, [weight[0]])[0].shape == (0, 8)
     assert experts(kernels, x, weight, weight, weight, ExpertChoice(ids, 1.0 * ids)).shape == (0, 8)
     np.testing.assert_array_equal(weight_gradient(kernels, x, jnp.ones((0, 2, 8)), ids, 3), 0 * weight)
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [({"embeddings": [[0.0] * 64]}, "must be an array"), ({"deepstack": np.zeros((1, 1, 64))}, "residual streams")],
+)
+def test_arrays_that_the_model_cannot_take(given, complaint):
+    with pytest.raises(MoejaxError, match=complaint):
+        moejax.init(CONFIGS["qwen4exp"]).model([1], **given)
