@@ -27,8 +27,9 @@ ON_CPU, ON_ACCELERATOR = (48 * 256, 171), (1 << 21, 1)
 
 
 def type_named(name: str) -> str:
-    require_one_of("the type", f"{name!s:.40}".upper(), [*ENCODED_TYPES, *FLOAT_TYPES])
-    return name.upper()
+    name = f"{name!s:.40}".upper()
+    require_one_of("the type", name, [*ENCODED_TYPES, *FLOAT_TYPES])
+    return name
 
 
 class Encoded(NamedTuple):
@@ -66,7 +67,7 @@ def _divide(a: Array | int, b: Array | int) -> Array:
 
 
 def _round_q8_0(values: Float32[Array, "blocks 32"]) -> tuple[Array, ...]:
-    """No search and no use for importance, and ggml's very bytes."""
+    """Gives exactly ggml's bytes. There is no search, and importance is not used."""
     values = kept(values)
     scale = _divide(jnp.abs(values).max(axis=1), 127)
     codes = kept(lax.round(values * kept(jnp.where(scale > 0, _divide(1, scale), 0))[:, None]).astype(jnp.int8))
@@ -177,7 +178,11 @@ _rounded.defjvp(lambda type_name, values, changes: (_rounded(values[0], type_nam
 
 def rounded(array: Float[ArrayLike, "*rows columns"], type: str) -> Float32[Array, "*rows columns"]:
     """Encoded as a type such as "Q4_K" along the last axis, and decoded again. Its gradient is the identity."""
-    type_name, values = type_named(type), jnp.asarray(array, jnp.float32)
+    type_name = type_named(type)
+    try:
+        values = jnp.asarray(array, jnp.float32)
+    except (TypeError, ValueError):
+        raise MoejaxError(f"only an array of numbers can be rounded, not {array!r:.60}") from None
     block = FORMATS[type_name].block_size if type_name in FORMATS else 1
     if not values.ndim or not values.size or values.shape[-1] % block:
         raise MoejaxError(f"{type_name} takes rows of whole blocks of {block}, and the array has shape {values.shape}")

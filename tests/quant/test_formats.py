@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moejax import MoejaxError, rounded
 from moejax.kernels import Kernels
 from moejax.quant import CPU_TILES, FORMATS, GGUF_FORMATS, GPU_TILES, TPU_TILES, converting, dequantize, take_rows
 from moejax.quant.converting import file_bytes, to_layout
@@ -89,3 +90,9 @@ def test_q8_0_bytes_equal_ggufs(rng):
     values[0, 0], values[0, 1], values[0, 2] = 0, 1e-11, 7
     want = gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
     np.testing.assert_array_equal(encode(values, FORMATS["Q8_0"]).data, want)
+
+
+@pytest.mark.parametrize("array", [None, "weights", [[1.0, 2.0], [3.0]]])
+def test_rounding_refuses_what_is_not_an_array_of_numbers(array):
+    with pytest.raises(MoejaxError, match="only an array of numbers"):
+        rounded(array, "Q8_0")
