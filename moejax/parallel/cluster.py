@@ -25,7 +25,7 @@ def _number(variables: Mapping[str, str], name: str) -> int | None:
 
 
 def _announced(variables: Mapping[str, str]) -> Job:
-    """By the first scheduler that has started several processes."""
+    """The job as described by the first scheduler that has started several processes."""
     if (tasks := _number(variables, "SLURM_STEP_NUM_TASKS") or 1) > 1:  # set by srun, and not by sbatch alone
         first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables.get("SLURM_STEP_NODELIST", "")).partition(",")[0]
         port = 20000 + (_number(variables, "SLURM_JOB_ID") or 0) % 10000  # jobs may share a node
@@ -45,7 +45,7 @@ def _announced(variables: Mapping[str, str]) -> Job:
 
 
 def find_job(given: Job, variables: Mapping[str, str]) -> Job | None:
-    """Flags beat JAX's variables, which beat the scheduler's. None means that this process runs alone."""
+    """Flags override JAX's variables, which override the scheduler's. None means that this process runs alone."""
     counts = (_number(variables, name) for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
     sources = given, Job(variables.get("JAX_COORDINATOR_ADDRESS") or None, *counts), _announced(variables)
     job = Job._make(next((v for v in values if v is not None), None) for values in zip(*sources, strict=True))
@@ -79,7 +79,10 @@ def _visible_gpus(variables: Mapping[str, str]) -> int:
 
 
 def own_gpus(variables: Mapping[str, str]) -> list[int] | None:
-    """An equal run of those that it sees. None leaves it all of them: it is alone, or they were dealt out already."""
+    """This process's equal share of the visible GPUs.
+
+    None means that it takes them all, because it is alone on its node or the GPUs have been assigned already.
+    """
     (rank, processes), gpus = _place_on_node(variables), _visible_gpus(variables)
     is_bound = variables.get("SLURM_GPUS_PER_TASK") or "gpu" in variables.get("SLURM_TRES_PER_TASK", "")
     if variables.get("JAX_LOCAL_DEVICE_IDS") or is_bound or processes == 1 or gpus < processes:

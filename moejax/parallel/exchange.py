@@ -1,6 +1,7 @@
 """The two ways in which tokens meet experts on other devices. Both run inside `shard_map`, and drop nothing.
 
-Their choices name places in the stacks, which count through all devices, and not experts.
+The ids in their `choice` are not experts but places in the stacks, numbered across all devices. Each device holds
+`room` places.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,7 @@ _swap = partial(lax.all_to_all, axis_name=EXPERT, split_axis=0, concat_axis=0)
 
 
 def own_experts(places: Array, room: int) -> Array:
+    """Each place's index in this device's stack, or `NO_EXPERT` if another device holds it."""
     return jnp.where(places // room == lax.axis_index(EXPERT), places % room, NO_EXPERT)
 
 

@@ -44,7 +44,10 @@ def is_replicated_extra(weight: Weight, leaf: Array) -> bool:
 
 
 def specs_of(weight: AnyWeight, axis: int | None) -> Any:
-    """In every layout a plane's axes begin as the weight's do. A single matrix's extras are replicated."""
+    """The `PartitionSpec` of each of a weight's arrays.
+
+    In every layout, a plane's leading axes follow the weight's. The extras of a single matrix are replicated.
+    """
     if isinstance(weight, AdaptedWeight):
         a, b = map(specs_of, (weight.update.a, weight.update.b), factor_axes(weight.ndim, axis))
         return AdaptedWeight(specs_of(weight.base, axis), LowRank(a, b, weight.update.scale))
@@ -62,7 +65,7 @@ def resized(weight: AnyWeight, axis: int | None, times: int = 1, over: int = 1) 
 
 
 def join(mesh: Mesh, axis: int | None, shards: Sequence[Weight]) -> Weight:
-    """From a shard on each of this process's devices."""
+    """Assembles a global weight from one shard on each of this process's devices."""
     devices = mesh.shape[EXPERT]
 
     def join_plane(spec: P, *planes: Array) -> Array:
@@ -130,7 +133,7 @@ class MeshPlacement(Partition):
         return NamedSharding(self.mesh, P(*axes))
 
     def _without_data(self, array: Any) -> Sharding | None:
-        """None if it is not split over `data`."""
+        """The array's sharding once it is gathered over `data`, or None if it is not split over `data`."""
         axes = [jax.tree.leaves(each) for each in array.sharding.spec] if self._holds(array) else []
         if not any(DATA in each for each in axes):
             return None
@@ -159,11 +162,11 @@ class MeshPlacement(Partition):
         return lax.with_sharding_constraint(array, NamedSharding(self.mesh, P(DATA) if is_even else P()))
 
     def _unless_in_order(self, spec: WeightSpec, expert_map: ExpertMap) -> ExpertMap:
-        """None if every expert lies in its own place. This is known even of a map that is traced."""
+        """The map, or None if it is the identity. Its values are not read, so it may be traced."""
         return expert_map if self.has_placement or spec.shape[0] % self.splits.devices else None
 
     def _evenly(self, shape: Sequence[int], axis: int | None) -> Sharding:
-        """Over `expert`: along this axis if that divides, or else along the first that does."""
+        """A sharding over `expert`: along this axis if it divides evenly, or else along the first that does."""
         even = [index for index, size in enumerate(shape) if size % self.splits.devices == 0]
         return NamedSharding(self.mesh, split_along(axis if axis is None or axis in even else next(iter(even), None)))
 
@@ -254,7 +257,7 @@ class MeshPlacement(Partition):
     def _on_devices(
         self, function: Callable[..., Any], result: Any, weights: WeightsByRole, *operands: tuple[Any, P]
     ) -> Any:
-        """`function` gets a device's weights, and then its share of each operand."""
+        """Runs `function` under `shard_map`. It gets a device's weights, and then its share of each operand."""
         axes = {role: self.splits.axis(role, weight.ndim) for role, weight in weights.items()}
 
         def local(shards: WeightsByRole, *arrays: Any) -> Any:

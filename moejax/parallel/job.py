@@ -24,16 +24,18 @@ from moejax.parallel.mesh import AUTO, compile_alike
 
 T = TypeVar("T")
 
-# Ends a process that has waited too long for the others of its job.
-#
-# JAX notices a process that is dead, but not one that is alive and stuck. A collective cannot be interrupted, so all
-# that is left to do is to say why, and exit.
 
 _POLL_SECONDS = 0.25
 _DEFAULT_SECONDS = "300"
 
 
 class _Watchdog:
+    """Ends a process that has waited too long for the others of its job.
+
+    JAX notices a process that is dead, but not one that is alive and stuck. A collective cannot be interrupted, so all
+    that is left to do is to say why, and exit.
+    """
+
     def __init__(self) -> None:
         given = os.environ.get("MOEJAX_TIMEOUT") or _DEFAULT_SECONDS
         require_integer("MOEJAX_TIMEOUT", int(given) if given.isdecimal() else given, 1, 1 << 20)
@@ -62,13 +64,9 @@ class _Watchdog:
 _watchdog = cache(_Watchdog)
 
 
-def set_timeout(seconds: int) -> None:
-    _watchdog().seconds = seconds
-
-
 @contextmanager
 def watched() -> Iterator[None]:
-    """Around a call that waits for other processes."""
+    """Has the watchdog time a call that waits for other processes."""
     over = threading.Event()
     if jax.process_count() > 1:
         _watchdog().unfinished.append(over.is_set)
@@ -79,14 +77,14 @@ def watched() -> Iterator[None]:
 
 
 def _settled(array: Any) -> bool:
-    """One that was dropped or used up is waited for by nobody."""
+    """Whether the array is ready. One that was deleted or donated counts as ready, since nothing waits for it."""
     with suppress(RuntimeError):
         return array is None or array.is_ready()
     return True
 
 
 def run_watched(program: Callable[..., Any], *operands: Any) -> Any:
-    """For a program with collectives, whose results may be waited for long after it was launched."""
+    """Runs a program with collectives. The watchdog times it until its results are ready, which may be much later."""
     if jax.process_count() == 1:
         return program(*operands)
     with watched():
@@ -96,15 +94,13 @@ def run_watched(program: Callable[..., Any], *operands: Any) -> Any:
     return results
 
 
-# Several processes as one job: starting it, and what its processes tell each other.
-
 IDLE_SECONDS = 0.5  # between messages to processes that wait for work, and would otherwise time out
-_SHORT_MESSAGE = 1020  # bytes. Up to this, one exchange carries both its size and itself
+_SHORT_MESSAGE = 1020  # bytes. A message up to this long is sent in one exchange, along with its length
 _WORKING, _FAILED = b"working", b"failed:"
 
 
 def _require_free_port(port: int) -> None:
-    """JAX crashes on one that is taken."""
+    """JAX crashes if the coordinator's port is taken."""
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
@@ -127,13 +123,13 @@ def start_job(job: Job, timeout: int) -> None:
         heartbeat_timeout_seconds=timeout,
         shutdown_timeout_seconds=timeout,
     )
-    set_timeout(timeout)
+    _watchdog().seconds = timeout
     compile_alike(jax.devices())
     wait_for_all()  # connects them while they are still in step
 
 
 def default_mesh() -> str | None:
-    """For commands: in a job, the devices of all its hosts."""
+    """The mesh that commands use unless one is given. In a job, it has the devices of all the hosts."""
     return AUTO if jax.process_count() > 1 else None
 
 
@@ -145,7 +141,7 @@ def wait_for_all() -> None:
 
 @watched()
 def from_first_process(data: bytes) -> bytes:
-    """What process 0 passed, on all of them."""
+    """Broadcasts process 0's bytes to every process."""
     if jax.process_count() == 1:
         return data
     size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
@@ -155,13 +151,13 @@ def from_first_process(data: bytes) -> bytes:
 
 
 def true_on_first_process(condition: bool) -> bool:
-    """For what processes may see differently, such as a file that is being written."""
+    """Broadcasts a condition that processes may see differently, such as whether a file exists yet."""
     return bool(from_first_process(b"1" if condition else b""))
 
 
 @watched()
 def from_every_process(data: bytes) -> list[bytes]:
-    """What each passed, on all of them."""
+    """Gathers every process's bytes on every process."""
     if jax.process_count() == 1:
         return [data]
 
@@ -177,7 +173,7 @@ def from_every_process(data: bytes) -> list[bytes]:
 
 
 def from_any_process(text: str | None) -> str | None:
-    """On all of them, the text of the first that has one, which is named unless all have."""
+    """Gives every process the text of the first that has one. That process is named, unless all of them have one."""
     texts = [each.decode() for each in from_every_process((text or "").encode(errors="replace"))]
     return texts[0] if all(texts) else next((f"in process {n}, {each}" for n, each in enumerate(texts) if each), None)
 
@@ -201,12 +197,12 @@ def when_all_finish(work: Future[T]) -> T:
 
 
 def done_on_first_process(work: Callable[[], T]) -> T | None:
-    """The others wait for it, however long a disk or a person takes. It must not talk to them."""
+    """Runs `work` on process 0 while the others wait, however long it takes. It must not call a collective."""
     if jax.process_count() == 1:
         return work()
     return when_all_finish(in_background(work if jax.process_index() == 0 else lambda: None))
 
 
 def read_on_first_process(read: Callable[[], bytes]) -> bytes:
-    """What `read` gives on process 0, on all of them."""
+    """Runs `read` on process 0, and broadcasts the result."""
     return from_first_process(done_on_first_process(read) or b"")

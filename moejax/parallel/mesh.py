@@ -20,7 +20,7 @@ _USUAL_EXPERT_AXIS = 8
 
 
 def axis_sizes(sizes: Mapping[str, int]) -> tuple[int, int]:
-    """Of `data` and `expert`. One that is left out has size 1."""
+    """The sizes of the `data` and `expert` axes. An axis that is left out has size 1."""
     if not isinstance(sizes, Mapping):
         raise MoejaxError(f'a mesh is a table such as {{"data": 1, "expert": 4}}, or "auto", not {sizes!r:.60}')
     for axis, size in sizes.items():
@@ -40,19 +40,19 @@ def compile_alike(devices: Sequence[Any]) -> None:
 
 
 def _slice_of(device: Any) -> int:
-    """Devices with fast links between them: a slice of TPUs, or a node's GPUs. All CPUs count as one."""
+    """A slice is a set of devices with fast links between them: a TPU slice, a node's GPUs, or all CPUs."""
     return 0 if device.platform == "cpu" else getattr(device, "slice_index", 0)
 
 
 def slice_size(devices: Sequence[Any]) -> int:
-    """What divides the size of every slice."""
+    """The greatest common divisor of the slices' sizes."""
     return int(np.gcd.reduce(list(Counter(map(_slice_of, devices)).values())))
 
 
 def default_sizes(
     devices: int, in_a_slice: int, fits: Callable[[int], bool], splits_attention: Callable[[int], bool]
 ) -> dict[str, int]:
-    """For all the devices. The two functions are asked about sizes of the `expert` axis."""
+    """The sizes of a mesh of all the devices. `fits` and `splits_attention` each take a size of the `expert` axis."""
 
     def merit(size: int) -> tuple[bool, bool, int]:
         nearness = size if size <= _USUAL_EXPERT_AXIS else -size
@@ -75,7 +75,7 @@ def _arranged(devices: Sequence[Any], data: int, expert: int, are_all: bool) -> 
 
 
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
-    """Of the first so many devices. `expert` is the inner axis, so its exchanges stay in a slice if they can."""
+    """Takes as many devices as it needs. `expert` is the inner axis, so its exchanges stay in a slice if they can."""
     data, expert = axis_sizes(sizes)
     devices = sorted(devices, key=_slice_of)  # a scheduler may number the processes across the nodes
     name, needed = f"the mesh data={data}, expert={expert}", data * expert

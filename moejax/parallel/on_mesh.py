@@ -80,7 +80,7 @@ class MeshPartition(MeshPlacement):
         return P(self._batch_axis(batch), EXPERT if self.splits.splits_state(recurrent) else None)
 
     def _spec(self, tokens: tuple[int, ...], last: str | None = None, spread: bool = False) -> P:
-        """For activations with these leading axes. With `spread`, as they lie between operations."""
+        """The spec of activations with these leading axes. `spread` gives the one they have between operations."""
         if len(tokens) != 2:
             return P(*[None] * len(tokens), last)
         long = tokens[1] >= FEWEST_TOKENS_TO_EXCHANGE and tokens[1] % self.splits.devices == 0
@@ -180,7 +180,7 @@ class MeshPartition(MeshPlacement):
     def choose_blocks(
         self, indexing: Indexing, queries: Array, entries: Array, cache: IndexCache, index: CacheIndex
     ) -> tuple[Array, IndexCache]:
-        """It has one key head, so every device keeps a copy of the cache, and makes the same choice."""
+        """The indexer has one key head, so every device keeps a copy of its cache, and makes the same choice."""
 
         def choose(queries: Array, entries: Array, cache: IndexCache, index: CacheIndex) -> Any:
             blocks, cache = Partition.choose_blocks(self, indexing, queries, entries, cache, index)

@@ -40,12 +40,12 @@ from moejax.quant import AdaptedWeight, AnyWeight, Weight
 from moejax.quant.adapted import base_of
 from moejax.quant.converting import as_in_file, dequantize_by_expert, take_rows
 
-WeightsByRole = Mapping[str, AnyWeight]  # by role
+WeightsByRole = Mapping[str, AnyWeight]
 ExpertMap = Int32[Array | np.ndarray, " experts"] | None  # on a mesh, where each expert lies in its stacks
 
 
 class CacheIndex(NamedTuple):
-    """Of some rows of tokens in a cache, as `attention` explains them."""
+    """Where some rows of tokens lie in a cache. `attention` explains the fields."""
 
     starts: Int32[Array, " batch"]
     stops: Int32[Array, " batch"]
@@ -61,7 +61,7 @@ class Partition:
 
     @property
     def device(self) -> Any:
-        """The first of this process's."""
+        """The first of this process's devices."""
         return self.kernels.target.device
 
     @property
@@ -73,21 +73,21 @@ class Partition:
         return make_single_device_sharding(self.device)
 
     def own_sequences(self, batch: int) -> int:
-        """How many of a batch one device works on."""
+        """How many of a batch's sequences one device works on."""
         return batch
 
     def cache_sharding(self, batch: int, recurrent: bool) -> Sharding:
         return self.replicated
 
     def hidden_sharding(self, batch: int, tokens: int) -> Sharding:
-        """Of the residual stream, between layers."""
+        """The sharding of the residual stream between layers."""
         return self.replicated
 
     def sharding_of(self, array: Any) -> Sharding:
         return self.replicated
 
     def training_sharding(self, array: Any) -> Sharding:
-        """Of a parameter, its gradient and its optimizer's state. A layer gathers it while it runs."""
+        """The sharding of a parameter, its gradient and its optimizer's state. A layer gathers it while it runs."""
         return self.replicated
 
     def gathered(self, arrays: Any) -> Any:
@@ -95,48 +95,48 @@ class Partition:
         return arrays
 
     def by_rows(self, array: Array) -> Array:
-        """Within a program: leaves each device only its own sequences."""
+        """Inside a program, constrains an array so that each device holds only its own sequences."""
         return array
 
     @property
     def data_size(self) -> int:
-        """A batch must have a multiple of so many rows to be shared out."""
+        """The size of the `data` axis. A batch is split only if its rows are a multiple of this."""
         return 1
 
     def shardings_of(self, arrays: Any) -> Any:
         return jax.tree.map(self.sharding_of, arrays)
 
     def replicate(self, arrays: Any) -> Any:
-        """Every process passes the same."""
+        """Copies arrays to every device. All processes must pass the same values."""
         return jax.device_put(arrays, self.device)
 
     def to_host(self, array: Array) -> np.ndarray:
-        """All of it, in every process."""
+        """Gives every process the whole array."""
         return np.asarray(array)
 
     @property
     def spans_processes(self) -> bool:
-        """Then whatever one of them decides by itself, the others must be told."""
+        """Whether several processes run the model. If so, what one of them decides must be sent to the others."""
         return not self.replicated.is_fully_addressable
 
     def random_seed(self) -> int:
-        """The same in all the processes that run the model, or each would sample its own tokens."""
+        """A seed that all the model's processes share, since otherwise each would sample its own tokens."""
         return secrets.randbits(64)
 
     def peak_bytes(self) -> int:
-        """On the fullest of this process's devices."""
+        """The highest peak of memory among this process's devices."""
         return max(map(peak_bytes, self.replicated.addressable_devices))
 
     def require_memory(self, each: int, what: str, advice: str) -> None:
-        """For so many bytes on each device."""
+        """Raises unless every device has `each` bytes free."""
         require_memory(self.device, each, what, advice)
 
     def place(self, spec: WeightSpec, read: Callable[[Shard | None], Weight], expert_map: ExpertMap) -> Weight:
-        """`read` gives a part of the weight, or for None all of it."""
+        """Puts a weight on the devices. `read` gives one shard of it, or the whole weight if it is passed None."""
         return self.kernels.place(read(None))
 
     def unplace(self, spec: WeightSpec, weight: Weight, expert_map: ExpertMap) -> Weight:
-        """Back to the file's bytes, shape and order of experts."""
+        """Undoes `place`: restores the file's bytes, shape and order of experts."""
         return as_in_file(weight)
 
     def arrange(self, spec: WeightSpec, values: Float[Array, "..."], expert_map: ExpertMap, factor: str = "") -> Array:
@@ -146,11 +146,11 @@ class Partition:
     def decoded(
         self, spec: WeightSpec, weight: Weight, expert_map: ExpertMap, factor: str = ""
     ) -> Float32[Array, "..."]:
-        """Undoes `place` and `arrange`, as far as values go."""
+        """The weight's values as floats, with the shape and order of experts that it had before it was placed."""
         return dequantize_by_expert(weight)
 
     def take_experts(self, stack: Array, places: Int[np.ndarray, " count"]) -> Array:
-        """A new stack from these places in an old one, where -1 gives zeros."""
+        """A new stack from these places in an old one. On a mesh, -1 marks a spare place, which gets zeros."""
         return stack[places]
 
     def embed(self, table: AnyWeight, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
@@ -205,7 +205,7 @@ class Partition:
         return look_back(x, distances, before_start, ring, index.starts, index.stops, index.slots, index.firsts)
 
     def look_up(self, table: Weight, rows: Int32[Array, "batch tokens heads"]) -> Float32[Array, "batch tokens _"]:
-        """In a table that every device has whole, or that is on disk."""
+        """Reads rows of a table that is replicated, or that is on disk."""
         return self.per_token(partial(look_up, self.kernels.target), [rows], [table])
 
     def recur(

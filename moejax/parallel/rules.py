@@ -40,7 +40,7 @@ def sequences_per_device(batch: int, data: int) -> int:
 
 
 def data_axis(share: Sequence[int], data: int) -> int | None:
-    """Along which training splits a device's share of a parameter over `data`. A vector is too small to be worth it."""
+    """The axis along which training splits a device's share of a parameter over `data`. Vectors are not split."""
     even = [axis for axis, size in enumerate(share) if size % data == 0]
     return max(even, key=share.__getitem__) if even and len(share) > 1 and data > 1 else None
 
@@ -91,7 +91,7 @@ class Splits:
         )
 
     def _unit(self, weight: WeightSpec, axis: int) -> int:
-        """Packed matrices part between tiles and between spans, and so never inside a block."""
+        """A packed matrix is split only between tiles or between spans, and so never inside a block."""
         return (self.tile_rows, SPAN)[axis] if weight.type_name in FORMATS and len(weight.shape) == 2 else 1
 
     def _divides(self, weight: WeightSpec) -> bool:
@@ -115,7 +115,7 @@ class Splits:
         return tuple(shape)
 
     def parts(self, weight: WeightSpec, expert_map: Int[np.ndarray, " experts"] | None) -> list[Shard] | None:
-        """For each device in turn, or None if the weight is replicated."""
+        """Each device's shard, in order, or None if the weight is replicated."""
         if (axis := self.axis(weight.role, len(weight.shape))) is None:
             return None
         held, each = np.full(self.devices * self.share(weight)[axis], -1), np.arange(weight.shape[axis])
@@ -130,5 +130,5 @@ class Splits:
         return self.recurrent_heads if recurrent else self.heads
 
     def cached_heads(self, key_heads: int) -> int:
-        """On all devices together. With more devices than key heads, each caches a copy of the one that it uses."""
+        """The key heads cached on all devices together. If devices outnumber them, each caches the one that it uses."""
         return max(key_heads, self.devices) if self.heads else key_heads

@@ -13,11 +13,11 @@ import gguf
 import numpy as np
 from jaxtyping import Int, Int32, UInt32
 
-# The codebooks of the IQ formats, taken from gguf-py.
-
 
 @dataclass(frozen=True, eq=False)
 class Codebook:
+    """The codebook of an IQ format, taken from gguf-py."""
+
     gguf_name: str
     gain: int = 1  # makes the smallest difference between values a whole number
 
@@ -41,7 +41,7 @@ class Codebook:
         return 16 // self.width
 
     def level_position(self, weight: int) -> int:
-        """Of a weight's level in its entry: four consecutive weights lie in four bytes."""
+        """The first bit of a weight's level in its entry's word. Four consecutive weights lie in four bytes."""
         return 8 * (weight % 4) + weight // 4 * self.level_bits
 
     @cached_property
@@ -50,8 +50,6 @@ class Codebook:
         positions = [self.level_position(weight) for weight in range(self.width)]
         return (np.searchsorted(self.levels, self.entries) << positions).sum(axis=1).astype(np.uint32)
 
-
-# The terms in which a block format is described: where its bits lie, and what they mean.
 
 Positions = Int[np.ndarray, "count width"]
 PARITY = -1  # the position of a sign that is not stored, but makes the number of negatives among its 8 even

@@ -78,7 +78,7 @@ def _in_order(values: Float32[Array, "rows columns"], feedback: Feedback) -> tup
 @partial(jax.jit, donate_argnums=1)
 @numpy_rules()
 def _reach(weights: Array, errors: Array, latest: Array, feedback: Feedback, at: Array) -> tuple[Array, _Span]:
-    """`latest` are the errors of the span after `at`."""
+    """Records `latest`, the errors of the span after `at`, and prepares span `at` for encoding."""
     errors = lax.dynamic_update_index_in_dim(errors, latest, at + 1, 0)
     targets = lax.fori_loop(
         at + 1, len(weights), lambda done, sums: sums + _dot(feedback.carry[at, done], errors[done]), weights[at]
@@ -93,7 +93,7 @@ def _reach(weights: Array, errors: Array, latest: Array, feedback: Feedback, at:
 def _encode_span(
     block_format: BlockFormat, span: _Span
 ) -> tuple[UInt8[Array, "rows bytes"], Float32[Array, "span rows"], Float32[Array, ""]]:
-    """The bytes, the errors, and what those cost."""
+    """Returns the span's bytes, its errors, and the cost of those errors."""
 
     def grouped(targets: Array, importance: Array) -> tuple[Weights, Weights]:
         both = targets, jnp.broadcast_to(importance[..., None], targets.shape)

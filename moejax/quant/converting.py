@@ -90,7 +90,10 @@ def file_bytes(weight: PackedWeight) -> UInt8[Array, "*experts rows bytes"]:
 
 
 def on_host(weight: PackedWeight) -> PackedWeight:
-    """For repacking, since a TPU is poor at shuffling bytes. It stays if `JAX_PLATFORMS` leaves the CPU out."""
+    """Moves a weight to the CPU for repacking, since a TPU is poor at shuffling bytes.
+
+    The weight stays where it is if `JAX_PLATFORMS` leaves the CPU out.
+    """
     try:
         host = jax.local_devices(backend="cpu")[0]
     except RuntimeError:
@@ -124,7 +127,7 @@ def dequantize(weight: Weight) -> Float32[Array, "*experts rows columns"]:
 
 @jax.jit
 def dequantize_by_expert(weight: Weight) -> Float32[Array, "*experts rows columns"]:
-    """Which bounds the temporaries."""
+    """Decodes one expert at a time, which bounds the temporaries."""
     return lax.map(dequantize, weight) if isinstance(weight, PackedWeight) and weight.ndim == 3 else dequantize(weight)
 
 

@@ -74,12 +74,12 @@ def _times_power_of_two(values: Float32[Array, "*weights"], exponents: Int32[Arr
     """Exact even where the result is subnormal, which XLA's arithmetic would flush to zero."""
 
     def power(exponent: Array) -> Array:
-        return lax.bitcast_convert_type(exponent + 127 << 23, jnp.float32)
+        return _as_float(exponent + 127 << 23)
 
     bits = lax.bitcast_convert_type(values * power(exponents // 2) * power(exponents - exponents // 2), jnp.int32)
     in_least_units = jnp.abs(values) * power(jnp.minimum(exponents + 149, 64))
     subnormal = in_least_units.astype(jnp.int32) | (bits >> 31 << 31)
-    return lax.bitcast_convert_type(jnp.where(in_least_units < 2**23, subnormal, bits), jnp.float32)
+    return _as_float(jnp.where(in_least_units < 2**23, subnormal, bits))
 
 
 class Terms(NamedTuple):

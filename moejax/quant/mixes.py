@@ -39,7 +39,7 @@ def _spread(layer: int, model: Traits) -> bool:
 
 
 def _shared(layer: int, model: Traits) -> bool:
-    """Many heads use each value, so it is small and matters more."""
+    """Many query heads share each value head, so the value matrix is small and matters more."""
     return model.heads_per_key >= 4
 
 

@@ -103,7 +103,7 @@ def offloaded_in(tree: Any) -> list[OffloadedWeight]:
 
 
 def share_a_store(weights: Sequence[Any]) -> bool:
-    """Or are all on the device. Only then can one kernel take them."""
+    """Whether the weights are all in one store, or all on the device. Only then can one kernel take them."""
     return len({getattr(weight, "store", None) for weight in weights}) == 1
 
 
@@ -112,7 +112,7 @@ Weight: TypeAlias = PackedWeight | Float[Array, "*experts rows columns"]
 
 
 def type_name(weight: Weight) -> str:
-    """As GGUF names it."""
+    """The weight's type, as GGUF names it."""
     if isinstance(weight, PackedWeight):
         return weight.format.name
     if isinstance(weight, OffloadedWeight | DiskTable):
@@ -121,7 +121,7 @@ def type_name(weight: Weight) -> str:
 
 
 def is_array(weight: Weight) -> bool:
-    """Only such a weight has a gradient."""
+    """Whether the weight is a plain array of floats. Only such a weight has a gradient."""
     return not isinstance(weight, PackedWeight | OffloadedWeight | DiskTable)
 
 
@@ -135,7 +135,7 @@ def described(type_name: str, extras: Iterable[str]) -> str:
 
 
 def without_extras(weight: Weight) -> Weight:
-    """As kernels take it."""
+    """The weight as kernels take it, with no multipliers and no order of columns."""
     return weight if is_array(weight) else replace(weight, multipliers=None, column_order=None)  # type: ignore[type-var]
 
 
@@ -153,7 +153,7 @@ def stored_bytes(type_name: str, shape: Sequence[int], layout: TileLayout | None
 
 
 def weight_of(type_name: str, shape: Shape, layout: TileLayout | None, make: Callable[[Shape, Any], Any]) -> Weight:
-    """Each of its arrays is `make(shape, dtype)`."""
+    """Builds a weight whose arrays are each `make(shape, dtype)`."""
     if type_name in FLOAT_TYPES:
         return make(shape, FLOAT_TYPES[type_name])
     block_format = FORMATS[type_name]
@@ -173,7 +173,7 @@ def wrong_layout(weights: Sequence[Weight], layout: TileLayout) -> str | None:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, boundary: int = 64) -> np.ndarray:
-    """Host memory. At 64 bytes, JAX on a CPU adopts it without a copy."""
+    """Allocates aligned host memory. JAX on a CPU adopts an array aligned to 64 bytes without copying it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + boundary, np.uint8)
     start = -memory.ctypes.data % boundary

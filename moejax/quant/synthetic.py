@@ -73,7 +73,7 @@ def random_packed(
 
 
 def random_weight(rng: np.random.Generator, shape: tuple[int, ...], type_name: str, deviation: float) -> Weight:
-    """In host memory."""
+    """A random weight of any type, in host memory."""
     if type_name in FORMATS:
         return random_packed(rng, shape, FORMATS[type_name], deviation)
     return _random_floats(rng, shape, FLOAT_TYPES[type_name], deviation)

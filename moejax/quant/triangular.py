@@ -19,7 +19,7 @@ _times = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 @jax.custom_jvp
 @numpy_rules()
 def unit_lower_inverse(below: Float32[Array, "*batch n n"]) -> Float32[Array, "*batch n n"]:
-    """Of the matrix with ones on its diagonal and these values under it. The others are not read."""
+    """Inverts the matrix with ones on its diagonal and these values under it. The other values are not read."""
     rows, columns = jnp.indices(below.shape[-2:])
 
     def joining(power: Array | int) -> Array:
@@ -39,6 +39,6 @@ def unit_lower_inverse(below: Float32[Array, "*batch n n"]) -> Float32[Array, "*
 
 @unit_lower_inverse.defjvp
 def _with_change(operands: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
-    """A gradient then keeps only the inverse."""
+    """With this rule, a gradient keeps only the inverse."""
     inverse = unit_lower_inverse(*operands)
     return inverse, -_times(inverse, _times(jnp.tril(changes[0], -1), inverse))

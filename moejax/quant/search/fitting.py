@@ -96,7 +96,7 @@ def _further(least: Array, most: Array) -> Array:
 
 
 def _transposed(array: Array) -> Array:
-    """Flat in between, or XLA would keep the old order in memory."""
+    """Transposes by way of a flat array, since XLA would otherwise keep the old order in memory."""
     return kept(array.T.ravel()).reshape(array.shape[::-1])
 
 
@@ -121,7 +121,7 @@ class _Groups(NamedTuple):
         return self.dot(misses, misses)
 
     def fit(self, values: Run) -> tuple[Line, Array]:
-        """By least squares, and its error but for a constant."""
+        """Returns the least-squares line for these values, and its error up to a constant."""
         qx, qq = self.dot(values, self.x), self.dot(values, values)
         if not self.grid.format.offsets:
             return Line(qx / (qq + 1e-25)), -qx * qx / (qq + 1e-25)
@@ -160,7 +160,7 @@ def _as_stored(field: Field, value: Array, size: Array) -> tuple[Array, Array]:
 
 
 def _unit(field: Field, unit_field: Field, wanted: Array, size: Array) -> Array:
-    """For a block, so that its multiples reach every group's wanted value."""
+    """A block's scale or offset, chosen so that its multiples reach every group's wanted value."""
     extreme = _further(along(wanted, GROUPS, jnp.minimum), along(wanted, GROUPS, jnp.maximum))
     reach = max(-field.zero_point, (2**field.width - 1) * field.step - field.zero_point, key=abs)
     return _as_stored(unit_field, extreme / reach, size)[1]
@@ -222,14 +222,14 @@ def _best_line(groups: _Groups, reaches: tuple[float, ...], care: int) -> Line:
 
 
 class Units(NamedTuple):
-    """Of blocks whose groups are fitted a few at a time."""
+    """The scales and offsets of blocks, fixed in advance so that their groups can be fitted a few at a time."""
 
     line: Line
     size: Array
 
 
 def units_for(block_format: BlockFormat, raw: Weights, given: Weights) -> Units:
-    """From a rough fit, since the weights will move before they are rounded."""
+    """Chooses units from a rough fit, since the weights will move before they are rounded."""
     effort, size = EFFORTS[block_format.name], _size_of(raw)
     line = _best_line(_grouped(block_format, raw, given, size)[0], (float(np.median(effort.reaches)),), effort.care[0])
     return Units(_units(block_format, jax.tree.map(lambda wanted: wanted * _HEADROOM, line), size), size)
@@ -243,7 +243,7 @@ class Fitted(NamedTuple):
 
 
 def fit_groups(block_format: BlockFormat, raw: Weights, given: Weights, fixed: Units | None = None) -> Fitted:
-    """Of whole blocks, or with `fixed` units, of some of their groups."""
+    """Fits whole blocks or, given `fixed` units, only some of their groups."""
     effort, size = EFFORTS[block_format.name], fixed.size if fixed else _size_of(raw)
     groups, fields = _grouped(block_format, raw, given, size)
     grid, x, w = groups

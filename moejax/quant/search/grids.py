@@ -35,7 +35,7 @@ def total(terms: Iterable[Array], combine: Combine = jnp.add) -> Array:
 
 
 def along(array: Array, axis: int, combine: Combine = jnp.add) -> Array:
-    """Keeps the axis."""
+    """Reduces along an axis, which is kept with length 1."""
     if (size := array.shape[axis]) == 1:
         return array
     array = kept(array)
@@ -53,13 +53,16 @@ def nearest_integer(y: Array, low: int, high: int) -> Array:
 
 
 def ratio(a: Array | float, b: Array) -> Array:
-    """0 where b is, and NaN where b is."""
+    """`a / b`, but 0 where b is nearly 0. A NaN in b still gives NaN."""
     usable = ~(jnp.abs(b) < 1e-25)
     return a * usable / jnp.where(usable, b, 1)
 
 
 def best_of(errors: Array, candidates: Array) -> Array:
-    """Along the first axis; the first of equals. By masks, since a select between loads is not vectorised."""
+    """The candidate with the least error along the first axis. The first wins a tie.
+
+    It is picked with bit masks, since XLA does not vectorise a select between loads.
+    """
     errors, bits = kept((errors, lax.bitcast_convert_type(candidates, jnp.int32)))
     least, best = errors[0], bits[0]
     for index in range(1, len(errors)):
@@ -78,7 +81,7 @@ def _polynomial(coefficients: np.ndarray, y: Array) -> Array:
 
 
 def _look_up(table: Sequence[int], index: Array) -> Array:
-    """As a line with corrections, since a gather would not be vectorised."""
+    """`table[index]`, computed as a line with corrections, since a gather would not be vectorised."""
     line = table[0] + (table[1] - table[0]) * np.arange(len(table))
     corrections = [(index == i) * int(table[i] - line[i]) for i in range(len(table)) if table[i] != line[i]]
     return total([index * int(table[1] - table[0]) + int(table[0]), *corrections]).astype(jnp.float32)
@@ -112,7 +115,7 @@ class Grid:
         return x
 
     def nearest(self, y: Run, w: Run, care: int) -> Run:
-        """Good enough to compare scales by. `care` is how many of a codebook's entries are tried."""
+        """Rounds well enough to compare scales. `care` is how many of a codebook's entries are tried."""
         return [nearest_integer(target, *self.ends) for target in y]
 
     def encode(self, y: Weights, w: Weights, care: int) -> tuple[Weights, Fields]:
