@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.dispatch import Kernels
 
-Call = Callable[..., Any]  # of a function that runs the operation, and of the arrays. It adds what is static
+Call = Callable[..., Any]  # `call(run, *arrays)` passes `run` the arrays and the operation's static operands
 
 
 def _forward(kernels: Kernels, operation: str, call: Call, *arrays: Any) -> Any:
@@ -41,5 +41,5 @@ _by_kernels.defvjp(_forward_for_gradient, _backward)
 
 
 def run_differentiably(kernels: Kernels, operation: str, call: Call, *arrays: Any) -> Any:
-    """The reference itself has no custom rule, which leaves it forward mode."""
+    """The reference backend gets no custom VJP, so that forward mode works there too."""
     return (_forward if kernels.backend == "reference" else _by_kernels)(kernels, operation, call, *arrays)

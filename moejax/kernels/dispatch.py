@@ -56,7 +56,7 @@ def kernel_settings() -> Iterator[None]:
 
 
 def devices_for(backend: str) -> list[Any]:
-    """Those of every process."""
+    """The backend's devices, in all processes."""
     try:
         return jax.devices(backend if backend in _HOMES else None)
     except RuntimeError as error:
@@ -71,7 +71,7 @@ class Inspector(Protocol):
     """Decides whether kernels can be trusted. Each method gives the cause, if they cannot."""
 
     def agreed(self, cause: str | None) -> str | None:
-        """This process's own, or else any other's."""
+        """Returns this process's cause, or else that of any other process."""
 
     def fault(self, target: Target, operation: str, operands: Sequence[Any]) -> str | None: ...
 
@@ -106,7 +106,7 @@ class Kernels:
             self.backend = "reference"
 
     def for_checking(self) -> "Kernels":
-        """To trace a model with, so that its kernels are checked. The reference stands in, being quicker to trace."""
+        """A copy that checks each kernel as a model is traced. It then traces the reference, which is quicker."""
         checking = copy(self)
         checking._used, checking._checking = defaultdict(set), True
         return checking
@@ -157,7 +157,7 @@ class Kernels:
         return self.inspector.fault(self.target, operation, operands) if self.inspector else None
 
     def offers(self, operation: str, *operands: Any) -> bool:
-        """For an operation that only fuses others, which the caller runs if it is not offered."""
+        """Whether the backend can run an operation that only fuses others. If not, the caller runs those."""
         if not self.support or self.reason_to_decline(operation, *operands):
             return False
         if fault := self._fault(operation, operands):

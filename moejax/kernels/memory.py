@@ -43,7 +43,7 @@ def allowed_bytes() -> float:
 
 
 def held_type(backend: str, type_name: str, shape: Sequence[int]) -> str:
-    """Of a weight, once it is placed."""
+    """The type that a weight has once it is placed."""
     return "F32" if len(shape) == 1 or (backend, type_name) == ("tpu", "F16") else type_name
 
 
@@ -66,32 +66,29 @@ def host_bytes() -> int:
 
 
 def total_bytes(device: Any) -> int:
-    """For a CPU, its host's."""
+    """All of a device's memory. For a CPU, that is its host's."""
     if device.platform != "cpu" and (stats := device.memory_stats()):
         return stats["bytes_limit"]
     return host_bytes()
 
 
 def peak_bytes(device: Any) -> int:
-    """Since the process began. For a CPU, all that the process has held."""
+    """The most memory in use since the process began. For a CPU, that is the process's peak resident size."""
     if device.platform != "cpu" and (stats := device.memory_stats()):
         return stats["peak_bytes_in_use"]
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def make_room_on_host(size: int) -> None:
-    """Empties the `CACHES` if there is less than this free."""
+    """Empties the `CACHES` if fewer than `size` bytes are free."""
     if CACHES and size > free_host_bytes():
         for cache in list(CACHES):
             cache.give_up_memory()
 
 
 def require_memory(device: Any, size: int, what: str, advice: str) -> None:
-    if (
-        device.platform == "cpu"
-        and CACHES
-        and size <= free_host_bytes() + sum(each.held_bytes for each in list(CACHES))
-    ):
+    caches = list(CACHES) if device.platform == "cpu" else []
+    if caches and size <= free_host_bytes() + sum(each.held_bytes for each in caches):
         make_room_on_host(size)
     if size > (free := free_bytes(device)):
         raise MoejaxError(

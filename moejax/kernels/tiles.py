@@ -30,7 +30,7 @@ class TokenTiles(NamedTuple):
 
     @property
     def experts(self) -> Int32[Array, " tiles"]:
-        """Safe to index with."""
+        """Each tile's expert, or 0 for an empty tile, so that it is safe to index with."""
         return jnp.maximum(self.owners, 0)
 
     @property
@@ -38,7 +38,7 @@ class TokenTiles(NamedTuple):
         return self.owners != NO_EXPERT
 
     def counts(self, expert_count: int) -> Int32[Array, " experts"]:
-        """Of each expert's tiles."""
+        """How many tiles each expert has."""
         return jnp.zeros(expert_count, jnp.int32).at[self.experts].add(self.live)
 
     def permute(self, x: Float[Array, "tokens *k columns"]) -> Float[Array, "#tiles size columns"]:
@@ -61,14 +61,14 @@ class TokenTiles(NamedTuple):
     def combine(
         self, tiles: Float[Array, "tiles size rows"], shares: Float32[Array, "tokens k"]
     ) -> Float32[Array, "tokens rows"]:
-        """Written out, since XLA on a GPU takes ten times as long over a reduction of a gather."""
+        """Each token's weighted sum. It is unrolled, since on a GPU a reduction of a gather is ten times slower."""
         columns = zip(self.slots.T[..., None], self.skipped.T[..., None], strict=True)
         each = (self._replace(slots=slots, skipped=skipped).unpermute(tiles)[:, 0] for slots, skipped in columns)
         return sum(rows * share[:, None] for rows, share in zip(each, shares.T, strict=True))  # type: ignore[return-value]
 
 
 def tile_in_order(tokens: int, size: int) -> TokenTiles:
-    """For a dense weight, which is expert 0 of every token."""
+    """Tiles for a dense weight, which counts as expert 0 of every token."""
     tile_count = -(-tokens // size)
     slots = jnp.arange(tile_count * size).reshape(-1, size)
     assignments, skipped = jnp.where(slots < tokens, slots, -1), jnp.zeros((tokens, 1), bool)
@@ -108,9 +108,9 @@ def make_tiles(tokens: int, ids: Int32[Array, "tokens k"] | None, expert_count: 
     """`tokens` counts only for a dense weight."""
     if ids is None:
         return tile_in_order(tokens, size)
-    return (
-        tile_each(ids, size) if len(ids) <= min(size, MOST_TOKENS_UNSORTED) else tile_by_expert(ids, expert_count, size)
-    )
+    if len(ids) <= min(size, MOST_TOKENS_UNSORTED):
+        return tile_each(ids, size)
+    return tile_by_expert(ids, expert_count, size)
 
 
 # How a product is cut up on each kind of accelerator.
@@ -167,7 +167,7 @@ def for_backward(target: Target, tiling: Tiling) -> Tiling:
 
 
 def neighbours(target: Target, tiling: Tiling) -> list[Tiling]:
-    """Others worth timing: each has one of its numbers halved or doubled."""
+    """Other tilings that are worth timing. Each has one of this tiling's numbers halved or doubled."""
     ranges = {"tokens": (8, 128), "streams": (1, 4), "stages": (2, 4), "blocks": (128, 1024)}
     ranges |= {"tokens": (16, 256)} if target.backend == "tpu" else {}
     return [

@@ -61,15 +61,15 @@ def attention(
     Queries, keys and values are equally wide, or else a query is as wide as the other two together: see `has_latents`.
     """
     batch, tokens, heads, head = queries.shape
-    key_heads, page_count = math.gcd(heads, keys.shape[2]), batch if pages is None else len(cache.keys)
+    key_heads = math.gcd(heads, keys.shape[2])  # so that key heads which do not divide the heads are refused below
+    page_count = batch if pages is None else len(cache.keys)
     is_paged = pages is not None and pages.shape[-1] > 1
     if pages is not None:
         require_shape("the table of pages", pages, (batch, pages.shape[-1] if firsts is None else 1))
     page_tokens = PAGE_TOKENS if is_paged else cache.keys.shape[2]
     widths = keys.shape[-1], values.shape[-1]
-    for fresh, cached, width in zip(
-        (keys, values), cache, widths if sum(widths) == head else (head, head), strict=True
-    ):
+    needed_widths = widths if sum(widths) == head else (head, head)
+    for fresh, cached, width in zip((keys, values), cache, needed_widths, strict=True):
         require_shape("the array of keys or values", fresh, (batch, tokens, key_heads, width))
         require_shape("the cache", cached, (page_count, key_heads, page_tokens, width))
     if options.sinks is not None:

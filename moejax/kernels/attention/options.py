@@ -26,7 +26,7 @@ class AttentionOptions:
 
     @property
     def most_keys(self) -> int:
-        """That a token sees, with `blocks`. A sequence no longer than this has plain attention."""
+        """The most keys that a token sees, with `blocks`. A sequence no longer than this has plain attention."""
         assert self.blocks is not None
         return (self.blocks.shape[-1] + 1) * self.block_size - 1
 
@@ -58,5 +58,5 @@ def with_sinks(
 def sink_gradients(
     sinks: Float32[Array, "..."], log_totals: Float32[Array, "*rows"], deltas: Float32[Array, "*rows"]
 ) -> Float32[Array, "*rows"]:
-    """Each row's part. Its delta is its result times that result's gradient."""
+    """Each row's part of its sink's gradient. A row's delta is its result times that result's gradient."""
     return -jnp.exp(sinks - log_totals) * deltas

@@ -82,7 +82,7 @@ _attend.defvjp(_forward, _backward)
 
 
 def _sinks_of(options: AttentionOptions, key_heads: int, tokens: int) -> Array | None:
-    """By key head and row."""
+    """The sinks as [key heads, rows]."""
     return None if options.sinks is None else jnp.tile(options.sinks.reshape(key_heads, -1), (1, tokens))
 
 
@@ -151,9 +151,8 @@ def run(
     cache = append(keys, values, cache, starts, stops, pages, clear=CACHE_BLOCK)
     batch, tokens, key_heads, _ = keys.shape
     pages = jnp.arange(batch, dtype=jnp.int32)[:, None] if pages is None else pages
-    rows = (
-        (queries * (scale / math.log(2))).astype(jnp.bfloat16).reshape(batch, tokens, key_heads, -1, queries.shape[3])
-    )
+    scaled = (queries * (scale / math.log(2))).astype(jnp.bfloat16)
+    rows = scaled.reshape(batch, tokens, key_heads, -1, queries.shape[3])
     operands = rows.swapaxes(0, 1), cache, (starts, stops, pages, firsts)
     to_all, to_chosen = (partial(attend, target, options) for attend in (_to_all, _to_chosen))
     if options.blocks is None:

@@ -24,10 +24,8 @@ def append(
     own_pages = jnp.arange(sequences)[:, None]
     if pages is not None:  # zeros must not land on what another row writes, or on a page that is not the row's
         page_at = partial(jnp.take_along_axis, pages, axis=1, mode="clip")
-        live, (first_pages, next_pages) = (
-            stops > starts,
-            (page_at(at[:, None] // page_tokens) for at in (starts, stops)),
-        )
+        live = stops > starts
+        first_pages, next_pages = (page_at(at[:, None] // page_tokens) for at in (starts, stops))
         continued = ((next_pages == first_pages.T) & (stops[:, None] == starts) & live).any(axis=1)
         ends = jnp.where(continued | ~live, stops, stops + -stops % max(clear, 1))
         written = positions < jnp.minimum(ends, pages.shape[1] * page_tokens)[:, None]
@@ -53,7 +51,7 @@ def _attend(
     firsts: Array,
     blocks: Array | None,
 ) -> Array:
-    """Tokens lead, then sequences."""
+    """The last four operands, and the result, are [tokens, batch, ...]."""
     page_tokens = cache.keys.shape[2]
     capacity = page_tokens * (1 if pages is None else pages.shape[1])
     block, needed = min(_BLOCK_KEYS, page_tokens), jnp.minimum(stops.max(), positions.max() + 1)

@@ -12,13 +12,13 @@ from moejax.quant.adapted import base_of
 from moejax.quant.packed import type_name
 from moejax.quant.synthetic import random_weight
 
-# Of NMSE. Fast kernels round their operands to 8 bits, which gives about 1e-5 to 1e-4.
+# The most NMSE that is allowed. Fast kernels round their operands to 8 bits, which gives about 1e-5 to 1e-4.
 # Most faults give 1e-2 or more. Those in unpacking may give less, so that has a trial of its own.
 TOLERANCE = 5e-4
 
 
 class Matrix(NamedTuple):
-    """Or a stack of them, or a norm's vector."""
+    """The type and shape of a matrix, a stack of matrices, or a norm's vector."""
 
     type_name: str
     shape: tuple[int, ...]
@@ -30,9 +30,8 @@ class Matrix(NamedTuple):
         return cls(type_name(base_of(weight)), weight.shape, rank)
 
     def __str__(self) -> str:
-        return f"{self.type_name} {self.shape[-2]} x {self.shape[-1]}" + f" with an adapter of rank {self.rank}" * bool(
-            self.rank
-        )
+        adapter = f" with an adapter of rank {self.rank}" if self.rank else ""
+        return f"{self.type_name} {self.shape[-2]} x {self.shape[-1]}{adapter}"
 
 
 class Case(NamedTuple):

@@ -49,17 +49,18 @@ def _prepared(kernels: Kernels, case: Case, turns: int) -> tuple[Any, Any]:
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.300}"
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line:.300}"
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     """A lack of memory or disk says nothing of the kernel, unless the memory is that on the chip."""
     exhausted = "RESOURCE_EXHAUSTED" in str(error) and not re.search("(?i)vmem|smem|shared memory", str(error))
     return exhausted or isinstance(error, MemoryError | OSError)
 
 
 def _nmse(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> float:
-    """Of the worst result, in the first turn."""
+    """The normalised mean squared error of the worst result, in the first turn."""
     pairs = [(np.float64(own[0]), np.float64(right[0])) for own, right in zip(got, want, strict=True)]
     if any(own.shape != right.shape for own, right in pairs):
         return math.nan
@@ -82,7 +83,7 @@ def _attempt(function: Any, operands: Any) -> tuple[Any, Any] | str:
         compiled, stage = function.lower(*operands).compile(), "it fails as it runs"
         return compiled, jax.device_get(compiled(*operands))
     except Exception as error:
-        if _is_passing(error):
+        if _is_transient(error):
             raise
         fault = f"{stage} ({_first_line(error)})"
     try:
@@ -93,7 +94,7 @@ def _attempt(function: Any, operands: Any) -> tuple[Any, Any] | str:
 
 
 def compare(target: Target, case: Case, tiling: Any = None, timed: bool = False, exact_function: Any = None) -> Outcome:
-    """A fault of the kernel is an outcome. Whatever the reference could not make up for is raised."""
+    """A kernel's fault is returned as an outcome. A failure that using the reference would not avoid is raised."""
     with jax.default_device(target.device):
         exact = case._replace(function=exact_function or case.function)
         reference, stored = _prepared(Kernels("reference", target), exact, 1)

@@ -21,14 +21,14 @@ _MOST_CALLS = 30
 
 
 class Limits(NamedTuple):
-    """Per second. Operations are on bfloat16, or on a CPU on 8-bit integers."""
+    """Rates per second. Operations are on bfloat16, or on a CPU on 8-bit integers."""
 
     bytes: float
     operations: float
 
 
 def best_time(call: Callable[[], Any], rounds: int = 3) -> float:
-    """In seconds. Calls are queued together, which hides most of the time that starting one takes."""
+    """The seconds that a call takes. Calls are queued together, which hides most of the time to launch one."""
     times, start = [], time.perf_counter()
     jax.block_until_ready(call())
     calls = min(_MOST_CALLS, math.ceil(_ROUND_SECONDS / (time.perf_counter() - start)))

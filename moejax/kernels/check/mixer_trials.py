@@ -22,7 +22,7 @@ def cache_before(starts: np.ndarray, key_heads: int, capacity: int, head: int) -
 
 
 def cached(cache: KeysAndValues, starts: Array, stops: Array) -> list[Array]:
-    """The old apart from the new, which they would outweigh."""
+    """The cache's old and new entries as separate arrays, since the old would outweigh an error in the new."""
     places = jnp.arange(cache.keys.shape[2])[:, None]
     old, live = (places < edges[::-1, None, None, None] for edges in (starts, stops))
     return [jnp.where(part, half, 0) for half in cache for part in (old, live & ~old)]
@@ -36,17 +36,20 @@ def places_for(rows: int, tokens: int, capacity: int) -> tuple[np.ndarray, np.nd
 
 
 def newest_gain(starts: np.ndarray) -> float:
-    """For the value of a single new token, so that it counts as much as all the old ones."""
+    """A factor for the value of a single new token, so that it counts as much as all the old ones."""
     return 1 + starts.min() / 3
 
 
 def _firsts(starts: Array, tokens: int) -> Array:
-    """For packed sequences of 7 tokens."""
+    """The `firsts` of packed sequences of 7 tokens."""
     return starts[:, None] + np.arange(tokens, dtype=np.int32) // 7 * 7
 
 
 def in_pages(cache: KeysAndValues, slots: np.ndarray) -> tuple[KeysAndValues, np.ndarray]:
-    """And each row's pages, which lie in reverse. A capacity that is no multiple of a page's stays whole."""
+    """Cuts a cache into pages, in reverse order, and also returns each row's table of pages.
+
+    A cache whose capacity is no multiple of `PAGE_TOKENS` keeps one page for each sequence.
+    """
     sequences, heads, capacity, _ = cache.keys.shape
     count = 1 if capacity % PAGE_TOKENS else capacity // PAGE_TOKENS
     parts = (part.reshape(sequences, heads, count, -1, part.shape[-1]).swapaxes(1, 2)[:, ::-1] for part in cache)
@@ -145,18 +148,12 @@ class DeltaRule:
 
     def case(self) -> Case:
         heads, each = self.heads, (self.rows, self.tokens)
-        gates, starts = (
-            normal(1, 2, *each, heads.count * heads.group),
-            5 + self.tokens * np.arange(self.rows, dtype="i"),
-        )
+        gates = normal(1, 2, *each, heads.count * heads.group)
+        starts = 5 + self.tokens * np.arange(self.rows, dtype=np.int32)
         inputs = DeltaInputs._make([normal(0, *each, heads.channels), -np.exp(2 * gates[0] - 3), np.sin(gates[1]) ** 2])
-        state, slots = (
-            random_state(heads, self.taps, 1 if self.slotted else self.rows),
-            0 * starts if self.slotted else None,
-        )
+        state = random_state(heads, self.taps, 1 if self.slotted else self.rows)
+        slots = np.zeros_like(starts) if self.slotted else None
         operands = inputs, normal(3, self.taps, heads.channels) / 2, state, starts, starts + self.tokens, slots
-        moved, work = (
-            2 * state.memory.nbytes + inputs.channels.nbytes,
-            7 * self.rows * self.tokens * state.memory[0].size,
-        )
+        moved = 2 * state.memory.nbytes + inputs.channels.nbytes
+        work = 7 * self.rows * self.tokens * state.memory[0].size
         return Case(self._run, (), operands, moved, work)

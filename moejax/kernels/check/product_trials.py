@@ -18,7 +18,7 @@ _DECODE_TURNS = 16
 
 @dataclass(frozen=True)
 class Products:
-    """For `matmul`, `experts` and the two gradients."""
+    """A trial of `matmul`, `experts`, `input_gradient` or `weight_gradient`."""
 
     operation: str
     matrices: tuple[Matrix, ...]

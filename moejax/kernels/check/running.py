@@ -29,7 +29,7 @@ class Result:
 
 
 def chosen_types(names: Sequence[str]) -> list[str]:
-    """Those named, or else all, the usual ones first."""
+    """The types that are named, or else all types, with the usual ones first."""
     for name in (names := [name.upper() for name in names]):
         require_one_of("type", name, TYPES)
     return list(dict.fromkeys(names or ["Q4_K", "Q6_K", *TYPES]))
@@ -51,13 +51,9 @@ class Checker:
         return measure_limits(self.target)
 
     def every_kernel(self, type_name: str) -> list[Check]:
-        """For one type, and those that take no weights."""
-        own = (
-            check
-            for kind in (unpacking_checks, tiling_checks)
-            for check in kind(self.target.backend, self.shape, type_name)
-        )
-        return [*own, *weightless_checks(self.shape)]
+        """The checks of every kernel for one type, and of those that take no weights."""
+        settings = self.target.backend, self.shape, type_name
+        return [*unpacking_checks(*settings), *tiling_checks(*settings), *weightless_checks(self.shape)]
 
     def checks(self, types: Sequence[str]) -> list[Check]:
         others = (check for name in types[1:] for check in unpacking_checks(self.target.backend, self.shape, name))

@@ -54,7 +54,7 @@ def circumstances(target: Target) -> dict[str, Any]:
 
 
 def remembered(target: Target, trial: object, find_fault: Callable[[], str | None]) -> str | None:
-    """Processes that share the folder take turns, so only the first pays."""
+    """Runs `find_fault`, unless its verdict is on disk. Processes that share the folder take turns, so one runs it."""
     key = circumstances(target) | {"trial": repr(trial)}
     path = cache_folder("checks") / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.json"
     with ExitStack() as stack:

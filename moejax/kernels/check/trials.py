@@ -35,7 +35,7 @@ _TWO_TILES = 131  # tokens, of which some experts then get over 64
 
 @dataclass(frozen=True)
 class Gradient:
-    """Of another trial's first result, for all its floats."""
+    """A trial of the gradient of another trial's first result, with respect to all its float operands."""
 
     of: Products | Attention | DeltaRule
 
@@ -88,9 +88,8 @@ def _attention(operands: Sequence[Any]) -> Attention:
     firsts, options = operands[-2:]
     trial = Attention(rows, tokens, heads, key_heads, head, capacity, packed=firsts is not None, latent=width - head)
     if options.blocks is not None:  # fewer than the trial's sequences have
-        trial = replace(
-            trial, blocks=(min(options.blocks.shape[-1], _MOST_CHOSEN // options.block_size + 1), options.block_size)
-        )
+        count = min(options.blocks.shape[-1], _MOST_CHOSEN // options.block_size + 1)
+        trial = replace(trial, blocks=(count, options.block_size))
     return replace(trial, window=options.window, sinks=options.sinks is not None)
 
 
@@ -129,11 +128,8 @@ def trial_of(target: Target, operation: str, operands: Sequence[Any]) -> Trial:
     x, given, ids = operands
     weights, ids = [given] if operation == "input_gradient" else given, getattr(ids, "ids", ids)
     matrices = list(map(Matrix.of, weights))
-    if (
-        ids is None
-        and operation in ("matmul", "input_gradient")
-        and any(unpacks_whole(target, len(x), weight) for weight in weights)
-    ):
+    is_dense_product = ids is None and operation in ("matmul", "input_gradient")
+    if is_dense_product and any(unpacks_whole(target, len(x), weight) for weight in weights):
         return Products(operation, tuple(map(_smaller, matrices)), FEWEST_TOKENS_TO_UNPACK, 0, x.dtype.name)
     if operation == "experts_gradient":  # which has one size of tile, and always sorts
         return Gradient(Products("experts", tuple(map(_smaller, matrices)), _TWO_TILES, 2, x.dtype.name, gaps=True))

@@ -43,7 +43,7 @@ def _any_bits(block_format: BlockFormat, rows: int, columns: int) -> PackedWeigh
 
 
 def honest_range(weight: PackedWeight) -> tuple[np.ndarray, np.ndarray]:
-    """Of `value * scale + offset`, if any of the scale, the offset, the product and the sum is rounded to bfloat16."""
+    """The bounds on `value * scale + offset`, if the scale, offset, product or sum may be rounded to bfloat16."""
     blocks = np.reshape(weight.planes[0], (-1, weight.format.block_bytes))
     values, scales, offsets = (term.astype(np.float64) for term in _terms(weight.format, blocks))
     products = [values * scales, values * _rounded(scales)]

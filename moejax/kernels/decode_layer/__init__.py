@@ -28,7 +28,7 @@ class LayerSettings:
     residual_scale: float
     router_scale: float
     experts_per_token: int
-    gated: bool = False  # attention is
+    gated: bool = False  # attention's output is multiplied by a sigmoid gate
     delta: Heads | None = None  # in a layer of Gated DeltaNet
 
 
@@ -41,4 +41,4 @@ class Places(NamedTuple):
     stops: Int32[Array, " rows"]  # the start again, in an idle row
     slots: Int32[Array, " rows"]
     pages: Int32[Array, "rows pages"]
-    limits: Int32[Array, " rows"]  # on its number of experts
+    limits: Int32[Array, " rows"]  # the most experts that each row may use

@@ -60,7 +60,7 @@ class _Step:
         return self.tiles.assignments.size
 
     def times(self, rows: Array, roles: Sequence[str], inners: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """Each is [splits, room, padded_rows]. Floats take a launch of their own, or all would go without wgmma."""
+        """Each product is [splits, room, padded_rows]. Floats get their own launch, or none could use wgmma."""
         packed = [role for role in roles if isinstance(base_of(self.weights[role]), PackedWeight)]
         multiply = partial(self.target.pallas.partial_products, self.target, self.tiling, self.tiles.permute(rows))
         results: dict[str, Array] = {}

@@ -47,10 +47,8 @@ class _Layer:
         queries, keys, values = (self.times(x, role).reshape(len(x), -1, size) for role in ATTENTION_INPUTS)
         if self.settings.gated:
             queries, gates = queries[:, ::2], jax.nn.sigmoid(queries[:, 1::2])
-        queries, keys = (
-            XLA.rotate(self.normed(queries, "query_norm"), cos, sin),
-            XLA.rotate(self.normed(keys, "key_norm"), cos, sin),
-        )
+        queries = XLA.rotate(self.normed(queries, "query_norm"), cos, sin)
+        keys = XLA.rotate(self.normed(keys, "key_norm"), cos, sin)
         fresh = queries[:, None], keys[:, None], values[:, None]
         mixed, cache = attention.run(*fresh, cache, starts, stops, pages, self.settings.attention_scale)
         return self.times(lax.collapse(mixed[:, 0] * gates, 1), "output"), cache

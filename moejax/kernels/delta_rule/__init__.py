@@ -54,9 +54,8 @@ def delta_rule(
     """
     batch, tokens, _ = inputs.channels.shape
     require_shape("the convolution", filters, (len(filters), heads.channels))
-    for array, like in zip(
-        state, DeltaState.shapes(heads, len(filters), batch if slots is None else len(state.memory)), strict=True
-    ):
+    needed = DeltaState.shapes(heads, len(filters), batch if slots is None else len(state.memory))
+    for array, like in zip(state, needed, strict=True):
         require_shape("the cache", array, like.shape)
     for array, width in zip(inputs, (heads.channels, *[heads.count * heads.group] * 2), strict=True):
         require_shape("the input", array, (batch, tokens, width))

@@ -22,7 +22,7 @@ class Heads:
         return self.count * (2 * self.key_size + self.group * self.value_size)
 
     def parted(self, x: Float[Array, "*tokens values"], parts: int) -> Float[Array, "*tokens parts share"]:
-        """Something of each value head, shared out with the key heads. Each part is in the same order as the whole."""
+        """Splits an array of value heads into parts that follow the key heads. Each part keeps the whole's order."""
         runs = x.reshape(*x.shape[:-1], self.group if self.alternate else 1, parts, -1)
         return lax.collapse(runs.swapaxes(-2, -3), -2)
 

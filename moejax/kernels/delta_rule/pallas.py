@@ -25,18 +25,10 @@ def decline(
     return f"the memories of {memories:,} chunks or slots would overflow 32-bit offsets" if too_many else None
 
 
-def has_gradient(
-    target: Target,
-    heads: Heads,
-    inputs: Any,
-    filters: Any,
-    state: Any,
-    starts: Any,
-    stops: Any,
-    slots: Any,
-    firsts: Any,
-) -> bool:
-    return slots is None  # which only generating has
+def has_gradient(target: Target, *operands: Any) -> bool:
+    """Only generating has slots."""
+    *_, slots, _firsts = operands
+    return slots is None
 
 
 def _chains(slots: Array, starts: Array, live: Array) -> Chains:

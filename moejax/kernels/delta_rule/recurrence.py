@@ -60,7 +60,7 @@ def _carry(target: Target, memory: Memory, chunks: Chunks, reverse: bool = False
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def carry_rows(target: Target, memory: Memory, chunks: Chunks) -> Carried:
-    """With each row a chain of its own, in the slot of its number."""
+    """Runs the recurrence with each row as a chain of its own, whose slot is the row's number."""
     return _carry(target, memory, chunks)
 
 

@@ -34,14 +34,14 @@ def where_rows(chosen: Array, new: Array, old: Array | int) -> Array:
 
 
 def continuing_rows(slots: Array, live: Array) -> Array:
-    """Those that go on where the row before stops."""
+    """Which rows continue the sequence of the row before."""
     return live & jnp.roll(live, 1) & (slots == jnp.roll(slots, 1)) & (jnp.arange(len(slots)) > 0)
 
 
 def _convolved(
     channels: Array, filters: Array, kept: Array, positions: Array, counts: Array, slots: Array | None
 ) -> tuple[Array, Array]:
-    """And what `kept` becomes. In the channels, tokens come before heads."""
+    """Returns the convolved channels, which are [batch, tokens, heads, share], and what `kept` becomes."""
     (batch, tokens), held, live = positions.shape, len(filters) - 1, counts > 0
     own = jnp.arange(batch) if slots is None else slots
     continues = continuing_rows(own, live)

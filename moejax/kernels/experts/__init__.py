@@ -83,9 +83,8 @@ def experts(
     require_shape("the down weight", down, (*gate.shape[:-2], gate.shape[-1], gate.shape[-2]))
     if choice:
         require_shape("the array of routing weights", choice.weights, choice.ids.shape)
-    fused = (
-        _fused if kernels.backend == "reference" else _fused_by_kernels
-    )  # it needs no custom VJP, so `jvp` works too
+    # The reference needs no custom VJP, and without one `jvp` works too.
+    fused = _fused if kernels.backend == "reference" else _fused_by_kernels
     layer = fused if expert_path(kernels, (gate, up, down), gating) == FUSED else partial(_unfused, gating=gating)
     most = chunk_tokens(choice.ids if choice else None, gate.shape[-2:])
     result = in_chunks(lambda rows, choice: layer(kernels, rows, (gate, up, down), choice), (rows, choice), most)

@@ -23,10 +23,10 @@ class Products(Protocol):
 
     @property
     def dtype(self) -> Any:
-        """Of the values between products."""
+        """The type of the values between products."""
 
     def arranged(self, rows: Array) -> Array:
-        """From a row for each token, or for each assignment."""
+        """Puts a row for each token, or for each assignment, into the backend's arrangement."""
 
     def by_assignment(self, rows: Array) -> Array: ...
 
@@ -46,7 +46,7 @@ class Products(Protocol):
 def _through(
     products: Products, x: Array, dys: list[Array], weights: tuple[AnyWeight, ...], dtype: Any
 ) -> tuple[Array, list[Any]]:
-    """For some weights that all took `x`: its gradient, and theirs."""
+    """The gradient of `x`, and the gradients of some weights that all multiplied it."""
 
     def gradient_of(weight: Any, x: Array, dy: Array) -> Array:
         return products.outer(x, dy, len(weight)).astype(weight.dtype)

@@ -17,7 +17,7 @@ def run(
     places = jnp.arange(own_keys.shape[1])
 
     def choose(queries: Array, positions: Array, firsts: Array) -> Array:
-        """Tokens lead."""
+        """The operands and the result are [tokens, batch, ...]."""
         first_place = (firsts[..., None] + block_size - 1) // block_size
         finished = jnp.where(positions < stops, (positions - firsts + 1) // block_size, 0)[..., None]
         by_head = jnp.einsum("tbhd,bnd->tbhn", queries, own_keys, precision=lax.Precision.HIGHEST)

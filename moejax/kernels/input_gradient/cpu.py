@@ -11,7 +11,7 @@ def decline(target: Target, dy: Array, weight: Weight, ids: Array | None) -> str
 
 
 def sum_transposed(terms: list[tuple[Array, Weight]], ids: Array) -> Array:
-    """Of each gradient times its weight. A gradient has a row for each token, or for each assignment."""
+    """The sum of each gradient times its weight. A gradient has a row for each token, or for each assignment."""
     gradients, weights = zip(*terms, strict=True)
     result = jnp.zeros((*ids.shape, weights[0].shape[-1]), jnp.float32)
     return native.call_with_weights("moejax_input_gradient", [result], ids, *gradients, weights=weights)[0]

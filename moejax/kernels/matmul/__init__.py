@@ -36,7 +36,7 @@ def _backward(kernels: Kernels, operands: Any, gradients: list[Array]) -> Any:
     return (to_x.sum(axis=1) if to_x.ndim > x.ndim else to_x).astype(x.dtype), to_weights, None
 
 
-_product_by_kernels = partial(jax.custom_vjp, nondiff_argnums=(0,))(_product)
+_product_by_kernels = jax.custom_vjp(_product, nondiff_argnums=(0,))
 _product_by_kernels.defvjp(lambda kernels, *operands: (_product(kernels, *operands), operands), _backward)
 
 
@@ -72,9 +72,8 @@ def _without_updates(kernels: Kernels, x: Array, weights: Sequence[Weight], ids:
 
 def _scaled(kernels: Kernels, x: Array, weights: Sequence[Weight], ids: Array | None) -> list[Array]:
     plain = tuple(map(without_extras, weights))
-    product = (
-        _product if kernels.backend == "reference" else _product_by_kernels
-    )  # it needs no custom VJP, so `jvp` works too
+    # The reference needs no custom VJP, and without one `jvp` works too.
+    product = _product if kernels.backend == "reference" else _product_by_kernels
     results = product(kernels, lax.collapse(x, 0, -1) if ids is None else x, plain, ids)
     for index, weight in enumerate(weights):
         if (multipliers := extras_of(weight).get("multipliers")) is not None:

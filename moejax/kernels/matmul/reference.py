@@ -26,7 +26,7 @@ def times(x: Float[Array, "tokens columns"], weight: Weight, expert: Array | Non
 
 
 def small_tiles(ids: Int32[Array, "tokens k"], expert_count: int) -> TokenTiles:
-    """No longer than an expert's mean load, so spare slots less than double the work, whatever the routing."""
+    """Tiles no longer than an expert's mean load, so spare slots less than double the work, whatever the routing."""
     return make_tiles(len(ids), ids, expert_count, max(1, ids.size // expert_count))
 
 

@@ -125,7 +125,7 @@ def attend_in_parts(
         floors = None if own_firsts is None else across(load(own_firsts.at[own_rows], RESULT.reduce(1)), length)
 
         def block_at(step: Array) -> Array:
-            """Among all of the cache's. A pipeline also asks for some past its end."""
+            """The step's block, numbered through the whole cache. A pipeline also asks for some past its end."""
             page = pages_ref[sequence, jnp.minimum(lax.div(first + step, blocks_in_a_page), page_count - 1)]
             return (page * key_heads + key_head) * blocks_in_a_page + lax.rem(first + step, blocks_in_a_page)
 

@@ -38,7 +38,7 @@ _BLOCKS_TO_EVEN_OUT = 512  # early keys are seen by many more rows than late one
 
 
 class _Operands(NamedTuple):
-    """In whole blocks. Inside a kernel they are references, to one head of one sequence."""
+    """These are padded to whole blocks. Inside a kernel they are references, to one head of one sequence."""
 
     queries: Any
     d_results: Any
@@ -109,9 +109,8 @@ def _for_cache(
     """Here the scores are transposed, so that keys are the rows of every product."""
     (batch, key_heads, positions, wide), rows = operands.keys.shape, operands.queries.shape[2]
     lines, width = lines_of(wide)
-    length = (
-        ROWS if generation(target) == "hopper" else STEP * LINE // width
-    )  # rows in a step, which mma has in registers
+    # The rows in a step, which mma has in registers.
+    length = ROWS if generation(target) == "hopper" else STEP * LINE // width
     first_keys = jnp.arange(0, positions, ROWS)
     splits = max(1, min(_BLOCKS_TO_EVEN_OUT // (len(first_keys) * batch * key_heads * lines), rows // (4 * ROWS)))
     # The rows that see each block of keys, in steps.
@@ -180,7 +179,10 @@ def attention_gradients(
     d_results: BFloat16[Array, "batch key_heads rows head"],
     deltas: Float32[Array, "batch key_heads rows"],
 ) -> tuple[BFloat16[Array, "batch key_heads rows head"], KeysAndValues]:
-    """Without the factor of ln 2 that exponents of 2 bring. A row of padding must have no `d_results` or `deltas`."""
+    """The gradients of the queries and keys still lack a factor of ln 2.
+
+    A row of padding must have zeros for its `d_results` and `deltas`.
+    """
     (rows, head), positions = queries.shape[2:], cache.keys.shape[2]
     lines, width = lines_of(head)
     matrices = [pad_to(matrix, ROWS, lines * width) for matrix in (queries, d_results, *cache)]

@@ -55,7 +55,10 @@ def add_and_norm(
     settings: LayerSettings,
     factors: Sequence[Float32[Array, "rank hidden"]] = (),
 ) -> Normed:
-    """It also multiplies by the first `factors` of adapters, which saves a launch. A block takes one line of each."""
+    """Adds a mixer's result to the residual stream, and takes the norm.
+
+    It also multiplies by the first `factors` of adapters, which saves a launch. A block takes one line of each.
+    """
     ranks = round_up(max(map(len, factors)), STEP) if factors else 1
 
     def kernel(place: list[Array], x_ref: Any, parts_ref: Any, scale_ref: Any, factor_refs: Any, *refs: Any) -> None:

@@ -31,7 +31,7 @@ def convolve(
     recent: Float32[Array, "slots key_heads held share"],
     places: Places,
 ) -> tuple[Cues, Float32[Array, "slots key_heads held share"]]:
-    """And scales queries and keys. A block takes one line of channels."""
+    """Convolves the channels, and normalises queries and keys. A block takes one line of channels."""
     held = recent.shape[2]
 
     def kernel(place: list[Array], recent_ref: Any, channels_ref: Any, filters_ref: Any, *refs: Any) -> None:

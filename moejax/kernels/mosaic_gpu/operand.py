@@ -32,7 +32,7 @@ def span_of(weights: Sequence[Weight], multiple: int = STEP) -> int:
 
 
 def _padded(floats: Array, span: int) -> Array:
-    """To whole tiles and spans. But a few rows of whole lines stay as they are, and so do a few pairs of columns."""
+    """Pads to whole tiles and spans. A few rows of whole lines stay as they are, and so do a few pairs of columns."""
     rows, columns = floats.shape[1:]
     if rows < ROWS and min(columns, span) >= LINE:
         return pad_to(floats, span if columns >= span else LINE)
@@ -40,7 +40,7 @@ def _padded(floats: Array, span: int) -> Array:
 
 
 def _pieces(rows: int, columns: int) -> list[tuple[slice, slice]]:
-    """Of a part of a tile. Mosaic copies 128, 256 or any multiple of 512 numbers at once."""
+    """Cuts a part of a tile into pieces that Mosaic can copy: 128, 256 or any multiple of 512 numbers."""
     size, unit = (rows, 4) if rows < ROWS else (columns, 8)
     edges = sorted({0, size, *(size - size % step for step in (unit, unit // 2, unit // 4))})
     stretches = [slice(*pair) for pair in pairwise(edges)]
@@ -64,7 +64,7 @@ class Operand:
 
     @classmethod
     def of(cls, weight: Weight, span: int) -> "Operand":
-        """With an expert axis."""
+        """A single matrix becomes a stack of one expert."""
         if weight.ndim == 2:
             weight = jax.tree.map(lambda plane: plane[None], weight)
         if not isinstance(weight, PackedWeight):
@@ -75,7 +75,7 @@ class Operand:
 
     @property
     def _own_part(self) -> tuple[int, int]:
-        """Of a tile of floats."""
+        """The rows and columns of a tile that these floats fill."""
         _, rows, columns = self.planes[0].shape
         return min(rows, ROWS), min(columns, self.span)
 
@@ -86,7 +86,7 @@ class Operand:
         return None if is_whole else plgpu.SMEM((ROWS, self.span + _BANK_PADDING), jnp.bfloat16)
 
     def with_shared(self, shared: Any) -> "Operand":
-        """Ready to be read."""
+        """Sets up the table or the patch in shared memory, after which the operand can be read."""
         if shared is None:
             return self
         shared[...] = self.table[...] if self.format else jnp.zeros(shared.shape, shared.dtype)
@@ -105,7 +105,7 @@ class Operand:
         return unpack_span(target, self.format, codes, fields, self.table)
 
     def read_span(self, target: Target, expert: Array | int, tile: Array, span: Array) -> Steps:
-        """Straight from global memory."""
+        """Reads a span straight from global memory."""
         if self.format:
             return self.unpack(target, *(plane.at[expert, tile, span] for plane in self.planes))
         (rows, columns), steps = self._own_part, range(0, self.span, STEP)

@@ -26,7 +26,7 @@ def _is_for_xla(tiles: TokenTiles, columns: int) -> bool:
 
 
 def _slots(tiles: TokenTiles) -> Array:
-    """Negative for an assignment that is skipped."""
+    """Each assignment's slot, or -1 if it is skipped."""
     return jnp.where(tiles.skipped, -1, tiles.slots)
 
 

@@ -92,7 +92,7 @@ def load_line(ref: Any) -> Array:
 
 
 def summed_line(parts: Any, *where: Any) -> Array:
-    """Of a product that was split among blocks."""
+    """Loads and adds up the parts of a product that was split among blocks."""
     first, *rest = (load_line(parts.at[split, *where]) for split in range(parts.shape[0]))
     return sum(rest, first)
 
@@ -161,7 +161,7 @@ def wgmma(target: Target, total: Any, a: Array, b: Any) -> None:
 
 
 def stage(target: Target, shared: Any, value: Array) -> None:
-    """Into swizzled shared memory, as an operand of `add_product`."""
+    """Stores a value in swizzled shared memory, as an operand of `add_product`."""
     shared[...] = value
     if generation(target) == "hopper":
         plgpu.commit_smem()

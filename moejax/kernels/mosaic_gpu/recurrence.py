@@ -30,7 +30,7 @@ _FEWEST_TOKENS = 32  # of which Mosaic copies a swizzled block on any card
 
 
 def _in_whole_blocks(chunks: Chunks) -> Chunks:
-    """And with the chunks of all rows on one axis."""
+    """Pads to whole blocks, and puts the chunks of all rows on one axis."""
     reads, writes = (pad_to(cues, _FEWEST_TOKENS, SWIZZLE_WIDTH) for cues in (chunks.reads, chunks.writes))
     extras = None if chunks.extras is None else pad_to(chunks.extras, ROWS, SWIZZLE_WIDTH)
     padded = Chunks(chunks.decays, reads, writes, pad_to(chunks.values, ROWS, _FEWEST_TOKENS), extras)

@@ -81,9 +81,8 @@ def unpack_span(
         return jnp.minimum(normal, 2 * normal - 2.0**-14) * pairs(2.0**8, code_bits(step, range(7, 8), 15))
 
     def float8(step: int, _: np.ndarray) -> Array:
-        if (
-            block_format.scales.is_constant or target.interpret
-        ):  # a card keeps subnormal bfloat16, but XLA on a CPU does not
+        # A card keeps subnormal bfloat16, but XLA on a CPU does not.
+        if block_format.scales.is_constant or target.interpret:
             return unscaled_float8(step)
         parts = code_bits(step, range(4), 4), code_bits(step, range(4, 7), 8), code_bits(step, range(7, 8), 15)
         return pairs(0, *parts) * 2.0**120  # the difference between the two exponent biases

@@ -73,7 +73,7 @@ class BlockedMask:
     def apply(
         self, scores: Array, row_block: Any, key_block: Any, start: Any, stop: Any, firsts: Any, row_axis: int
     ) -> Array:
-        """To one block of scores. `firsts` is None, or a reference to the block's, which lie along `row_axis`."""
+        """Masks one block of scores. `firsts` is None, or a reference to the block's, which lie along `row_axis`."""
         row = row_block * self.height + lax.broadcasted_iota(jnp.int32, scores.shape, row_axis)
         key = key_block * self.length + lax.broadcasted_iota(jnp.int32, scores.shape, 1 - row_axis)
         seen = ((key - start) * self.group <= row) & (key < stop)

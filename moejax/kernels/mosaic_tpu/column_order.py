@@ -18,7 +18,7 @@ from moejax.quant.layouts import SPAN
 
 
 def reorder(source: Any, result: Any, back: bool = False) -> None:
-    """Inside a kernel, from one reference to another or to the same one.
+    """Inside a kernel, reorders columns from one reference into another, or in place.
 
     A span's order is that of a matrix of sublanes by steps, transposed. Gathers move any value exactly, whereas a
     product with a permutation would add a third to the FLOPs of a narrow expert, and several times that in float32.

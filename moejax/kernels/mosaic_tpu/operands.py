@@ -29,7 +29,7 @@ def span_columns(span: Any) -> Any:
 
 
 def over_spans(spans: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
-    """Unrolled, so that unpacking one span overlaps multiplying the last, but by 8 at most."""
+    """Loops over spans. Up to 8 are unrolled, so that unpacking one overlaps multiplying the one before."""
     unroll = largest_divisor(spans, 8)
 
     def run(outer: Any, state: Any) -> Any:
@@ -59,12 +59,12 @@ class PackedOperand:
 
     @property
     def bytes_in_row(self) -> int:
-        """In VMEM, where a single line of fields may take the room of a register's 8."""
+        """A row's bytes in VMEM, where a single line of fields may take the room of a register's 8."""
         words = sum(max(plane.shape[2], SUBLANES) * plane.shape[3] for plane in self.planes)
         return self.spans * words * 4 // ROWS
 
     def blocks(self, rows: int, place: Place, spans: int | None = None) -> "PackedOperand":
-        """Each has so many rows, and so many spans or else all."""
+        """The specs of blocks with this many rows and spans. Without `spans`, a block has them all."""
 
         def index(*at: Any) -> tuple[Any, ...]:
             expert, row_block, column_block = place(*at)

@@ -47,7 +47,7 @@ def multiply_operands(
     operands: Sequence[Operand],
     dtype: DTypeLike,
 ) -> Float[Array, "tiles tokens rows"]:
-    """By one weight, or by a gate and an up. `inputs` has the activations for each `kind` of operand."""
+    """Multiplies by one weight, or by a gate and an up. `inputs` has the activations for each `kind` of operand."""
     inputs = {operand.kind: inputs[operand.kind] for operand in operands}
     tokens = tiles.assignments.shape[1]
     rows, block_rows = operands[0].rows, _block_rows(operands, streams)

@@ -27,7 +27,7 @@ def lookup_table(block_format: BlockFormat) -> Int32[np.ndarray, "1 words"] | No
 
 
 def _select(found: list[Any], indices: Array, size: int) -> Array:
-    """Among what was found in each piece of a table, where a piece has `size` entries."""
+    """Selects among what was found in each piece of a table, where a piece has `size` entries."""
     while len(found) > 1:
         odd = indices & size != 0
         found, size = [jnp.where(odd, b, a) for a, b in zip(found[::2], found[1::2], strict=True)], 2 * size

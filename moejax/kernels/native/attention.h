@@ -29,7 +29,7 @@ struct Run {
 
 void add_runs(const Row&, int row_pages, std::vector<Run>&);
 
-// The blocks index memory.
+// The chosen blocks index memory, so they are checked first.
 bool names_only_finished_blocks(const AttentionLayer&, const std::vector<Row>&);
 
 // Appends all live tokens to their caches, and then attends. The other tokens' results are zero.

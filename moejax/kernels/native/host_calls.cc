@@ -6,7 +6,7 @@
 
 namespace moejax {
 
-// On the calling thread alone.
+// This runs on the calling thread alone.
 MOEJAX_EXPORT void moejax_repack(const Repacking& job, const uint8_t* file_bytes, uint32_t* tiles, int64_t matrices, int64_t rows) {
   const int64_t spans = (job.row_bytes + job.span_bytes - 1) / job.span_bytes;
   for (int64_t matrix = 0; matrix < matrices; ++matrix, file_bytes += rows * job.row_bytes) {

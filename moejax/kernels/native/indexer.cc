@@ -28,7 +28,7 @@ void score_blocks(const Indexer& indexer, const Run& run, int blocks, float* sco
   }
 }
 
-// In their own order. Of equal scores, the earlier wins.
+// Writes the best `count` blocks, in their own order. Of equal scores, the earlier wins.
 void keep_best(const float* scores, int blocks, int count, float* spare, int32_t* chosen) {
   std::copy_n(scores, blocks, spare);
   std::nth_element(spare, spare + count - 1, spare + blocks, std::greater<>());

@@ -6,7 +6,7 @@
 
 namespace moejax {
 
-// The operands of `best_blocks` in indexer/reference.py.
+// The operands of `run` in indexer/reference.py.
 struct Indexer {
   const float* queries;  // [row][token][head][size]
   const float* keys;     // [page][block][size]

@@ -52,7 +52,7 @@ def library() -> ctypes.CDLL:
 
 
 def instruction_sets(loaded: ctypes.CDLL) -> list[str]:
-    """Those that this processor runs, slowest first."""
+    """The instruction sets that this processor runs, slowest first."""
     return [loaded.moejax_instruction_set_name(i).decode() for i in range(loaded.moejax_instruction_set_count())]
 
 

@@ -115,7 +115,7 @@ struct HeadGradient {
   float *d_queries, *d_keys, *d_values;
 };
 
-// Those of the indexer, for some tokens.
+// The indexer's queries for some tokens.
 struct IndexQueries {
   const float* queries;  // [token][head][size]
   int tokens, heads, size;
@@ -175,7 +175,7 @@ struct Loops {
   int64_t (*spin_dot_products)(int rounds);  // returns the operations done
 };
 
-// Those of the chosen instruction set.
+// The loops of the chosen instruction set.
 const Loops& loops();
 
 }  // namespace moejax

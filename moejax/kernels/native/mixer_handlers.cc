@@ -11,7 +11,7 @@
 namespace moejax {
 namespace {
 
-// None if any does not fit. Each row has one or more of the cache's places, which hold so many tokens.
+// Returns no rows if any does not fit. Each row has one or more of the cache's places, which are pages or slots.
 std::vector<Row> read_rows(const IntBuffer& starts, const IntBuffer& stops, const IntBuffer& places,
                            const ffi::RemainingArgs& packed, int tokens, int64_t place_count, int64_t tokens_in_a_place) {
   const int32_t* firsts = packed.empty() ? nullptr : packed.get<IntBuffer>(0)->typed_data();

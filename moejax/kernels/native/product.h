@@ -29,7 +29,7 @@ struct Schedule {
   std::vector<Batch> batches;
 };
 
-// Or their gradients. So many assignments share each row.
+// Activations, or their gradients. Each row is shared by `sharing` assignments.
 struct Activations {
   const float* rows;
   int width, sharing;

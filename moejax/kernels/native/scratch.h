@@ -24,7 +24,7 @@ class Scratch {
   float* data_;
 };
 
-// This thread's own, on a cache line, until it next asks for this type.
+// Memory of this thread's own, aligned to a cache line. It is valid until the thread next asks for this type.
 template <typename T>
 T* thread_scratch(size_t count) {
   struct alignas(64) Line {

@@ -43,13 +43,7 @@ def _bits_of(number: float) -> int:
 def _describe_field(span: BlockFormat, field: Field | None) -> list[int]:
     if field is None:
         return [0] * 6
-    return [
-        *spacing(span, field),
-        field.count,
-        field.zero_point,
-        field.number,
-        _bits_of(field.step),
-    ]
+    return [*spacing(span, field), field.count, field.zero_point, field.number, _bits_of(field.step)]
 
 
 def _describe_bytes(span: BlockFormat) -> list[int]:
@@ -66,6 +60,7 @@ def _describe_bytes(span: BlockFormat) -> list[int]:
 
 
 def describe(weight: Weight) -> list[int]:
+    """The words of a `Description` in loops.h, followed by those of any codebook."""
     shape = [math.prod(weight.shape[:-2]), *weight.shape[-2:]]
     if not isinstance(weight, PackedWeight):
         return [_STORAGE[type_name(weight)], *shape] + [0] * (_DESCRIPTION_WORDS - 4)

@@ -25,7 +25,7 @@ class Source(Protocol):
     def shape(self) -> Shape: ...
 
     def fill_tiles(self, out: np.ndarray, leading: Int[np.ndarray, " count"]) -> None:
-        """With these experts, in the CPU's layout."""
+        """Fills `out` with these experts, in the CPU's layout."""
 
 
 Sources = Mapping[str, Source]  # of one layer, by role
@@ -36,7 +36,7 @@ def expert_bytes(sources: Sources) -> int:
 
 
 class Pool:
-    """To the kernels it is an ordinary stack, with places for experts. One takes no memory until it is first filled."""
+    """The kernels see an ordinary stack, with places for experts. A place takes no memory until it is first filled."""
 
     def __init__(self, like: Sources, places: int) -> None:
         self.expert_bytes = expert_bytes(like)

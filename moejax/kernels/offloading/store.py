@@ -88,7 +88,7 @@ class ExpertStore:
     # What the weights need.
 
     def numbers_of(self, layer: int, experts: Numbers) -> Int32[np.ndarray, " count"]:
-        """Of experts that this process is to hold. A mesh's spare places, which are -1, are never chosen."""
+        """Marks experts as this process's, and returns their numbers. A mesh's spare places, -1, are never chosen."""
         first = self._layers[layer].first
         self._is_own[first + experts[experts >= 0]] = True
         return np.int32(first + np.maximum(experts, 0))  # type: ignore[return-value]
@@ -99,7 +99,10 @@ class ExpertStore:
         return self._opened()[layer.number][role], numbers - layer.first
 
     def keep_for(self, array: Any) -> None:
-        """Compiled programs outlive a model, and refer to its store. So memory and files go with the last of these."""
+        """Keeps the store's memory and files for as long as this array lives.
+
+        They cannot go with the store itself, since compiled programs refer to it and outlive the model.
+        """
         if (key := id(array)) not in self._users:
             self._users[key] = weakref.finalize(array, self._forget, key)
             self._users[key].atexit = False
@@ -114,7 +117,7 @@ class ExpertStore:
             self._opened.cache_clear()
 
     def give_up_memory(self) -> None:
-        """Unless it is in use this moment. Garbage may be collected in any thread, so this must never wait."""
+        """Frees the pools, unless they are in use. Any thread may collect garbage, so this must never wait."""
         if self._lock.acquire(blocking=False):
             self._pools, self._places[:] = {}, VACANT
             self._readers = _new_readers()  # the old threads end, and their buffers go with them
@@ -142,7 +145,7 @@ class ExpertStore:
         return sum(pool.expert_bytes * int((pool.occupants != VACANT).sum()) for pool in pools)
 
     def own_numbers(self) -> list[Numbers]:
-        """By layer."""
+        """The numbers of this process's experts, for each layer."""
         return [layer.first + np.flatnonzero(self._is_own[layer.numbers]) for layer in self._layers.values()]
 
     def _places_by_kind(self) -> dict[Any, int]:
@@ -188,7 +191,7 @@ class ExpertStore:
         self._empty_if_unused()
 
     def _in_turn(self, layer: _Layer, wanted: Numbers) -> Iterator[Numbers]:
-        """Yields them all, some at a time. Those stay in their places until the next are asked for."""
+        """Yields all the wanted experts, some at a time. They stay in their places until the next are asked for."""
         pool, is_there = self._pool_of(layer), self._places[wanted] != VACANT
         ready, waiting, readings = wanted[is_there], deque(wanted[~is_there].tolist()), deque[_Reading]()
         self.hits += len(ready)
@@ -211,7 +214,7 @@ class ExpertStore:
             wait([matrix for reading in readings for matrix in reading.matrices])
 
     def _worth_of_places(self, layer: _Layer, pool: Pool, needed: int) -> np.ndarray:
-        """The least is filled first. Vacant places are given up if other things have taken their memory meanwhile."""
+        """The place of least worth is filled first. Vacant places are left unused if the host is short of memory."""
         occupants, is_vacant = pool.occupants, pool.occupants == VACANT
         is_of_layer = (occupants >= layer.first) & (occupants < layer.first + layer.size)
         worth = self._scores[occupants] + np.float32(_OF_THIS_LAYER) * is_of_layer

@@ -100,7 +100,7 @@ def log_weights_of(
     config: RouterConfig,
     formulas: Formulas = XLA,
 ) -> Float32[Array, "*tokens k"]:
-    """Before any renormalising, which for a softmax cancels its denominator."""
+    """The chosen experts' log weights, before any renormalising. That would cancel a softmax's denominator."""
     scores = logits if config.renormalise and config.scoring == "softmax" else log_scores_of(logits, config, formulas)
     chosen = jnp.take_along_axis(scores, ids, axis=-1, mode="promise_in_bounds")
     return jnp.where(ids == NO_EXPERT, _NEVER, jnp.maximum(chosen, _NEVER))
@@ -118,9 +118,8 @@ def pick_experts(
     if bias is None and config.groups_per_token == config.groups:
         return _top(logits, count)
     barred = logits == -jnp.inf
-    scores = formulas.rounded(jnp.exp(log_scores_of(logits, config, formulas))) + (
-        0 if bias is None else lax.stop_gradient(bias)
-    )
+    scores = formulas.rounded(jnp.exp(log_scores_of(logits, config, formulas)))
+    scores += 0 if bias is None else lax.stop_gradient(bias)
     keys = logits if bias is None else scores  # every scoring keeps the logits' order, but may round them together
     if config.groups_per_token < config.groups:
         keys = jnp.where(_kept_groups(jnp.where(barred, _NEVER, scores), config, formulas), keys, _NEVER)
@@ -145,6 +144,6 @@ def choose_experts(
     config: RouterConfig,
     bias: Float32[Array, " experts"] | None = None,
 ) -> ExpertChoice:
-    """A router that is left alone."""
+    """Picks and weighs experts in one call, for a router with no hooks."""
     ids = pick_experts(config, count, logits, bias=bias)
     return ExpertChoice(ids, weigh_experts(config, logits, ids))

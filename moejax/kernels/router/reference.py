@@ -22,6 +22,5 @@ def run(logits: Array, count: int, config: RouterConfig, bias: Array | None = No
     kept = jnp.argsort(jnp.argsort(-merit)) < config.groups_per_token
     ids = jnp.argsort(jnp.where(kept[..., None], -keys, jnp.inf).reshape(scores.shape))[..., :count]
     weights = jnp.take_along_axis(scores, ids, axis=-1)
-    return ExpertChoice(
-        ids, config.scale * weights / (weights.sum(axis=-1, keepdims=True) if config.renormalise else 1)
-    )
+    total = weights.sum(axis=-1, keepdims=True) if config.renormalise else 1
+    return ExpertChoice(ids, config.scale * weights / total)

@@ -10,8 +10,7 @@ def decline(*_: object) -> None:
 
 
 def run(target: Target, x: Array, dy: Array, ids: Array, expert_count: int) -> Array:
-    tiles = tile_by_expert(
-        ids, expert_count, for_backward(target, expert_tiling(target, ids.size, expert_count)).tokens
-    )
+    tiling = for_backward(target, expert_tiling(target, ids.size, expert_count))
+    tiles = tile_by_expert(ids, expert_count, tiling.tokens)
     x, dy = (tiles.permute_with_zeros(array.astype(jnp.bfloat16)) for array in (x, dy))
     return target.pallas.sum_outer_products(target, x, dy, tiles.counts(expert_count))

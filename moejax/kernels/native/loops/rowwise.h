@@ -37,7 +37,7 @@ void swiglu(const float* gates, const float* ups, int width, float* result) {
   }
 }
 
-// Of share * swiglu(gates, ups). Returns that of the share.
+// The gradients of share * swiglu(gates, ups). That of the share is returned.
 float swiglu_gradient(const float* gates, const float* ups, float share, const float* d_results, int width, float* d_gates, float* d_ups) {
   Floats d_shares{};
   for (int c = 0; c < width; c += kLanes) {

@@ -105,7 +105,7 @@ ALWAYS_INLINE void spread_factors(const uint32_t* words, const Field floats, con
   }
 }
 
-// For so many vectors of rows.
+// Decodes a span's scales or offsets, for `Vectors` vectors of rows.
 template <int Vectors, int Groups>
 void decode_factors(const uint32_t* words, const Field& floats, const Field& multipliers, Floats (&factors)[Vectors][Groups]) {
   const auto with = [&](auto width, auto read) { spread_factors<width.value>(words, floats, multipliers, factors, read); };
