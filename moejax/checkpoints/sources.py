@@ -10,6 +10,7 @@ from moejax.checkpoints.checkpoint import Checkpoint
 from moejax.checkpoints.encoder_files import EncoderFiles, StoredEncoders, stamps_of
 from moejax.checkpoints.gguf.model import open_gguf
 from moejax.checkpoints.hugging_face.model import open_hugging_face
+from moejax.checkpoints.hugging_face.safetensors_file import shards_in
 from moejax.checkpoints.mmproj import mmproj_in_folder, mmproj_in_repository
 from moejax.checkpoints.presets import PRESETS, bfloat16, q4_k_m
 from moejax.checkpoints.saved import MANIFEST, open_saved
@@ -53,9 +54,15 @@ def _open_folder(folder: Path, tag: str | None) -> Checkpoint:
 
 
 def _open_file(path: Path) -> Checkpoint:
-    if path.suffix in (".safetensors", ".json"):
-        return open_hugging_face(path.parent)
-    return _open_local_gguf(path, path.parent)
+    """A safetensors or JSON file stands for its whole folder."""
+    if path.suffix not in (".safetensors", ".json"):
+        return _open_local_gguf(path, path.parent)
+    if path.suffix == ".safetensors" and path not in (shards := shards_in(path.parent)):
+        raise CheckpointError(
+            f"{path} is not part of the model in its folder, which begins with {shards[0].name}; to load it, put it "
+            "in another folder as model.safetensors, beside a config.json"
+        )
+    return open_hugging_face(path.parent)
 
 
 def _open_on_the_hub(address: Address, approve: Approval | None) -> Checkpoint:

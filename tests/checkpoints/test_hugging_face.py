@@ -3,6 +3,7 @@ import json
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 
 import moejax
 from moejax import CheckpointError, MoejaxError
@@ -117,3 +118,27 @@ def test_a_damaged_file_is_named(folder, name, spoil, complaint):
 def test_a_missing_head_is_not_taken_for_a_tied_one(tmp_path):
     with pytest.raises(CheckpointError, match=r"lm_head\.weight is missing"):
         moejax.load(write_hugging_face(tmp_path, edit=lambda tensors: tensors.pop("lm_head.weight")))
+
+
+def test_a_shard_stands_for_its_folder_and_another_file_does_not(folder, monkeypatch):
+    shards = sorted(folder.glob("*.safetensors"))
+    (folder / "tuned.safetensors").write_bytes(shards[0].read_bytes())
+    monkeypatch.chdir(folder)
+    assert open_checkpoint(shards[1]).files == open_checkpoint(shards[1].name).files == set(shards)
+    with pytest.raises(CheckpointError, match=r"tuned\.safetensors is not part of the model in its folder"):
+        open_checkpoint(folder / "tuned.safetensors")
+
+
+def test_an_index_may_list_a_name_that_no_file_can_have(folder):
+    names = [path.name for path in folder.glob("*.safetensors")] + ["x" * 300]
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(names))}))
+    with pytest.raises(CheckpointError, match="xxx is missing"):
+        open_checkpoint(folder)
+
+
+def test_gguf_refuses_a_tokenizer_that_is_not_bpe(folder, tmp_path_factory):
+    unigram = tokenizers.Tokenizer(tokenizers.models.Unigram([("a", -1.0), ("b", -2.0)], 0))
+    unigram.decoder = tokenizers.decoders.ByteLevel()
+    unigram.save(str(folder / "tokenizer.json"))
+    with pytest.raises(CheckpointError, match="must be BPE, not Unigram"):
+        moejax.quantize(folder, tmp_path_factory.mktemp("out") / "model.gguf", "F32")

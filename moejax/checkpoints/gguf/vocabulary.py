@@ -104,11 +104,13 @@ def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, An
     """The keys that `tokenizer_from_gguf` reads."""
     text, settings = tokenizer._serialise()
     bpe, size = json.loads(text), config.vocabulary_size
+    if (kind := bpe["model"]["type"]) != "BPE":
+        raise CheckpointError(f"GGUF cannot hold this tokenizer: it must be BPE, not {kind}")
     entries = {id_: (token, TokenType.NORMAL) for token, id_ in bpe["model"]["vocab"].items()}
     for added in bpe["added_tokens"]:
         entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-    if bpe["model"]["type"] != "BPE" or max(entries) >= size:
-        raise CheckpointError(f"GGUF cannot hold this tokenizer: it must be BPE, with at most the model's {size:,} ids")
+    if max(entries) >= size:
+        raise CheckpointError(f"GGUF cannot hold this tokenizer: it must have at most the model's {size:,} ids")
     name = _splitting_name(tokenizer, bool(_normalisers(bpe)))
     _require_expressible(bpe, rule := SPLITTING[name])
     entries |= {id_: (entries[id_][0], TokenType.UNUSED) for id_ in settings["unused_ids"] if id_ in entries}

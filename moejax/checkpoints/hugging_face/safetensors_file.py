@@ -45,17 +45,20 @@ def read_shard(path: Path) -> list[RawTensor]:
         entry = header.table(name)
         shape, offsets = tuple(entry.get_list("shape", int)), entry.get_list("data_offsets", int)
         if len(offsets) != 2 or len(shape) > 8 or min([*offsets, *shape]) < 0:
-            raise CheckpointError(f"{path} is damaged: tensor {name} has an impossible shape or position")
+            raise CheckpointError(f"{path} is damaged: tensor {printable(name)} has an impossible shape or position")
         tensor = RawTensor(printable(name), entry.get("dtype", str), shape, path, 8 + header_size + offsets[0])
         if tensor.type_name not in ELEMENT_TYPES:
             raise tensor.error(f"has type {tensor.type_name!r:.60}, which moejax does not know")
         if tensor.size != offsets[1] - offsets[0]:
-            raise CheckpointError(f"{path} is damaged: the bytes of tensor {name} do not match its shape, {shape}")
+            raise CheckpointError(
+                f"{path} is damaged: the bytes of tensor {tensor.name} do not match its shape, {shape}"
+            )
         tensors.append(tensor)
     return tensors
 
 
-def read_safetensors(folder: Path) -> list[RawTensor]:
+def shards_in(folder: Path) -> list[Path]:
+    """Returns the files that hold a model's weights: those that its index lists, or else every model*.safetensors."""
     index_path, shards = folder / INDEX, sorted(folder.glob("model*.safetensors"))
     if index_path.exists():
         index = read_json(index_path)
@@ -63,7 +66,7 @@ def read_safetensors(folder: Path) -> list[RawTensor]:
         if not all(isinstance(name, str) and Path(name).name == name for name in names):
             raise index.error("weight_map", "must name files in its own folder")
         listed = [folder / name for name in sorted(set(names))]
-        missing = [shard for shard in listed if not shard.exists()]
+        missing = [shard for shard in listed if not os.path.exists(shard)]
         # A conversion may carry its source's index along, which then lists none of the files.
         if missing != listed or not shards:
             if missing:
@@ -71,7 +74,11 @@ def read_safetensors(folder: Path) -> list[RawTensor]:
             shards = listed
     if not shards:
         raise CheckpointError(f"{folder} has no model.safetensors; pickled .bin and .pt files are never loaded")
-    return [tensor for shard in shards for tensor in read_shard(shard)]
+    return shards
+
+
+def read_safetensors(folder: Path) -> list[RawTensor]:
+    return [tensor for shard in shards_in(folder) for tensor in read_shard(shard)]
 
 
 # Writing safetensors files a piece at a time, which their library cannot.
