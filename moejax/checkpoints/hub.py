@@ -61,8 +61,12 @@ def _notes_path(repository: str, commit: str) -> Path:
 
 
 def _read_notes(repository: str, commit: str) -> _Notes:
-    notes = read_json(_notes_path(repository, commit), optional=True)
-    return _Notes(notes.get("sizes", dict, {}), notes.get_list("revisions", str, []))
+    """Missing or damaged notes count as empty. They are written again whenever the hub is reached."""
+    try:
+        notes = read_json(_notes_path(repository, commit))
+        return _Notes(notes.get("sizes", dict, {}), notes.get_list("revisions", str, []))
+    except CheckpointError:
+        return _Notes({}, [])
 
 
 def _write(path: Path, text: str) -> None:

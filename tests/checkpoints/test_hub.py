@@ -254,3 +254,12 @@ def test_an_mmproj_comes_at_first_use_and_from_the_models_commit(hub, tmp_path):
     hub.commit({"big/mmproj-m-F16.gguf": b"replaced", "big/mmproj-m-BF16.gguf": b"added"})
     assert checkpoint.encoders.stored.origin.read_bytes() == (tmp_path / "encoders").read_bytes()
     assert hub.sent == list(files)
+
+
+def test_damaged_notes_do_not_keep_a_model_from_loading(hub, gguf_of, tmp_path):
+    hub.commit({"m-Q8_0.gguf": gguf_of["Q8_0"]})
+    assert kind("a/b") == "Q8_0"
+    (notes,) = (tmp_path / "assets").rglob("*.json")
+    notes.write_text("")  # as a power cut may leave it
+    assert kind("a/b") == "Q8_0"
+    assert json.loads(notes.read_text())["sizes"] == {"m-Q8_0.gguf": len(gguf_of["Q8_0"])}
