@@ -108,6 +108,9 @@ def test_bonsais_older_blocks_of_128_are_told_from_q2_0(base, tmp_path, rng, nam
     second_half_of_a_block = np.empty((2, 18), np.uint8)
     open_checkpoint(path).tensors[0, "up"].fill(second_half_of_a_block, 2, 5, 18)
     np.testing.assert_array_equal(decode(second_half_of_a_block, "Q2_0"), values[STACK][2, 5:7, 64:128])
+    if MATRIX in names:
+        picked = open_checkpoint(path).tensors[0, "query"].pick_rows(np.array([7, 2]))
+        np.testing.assert_array_equal(decode(picked, "Q2_0"), values[MATRIX][[7, 2]])
 
 
 def test_a_header_alone_is_enough_to_plan(base, tmp_path, rng):

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
-from moejax.checkpoints.tensors.stored import RawTensor
+from moejax.checkpoints.tensors.stored import RawTensor, StoredTensor
 from moejax.errors import CheckpointError
 from moejax.quant import FORMATS, GGUF_FORMATS
 from moejax.quant.formats import GGML_TYPE_IDS
@@ -43,6 +43,9 @@ class _LongBlocks(RawTensor):
 
     def require_whole(self) -> None:
         self.in_file.require_whole()
+
+    def pick_rows(self, rows: np.ndarray) -> np.ndarray:
+        return StoredTensor.pick_rows(self, rows)  # through `fill`, since the file's own bytes are not Q2_0
 
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         rows = self.in_file.window(matrix, range(row, row + len(out)), range(self.in_file.row_bytes))
