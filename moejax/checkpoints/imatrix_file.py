@@ -52,6 +52,8 @@ class Imatrix:
         return f"<moejax imatrix: {len(self.entries)} weights, {self.chunks} chunks of {self.chunk_size} tokens>"
 
     def __add__(self, other: "Imatrix") -> "Imatrix":
+        if not isinstance(other, Imatrix):
+            return NotImplemented
         entries = dict(self.entries)
         for name, entry in other.entries.items():
             if (own := entries.get(name)) and own.sums.shape != entry.sums.shape:

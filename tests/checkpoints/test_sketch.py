@@ -134,3 +134,8 @@ def test_all_that_an_adapters_file_says_is_honoured_or_refused(base, tmp_path, c
             moejax.load(tmp_path / "base.gguf", adapter=tmp_path / "lora.gguf")
     else:
         assert "with an adapter" in repr(moejax.load(tmp_path / "base.gguf", adapter=tmp_path / "lora.gguf"))
+
+
+def test_only_an_imatrix_is_added_to_an_imatrix():
+    with pytest.raises(TypeError, match="unsupported operand"):
+        moejax.Imatrix({}, 1, 512) + 1
