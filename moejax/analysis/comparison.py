@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Float32, Int, Int32
 
 from moejax.display.plots import data_frame, panels_for, whole_ticks
-from moejax.errors import MoejaxError
+from moejax.errors import MoejaxError, counted
 from moejax.inference.runner import Logits, Runner
 from moejax.inference.trace import stack_layers
 from moejax.kernels import NO_EXPERT
@@ -54,7 +54,7 @@ def _within(distance: float, theirs: Router, own: Router) -> Bool[np.ndarray, "t
 
 
 def matched_by_routers(own: Sequence[Router], theirs: Sequence[Router]) -> Matches | None:
-    """An expert keeps its row of the router through pruning, quantizing and saving.
+    """Matches experts by their rows of the router, which survive pruning, quantizing and saving.
 
     None if the rows do not tell, as when they were trained or some are copies of others.
     """
@@ -84,7 +84,7 @@ def contradicted(matches: Matches, own: Sequence[Router], theirs: Sequence[Route
 def matched_by_counts(
     own: Sequence[int], theirs: Sequence[int], prunings: Sequence[Sequence[np.ndarray]]
 ) -> Matches | None:
-    """The reference is taken to be the model, or one that it was pruned from, if each layer has as many experts."""
+    """Matches experts if each layer of the reference has as many as the model, now or before one of its prunings."""
     for kept in ([np.ones(count, bool) for count in own], *prunings):
         if list(map(len, kept)) == list(theirs):
             return [np.where(row, row.cumsum() - 1, NO_EXPERT) for row in kept if len(row)] or None
@@ -129,7 +129,7 @@ class Comparison:
     def __repr__(self) -> str:
         forms = defaultdict(lambda: ".4f", kl=".5f", top1=".2%", routing_changes=".2%")
         lines = [f"{_LABELS[n]:<12}{value:{forms[n]}} +/- {error:{forms[n]}}" for n, value, error in self._measures()]
-        return "\n".join([*lines, f"{'scored':<12}{self.scored_tokens:,} tokens in {self.chunks} chunks"])
+        return "\n".join([*lines, f"{'scored':<12}{self.scored_tokens:,} tokens in {counted(self.chunks, 'chunk')}"])
 
     def to_pandas(self) -> Any:
         """A row for each measure."""
@@ -162,7 +162,7 @@ def _translated(ids: np.ndarray, same_experts: Sequence[np.ndarray]) -> np.ndarr
 
 
 def _changed(own: np.ndarray, theirs: np.ndarray, same_experts: Sequence[np.ndarray]) -> np.ndarray:
-    """For each token and layer."""
+    """Whether each token chose other experts than the reference did, by token and layer."""
     in_theirs = (own[..., None] == _translated(theirs, same_experts)[..., None, :]).any(axis=-1)
     shared = (in_theirs & (own >= 0)).sum(axis=-1)
     most = np.maximum((own >= 0).sum(axis=-1), (theirs >= 0).sum(axis=-1))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from moejax.cli.job import Hosts
 from moejax.cli.options import Json, Loading, Model
-from moejax.errors import MoejaxError
+from moejax.errors import MoejaxError, counted
 from moejax.paths import local_path
 
 _FEW_TOKENS = 32
@@ -143,9 +143,11 @@ def imatrix(
         experts = [{"layer": layer, "expert": expert, "tokens": count} for (layer, expert), count in rare.items()]
         print(json.dumps({"entries": len(result.entries), "chunks": result.chunks, "rare_experts": experts}))
         return
-    print(f"Wrote {output}: {len(result.entries)} weights, from {result.chunks} chunks of {result.chunk_size} tokens")
+    source = f"{counted(result.chunks, 'chunk')} of {result.chunk_size} tokens"
+    print(f"Wrote {output}: {len(result.entries)} weights, from {source}")
     if rare:
         unseen, rarest = Counter(rare.values())[0], sorted(rare, key=rare.__getitem__)[:10]
-        print(f"{len(rare)} experts saw fewer than {_FEW_TOKENS} tokens, and {unseen} of them none. The rarest:")
+        count = counted(len(rare), "expert")
+        print(f"{count} saw fewer than {_FEW_TOKENS} tokens, and {unseen} of them none. The rarest:")
         print("\n".join(f"  layer {layer}, expert {expert}: {rare[layer, expert]}" for layer, expert in rarest))
         print("A longer or more varied text would reach more of them.", file=sys.stderr)

@@ -5,10 +5,10 @@ import os
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from moejax.cli.job import Hosts
-from moejax.cli.options import Json, Loading, Model, print_json
+from moejax.cli.options import Backend, Json, Loading, Model, print_json
 from moejax.errors import BackendError, MoejaxError, counted
 from moejax.paths import local_path
 
@@ -123,7 +123,7 @@ _ROW = "{:<27}{:<18}{:<22}{:>8}{:>11}  {}"
 
 def check(
     *,
-    backend: Literal["auto", "reference", "cpu", "gpu", "tpu"] = "auto",
+    backend: Backend = "auto",
     interpret: bool = False,
     types: str = "",
     report: Path | None = None,
@@ -173,7 +173,7 @@ def check(
     else:
         (written := Report(checker, report, announce)).write(names)
         errors, skipped = written.facts["errors"], len(written.facts["skipped"])
-        unfinished = f"; there was no time for {skipped} steps" if skipped else ""
+        unfinished = f"; there was no time for {counted(skipped, 'step')}" if skipped else ""
         print(f"Wrote {report}{unfinished}", file=sys.stderr)
     if as_json:
         print(json.dumps({"device": checker.target.device.device_kind, "results": list(map(asdict, results))}))

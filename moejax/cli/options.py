@@ -21,11 +21,12 @@ Model = Annotated[
     str,
     Parameter(help="A GGUF file, a Hugging Face or saved folder, a hub id, REPO:Q4_K_M, or an alias: 30b, 3.5-35b..."),
 ]
+Backend = Literal["auto", "reference", "cpu", "gpu", "tpu"]
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object.")]
 
 
 def given(flags: Any) -> dict[str, Any]:
-    """The rest are left to the library, which has their defaults."""
+    """The flags that were set. The library has the defaults of the others."""
     return {name: value for name, value in asdict(flags).items() if value is not None}
 
 
@@ -73,7 +74,7 @@ def _parse_swap(text: str) -> tuple[str, Any]:
 class Loading:
     quantize: str | None = None
     "Pack a float checkpoint as it loads, with a preset that needs no imatrix, such as Q8_0 or Q4_K_M."
-    backend: Literal["auto", "reference", "cpu", "gpu", "tpu"] = "auto"
+    backend: Backend = "auto"
     "The kernels to use. One asked for by name never falls back."
     dtype: Literal["float32", "bfloat16"] | None = None
     "Of activations. Default: float32 on a CPU, bfloat16 on an accelerator."
