@@ -51,7 +51,7 @@ class Place(NamedTuple):
 
 
 def places_in(experiment: dict[str, Any]) -> Iterator[Place]:
-    """In an order that does not depend on how the config was written."""
+    """Yields each place that names an input, in an order that does not depend on how the config was written."""
     model, data = experiment["model"], experiment.get("data", {})
     for key, kind in {"source": "checkpoint", "tokenizer": "checkpoint", "adapter": "adapter"}.items():
         if model.get(key) not in (None, "bytes"):
@@ -66,7 +66,7 @@ def places_in(experiment: dict[str, Any]) -> Iterator[Place]:
 
 
 def inputs_of(experiments: list[Any]) -> list[Input]:
-    """One for each place that names any."""
+    """An input for each place that names one, so some may be repeated."""
     return [Input(kind, holder[key]) for experiment in experiments for kind, holder, key in places_in(experiment)]
 
 
@@ -90,7 +90,7 @@ def _source_of(function: str) -> Path:
 
 
 def _code_of(function: str) -> list[Path]:
-    """Its file, and those of the user's own that it imports: from beside it, or from beside its package."""
+    """The function's file, and the user's own files that it imports from beside it or from beside its package."""
     source, module = _source_of(function), function.rpartition(":")[0]
     depth = 0 if module.endswith(".py") else module.count(".") + (source.stem == "__init__")
     if (home := source.parents[depth]).name in ("site-packages", "dist-packages"):
@@ -143,7 +143,7 @@ def checkpoint_files(source: str, beside: tuple[str, ...] = _BESIDE_THE_WEIGHTS)
 
 
 def _named_in_task(node: yaml.Node | None, names_files: bool = False) -> Iterator[str]:
-    """Files, folders and patterns: of its data, its functions and the tasks that it includes."""
+    """The files, folders and patterns that an lm-eval task names: its data, functions and included tasks."""
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             yield from _named_in_task(value, names_files or key.value in _TASK_KEYS_OF_FILES)
@@ -157,7 +157,7 @@ def _named_in_task(node: yaml.Node | None, names_files: bool = False) -> Iterato
 
 
 def _task_files(task: Path) -> list[Path]:
-    """With all that it names, whether from its own folder or from the working one."""
+    """The task's file and all the files that it names, relative to its own folder or to the working one."""
     found = {task: None}
     for path in (queue := [task]):  # which grows
         try:
@@ -172,15 +172,17 @@ def _task_files(task: Path) -> list[Path]:
     return list(found)
 
 
+def _from_first_process(identify: Callable[[], dict[str, object]]) -> dict[str, object]:
+    return dict(json.loads(read_on_first_process(lambda: json.dumps(identify()).encode())))
+
+
 def identity_of(given: Input) -> dict[str, object]:
     """In a job, every process calls this, and only the first reads the files."""
     if given.name in SAMPLES:
         text = str(data_named(given.name))
         return {"bytes": len(text.encode()), "digest": digest(text)}
     if given.kind == "data" and (in_bucket(given.name) or names_many(Path(given.name))):
-        return dict(
-            json.loads(read_on_first_process(lambda: json.dumps(identity_of_files(files_in([given.name]))).encode()))
-        )
+        return _from_first_process(lambda: identity_of_files(files_in([given.name])))
     if given.kind == "checkpoint":
         paths = checkpoint_files(given.name)
     elif given.kind == "function":
@@ -192,5 +194,5 @@ def identity_of(given: Input) -> dict[str, object]:
     for path in paths:
         with open_file(path):  # on every process, so that all of them say what is missing
             pass
-    identity = dict(json.loads(read_on_first_process(lambda: json.dumps(files_identity(paths)).encode())))
+    identity = _from_first_process(lambda: files_identity(paths))
     return identity | {"name": given.name.rpartition(":")[2]} if given.kind == "function" else identity

@@ -212,13 +212,6 @@ class Step:
             return names if settings.validation is None else [*names, settings.validation]
         return [settings.data] if isinstance(settings, OnText) else []
 
-    @property
-    def files(self) -> list[str]:
-        """Any others that it reads."""
-        if self.lm_eval:
-            return [name for name in self.lm_eval.tasks if name.endswith(TASK_FILE)]
-        return [self.quantize.types] if self.quantize and self.quantize.types else []
-
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
@@ -249,10 +242,10 @@ SCHEMA = TypeAdapter(Experiment)
 
 
 def described(experiment: Experiment, defaults: bool = True) -> dict[str, Any]:
-    """As plain data."""
+    """The experiment as JSON data."""
     return dict(SCHEMA.dump_python(experiment, mode="json", by_alias=True, exclude_defaults=not defaults))
 
 
 def keys_of(kind: type) -> dict[str, Any]:
-    """With their types. A field ends in an underscore where its key is a keyword of Python's."""
+    """A dataclass's config keys and their types. A field such as `with_` loses its trailing underscore."""
     return {name.removesuffix("_"): hint for name, hint in get_type_hints(kind).items()}
