@@ -79,7 +79,7 @@ class _Window(NamedTuple):
 def _keep_best(
     best: dict[int, _Window], ids: Int32[np.ndarray, " tokens"], weights: Float32[np.ndarray, " tokens"], count: int
 ) -> dict[int, _Window]:
-    """For one expert: by token id, and with the heaviest first."""
+    """Updates one expert's best windows, which are keyed by token id and sorted from the heaviest."""
     threshold = min(window.weight for window in best.values()) if len(best) == count else 0
     places = np.flatnonzero(weights > threshold)
     places = places[np.argsort(-weights[places], kind="stable")]

@@ -54,7 +54,7 @@ def _drift(other: np.ndarray, own: np.ndarray) -> float:
 
 
 def _nudged(runner: Runner) -> Runner:
-    """With its embeddings moved in their last bits."""
+    """The same model with its embeddings perturbed slightly, to measure how much rounding moves its predictions."""
     model = runner.model
     nudge = Edit.of(model.config, "residual", lambda x, at: x + 1e-5 * jnp.roll(x, 1, axis=-1), [0], None)
     return Runner(model.with_edits((*model.edits, nudge)), runner.limit)
@@ -102,7 +102,7 @@ class ReferenceCache:
         )
 
     def _confirm(self, reference: Runner, chunk: np.ndarray, path: Path) -> None:
-        """That a cache of version 1 is this reference's, by running one of its chunks again."""
+        """Checks that a cache of version 1 belongs to this reference, by running one of its chunks again."""
         _, stored = self._read(path, 1)
         own = _first_block(reference, chunk)
         drift = _drift(stored / -_STEPS, own)

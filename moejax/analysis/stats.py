@@ -31,7 +31,7 @@ _MEASURES = ("reap", "frequency", "mean_weight", "largest_output")
 def lowest_in_each_layer(
     scores: Float64[np.ndarray, "layers experts"], layers: Iterable[int], fraction: float
 ) -> list[tuple[int, int]]:
-    """The same number from each, rounded to the nearest. NaN marks an expert that is not there."""
+    """Picks the same number of lowest-scoring experts from each layer. NaN marks an expert that is not there."""
     require_number("the fraction of experts", fraction, 0, 1)
     count = math.floor(fraction * (~np.isnan(scores)).sum(axis=1).min() + 0.5)
     if fraction and not count:
@@ -139,7 +139,7 @@ class _Summing:
     router: RouterConfig
 
     def __call__(self, activations: dict[str, Array], batch: Batch) -> _Sums | None:
-        """With a leading axis for the modalities, of which text comes first."""
+        """Each sum has a leading axis for the modalities, of which text comes first."""
         if not {*ROUTING, "expert_outputs"} <= activations.keys():
             return None
         if batch.modalities is None:
@@ -171,7 +171,7 @@ def _added(totals: _Sums, fresh: _Sums) -> _Sums:
 
 
 def _by_modality(of_layers: list[_Sums]) -> list[_Sums]:
-    """On the host, with the layers stacked. NaN pads one that has fewer experts."""
+    """Copies the sums to the host and stacks the layers. A layer with fewer experts is padded with NaN."""
     stacked = [stack_layers(field, np.nan).astype(float) for field in zip(*jax.device_get(of_layers), strict=True)]
     return [_Sums._make(field[:, modality] for field in stacked) for modality in range(stacked[0].shape[1])]
 

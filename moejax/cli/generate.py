@@ -141,7 +141,7 @@ def chat(
 
 
 def _named_adapters(given: list[str], base: str) -> dict[str, Path]:
-    """Empty for a single PATH, which is part of the one model. A missing file is found before that loads."""
+    """Parses NAME=PATH pairs and checks that the files exist. A lone PATH belongs to the base model, and gives {}."""
     if len(given) == 1 and ("=" not in given[0] or Path(given[0]).expanduser().exists()):
         return {}
     named: dict[str, Path] = {}

@@ -35,7 +35,7 @@ _POWERS = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
 def _bytes_in(text: str) -> Decimal:
-    """0 if it is not a size."""
+    """Returns 0 if the text is not a size."""
     if _PLAIN.fullmatch(text):
         return Decimal(text)
     if match := _WITH_UNIT.fullmatch(text):
@@ -44,7 +44,7 @@ def _bytes_in(text: str) -> Decimal:
 
 
 def parse_size(what: str, size: object) -> int:
-    """A number is bytes."""
+    """Parses a size such as "12GB" or "7.5GiB". A plain number counts bytes."""
     is_number = isinstance(size, Real) and not isinstance(size, bool)
     found: Any = size if is_number else _bytes_in(str(size).strip().upper())
     if not 1 <= found <= _LARGEST_SIZE:
@@ -52,7 +52,7 @@ def parse_size(what: str, size: object) -> int:
     return int(found)
 
 
-# Choosing types so that a file of a given size loses least.
+# The search for the best types.
 
 Types = Mapping[WeightName, str]
 _OUTDONE = ("Q4_0", "Q4_1", "MXFP4")  # by IQ4_NL, by Q5_0 for its half bit more, and by IQ4_XS
@@ -62,7 +62,7 @@ _FILLED = 0.99
 
 
 def candidates(checkpoint: Checkpoint) -> dict[WeightName, list[str]]:
-    """For each tensor, from the smallest. A vocabulary goes no lower than llama-quantize takes it."""
+    """Each tensor's possible types, from the smallest. The embedding and head go no lower than in llama-quantize."""
     by_size = sorted(ENCODED_TYPES, key=lambda name: FORMATS[name].block_bytes / FORMATS[name].block_size)
 
     def of_matrix(role: str, columns: int) -> list[str]:
@@ -78,9 +78,10 @@ def candidates(checkpoint: Checkpoint) -> dict[WeightName, list[str]]:
 
 
 def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], least: int, most: int) -> list[int]:
-    """An option for each item, within `most` in all, and if possible no lower than `least`. Each one's first is 0.
+    """Picks an option for each item, of total size at most `most` and if possible at least `least`.
 
-    A knapsack, solved by keeping the cheapest way so far to each small range of sizes.
+    Each item's first option has size 0. This is a knapsack problem, solved by keeping the cheapest choice so far for
+    each small range of sizes.
     """
     width = most // _BUCKETS + 1
     spent, paid, ways = np.zeros(1, np.int64), np.zeros(1), []
@@ -125,7 +126,7 @@ class Budget:
         return candidates(self.checkpoint) | {name: [self.smallest[name]] for name in self.pinned}
 
     def spent_on(self, costs: Mapping[WeightName, Mapping[str, float]]) -> Types:
-        """`costs` are of the `options`."""
+        """The cheapest types that fit the size. `costs` has a value for each of the `options`."""
         tensors, options, room = self.checkpoint.tensors, self.options, self.size - self._least
         sizes = [np.array([padded_bytes(kind, tensors[name].shape) for kind in options[name]]) for name in options]
         extras = [(own - own[0]).tolist() for own in sizes]
@@ -148,7 +149,7 @@ _VERSION_KEY, _VERSION = "format_version", 1
 
 
 def require_plan_writable(path: Path, output: Path) -> None:
-    """Before hours of work. Only another plan is ever replaced."""
+    """Checks the plan's path before quantizing begins. An existing file is replaced only if it is a plan."""
     path = local_path(path)
     if not path.parent.is_dir():
         raise MoejaxError(f"cannot write {path}: there is no folder {path.parent}")

@@ -110,7 +110,7 @@ def resumable(output: Path, facts: Any) -> Iterator[Progress]:
 def _jobs(
     writing: GGUFWriting, layer: int | None, floats: Mapping[str, Any], inputs: Iterable[Shared]
 ) -> Iterator[tuple[WeightName, Job]]:
-    """Expert by expert, so that few covariances exist at once. The rest is written as without calibration."""
+    """Yields jobs expert by expert, so that few covariances exist at once. Uncompensated tensors come last."""
     tensors, types, rest = writing.checkpoint.tensors, writing.recipe.types, dict.fromkeys(floats)
     for roles, expert, feedback in inputs:
         for name in ((layer, role) for role in roles if role in floats):

@@ -49,7 +49,7 @@ class CalibrationPass:
 
     @cached_property
     def model(self) -> Decoder:
-        """With no weights."""
+        """The model's modules, without weights."""
         config = self.checkpoint.config
         return build(family_of(config).model, runtime_for(config, {}, self.partition, self.dtype), {})
 
@@ -58,7 +58,7 @@ class CalibrationPass:
         return "embedding" if self.checkpoint.config.tied_embeddings else "head"
 
     def read(self, layer: int | None, dtype: str | None = None) -> dict[str, Any]:
-        """As floats on the host, by role. Matrices are converted to `dtype` if it is given."""
+        """Reads a layer's weights to the host as floats, by role. Matrices are converted to `dtype` if it is given."""
         types = self.checkpoint.outline.types
         return {
             role: left_on_disk(tensor)
@@ -94,7 +94,7 @@ Sums = dict[tuple[str, ...], Covariance]  # by the roles that take an input
 
 
 class Shared(NamedTuple):
-    """By the matrices that take the same input."""
+    """The error feedback that matrices with the same input share."""
 
     roles: Sequence[str]
     expert: int  # 0 for a plain matrix
@@ -114,7 +114,7 @@ def _normalised(covariance: Covariance) -> Covariance:
 @jax.jit
 @numpy_rules()
 def _steadied(own: Covariance, layer: Covariance, share: float, damping: float, tokens: int) -> Covariance:
-    """`share` is the weight of `own`. With few tokens for each column, correlations are mostly chance."""
+    """Blends in the layer's covariance, with weight `1 - share`, and damps it: more so if there are few tokens."""
     mixed = share * _normalised(own) + (1 - share) * _normalised(layer)
     return mixed + jnp.diag((damping + len(own) / (4 * tokens)) * (jnp.diag(mixed) + 1))
 
@@ -147,7 +147,7 @@ def _moments(
     gating: Gating,
     with_inputs: bool,
 ) -> tuple[Covariance, ...]:
-    """Of what one feed-forward part makes of some tokens before its last matrix, and of the tokens themselves."""
+    """The Gram matrix of a feed-forward block's hidden activations, and if asked that of its inputs."""
     both = jnp.concatenate([gate, up], dtype=jnp.float32).T
 
     def add_tile(tile: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -163,7 +163,7 @@ def _moments(
 def _moments_of(
     x: Array, gate: Any, up: Any, picks: np.ndarray, factors: Any, gating: Gating, with_inputs: bool = False
 ) -> Any:
-    """Padded to all the tokens, so that one program serves every expert."""
+    """Calls `_moments` with the picks padded to the number of tokens, so that one program serves every expert."""
     room = -(-len(x) // _TILE), _TILE
     padded = np.zeros(room, np.int32), np.zeros(room, np.float32)
     padded[0].flat[: len(picks)], padded[1].flat[: len(picks)] = picks, factors
@@ -175,7 +175,7 @@ def _plain(roles: Sequence[str], covariance: Covariance, damping: float, tokens:
 
 
 def _gating(config: ModelConfig, floats: Mapping[str, Any], expert: int) -> Gating:
-    """As if it were the only expert."""
+    """One expert's gating, with its biases cut out as if it were the only expert."""
     biases = tuple(floats[role][expert : expert + 1] for role in ("gate_bias", "up_bias") if role in floats)
     return Gating(biases, (config.swiglu.limit, config.swiglu.alpha) if config.swiglu else None)
 

@@ -74,7 +74,7 @@ def _pruned_routing(routing: Routing, kept: Kept) -> Routing:
 
 
 def descent(config: ModelConfig, earlier: tuple[list[np.ndarray], ...], kept: Kept) -> tuple[list[np.ndarray], ...]:
-    """For the model of this config and each that it was pruned from: by layer, which experts are still there."""
+    """Which experts survive in each layer, for the model of this config and for each one that it was pruned from."""
     survivors = dict(zip(config.sparse_layers, kept, strict=True))
 
     def left(layer: int, before: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ class Job(NamedTuple):
 
 
 class Done(NamedTuple):
-    """Of one chunk. Both sums are weighted by importance."""
+    """The result of one chunk. Both sums are weighted by importance."""
 
     job: int
     weights: int
@@ -72,7 +72,7 @@ def _work(index: int, job: Job, matrix: int, rows: range, weight: Weight) -> Don
 
 
 def read_in_runs(tensor: StoredTensor, only: int | None = None) -> Iterator[tuple[int, range, Any]]:
-    """Each run's matrix, rows and weights."""
+    """Reads a tensor in chunks of rows, and yields each one's matrix index, rows and weights."""
     matrices, rows, columns = (1, 1, *tensor.shape)[-3:]
     step = max(1, CHUNK_WEIGHTS // columns)
     for matrix in range(matrices) if only is None else [only]:
@@ -87,7 +87,7 @@ def _chunks(jobs: Iterable[Job]) -> Iterator[tuple[Any, ...]]:
 
 
 def run_queue(jobs: Iterable[Job], threads: int | None = None, searched: Iterable[str] = ()) -> Iterator[Done]:
-    """In order, and a job is taken only when it is reached. Closing the iterator stops the work.
+    """Runs the jobs in order, taking each only when it is reached. Closing the iterator stops the work.
 
     The searches for the types in `searched` are compiled side by side at the start, and not each at its first job.
     """

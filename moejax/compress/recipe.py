@@ -49,7 +49,7 @@ def require_one_request(preset: str | None, size: object, types: object, calibra
 
 
 def file_type(checkpoint: Checkpoint, recipe: Recipe) -> int:
-    """GGUF's label. Without a preset, that of one built on the type that most weights have."""
+    """GGUF's `general.file_type`. Without a preset, it is that of a preset built on the commonest type."""
     weights = Counter[str]()
     for name, type_name in recipe.types.items():
         weights[type_name] += math.prod(checkpoint.tensors[name].shape)
@@ -138,7 +138,7 @@ def _require_importance(checkpoint: Checkpoint, recipe: Recipe, given: bool) -> 
 
 
 def _require_floats(checkpoint: Checkpoint, types: Mapping[WeightName, str], remedy: str) -> None:
-    """Decoding to float32 loses nothing, but for a matrix it is hardly ever meant."""
+    """Refuses to convert quantized matrices, even to floats, which loses nothing but is hardly ever meant."""
     for name, tensor in checkpoint.tensors.items():
         if tensor.type_name in FLOAT_TYPES or not is_packable(name[1]):
             continue
@@ -173,7 +173,7 @@ def make_recipe(
     refusal: str | None = None,
     calibrated: bool = False,
 ) -> Recipe:
-    """From a preset or from types. With neither, matrices keep their own if GGUF has them.
+    """Chooses types from a preset or a plan. With neither, matrices keep their own types if GGUF has them.
 
     A `refusal` forbids requantizing, with advice.
     """

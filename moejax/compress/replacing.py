@@ -43,7 +43,7 @@ Naming = Callable[[WeightName, tuple[int, ...]], str]
 
 
 def _sizes(config: ModelConfig, shapes: Shapes, label: Naming) -> dict[tuple[str, int | None], int]:
-    """By axis, and for the experts by layer. The first weight to have an axis decides."""
+    """The size of each named axis, and the number of experts in each layer. The first weight with an axis decides."""
     sizes: dict[tuple[str, int | None], tuple[int, WeightName]] = {}
     for name, shape in shapes.items():
         axes = quirks_of(config).axes.get(name[1]) or axes_of(name[1], len(shape) == 3)
@@ -58,7 +58,7 @@ def _sizes(config: ModelConfig, shapes: Shapes, label: Naming) -> dict[tuple[str
 
 
 def _delta(old: DeltaNet, shapes: Shapes, sizes: Mapping[tuple[str, int | None], int]) -> DeltaNet:
-    """No shape shows the size of a key."""
+    """The DeltaNet settings that the shapes imply. No shape shows the size of a key, so that stays as it was."""
     layers = sorted({layer for layer, role in shapes if layer is not None and role == "delta_output"})
     heads, size = (
         sizes.get(("value_head_count", None), old.value_head_count),
@@ -135,7 +135,7 @@ class Picked(NamedTuple):
 
 
 def _floats(label: str, given: Any) -> Any:
-    """A copy, since its owner may go on to change or donate the array."""
+    """Checks an array and copies it as floats, since its owner may go on to change or donate it."""
     values = given if isinstance(given, jax.Array) else np.asarray(given if isinstance(given, _NUMPY_KINDS) else None)
     if not jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.kind not in "biu":
         raise MoejaxError(f"{label} takes an array of numbers, or None to remove it, not {given!r:.60}")
@@ -146,7 +146,7 @@ def _floats(label: str, given: Any) -> Any:
 
 
 def _after(config: ModelConfig, before: Mapping[str, Named], changes: Mapping[str, Any]) -> dict[str, Named]:
-    """Those that stay come first. A weight that is removed takes its adapter along."""
+    """The tensors after the changes, with the unchanged ones first. Removing a weight removes its adapter too."""
     removed = [label for label, value in changes.items() if value is None]
     for label in removed:
         require_known("the tensor to remove", label, before)
@@ -260,7 +260,7 @@ def _routing(model: Decoder, config: ModelConfig, experts_per_token: int | None)
 
 
 def _dropped_shapes(model: Decoder, shapes: Shapes, expert_counts: Mapping[int, int]) -> dict[WeightName, Shape]:
-    """What the config still calls for, in the layers that are left, of weights that swapped modules have dropped."""
+    """The shapes of weights that swapped modules have dropped but the config calls for, in the layers that remain."""
     held = model.weight_shapes()
     removed = {layer for layer, _ in held} - {layer for layer, _ in shapes}  # the layers that lose their last weights
     counts: dict[Any, int] = dict(expert_counts)
@@ -280,7 +280,7 @@ def expert_axis_of(node: Any) -> int | None:
 
 
 def shape_following(node: Any, config: ModelConfig, path: str) -> Shape:
-    """That a custom parameter must have in a model of this config."""
+    """The shape that a custom parameter must have in a model of this config."""
     shape, axis, layer = list(value_of(node).shape), expert_axis_of(node), layer_at(path)
     if axis is not None and layer is not None:
         require_integer(f"the expert_axis of {path}", axis, -len(shape), len(shape) - 1)
@@ -289,7 +289,7 @@ def shape_following(node: Any, config: ModelConfig, path: str) -> Shape:
 
 
 def _custom_values(model: Decoder, config: ModelConfig, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are given, checked. Any other must not depend on a number of experts that has changed."""
+    """Checks new values of custom parameters, and that the others still fit their layers' numbers of experts."""
     values = {}
     for path, node in model.custom_variables().items():
         old, layer = value_of(node), layer_at(path)

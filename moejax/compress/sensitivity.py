@@ -39,7 +39,7 @@ _USUALLY_LEFT = 0.55
 
 
 def _from_sampled_labels(head: Decoder, weights: Parameters, x: Hidden) -> tuple[Parameters, Hidden]:
-    """A chunk at a time, so that few logits exist at once."""
+    """The head's gradients for labels sampled from its own predictions. Chunks go one at a time, to save memory."""
     used = {role: weights[role] for role in weights if role != "embedding" or head.config.tied_embeddings}
 
     def add_chunk(total: Parameters, chunk: tuple[Array, Array]) -> tuple[Parameters, Array]:
@@ -55,7 +55,7 @@ def _from_sampled_labels(head: Decoder, weights: Parameters, x: Hidden) -> tuple
 
 
 def _gradients(text_pass: CalibrationPass) -> Iterator[tuple[int | None, Mapping[str, Any], Any, int]]:
-    """From the last layer to the first, and then the rest: weights, their gradients, and the number of tokens."""
+    """Yields each layer's number, weights, gradients and token count, from the last layer back, and then the rest."""
     chosen = np.unique(np.linspace(0, len(text_pass.chunks) - 1, _CHUNKS).round().astype(int))
     ids, count = text_pass.chunks[chosen, :_TOKENS], text_pass.model.config.layer_count
     floats: dict[str, Any] = {}  # of the part that is in memory
@@ -108,7 +108,7 @@ def _activation_error(values: np.ndarray, importance: np.ndarray, block: int) ->
 
 
 def _costs_of(role: str, weights: Any, gradients: Array, types: Sequence[str], tokens: int) -> dict[str, float]:
-    """From a sample of blocks, each drawn in proportion to its stake and really encoded."""
+    """Estimates each type's cost by encoding a sample of blocks, drawn in proportion to their stakes."""
     block = max(FORMATS[name].block_size for name in types)
     stakes, by_column = (np.asarray(each, float) for each in _stakes(weights, gradients, block))
     running = stakes.cumsum()
@@ -130,7 +130,7 @@ def _costs_of(role: str, weights: Any, gradients: Array, types: Sequence[str], t
 
 
 def measure_costs(text_pass: CalibrationPass, options: Mapping[WeightName, Sequence[str]]) -> Costs:
-    """Of each option, in nats for each token. Where there is no choice, nothing is measured."""
+    """Each option's cost, in nats per token. A tensor with only one option is not measured."""
     costs = {name: dict.fromkeys(types, 0.0) for name, types in options.items()}
     for layer, floats, gradients, tokens in _gradients(text_pass):
         for role in floats:

@@ -175,7 +175,7 @@ def _table(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, tuple[str, tuple
 
 
 class GGUFWriting:
-    """`labels` are more metadata. In a job, only process 0 writes."""
+    """Writes one GGUF model. `labels` are extra metadata. In a job, only process 0 writes."""
 
     def __init__(
         self,
@@ -209,7 +209,7 @@ class GGUFWriting:
 
     @contextmanager
     def opened(self, kept: Path | None = None, done: Iterable[WeightName] = ()) -> Iterator[None]:
-        """`done` are in the folder that is `kept` already."""
+        """Opens the output. To resume, `kept` is the folder of the partial file, and `done` the weights that it has."""
         sizes = {name: math.prod(tensor.shape) for name, tensor in self.checkpoint.tensors.items()}
         total, initial = sum(sizes.values()), sum(sizes[name] for name in done)
         style: Any = {"unit": "weight", "unit_scale": True, "smoothing": 0}

@@ -118,7 +118,7 @@ def _listed(path: Path) -> list[File]:
 
 
 def files_in(names: Iterable[Name]) -> list[File]:
-    """Those of a folder or a pattern are in the order of their names."""
+    """Lists the files. Those of a folder or a pattern are sorted by name."""
     files = []
     for path in (refreshed(absolute(any_path(name))) for name in names):
         with reading(path):
@@ -127,7 +127,7 @@ def files_in(names: Iterable[Name]) -> list[File]:
 
 
 def identity_of_files(files: list[File]) -> dict[str, object]:
-    """From every byte, if they are few. Reading more could take days, so then any sign of a change counts as one."""
+    """Hashes every byte of small data. Large data could take days, so it is known by sizes, stamps and samples."""
 
     def digest_of(path: Path, most: int) -> str:
         with reading(path), open_bytes(path) as file:
@@ -151,7 +151,7 @@ def _part_count(file: File) -> int:
 
 
 class Parts:
-    """Of some files, by number. No file is opened to find them, and a part may turn out to be empty."""
+    """The parts of some files, by number. No file is opened to find them, so a part may turn out to be empty."""
 
     def __init__(self, files: list[File]) -> None:
         self._files, self._firsts = files, [0, *accumulate(map(_part_count, files))]

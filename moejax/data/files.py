@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 256
 
 
 class Share(NamedTuple):
-    """One of so many equal runs of a file. It has the lines, or the row groups, that begin there."""
+    """One of `of` equal slices of a file. It has the lines, or the row groups, that begin in it."""
 
     number: int = 0
     of: int = 1
@@ -36,14 +36,14 @@ WHOLE = Share()
 
 
 def suffix_of(path: Path) -> str:
-    """Of what it holds, so ".jsonl" for "a.jsonl.gz"."""
+    """The suffix without that of any compression: ".jsonl" for "a.jsonl.gz"."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in _COMPRESSED_FILES else name.suffix
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Makes a message of whatever goes wrong."""
+    """Turns errors in reading the file into a `MoejaxError` that names it."""
     with reaching(path):
         try:
             yield
@@ -90,7 +90,7 @@ def _read(path: Path, file: TextIO, most: int) -> str:
 
 
 def read_text(path: Path, most: int) -> str:
-    """All of a small file."""
+    """Reads a whole file of at most `most` characters."""
     with open_text(path) as file:
         if len(text := _read(path, file, most + 1)) > most:
             raise MoejaxError(f"{path} is over the limit of {most:,} characters")
@@ -107,7 +107,7 @@ def ends_within(path: Path, share: Share) -> bool:
 
 
 def text_pieces(path: Path, share: Share = WHOLE, ends: bool = True) -> Iterator[str]:
-    """Without any empty lines at the file's start, or at its end if it `ends` here."""
+    """Yields the text in pieces, without empty lines at the file's start, or at its end if it `ends` here."""
     line_ends, begun = 0, share.number > 0  # which are held back until text follows
     with open_text(path, share) as file:
         while piece := _read(path, file, PIECE):
@@ -121,7 +121,7 @@ def text_pieces(path: Path, share: Share = WHOLE, ends: bool = True) -> Iterator
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The parser would keep only the last."""
+    """Refuses a repeated key, of which `json` would silently keep the last value."""
     if len(table := dict(pairs)) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise MoejaxError(f"the key {key!r:.60} appears twice")
@@ -129,7 +129,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _line_number(path: Path, share: Share, number: int) -> int:
-    """In the whole file, of a share's line. That reads all that comes before, so it is only for errors."""
+    """Converts a share's line number to the file's. That reads all that comes before, so it is only for errors."""
     with reading(path), open_bytes(path) as file:
         left = share.within(file.seek(0, io.SEEK_END)).start - 1
         file.seek(0)
@@ -199,7 +199,7 @@ def without_fillers(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parquet_rows(path: Path, share: Share = WHOLE) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with its number in the file, from 1."""
+    """Yields each row with its number in the file, from 1."""
     require_extra("data", "pyarrow")
     from pyarrow import ArrowException, parquet
 

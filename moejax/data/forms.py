@@ -106,7 +106,7 @@ def _not_copied(fields: Fields, keys: Sequence[str], kept: str) -> Iterator[str]
 
 
 def _message(given: Any) -> Any:
-    """From ShareGPT's spelling. Whatever else is wrong with it is left for the chat template's check."""
+    """Converts a ShareGPT message to OpenAI's form. The chat template's check finds any other mistakes."""
     if not isinstance(given, Mapping) or "from" not in given or "role" in given:
         return given
     speaker, value = str(given["from"]), given.get("value")
@@ -135,7 +135,7 @@ def _said(message: Any) -> str:
 
 
 def _chat(messages: list[Any], fields: Fields) -> Chat:
-    """With what the record says beside its messages."""
+    """Builds a chat from the messages and the record's system prompt, tools and template variables."""
     if len(messages) > _MOST_MESSAGES:
         raise MoejaxError(f"the chat is over the limit of {_MOST_MESSAGES:,} messages")
     _refuse_keys(fields.keys() & _UNSUPPORTED_IN_A_CHAT)
@@ -153,7 +153,7 @@ def _chat(messages: list[Any], fields: Fields) -> Chat:
 
 
 def _unlearnt(messages: Sequence[Any]) -> list[Any]:
-    """Replies within a prompt are only read."""
+    """Gives the replies within a prompt a weight of 0, so that they are not trained on."""
     return [{**message, "weight": 0} if ends_with_reply([message]) else message for message in messages]
 
 
@@ -232,7 +232,7 @@ def _content_in(record: Fields, fields: Fields) -> Content | None:
 
 
 def content_of(item: Any) -> Content:
-    """Something to learn or to measure."""
+    """Reads a record to train on or to measure."""
     if isinstance(item, Inputs | Text):
         return item
     if are_ids(item):
@@ -258,13 +258,13 @@ def content_of(item: Any) -> Content:
 
 
 def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Of their common beginning, short of either's end."""
+    """The length of their common prefix, leaving at least one item of each."""
     most = min(len(first), len(second)) - 1
     return next((place for place in range(most) if first[place] != second[place]), max(0, most))
 
 
 def pair_of(item: Any) -> Pair:
-    """A prompt with two replies. Without a prompt of its own, that is what the two begin with."""
+    """Reads a record for DPO. If it has no prompt, the common prefix of its two replies is the prompt."""
     if not isinstance(item, Mapping) or item.get("chosen") is None or item.get("rejected") is None:
         raise MoejaxError(f"a record for DPO has a prompt, chosen and rejected, not {item!r:.80}")
     fields, chosen, rejected = _set_fields(item), item["chosen"], item["rejected"]
@@ -288,7 +288,7 @@ def pair_of(item: Any) -> Pair:
 
 
 def prompt_of(item: Any) -> str | Chat | np.ndarray:
-    """Something to reply to. A record's other keys are for the reward."""
+    """Reads a prompt for GRPO. A record's other keys are for the reward function."""
     fields = _set_fields(item) if isinstance(item, Mapping) else {"prompt": item}
     _refuse_keys(fields.keys() & _UNSUPPORTED_KEYS)
     if (prompt := _prompt_in(fields)) is None or isinstance(prompt, Text):

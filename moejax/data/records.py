@@ -85,7 +85,7 @@ def _in_short_texts(whole: Text) -> Iterator[Text]:
 
 
 def items_of_file(path: Path, streamed: Share | None = None) -> Iterator[Item]:
-    """Of all the file, or of the share of it that a stream is reading."""
+    """Yields the records of a whole file, or of the share of it that a stream is reading."""
     suffix, share = suffix_of(path), streamed or WHOLE
     if suffix == ".json" and not has_json_lines(path):
         document = json_document(path, LONGEST_LINE if streamed else None)  # a stream holds many at once
@@ -124,7 +124,7 @@ def _refuse_a_name(text: str, is_all_the_data: bool) -> None:
 
 
 def refuse_one_word(data: Data) -> None:
-    """A word can be measured. As all that there is to train on, it is the name of a data set, such as "gsm8k"."""
+    """Refuses one word as training data: it is almost surely the name of a data set, such as "gsm8k"."""
     if isinstance(data, str) and _ONE_WORD.fullmatch(data) and not in_bucket(data):
         raise _taken_for_a_name(data)
 
@@ -138,14 +138,14 @@ def _with_address_as_path(data: Data) -> Data:
 
 
 def stream_of(data: Data) -> Stream | None:
-    """If the data is a stream, a folder or a pattern."""
+    """The data as a `Stream` if it is a stream, a folder or a pattern, and otherwise None."""
     if isinstance(data := _with_address_as_path(data), os.PathLike) and names_many(refreshed(any_path(data))):
         return Stream(data)
     return data if isinstance(data, Stream) else None
 
 
 def _of_stream(stream: Stream) -> Iterator[Item]:
-    """All of it, in order."""
+    """Yields all the stream's records, in order."""
     (names, _), *others = stream._sources()
     if others:
         raise MoejaxError("only the data that `finetune` learns from can be mixed by weight")
@@ -177,7 +177,7 @@ def _items(data: Any) -> Iterator[Item]:
 
 
 def read_items(data: Data) -> Iterator[Item]:
-    """From one record or file, or from any iterable of them."""
+    """Yields the records of one record or file, or of any iterable of them."""
     for count, item in enumerate(_items(data), 1):
         if count > _MOST_RECORDS:
             raise MoejaxError(f"the data is over the limit of {_MOST_RECORDS:,} records; `finetune` can stream it")
@@ -194,5 +194,5 @@ def read_records(data: Data) -> Iterator[Record]:
 
 
 def require_readable(data: Data) -> None:
-    """Its beginning, for a command that would otherwise first load a model."""
+    """Reads the first record, so that a command can fail before it loads a model."""
     next(read_records(data), None)

@@ -24,7 +24,7 @@ _UP_TO_LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n\u3002\uff0c])", re.DOTALL)
 
 
 def _cut_between_tokens(pieces: Iterable[str]) -> Iterator[str]:
-    """Tokenizing a text whole would take some 150 times its size in memory."""
+    """Cuts a text again at the ends of words. Tokenizing it whole would take some 150 times its size in memory."""
     uncut, size = list[str](), 0
     for piece in pieces:
         if uncut and (found := _UP_TO_LAST_WORD_END.match(piece)):
@@ -55,13 +55,13 @@ class Tokenizing:
         return ids.astype(np.int32)
 
     def rendered(self, chat: Chat, count: int, add_generation_prompt: bool) -> str:
-        """Its first `count` messages."""
+        """Renders the chat's first `count` messages with the template."""
         return self.load_tokenizer().apply_chat_template(
             chat.messages[:count], chat.tools, add_generation_prompt=add_generation_prompt, template=chat.variables
         )
 
     def of_content(self, content: Content) -> Iterator[Ids]:
-        """A piece at a time."""
+        """Yields a record's token ids, a piece at a time."""
         if isinstance(content, np.ndarray):
             yield self.checked(content)
         elif isinstance(content, Labelled):
@@ -77,12 +77,12 @@ class Tokenizing:
             yield self.checked(self.load_tokenizer().encode(text, add_bos=False))
 
     def end_of(self, content: Content) -> Ids:
-        """What parts a record from the next: the end token of a document, or nothing after bare ids."""
+        """The separator after a record: the end token of a document, or nothing after bare ids."""
         is_bare = isinstance(content, np.ndarray | Labelled) or (isinstance(content, Text) and not content.ends)
         return self.checked([] if is_bare else self.load_tokenizer()._end_of_text)
 
     def joined(self, records: Iterable[Record]) -> Iterator[Ids]:
-        """The tokens of all the records, and of what parts them."""
+        """The tokens of all the records, with separators between them."""
         parting: list[Ids] = []
         for place, content in records:
             with blamed(place):
@@ -94,7 +94,7 @@ class Tokenizing:
 
 
 def first_tokens(pieces: Iterable[Ids], most: int | None) -> Ids:
-    """No more pieces are asked for than it takes. None is all of them."""
+    """The first `most` tokens, or all for None. It reads no more pieces than it needs."""
     taken, count = [np.zeros(0, np.int32)], 0
     for ids in pieces:
         taken.append(ids)
@@ -139,7 +139,7 @@ def require_sizes(context: int | None, chunks: int | None, shortest: int) -> Non
 def read_chunks(
     tokenizing: Tokenizing, records: Iterable[Record], context: int | None, chunks: int | None, longest: int
 ) -> list[Ids]:
-    """All of one length. Unless a context is given, a short text is one chunk."""
+    """Cuts the data into chunks of equal length. Unless a context is given, a short text is one chunk."""
     require_sizes(context, chunks, shortest=4)
     usual = min(CONTEXT, longest)
     beginning, ids = beginning_and_tokens(tokenizing, records, chunks and int(chunks) * int(context or usual))
@@ -147,7 +147,7 @@ def read_chunks(
 
 
 def stream_chunks(tokenizing: Tokenizing, records: Iterable[Record], context: int) -> Iterator[Ids]:
-    """Of data of any size, which is read only as they are asked for. The last may be short."""
+    """Yields chunks, and reads the data only as they are asked for. The last may be short."""
     beginning, pieces = _beginning_and_pieces(tokenizing, records)
     held, count = list[Ids](), 0
     for piece in pieces:
@@ -161,7 +161,7 @@ def stream_chunks(tokenizing: Tokenizing, records: Iterable[Record], context: in
 
 
 def equal_shares(texts: Sequence[Int[np.ndarray, " _"]], most: int, run: int) -> Int[np.ndarray, " tokens"]:
-    """At most so many tokens, in runs spread over each text. What a short text leaves of its share goes to the others.
+    """Takes up to `most` tokens, in runs spread over each text. A short text leaves its unused share to the others.
 
     Whole runs come first, so that chunks of that length do not cut them.
     """

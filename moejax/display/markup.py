@@ -18,7 +18,7 @@ _MOST_NUMBERS = 1 << 23  # in one view. Past some megabytes, a notebook is slow 
 
 
 class Markup(str):
-    """HTML already, as opposed to text."""
+    """A string that is HTML already, and is not escaped again."""
 
 
 def tag(name: str, *children: str | Iterable[str], **attributes: object) -> Markup:
@@ -31,7 +31,7 @@ def tag(name: str, *children: str | Iterable[str], **attributes: object) -> Mark
 
 
 def shaded(colour: str, opacity: float) -> str:
-    """As a style. It is inline, which even an untrusted notebook keeps."""
+    """A background colour as an inline style, which even an untrusted notebook keeps."""
     red, green, blue = bytes.fromhex(colour[1:])
     return f"background-color:rgba({red},{green},{blue},{opacity:.2f})"
 

@@ -62,7 +62,7 @@ def _inches(labels: int, each: float = _INCHES_PER_LABEL) -> float:
 
 
 def _colours_of(experts: Int[np.ndarray, "..."]) -> tuple[np.ndarray, dict[int, str]]:
-    """As RGBA, and by expert for those that have their own."""
+    """Each entry's RGBA colour, and the colours of those experts that have their own."""
     rgba, own = _optional("matplotlib.colors").to_rgba, dict(zip(commonest(experts), COLOURS, strict=False))
     colours = np.where((experts >= 0)[..., None], rgba(GREY, 0.15), 0)
     for expert, colour in own.items():
@@ -73,7 +73,7 @@ def _colours_of(experts: Int[np.ndarray, "..."]) -> tuple[np.ndarray, dict[int, 
 def heat_map(
     axes: Any, values: Real[np.ndarray, "layers experts"], layers: Sequence[int], title: str, **style: Any
 ) -> Any:
-    """Gives its colour bar."""
+    """Draws a map of layers by experts, and returns its colour bar."""
     image = axes.imshow(values, aspect="auto", interpolation="nearest", **style)
     axes.set(xlabel="expert", title=title)
     _layer_ticks(axes, layers)
@@ -137,7 +137,7 @@ def predictions(
 def over_picture(
     ax: Any, picture: Real[np.ndarray, "height width 3"], values: Real[np.ndarray, "rows columns"], title: str
 ) -> Any:
-    """Beside the plain picture, unless only one panel is given. Whole numbers are experts."""
+    """Draws values over a picture, beside the plain one unless only one panel is given. Integers are expert ids."""
     figure, (*plain, covered) = panels_for(ax, 2)
     height, width, _ = picture.shape
     style = {"extent": (0, width, height, 0), "interpolation": "nearest"}

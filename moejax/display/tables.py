@@ -41,7 +41,7 @@ class Context(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """Of one expert."""
+    """One expert's share of tokens, favourite tokens and best contexts."""
 
     frequency: float
     tokens: list[tuple[str, float]]  # that it favours, with the mean weights that they give it

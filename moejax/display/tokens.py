@@ -28,12 +28,12 @@ def visible(token: str) -> str:
 
 
 def label(token: str, longest: int = 14) -> str:
-    """For a token that stands alone, where spaces would not show."""
+    """A short label for a token that stands alone, where spaces would not show."""
     text = visible(token).strip(" ") or SPACE * len(token)
     return text if len(text) <= longest else text[: longest - 1] + "\u2026"
 
 
 def commonest(experts: Int[np.ndarray, "..."]) -> dict[int, int]:
-    """How often each came, for as many as there are colours. No eye tells more apart, so the others are grey."""
+    """Counts the commonest experts, as many as there are colours. The others are drawn in grey."""
     ids, counts = np.unique(experts[experts >= 0], return_counts=True)
     return {int(ids[at]): int(counts[at]) for at in np.argsort(-counts, kind="stable")[: len(COLOURS)]}

@@ -196,14 +196,14 @@ class RunConfig:
 
     @cached_property
     def folder(self) -> Path:
-        """Unless it is named, every config has its own."""
+        """The run's folder. Unless `output` names it, its name has a digest of the config."""
         return any_path(self.output or f"runs/{self.name}-{digest(self.described(defaults=False))[:8]}")
 
     def described(self, defaults: bool = True) -> list[Any]:
         return [described(point.experiment, defaults) for point in self.points]
 
     def resolved(self) -> dict[str, Any]:
-        """With every default written out. It is a config itself."""
+        """The config with every default written out, which is itself a valid config."""
         first = described(self.points[0].experiment)
         steps = [{kind: settings for kind, settings in step.items() if settings is not None} for step in first["steps"]]
         return first | {"steps": steps, "sweep": self.sweep}
@@ -213,7 +213,7 @@ class RunConfig:
 
 
 def _unknown_keys(kind: Any, value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], list[str]]]:
-    """Each with the keys that could stand there."""
+    """Yields the path of each unknown key, with the keys that are allowed there."""
     if is_dataclass(kind) and isinstance(value, dict):
         known = keys_of(kind)  # type: ignore[arg-type]
         for key, item in value.items():
@@ -267,7 +267,7 @@ def _sweep(origin: Path, given: Any) -> dict[str, list[Any]]:
 
 
 def _as_a_file_would_give(table: Mapping[str, Any]) -> Any:
-    """Plain data, within the same limits."""
+    """Passes a dict through YAML, so that it is plain data within the same limits as a file."""
     try:
         text = as_yaml(dict(table))
     except yaml.representer.RepresenterError as error:

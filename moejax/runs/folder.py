@@ -56,12 +56,12 @@ class Manifest:
 
     @property
     def has_old_training(self) -> bool:
-        """Only the manifests of runs that began with today's rates and packing say that they have not."""
+        """Whether the run began with the older learning rate and packing. It did unless its manifest says otherwise."""
         return bool(self.stored.get("old_training", bool, True))
 
     @property
     def defaults(self) -> version_1.Defaults:
-        """Those with which the run began, where they are not today's."""
+        """The defaults with which the run began, where they differ from the current ones."""
         if self.has_old_defaults:
             return version_1.DEFAULTS
         return {"finetune": version_1.DEFAULTS["finetune"]} if self.has_old_training else {}
@@ -90,7 +90,7 @@ class Manifest:
         raise self.stored.error("points", "is damaged")
 
     def _swept_by_its_config(self) -> list[dict[str, Any]]:
-        """For a manifest that does not list its points. If the config has been edited since, they go by number."""
+        """Reads the sweep from config.yaml, for a manifest without points. If it was edited, points go by number."""
         count, path = len(self.experiments), self._folder / _CONFIG
         is_sweep = count > 1 or any(self._folder.glob("0-*-point0"))
         with suppress(MoejaxError, AttributeError, KeyError, TypeError):
@@ -126,7 +126,7 @@ class Manifest:
 
 
 def _steps_to_inherit(manifest: Manifest, config: RunConfig, identify: Identify) -> int:
-    """Those of a folder whose config was this one, before that moved or grew. Otherwise none."""
+    """How many steps can be reused from a folder whose config was this one before it moved or grew; otherwise 0."""
     own = manifest.as_it_began(config)
     whole = matching = manifest.matching(own, identify)
     if not (pairs := matching.if_grown()) and manifest.stored.get("has_grown", bool, False):
@@ -181,7 +181,7 @@ def _require_same_inputs(
 
 
 def _matched(manifest: Manifest, config: RunConfig, identify: Identify) -> tuple[Matching, list[Pair], bool]:
-    """Also says whether the config is only a part of the folder's."""
+    """Pairs the folder's points with the config's, and says whether the config is only a part of the folder's."""
     whole = manifest.matching(config, identify)
     if pairs := whole.if_grown():
         return whole, pairs, False
@@ -198,7 +198,7 @@ def _matched(manifest: Manifest, config: RunConfig, identify: Identify) -> tuple
 
 
 def require_own(config: RunConfig, inputs: Collection[Input], identify: Identify) -> Claim:
-    """The folder is unused, or it holds this config, or more or less of it, and these of its inputs as they are now."""
+    """Checks that the folder is unused, or holds more or less of this config, and that these inputs are unchanged."""
     if not (config.folder / _MANIFEST).exists():
         require_unused(config.folder)
         return Claim(layout := lay_out(config.points), layout)
@@ -242,13 +242,13 @@ def claimed(config: RunConfig, identities: dict[Input, Any], claim: Claim) -> Ab
 
 
 def stored_result(step: Path) -> dict[str, Any] | None:
-    """None until the step is done."""
+    """A step's result, or None until it is done."""
     path = step / _RESULT
     return dict(parse_json(path, read_text(path, _LARGEST_RESULT)).values) if path.exists() else None
 
 
 def read_result(step: Path) -> dict[str, Any] | None:
-    """As process 0 sees it. In a job, every process calls this."""
+    """A step's result as process 0 sees it. In a job, every process calls this."""
     result = stored_result(step) if jax.process_index() == 0 else None
     return json.loads(from_first_process(json.dumps(result).encode()))
 

@@ -26,7 +26,7 @@ _TRAININGS = ("finetune", "dpo", "grpo")
 
 
 class Folders(NamedTuple):
-    """Of one point."""
+    """The folders of one point's steps."""
 
     number: int  # in the order in which the points came to the run
     swept: dict[str, Any]
@@ -128,7 +128,7 @@ class _Beginning:
         return inputs_of([self._plain])
 
     def form(self, any_length: bool = False) -> dict[str, Any]:
-        """Without what may change."""
+        """The settings to compare, without those that may change between runs, such as paths."""
         plain = deepcopy(self._plain)
         for _, holder, key in places_in(plain):
             if os.path.isabs(holder[key]) or in_bucket(holder[key]):
@@ -143,14 +143,14 @@ class _Beginning:
 
 
 def _limits(step: Step) -> tuple[float, float]:
-    """In steps and in epochs."""
+    """A training's limits, in steps and in epochs. Other kinds of step give zeros."""
     if step.kind not in _TRAININGS:
         return 0, 0
     return step.settings.steps or (math.inf if step.settings.epochs else USUAL_STEPS), step.settings.epochs or math.inf
 
 
 def _first_difference(old: Any, new: Any) -> list[str]:
-    """The keys that lead to it."""
+    """The keys that lead to the first value that differs."""
     if isinstance(old, list) and isinstance(new, list):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if not (isinstance(old, dict) and isinstance(new, dict)) or old == new:
@@ -160,7 +160,7 @@ def _first_difference(old: Any, new: Any) -> list[str]:
 
 
 class Matching:
-    """Of a folder's experiments, by their indices, with a config's.
+    """Pairs a folder's experiments, by their indices, with a config's.
 
     `is_same` says whether an input is what one of that name was.
     """
@@ -210,17 +210,17 @@ class Matching:
         return pairs
 
     def if_grown(self) -> list[Pair] | None:
-        """Or if it is the same."""
+        """The pairs if the config is the folder's or has grown from it, and otherwise None."""
         pairs = [Pair(old, new, len(self._stored[old].steps)) for old, new in self._paired(grown=True)]
         return pairs if len(pairs) == len(self._stored) else None
 
     def if_part(self) -> list[Pair] | None:
-        """If it is the folder's run that has grown from the config."""
+        """The pairs if the folder's run has grown from the config, and otherwise None."""
         pairs = [Pair(old, new, len(self._given[new].steps)) for old, new in self._paired(grown=False)]
         return pairs if len(pairs) == len(self._given) else None
 
     def if_lengthened(self) -> list[Pair] | None:
-        """A pair shares the steps before its first longer training."""
+        """The pairs if the config has longer trainings. Each shares the steps before the first of those."""
         pairs = []
         for old, new in self._paired(grown=True, any_length=True):
             steps = zip(self._stored[old].steps, self._given[new].steps, strict=False)
@@ -241,7 +241,7 @@ class Matching:
         return list(dict.fromkeys(names))
 
     def difference(self) -> str:
-        """A dotted key, for a message. It is for a matching of all the stored points."""
+        """Names the first difference, for an error message. The matching must be of all the stored points."""
         first = len(self._paired(grown=True))  # of those that have no match
         if first and len(self._stored) != len(self._given):
             return "its sweep"

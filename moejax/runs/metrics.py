@@ -42,7 +42,7 @@ class Metrics:
         write_text(self._path, "".join([*self._done, *self._running]))
 
     def _add(self, lines: list[str], after: int | None = None) -> None:
-        """At the end, or `after` so many bytes."""
+        """Appends lines, or with `after` replaces all that follows so many bytes."""
         if jax.process_index():
             return
         if not in_bucket(self._path):
@@ -60,7 +60,7 @@ class Metrics:
         self._add(self._running[-1:])
 
     def finish(self, step: str, result: dict[str, Any]) -> None:
-        """Its lines take the place of those that it has appended, which lack any from before an interruption."""
+        """Replaces the lines that a step has appended, which lack any from before an interruption, with all of them."""
         lines, self._running = _lines_of(step, result), []
         self._done += lines
         self._add(lines, after=self._done_bytes)

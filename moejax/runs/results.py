@@ -81,7 +81,7 @@ def _is_seed(key: str) -> bool:
 
 
 def _settings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Of an experiment as plain data, by dotted keys."""
+    """Flattens an experiment, as plain data, into dotted keys and values."""
     if prefix == "steps.":
         node = dict(enumerate(node))
     if node is None and prefix.count(".") == 3 and prefix.startswith("steps."):  # a kind that the step is not
@@ -195,7 +195,7 @@ class RunResults:
         return {key: last if counts[last := key.rpartition(".")[2]] == 1 else key for key in self.swept}
 
     def _table(self) -> list[list[str]]:
-        """With its heading. One point stands on its side."""
+        """The cells to print, with a heading. A table of one point is transposed."""
         own = self.over_seeds() if self._headlines() else self
         others = [name for name in own._columns() if name not in own.swept]
         notes = [name for name in others if name == "seeds" or name.endswith(".continues")]

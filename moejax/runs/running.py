@@ -95,7 +95,7 @@ class _Sweep:
             self._metrics.finish(name, self.results[name])
 
     def _go_back(self, names: Sequence[str]) -> Workbench | None:
-        """To the last of these steps that the point before has left its workbench at."""
+        """Unwinds the previous point to the last of these steps whose workbench it kept, and returns that workbench."""
         trail = self._trail
         while trail and (trail[-1].bench is None or trail[-1].name not in names):
             trail.pop().copies.close()

@@ -224,7 +224,7 @@ def _save(bench: Workbench, step: schema.Save, task: Task) -> Measures:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN, so that is left empty."""
+    """Converts a measure to JSON data. NaN and infinities become None."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
@@ -236,7 +236,7 @@ def _plain(value: Any) -> Any:
 
 
 def _require_same_model(step: schema.Python, lm: LanguageModel, task: Task) -> None:
-    """It is not stored, so a function that is called again must give the one that the steps before have measured."""
+    """A function's model is not stored, so when it is called again it must return the same one as before."""
     before = task.facts.get("model")
     try:
         now = model_identity(lm.model, before and before["layout"])

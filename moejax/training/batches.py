@@ -43,7 +43,7 @@ def scored_tokens(batches: Sequence[Examples]) -> int:
 
 
 def real_tokens(batches: Sequence[Examples]) -> int:
-    """Those that are not padding."""
+    """Counts the tokens that are not padding."""
     rows = (examples.batch for examples in batches)
     return sum(int((each.packing.mask if each.packing else each.stops).sum()) for each in rows)
 
@@ -59,17 +59,17 @@ def _in_common(first: Example, second: Example) -> int:
 
 
 def distinct_tokens(examples: Sequence[Example]) -> int:
-    """That a row holds, if each shares what it can with the one before."""
+    """Counts the tokens in a row if each example shares its common prefix with the one before."""
     return fed_tokens(examples) - sum(_in_common(*neighbours) for neighbours in pairwise(examples))
 
 
 def stretch_for(fed: int, distinct: int) -> float:
-    """For data with about so many tokens of each kind, and with some room for rows that share more."""
+    """The `Layout.stretch` for data with about so many fed and distinct tokens, with room for rows that share more."""
     return 1 if fed < _LEAST_STRETCH * distinct else min(_MOST_STRETCH, 1.2 * fed / distinct)
 
 
 def _side_by_side(rows: Sequence[Row], shape: tuple[int, int], is_packed: bool) -> Examples:
-    """With every sequence whole."""
+    """Lays each row's sequences end to end, with no tokens shared."""
     ids, firsts, groups = np.zeros((3, *shape), np.int32)
     first, filled = rows[0][0][0], np.zeros(shape[0], np.int32)
     targets, values = np.full(shape, UNSCORED, np.int32), {name: np.zeros(shape, np.float32) for name in first.values}
@@ -138,7 +138,7 @@ class Layout:
     data_size: int = 1  # empty rows fill a batch up to a multiple of this, or every device would work on all its rows
 
     def size_of(self, examples: Sequence[Example]) -> int:
-        """How much of a row they take."""
+        """How many of a row's tokens the examples take."""
         fed = fed_tokens(examples)
         return fed if self.stretch == 1 else max(distinct_tokens(examples), math.ceil(fed / self.stretch))
 
@@ -152,5 +152,5 @@ class Layout:
         return _narrowed(_with_shared_tokens(whole, flat, length))
 
     def batches(self, rows: Sequence[Row]) -> list[Examples]:
-        """The last may have empty rows."""
+        """Groups rows into batches. The last may have empty rows."""
         return [self._batch(rows[start : start + self.height]) for start in range(0, len(rows), self.height)]

@@ -66,7 +66,7 @@ class Checkpoints:
                 raise CheckpointError(f"cannot use {self.folder}: {error.strerror or error}") from error
 
     def _steps(self) -> dict[int, bool]:
-        """Whether each is whole."""
+        """The steps that have a folder, and whether each one's checkpoint is complete."""
         with self._using_files():
             found = (re.fullmatch(r"step_(\d+)", name) for name in names_in(self.folder))
             return {int(each[1]): (self.folder / each[0] / HISTORY).exists() for each in found if each}
@@ -78,7 +78,7 @@ class Checkpoints:
         self.latest_step = int(read_on_first_process(latest))
 
     def remove_unfinished(self) -> None:
-        """What a killed training left, which could be taken for a part of the next checkpoint."""
+        """Removes what a killed training left, which could be taken for a part of the next checkpoint."""
         done_on_first_process(lambda: self._remove([step for step, is_whole in self._steps().items() if not is_whole]))
 
     def _remove(self, steps: list[int]) -> None:
@@ -89,7 +89,7 @@ class Checkpoints:
                     remove_folder(folder)
 
     def _remove_before(self, step: int) -> None:
-        """What fails is tried again after the next checkpoint."""
+        """Removes older checkpoints. One that cannot be removed is tried again after the next checkpoint."""
         try:
             with self._using_files():
                 older = [each for each in self._steps() if each < step]
@@ -100,7 +100,7 @@ class Checkpoints:
     # The arrays, by name and in the experts' own order.
 
     def _expert_map_of(self, path: tuple[Any, ...], leaf: Any) -> Any:
-        """For a stack of experts on a mesh. Its layer is one of the keys on the way to it."""
+        """The placement of a stack of experts on a mesh, or None. Its layer is one of the keys in its path."""
         keys = [str(getattr(step, "key", "")) for step in path]
         if not all(is_by_expert(key, leaf) for key in keys):
             return None
@@ -129,7 +129,7 @@ class Checkpoints:
         return jax.tree.map_with_path(lambda path, leaf: self._as_held(path, leaf, arrays.pop(_name(path))), like)
 
     def restore(self, fresh: Progress, most_steps: int, with_validation: bool) -> Progress:
-        """The latest whole one, or else `fresh` itself."""
+        """Reads the latest complete checkpoint. If there is none, it returns `fresh`."""
         if not self.latest_step:
             return fresh
         if self.latest_step > most_steps:
@@ -190,7 +190,7 @@ class Checkpoints:
                 self._writing = None if writing.done() else writing
 
     def give_up(self) -> None:
-        """After an error, when the processes can no longer count on each other."""
+        """Stops waiting for the writer after an error, when the processes can no longer count on each other."""
         if self._writing is not None:
             wait([self._writing], _SECONDS_AFTER_A_FAILURE if jax.process_count() > 1 else None)
             self._given_up.set()

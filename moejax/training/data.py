@@ -58,7 +58,7 @@ class Source:
         raise NotImplementedError
 
     def validation(self, model: Decoder) -> Step:
-        """From all of it."""
+        """One step that covers all the data."""
         raise NotImplementedError
 
     @property
@@ -67,10 +67,10 @@ class Source:
         return None
 
     def seek(self, position: dict[str, Any]) -> None:
-        """Before the first step."""
+        """Moves to a stored `position`. It is called before the first step."""
 
     def close(self) -> None:
-        """Lets go of any files."""
+        """Closes any open files."""
 
 
 @lru_cache(maxsize=1)
@@ -79,7 +79,7 @@ def _order(size: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def chosen_for(number: int, size: int, settings: Training) -> list[int]:
-    """Steps count from 1. The data repeats, if shuffled in a new order each time, until its epochs are over."""
+    """The indices of a step's rows. Steps count from 1, and shuffled data has a new order in each epoch."""
     start, chosen = (number - 1) * settings.per_step, []
     for taken in range(start, min(start + settings.per_step, settings.most_taken(size))):
         epoch, place = divmod(taken, size)
@@ -102,7 +102,7 @@ class Reading:
         self._tokenizing, self._summary, self._has_text, self._tokens = tokenizing, hashlib.sha256(), False, 0
 
     def anew(self) -> "Reading":
-        """One for the same model, which has read nothing."""
+        """A fresh `Reading` for the same model."""
         return Reading(self._tokenizing, self.context, self.may_share_tokens, self.data_size)
 
     @cached_property
@@ -128,7 +128,7 @@ class Reading:
             raise MoejaxError(f"the data is over the limit of {MOST_TOKENS:,} tokens; `finetune` can stream it")
 
     def _noted(self, pieces: Iterable[str]) -> Iterator[str]:
-        """As `note` would take the whole text."""
+        """Passes the pieces on, and adds them to the digest as `note` would add the whole text."""
         self._has_text = True
         self._summary.update(b'"')
         for piece in pieces:
@@ -137,7 +137,7 @@ class Reading:
         self._summary.update(b'"')
 
     def text(self, content: Text | np.ndarray) -> Ids:
-        """With its end token, unless it is empty or bare ids."""
+        """Tokenizes a text, and appends its end token unless it is empty or bare ids."""
         if isinstance(content, Text):
             content = content._replace(pieces=self._noted(content.pieces))
         else:
@@ -161,7 +161,7 @@ def layout_for(reading: Reading, settings: Training, lengths: Sequence[int], str
 
 
 def tokenized(record: Record, reading: Reading) -> Sequence[Example | Ids]:
-    """A text is still bare ids, of any length."""
+    """Tokenizes a record. A text stays bare ids of any length, for `cut_texts` to cut."""
     with blamed(record.place):
         if isinstance(record.content, Text | np.ndarray):
             return [reading.text(record.content)]
@@ -169,7 +169,7 @@ def tokenized(record: Record, reading: Reading) -> Sequence[Example | Ids]:
 
 
 def cut_texts(sequences: Iterable[Example | Ids], length: int, joined: bool) -> list[Example]:
-    """To feed `length` tokens at most: each by itself, or else `joined` into one."""
+    """Cuts texts into windows that feed at most `length` tokens: each by itself, or all `joined` into one."""
     examples, texts = list[Example](), [np.zeros(0, np.int32)]
     for sequence in sequences:
         if isinstance(sequence, Example):

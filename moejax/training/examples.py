@@ -33,7 +33,7 @@ class _Turn(NamedTuple):
 
 
 def _is_learnt(number: int, message: Any) -> bool:
-    """A reply is, unless it has OpenAI's weight of 0."""
+    """Whether a message is trained on: a reply is, unless it has OpenAI's weight of 0."""
     if not isinstance(message, Mapping):
         return False  # the template's check says what is wrong
     is_reply, weight = message.get("role") == "assistant", message.get("weight")
@@ -92,7 +92,7 @@ def _continued_example(tokenizing: Tokenizing, record: Continued) -> Example:
 def whole_examples(
     tokenizing: Tokenizing, content: Chat | Continued | Labelled | Inputs, context: int
 ) -> Iterator[Example]:
-    """Of a record that is never cut. Only what follows its last scored token may lie past the model's `context`."""
+    """The examples of a record that is never cut. Only tokens after its last scored one may lie past `context`."""
     if isinstance(content, Continued):
         examples = [_continued_example(tokenizing, content)]
     elif isinstance(content, Labelled):
@@ -106,7 +106,7 @@ def whole_examples(
 
 
 def windows(ids: Ids, length: int) -> Iterator[Example]:
-    """Each feeds at most so many tokens, and begins with the last of the one before: all are learnt once."""
+    """Cuts ids into windows that feed at most `length` tokens. They overlap by one, so each token is a target once."""
     for start in range(0, len(ids) - 1, length):
         window = ids[start : start + length + 1]
         yield Example(window, np.broadcast_to(True, len(window)))

@@ -100,7 +100,7 @@ def _backpropagation(model: Decoder, parameters: ModelParameters, routers: list[
 
 
 class _Passes:
-    """Through the model and its reference, for one step's batches."""
+    """The passes through the model and its reference, for one step's batches."""
 
     def __init__(self, model: Decoder, parameters: ModelParameters, loss: Loss, step: Step) -> None:
         self._model, self._parameters, self._loss = model, parameters, loss
@@ -130,7 +130,7 @@ class _Passes:
 
 
 def measure(model: Decoder, parameters: ModelParameters, loss: Loss, step: Step) -> Measured:
-    """With the programs that `gradients` has for its way forward."""
+    """Measures the loss without gradients, reusing the forward programs of `gradients`."""
     passes = _Passes(model, parameters, loss, step)
     for examples in step.batches:
         passes.through_head(examples, None, passes.own(examples).forward(examples.batch)[0])

@@ -25,7 +25,7 @@ def with_old_defaults(stored: Settings) -> Identity:
 
 
 def _optimizer_digest(optimizer: optax.GradientTransformation, parameters: Any) -> str:
-    """Of its first state and its rule, with any schedule or mask."""
+    """A digest of the optimizer's initial state and update rule, with any schedule or mask."""
 
     def first_step(gradients: Any, parameters: Any) -> Any:
         return optimizer.update(gradients, optimizer.init(parameters), parameters)
@@ -55,12 +55,12 @@ class TrainingIdentity:
         return {f"{owner} {key}": value for key, value in found.items() if key not in ("backend", "dtype")}
 
     def additions(self) -> Identity:
-        """What version 1 could not train with."""
+        """The parts of the identity that version 1 did not have."""
         validation = self.work.validation
         return {"loss": self.work.loss.name, "validation": validation.identity["data"] if validation else None}
 
     def identity(self, stored: Settings | None = None) -> Identity:
-        """In a form that can be compared with the `stored` one, if there is one."""
+        """The identity, in a form that can be compared with the `stored` one, if there is one."""
         work = self.work
         found = self._of_model(work.model, "model's", stored) | work.data.identity | self._fixed_settings()
         if self._teacher:
@@ -70,7 +70,7 @@ class TrainingIdentity:
         return found | self.additions()
 
     def short_name(self) -> str:
-        """Quick, since it leaves out the weights. Work that has another is certainly other work."""
+        """A short digest that is quick, since it leaves out the weights. Different digests mean different trainings."""
         work = self.work
         facts = [unusual_fields(work.model.config), work.data.identity, work.settings.steps]
         return digest([*facts, self.additions()])[:8]

@@ -47,7 +47,7 @@ class _Loop:
     exported: Row | None = None
 
     def _on_any_process(self, *conditions: bool) -> list[bool]:
-        """What one of them has to do, all must, or the others would wait for it."""
+        """Whether each condition holds on any process. All must act alike, or some would wait for the others."""
         if self.folder is None and not self.trainer.model.runtime.partition.spans_processes:
             return list(conditions)
         return list(map(any, zip(*from_every_process(bytes(conditions)), strict=True)))
@@ -89,7 +89,7 @@ class _Loop:
         return self._on_any_process(self.sigterm.has_arrived)[0]
 
     def _after_step(self, number: int, steps: int, validate_every: int) -> bool:
-        """Gives whether to leave the loop."""
+        """Validates and saves if they are due, and returns whether to leave the loop."""
         trainer, is_named = self.trainer, isinstance(self.folder, NamedFolder)
         # A scheduler does not wait for a validation, so that is made up for on resuming.
         if number == steps or (self.work.validation and number % validate_every == 0 and not self._is_terminated()):
@@ -106,7 +106,7 @@ class _Loop:
         return stops or is_terminated
 
     def _profile(self, number: int, stack: ExitStack) -> None:
-        """Starts or ends it, before this step."""
+        """Starts or stops the profiler before this step."""
         first, last = self.work.settings.profile or (0, 0)
         if number == first:
             if isinstance(self.folder, NamedFolder):

@@ -103,7 +103,7 @@ class Optimizer:
         return jax.tree.map_with_path(sharding, jax.eval_shape(self._rule.start, piece))
 
     def first_state(self, parameters: ModelParameters, biases: ModelParameters) -> State:
-        """With float32 copies of them."""
+        """The initial state, with float32 copies of the parameters."""
         results = {
             name: run_program(self._partition, self._rule.start, piece, shardings=self._shardings(piece))
             for name, piece in self._pieces(parameters).items()

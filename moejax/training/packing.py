@@ -15,7 +15,7 @@ def rounded_up(length: int) -> int:
 
 
 def row_lengths(usual: int, largest: int, context: int) -> list[int]:
-    """Rows have the first of these. One with a larger group doubles until that fits."""
+    """The lengths that rows may have. The first is the usual one, and it doubles until the largest group fits."""
     lengths, most = [min(usual, rounded_up(largest))], max(largest, min(context, rounded_up(largest)))
     while lengths[-1] < largest:
         lengths.append(min(rounded_up(2 * lengths[-1]), most))

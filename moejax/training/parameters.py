@@ -100,7 +100,7 @@ def with_trained(model: Decoder, parameters: ModelParameters) -> Decoder:
 
 
 def gathered(model: Decoder) -> Decoder:
-    """For generating, which would otherwise gather what training has split over `data` again for every token."""
+    """Gathers what training has split over `data`, or generating would gather it again for every token."""
     return model.runtime.partition.gathered(model)
 
 
@@ -110,7 +110,7 @@ def is_by_expert(key: str, array: Any) -> bool:
 
 
 def unpadded_shapes(model: Decoder, parameters: ModelParameters) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
-    """As on one device: without the spare places for experts that a mesh may have."""
+    """The parameters' shapes as on one device, without the spare places for experts that a mesh may have."""
 
     def shape(name: str, key: str, array: Any) -> Shape:
         return (model.config._experts_in(int(name)), *array.shape[1:]) if is_by_expert(key, array) else array.shape
@@ -122,7 +122,7 @@ def unpadded_shapes(model: Decoder, parameters: ModelParameters) -> dict[str, di
 
 
 def _low_rank(name: WeightName, shape: Shape, rank: int, alpha: float, seed: int) -> LowRank:
-    """Begun as PEFT's are."""
+    """A new adapter, initialized as in PEFT: `a` is uniform and `b` is zero."""
     shapes, rng = factor_shapes(shape, rank), np.random.default_rng([seed, zlib.crc32(repr(name).encode())])
     a: Any = (2 * rng.random(shapes["a"], np.float32) - 1) / math.sqrt(shape[-1])
     b: Any = np.zeros(shapes["b"], np.float32)
@@ -130,7 +130,7 @@ def _low_rank(name: WeightName, shape: Shape, rank: int, alpha: float, seed: int
 
 
 def new_adapter(model: Decoder, settings: Training) -> dict[WeightName, LowRank]:
-    """For the targets that have none. It changes nothing until it is trained.
+    """Adapters for the targets that have none. They change nothing until they are trained.
 
     A router's is of full rank, with `b` fixed as the identity: all of it is trained, and still fits in an adapter.
     """
@@ -149,7 +149,7 @@ def new_adapter(model: Decoder, settings: Training) -> dict[WeightName, LowRank]
 
 
 def matched_adapter(model: Decoder, pattern: str, rank: int, alpha: float, seed: int) -> dict[WeightName, LowRank]:
-    """For the matrices whose names match, and that have none."""
+    """Adapters for the matrices whose names match and that have none."""
     require_integer("the rank", rank, 1, MAX_RANK)
     require_number("alpha", alpha, 1e-6, 1e6)
     require_integer("seed", seed, 0, 2**31 - 1)

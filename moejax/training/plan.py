@@ -40,7 +40,7 @@ class TrainingPlan:
 
 
 class _Parameter(NamedTuple):
-    """Its float32 bytes on a device."""
+    """One parameter's size on a device, in bytes of float32."""
 
     layer: int | None
     gathered: int  # while its layer runs

@@ -46,7 +46,7 @@ def begun_with(folder: Path | None) -> dict[str, Any]:
 
 
 def _require_same_work(manifest: Path, wanted: TrainingIdentity) -> int:
-    """Gives the manifest's version."""
+    """Checks that the manifest is of this training, and returns its format version."""
     stored = read_json(manifest)
     stored.require_version(_FORMAT_VERSION)
     version = stored.get("format_version", int)
@@ -59,7 +59,7 @@ def _require_same_work(manifest: Path, wanted: TrainingIdentity) -> int:
 
 
 def _require_shared(folder: Path) -> None:
-    """Process 0 has put its lock there."""
+    """Checks that this process sees the same folder as process 0, by waiting for that one's lock to appear."""
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
     while not (folder / LOCK).exists():
         if time.monotonic() > deadline:
@@ -73,14 +73,14 @@ def _require_latest_writer(folder: Path, token: str) -> None:
 
 
 def _require_room_on_host(progress: Progress) -> None:
-    """For a checkpoint's copy, or the system could kill the process for it."""
+    """Checks that the host has memory for a checkpoint's copy, or the system could kill the process."""
     shards = (shard for array in jax.tree.leaves((progress.state, progress.best)) for shard in array.addressable_shards)
     if (size := sum(shard.data.nbytes for shard in shards if shard.replica_id == 0)) > (free := free_host_bytes()):
         raise CheckpointError(f"one takes {size / 1e9:.1f} GB of the host's memory, and {free / 1e9:.1f} GB are free")
 
 
 class NamedFolder:
-    """It is kept to this work and this job for as long as the `stack` lasts. One with no steps left is only read."""
+    """The user's folder of checkpoints, locked while the `stack` lasts. One with no steps left is only read."""
 
     def __init__(self, folder: Path, wanted: TrainingIdentity, allow_mismatch: bool, stack: ExitStack) -> None:
         folder, settings = folder if in_bucket(folder) else folder.resolve(), wanted.work.settings
@@ -120,7 +120,7 @@ class NamedFolder:
         return self.checkpoints.restore(fresh, most_steps, self._validates_alike)
 
     def claim(self) -> None:
-        """Before anything is written there. The first time, it says what the folder is for."""
+        """Checks that the folder is still ours before a write. The first call also writes the manifest."""
         done_on_first_process(self.checkpoints.require_ours)
         if self._unrecorded:
             facts = {"format_version": _FORMAT_VERSION, "identity": self._unrecorded}
@@ -137,7 +137,7 @@ class NamedFolder:
 
 
 class UnnamedFolder:
-    """For a training that was given none. It is made only when there is something to lose, and removed at the end.
+    """The folder of a training that was given none. It is made at the first checkpoint, and removed at the end.
 
     Nobody asked for it, so trouble with it is a warning, and ends no training.
     """
@@ -162,7 +162,7 @@ class UnnamedFolder:
         return folder
 
     def restore(self, fresh: Progress, most_steps: int) -> Progress:
-        """From a folder that the very same work has left. Never for GRPO, since a reward cannot be wholly compared."""
+        """Resumes from a folder that the same training left. GRPO never does: rewards cannot be fully compared."""
         names = read_on_first_process(lambda: b"/".join(os.fsencode(path.name) for path in self._home.glob("*")))
         if not names or "reward" in self._wanted.work.data.identity:
             return fresh

@@ -43,7 +43,7 @@ def advantages_of(rewards: np.ndarray) -> np.ndarray:
 
 
 def _drawn(reply: Reply) -> tuple[list[int], list[float]]:
-    """With the end token, since stopping is a decision too."""
+    """The sampled tokens and their log-probabilities, with the end token, since stopping is a decision too."""
     if reply.end_token is None or reply.end_logprob is None:
         return reply.token_ids, reply.logprobs
     return [*reply.token_ids, reply.end_token], [*reply.logprobs, reply.end_logprob]

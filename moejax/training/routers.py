@@ -20,7 +20,7 @@ _BIAS = "router_bias"
 
 
 def health(config: ModelConfig, routers: Sequence[RouterSums]) -> tuple[Loads, dict[str, float]]:
-    """From the sums of every layer in turn, for any number of batches."""
+    """The experts' loads and how even they are, from each layer's sums in turn, for any number of batches."""
     on_host: Any = jax.tree.map(lambda *sums: np.array(sums), *jax.device_get(routers))
     shape = len(routers) // config.layer_count, config.layer_count, config.expert_count
     by_layer = on_host.loads.reshape(shape).sum(axis=0)

@@ -119,7 +119,7 @@ class Training:
         return 1
 
     def most_taken(self, size: int) -> int:
-        """Of so many rows or prompts, in all the epochs."""
+        """How many rows or prompts all the epochs take, from data that has `size` of them."""
         return sys.maxsize if self.epochs is None else max(1, round(self.epochs * size))
 
     def step_count(self, size: int) -> int:

@@ -100,7 +100,7 @@ class _Cursor:
         self._next = next(self._items, None)
 
     def take(self, tokens: int, reading: Reading) -> _Taken:
-        """Whole records, until they have so many tokens."""
+        """Takes whole records until they have at least so many tokens."""
         sequences: list[Example | Ids] = []
         while self._next is not None and tokens > 0:
             found = tokenized(record_of(self._next), reading)
@@ -111,7 +111,7 @@ class _Cursor:
 
 
 class _Rows:
-    """Of one source of a mixture, without end. The next window is read while this one is used."""
+    """The endless rows of one source of a mixture. The next window is read while this one is used."""
 
     def __init__(
         self, parts: Parts, seed: int, new_reading: Callable[[], Reading], lengths: list[int], settings: Training
@@ -133,7 +133,7 @@ class _Rows:
         return self.place._asdict() | {"used_rows": self._used_rows, "parts": len(self._parts)}
 
     def seek(self, stored: dict[str, Any]) -> None:
-        """Before any row is taken. Files that now have other parts begin a new epoch."""
+        """Moves to a stored position, before any row is taken. Files that now have other parts begin a new epoch."""
         if stored["parts"] != len(self._parts):
             warnings.warn(
                 f"{self._parts[0][0]} and the files with it begin a new epoch: they have changed", stacklevel=1
@@ -176,7 +176,7 @@ class _Rows:
         return [[[examples[index]] for index in row] for row in rows]
 
     def _read_from(self, place: _Place) -> list[Example | Ids]:
-        """From each open part once. It moves `_following` on."""
+        """Reads once from each open part, and advances `_following`."""
         try:
             own = when_all_finish(self._ahead or in_background(partial(self._read_own_share, place)))
         except MoejaxError as error:
@@ -242,7 +242,7 @@ class Streamed(Source):
         self._pattern = grain.MapDataset.mix(numbers, self._shares)
 
     def require_apart_from(self, validation: Data) -> None:
-        """A folder or a pattern easily takes in more than was meant."""
+        """Refuses validation files that are also trained on: a folder or a pattern easily takes in too much."""
         stream = Stream(validation) if isinstance(validation, os.PathLike) else stream_of(validation)
         if stream is None and isinstance(validation, str) and in_bucket(validation):
             stream = Stream(validation)

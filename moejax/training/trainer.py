@@ -99,7 +99,7 @@ class Trainer:
         return with_trained(self.model, trained)
 
     def finished_model(self) -> Decoder:
-        """The last or the best. The optimizer's state is let go first, to make room for gathering it."""
+        """The last or the best model. The optimizer's state is freed first, to make room for gathering it."""
         if self._work.settings.keep_best and self.best is not None:
             self.model = self.model_with(self.best)
         del self.state, self.best
@@ -117,7 +117,7 @@ class Trainer:
         return measured.means() | {"gradient_norm": float(norm)}, measured.routers
 
     def take_step(self) -> float:
-        """Gives how many tokens it took a second."""
+        """Takes one step, and returns its speed in tokens per second."""
         work, start, number = self._work, time.perf_counter(), len(self.history.rows) + 1
         settings = work.settings
         with jax.profiler.TraceAnnotation("data"):
@@ -148,7 +148,7 @@ class Trainer:
         return sum(int(examples.batch.stops.sum()) for examples in step.batches) / row["seconds"]
 
     def validate(self) -> Row | None:
-        """None if there is no data for it, or if this step has had its validation."""
+        """Measures the held-out data. Returns None if there is none, or if this step is validated already."""
         number, done = len(self.history.rows), self.history.validation
         if self._work.validation is None or (done and done[-1]["step"] == number):
             return None
