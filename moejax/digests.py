@@ -28,29 +28,29 @@ from moejax.errors import CheckpointError
 from moejax.jax_settings import numpy_rules
 from moejax.paths import cache_folder
 
-_of_jax_arrays: dict[int, str] = {}  # by id. They never change, and may have to come from a device
+_of_jax_arrays: dict[int, str] = {}  # cached by id, since they are immutable and may have to come from a device
 
 
 def digest(facts: Any) -> str:
-    """Of JSON data, in which arrays may stand for lists."""
+    """Hashes JSON data, in which arrays may stand for lists."""
     text = json.dumps(facts, sort_keys=True, default=lambda value: np.asarray(value).tolist())
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def unusual_fields(settings: Any) -> dict[str, Any]:
-    """Of a dataclass, those not at their defaults: a field that a later release adds then changes no digest."""
+    """Returns the fields of a dataclass that are not at their defaults, so that a new field changes no digest."""
     usual = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(settings)}
     unusual = {name: value for name in usual if (value := getattr(settings, name)) != usual[name]}
     return {name: unusual_fields(value) if is_dataclass(value) else value for name, value in unusual.items()}
 
 
 def bytes_digest(array: np.ndarray) -> bytes:
-    """Sixteen bytes. Other threads run meanwhile."""
+    """Hashes an array's bytes to sixteen bytes, without holding the GIL."""
     return xxhash.xxh3_128_digest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def array_digest(array: Any) -> str:
-    """Of its type, shape and values. A traced array's are unknown, so it equals nothing."""
+    """Hashes an array's dtype, shape and values. A tracer has no values, so it gets a random digest."""
     if isinstance(array, jax.core.Tracer):
         return secrets.token_hex(16)
     if not isinstance(array, jax.Array):
@@ -64,7 +64,7 @@ def array_digest(array: Any) -> str:
 
 
 def _constants(part: Any) -> Iterator[Any]:
-    """Of a jaxpr and all those within it. Its text shows only the scalars."""
+    """Yields the constants of a jaxpr and of those nested in it, since its text shows only the scalars."""
     if isinstance(part, tuple | list):
         for each in part:
             yield from _constants(each)
@@ -126,14 +126,14 @@ def code_digest(function: Callable[..., Any]) -> str:
 
 
 def shapes_of(arrays: Any) -> Any:
-    """Without their devices, for `computation_of`."""
+    """Returns the shapes and dtypes of a tree of arrays, without their devices, for `computation_of`."""
     return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arrays)
 
 
 # A digest of every byte of some files, which moving or copying them leaves as it is.
 
-_SEGMENT = 64 << 20  # for one thread. A part of the digest's definition
-_BUFFER = 1 << 19  # which stays in the processor's cache
+_SEGMENT = 64 << 20  # what one thread hashes. Changing it changes the digests of large files
+_BUFFER = 1 << 19  # small enough to stay in the processor's cache
 _LEAST_REMEMBERED = 64 << 20
 
 

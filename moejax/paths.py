@@ -13,11 +13,11 @@ from moejax.errors import CheckpointError, MoejaxError, require_extra
 # One slash is enough, since a `Path` has already made "gs:/bucket" of "gs://bucket".
 _ADDRESS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/+(.*)", re.DOTALL)
 _BUCKET_CLIENTS = {"gs": "gcsfs", "s3": "s3fs"}
-_READ_AHEAD = 1 << 18  # bytes. The clients' own is up to 50 MB, far more than a host's share of a file
+_READ_AHEAD = 1 << 18  # bytes. The clients' default is up to 50 MB, far more than a host's share of a file
 
 
 def local_path(given: str | os.PathLike[str]) -> Path:
-    """With `~` expanded. An address such as gs://bucket/run is refused, or it would become a folder named "gs:"."""
+    """Expands `~`. Refuses an address such as gs://bucket/run, which would become a folder named "gs:"."""
     if address := _ADDRESS.match(name := os.fspath(given)):
         raise CheckpointError(
             f"{name} is a {address[1]}:// address, and this takes only local paths; "
@@ -32,7 +32,7 @@ def in_bucket(path: str | os.PathLike[str]) -> bool:
 
 
 def any_path(given: str | os.PathLike[str]) -> Path:
-    """For what may also lie in a bucket. There it is an `epath.Path`, which has the methods of a `Path`."""
+    """Takes a local path or a bucket's address. The latter becomes an `epath.Path`, which has a `Path`'s methods."""
     address = _ADDRESS.match(os.fspath(given))
     if address is None or not in_bucket(given):
         return local_path(given)
@@ -50,7 +50,7 @@ def absolute(path: Path) -> Path:
 
 
 def file_system(path: Path) -> Any:
-    """fsspec's, which is the one that `epath` uses."""
+    """Returns the fsspec file system that `epath` uses for this path."""
     from etils.epath.backend import fsspec_backend
 
     return fsspec_backend.fs(path)
@@ -58,7 +58,7 @@ def file_system(path: Path) -> Any:
 
 @contextmanager
 def reaching(path: Path) -> Iterator[None]:
-    """A bucket's client has errors of its own, as for missing credentials, which are no `OSError`s."""
+    """Turns the errors of a bucket's client, such as for missing credentials, into a `CheckpointError`."""
     try:
         yield
     except Exception as error:
@@ -69,7 +69,7 @@ def reaching(path: Path) -> Iterator[None]:
 
 
 def refreshed(path: Path) -> Path:
-    """A bucket's client remembers what it has listed, and others may have written there since."""
+    """Drops the listings that a bucket's client has cached, since others may have written there."""
     if in_bucket(path):
         with reaching(path):
             file_system(path).invalidate_cache()
@@ -78,7 +78,7 @@ def refreshed(path: Path) -> Path:
 
 
 def names_in(folder: Path) -> list[str]:
-    """As it is now. One that is not there has none."""
+    """Lists the folder afresh. A folder that does not exist counts as empty."""
     return sorted(path.name for path in folder.iterdir()) if refreshed(folder).is_dir() else []
 
 

@@ -56,12 +56,12 @@ def config_from_table(settings: Settings) -> ModelConfig:
         expert_counts=tuple(settings.get_list("expert_counts", int, [])),
         rope_sections=tuple(settings.get_list("rope_sections", int, [])),
     )
-    family_of(config)  # which refuses one that is not known
+    family_of(config)  # refuses an unknown family
     return config
 
 
 def config_as_table(config: ModelConfig) -> dict[str, Any]:
-    """Settings that version 1 of the formats lacks are left out unless they are used, so that it stays version 1."""
+    """Leaves out unused settings that version 1 of the formats lacks, so that most files stay at version 1."""
 
     def without_unused(table: dict[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in table.items() if key not in usual or value != usual[key]}
@@ -93,12 +93,12 @@ def factor_values(tensor: StoredTensor, shape: tuple[int, ...]) -> Any:
 
 
 ReadParameter = Callable[[Any], np.ndarray]  # given the shape and dtype that it must have
-_OLLAMAS_ENCODER = ".vision."  # in the keys that describe it
+_OLLAMAS_ENCODER = ".vision."  # marks the metadata keys of an encoder inside Ollama's files
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Checked against its own settings, with no weights read yet."""
+    """A model whose tensors have been checked against its settings, but not read yet."""
 
     path: Path
     config: ModelConfig
@@ -116,12 +116,12 @@ class Checkpoint:
     custom_parameters: Mapping[str, ReadParameter] = field(default_factory=dict)  # by path
 
     def merged(self) -> "Checkpoint":
-        """With its adapter in its weights."""
+        """Returns the checkpoint with its adapter merged into its weights."""
         updated = {name: Updated.of(self.tensors[name], update) for name, update in self.adapter.items()}
         return replace(self, tensors={**self.tensors, **updated}, adapter={})
 
     def encoders_to_keep(self) -> StoredEncoders | None:
-        """For saving. It raises if there are some that cannot be written."""
+        """Returns the encoders to save. Raises if the model has some that cannot be written."""
         encoders = self.encoders.to_keep()
         if not encoders and any(_OLLAMAS_ENCODER in key for key in self.metadata):
             raise unwritable("moejax cannot read those inside Ollama's files, but takes llama.cpp's with mmproj=")
@@ -140,7 +140,7 @@ class Checkpoint:
 
     @property
     def files(self) -> set[Path]:
-        """Absolute, since a model keeps them, and its process may change directory."""
+        """The paths are absolute, since a model keeps them and its process may change directory."""
         return {path.absolute() for tensor in self.tensors.values() for path in tensor.files} | self.read_from
 
     def summary(self) -> dict[str, Any]:

@@ -19,10 +19,10 @@ from moejax.text.markers import MARKERS
 
 class EncoderTensor(NamedTuple):
     stored: StoredTensor  # a matrix or one row
-    arrange: Callable[[np.ndarray], np.ndarray] | None = None  # from that to the shape and order that we use
+    arrange: Callable[[np.ndarray], np.ndarray] | None = None  # converts it to the shape and order that we use
 
     def floats(self) -> np.ndarray:
-        """In their own type, or as float32 if they were packed."""
+        """Reads the values in their stored float type, or as float32 if they are packed."""
         weight = self.stored.read()
         values = weight if isinstance(weight, np.ndarray) else np.asarray(dequantize(weight))
         return self.arrange(values) if self.arrange else values
@@ -34,14 +34,14 @@ def require_dimensions(tensor: StoredTensor, *shapes: tuple[int, ...]) -> None:
 
 
 def flattened(tensor: StoredTensor, arrange: Callable[[np.ndarray], np.ndarray]) -> EncoderTensor:
-    """For one of more than two axes, which `arrange` gets in its own shape."""
+    """Reads a tensor of more than two axes as a matrix. `arrange` gets the values in their original shape."""
     matrix = replace(tensor, shape=(tensor.shape[0], int(np.prod(tensor.shape[1:]))))
     return EncoderTensor(matrix, lambda values: arrange(values.reshape(tensor.shape)))
 
 
 @dataclass(frozen=True)
 class StoredEncoders:
-    """Checked against their settings. The tensors have the names and shapes of each config's `shapes`."""
+    """Encoders that have been checked against their settings. The tensors match each config's `shapes`."""
 
     origin: Path
     vision: VisionConfig | None
@@ -57,7 +57,7 @@ class StoredEncoders:
         return {path for tensor in self.tensors.values() for path in tensor.stored.files}
 
     def is_at(self, path: Path) -> bool:
-        """Whether that very file holds them all."""
+        """Says whether all the tensors are in the file that is now at this path."""
         stored = (tensor.stored for tensor in self.tensors.values())
         return all(isinstance(each, RawTensor) and each.held and each.held.is_at(path) for each in stored)
 
@@ -67,13 +67,13 @@ class StoredEncoders:
 
 
 def stated_ids(config: Settings) -> dict[str, int]:
-    """Of the markers."""
+    """Returns the token ids that a config gives for the media markers."""
     ids = {marker: config.get(f"{marker}_token_id", int, -1) for marker in MARKERS}
     return {marker: id_ for marker, id_ in ids.items() if id_ in range(2**31)}
 
 
 def stamps_of(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
-    """Of those that exist."""
+    """Returns the size and modification time of each file that exists."""
     return {path.absolute(): (path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()}
 
 
@@ -87,7 +87,7 @@ class EncoderFiles:
     adapted: bool = False  # a part of the model's adapter is merged into them
 
     def found_now(self) -> "EncoderFiles":
-        """So that their files may be moved or deleted. Without sound ones, it looks again when they are needed."""
+        """Opens the encoders now, so that their files may be moved or deleted. If that fails, it is retried on use."""
         try:
             stored = self.stored
         except CheckpointError:
@@ -124,7 +124,7 @@ class EncoderFiles:
         return values
 
     def to_keep(self) -> StoredEncoders | None:
-        """For saving, before anything is written."""
+        """Returns the encoders to save, and checks before anything is written that they can be read."""
         try:
             if self.stored:
                 require_whole(tensor.stored for tensor in self.stored.tensors.values())

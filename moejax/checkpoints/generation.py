@@ -64,7 +64,7 @@ _OF_ANY_REPLY = (
     "exponential_decay_length_penalty", "watermarking_config", "penalty_last_n",
 )  # fmt: skip
 KEYS_IN_CONFIG = (*_HONOURED, *_UNCHOSEN, *_OF_ANY_REPLY, "stop_strings", "epsilon_cutoff", "eta_cutoff")
-# An export writes its own.
+# These describe the file, and an export writes its own.
 _OF_THE_FILE = ("bos_token_id", "eos_token_id", "transformers_version", "_from_model_config", "_commit_hash")
 # These change speed or what is returned, or are for speech, beams or a sampler that another key must turn on.
 _NO_EFFECT = (
@@ -98,7 +98,7 @@ def _honoured(stated: Settings) -> dict[str, Any]:
 
 
 def _ends(stated: Settings, max_positions: int) -> dict[str, Any]:
-    """Where a reply ends. The two lengths count the prompt too. Exports take all three from the rest."""
+    """Reads the settings that end a reply. The two lengths include the prompt. Exports use the metadata's copies."""
     ends: dict[str, Any] = {}
     if stop := list(filter(None, stated.get_list("stop_strings", str, []))):
         ends["stop"] = stop
@@ -117,7 +117,10 @@ def _is_set(key: str, value: Any) -> bool:
 
 
 def unsupported_settings(metadata: Mapping[str, GGUFValue], greedy: bool, penalised: bool) -> list[str]:
-    """Those that would change a reply. `penalised` says that it has the checkpoint's own repetition penalty."""
+    """Lists the stated settings that would change a reply, but that moejax cannot apply.
+
+    `penalised` says that the reply uses the checkpoint's own repetition penalty.
+    """
     return [
         key
         for key, value in generation_config({}, metadata).items()
@@ -128,7 +131,7 @@ def unsupported_settings(metadata: Mapping[str, GGUFValue], greedy: bool, penali
 
 
 def read_generation(stated: Settings, max_positions: int) -> Generation:
-    """From the keys of a generation_config.json."""
+    """Splits the keys of a generation_config.json into sampling defaults and metadata."""
     sampling = _honoured(stated)
     rest = {
         key: value
@@ -146,7 +149,7 @@ def read_generation(stated: Settings, max_positions: int) -> Generation:
 
 
 def generation_in_config(configs: Sequence[Settings]) -> Settings:
-    """Where it was before there was a generation_config.json. The outermost config wins."""
+    """Collects the settings from config.json, where older checkpoints keep them. The outermost config wins."""
     chosen = {
         key: value
         for config in reversed(configs)
@@ -181,7 +184,7 @@ def _as_published(sampling: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def generation_config(sampling: Mapping[str, Any], metadata: Mapping[str, GGUFValue]) -> dict[str, Any]:
-    """All that a checkpoint states, but its end tokens."""
+    """Returns all the stated settings as generation_config.json has them, except for the end tokens."""
     rest = json.loads(metadata[OWN_GENERATION].value) if OWN_GENERATION in metadata else {}
     return {**rest, **_as_published(sampling)}
 

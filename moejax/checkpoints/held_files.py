@@ -55,7 +55,7 @@ class HeldFile:
 
     @property
     def stamp(self) -> tuple[int, ...]:
-        """Of the file as it was opened."""
+        """Identifies the file as it was when it was opened."""
         return self._status.st_dev, self._status.st_ino, self.size, self._status.st_mtime_ns
 
     def descriptor(self) -> int:
@@ -65,7 +65,7 @@ class HeldFile:
         return self._descriptor
 
     def read_directly(self, start: int, size: int) -> UInt8[np.ndarray, " size"] | None:
-        """The bytes last until this thread's next call. None if they must be read in the usual way."""
+        """Bypasses the page cache, or returns None if it cannot. The bytes are valid until this thread's next call."""
         if self._direct is None:
             return None
         before = start % _SECTOR
@@ -78,7 +78,7 @@ class HeldFile:
 
 
 class TextCopies:
-    """Of the small files of a folder that match some patterns. One that is damaged fails only when it is used."""
+    """Copies in memory of a folder's files that match some patterns. A damaged one raises only when it is used."""
 
     def __init__(self, folder: Path, patterns: Iterable[str]) -> None:
         self.folder = folder
@@ -101,6 +101,6 @@ class TextCopies:
         return self._texts[name]
 
     def json(self, name: str) -> Settings:
-        """Empty if there is no such file."""
+        """Returns empty settings if there is no such file."""
         path = self.folder / name
         return parse_json(path, self.text(name)) if name in self.names else Settings(path, {})

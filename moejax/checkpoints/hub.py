@@ -56,7 +56,7 @@ def snapshot_folder(repository: str, commit: str) -> Path:
 
 
 def _notes_path(repository: str, commit: str) -> Path:
-    """In the folder that the hub's client sets aside for other libraries."""
+    """The notes are in the folder that the hub's client sets aside for other libraries."""
     return Path(constants.HF_ASSETS_CACHE, "moejax", _folder_name(repository), "commits", f"{commit}.json")
 
 
@@ -70,7 +70,7 @@ def _read_notes(repository: str, commit: str) -> _Notes:
 
 
 def _write(path: Path, text: str) -> None:
-    """Every process of a job writes, since each host may have its own cache. One that is read-only still serves."""
+    """Every process of a job writes, since each host may have its own cache. A read-only cache is not an error."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
@@ -79,7 +79,10 @@ def _write(path: Path, text: str) -> None:
 
 
 def remember(address: Address, commit: str, sizes: dict[str, int]) -> None:
-    """The client moves no ref for a download by commit, and `hf cache prune` deletes a snapshot that has none."""
+    """Records a commit's files and its revision in the cache.
+
+    The client updates no ref for a download by commit, and `hf cache prune` deletes a snapshot that has none.
+    """
     revisions = set(_read_notes(address.repository, commit).revisions)
     if not commit.startswith(address.revision):
         revisions.add(address.revision)
@@ -88,7 +91,7 @@ def remember(address: Address, commit: str, sizes: dict[str, int]) -> None:
 
 
 def known_sizes(repository: str, commit: str) -> dict[str, int]:
-    """Of a snapshot that another program fetched, only what it holds is known."""
+    """Returns the size of each of a commit's files. If another program fetched it, only cached files are known."""
     if sizes := _read_notes(repository, commit).sizes:
         return sizes
     folder = snapshot_folder(repository, commit)
@@ -103,7 +106,10 @@ def cached_refs(repository: str) -> dict[str, str]:
 
 
 def cached_commits(address: Address) -> list[str]:
-    """Those that may stand for the revision, the best first. Another branch may hold another model, so never its."""
+    """Lists the cached commits that may stand for the revision, best first.
+
+    The commits of other branches are left out, since they may hold another model.
+    """
     repository, revision, refs = address.repository, address.revision, cached_refs(address.repository)
     folders = (_home(repository) / "snapshots").glob("*")
     commits = [folder.name for folder in sorted(folders, key=lambda folder: -folder.stat().st_mtime_ns)]
@@ -167,7 +173,7 @@ class Snapshot:
         return [name for name in names if not (self.folder / name).is_file()]
 
     def to_transfer(self, names: Sequence[str]) -> list[str]:
-        """A file that another commit has too needs only a link."""
+        """Lists the files that must be downloaded. One that is cached for another commit needs only a link."""
         return [
             name
             for name in self.absent(names)
@@ -179,7 +185,7 @@ class Snapshot:
             hub.hf_hub_download(self.repository, name, revision=self.commit)
 
     def fetch(self, name: str) -> Path:
-        """A file that is wanted after the model has loaded."""
+        """Downloads a file that is needed after the model has loaded."""
         with _downloading(f"{name} of {self.repository}"):
             if self.to_transfer([name]):
                 _announce(self.repository, self.sizes[name])
@@ -188,7 +194,7 @@ class Snapshot:
 
 
 def _listing(repository: str, revision: str) -> dict[str, int]:
-    """Without names that would lead out of the snapshot."""
+    """Returns the size of each file in the repository, leaving out names that would lead out of the snapshot."""
     entries = hub.HfApi().list_repo_tree(repository, recursive=True, revision=revision)
     sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
     return {name: size for name, size in sizes.items() if not {"", ".."} & set(name.split("/"))}
@@ -257,7 +263,7 @@ def _checked_folder(snapshot: Snapshot, names: list[str], may_download: bool) ->
 
 
 def fetch_model(address: Address, approve: Approval | None) -> tuple[Snapshot, list[str]]:
-    """Also the names of its files, which are then in the snapshot. With nothing to approve it, no download is made."""
+    """Returns the snapshot and the names of the model's files in it. If `approve` is None, nothing is downloaded."""
     try:
         snapshot = _on_the_hub(address)
     except MoejaxError:

@@ -46,7 +46,7 @@ _OPAQUE = (
 
 
 def _on_host(partition: Partition, arrays: Any, expert_map: np.ndarray | None) -> Any:
-    """With experts in their own order."""
+    """Copies arrays to the host, with the experts in their original order."""
 
     def fetched(array: Any) -> np.ndarray:
         is_there = len(array.devices()) == 1 and partition.device.platform == "cpu"
@@ -67,7 +67,7 @@ def _read_in(layout: TileLayout | None, tensor: StoredTensor) -> Any:
 def _arrays(
     partition: Partition, spec: WeightSpec, weight: AnyWeight, expert_map: np.ndarray | None, layout: TileLayout | None
 ) -> Iterator[np.ndarray]:
-    """The same on any mesh."""
+    """Yields the arrays to hash for one weight, which are the same on any mesh."""
     base: Any = base_of(weight)
     if isinstance(base, DiskTable):  # which no memory could hold
         yield np.frombuffer(b"".join(bytes_digest(data) for _, data in base.source.tensor.in_pieces()), np.uint8)
@@ -119,7 +119,7 @@ def _edits_digest(model: Decoder, shapes: Shapes) -> str:
 
 
 def _custom_digest(model: Decoder, shapes: Shapes) -> str:
-    """Of its custom parameters, and of what it computes: traced on the reference, with floats on one device."""
+    """Hashes the custom parameters, and the model's trace on the reference backend with floats on one device."""
     weights: dict[Any, Any] = {
         name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in model.weight_shapes().items()
     }
@@ -158,14 +158,14 @@ def model_identity(model: Decoder, layout: str | None = None, shapes: Shapes = _
 
 
 def differences(stored: Identity, own: Identity) -> str:
-    """In words, such as "weights and routing"; empty if there are none."""
+    """Names what differs, such as "weights and routing". The text is empty if nothing does."""
     keys = (key for key in own | stored if not key.endswith("layout"))
     return " and ".join(key for key in keys if stored.get(key) != own.get(key))
 
 
 @jax.jit
 def _checksum(array: Array) -> Array:
-    """The same on any mesh, since neither order nor padding with zeros changes it."""
+    """The sum is the same on any mesh, since neither order nor padding with zeros changes it."""
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     array = array.astype(jnp.uint8) if array.dtype == bool else array

@@ -26,14 +26,14 @@ _MAX_LEGACY_ENTRIES, _MAX_NAME = 1 << 16, 1 << 12
 
 
 class Entry(NamedTuple):
-    """For one weight: the sum of its squared inputs, and over how many tokens."""
+    """The sum of one weight's squared inputs, and the number of tokens in that sum."""
 
     sums: Float64[np.ndarray, "matrices columns"]
     counts: Float64[np.ndarray, " matrices"]
 
     @property
     def importance(self) -> Float64[np.ndarray, "matrices columns"]:
-        """1 throughout for an expert that saw no token."""
+        """The mean squared input. It is 1 throughout for an expert that saw no token."""
         counts = self.counts[:, None]
         return np.divide(self.sums, counts, out=np.ones_like(self.sums), where=counts > 0)
 
@@ -67,7 +67,7 @@ class Imatrix:
         return Imatrix(entries, chunks, self.chunk_size, self.datasets + other.datasets, self._base or other._base)
 
     def rare_experts(self, fewer_than: int = 32) -> dict[tuple[int, int], int]:
-        """By (layer, expert), how many tokens it saw."""
+        """Returns the token count of each (layer, expert) that saw fewer tokens than this."""
         return {
             (int(name.split(".")[1]), int(expert)): int(entry.counts[expert])
             for name, entry in self.entries.items()
@@ -76,7 +76,7 @@ class Imatrix:
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As GGUF, whatever the name."""
+        """Writes a GGUF file, whatever the path's suffix."""
         arrays = {}
         for name, (sums, counts) in self.entries.items():
             pair = (sums, counts[:, None]) if len(counts) > 1 else (sums[0], counts)
@@ -126,7 +126,7 @@ def _read_gguf(path: Path) -> Imatrix:
 
 
 def _legacy_values(path: Path) -> dict[str, tuple[int, np.ndarray]]:
-    """By name: the number of chunks, and the importance times it."""
+    """Returns for each weight the number of chunks, and the importance multiplied by that number."""
     found = {}
     with open_file(path) as file:
         size = path.stat().st_size
@@ -148,7 +148,7 @@ def _legacy_values(path: Path) -> dict[str, tuple[int, np.ndarray]]:
 
 
 def _read_legacy(path: Path) -> Imatrix:
-    """It has no count for each expert, so all that saw a token count alike."""
+    """The .dat format has no count for each expert, so all experts that saw a token get the same count."""
     found, entries = _legacy_values(path), {}
     for name, (calls, values) in found.items():
         layer, experts = name.partition("ffn_")[0], 1

@@ -42,8 +42,6 @@ from moejax.roles import (
     is_packable,
 )
 
-# A loaded model's weights, as they are now, in the shape of a checkpoint's.
-
 
 @dataclass(frozen=True)
 class LiveTensor(StoredTensor):
@@ -70,7 +68,7 @@ def spec_and_expert_map(
 
 
 def offloaded_tensor(partition: Partition, weight: OffloadedWeight, expert_map: Any) -> StoredTensor:
-    """Its experts as their file has them, in their own order."""
+    """Returns offloaded experts as their file stores them, in their original order."""
     if is_traced(weight):
         raise MoejaxError("under jit or grad, offloaded experts can be run but not read")
     numbers = partition.to_host(weight.numbers)
@@ -80,7 +78,7 @@ def offloaded_tensor(partition: Partition, weight: OffloadedWeight, expert_map: 
 
 
 def unplaced(model: Decoder, weights: dict[WeightName, AnyWeight], name: WeightName, shape: tuple[int, ...]) -> Weight:
-    """Without any adapter, in the file's bytes, shape and order of experts. `weights` are the model's."""
+    """Returns a weight as a file would store it: unsharded, without adapter, and with its experts in order."""
     spec, expert_map = spec_and_expert_map(weights, name, shape)
     partition, base = model.runtime.partition, base_of(weights[name])
     if isinstance(base, OffloadedWeight):
@@ -91,7 +89,7 @@ def unplaced(model: Decoder, weights: dict[WeightName, AnyWeight], name: WeightN
 
 
 def stored_arrays(weight: Weight) -> dict[str, jax.Array]:
-    """Of one that is unplaced: its values or bytes under "", and its extras in the shapes that checkpoints have."""
+    """Splits an unplaced weight into its values or bytes, under "", and its extras in their stored shapes."""
     extras = {name: array.reshape(extra_shape(name, weight.shape)) for name, array in extras_of(weight).items()}
     return {"": weight.planes[0] if isinstance(weight, PackedWeight) else weight, **extras}
 
@@ -101,7 +99,7 @@ def is_random_key(array: Any) -> bool:
 
 
 def custom_arrays(model: Decoder) -> dict[str, jax.Array]:
-    """Its custom parameters by path, as files hold them: a random key is its plain numbers."""
+    """Returns the custom parameters by path, as files hold them. A random key becomes its raw data."""
     values = {path: value_of(node) for path, node in model.custom_variables().items()}
     return {path: jax.random.key_data(array) if is_random_key(array) else array for path, array in values.items()}
 
@@ -129,7 +127,7 @@ def with_adapter(model: Decoder, adapter: Mapping[WeightName, LowRank]) -> Decod
 
 
 def _first_rows(weight: Weight, count: int) -> Weight:
-    """At least so many of each matrix. A stack stays on the devices that hold its experts."""
+    """Keeps at least the first `count` rows of each matrix. A stack stays on the devices that hold its experts."""
     layout = weight.layout if isinstance(weight, PackedWeight) else None
     kept = -(-count // layout.tile_rows) if layout else count
 
@@ -219,7 +217,7 @@ def factor_shapes(shape: tuple[int, ...], rank: int) -> dict[str, tuple[int, ...
 
 
 def parsed(config: ModelConfig, label: str, shape: tuple[int, ...], type_name: str) -> Named:
-    """For a tensor that a model may not have yet."""
+    """Finds the weight that a GGUF name stands for, even if the model does not have it yet."""
     match = re.match(r"blk\.(\d{1,9})\.", str(label))
     layer = int(match[1]) if match else 0
     require_integer(f"in {label}, the layer", layer, 0, MAX_LAYERS - 1)
@@ -237,7 +235,7 @@ def parsed(config: ModelConfig, label: str, shape: tuple[int, ...], type_name: s
 
 
 def custom_floats(model: Decoder) -> dict[str, Array]:
-    """Its custom parameters by path, but for counters and random keys."""
+    """Returns the custom parameters by path, without counters and random keys."""
     return {path: array for path, array in custom_arrays(model).items() if jnp.issubdtype(array.dtype, jnp.floating)}
 
 

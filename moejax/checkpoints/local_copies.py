@@ -14,7 +14,10 @@ from moejax.paths import cache_folder, file_system, in_bucket, names_in, reachin
 
 
 class LocalCopy:
-    """Of some files of a folder. A local folder is its own copy. In a job, every process makes the same calls."""
+    """A local copy of some files of a folder, or the folder itself if it is local.
+
+    In a job, every process makes the same calls.
+    """
 
     def __init__(self, folder: Path, local: Path) -> None:
         self.folder, self.local = folder, local
@@ -28,7 +31,7 @@ class LocalCopy:
                 self._shared.add(path)
 
     def upload(self) -> None:
-        """The new files that process 0 has written."""
+        """Uploads the new files that process 0 has written."""
         if in_bucket(self.folder):
             done_on_first_process(self._upload)
 

@@ -34,8 +34,6 @@ from moejax.quant import GGUF_FORMATS
 from moejax.quant.packed import FLOAT_TYPES
 from moejax.settings import Settings, judge_unread, parse_json, require_fixed
 
-# Reading llama.cpp's `mmproj`: a GGUF file with a model's encoders.
-
 PROJECTORS = {"vision": "qwen3vl_merger", "audio": "qwen3a"}
 SIZE_KEYS = {
     "layer_count": "block_count",
@@ -45,7 +43,7 @@ SIZE_KEYS = {
     "output_size": "projection_dim",
 }
 EPSILON_KEY = "attention.layer_norm_epsilon"
-HIDDEN_FROM_LLAMA_CPP = "moejax."  # before the names of Omni's DeepStack, for which it would refuse the file
+HIDDEN_FROM_LLAMA_CPP = "moejax."  # a prefix for Omni's DeepStack tensors, or llama.cpp would refuse the file
 SINUSOIDS = "a.position_embd.weight"
 
 
@@ -59,7 +57,7 @@ def _sizes(clip: Settings, sense: str) -> dict[str, Any]:
 
 def _vision(clip: Settings, pool: TensorPool, omni: bool) -> VisionConfig:
     own, config = clip.under("clip.vision."), VisionConfig(**_sizes(clip, "vision"))
-    # By the tensors, since the key that should say may be set where there are none.
+    # The tensors say which blocks have DeepStack, since `is_deepstack_layers` may name blocks that have none.
     parts = [name.split(".")[2] for name in pool if name.startswith("v.deepstack.")]
     patch = own.get("patch_size", int)
     least, most = AS_OMNI["image_pixels"] if omni else config.image_pixels
@@ -140,12 +138,12 @@ def _stem(name: str) -> str:
 
 
 def mmproj_name(model: str) -> str:
-    """Of the one that we write beside it."""
+    """Returns the name of the mmproj file that we write beside this model."""
     return f"mmproj-{_stem(model)}.gguf"
 
 
 def _model_named(name: str) -> str:
-    """Without its type or punctuation. Empty for a name such as mmproj-model-f16.gguf, which names none."""
+    """Strips the type and punctuation from a file's name. Nothing is left of one such as mmproj-model-f16.gguf."""
     return re.sub(r"[\W_]|mmproj", "", _TYPE.sub("", _stem(name).lower())).removeprefix("model")
 
 
@@ -175,7 +173,10 @@ def _candidates(model: str, names: Sequence[str], folder: PurePosixPath) -> tupl
 
 
 def select_mmproj(model: str, names: Iterable[str]) -> tuple[str | None, bool]:
-    """Also whether it is sure. `model` is among the `names`, and its mmproj is in its folder or one above."""
+    """Returns the model's mmproj file, if any, and whether the names make that certain.
+
+    `model` is among the `names`. Its mmproj is in its own folder or in one above it.
+    """
     names = sorted(names)
     doubtful: list[str] = []
     for folder in PurePosixPath(model).parents:
@@ -200,7 +201,7 @@ def _has_own_folder(model: Path) -> bool:
 
 
 def _stated_name(path: Path) -> str:
-    """llama.cpp's converter gives a model and its mmproj the same."""
+    """llama.cpp's converter gives a model and its mmproj the same `general.name`."""
     return read_gguf(path)[0].get("general.name", str, "")
 
 
@@ -219,7 +220,7 @@ def mmproj_in_folder(model: Path, within: Path) -> StoredEncoders | None:
 
 
 def given_mmproj(path: Path, checkpoint: Checkpoint) -> EncoderFiles:
-    """Its header is checked now, before the model is read."""
+    """Opens the file that the user named. Its header is checked now, before the model is read."""
     stored, config = read_mmproj(path.absolute()), checkpoint.config
     if not config.rope_sections:
         raise CheckpointError(

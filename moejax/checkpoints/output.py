@@ -35,7 +35,7 @@ class FolderInUse(CheckpointError):
 
 
 def _take(lock: Path, wait: bool) -> int | None:
-    """Its descriptor, or None if the last holder removed the file meanwhile, which makes a lock on it worthless."""
+    """Returns the locked descriptor, or None if the last holder removed the file meanwhile, which voids the lock."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     try:
         handle = os.open(lock, os.O_CREAT | os.O_WRONLY, 0o666)
@@ -146,14 +146,14 @@ class Attempt:
 
 
 def _clear(area: Path) -> None:
-    """The caller holds its lock."""
+    """Removes the unfinished attempts. The caller holds the area's lock."""
     for attempt in area.iterdir():
         if attempt.is_dir() and not attempt.with_suffix(_FINISHED).exists():
             shutil.rmtree(attempt, ignore_errors=True)
 
 
 def clear_leftovers(folder: Path) -> None:
-    """Of this host's killed writers. Another host's lock might not be seen from here, so its work is left alone."""
+    """Removes what this host's killed writers left. Other hosts' work stays, since their locks may not show here."""
     for area in {attempt.parent for attempt in folder.glob(f"*{SUFFIX}/{_host()}-*")}:
         with suppress(CheckpointError, OSError):
             with locked(area):
@@ -223,7 +223,7 @@ def write_json(path: Path, values: Any) -> None:
 
 
 def require_unused(folder: Path) -> None:
-    """A lock does not count, nor does what a killed process left half written."""
+    """Refuses a folder that has content. A lock does not count, nor does what a killed process left half written."""
 
     def is_content(path: Path) -> bool:
         return ".partial-" not in path.name and not path.name.endswith(SUFFIX)
@@ -279,14 +279,14 @@ def require_space(what: object, size: int, folder: Path) -> None:
 
 
 def write_at(path: Path, start: int, data: np.ndarray) -> None:
-    """By rows, whatever the array's order in memory. Safe in any thread."""
+    """Writes in row-major order, whatever the array's order in memory. It is safe in any thread."""
     with path.open("r+b") as file:
         file.seek(start)
         file.write(np.ascontiguousarray(data).view(np.uint8).data)
 
 
 def flush(paths: Iterable[Path]) -> None:
-    """A network's disk may say only now that it is full."""
+    """Syncs the files to disk. A network file system may report only now that it is full."""
     for path in paths:
         with path.open("r+b") as file:
             os.fsync(file)

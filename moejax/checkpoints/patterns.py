@@ -14,7 +14,7 @@ _SECONDS, _MOST_SECONDS, _MATCHES_A_SECOND = 5, 120, 250_000  # hundreds of rule
 def first_matches(
     settings: Settings, key: str, patterns: list[str], names: Sequence[str], whole: bool = True
 ) -> list[int | None]:
-    """For each name, the first pattern that matches all of it, or without `whole` its start."""
+    """Returns for each name the index of the first pattern that matches all of it, or without `whole` its start."""
     if not patterns:
         return [None] * len(names)
     seconds = min(_SECONDS + len(patterns) * len(names) // _MATCHES_A_SECOND, _MOST_SECONDS)

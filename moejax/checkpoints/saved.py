@@ -38,9 +38,7 @@ from moejax.roles import TABLE, Shape
 from moejax.settings import Settings, judge_unread, read_json
 from moejax.text import Tokenizer
 
-# Reading the folder that `LanguageModel.save` writes: a manifest, a tokenizer and an Orbax checkpoint a layer.
-#
-# The arrays are read with TensorStore, as Orbax does, but by index: a device's experts need not be a run.
+# The arrays are read with TensorStore, as Orbax does, but by index: a device's experts need not be contiguous.
 
 MANIFEST, TOKENIZER, ADAPTER, ENCODERS = "moejax.json", "tokenizer.json", "adapter.gguf", "mmproj.gguf"
 DRAFT = "draft.gguf"
@@ -102,7 +100,7 @@ class _SavedTensor(StoredTensor):
             out[:] = rows[:, byte // width : (byte + out.shape[1]) // width].read().result().view(np.uint8)
 
     def fill_all(self, out: np.ndarray, leading: np.ndarray, byte: int = 0) -> None:
-        """In one request, since a chunk on disk may span several experts."""
+        """Makes one request, since a chunk on disk may span several experts."""
         out[leading < 0] = 0
         if (real := leading >= 0).any():
             with self.opened() as store:
@@ -158,7 +156,7 @@ def _read_tokenizer(files: TextCopies, settings: Settings) -> Tokenizer:
 
 
 def _notes(manifest: Settings) -> dict[str, GGUFValue]:
-    """Such as the model's name and licence."""
+    """Reads the descriptive metadata, such as the model's name and licence."""
     notes = Settings(manifest.path, manifest.get("notes", dict, {}), parents="notes.")
     return typed({key: notes.get(key, str) for key in notes.values if key.startswith(NOTES)})
 
@@ -205,9 +203,9 @@ def open_saved(folder: Path) -> Checkpoint:
     )
 
 
-# Writing a model with Orbax, from any mesh, in the form that `reader` reads.
+# Writing a model with Orbax, from any mesh, in the form that `open_saved` reads.
 
-_CHUNK_BYTES = 1 << 22  # the least that is read to get any of it
+_CHUNK_BYTES = 1 << 22  # a read fetches at least one whole chunk
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -228,7 +226,7 @@ def write_with_orbax(folder: Path, arrays: dict[str, Any]) -> None:
 
 
 def _write_weights(folder: Path, model: Decoder, now: Checkpoint) -> dict[str, str]:
-    """A layer at a time, since undoing a layout makes a copy. Returns each array's type."""
+    """Writes one layer at a time, since undoing a layout makes a copy. Returns each array's type."""
     weights, types = model.weights(), {}
     for layer, entries in groupby(model.weight_shapes().items(), key=lambda entry: entry[0][0]):
         arrays: dict[str, Any] = {}
@@ -254,7 +252,7 @@ def _notes_to_keep(now: Checkpoint) -> dict[str, str]:
 
 
 def save_model(path: Path, model: Decoder, now: Checkpoint) -> None:
-    """`now` describes the model."""
+    """`now` is the checkpoint that describes the model in its present state."""
     tokenizer = now.load_tokenizer() if now.load_tokenizer else None
     manifest: dict[str, Any] = {
         "format_version": 1,

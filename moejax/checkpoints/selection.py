@@ -50,7 +50,7 @@ def names_in(folder: Path) -> list[str]:
 
 
 def _gguf_files(names: Iterable[str]) -> dict[str, list[str]]:
-    """The parts of each, by its name without any suffix."""
+    """Groups the parts of each GGUF file under its name without suffixes."""
     files = defaultdict(list)
     for name in sorted(names):
         if name.endswith(".gguf"):
@@ -59,7 +59,7 @@ def _gguf_files(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
-    """Without the files that only go with a model."""
+    """Like `_gguf_files`, but leaves out the files that only accompany a model."""
     return {stem: parts for stem, parts in _gguf_files(names).items() if not _NO_MODEL.search(stem)}
 
 
@@ -71,7 +71,7 @@ def _named_exactly(names: Iterable[str], tag: str) -> list[str]:
 
 
 def _of_hugging_face(name: str) -> bool:
-    """A star does not reach into a folder."""
+    """Says whether the file belongs to a Hugging Face model. In the patterns, `*` does not match a slash."""
     return any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in _HUGGING_FACE_FILES)
 
 
@@ -94,13 +94,16 @@ def select_files(origin: str, names: Iterable[str], tag: str | None) -> list[str
 
 
 def lacks_parts(selected: Sequence[str]) -> bool:
-    """Whether they are only some of a split GGUF file."""
+    """Says whether some parts of a split GGUF file are missing from the selection."""
     part = PART_SUFFIX.search(selected[0])
     return part is not None and len(selected) < int(part[2])
 
 
 def with_listed_shards(folder: Path, selected: Sequence[str], names: Collection[str]) -> list[str]:
-    """Of all the `names` in a repository, the shards that its index lists. Only the index need be in the folder."""
+    """Replaces the selected shards with those that the index lists.
+
+    `names` are all the repository's files. Of these, only the index has to be in the folder.
+    """
     shards = [name for name in selected if name.endswith(".safetensors")]
     others = [name for name in selected if name not in shards]
     if INDEX in selected:
@@ -167,7 +170,7 @@ def parse_address(source: str, revision: str | None = None) -> Address | None:
 
 
 def refuse_hub_url(source: str) -> None:
-    """Says what to type in its place."""
+    """Refuses a URL on the hub, with an error that says what to type instead."""
     if url := _URL.match(source):
         file = unquote(url["file"] or "")
         tag = PART_SUFFIX.sub("", file).removesuffix(".gguf") if file.endswith(".gguf") else None

@@ -21,10 +21,10 @@ from moejax.errors import CheckpointError
 from moejax.paths import in_bucket
 
 _MANIFEST = "manifest.ocdbt"  # the last file of a database to be written
-_CHUNK_BYTES = 1 << 24  # the most that is read to get any of it
+_CHUNK_BYTES = 1 << 24  # the largest chunk, of which any read fetches the whole
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 _LONGEST_PAUSE = 2.0  # seconds between looks at what the other processes have written
-_INDEX_BYTES = 1 << 28  # of a database, that are kept in memory while it is read
+_INDEX_BYTES = 1 << 28  # how much of a database is cached while it is read
 _READERS = 8  # arrays at a time, to hide a bucket's delays
 
 
@@ -38,7 +38,7 @@ class OwnShards(NamedTuple):
 
 
 def own_shards(array: Array) -> OwnShards:
-    """A copy, since the next step uses up the array. Of replicas, only the first is written."""
+    """Copies the shards to the host, since the next step donates the array. Only the first replica is written."""
     is_ours = not array.is_fully_addressable or jax.process_index() == 0
     shards = [shard for shard in array.addressable_shards if is_ours and shard.replica_id == 0]
     for shard in shards:
@@ -81,7 +81,7 @@ def _has_database(folder: Path) -> bool:
 
 
 def _chunk_shape(array: OwnShards) -> list[int]:
-    """It divides a shard, so no two processes share a chunk."""
+    """Chooses a shape that divides a shard, so that no two processes share a chunk."""
     shape = [max(1, size) for size in array.shard_shape]
     for axis in range(len(shape)):
         while shape[axis] % 2 == 0 and math.prod(shape) * array.dtype.itemsize > _CHUNK_BYTES:
@@ -90,7 +90,7 @@ def _chunk_shape(array: OwnShards) -> list[int]:
 
 
 def write_own_shards(folder: Path, arrays: Mapping[str, OwnShards]) -> None:
-    """Into a database of this process's own, which appears whole or not at all."""
+    """Writes this process's shards into a database of its own, which appears whole or not at all."""
     import tensorstore
 
     with _failing_as(f"cannot write {folder}"), tensorstore.Transaction(atomic=True) as transaction:
@@ -112,7 +112,7 @@ def write_own_shards(folder: Path, arrays: Mapping[str, OwnShards]) -> None:
 
 
 def join_shards(folder: Path, given_up: threading.Event) -> None:
-    """For one process to call. It waits for the databases of all, and makes one that refers to their files."""
+    """Waits for every process's database, and makes one that refers to their files. Only one process calls this."""
     import tensorstore
 
     with _failing_as(f"cannot write {folder}"), tensorstore.Transaction(atomic=True) as transaction:
@@ -126,7 +126,7 @@ def join_shards(folder: Path, given_up: threading.Event) -> None:
 
 
 def read_shards(folder: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
-    """On any mesh. A folder of Zarr arrays with no database, as Orbax may write, is read too."""
+    """Reads onto any mesh. It also takes a folder of Zarr arrays without a database, as Orbax may write."""
     import tensorstore
 
     def read(name: str, store: Any) -> Array:

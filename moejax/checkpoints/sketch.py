@@ -40,7 +40,9 @@ _ROUTER_TOLERANCE = 0.35
 
 
 def tolerance_of(type_name: str) -> float:
-    """For a packed type, about five times its usual error, since quantizers differ. A fine type may hold what a
+    """Returns how far rounding to this type may move a tensor, relative to its length.
+
+    A packed type gets about five times its usual error, since quantizers differ. A fine type may hold what a
     coarser one has rounded, so none gets less than twice the error of four bits.
     """
     if type_name in FLOAT_TYPES:
@@ -68,7 +70,7 @@ class Sketch:
     tensors: Mapping[str, _Projected]  # by GGUF's names
 
     def difference(self, other: "Sketch") -> str | None:
-        """The first tensor that both have, and that is not the same."""
+        """Names the first tensor that is in both sketches and differs, if there is one."""
         for label, own in self.tensors.items():
             if (theirs := other.tensors.get(label)) and rows_differ(
                 own.values, theirs.values, max(own.tolerance, theirs.tolerance)
@@ -96,7 +98,7 @@ class Sketch:
 
     @classmethod
     def in_gguf(cls, settings: Settings) -> "Sketch | None":
-        """Files from other tools have none."""
+        """Reads the sketch in a GGUF file's metadata. Files from other tools have none."""
         text = settings.get(GGUF_KEY, str, None)
         return cls.from_json(settings.path, text) if text else None
 
@@ -159,5 +161,5 @@ def sketch_of_checkpoint(checkpoint: Checkpoint, adapter: Mapping[WeightName, Lo
 
 
 def sketch_of_model(model: Decoder, adapter: Mapping[WeightName, LowRank] | None = None) -> Sketch:
-    """Without its own adapter, unless that is given. In a job, every process calls this."""
+    """Leaves out the model's own adapter, and merges in the given one. In a job, every process calls this."""
     return _sketch(model.config, live_tensors(model, first_rows=_ROWS), adapter or {})

@@ -76,7 +76,7 @@ def _open_on_the_hub(address: Address, approve: Approval | None) -> Checkpoint:
 
 
 def _local_opener(source: str | os.PathLike[str]) -> Callable[[], Checkpoint] | None:
-    """None if there is no such file or folder."""
+    """Returns None if there is no such file or folder."""
     if os.path.isfile(path := local_path(source)):
         return partial(_open_file, path)
     if os.path.isdir(path) and source != "":
@@ -118,7 +118,7 @@ def open_checkpoint(
 
 
 def open_outline(source: str, floats: bool = False) -> Outline:
-    """Nothing is downloaded, and files may end after their headers. An alias is in Q4_K_M, or else in `floats`."""
+    """Downloads nothing, and needs only the files' headers. An alias is in Q4_K_M, or with `floats` in bfloat16."""
     if source.lower() in PRESETS and not os.path.exists(source):
         return (bfloat16 if floats else q4_k_m)(PRESETS[source.lower()])
     return _open_headers(source, None).outline

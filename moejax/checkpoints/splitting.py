@@ -67,6 +67,6 @@ _PROBE = "".join(first + second for first in _SAMPLES for second in _SAMPLES)
 
 
 def names_of(splitter: pre_tokenizers.PreTokenizer) -> list[str]:
-    """Of the rules that split as this does. One rule has many spellings, so each is judged by what it gives."""
+    """Names the rules that split text as this splitter does. A rule has many spellings, so results are compared."""
     words = splitter.pre_tokenize_str(_PROBE)
     return [name for name, rule in SPLITTING.items() if rule.splitter().pre_tokenize_str(_PROBE) == words]

@@ -24,7 +24,7 @@ class _NamedTemplates(ChatTemplate):
 
 
 def _as_branch(source: str) -> str:
-    """Jinja drops a template's last newline, and the white space that touches a tag. So none is left to touch one."""
+    """Wraps a template for use inside an `if`. Jinja drops a final newline, and white space that touches a tag."""
     return "\n" + source.removesuffix("\n").removesuffix("\r") + '{{ "" }}'
 
 
@@ -43,7 +43,7 @@ def chat_template(by_name: Mapping[str, str], special_tokens: Mapping[str, str])
 
 
 def templates_by_name(template: ChatTemplate) -> dict[str, str]:
-    """The inverse, for saving."""
+    """Undoes `chat_template`, for saving."""
     if isinstance(template, _NamedTemplates):
         return dict(template.by_name)
     return {DEFAULT: template.source} if template.source else {}

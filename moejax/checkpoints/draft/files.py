@@ -44,12 +44,12 @@ def _one_layer(config: ModelConfig) -> ModelConfig:
 
 
 def _layer_shapes(config: ModelConfig) -> dict[str, Shape]:
-    """By role."""
+    """Returns the shapes of the weights in one layer of the head, by role."""
     return {role: shape for (layer, role), shape in weight_shapes(_one_layer(config)).items() if layer == 0}
 
 
 def _gguf_shapes(config: ModelConfig, layers: int) -> dict[str, Shape]:
-    """Of all that llama.cpp needs."""
+    """Returns the shapes of all the tensors that llama.cpp requires of a head, by name."""
     hidden, shapes = config.hidden_size, dict[str, Shape]()
     for layer in range(layers):
         shapes |= {label_of(config, (layer, role), shape): shape for role, shape in _layer_shapes(config).items()}
@@ -59,7 +59,7 @@ def _gguf_shapes(config: ModelConfig, layers: int) -> dict[str, Shape]:
 
 
 def _published_names(config: ModelConfig, layers: int) -> dict[str, str]:
-    """By GGUF's, of all but the experts."""
+    """Maps GGUF's names to the published ones, for all tensors but the experts."""
     roles = {*_layer_shapes(config), *FEED_FORWARD, "router"}
     return (_AROUND_THE_LAYER | _OPTIONAL) | {
         label_of(config, (layer, role), ()): _NAMES.single(layer, role, _MIXTURE)[0]
@@ -70,7 +70,7 @@ def _published_names(config: ModelConfig, layers: int) -> dict[str, str]:
 
 
 def norm_from_published(config: ModelConfig, name: str, tensor: StoredTensor, back: bool = False) -> StoredTensor:
-    """Any other tensor stays as it is."""
+    """Converts a norm from its published form, or `back` to it. Any other tensor stays as it is."""
     if "norm" not in name or len(tensor.shape) != 1:
         return tensor
     form = from_published(config, "norm")
@@ -78,7 +78,7 @@ def norm_from_published(config: ModelConfig, name: str, tensor: StoredTensor, ba
 
 
 def _stack_experts(rest: dict[str, StoredTensor], layer: int) -> dict[str, StoredTensor]:
-    """Takes them out of the `rest`, and returns them by role."""
+    """Removes a layer's experts from `rest`, and returns them as stacks by role."""
     (inward, outward), stacks = _NAMES.fused(layer, _MIXTURE)[0], dict[str, StoredTensor]()
     if outward in rest and inward in rest and len(rest[inward].shape) == 3:
         both, width = rest.pop(inward), rest[outward].shape[-1]
@@ -96,7 +96,10 @@ def _stack_experts(rest: dict[str, StoredTensor], layer: int) -> dict[str, Store
 
 
 def _still_fits(tensors: Tensors, config: ModelConfig) -> bool:
-    """Of a head from a GGUF file, which may have merged tensors and scales. Only the model can have changed."""
+    """Says whether a head from a GGUF file fits the model, which may have changed since.
+
+    The head may have merged tensors and scales.
+    """
     shapes = _gguf_shapes(config, layer_count(tensors))
     of_any_layer = {tensor_name(0, role, stacked) for role in ROLES for stacked in (False, True)}
     return all(
@@ -107,7 +110,7 @@ def _still_fits(tensors: Tensors, config: ModelConfig) -> bool:
 
 
 def as_gguf(tensors: Tensors, config: ModelConfig) -> Tensors | None:
-    """None if llama.cpp would refuse a model that held it, as when the model has been pruned."""
+    """Converts to GGUF's form. Returns None if llama.cpp would refuse it in this model, as after pruning."""
     if not any(name.startswith(PUBLISHED) for name in tensors):
         return tensors if _still_fits(tensors, config) else None
     rest, layers, found = dict(tensors), layer_count(tensors), {}
@@ -122,7 +125,7 @@ def as_gguf(tensors: Tensors, config: ModelConfig) -> Tensors | None:
 
 
 def _with_scales(tensors: Tensors) -> dict[str, StoredTensor]:
-    """NVFP4 conversions add one for each matrix, and one for inputs that no float model has a use for."""
+    """Applies the scale that NVFP4 conversions add to each matrix, and drops their scales for inputs."""
     rest = {name: tensor for name, tensor in tensors.items() if not name.endswith((".scale", ".input_scale"))}
     for name, tensor in rest.items():
         if scale := tensors.get(name.removesuffix("weight") + "scale"):
@@ -144,7 +147,7 @@ def _split_merged(rest: dict[str, StoredTensor], config: ModelConfig, layer: int
 
 
 def _published_experts(rest: dict[str, StoredTensor], config: ModelConfig, layer: int) -> dict[str, StoredTensor]:
-    """Takes them out of the `rest`."""
+    """Removes a layer's experts from `rest`, and returns them in their published form."""
     labels = [tensor_name(layer, role, True) for role in FEED_FORWARD]
     if not all(label in rest and len(rest[label].shape) == 3 for label in labels):
         return {}
@@ -159,7 +162,10 @@ def _published_experts(rest: dict[str, StoredTensor], config: ModelConfig, layer
 
 
 def as_published(tensors: Tensors, config: ModelConfig) -> Tensors:
-    """transformers passes over these, so they need not fit the model. A tensor of no known role keeps its name."""
+    """Converts to the published form. A tensor of no known role keeps its name.
+
+    transformers ignores these tensors, so they need not fit the model.
+    """
     if all(name.startswith(PUBLISHED) for name in tensors):
         return tensors
     rest, layers, found = _with_scales(tensors), layer_count(tensors), dict[str, StoredTensor]()
@@ -184,7 +190,7 @@ class HeadWeights(NamedTuple):
 
 
 def _config_of(tensors: Tensors, config: ModelConfig) -> ModelConfig:
-    """The model's may have been pruned since."""
+    """Returns the head's own config. It may have more experts than the model, if that has been pruned."""
     routers = (
         tensor for name, tensor in tensors.items() if name.endswith((".ffn_gate_inp.weight", ".mlp.gate.weight"))
     )
@@ -194,7 +200,7 @@ def _config_of(tensors: Tensors, config: ModelConfig) -> ModelConfig:
 
 
 def weights_to_run(head: DraftHead, config: ModelConfig) -> HeadWeights:
-    """Of its first layer, which is all that Qwen's have."""
+    """Returns the weights of the head's first layer. Qwen's heads have only one."""
     stored = head.whole("run", "draft='lookup' needs none")
     config = _config_of(stored, config)
     tensors = _with_scales(as_gguf(stored, config) or {})
@@ -219,12 +225,12 @@ KIND = "draft"  # its general.type
 
 
 def draft_name(model: Path) -> str:
-    """With a prefix by which no program takes it for a model."""
+    """Names the head's file, with a prefix that keeps programs from taking it for a model."""
     return f"mtp-{model.stem}.gguf"
 
 
 def draft_of(raw: Iterable[RawTensor], first_block: int = 0) -> DraftHead | None:
-    """From tensors of a GGUF file."""
+    """Makes a head from tensors of a GGUF file."""
     if not (held := held_open(raw)):
         return None
     tensors = renumbered({tensor.name: tensor for tensor in held}, -first_block)
@@ -256,7 +262,7 @@ IN_THE_HEAD = re.compile(r"^(.*?\.)??mtp\.")
 
 
 def _columns(name: str, config: ModelConfig) -> int:
-    """Which packed codes do not reveal."""
+    """Returns a matrix's number of columns, which packed codes do not reveal."""
     if "down_proj" in name:
         return config.shared_width if "shared_expert" in name else config.expert_width or config.dense_width
     if "o_proj" in name:
@@ -285,7 +291,7 @@ def draft_in_folder(
     config: ModelConfig,
     plain_norms: bool,
 ) -> DraftHead | None:
-    """MLX's folders have `plain_norms`, with the 1 added."""
+    """`plain_norms` says that the norms already have the 1 added, as in MLX's folders."""
     if not (held := held_open(raw)):
         return None
     files = frozenset(tensor.path for tensor in held)

@@ -64,7 +64,7 @@ def _room_after(tensor: RawTensor, end: int) -> int:
 
 
 def _misfits(tensors: Sequence[RawTensor], alignment: int) -> list[tuple[RawTensor, int]]:
-    """Those that do not end where the next begins, with the bytes that the file gives them."""
+    """Lists the tensors that do not end where the next begins, each with the bytes that the file gives it."""
     pairs = pairwise(sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)))
     return [
         (own, after.start - own.start) for own, after in pairs if not 0 <= _room_after(own, after.start) < alignment

@@ -130,7 +130,7 @@ def _tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _still_true(checkpoint: Checkpoint, family: Family) -> dict[str, GGUFValue]:
-    """Of the old file's keys, those that `replace` cannot have outdated."""
+    """Returns those keys of the old file that `replace` cannot have outdated."""
     old, tokens = checkpoint.metadata, checkpoint.metadata.get("tokenizer.ggml.tokens")
     stale = [*_OF_THE_OLD_FILE, GGUF_SAMPLING, *(f"{family.name}.{key}" for key in _OF_THE_OLD_TENSORS)]
     stale += [f"{family.name}.{key}" for key in family._quirks.in_gguf.write(checkpoint.config)]

@@ -70,7 +70,7 @@ _OF_LLAMA_CPP = tuple(
 
 
 def judge_the_rest(settings: Settings, family: Family) -> None:
-    """Once the config has been built from them. The tokenizer's are judged when it is."""
+    """Checks the remaining keys, after the config is built. The tokenizer's are checked when it is loaded."""
     model = settings.under(f"{family.name}.")
     sections = model.get_list("rope.dimension_sections", int, [])
     if any(sections[3:]):
@@ -103,14 +103,14 @@ def judge_the_rest(settings: Settings, family: Family) -> None:
 
 
 def interleaved_order(family: Family, role: str, rows: int, head_size: int) -> Order | None:
-    """Where each row lies in the file, if they move: a query's and a key's do where RoPE pairs neighbours."""
+    """Returns where each row lies in the file, or None if in order. Queries and keys move if RoPE pairs neighbours."""
     if not family._quirks.gguf_interleaves_rope or role not in ("query", "key"):
         return None
     return np.arange(rows).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
 
 
 def _take(pool: TensorPool, name: str) -> RawTensor:
-    """With the scale for each matrix that NVFP4 conversions add."""
+    """Takes a tensor, together with the scale for each matrix that NVFP4 conversions add."""
     tensor, stem = pool.take(name), name.removesuffix("weight")
     if tensor.type_name not in FLOAT_TYPES and f"{stem}scale" in pool:
         return replace(tensor, extras={"multipliers": pool.take_multipliers(f"{stem}scale", tensor.shape)})
@@ -160,7 +160,7 @@ def gguf_weights(config: ModelConfig, pool: TensorPool, heads_in_our_order: bool
 
 
 def _router(model: Settings, biased: bool) -> RouterConfig:
-    """By the keys that DeepSeek's files use."""
+    """Reads the router's settings, from the keys that DeepSeek's files use."""
     return RouterConfig(
         scoring=model.look_up("expert_gating_func", {0: "softmax", 1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}, 0),
         renormalise=model.get("expert_weights_norm", bool, True),
@@ -268,7 +268,7 @@ def _config(model: Settings, family: Family, pool: TensorPool) -> ModelConfig:
 
 
 def _with_own_settings(config: ModelConfig, settings: Settings) -> ModelConfig:
-    """Those that llama.cpp has no key for, or ignores in this family."""
+    """Applies the settings that llama.cpp has no key for, or ignores in this family."""
     if not (text := settings.get(OWN_SETTINGS, str, "")):
         return config
     merged = {**asdict(config), **parse_json(settings.path, text).values}
@@ -288,7 +288,7 @@ def _by_part(model: Settings, family: Family, stored: list[RawTensor]) -> tuple[
 
 
 def _draft_beside(settings: Settings) -> DraftHead | None:
-    """A model may have been passed on without it."""
+    """Opens the head in its own file, if that is there. The model may have been passed on without it."""
     path = settings.path.parent / Path(settings.get(OWN_DRAFT, str, "")).name
     return read_draft(path) if os.path.isfile(path) else None
 

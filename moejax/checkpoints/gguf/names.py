@@ -36,7 +36,7 @@ def label_of(config: ModelConfig, name: WeightName, shape: tuple[int, ...]) -> s
 
 
 def latent_part_names(layer: int | None) -> list[str]:
-    """Of the two tensors that `latent_up` is in all but old files."""
+    """Names the two tensors that hold `latent_up` in all but old files."""
     return [f"blk.{layer}.attn_{part}_b.weight" for part in "kv"]
 
 

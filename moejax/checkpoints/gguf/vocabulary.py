@@ -101,7 +101,7 @@ def _splitting_name(tokenizer: Tokenizer, normalises: bool) -> str:
 
 
 def tokenizer_as_gguf(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, Any]:
-    """The keys that `tokenizer_from_gguf` reads."""
+    """Returns the keys that `tokenizer_from_gguf` reads."""
     text, settings = tokenizer._serialise()
     bpe, size = json.loads(text), config.vocabulary_size
     if (kind := bpe["model"]["type"]) != "BPE":

@@ -25,7 +25,7 @@ _TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueT
 
 
 def typed(values: Mapping[str, Any]) -> dict[str, GGUFValue]:
-    """With the types that llama.cpp expects. None and empty lists are left out."""
+    """Gives each value the GGUF type that llama.cpp expects. None and empty lists are left out."""
     plain = {key: value.item() if isinstance(value, np.generic) else value for key, value in values.items()}
 
     def entry(value: Any) -> GGUFValue:
@@ -104,7 +104,7 @@ class GGUFOutput:
         return list(self._places.values())
 
     def _lay_out(self, folder: Path) -> None:
-        """Tensors that are there already stay."""
+        """Writes each part's header and sets its size. Tensors that are there already stay."""
         folder.mkdir(exist_ok=True)
         taken = sum(512 * part.stat().st_blocks for part in folder.iterdir())
         require_space(self._path, self.size - taken, self._path.parent)
@@ -148,7 +148,7 @@ class GGUFOutput:
 def write_arrays(
     path: Path, metadata: Mapping[str, GGUFValue], arrays: Mapping[str, Any], sources: Iterable[Path] = ()
 ) -> None:
-    """As float32. In a job, only process 0 writes."""
+    """Writes the arrays as float32. In a job, only process 0 writes."""
     require_writable(path, metadata["general.type"].value, sources)
     if jax.process_index():
         return
@@ -158,7 +158,7 @@ def write_arrays(
 
 
 def write_tensors(path: Path, kind: str, tensors: Mapping[str, StoredTensor]) -> None:
-    """A file of our own `kind`, with every byte as it is. In a job, only process 0 writes."""
+    """Copies the tensors' bytes into a file of our own `kind`. In a job, only process 0 writes."""
     if jax.process_index():
         return
     keys = typed({"general.architecture": ONLY_FOR_US + kind, "general.type": kind, OWN_VERSION: 1})

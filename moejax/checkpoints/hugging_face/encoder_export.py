@@ -58,7 +58,7 @@ def _audio_keys(config: AudioConfig) -> dict[str, Any]:
 
 
 def encoder_keys(encoders: StoredEncoders, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """Those that stand beside `text_config`."""
+    """Returns the keys of config.json that stand beside `text_config`."""
     assert encoders.vision
     named = {marker: tokenizer._added_id(token) for marker, token in MARKERS.items()} if tokenizer else {}
     ids = {f"{marker}_token_id": id_ for marker, id_ in (named | dict(encoders.token_ids)).items() if id_ is not None}
@@ -71,7 +71,7 @@ def encoder_keys(encoders: StoredEncoders, tokenizer: Tokenizer | None) -> dict[
 
 
 def token_names(encoders: StoredEncoders, tokenizer: Tokenizer) -> dict[str, Any]:
-    """For tokenizer_config.json."""
+    """Returns the entries that tokenizer_config.json needs for the media markers."""
     known = {marker: token for marker, token in MARKERS.items() if tokenizer._added_id(token) is not None}
     named = {f"{_TOKEN_NAMES.get(marker, marker)}_token": token for marker, token in known.items()}
     return {"extra_special_tokens": named} if encoders.is_omni else {}

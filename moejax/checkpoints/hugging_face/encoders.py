@@ -79,7 +79,7 @@ def _mergers(config: VisionConfig, as_omni: bool) -> dict[str, str]:
 
 
 def published_name(name: str, vision: VisionConfig | None, as_omni: bool) -> str:
-    """Within its encoder. Omni has its own names for the mergers."""
+    """Returns a tensor's published name, without its encoder's prefix. Omni has its own names for the mergers."""
     module, _, kind = name.removesuffix(".1").rpartition(".")
     if block := re.fullmatch(r"([va])\.blk\.(\d+)\.(\w+)", module):
         stack, parts = ("blocks", _IN_VISION_BLOCKS) if block[1] == "v" else ("layers", _IN_AUDIO_BLOCKS)
@@ -129,7 +129,7 @@ def judge_audio(own: Settings, config: AudioConfig) -> None:
 
 
 def judge_pictures(processor: Settings, config: VisionConfig) -> None:
-    """Of images or of video, which are cut and normalised alike."""
+    """Checks a processor for images or for video, which are cut and normalised alike."""
     fixed: dict[str, list[Any]] = {
         "patch_size": [config.patch_size],
         "merge_size": [config.merge_size],
@@ -169,7 +169,7 @@ def _processor(files: TextCopies, part: str) -> Settings:
 
 
 def _areas(processor: Settings, usual: Sequence[int]) -> tuple[int, ...]:
-    """The keys that speak of edges give areas too."""
+    """Reads the least and the greatest number of pixels. Despite their names, the `*_edge` keys are areas too."""
     size = Settings(processor.path, processor.get("size", dict, {}), parents="size.")
     keys = zip(("min_pixels", "max_pixels"), ("shortest_edge", "longest_edge"), usual, strict=True)
     return tuple(
@@ -178,7 +178,7 @@ def _areas(processor: Settings, usual: Sequence[int]) -> tuple[int, ...]:
 
 
 def _sizes(own: Settings, keys: Mapping[str, str], config: type) -> dict[str, Any]:
-    """Those that have a default may be absent."""
+    """Reads an encoder's sizes. Those that have a default may be absent."""
     return {name: own.get(key, int) for name, key in keys.items() if key in own.values or not hasattr(config, name)}
 
 
@@ -270,7 +270,7 @@ def encoders_in_folder(
     parts: Mapping[str, list[RawTensor]],
     scheme_for: Callable[[TensorPool], Scheme],
 ) -> tuple[EncoderFiles, list[str]]:
-    """And which of the checkpoint's `parts`, beside its decoder, are no encoder that its config describes."""
+    """Returns the encoders, and the names of the `parts` that are not an encoder described by the config."""
     outer = configs[-2] if len(configs) > 1 else configs[0]
     used = [part for part in parts if part in SENSES and outer.values.get(f"{SENSES[part]}_config")]
     files = EncoderFiles(stated=outer)

@@ -38,12 +38,12 @@ _NULL_IS_NO_DEFAULT = ("q_lora_rank",)
 
 
 def _first_type(family: Family) -> tuple[str, str]:
-    """Its `model_type` and class. A hybrid's first is its decoder's alone."""
+    """Returns the family's first `model_type` and its class. For a hybrid, that is the decoder without encoders."""
     return next(iter(family.model_types.items()))
 
 
 def _beyond_transformers(config: ModelConfig, family: Family) -> Iterator[str]:
-    """transformers would ignore each of these without a word, or fail to load the weights."""
+    """Yields the settings that transformers would silently ignore, or for which it could not load the weights."""
     if len(set(config.expert_counts)) > 1:
         yield f"uneven experts ({min(config.expert_counts)} to {config.expert_count} in a layer)"
     fixed: dict[str, Any] = {"qk_norm": family.qk_norm}
@@ -134,7 +134,7 @@ def _hybrid_keys(config: ModelConfig, delta: DeltaNet) -> dict[str, Any]:
 
 
 def _config_keys(config: ModelConfig, family: Family) -> dict[str, Any]:
-    """With the keys of transformers 4, which 5 reads too. It insists that a float be written as one."""
+    """Uses the keys of transformers 4, which 5 reads too. Floats must be written as floats, or it refuses them."""
     keys: dict[str, Any] = {
         "architectures": [_first_type(family)[1]],
         "model_type": _first_type(family)[0],

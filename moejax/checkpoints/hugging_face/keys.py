@@ -59,7 +59,7 @@ def _yarn(rope: Settings, max_positions: int, has_latents: bool) -> Yarn:
 
 
 def rope_fields(decoder: Settings, family: Family, head_size: int) -> dict[str, Any]:
-    """Of a `ModelConfig`."""
+    """Returns the fields of a `ModelConfig` that describe RoPE."""
     rope, max_positions = _gathered(decoder, family), decoder.get("max_position_embeddings", int)
     theta = rope.get("rope_theta", float, family.defaults.get("rope_theta", 1e4))
     found = {"rope_theta": theta, "max_positions": max_positions}
@@ -110,7 +110,7 @@ _SILU = ["silu", "swish"]
 
 
 def require_supported(configs: Sequence[Settings], family: Family) -> None:
-    """These need no tensors to judge. `configs` go from the whole model's to the decoder's."""
+    """Checks the keys that can be judged without tensors. `configs` go from the whole model's to the decoder's."""
     fixed: dict[str, list[Any]] = {
         "is_causal": [True],
         "causal": [True],
@@ -150,7 +150,7 @@ def _window_is_off(decoder: Settings, family: Family, config: ModelConfig) -> bo
 
 
 def judge_the_rest(configs: Sequence[Settings], family: Family, config: ModelConfig) -> None:
-    """Once the config has been built from them."""
+    """Checks the remaining keys, after the config is built."""
     *outer, decoder = configs
     harmless = [*HARMLESS, *_OF_THE_DRAFT_HEAD, *_OF_OTHER_PARTS, "max_window_layers"]
     own = [*_CONFIRMED_BY_TENSORS, *(["sliding_window"] if _window_is_off(decoder, family, config) else [])]

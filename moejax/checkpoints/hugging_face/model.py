@@ -39,7 +39,7 @@ _IN_A_LAYER = re.compile(r"(?:.*\.)?(layers\.(\d{1,9})\..*)")
 
 
 def _router(settings: Settings, family: Family, has: Has) -> RouterConfig:
-    """By the keys that DeepSeek's configs use."""
+    """Reads the router's settings, from the keys that DeepSeek's configs use."""
     scorings = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
     methods, usual = ["noaux_tc", "group_limited_greedy", "greedy"], family.defaults.get
     method = settings.choice("topk_method", methods, usual("topk_method", "noaux_tc"))
@@ -118,7 +118,7 @@ def _config(settings: Settings, family: Family, has: Has, tied: bool) -> ModelCo
 
 
 def read_configs(folder: Path) -> tuple[list[Settings], Family]:
-    """From the whole model's to the text decoder's."""
+    """Returns the nested configs, from the whole model's to the text decoder's, and the model's family."""
     configs = [read_json(folder / "config.json")]
     for key in ("thinker_config", "text_config"):
         if configs[-1].get(key, dict, {}):
@@ -139,7 +139,7 @@ def _judged_config(configs: Sequence[Settings], family: Family, has: Has) -> Mod
 
 
 def _generation(folder: Path, configs: Sequence[Settings], config: ModelConfig) -> tuple[Generation, frozenset[int]]:
-    """With the end tokens."""
+    """Returns the generation settings and the ids of the end tokens."""
     own = read_json(folder / GENERATION_CONFIG, optional=True)
     end_ids = frozenset(id_ for source in (*configs, own) for id_ in source.get_list("eos_token_id", int, []))
     return read_generation(own if own.values else generation_in_config(configs), config.max_positions), end_ids

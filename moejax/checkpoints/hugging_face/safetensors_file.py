@@ -1,4 +1,4 @@
-"""The safetensors container."""
+"""The safetensors container. Its own library gives no offsets, which we need to read one expert at a time."""
 
 import json
 import math
@@ -21,8 +21,6 @@ from moejax.settings import (
     read_json,
     refuse_placeholder,
 )
-
-# The safetensors container. Its library gives no offsets, which reading one expert at a time needs.
 
 INDEX = "model.safetensors.index.json"
 
@@ -110,7 +108,7 @@ def _lay_out(path: Path, table: Table) -> dict[str, tuple[Path, int]]:
 
 @contextmanager
 def writing_files(folder: Path, files: Mapping[str, Table]) -> Iterator[Write]:
-    """Into a folder from `writing_folder`. In a job, only process 0 writes."""
+    """Writes into a folder from `writing_folder`. In a job, only process 0 writes."""
     if jax.process_index():
         yield lambda *_: None
         return
@@ -141,7 +139,7 @@ def _shards(table: Table) -> dict[str, Table]:
 
 @contextmanager
 def writing_shards(folder: Path, table: Table) -> Iterator[Write]:
-    """A model's tensors, with an index if they need several files."""
+    """Writes a model's tensors, with an index if they need several files."""
     with writing_files(folder, files := _shards(table)) as write:
         yield write
     if len(files) > 1:

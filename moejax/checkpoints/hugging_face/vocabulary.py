@@ -42,7 +42,7 @@ _HARMLESS = (
 
 
 def _templates(files: TextCopies, settings: Settings) -> dict[str, str]:
-    """By name. As in transformers, files of their own overrule the config."""
+    """Returns the chat templates by name. As in transformers, files of their own overrule the config."""
     by_name = {PurePosixPath(name).stem: files.text(name) for name in files.names if name.startswith(_MORE_TEMPLATES)}
     if "chat_template.jinja" in files.names:
         by_name[DEFAULT] = files.text("chat_template.jinja")
@@ -57,13 +57,13 @@ def _templates(files: TextCopies, settings: Settings) -> dict[str, str]:
 
 
 def _is_qwen35(files: TextCopies, settings: Settings) -> bool:
-    """Its folders name Qwen2's class, so a copy saved through that class has Qwen2's pattern in tokenizer.json."""
+    """Qwen3.5's folders name Qwen2's class, so a copy saved through it has Qwen2's pattern in tokenizer.json."""
     model_type, class_ = files.json("config.json").get("model_type", str, ""), settings.get("tokenizer_class", str, "")
     return model_type.startswith(("qwen3_5", "qwen4")) or class_.startswith("Qwen3_5Tokenizer")
 
 
 def _qwen_from_parts(files: TextCopies, settings: Settings) -> tokenizers.Tokenizer:
-    """For a folder without a tokenizer.json, whose rules transformers then takes from the class."""
+    """Builds the tokenizer of a folder without a tokenizer.json. transformers then takes the rules from the class."""
     if not _is_qwen35(files, settings):
         settings.choice("tokenizer_class", ["Qwen2Tokenizer", "Qwen2TokenizerFast"])
     merges = [line for line in files.text("merges.txt").splitlines() if line and not line.startswith("#version")]
@@ -81,7 +81,7 @@ def _content(token: Any) -> str:
 
 
 def _add_tokens(bpe: tokenizers.Tokenizer, files: TextCopies, settings: Settings) -> dict[str, str]:
-    """Returns those that have names, such as `eos_token`."""
+    """Registers the added and special tokens. Returns those that have names, such as `eos_token`."""
     added = sorted(settings.get("added_tokens_decoder", dict, {}).items(), key=lambda item: int(item[0]))
     stated = {key: settings.take(key) for key in settings.values if key in _LISTS_OF_TOKENS or _names_a_token(key)}
     if not added:  # older folders have two files for this

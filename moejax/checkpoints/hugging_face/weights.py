@@ -55,7 +55,7 @@ MIXTURES = _QWEN_MIXTURE, _GRANITE_MIXTURE
 
 @dataclass(frozen=True)
 class Names:
-    """With the prefixes of one checkpoint. The default is a model that has only a text decoder."""
+    """The tensors' names, with the prefixes of one checkpoint. The default is a model with only a text decoder."""
 
     body: str = _PREFIXES[0][0]
     head: str = _PREFIXES[0][1]
@@ -71,23 +71,26 @@ class Names:
 
     @classmethod
     def beside_encoders(cls, omni: bool) -> Self:
-        """As published."""
+        """Returns the published names of a model that has encoders."""
         return cls("thinker.model.", "thinker.") if omni else cls("model.language_model.", "")
 
     @classmethod
     def of_modules(cls, omni: bool) -> Self:
-        """Beside encoders, once transformers 5 has loaded them."""
+        """Returns the names in a model that has encoders, once transformers 5 has loaded it."""
         return cls("thinker.model.language_model.", "thinker.") if omni else cls.beside_encoders(omni)
 
     def _prefix(self, layer: int | None) -> str:
         return self.body + ("" if layer is None else f"layers.{layer}.")
 
     def at_path(self, path: str) -> str:
-        """Of a custom parameter."""
+        """Names the tensor of a custom parameter."""
         return (self.head if path.startswith("lm_head.") else self.body) + path
 
     def single(self, layer: int | None, role: str, mixture: str | None = None) -> list[str]:
-        """Of a weight that is no stack. With a mixture, the first is as published and the last as in transformers 5."""
+        """Lists the possible names of a weight that is not a stack.
+
+        Given a `mixture`, the first name is the published one, and the last is that in transformers 5.
+        """
         if role == "head":
             return [f"{self.head}lm_head.weight"]
         if role in self.paths:
@@ -104,11 +107,11 @@ class Names:
         return [(f"{module}.{inward}", f"{module}.{outward}") for inward, outward in pairs]
 
     def numbered(self, layer: int | None, mixture: str, role: str) -> str:
-        """With {} for the expert's number."""
+        """Names one expert's matrix, with {} for the expert's number."""
         return f"{self._prefix(layer)}{mixture}.experts.{{}}.{role}_proj.weight"
 
     def stacked(self, layer: int | None, mixture: str) -> str:
-        """MLX's, with {} for the role."""
+        """Names a stack of experts as MLX does, with {} for the role."""
         return f"{self._prefix(layer)}{mixture}.switch_mlp.{{}}_proj.weight"
 
 
@@ -132,7 +135,7 @@ class WeightFinder:
 
     @cached_property
     def _expert_numbers(self) -> dict[str, set[int]]:
-        """By the pattern of a weight's name. Any plane counts, so that a lost one is reported as such."""
+        """The experts that are present, by name pattern. Any plane counts, so that a lost one is reported by name."""
         numbers = defaultdict(set)
         for match in filter(None, map(_NUMBERED.fullmatch, self.scheme.pool)):
             numbers[f"{match[1]}{{}}{match[3]}weight"].add(int(match[2]))
@@ -188,7 +191,7 @@ class WeightFinder:
         return replace(tensor, shape=shape) if tensor.shape in (home.shape, (*shape, 1)) else tensor
 
     def custom_parameters(self, config: ModelConfig) -> dict[str, ReadParameter]:
-        """Those of a family of the user's own. Each is the tensor at its path."""
+        """Finds the parameters of a user's own family. Each is the tensor whose name is its path."""
         found: dict[str, ReadParameter] = {}
         for path, node in declared_model(family_of(config).model, config).custom_variables().items():
             tensor, shape = self.scheme.floats(self._names.at_path(path)), value_of(node).shape

@@ -43,7 +43,7 @@ def read_settings(folder: Path) -> Settings:
 
 
 def require_known_layout(settings: Settings, square: bool) -> None:
-    """Of fused experts. Without a version the factors' shapes tell, unless the matrix is square."""
+    """Refuses fused experts in PEFT's old layout. Without a version the shapes tell, unless the matrix is square."""
     version = settings.get("peft_version", str, "")
     numbers = tuple(map(int, re.findall(r"\d{1,9}", version[:40])))
     if numbers < _FIRST_WITH_THIS_LAYOUT and (numbers or square):
@@ -54,7 +54,7 @@ def require_known_layout(settings: Settings, square: bool) -> None:
 
 
 def listed(settings: Settings, key: str) -> Callable[[str], bool]:
-    """An entry stands for a whole name, or for all of it after some dot."""
+    """Returns a test for the names that a list selects. An entry matches a whole name, or all of it after some dot."""
     entries = set(settings.get_list(key, str, []))
     return lambda name: any(name.split(".", dots)[-1] in entries for dots in range(name.count(".") + 1))
 
@@ -67,7 +67,7 @@ def _selected(settings: Settings, key: str, modules: Sequence[str]) -> list[bool
 
 
 def require_targeted(settings: Settings, modules: Sequence[str]) -> None:
-    """PEFT would pass over the tensors of any other module."""
+    """Refuses tensors for a module that the settings do not target, since PEFT would ignore them."""
     layers, targets = settings.get_list("layers_to_transform", int, []), settings.values.get("target_modules")
     wanted, excluded = (_selected(settings, key, modules) for key in ("target_modules", "exclude_modules"))
     for module, is_wanted, is_excluded in zip(modules, wanted, excluded, strict=True):
@@ -86,7 +86,7 @@ def _overridden(settings: Settings, key: str, usual: float, names: Sequence[str]
 
 
 def ranks_and_scales(settings: Settings, names: Sequence[str]) -> list[tuple[int, float]]:
-    """For these modules or parameters."""
+    """Returns the rank and the scale of each of these modules or parameters."""
     ranks = _overridden(settings, "rank_pattern", settings.get("r", int, 8), names)
     alphas = _overridden(settings, "alpha_pattern", settings.get("lora_alpha", float, 8), names)
     with settings.blamed():
@@ -103,7 +103,7 @@ def _usual_and_others(values: Mapping[str, float]) -> tuple[float, dict[str, flo
 
 
 def settings_for(modules: Mapping[str, LowRank], parameters: Mapping[str, LowRank]) -> dict[str, Any]:
-    """Every name is whole, so that any choice of layers can be said."""
+    """Returns an adapter_config.json. It lists full names, so that it can express any choice of layers."""
     updates = {**modules, **parameters}
     rank, ranks = _usual_and_others({name: update.rank for name, update in updates.items()})
     alpha, alphas = _usual_and_others({name: update.scale * update.rank for name, update in updates.items()})
@@ -133,7 +133,7 @@ class Target(NamedTuple):
 
     @property
     def name(self) -> str:
-        """As the settings know it."""
+        """The name by which adapter_config.json refers to it."""
         return self.weight if self.is_parameter else self.module
 
     @property
@@ -167,7 +167,7 @@ class Target(NamedTuple):
 
 
 def fused_targets(weights: tuple[str, str], down_shape: tuple[int, ...], chosen: Container[str]) -> list[Target]:
-    """Of a layer's gate-up and down stacks, those that are chosen."""
+    """Returns the chosen ones among a layer's gate-up and down stacks."""
     (inward, outward), (count, hidden, width) = weights, down_shape
     both = (
         Target(inward, (count, 2 * width, hidden), is_parameter=True, is_inner=outward in chosen),

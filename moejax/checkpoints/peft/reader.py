@@ -47,7 +47,7 @@ def is_peft(path: Path) -> bool:
 
 
 def peft_files(path: Path) -> tuple[Path, Path]:
-    """The settings and the weights, from their folder or either of them."""
+    """Returns the paths of the settings and the weights, given their folder or either file."""
     folder = path if path.is_dir() else path.parent
     return folder / CONFIG, folder / WEIGHTS if path in (folder, folder / CONFIG) else path
 
@@ -108,7 +108,7 @@ def read_updates(settings: Settings, pool: TensorPool, targets: list[Target]) ->
 
 
 def _stacked(experts: list[LowRank]) -> LowRank:
-    """At the highest of their ranks, and the first one's scale."""
+    """Stacks the experts' updates, padded to the highest rank and rescaled to the first one's scale."""
     rank, scale = max(update.rank for update in experts), experts[0].scale
     a: Any = np.stack([np.pad(own.a, [(0, rank - own.rank), (0, 0)]) for own in experts])
     b: Any = np.stack(
@@ -140,7 +140,7 @@ def _require_tied(settings: Settings, embedding: LowRank | None, head: LowRank |
 
 
 def _is_copy(copy: StoredTensor, own: StoredTensor) -> bool:
-    """But for rounding to its type."""
+    """Says whether the two are equal, up to rounding to the type of the model's own tensor."""
     for first in range(0, own.shape[0], _COMPARED_ROWS):
         rows = range(first, min(first + _COMPARED_ROWS, own.shape[0]))
         if rows_differ(copy.float_rows(0, rows), own.float_rows(0, rows), tolerance_of(own.type_name)):
@@ -161,13 +161,13 @@ def _take_copies(checkpoint: Checkpoint, names: Names, pool: TensorPool) -> None
 
 
 def base_in_peft(path: Path) -> Sketch | None:
-    """Folders from other tools have no record of it."""
+    """Reads the sketch of the adapter's base model. Folders from other tools have none."""
     record = peft_files(path)[0].with_name(FILE_NAME)
     return Sketch.from_json(record, read_text(record)) if record.exists() else None
 
 
 def read_peft(path: Path, checkpoint: Checkpoint) -> Adapter:
-    """From a folder, or either of its two files."""
+    """Reads an adapter from its folder, or from either of its two files."""
     config, (settings, pool) = checkpoint.config, open_weights(path)
     names, shapes = Names.used_in([name.removeprefix(PREFIX) for name in pool]), weight_shapes(config)
     names = names.in_family(quirks_of(config))

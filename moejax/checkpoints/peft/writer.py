@@ -24,7 +24,7 @@ from moejax.roles import FEED_FORWARD
 
 
 def _joined(rows: int, parts: list[tuple[LowRank, Any]]) -> LowRank:
-    """One update from those of some of its rows. Each keeps ranks of its own, which add nothing to the other's rows."""
+    """Joins updates of different rows into one. Each keeps its own ranks, which are zero in the other rows."""
     scale, blocks = parts[0][0].scale, []
     for update, places in parts:
         blocks.append(np.zeros((*update.b.shape[:-2], rows, update.rank), np.float32))
@@ -55,7 +55,7 @@ def _targets(config: ModelConfig, adapter: Adapter, names: Names) -> Iterator[tu
 def write_peft(
     path: Path, config: ModelConfig, adapter: Adapter, encoders: StoredEncoders | None, base: Sketch
 ) -> None:
-    """As float32, for the model that `writing_hugging_face` would write. In a job, every process calls this."""
+    """Writes float32 factors for the model that `writing_hugging_face` writes. In a job, every process calls this."""
     names, parts = Names.of_modules(encoders.is_omni) if encoders else Names(), defaultdict(list)
     for target, update, rows in _targets(config, adapter, names.in_family(quirks_of(config))):
         parts[target].append((update, rows))

@@ -19,7 +19,10 @@ _METHODS: dict[str, Callable[[TensorPool, Settings], Scheme]] = {
 
 
 def choose_scheme(pool: TensorPool, *configs: Settings) -> Scheme:
-    """By the first config that names one. MLX's names no method, and ModelOpt's may be in a file of its own."""
+    """Follows the first config that has quantization settings.
+
+    MLX's settings name no method, and ModelOpt's may be in a file of their own.
+    """
     tables = (c.table(key) for c in configs for key in ("quantization", "quantization_config") if c.get(key, dict, {}))
     settings, own = next(tables, None), read_json(pool.origin / "hf_quant_config.json", optional=True)
     stated = settings.values if settings else {}

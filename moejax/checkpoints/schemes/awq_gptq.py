@@ -50,7 +50,7 @@ _LAYOUT_KEYS = "checkpoint_format", "format", "version"
 
 
 class Planes(NamedTuple):
-    """Checked, and as in the file, but that `scales` are [rows, groups]."""
+    """A matrix's tensors, checked. They are as in the file, except that `scales` are [rows, groups]."""
 
     codes: RawTensor
     scales: StoredTensor
@@ -96,7 +96,7 @@ class Grouped(Method):
         return Settings(settings.path, lacking).overridden(settings) if lacking else settings
 
     def _layout(self, settings: Settings) -> str:
-        """Under any of its three keys."""
+        """Reads the layout, which may be under any of three keys."""
         stated = {key: settings.get(key, str, "") for key in _LAYOUT_KEYS}
         for key, layout in stated.items():
             if layout and layout.lower() not in self.LAYOUTS:
@@ -161,12 +161,12 @@ class AWQ(Grouped):
 
 
 def _add_one_to_each(bits: int, words: np.ndarray) -> np.ndarray:
-    """With carries, since GPTQModel subtracted from whole words, and a zero point of 0 borrowed from the next."""
+    """Adds with carries, since GPTQModel subtracted from whole words, and a zero point of 0 borrowed from the next."""
     return (words.view(np.uint32) + np.uint32(0xFFFFFFFF // (2**bits - 1))).view(np.int32)
 
 
 def _first_formats_zeros(words: StoredTensor, rows: int, bits: int) -> StoredTensor:
-    """It stores each less one."""
+    """GPTQ's first format stores each zero point minus one."""
     if 32 % bits:
         return Changed.of(ZeroPoints.of(words, rows, bits), "U8", lambda points: (points + 1) % 2**bits)
     return ZeroPoints.of(Changed.of(words, "I32", partial(_add_one_to_each, bits)), rows, bits)

@@ -144,7 +144,7 @@ class _Decoded(Elements):
 
 
 def float8_matrices(weight: RawTensor, scales: RawTensor, tile: Tile, transposed: bool = False) -> StoredTensor:
-    """As float32, if tiles are of a width that no block divides."""
+    """Joins weights and scales into blocks. If no block size divides the tiles' width, they are decoded to float32."""
     require_plane(weight, ["F8_E4M3"], weight.shape if len(weight.shape) > 1 else (1, 1), weight)
     planes: tuple[StoredTensor, ...] = weight, tile.checked(scales, [*FLOAT_TYPES, "F8_E8M0"], weight.shape, weight)
     if transposed:
@@ -187,7 +187,7 @@ def float4_matrices(
 
 
 def nvfp4_matrix(codes: StoredTensor, scales: StoredTensor, columns: int, multiplier: StoredTensor) -> StoredTensor:
-    """As PyTorch's libraries store one."""
+    """Reads an NVFP4 matrix as PyTorch's libraries store it."""
     rows = codes.shape[0] if codes.shape else 1
     require_plane(codes, ["U8"], (rows, columns // 2), codes)
     require_plane(scales, ["F8_E4M3"], (rows, columns // FORMATS["NVFP4"].group_size), codes)

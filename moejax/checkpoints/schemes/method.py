@@ -27,8 +27,6 @@ from moejax.quant.formats import FLOAT8_NAMES
 from moejax.quant.packed import FLOAT_TYPES
 from moejax.settings import Settings
 
-# What the schemes share, which is also all that a float checkpoint needs.
-
 
 class Scheme:
     """In every scheme, a matrix that was left unquantized is plain floats."""
@@ -41,7 +39,7 @@ class Scheme:
         return name in self.pool
 
     def has_stack(self, name: str) -> bool:
-        """Of a layer's experts, in one tensor."""
+        """Says whether a layer's experts are in one tensor of this name."""
         return name in self.pool
 
     def stack_shape(self, name: str) -> tuple[int, ...]:
@@ -78,7 +76,7 @@ def from_words(
 
 
 def to_words(values: UInt32[np.ndarray, "count streams"], bits: int) -> UInt32[np.ndarray, "words streams"]:
-    """For a multiple of 32 values."""
+    """Undoes `from_words`. The number of values must be a multiple of 32."""
     runs = values.reshape(-1, 32, values.shape[1])
     words = np.zeros((len(runs), bits, values.shape[1]), np.uint32)
     for place in range(32):
@@ -100,7 +98,7 @@ class Joined(View):
 
     @abstractmethod
     def _fields(self, matrix: int, rows: range, blocks: range) -> list[Shaped[np.ndarray, "rows ..."]]:
-        """In the order of a block's bytes."""
+        """Returns the fields of these blocks, in the order of a block's bytes."""
 
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
         size = FORMATS[self.type_name].block_bytes
@@ -144,7 +142,7 @@ class Tile(NamedTuple):
     def checked(
         self, plane: RawTensor, types: Collection[str], shape: tuple[int, ...], codes: StoredTensor
     ) -> RawTensor:
-        """A plane with an entry for each tile of such a matrix. A single entry may have no axes."""
+        """Checks that a plane has an entry for each tile of a matrix of this shape. A single entry may have no axes."""
         grid = self.grid(shape)
         plane = replace(plane, shape=grid) if math.prod(plane.shape) == math.prod(grid) == 1 else plane
         require_plane(plane, types, grid, codes)
@@ -153,7 +151,7 @@ class Tile(NamedTuple):
     def spread(
         self, plane: StoredTensor, matrix: int, rows: range, columns: range
     ) -> Shaped[np.ndarray, "rows columns"]:
-        """From that plane, the entries for these weights."""
+        """Reads from such a plane the entry for each of these weights."""
         bands, groups = np.arange(rows.start, rows.stop) // self.rows, np.array(columns) // self.columns
         return plane.window(matrix, range(bands[0], bands[-1] + 1), range(plane.shape[-1]))[bands - bands[0]][:, groups]
 
@@ -188,7 +186,7 @@ def by_parts(settings: Settings, key: str, modules: Sequence[str]) -> set[str]:
 
 
 def by_wildcards(settings: Settings, key: str, modules: Sequence[str]) -> set[str]:
-    """As one pattern, since there may be hundreds."""
+    """Selects modules by shell patterns. These are joined into one expression, since there may be hundreds."""
     either = "|".join(map(fnmatch.translate, settings.get_list(key, str, [])))
     return set(matched_from_start(settings, key, [either] if either else [], modules))
 

@@ -42,7 +42,7 @@ class Form(NamedTuple):
         return Form(rows, columns, self.values and (self.values[1], self.values[0]))
 
     def of_array(self, array: Any, factor: str = "") -> Any:
-        """Or of the factor "a" or "b" of its adapter."""
+        """Converts a weight, or the factor "a" or "b" of its adapter."""
         array = array if self.rows is None or factor == "a" else array[self.rows]
         array = array if self.columns is None or factor == "b" else array[:, self.columns]
         return self.values[0](array) if self.values else array
@@ -82,7 +82,7 @@ def rows_when_joined(delta: DeltaNet, role: str) -> Order:
 
 
 def rows_when_fused(config: ModelConfig, role: str, rows: int) -> slice:
-    """Of a stack with so many, in transformers' tensor of a layer's experts. Gate and up share one."""
+    """Locates a stack's `rows` rows in transformers' tensor of a layer's experts. Gate and up share one tensor."""
     if role != "down" and quirks_of(config).interleaves_gate_and_up:
         return slice(int(role == "up"), None, 2)
     return slice(rows, 2 * rows) if role == "up" else slice(rows)

@@ -35,7 +35,7 @@ def needs_no_python(tensors: Iterable[StoredTensor]) -> bool:
 
 
 class Readers:
-    """Of these tensors. If they read `for_cpu`, weights come in the CPU's layout. `direct` is that of a `HeldFile`."""
+    """Threads that read these tensors. With `for_cpu`, weights come in the CPU's layout. `direct` is `HeldFile`'s."""
 
     def __init__(self, tensors: Iterable[StoredTensor], for_cpu: bool, direct: bool = False) -> None:
         self._for_cpu, self._direct = for_cpu, direct

@@ -39,7 +39,7 @@ class _Computed(Elements):
 
 
 def _computed(shape: tuple[int, ...], function: Callable[..., Any], *sources: StoredTensor) -> StoredTensor:
-    """Sixteen bits are far more than a packed source has."""
+    """A packed source gives float16, which has far more bits than the source."""
     types = {source.type_name if source.type_name in FLOAT_TYPES else "F16" for source in sources}
     return _Computed(sources[0].name, types.pop() if len(types) == 1 else "F32", shape, sources, function)
 
@@ -80,7 +80,7 @@ def every_other_column(both: StoredTensor, first: int) -> StoredTensor:
 
 
 def in_turns(*tensors: StoredTensor) -> StoredTensor:
-    """Of biases, or of stacks, whose matrices are also transposed."""
+    """Interleaves the columns of biases, or of stacks, whose matrices are transposed first."""
     shape, is_stack = tensors[0].shape, len(tensors[0].shape) == 3
 
     def interleaved(*matrices: np.ndarray) -> np.ndarray:

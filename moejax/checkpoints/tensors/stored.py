@@ -25,8 +25,6 @@ from moejax.quant import FORMATS, PackedWeight, Weight, dequantize
 from moejax.quant.packed import EXTRAS, FLOAT_TYPES, aligned_empty, stored_bytes
 from moejax.settings import open_file
 
-# A tensor that is still on disk.
-
 _PIECE_BYTES = 1 << 26
 
 # By safetensors' names. Only the floats are weights by themselves.
@@ -41,7 +39,7 @@ ELEMENT_TYPES = FLOAT_TYPES | {
 
 
 def extra_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int]:
-    """In `StoredTensor.extras`, for a weight of this shape."""
+    """Returns the shape of an entry of `StoredTensor.extras`, for a weight of this shape."""
     return math.prod(shape[:-2]), shape[-1] if name == "column_order" else 1
 
 
@@ -82,10 +80,10 @@ class StoredTensor(ABC):
 
     @abstractmethod
     def fill(self, out: UInt8[np.ndarray, "rows bytes"], matrix: int, row: int, byte: int) -> None:
-        """With the rectangle that starts at this row, and this byte of it."""
+        """Fills `out` with the rectangle that starts at this row, and at this byte of the row."""
 
     def window(self, matrix: int, rows: range, columns: range) -> Shaped[np.ndarray, "rows columns"]:
-        """For a tensor of plain elements."""
+        """Reads a rectangle of a tensor that is not packed."""
         out = np.empty((len(rows), len(columns)), ELEMENT_TYPES[self.type_name])
         self.fill(out.view(np.uint8), matrix, rows.start, columns.start * out.itemsize)
         return out
@@ -93,7 +91,7 @@ class StoredTensor(ABC):
     def fill_all(
         self, out: UInt8[np.ndarray, "count *rest"], leading: Int[np.ndarray, " count"], byte: int = 0
     ) -> None:
-        """With these indices on the first axis, where -1 gives zeros, from this byte of each row."""
+        """Fills `out` with these indices of the first axis, from this byte of each row. The index -1 gives zeros."""
         if is_one_run(leading):
             return self._fill_run(out, int(leading[0]), byte)
         out[leading < 0] = 0
@@ -109,12 +107,12 @@ class StoredTensor(ABC):
             self.fill(matrix, index, 0, byte)
 
     def pick_rows(self, rows: Int[np.ndarray, " count"]) -> UInt8[np.ndarray, "count bytes"]:
-        """Of a matrix, from all over it."""
+        """Reads scattered rows of a matrix."""
         self.fill_all(picked := np.empty((len(rows), self.row_bytes), np.uint8), rows)
         return picked
 
     def in_pieces(self) -> Iterator[tuple[int, UInt8[np.ndarray, "rows bytes"]]]:
-        """All its bytes, each piece with its offset."""
+        """Yields all the tensor's bytes in pieces, each with its offset."""
         matrices, rows = (1, 1, *self.shape[:-1])[-2:]
         step = max(1, _PIECE_BYTES // self.row_bytes)
         for matrix, row in product(range(matrices), range(0, rows, step)):
@@ -132,7 +130,7 @@ class StoredTensor(ABC):
         return data
 
     def held_by(self, hold: Callable[[Path], HeldFile]) -> Self:
-        """For reading long after the model is loaded, when something else may be at the same paths."""
+        """Keeps the tensor's files open, so that it can be read after something else has taken their paths."""
         return replace(self, extras={name: extra.held_by(hold) for name, extra in self.extras.items()})
 
     def _as_weight(self, data: np.ndarray, columns: int, matrices: np.ndarray | int) -> Any:
@@ -143,7 +141,7 @@ class StoredTensor(ABC):
         return PackedWeight(planes, FORMATS[self.type_name], math.prod(data.shape[-2:-1]), columns, **extras)
 
     def read_extra(self, name: str, matrices: np.ndarray | int | None = None) -> Any:
-        """Of these matrices, or of all. The zeros that -1 stands for get the first's."""
+        """Reads an extra for these matrices, or for all. The index -1, which stands for zeros, gets the first's."""
         tensor = self.extras[name]
         rows = np.maximum(np.arange(tensor.shape[0]) if matrices is None else matrices, 0)
         found = tensor.window(0, range(rows.min(), rows.max() + 1), range(tensor.shape[1]))[rows - rows.min()]
@@ -162,7 +160,7 @@ class StoredTensor(ABC):
         return np.asarray(weight if isinstance(weight, np.ndarray) else dequantize(weight), np.float32)
 
     def read(self, part: Shard | None = None) -> Weight:
-        """Into host memory. A mapped file would count the weights twice while they are repacked."""
+        """Reads into host memory. A mapped file would count the weights twice while they are repacked."""
         leading, columns = np.arange(self.shape[0] if len(self.shape) > 1 else 1), range(self.shape[-1])
         if part and part.axis == 0:
             leading = part.indices
@@ -235,7 +233,7 @@ class RawTensor(StoredTensor):
         self.fill(out.reshape(-1, out.shape[-1]), first, 0, byte)
 
     def fill(self, out: np.ndarray, matrix: int, row: int, byte: int) -> None:
-        """Without the file's own buffer, which would read ahead into other devices' bytes."""
+        """Bypasses the file object's buffer, which would read ahead into other devices' bytes."""
         stride = self.row_bytes
         first = self.start + (matrix * math.prod(self.shape[-2:-1]) + row) * stride + byte
         with self._opened() as descriptor:
@@ -248,7 +246,7 @@ class RawTensor(StoredTensor):
 
 
 def held_open(tensors: Iterable[RawTensor]) -> list[RawTensor]:
-    """For those that are read long after the model is loaded."""
+    """Keeps the files open, for tensors that are read long after the model is loaded."""
     hold = cache(HeldFile)
     return [tensor.held_by(hold) for tensor in tensors]
 
@@ -279,7 +277,7 @@ class TensorPool:
         return self._tensors[name]
 
     def take_multipliers(self, name: str, weight_shape: tuple[int, ...]) -> RawTensor:
-        """A float for each matrix of a weight."""
+        """Takes a tensor that has one float for each matrix of a weight."""
         tensor, shape = self.take(name), weight_shape[:-2] or (1,)
         if (tensor.shape or (1,)) != shape or tensor.type_name not in FLOAT_TYPES:
             raise tensor.error(f"is {tensor.type_name} of shape {tensor.shape}, where floats of shape {shape} belong")

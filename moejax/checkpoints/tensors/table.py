@@ -40,7 +40,7 @@ def _scaled(codes: StoredTensor, multiplier: StoredTensor) -> StoredTensor:
 
 
 def gguf_table(pool: TensorPool, name: str, shape: Shape) -> StoredTensor:
-    """It may have rows after the last head's, and may be FP8 with one scale."""
+    """Finds the table in a GGUF file. It may have spare rows after the last head's, and may be FP8 with one scale."""
     table, scale = pool.take(name), name.removesuffix("weight") + "scale"
     if table.shape[1:] == shape[1:] and table.shape[0] > shape[0]:
         table = replace(table, shape=shape)
@@ -49,7 +49,7 @@ def gguf_table(pool: TensorPool, name: str, shape: Shape) -> StoredTensor:
 
 
 def published_table(pool: TensorPool, name: str, shape: Shape) -> StoredTensor:
-    """In safetensors it may be in shards, and may be FP8 with one scale."""
+    """Finds the table in safetensors files. It may be in shards, and may be FP8 with one scale."""
     module = name.removesuffix(".weight")
     count = sum(bool(re.fullmatch(rf"{re.escape(module)}\.shard_\d+\.weight", each)) for each in pool)
     shards = [pool.take(f"{module}.shard_{number}.weight") for number in range(count)] or [pool.take(name)]
@@ -70,7 +70,7 @@ class TableSource:
         return self  # copies of a model read the same files
 
     def read(self, rows: Int[np.ndarray, " count"]) -> UInt8[np.ndarray, "count bytes"]:
-        """Each is read once, however often it is asked for."""
+        """Reads each row once, however often it is asked for."""
         distinct, places = np.unique(rows, return_inverse=True)
         return self.tensor.pick_rows(distinct.astype(np.int64))[places]
 

@@ -39,7 +39,7 @@ class View(StoredTensor):
 
 @dataclass(frozen=True)
 class Elements(View):
-    """Of plain elements, which are worked out from the sources'."""
+    """A tensor that is not packed, and whose elements are computed from its sources."""
 
     @abstractmethod
     def _values(self, matrix: int, rows: range, columns: range) -> Shaped[np.ndarray, "rows columns"]: ...
@@ -113,13 +113,13 @@ class Mapped(View):
 
 
 def decoded(source: StoredTensor) -> StoredTensor:
-    """As float32."""
+    """Views a tensor as float32."""
     return Mapped.of(source, lambda row: row)
 
 
 @dataclass(frozen=True)
 class Matrix(View):
-    """One of a stack that has no extras."""
+    """One matrix of a stack that has no extras."""
 
     index: int
 
@@ -196,7 +196,7 @@ def turned(matrix: Shaped[np.ndarray, "rows columns"]) -> Shaped[np.ndarray, "co
 
 @dataclass(frozen=True)
 class Transposed(View):
-    """For a tensor of plain elements."""
+    """The transpose of each matrix of a tensor that is not packed."""
 
     @classmethod
     def of(cls, source: StoredTensor) -> Self:
@@ -213,7 +213,7 @@ class Transposed(View):
 
 @dataclass(frozen=True)
 class Updated(View):
-    """With an adapter merged in, as float32."""
+    """A tensor with an adapter merged in, as float32."""
 
     update: LowRank
 
