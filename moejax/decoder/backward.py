@@ -133,7 +133,7 @@ class Backpropagation:
         of_loss: Callable[[Carry], tuple[Parameters, Carry]],
         kept_as: Callable[[Carry], Carry] = lambda carry: carry,
     ) -> Iterator[tuple[int | None, Parameters]]:
-        """Of each part's parameters: from the last layer to the first, and then the rest.
+        """Yields each part's gradients, from the last layer to the first, and then those outside the layers.
 
         `of_loss` takes the last layer's output, and gives the loss's gradients for the head's parameters and for that.
         """
@@ -151,9 +151,5 @@ class Backpropagation:
         if of_head:
             model, parameters = self.part(None)
             shardings = partition.shardings_of(parameters)
-            yield (
-                None,
-                run_program(
-                    partition, _start_backward, model, parameters, batch, gradient, of_head, shardings=shardings
-                ),
-            )
+            arguments = model, parameters, batch, gradient, of_head
+            yield None, run_program(partition, _start_backward, *arguments, shardings=shardings)

@@ -48,7 +48,7 @@ _swap_ids = itertools.count(1)
 
 
 def first_values(name: str, length: int) -> Float32[np.ndarray, " length"]:
-    """Of a weight with one axis, by its role or path. The delta rule's heads remember from one token to hundreds."""
+    """Initial values for a vector, by its role or path. The delta rule's heads remember 1 to hundreds of tokens."""
     if name.endswith("rate"):
         return -np.geomspace(0.004, 4, length, dtype=np.float32)
     return np.full(length, not name.endswith("bias"), np.float32)
@@ -146,13 +146,13 @@ def custom_modules(model: Decoder) -> dict[str, str]:
 
 
 def listed(modules: Mapping[str, str]) -> str:
-    """For a message."""
+    """Describes the first few of these modules, for an error message."""
     shown = [f"{description} at {path or 'the top'}" for path, description in list(modules.items())[:3]]
     return ", ".join(shown) + (f" and {len(modules) - 3} more" if len(modules) > 3 else "")
 
 
 def rebuilt(model: Decoder, runtime: Runtime, weights: Weights) -> Decoder:
-    """For another config or other weights. A part keeps its custom modules, if the family's own would be as before."""
+    """Rebuilds the model for a new config or weights. A part keeps its custom modules if its stock ones stay alike."""
     old, new = (declared_model(type(model), config).parts() for config in (model.config, runtime.config))
     parts, chosen = model.parts(), dict(new)
     for index in new.keys() & old.keys():

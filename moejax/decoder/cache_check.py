@@ -90,12 +90,12 @@ def _logits(model: Any, x: Any) -> Any:
 
 
 def _angles(batch: Any) -> Any:
-    """For every token, even if the module left some axes to broadcasting."""
+    """RoPE's cosines and sines for every token, even if the module left some axes to broadcasting."""
     return jnp.concatenate([jnp.broadcast_to(each, (_ROWS, _TOKENS, *each.shape[-2:])) for each in batch.rotation], -1)
 
 
 def _with_stand_ins(model: Any) -> Any:
-    """In float32, so that no leak is rounded away."""
+    """Gives the model stand-in kernels and float32 activations, so that no leak is rounded away."""
     runtime = model.runtime
     return bound(model, replace(runtime, partition=StandInPartition(runtime.partition), dtype=jnp.dtype(jnp.float32)))
 

@@ -126,7 +126,7 @@ class Decoder(Block):
     def run(
         self, batch: Batch, cache: Cache | None = None, observer: Observers = NO_OBSERVER, depth: int | None = None
     ) -> tuple[LayerOutput, Batch]:
-        """Up to `unembed`, or through the first `depth` layers. Also gives the batch as the layers had it."""
+        """Runs all layers or the first `depth`, without `unembed`. Also returns the batch as the layers saw it."""
         if cache:
             require_fitting_cache(cache, batch, len(self.layers))
         cached = cache and (cache.lengths, np.int32(cache.capacity))
@@ -169,7 +169,7 @@ class Decoder(Block):
     @numpy_rules()
     @partial(jax.named_call, name="head")
     def logits(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
-        """`unembed`, whatever the user's JAX settings."""
+        """Calls `unembed` in a way that does not depend on the user's JAX settings."""
         return checked_call(self, "the head", x, method="unembed").astype(jnp.float32)
 
     def hooked_layers(
@@ -220,7 +220,7 @@ class Decoder(Block):
         return by_layer
 
     def _with_replay_settled(self, width: Any, batch: Batch, cached: bool) -> tuple[Self, Bool[Array, " #batch"]]:
-        """A view whose recording fits the padding of a batch that was given so wide, and the rows that none can."""
+        """Fits the recording to the padding of a batch that was given `width` wide, and flags rows that do not fit."""
         recording: Any = self.routing.replay
         if cached or not (recording.has_known_gaps or is_traced(recording)):
             return self, recording.gaps.any(axis=1)
@@ -256,12 +256,12 @@ class Decoder(Block):
         return Cache(tuple(map(empty_state, self.hooked_layers())), lengths, capacity)
 
     def cache_bytes(self, capacity: int, sequences: int) -> int:
-        """On one device."""
+        """The size of the cache on one device."""
         partition, dtype = self.runtime.partition, self.runtime.cache_dtype
         return cache_bytes(self.layers, partition.splits, partition.own_sequences(sequences), capacity, dtype)
 
     def page_bytes(self, page_tokens: int, pages: int) -> int:
-        """Of the keys and values alone, on one device."""
+        """The size of the paged state alone, such as keys and values, on one device."""
         return self.cache_bytes(page_tokens, pages) - self.cache_bytes(0, pages)
 
     # Views. Each shares this model's arrays in modules of its own, so updating one leaves the other as it is.
@@ -281,7 +281,7 @@ class Decoder(Block):
         return with_attributes(jax.tree.map(lambda array: array, self), _view=replace(self._view, edits=edits))
 
     def placed(self) -> Self:
-        """With its routing on its devices. This one is only for running, and shares the modules."""
+        """Puts the routing's arrays on the devices. The result shares this model's modules, and is only for running."""
         return with_attributes(self, _view=replace(self._view, routing=self.runtime.partition.replicate(self.routing)))
 
     # Its parts: each layer, and all the rest. A part's weights go by their roles, and it has programs of its own.
@@ -300,17 +300,17 @@ class Decoder(Block):
         return {(index, role): w for index, part in self.parts().items() for role, w in weights_of(part).items()}
 
     def weight_shapes(self) -> dict[WeightName, Shape]:
-        """As in a file, whatever a mesh has added. A swapped module may have dropped some of the config's."""
+        """The shapes as stored in a file, without a mesh's padding. Weights that `swap` has dropped are left out."""
         weights = self.weights()
         return {name: shape for name, shape in declared_shapes(type(self), self.config).items() if name in weights}
 
     def custom_variables(self) -> dict[str, Any]:
-        """Those that have no role, by their paths."""
+        """The variables that have no role, by their paths."""
         parts = self.parts().items()
         return {joined(path_of(i), path): node for i, part in parts for path, node in custom_variables(part).items()}
 
     def with_weights(self, weights: Mapping[WeightName, AnyWeight], custom: Mapping[str, Any] | None = None) -> Self:
-        """With these weights and custom parameters in place of its own."""
+        """Returns a copy with these weights and custom parameters in place of its own."""
         by_role: dict[int | None, dict[str, AnyWeight]] = defaultdict(dict)
         by_path: dict[int | None, dict[str, Any]] = defaultdict(dict)
         for (index, role), weight in weights.items():
@@ -340,7 +340,7 @@ def declared_model(model_class: Any, config: ModelConfig) -> Decoder:
 
 @lru_cache(maxsize=16)
 def declared_shapes(model_class: Any, config: ModelConfig) -> Mapping[WeightName, Shape]:
-    """In the order in which files have them."""
+    """The shapes of the family's weights, in the order in which files have them."""
     weights = declared_model(model_class, config).weights()
     names = ((layer, role) for layer in (None, *range(config.layer_count)) for role in ROLES)
     return {name: weights[name].shape for name in names if name in weights}

@@ -21,7 +21,7 @@ def experts_in_use(model: "Decoder") -> str:
 
 
 def _active_parameters(model: "Decoder", weights: Mapping[str, Weight]) -> int:
-    """Those that a token meets, with the whole table of embeddings, as models' names count them."""
+    """Counts the parameters that one token uses. As in models' names, that includes the whole embedding table."""
     top_ks, count = dict(zip(model.config.sparse_layers, model.routing.counts(model.config), strict=True)), 0
     for (layer, role), shape in model.weight_shapes().items():
         if role == TABLE:

@@ -98,7 +98,7 @@ class Edit:
         return cls(point, None if layers is None else named, bare, arrays, state, jnp.uint32(seed))
 
     def in_step(self, number: int) -> "Edit":
-        """Of a training, so that a row which comes again meets other random numbers."""
+        """Reseeds the edit for a training step, so that a row which comes again gets other random numbers."""
         return replace(self, seed=self.seed + np.uint32(number))
 
     def states_for(self, sequences: int) -> Any:
@@ -106,7 +106,7 @@ class Edit:
 
 
 def _require_parameters(point: str, function: Callable[..., Any], names: tuple[str, ...]) -> None:
-    """Or the mistake would show only when the view first runs."""
+    """Checks the function's signature now, or a mistake would show only when the view first runs."""
     with suppress(ValueError):  # it has no signature
         try:
             inspect.signature(function).bind(*names)
@@ -121,7 +121,7 @@ def _copy(leaf: Any) -> Array:
 
 
 def _where(condition: Array, new: Any, old: Any) -> Any:
-    """The condition has the leading axes."""
+    """`jnp.where` over pytrees, with a condition that matches the arrays' leading axes."""
     return jax.tree.map(
         lambda a, b: jnp.where(jnp.expand_dims(condition, range(condition.ndim, max(a.ndim, b.ndim))), a, b), new, old
     )

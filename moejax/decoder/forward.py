@@ -32,7 +32,7 @@ from moejax.nn.tree import has_custom_code, named_modules
 
 
 class LayerOutput(NamedTuple):
-    """Of one layer, or of several in turn."""
+    """The output of one layer, or of several in turn."""
 
     x: Hidden
     states: tuple[LayerState | None, ...]

@@ -46,7 +46,7 @@ def decode_fused(
     top_k: int,
     limits: Int32[Array, "batch tokens"],
 ) -> tuple[Hidden, MixerState] | None:
-    """None if the layer must run as it is written."""
+    """Runs the layer as one operation, or returns None if it must run as it is written."""
     config, kernels = runtime.config, runtime.kernels
     on_one_gpu = kernels.backend == "gpu" and type(runtime.partition) is Partition
     if not on_one_gpu or x.shape[1] != 1 or batch.slots is None or batch.pages is None:

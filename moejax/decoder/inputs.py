@@ -23,7 +23,7 @@ def is_traced(arrays: Any) -> bool:
 
 
 def as_array(given: Any, what: str, of: str = "token ids") -> Any:
-    """NumPy's unless it is traced, so that it can be checked, and takes no device."""
+    """Converts to a NumPy array, which can be checked and needs no device. Traced values stay in JAX."""
     try:
         return jnp.asarray(given) if is_traced(given) else np.asarray(given)
     except (ValueError, TypeError):
@@ -59,7 +59,7 @@ def _checked_positions(config: ModelConfig, given: Any, shape: tuple[int, ...]) 
 def checked_batch(
     config: ModelConfig, ids: Any, segments: Any, embeddings: Any, positions: Any, deepstack: Any
 ) -> tuple[Batch, tuple[int, ...]]:
-    """And the shape in which the tokens were given."""
+    """Checks the model's arguments. Returns them as a batch, and the shape in which the tokens were given."""
     if ids is None and embeddings is None:
         raise MoejaxError("the model needs ids or embeddings")
     if ids is None and config.ngrams:
@@ -94,7 +94,7 @@ def checked_batch(
 
 
 def require_fitting_cache(cache: Cache, batch: Batch, layers: int) -> None:
-    """As far as is known: under `jit`, that is only the shapes."""
+    """Checks that the cache suits the batch and has room. Under `jit` only the shapes can be checked."""
     if len(cache.layers) != layers:
         raise MoejaxError(f"the cache has {len(cache.layers)} layers, and the model {layers}")
     if len(cache.lengths) != len(batch.ids):

@@ -21,13 +21,13 @@ _HEAD_ROWS = 256  # on a device, logits take no more than those of this many tok
 
 
 def head_tokens(config: ModelConfig, splits: Splits) -> int:
-    """In a run. With a share of the vocabulary there is room for more, and each run gathers a head that is trained."""
+    """How many tokens the head takes at once. A split head takes more, since a trained one is gathered each time."""
     is_split = ("embedding" if config.tied_embeddings else "head") in splits.roles
     return _HEAD_ROWS * (splits.devices if is_split else 1)
 
 
 def in_runs(model: Decoder, function: Callable[..., Array], *operands: Any) -> Float32[Array, "batch tokens"]:
-    """A number for each token, from logits that a gradient does not keep either."""
+    """Maps `function` over chunks of tokens, and gives a number for each. The backward pass recomputes the logits."""
     batch, tokens = operands[0].shape[:2]
     partition = model.runtime.partition
     run = min(tokens, max(1, head_tokens(model.config, partition.splits) // partition.own_sequences(batch)))
@@ -49,7 +49,7 @@ def log_probabilities(
 
 
 class RouterSums(NamedTuple):
-    """Over the tokens that are not padding, and over layers."""
+    """Routing statistics, summed over layers and over the tokens that are not padding."""
 
     loads: Float32[Array, " experts"]
     odds: Float32[Array, " experts"]
@@ -70,7 +70,7 @@ class RouterSums(NamedTuple):
         ids: Int32[Array, "*tokens k"],
         real: Bool[Array, "*tokens"],
     ) -> "RouterSums":
-        """Of one layer, which may have fewer `experts` than the others."""
+        """The sums of one layer, padded to `experts` if the layer has fewer."""
         tokens = tuple(range(real.ndim))
         chosen = (ids[..., None] == jnp.arange(experts)) & real[..., None, None]
         shares = jax.nn.softmax(log_scores_of(logits, router))

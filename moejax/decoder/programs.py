@@ -48,7 +48,7 @@ class Program:
 
     @property
     def results(self) -> Any:
-        """Their shapes, for which the next program can be compiled before this one has run."""
+        """The results' shapes, for which the next program can be compiled before this one has run."""
         return self.compiled.out_info
 
 
@@ -110,5 +110,5 @@ def compile_program(
 
 
 def run_program(partition: Partition, function: Callable[..., Any], fixed: Any, *operands: Any, **options: Any) -> Any:
-    """For work that dwarfs the millisecond of finding its program again."""
+    """Compiles and runs at once. Looking the program up takes a millisecond, so use this only for larger work."""
     return compile_program(partition, function, fixed, *operands, **options)(*operands)

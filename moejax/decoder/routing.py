@@ -32,7 +32,7 @@ _FEWEST_PLACES = 512  # recordings are padded to a power of two from here, so th
 
 
 class Replayed(NamedTuple):
-    """For one layer's tokens."""
+    """The recorded experts for one layer's tokens."""
 
     ids: Int32[Array, "batch tokens k"]
     live: Bool[Array, "batch tokens"]  # past the end of the recording
@@ -71,7 +71,7 @@ def _without(ids: Any, dropped: Any) -> Any:
 def settled(
     recording: Recording, real: Bool[Array, "batch tokens"], tokens: Int32[Array, ""]
 ) -> tuple[Recording, Bool[Array, " batch"]]:
-    """For whole rows, of which the first `tokens` columns were given. Also says which rows it does not fit."""
+    """Drops the gaps that match the padding in the rows' first `tokens` columns, and flags rows that do not fit."""
     recording.require_rows(len(real))
     columns = jnp.arange(recording.gaps.shape[1])
     compared = (columns < tokens) & (columns < recording.lengths[:, None])
@@ -142,13 +142,13 @@ class Routing:
 
     @property
     def points(self) -> list[str]:
-        """Those at which it acts."""
+        """The points at which these changes act."""
         if self.steering is not None:
             return list(ROUTING)
         return [] if self.replay is None and self.experts_per_token is None else ["expert_ids"]
 
     def counts(self, config: ModelConfig) -> tuple[int, ...]:
-        """Of experts for a token, in each sparse layer."""
+        """The number of experts per token in each sparse layer."""
         given = config.experts_per_token if self.experts_per_token is None else self.experts_per_token
         counts = given if isinstance(given, tuple) else (given,) * len(config.sparse_layers)
         if self.experts_per_token is not None and not config.sparse_layers:
@@ -253,7 +253,7 @@ def _bias_table(config: ModelConfig, bias: Any) -> np.ndarray:
 def _steered(
     config: ModelConfig, before: Any, top_p: Any = None, bias: Any = None, mask: Any = (), zero: Any = ()
 ) -> Steering:
-    """Always with all of its arrays, so that one compiled step serves them all."""
+    """Adds changes to the steering `before`. All arrays are always present, so one compiled step serves any."""
     tables = expert_table(config, "mask", mask), expert_table(config, "zero", zero)
     uncut = np.ones(len(config.sparse_layers), np.float32)
     fresh: Any = Steering._make([_bias_table(config, {} if bias is None else bias), *tables, uncut])

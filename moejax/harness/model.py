@@ -27,11 +27,12 @@ from moejax.text.message import has_turns, opens_reasoning, opens_with_reasoning
 from moejax.text.tokenizer import template_variables
 from moejax.version import __version__
 
-# lm-eval keeps answers by their requests alone, so that a second model would be given the first one's.
-
 
 def use_own_table(answers: SqliteDict, name: str) -> None:
-    """Points lm-eval's open database at a table of this name, in the same file."""
+    """Points lm-eval's open database at a table of this name, in the same file.
+
+    lm-eval looks answers up by their requests alone, so in one table a second model would get the first one's.
+    """
     SqliteDict(answers.filename, tablename=name).close()  # which creates it
     answers.tablename = name
 

@@ -108,7 +108,8 @@ class Engine:
         return Reply(request, self._tokenizer, self._end_ids)
 
     def add(self, reply: Reply) -> None:
-        self.waiting += [] if reply.done else [reply]
+        if not reply.done:
+            self.waiting.append(reply)
 
     def cancel(self, reply: Reply) -> None:
         reply.done = True
@@ -116,7 +117,7 @@ class Engine:
             self.waiting.remove(reply)
 
     def recover(self, error: Exception) -> None:
-        """After a step has raised, and may have taken the cache with it. Waiting requests are not affected."""
+        """Restarts after a step has raised, which may have destroyed the cache. Waiting requests are not affected."""
         for reply in self.running:
             reply.fail(error)
         del self.cache, self._drafter
@@ -166,7 +167,7 @@ class Engine:
             self._prepared.add(shape)
 
     def _rehearse_drafts(self, height: int) -> None:
-        """A step with no tokens, which compiles all that comes after it too."""
+        """Takes a step with no tokens, which also compiles all that follows a step with drafts."""
         idle = [Row(0, 0, [])] * height
         step = self.cache.advance(idle, self.cache.draft_tokens, has_drafts=True)
         self.cache.keep(idle, step)
@@ -207,7 +208,7 @@ class Engine:
             self._collect(self._launched.popleft())
 
     def _decode(self, ready: list[Slot]) -> None:
-        """Those of the model whose turn it is."""
+        """Decodes the ready slots of the model whose turn it is."""
         models = sorted({slot.model for slot in ready})
         model = self._last_decoded = next((each for each in models if each > self._last_decoded), models[0])
         self.cache.runner, slots = self.runners[model], [slot for slot in ready if slot.model == model]
@@ -290,9 +291,8 @@ class Engine:
             snapshot_points = assignment.forks(
                 prompt, request.media, (later.request for later in islice(self.waiting, 1)), fewest
             )
-            snapshot_points |= (
-                likely_branches(prompt, self._end_ids, self.runner.longest_pass) if self._interactive else set()
-            )
+            if self._interactive:
+                snapshot_points |= likely_branches(prompt, self._end_ids, self.runner.longest_pass)
             slot.snapshot_points = {point for point in snapshot_points if slot.fed < point <= request.tokens_to_feed}
         if request.max_tokens:
             self._sampler.begin(
@@ -353,7 +353,7 @@ class Engine:
             self._drafter.follow(Fed(launched.rows, [self._slots[row.slot] for row in launched.rows], launched.step))
 
     def _add_tokens(self, replies: Sequence[Reply | None], sampled: Sampled, logits: Array) -> list[int]:
-        """To the reply of each row that has one."""
+        """Adds each row's sampled token to that row's reply, if it has one."""
         tokens, logprobs, log_totals = map(np.asarray, sampled)
         for index, (reply, token) in enumerate(zip(replies, tokens.tolist(), strict=False)):
             if reply is None or reply.done:

@@ -51,7 +51,7 @@ def _checked(runner: Runner, ids: Any, segments: Any, media: Media | None) -> tu
 
 
 def _padded_to_a_bucket(batch: Batch) -> Batch:
-    """Powers of two up to 512, and then four lengths for each doubling."""
+    """Pads the rows to a power of two up to 512, and beyond that to one of four lengths for each doubling."""
     count = batch.ids.shape[1]
     size = bucket(count, SMALLEST_CHUNK)
     spare = size - count if size <= 512 else -count % (size // 8)
@@ -72,7 +72,7 @@ def _run(
 
 
 def _as_given(runner: Runner, shape: Shape, arrays: Any) -> Any:
-    """From [batch, padded tokens, ...], and on the host unless any is traced."""
+    """Restores the given shape from [batch, padded tokens, ...]. Unless traced, the arrays move to the host."""
     if not is_traced(arrays):
         arrays = jax.tree.map(lambda a: a if isinstance(a, np.ndarray) else runner.partition.to_host(a), arrays)
     return jax.tree.map(lambda array: array[:, : shape[-1]].reshape(*shape, *array.shape[2:]), arrays)
@@ -117,7 +117,7 @@ def _tokens(_: None, batch: Batch) -> tuple[Array, Array, Array]:
 
 
 class _Pass(NamedTuple):
-    """Through the first `depth` layers."""
+    """The result of a pass through the first `depth` layers."""
 
     batch: Batch
     shape: Shape  # in which the tokens were given
@@ -162,7 +162,7 @@ def trace(
     load_tokenizer: LoadTokenizer,
     depth: int | None = None,
 ) -> Trace:
-    """With a `depth`, only so many layers run."""
+    """Traces a pass through all layers, or through the first `depth`."""
     batch, shape = _checked(runner, ids, segments, media)
     if not (runner.is_traced or is_traced(batch)):
         require_room_for_trace(runner, shape, places)
@@ -172,7 +172,7 @@ def trace(
 
 
 def recorded_row(runner: Runner, step: Step, index: int, row: Row, places: Places) -> Any:
-    """With its own number of experts, however many a neighbour asked for."""
+    """Extracts what a step recorded for one row, cut to that row's own number of experts."""
     model, tokens = runner.model, (index, slice(len(row.ids)))
     counts = dict(zip(model.config.sparse_layers, model.routing.counts(model.config), strict=True))
 
@@ -189,13 +189,13 @@ def recorded_row(runner: Runner, step: Step, index: int, row: Row, places: Place
 
 
 def recorded_experts(reply: Reply) -> Int32[np.ndarray, "sparse_layers tokens k"]:
-    """Of every token that was fed, with none of the work of a trace."""
+    """The experts chosen for every token that was fed, without the work of building a trace."""
     pieces = [[layer["expert_ids"] for layer in layers if "expert_ids" in layer] for _, layers in reply.recorded]
     return stack_layers([np.concatenate(of_layer) for of_layer in zip(*pieces, strict=True)], NO_EXPERT)
 
 
 def trace_of_reply(runner: Runner, reply: Reply, load_tokenizer: LoadTokenizer) -> Trace:
-    """Of its prompt, and all its tokens but the last."""
+    """The trace of a reply's prompt and of all its tokens but the last."""
     ids: Any = np.array([reply.request.prompt + reply.token_ids[:-1]], np.int32)
     hidden, layers = jax.tree.map(lambda *pieces: np.concatenate(pieces)[None, : ids.size], *reply.recorded)
     batch = _padded_to_a_bucket(Batch.of(ids))

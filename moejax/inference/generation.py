@@ -101,7 +101,7 @@ class Session:
         return replies
 
     def _run(self, replies: Sequence[Reply], slots: int, label: str) -> None:
-        """They are taken in the order of their prompts, which brings those that begin alike together."""
+        """Runs the replies in the order of their prompts, which brings those with a common prefix together."""
         places = in_order(place for reply in replies for place in reply.request.record)
         by_prompt = sorted(replies, key=lambda reply: reply.request.prompt)
         engine = self.engine(slots, _tokens_to_reserve([reply.request for reply in by_prompt], slots), places=places)
@@ -117,7 +117,7 @@ class Session:
 
 
 def _tokens_to_reserve(requests: Sequence[Request], slots: int) -> int:
-    """For the largest that may run together. One with the same prompt as the one before shares that one's pages."""
+    """Room for the largest requests that may run together. Consecutive equal prompts share their pages."""
     own = [pages_for(requests[0].tokens_to_reserve)]
     for before, request in pairwise(requests):
         shared = max(0, request.tokens_to_feed - 1) // PAGE_TOKENS if before.prompt == request.prompt else 0
@@ -126,7 +126,7 @@ def _tokens_to_reserve(requests: Sequence[Request], slots: int) -> int:
 
 
 def samples_of(request: Request, count: int) -> list[Request]:
-    """The first has the request's seed. The others' come from it, and differ from those of any nearby seed."""
+    """Copies the request. The first copy keeps its seed, from which the others' independent seeds are derived."""
     if (seed := request.sampling.seed) is None:
         return [request] * count
     seeds = np.random.SeedSequence(seed).spawn(1)[0].generate_state(count - 1, np.uint64).tolist()

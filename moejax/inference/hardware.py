@@ -30,7 +30,7 @@ class Hardware(NamedTuple):
         return int(float(share) * self.gibibytes * 2**30)
 
     def in_a_slice(self, count: int) -> int:
-        """How many of so many are taken to have fast links between them."""
+        """How many of `count` devices are taken to have fast links between them."""
         return _GPUS_IN_A_NODE if self.backend == "gpu" and count > _GPUS_IN_A_NODE else count
 
 
@@ -50,7 +50,7 @@ _measured = cache(measure_operations)
 
 
 def peak_flops(partition: Partition) -> float | None:
-    """Of all its devices together. One that is not listed is measured, but a CPU only with its kernels."""
+    """The peak of all devices together. Unlisted devices are measured, but a CPU only with the cpu backend."""
     device, devices = partition.device, len(partition.replicated.device_set)
     if device.platform == "cpu":  # whose virtual devices share the host's cores
         hosts = jax.process_count() if partition.spans_processes else 1

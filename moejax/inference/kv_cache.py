@@ -62,7 +62,7 @@ def rows_of(
 
 @dataclass(frozen=True)
 class _Copy:
-    """Of one page of keys and values, or else of all the rest that one slot has."""
+    """Copies one page of keys and values, or else all of one slot's other state."""
 
     of_page: bool
 
@@ -111,7 +111,7 @@ def doublings(most: int) -> list[int]:
 
 
 def _usual_size(pages: int) -> int:
-    """Each size has programs of its own. They are powers of two at first, and then four for each doubling."""
+    """Rounds up a pool's size, since each is compiled: to a power of two at first, then to four sizes per doubling."""
     power = bucket(pages, 1)
     return power if power <= _MOST_DOUBLED else pages + -pages % (power // 8)
 
@@ -152,15 +152,13 @@ class KVCache:
 
     @property
     def capacity(self) -> int:
-        """In tokens, of all slots together."""
+        """How many tokens all slots can hold together."""
         return self._pools * self.pages.pool_size * PAGE_TOKENS
 
     def _allowed(self, pool_size: int) -> int:
-        """No more than all slots could fill. A mesh would split a single pool if its size divided by `data`."""
-        size, data = (
-            min(pool_size, self.count // self._pools * pages_for(self.runner.limit)),
-            self.runner.partition.data_size,
-        )
+        """Caps the size at what all slots could fill, and avoids one that a mesh would wrongly split over `data`."""
+        size = min(pool_size, self.count // self._pools * pages_for(self.runner.limit))
+        data = self.runner.partition.data_size
         return size + (self._pools < data and size % data == 0)
 
     def room(self, slot: int) -> int:
@@ -190,7 +188,7 @@ class KVCache:
         return pages <= 0 or self.runner.has_memory_for(pages * self._page_bytes)
 
     def _enlarge(self, added: int) -> None:
-        """A layer at a time, so that the old pages and the new are never all there."""
+        """Adds pages a layer at a time, so that the old pools and the new are never all in memory."""
         partition, layers = self.runner.partition, list(self._cache.layers)
         self._cache = replace(self._cache, layers=())
 
@@ -231,7 +229,7 @@ class KVCache:
         )
 
     def in_steps(self, rows: Sequence[Row], tokens: int) -> list[Sequence[Row]]:
-        """Cut into as many as a step takes."""
+        """Splits the rows into groups that each fit in one step."""
         most = self.heights[tokens][-1]
         return [rows[first : first + most] for first in range(0, len(rows), most)]
 
@@ -245,11 +243,8 @@ class KVCache:
         latest = self._cache.lengths if latest is None else latest  # any ids will do if no row is `SAMPLED`
 
         def step_of(own: Sequence[Row]) -> tuple[CompiledStep, StepInputs]:
-            height, most, depths = (
-                self.height(len(own), tokens),
-                max(row.experts_per_token for row in own),
-                depths_of(own),
-            )
+            height, depths = self.height(len(own), tokens), depths_of(own)
+            most = max(row.experts_per_token for row in own)
             pages = self.pages.of_rows([row.slot for row in own], height)
             media = joined_media(own, height, tokens, depths, self.runner.model.config.hidden_size)
             program = self.program(height, tokens, most if most > self._usual else 0, depths, has_drafts)
@@ -260,7 +255,7 @@ class KVCache:
         return steps
 
     def advance(self, rows: Sequence[Row], tokens: int, has_drafts: bool = False) -> Step:
-        """For rows that one step takes. After drafts, call `keep`."""
+        """Runs rows that fit in one step. After drafts, call `keep`."""
         (step,) = self.advance_all(rows, tokens, has_drafts=has_drafts)
         return step
 
@@ -290,7 +285,7 @@ class KVCache:
             self.restore(0, self.snapshot(0))
 
     def _change(self, function: Callable[[Any, States], States], given: Any) -> None:
-        """In place."""
+        """Applies `function` to the cache, in place."""
         partition, layers = self.runner.partition, self._cache.layers
         layers = run_program(partition, function, given, layers, shardings=partition.shardings_of(layers), donated=(0,))
         self._cache = replace(self._cache, layers=layers)

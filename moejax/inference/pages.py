@@ -46,11 +46,11 @@ class PageTable:
         return slot * self.pools // len(self._pages)
 
     def room(self, slot: int) -> int:
-        """In tokens."""
+        """How many tokens the slot's pages hold."""
         return len(self._pages[slot]) * PAGE_TOKENS
 
     def of_rows(self, slots: Sequence[int], height: int) -> Int32[np.ndarray, "height width"]:
-        """Padded with zeros, which are never read."""
+        """The pages of each row's slot, padded with zeros that are never read."""
         table = np.zeros((height, self.width), np.int32)
         for line, slot in zip(table, slots, strict=False):
             line[: len(self._pages[slot])] = self._pages[slot]

@@ -32,7 +32,7 @@ class Offloading:
 
 @dataclass(frozen=True)
 class Plan:
-    """Bytes are those of one device."""
+    """What a model needs, and how fast it can decode. Sizes are for one device."""
 
     mesh: dict[str, int]
     split: list[str]
@@ -61,7 +61,7 @@ def _parse_devices(text: str, host_memory: int | None) -> tuple[Hardware, int]:
 def devices_and_mesh(
     outline: Outline, devices: str, mesh: Any, host_memory: int | None = None
 ) -> tuple[Hardware, int, int]:
-    """With the sizes of `data` and `expert`. Unless they are given, they are those of an automatic mesh."""
+    """Returns the hardware and the sizes of `data` and `expert`, which by default are an automatic mesh's."""
     hardware, count = _parse_devices(devices, host_memory)
     if mesh is None or mesh == AUTO:
         mesh = outline.default_mesh(hardware.backend, count, hardware.in_a_slice(count), hardware.available_bytes())
@@ -83,7 +83,7 @@ def _temporary_bytes(config: ModelConfig, tokens: int, devices: int) -> int:
 
 
 def _seconds_to_read(residence: Residence) -> float:
-    """All its offloaded experts, once."""
+    """The time to read all the offloaded experts once."""
     return (
         residence.offloaded_bytes / HOST_GIGABYTES_PER_SECOND + residence.disk_bytes / DISK_GIGABYTES_PER_SECOND
     ) / 1e9

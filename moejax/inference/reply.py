@@ -39,7 +39,7 @@ def stop_strings(stop: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class Request:
-    """Checked against the model already. All but the media are plain data."""
+    """A request that has been checked against the model. All its fields but `media` are plain data."""
 
     prompt: list[int]
     max_tokens: int = 0
@@ -64,7 +64,7 @@ class Request:
 
     @property
     def tokens_to_feed(self) -> int:
-        """Of the prompt. Nothing follows from its last token unless a reply does."""
+        """How many of the prompt's tokens must be run. The last is needed only if a reply follows."""
         return len(self.prompt) if self.max_tokens else 0 if self.score_from is None else len(self.prompt) - 1
 
     @property
@@ -141,7 +141,7 @@ class Reply:
         return Guide(self.request.grammar, self._tokenizer, self._end_ids)
 
     def allowed_tokens(self) -> Bool[np.ndarray, " tokens"] | None:
-        """None if any may come next."""
+        """Which tokens the grammar allows next, or None if any may come."""
         if self.request.grammar is None or self.done:
             return None
         try:
@@ -170,7 +170,7 @@ class Reply:
         self.done = True
 
     def bytes_of(self, token: int) -> bytes:
-        """A control token has none, unless a stop string names it or it parts the reply."""
+        """The token's bytes. A control token has none, unless a stop string names it or it divides the reply."""
         if not self._tokenizer:
             return b""
         if data := self._tokenizer.token_bytes(token, skip_special=True):

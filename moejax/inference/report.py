@@ -49,7 +49,7 @@ def _heading(target: Target) -> dict[str, Any]:
 
 
 def report_refusal(path: Path, error: Exception) -> None:
-    """For a device on which no kernel is tried."""
+    """Writes the report for a device on which no kernel is tried."""
     write_text(
         path, json.dumps(_heading(Target(jax.local_devices()[0])) | {"errors": {"backend": str(error)}}, indent=1)
     )

@@ -30,7 +30,7 @@ def in_words(size: float) -> str:
 
 @dataclass(frozen=True)
 class Residence:
-    """Bytes are those of one device."""
+    """Where the weights live. Sizes are for one device."""
 
     device_bytes: int
     offloaded_layers: tuple[int, ...] = ()
@@ -43,7 +43,7 @@ class Residence:
 
 
 def _expert_bytes(outline: Outline, backend: str, splits: Splits) -> Counter[Any]:
-    """By layer."""
+    """The size of the experts, by layer."""
     sizes: Counter[Any] = Counter()
     for name, size in outline.weight_bytes(backend, splits).items():
         if len(outline.specs[name].shape) == 3:
@@ -52,7 +52,7 @@ def _expert_bytes(outline: Outline, backend: str, splits: Splits) -> Counter[Any
 
 
 def least_bytes(outline: Outline, backend: str, splits: Splits) -> int:
-    """All but the experts. A CPU also needs a place for one of each size."""
+    """The least memory for weights: all but the experts, and on a CPU room for one expert of each size."""
     experts = _expert_bytes(outline, backend, splits)
     rest = sum(outline.weight_bytes(backend, splits).values()) - experts.total()
     one_each = {size // -(-outline.config._experts_in(layer) // splits.devices) for layer, size in experts.items()}

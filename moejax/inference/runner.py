@@ -89,7 +89,7 @@ class Runner:
         return ids.astype(np.int32)
 
     def has_memory_for(self, size: int) -> bool:
-        """For so many more bytes of cache. All the processes that hold the model ask together, and get one answer."""
+        """Whether the cache can grow by `size` bytes. All the model's processes ask together, and get one answer."""
         lack = None
         try:
             self.partition.require_memory(int(size * _HEADROOM), "the cache", "")
@@ -109,7 +109,7 @@ class Runner:
         logits: bool = True,
         has_drafts: bool = False,
     ) -> CompiledStep:
-        """For caches like this one, rows with a `width` of pages, tables of this size, and media of such `depths`."""
+        """The step for caches like this one, with `height` rows of `tokens` tokens and `width` pages each."""
         sizes = cache.capacity, len(cache.lengths), width, height, tokens
         key = *sizes, max_top_k, observer, depths, logits, has_drafts
         if key not in self._steps:
@@ -124,7 +124,7 @@ class Runner:
         return self._steps[key]
 
     def observed_shapes(self, tokens: int) -> list[tuple[int, int]]:
-        """Those in which `observe` takes a sequence of this length."""
+        """The shapes in which `observe` takes a sequence of this length."""
         sizes = {min(self.largest_chunk, tokens - start) for start in range(0, tokens, self.largest_chunk)}
         return sorted({(1, bucket(size, SMALLEST_CHUNK)) for size in sizes})
 
@@ -157,7 +157,7 @@ class Runner:
         return jax.tree.map(lambda *parts: np.concatenate(parts, axis=1)[0, : len(ids)], *chunks)
 
     def logits(self, hidden: Float32[np.ndarray, "tokens hidden"]) -> Iterator[Logits]:
-        """A few rows at a time."""
+        """Yields the logits a few rows at a time."""
         like = np.zeros((_HEAD_ROWS, hidden.shape[1]), np.float32)
         head = compile_program(self.partition, _head, self.placed.without_layers(), like)
         for start in range(0, len(hidden), _HEAD_ROWS):

@@ -154,7 +154,7 @@ def _biased(logits: Array, biases: Array, table: Array) -> Array:
 @jax.jit
 @numpy_rules()
 def _masked(logits: Array, allowed: UInt8[Array, "rows bytes"]) -> Array:
-    """By a sum, so that logits which have gone wrong still show."""
+    """Masks by adding -inf, so that logits which are NaN stay NaN."""
     bits = jnp.unpackbits(allowed, axis=1, count=logits.shape[1], bitorder="little")
     return logits + jnp.where(bits, 0, -jnp.inf)
 
@@ -174,7 +174,7 @@ def _taken(logits: Array, rows: Array) -> Array:
 def rows_at(
     logits: Float32[Array, "_ vocabulary"], rows: Sequence[int], height: int
 ) -> Float32[Array, "height vocabulary"]:
-    """Padded to a height for which the sampler has been compiled."""
+    """Takes these rows of the logits, padded to a height for which the sampler has been compiled."""
     return _taken(logits, np.array([*rows, *[0] * (height - len(rows))], np.int32))
 
 
@@ -240,7 +240,7 @@ class Sampler:
         return self._partition.replicate(np.zeros((rows, self._token_counts.shape[1]), np.float32))
 
     def _table(self, rows: int, slots: Sequence[int | None]) -> Float32[np.ndarray, "rows columns"]:
-        """As `sample` takes it. Each slot draws its next random number."""
+        """Builds the table that `sample` takes. Each slot draws its next random number."""
         table = np.full((rows, 1 + len(_RowSettings._fields)), len(self._token_counts), np.float32)
         for line, slot in zip(table, slots, strict=False):
             if slot is not None:

@@ -22,12 +22,12 @@ _IN_PLAIN_TEXT = 256  # tokens between the places at which a text without messag
 
 
 def fewest_worth_copying(context: int) -> int:
-    """Tokens. A page is copied, and any recurrent state, which takes as long as feeding a few."""
+    """The shortest prefix worth taking from another slot. Copying its state takes as long as feeding a few tokens."""
     return min(64, context // 16 + 1)
 
 
 def _in_common(tokens: np.ndarray, media: Media | None, request: Request) -> int:
-    """How many of these the request begins with, short of those whose logits it needs."""
+    """The length of the request's common prefix with `tokens`, up to the first token whose logits it needs."""
     most = max(0, min(len(tokens), request.tokens_to_feed - 1, (request.score_from or len(request.prompt)) - 1))
     most = int(min(most, first_difference(media, request.media)))
     return int(np.append(np.not_equal(tokens[:most], request.prompt[:most]), True).argmax())
@@ -75,7 +75,7 @@ class Slot:
         return _in_common(self.text[: self.fed], own.media, request)
 
     def resumable(self, common_prefix: int) -> int:
-        """How many of those it can spare the request."""
+        """How many tokens of the common prefix need not be fed again."""
         if self.rewinds or common_prefix == self.fed:
             return common_prefix
         return max((place for place in self.snapshots if place <= common_prefix), default=0)
@@ -116,12 +116,12 @@ def assign_slot(slots: Sequence[Slot], request: Request, filling: Sequence[Slot]
 
 
 def snapshots_per_slot(cache_bytes: int) -> int:
-    """From the size of one for each slot."""
+    """How many snapshots a slot may keep. `cache_bytes` is the size of one snapshot of every slot."""
     return int(np.clip(_BUDGET_BYTES // cache_bytes, _FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS))
 
 
 def likely_branches(prompt: Int32[np.ndarray, " tokens"], end_ids: Set[int], stride: int) -> set[int]:
-    """After the first message, which other chats may share; after the last, since templates rewrite what follows."""
+    """Where to keep snapshots: after the first and the last message, where chats branch, and at each `stride`."""
     ends = 1 + np.flatnonzero(np.isin(prompt, list(end_ids)))
     places: Iterable[int] = (
         ends[[0, -1]].tolist() if len(ends) else [(len(prompt) - 1) // _IN_PLAIN_TEXT * _IN_PLAIN_TEXT]
@@ -130,7 +130,7 @@ def likely_branches(prompt: Int32[np.ndarray, " tokens"], end_ids: Set[int], str
 
 
 def thinned(snapshots: Snapshots, most: int, stride: int) -> Snapshots:
-    """Of too many, the one that spares the fewest tokens goes, a merely regular one first, and never the last."""
+    """If there are too many, drops the snapshot that saves the fewest tokens: a regular one first, never the last."""
     if len(snapshots) <= most:
         return snapshots
     *_, dropped = min((at % stride > 0, at - before, at) for before, at in pairwise([0, *list(snapshots)[:-1]]))

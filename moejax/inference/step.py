@@ -46,7 +46,7 @@ def row_at(slot: int, start: int, ids: Any, experts_per_token: int = 0, media: M
 
 
 def as_table(rows: Sequence[Row], height: int, tokens: int) -> Table:
-    """Padded to `height` rows of so many tokens."""
+    """Packs the rows into one array, padded to `height` rows of `tokens` ids."""
     table = np.zeros((height, _FIELDS + tokens), np.int32)
     for line, row in zip(table, rows, strict=False):
         fields: Any = row.slot, row.start, len(row.ids), row.experts_per_token, np.float32(row.shift).view(np.int32)
@@ -79,7 +79,7 @@ def replayed(mixer: Any, state: DeltaState, inputs: DeltaInputs, table: Array) -
 
 
 def depths_of(rows: Sequence[Row]) -> int:
-    """The levels of their media's features: embeddings, and then DeepStack's. Each number has its own programs."""
+    """How many levels the rows' media features have (embeddings, then DeepStack's). Each count is compiled apart."""
     return max((len(row.media.features) for row in rows if row.media), default=0)
 
 
@@ -100,7 +100,7 @@ def joined_media(rows: Sequence[Row], height: int, tokens: int, depths: int, hid
 
 
 class Step(NamedTuple):
-    """Every process can read all but the states."""
+    """The results of a step. Every process can read all of them but the states."""
 
     states: States
     hidden: Float32[Array, "rows tokens hidden"]
@@ -142,7 +142,7 @@ class _LayerGroup:
 
 
 def whole_step(model: Decoder, layers: Sequence[HookedLayer], states: States, inputs: StepInputs) -> Step:
-    """As one function, to trace."""
+    """The whole step as one function, for tracing."""
     return _LayerGroup(embeds=True, unembeds=True)((model.without_layers(), layers), states, inputs)[0]
 
 
@@ -161,7 +161,7 @@ def _layer_groups(layers: Sequence[HookedLayer], tokens: int, platform: str) -> 
 
 
 def run_steps(states: States, steps: Sequence[tuple[CompiledStep, StepInputs]]) -> list[Step]:
-    """One after another, but all go through a layer before any goes on, so that its experts are read only once.
+    """Runs the steps in order, a layer at a time for all of them, so that each layer's experts are read once.
 
     The states are donated, and only the last step's may be used.
     """
@@ -195,7 +195,7 @@ def compile_step(
     logits: bool = True,
     has_drafts: bool = False,
 ) -> CompiledStep:
-    """For operands like these."""
+    """Compiles the step's programs for operands like these."""
     partition, (height, tokens) = model.runtime.partition, inputs.table[:, _FIELDS:].shape
     everywhere, between_layers = partition.replicated, partition.hidden_sharding(height, tokens)
     groups, programs = _layer_groups(layers, tokens, partition.device.platform), []

@@ -34,7 +34,7 @@ def best_by_top_k(logits: Float32[Array, " vocabulary"], temperature: Float32[Ar
 
 
 def _merged(first: tuple[Array, ...], second: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Each has the highest of some logits, the sum of their odds beside it, and the inverse of the temperature."""
+    """Merges two triples of a peak logit, the sum of odds relative to it, and the inverse temperature."""
     peak, coldness = lax.max(first[0], second[0]), lax.max(first[2], second[2])
     shares = [total * lax.exp((own - peak) * coldness) for own, total, _ in (first, second)]
     return peak, shares[0] + shares[1], coldness
@@ -46,7 +46,7 @@ def _in_groups(logits: Array) -> Array:
 
 
 def _peaks_and_sums(logits: Array, sums: Any, coldness: Any) -> tuple[Array, Array]:
-    """Over the last axis, in one pass."""
+    """The peak and the sum of odds over the last axis, in one pass."""
     operands = logits, jnp.broadcast_to(sums, logits.shape), jnp.full_like(logits, coldness)
     return lax.reduce(operands, tuple(map(jnp.float32, (_LOWEST, 0, 0))), _merged, [logits.ndim - 1])[:2]
 
@@ -79,9 +79,8 @@ def best_by_ranking(logits: Float32[Array, " vocabulary"], temperature: Float32[
     groups = _in_groups(logits)
     peaks, sums = _peaks_and_sums(groups, jnp.float32(1), 1 / temperature)
     numbers = jnp.arange(len(groups), dtype=jnp.int32)
-    totals = (sums * jnp.exp(jnp.minimum(peaks - peaks[:, None], 0) / temperature)).sum(
-        axis=1
-    )  # right for the best group
+    # Only the best group's total is right, and only that one is used.
+    totals = (sums * jnp.exp(jnp.minimum(peaks - peaks[:, None], 0) / temperature)).sum(axis=1)
     chosen, peaks, totals = _in_order(_ranks(peaks, numbers), numbers, peaks, totals)
     ids = (chosen[:, None] * TOP_K + jnp.arange(TOP_K, dtype=jnp.int32)).ravel()
     candidates = groups.at[chosen].get(mode="promise_in_bounds").ravel()

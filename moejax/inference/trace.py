@@ -32,7 +32,7 @@ _FILLERS = {"expert_ids": NO_EXPERT, "router_logits": -np.inf}  # where a layer 
 
 
 def stack_layers(arrays: Sequence[Any], filler: float) -> Any:
-    """Layers may differ in their experts, and in how many a token takes."""
+    """Stacks the arrays with padding, since layers may differ in their experts and in how many a token takes."""
     largest, numpy = np.max([array.shape for array in arrays], axis=0), jnp if is_traced(arrays) else np
     gaps = [[(0, gap) for gap in (0, *(largest - array.shape))] for array in arrays]
     return numpy.concatenate(
@@ -49,7 +49,7 @@ def _router_losses(config: ModelConfig, logits: Mapping[int, Array], ids: Mappin
 
 @dataclass(frozen=True)
 class Spelling:
-    """All are equal, so that `jax.tree.map` can take the traces of two models together."""
+    """Holds the tokenizer. All instances are equal, so that `jax.tree.map` can take two models' traces together."""
 
     load_tokenizer: LoadTokenizer = field(default=None, compare=False)
 
@@ -88,7 +88,7 @@ class Trace:
         return state
 
     def _layers_of(self, point: str, chosen: Any = None) -> tuple[int, ...]:
-        """Those that are `chosen`, or else all in which it was recorded."""
+        """Checks the `chosen` layers, which by default are all those in which the point was recorded."""
         recorded = self._recorded.get(point, {}) if isinstance(point, str) else {}
         layers = checked_layers(self._config, point, (sorted(recorded) or None) if chosen is None else chosen)
         if not layers:
@@ -119,12 +119,12 @@ class Trace:
 
     @property
     def layers(self) -> tuple[int, ...]:
-        """The sparse ones that ran, which the first axis of the three routing arrays counts."""
+        """The sparse layers that ran, in the order of the first axis of the three routing arrays."""
         return tuple(sorted(self._recorded.get("expert_ids", ())))
 
     @property
     def logprobs(self) -> Float32[np.ndarray, "*batch tokens"]:
-        """Of each token after those before it; 0 for a first one or padding."""
+        """Each token's log-probability given those before it. It is 0 for a first token and for padding."""
         if self._logprobs is None:
             last = {"residual": [self._config.layer_count]}
             raise MoejaxError(f"this trace stopped before the last layer, so it has no logprobs; record {last} too")

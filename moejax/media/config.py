@@ -21,7 +21,7 @@ def _layer(name: str, *shape: int) -> Shapes:
 
 
 def halved(size: int) -> int:
-    """After all the convolutions, each of which rounds up."""
+    """An axis's size after all the convolutions, each of which halves it and rounds up."""
     return -(-size // 2 ** len(CONVOLUTIONS))
 
 
@@ -91,12 +91,12 @@ class VisionConfig(EncoderConfig):
 
     @property
     def writes_times(self) -> bool:
-        """Of a video, into the prompt. Omni does not, and tells them by positions."""
+        """Whether a video's timestamps are written into the prompt. Omni encodes them in the positions instead."""
         return not self.positions_per_second
 
     @property
     def token_side(self) -> int:
-        """In pixels."""
+        """The side of a token's square, in pixels."""
         return self.patch_size * self.merge_size
 
     @property

@@ -94,7 +94,7 @@ def _require_whole_wav(file: BinaryIO) -> None:
 
 
 def _mp3_lacks_bytes(file: BinaryIO) -> bool:
-    """Most count them in their first frame, after any ID3 tag. FFmpeg does not say if its own length is a guess."""
+    """Whether the file is shorter than its first frame says. FFmpeg does not tell if its own length is a guess."""
     file.seek(0)
     header = file.read(10)
     tag_size = sum(byte << 7 * place for place, byte in enumerate(header[:5:-1]))  # seven bits in each of four bytes
@@ -104,7 +104,7 @@ def _mp3_lacks_bytes(file: BinaryIO) -> bool:
 
 
 def _stated_seconds(stream: Any) -> float:
-    """0 if the header does not say. It may also lie."""
+    """The duration in the header, which may be wrong, or 0 if it gives none."""
     container = stream.container
     if stream.duration or len(container.streams) > 1:
         return float((stream.duration or 0) * stream.time_base)
@@ -156,7 +156,7 @@ Frame = UInt8[np.ndarray, "height width 3"]
 
 
 class Video(NamedTuple):
-    """At an even pace."""
+    """A video at a constant frame rate."""
 
     frame_count: int
     rate: float
@@ -165,7 +165,7 @@ class Video(NamedTuple):
 
 
 def _times(stream: Any) -> Float64[np.ndarray, " frames"]:
-    """From the first keyframe. They come from the packets, which takes no decoding: headers often have no count."""
+    """The frames' times from the first keyframe, read from the packets, since headers often have no count."""
     container, times, end, begun = stream.container, list[float](), 0.0, False
     for packet in (packet for packet in container.demux() if packet.size):
         time = float(((packet.dts if packet.pts is None else packet.pts) or 0) * packet.time_base)
@@ -188,7 +188,7 @@ def _times(stream: Any) -> Float64[np.ndarray, " frames"]:
 
 
 def _even_rate(stream: Any, times: np.ndarray) -> float | None:
-    """The header's is exact, where times are rounded."""
+    """The frame rate, or None if it varies. The header's is preferred, since timestamps are rounded."""
     stated = float(stream.average_rate or stream.guessed_rate or 1)
     steps, span = len(times) - 1, times[-1]
     if not span:

@@ -37,10 +37,10 @@ class Source(Protocol):
 
     @property
     def token_ids(self) -> Mapping[str, int]:
-        """Those of the `MARKERS` that the files give."""
+        """The ids that the files give for the `MARKERS`."""
 
     def config(self, sense: str) -> Any:
-        """Of "vision" or "audio". It raises if there is no such encoder."""
+        """The config of the "vision" or "audio" encoder. It raises if there is no such encoder."""
 
     def floats(self, name: str) -> np.ndarray: ...
 
@@ -67,7 +67,7 @@ class Encoders:
         return self.source.config("audio")
 
     def config(self, kind: str) -> VisionConfig | AudioConfig:
-        """Of the encoder for an "image", a "video" or "audio". It raises if there is none."""
+        """The config of the encoder for "image", "video" or "audio". It raises if there is none."""
         return self.source.config(_SENSES[kind])
 
     def token_id(self, marker: str) -> int:
@@ -89,7 +89,7 @@ class Encoders:
         return {name: placed(name) for name in config.shapes}
 
     def module(self, kind: str) -> Any:
-        """For an "image", a "video" or "audio"."""
+        """The encoder for "image", "video" or "audio", which is read at first use."""
         sense = _SENSES[kind]
         with self._loading:
             if sense not in self._modules:
@@ -100,7 +100,7 @@ class Encoders:
 
     @keeping_programs()
     def features(self, piece: Piece) -> Float32[np.ndarray, "depths tokens hidden"]:
-        """A chat's later turns, other views of the model and each chunk of a prefill ask for the same ones."""
+        """Encodes a piece. Results are cached for a chat's later turns, other views and each chunk of a prefill."""
         module, operands = self.module(piece.kind), (piece.values, piece.grid) if piece.grid else (piece.values,)
         with self._encoding:
             if (features := self._features.pop(piece.digest, None)) is None:

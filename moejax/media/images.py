@@ -78,6 +78,6 @@ def read_image(given: BinaryIO | Image.Image) -> Image.Image:
 
 
 def resized(image: Any, size: tuple[int, int]) -> UInt8[np.ndarray, "height width 3"]:
-    """From an image of Pillow's, or an array."""
+    """Resizes a Pillow image or an array."""
     image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
     return np.asarray(image.resize(size[::-1], Image.Resampling.BICUBIC))

@@ -18,8 +18,6 @@ from moejax.media.config import MOST_PIXELS, VisionConfig
 from moejax.media.encoders import Encoders, Piece
 from moejax.nn.batch import MODALITIES, Batch
 
-# A prompt with its images, videos and sounds, ready for the encoders.
-
 FIELDS = {  # for each kind of media, the one with its values and the one with its items' sizes
     "image": ("pixel_values", "image_grid_thw"),
     "video": ("pixel_values_videos", "video_grid_thw"),
@@ -51,9 +49,6 @@ class Inputs:
         return f"<moejax inputs: {', '.join(f'{name} {list(array.shape)}' for name, array in self._arrays.items())}>"
 
 
-# Where in a prompt each piece of its media stands, and the positions that follow from that.
-
-
 class MediaFeatures(NamedTuple):
     """What images, video and sound make of some rows of tokens."""
 
@@ -62,7 +57,7 @@ class MediaFeatures(NamedTuple):
     position_ids: Float32[Array, "3 batch tokens"]  # RoPE's, of the text too
 
     def padded(self, tokens: int, depths: int = 0) -> "MediaFeatures":
-        """On the host, with more tokens of text."""
+        """Pads on the host with text tokens, and with zeros up to `depths` levels."""
         spare, deeper = (0, tokens - self.modality.shape[1]), (0, max(0, depths - len(self.features)))
         gaps = [(0, 0), spare], [deeper, (0, 0), spare, (0, 0)], [(0, 0), (0, 0), spare]
         return MediaFeatures._make(map(np.pad, self, gaps))
@@ -155,7 +150,7 @@ def _placed(encoders: Encoders, kind: str, arrays: dict[str, np.ndarray], ids: n
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Media:
-    """Of one prompt. Nothing is encoded until its features are asked for."""
+    """The media of one prompt. Nothing is encoded until its features are asked for."""
 
     encoders: Encoders
     inputs: Inputs
@@ -166,11 +161,11 @@ class Media:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The size of the pieces' values, in bytes."""
         return sum(span.piece.values.nbytes for span in self.spans)
 
     def shift_at(self, index: int) -> float:
-        """Also past the prompt."""
+        """How far the position of text at this index is from the index, which may lie past the prompt."""
         return float(self.shifts[min(index, len(self.shifts) - 1)])
 
     def modality_of(self, start: int, stop: int) -> Int32[np.ndarray, " tokens"]:
@@ -178,7 +173,7 @@ class Media:
         return np.pad(own, (0, stop - start - len(own)))
 
     def features(self, start: int, stop: int) -> MediaFeatures | None:
-        """For these tokens of the prompt, as a batch of one; None if they are all text."""
+        """The features of these tokens of the prompt, as a batch of one, or None if they are all text."""
         first, last = (bisect_right(self.spans, at, key=lambda span: span.start) for at in (start, stop - 1))
         if not (spans := [span for span in self.spans[max(0, first - 1) : last] if span.stop > start]):
             return None

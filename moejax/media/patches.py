@@ -18,7 +18,7 @@ Size = tuple[int, int]  # height and width
 
 
 def _fitted(size: Size, side: int, least: float, most: float) -> Size:
-    """Whole tokens, with about the same shape and an area within these bounds. The upper one comes first."""
+    """Resizes to whole tokens, with about the same aspect ratio and an area within the bounds. `most` comes first."""
     if max(size) > _MOST_OBLONG * min(size):
         raise MoejaxError(
             f"it is {size[1]} by {size[0]} pixels, and no side may be over {_MOST_OBLONG} times the other"
@@ -75,7 +75,7 @@ def first_frame(
 
 
 def normalised(config: VisionConfig, patches: Shaped[np.ndarray, "patches values"]) -> Float32[np.ndarray, "_ _"]:
-    """Patches wait as bytes, at a quarter of the size. Floats are normalised already."""
+    """Converts uint8 patches, which take a quarter of the memory, to normalised floats. Floats are left alone."""
     if patches.dtype != np.uint8:
         return patches
     mean, deviation = (np.repeat(np.float32(each), patches.shape[1] // 3) for each in (config.mean, config.deviation))
@@ -83,7 +83,7 @@ def normalised(config: VisionConfig, patches: Shaped[np.ndarray, "patches values
 
 
 def patch_places(config: VisionConfig, grid: Size) -> Int32[np.ndarray, "patches 2"]:
-    """The row and column of each."""
+    """The row and column of each patch."""
     merge = config.merge_size
     places = np.indices(grid, np.int32).reshape(2, grid[0] // merge, merge, -1, merge)
     return places.transpose(1, 3, 2, 4, 0).reshape(-1, 2)

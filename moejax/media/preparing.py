@@ -218,7 +218,7 @@ class _Gathering:
 
 
 def _with_pads_broken(value: Any, seam: str) -> Any:
-    """So that only the template can write one."""
+    """Breaks any placeholder token in the user's text with `seam`, so that only the template can write one."""
     if isinstance(value, str):
         return re.sub(_ANY_PAD, lambda pad: pad[0][:2] + seam + pad[0][2:], value)
     if isinstance(value, Mapping):
@@ -236,7 +236,7 @@ def prepare_media(
     max_pixels: int | None,
     fps: float | None,
 ) -> Inputs:
-    """Its patches are still bytes. `render` applies the chat template."""
+    """Makes a chat's inputs, with patches still in uint8. `render` applies the chat template."""
     if len(parts := media_parts(messages)) > MOST_PARTS:
         raise MoejaxError(f"a chat may have at most {MOST_PARTS:,} images, videos and sounds, not {len(parts):,}")
     waiting = {kind: [part for part in parts if part["type"] == kind] for kind in KINDS}

@@ -34,7 +34,7 @@ class Numerics:
 
     @classmethod
     def beside(cls, kernels: Kernels, dtype: Any, config: EncoderConfig) -> Self:
-        """From the decoder's. An accelerator's kernels are made for a few heads to a key, and for other sizes."""
+        """Derives them from the decoder's. Accelerators use the reference, since their kernels suit only decoders."""
         if kernels.backend == "cpu" and takes_heads_of(config.width // config.head_count):
             return cls(kernels, dtype)
         kernels.record("encoder_attention", "reference")
@@ -42,7 +42,7 @@ class Numerics:
 
 
 def product(subscripts: str, left: Array, right: Array) -> Float32[Array, "..."]:
-    """In the type of `left`, which for float32 an accelerator would otherwise round."""
+    """An einsum in the type of `left`. Float32 gets full precision, which an accelerator would not give by default."""
     precision = "highest" if left.dtype == jnp.float32 else "default"
     return jnp.einsum(
         subscripts, left, right.astype(left.dtype), precision=precision, preferred_element_type=jnp.float32
@@ -71,7 +71,7 @@ def over_live_tiles(function: Callable[..., Any], count: Int32[Array, ""], *arra
 
 class Castable(nnx.Module):
     def cast(self, dtype: Any) -> Self:
-        """With its matrices in the activations' type, so that a loop over tiles does not convert them each time."""
+        """Casts the matrices to the activations' type, so that a loop over tiles does not convert them each time."""
         return jax.tree.map(lambda weight: weight.astype(dtype if weight.ndim > 1 else jnp.float32), self)
 
 
@@ -110,7 +110,7 @@ class MLP(Castable):
 def _attend(
     kernels: Kernels, queries: Float[Array, "rows heads head"], cache: KeysAndValues, count: Int32[Array, ""]
 ) -> tuple[Float32[Array, "rows heads head"], KeysAndValues]:
-    """To the first `count` keys. Causal attention does that for the last of them, so all rows pass as its heads."""
+    """Attends to the first `count` keys. All rows are passed as the heads of the last of those tokens."""
     (rows, heads, head), last = queries.shape, jnp.reshape(count - 1, 1)
     keys, values = (part[:, None, :, last[0]] for part in cache)  # written again where they are
     firsts = jnp.zeros((1, 1), jnp.int32)  # without which a CPU would share out the keys, as for decoding
@@ -209,7 +209,7 @@ class VisionEncoder(nnx.Module):
         self.mergers = nnx.List([MLP(weights, names, config.norm_epsilon) for names in config.mergers])
 
     def _tiled(self, rows: np.ndarray) -> np.ndarray:
-        """With a power of two of tiles."""
+        """Pads the rows, and cuts them into a number of tiles that is a power of two."""
         size = _TILE_TOKENS * self.config.merge_size**2
         room = size << ((len(rows) - 1) // size).bit_length()
         return np.pad(rows, ((0, room - len(rows)), (0, 0))).reshape(-1, size, rows.shape[1])
@@ -238,7 +238,7 @@ _FRAMES_AT_ONCE = 4096
 
 
 def _triangles(bins: int) -> Float64[np.ndarray, "bins frequencies"]:
-    """Of equal area, and evenly spaced on Slaney's scale: linear up to 15 at 1 kHz, and then 27 for a factor of 6.4."""
+    """Mel filters of equal area on Slaney's scale, which is linear up to 15 at 1 kHz, then adds 27 per factor 6.4."""
     mels = np.linspace(0, 15 + 27 * np.log(SAMPLING_RATE / 2000) / np.log(6.4), bins + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
     hertz, corners = np.fft.rfftfreq(WINDOW, 1 / SAMPLING_RATE), np.lib.stride_tricks.sliding_window_view(edges, 3)

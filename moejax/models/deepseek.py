@@ -28,14 +28,14 @@ class DeepseekModel(Qwen3MoeModel):
 
 
 def _assumed_by_both(config: ModelConfig) -> Fields:
-    """Files give only how many layers are dense, and how many experts are shared."""
+    """Both formats store only the number of leading dense layers and the number of shared experts."""
     shared_width = config.shared_width - config.shared_width % max(1, config.expert_width)
     return {"dense_layers": tuple(range(len(config.dense_layers))), "shared_width": shared_width or config.expert_width}
 
 
 @dataclass(frozen=True)
 class _InJson(Keys):
-    """The fields are what transformers' class assumes."""
+    """The fields hold the defaults of transformers' config class."""
 
     is_v2: bool
     dense_layers: int
@@ -46,9 +46,11 @@ class _InJson(Keys):
         rotary, heads = settings.get("qk_rope_head_dim", int), fields["head_count"]
         head_size = settings.get("qk_nope_head_dim", int) + rotary
         fixed: dict[str, list[Any]] = {"rope_interleave": [True], "moe_layer_freq": [1], "qk_head_dim": [head_size]}
-        require_fixed(
-            settings, fixed | {"num_key_value_heads": [heads]} | ({"norm_topk_prob": [False]} if self.is_v2 else {})
-        )
+        fixed["num_key_value_heads"] = [heads]
+        if self.is_v2:
+            fixed["norm_topk_prob"] = [False]
+        require_fixed(settings, fixed)
+        # A null means that queries have no bottleneck, so only a missing key takes the default.
         query_rank = settings.get("q_lora_rank", int, 0 if "q_lora_rank" in settings.values else self.query_rank)
         dense = range(
             min(settings.get("first_k_dense_replace", int, self.dense_layers), fields["layer_count"], MAX_LAYERS)
@@ -130,7 +132,7 @@ class _InGguf(Keys):
     def write(self, config: ModelConfig) -> dict[str, Any]:
         assert config.latents
         router, yarn = config.router, config.yarn
-        keys = {
+        return {
             "attention.key_length": config.latents.size + config._rotary_size,
             "attention.value_length": config.latents.size,
             "attention.key_length_mla": config.head_size,
@@ -146,8 +148,8 @@ class _InGguf(Keys):
             "expert_group_count": router.groups,
             "expert_group_used_count": router.groups_per_token,
             "rope.scaling.yarn_log_multiplier": yarn and 0.1 * yarn.mscale_all_dim,
+            "rope.scaling.attn_factor": None,
         }
-        return keys | {"rope.scaling.attn_factor": None}
 
     def assumed(self, config: ModelConfig) -> Fields:
         """llama.cpp takes YaRN's two factors to be equal, and ranks a group by its best two experts."""

@@ -55,7 +55,7 @@ class Family:
 
     @property
     def _is_built_in(self) -> bool:
-        """Only those can be written as GGUF or safetensors."""
+        """Only built-in families can be written as GGUF or safetensors."""
         return self._quirks.gguf_keys is not None
 
 
@@ -63,7 +63,7 @@ FAMILIES: list[Family] = []
 
 
 def register(family: Family) -> None:
-    """It takes the place of an earlier one of yours with the same name, as when a notebook's cell is run again."""
+    """Adds a family. It replaces one of yours with the same name, as when a notebook's cell is run again."""
     require_kind("the family", family, Family, "a moejax.models.Family")
     if not (isinstance(family.model, type) and issubclass(family.model, Decoder)):
         raise MoejaxError(f"a family's model must be a subclass of moejax.models.Decoder, not {family.model!r:.60}")
@@ -94,7 +94,7 @@ def family_of(config: ModelConfig) -> Family:
 
 
 def require_stock(format: str, config: ModelConfig, custom_modules: Mapping[str, str]) -> None:
-    """For a format that can only describe a built-in family."""
+    """Refuses a custom family or custom modules, for a format that can describe only built-in families."""
     if custom_modules or not family_of(config)._is_built_in:
         what = listed(custom_modules) or f"the family {config.family}"
         raise MoejaxError(f"{format} cannot hold {what}; `save` to a folder keeps any model")
@@ -105,13 +105,13 @@ def quirks_of(config: ModelConfig) -> Quirks:
 
 
 def family_for(own: Family, has_experts: bool) -> Family:
-    """Of a model that has gained or lost its experts: the first with the same class, if there is one."""
+    """The family of a model that has gained or lost its experts: the first with the same class, or else `own`."""
     alike = (each for each in (own, *FAMILIES) if each.model is own.model and each._is_built_in == own._is_built_in)
     return next((family for family in alike if family._has_experts == has_experts), own)
 
 
 def weight_shapes(config: ModelConfig) -> dict[WeightName, Shape]:
-    """Of all the weights that a checkpoint with this config must have, known before any is read."""
+    """The shapes of all the weights that a checkpoint with this config must have."""
     return dict(declared_shapes(family_of(config).model, config))
 
 
@@ -134,12 +134,12 @@ class Outline:
         return Splits.choose(devices, *heads, self.specs.values(), LAYOUTS[backend])
 
     def weight_bytes(self, backend: str, splits: Splits) -> dict[WeightName, int]:
-        """On one device."""
+        """Each weight's size on one device."""
         sizes = {name: held_bytes(backend, spec.type_name, splits.share(spec)) for name, spec in self.specs.items()}
         return {name: 0 if name[1] == TABLE and self.table_on_disk else size for name, size in sizes.items()}
 
     def default_mesh(self, backend: str, devices: int, in_a_slice: int, memory: int) -> dict[str, int]:
-        """For so many devices, with so many bytes each."""
+        """Chooses the sizes of the mesh's axes for this many devices, each with `memory` bytes."""
 
         def fits(expert: int) -> bool:
             return sum(self.weight_bytes(backend, self.splits(backend, expert)).values()) <= _MOST_FOR_WEIGHTS * memory
@@ -147,7 +147,7 @@ class Outline:
         return default_sizes(devices, in_a_slice, fits, lambda expert: self.splits(backend, expert).heads)
 
     def cache_bytes(self, backend: str, splits: Splits, sequences: int, capacity: int, activations: DTypeLike) -> int:
-        """On one device."""
+        """The size of the cache on one device."""
         layers = declared_model(family_of(self.config).model, self.config).layers
         dtype = cache_dtype(backend, any(name in FORMATS for name in self.types.values()), activations)
         return cache_bytes(layers, splits, sequences, capacity, dtype)

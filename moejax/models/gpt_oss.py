@@ -31,20 +31,17 @@ class _InJson(Keys):
     judged = ("layer_types",)
 
     def read(self, settings: Settings, fields: Fields, has: Has) -> Fields:
-        window, count = (
-            _in_even_layers(settings.get("sliding_window", int, 128), fields["layer_count"]),
-            fields["layer_count"],
-        )
+        count = fields["layer_count"]
+        window = _in_even_layers(settings.get("sliding_window", int, 128), count)
         if kinds := settings.get_list("layer_types", str, []):
             if len(kinds) != count or set(kinds) - {_SLIDING, _FULL}:
                 raise settings.error("layer_types", f"needs {_SLIDING} or {_FULL} for each of {count} layers")
             window = replace(window, layers=tuple(layer for layer, kind in enumerate(kinds) if kind == _SLIDING))
         require_fixed(settings, {"attention_bias": [True]})
-        for key in ("experts_per_token", "initial_context_length"):  # OpenAI's own code reads these, and no other
+        for key in ("experts_per_token", "initial_context_length"):  # only OpenAI's own code reads these
             settings.take(key)
-        limit, alpha = (
-            settings.get(f"swiglu_{name}", float, getattr(ClampedSwiGLU, name)) for name in ("limit", "alpha")
-        )
+        limit = settings.get("swiglu_limit", float, ClampedSwiGLU.limit)
+        alpha = settings.get("swiglu_alpha", float, ClampedSwiGLU.alpha)
         return {"window": window, "swiglu": ClampedSwiGLU(limit=limit, alpha=alpha)}
 
     def write(self, config: ModelConfig) -> dict[str, Any]:
@@ -60,7 +57,7 @@ class _InJson(Keys):
 
 class _InGguf(Keys):
     def read(self, settings: Settings, fields: Fields, has: Has) -> Fields:
-        """Files from before there was a key for it are of the published models, whose YaRN is not truncated."""
+        """A file without `yarn_truncate` is taken to be a published model, whose YaRN is not truncated."""
         truncate = settings.get("rope.scaling.yarn_truncate", bool, False)
         return {
             "window": _in_even_layers(settings.get("attention.sliding_window", int), fields["layer_count"]),

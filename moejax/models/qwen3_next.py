@@ -12,7 +12,7 @@ from moejax.nn.config import ModelConfig
 
 
 class Qwen3NextLayer(nn.Block):
-    """It has either `linear_attn` or `self_attn`."""
+    """A layer has either `linear_attn` or `self_attn`."""
 
     def __init__(self, config: ModelConfig, index: int, linear_attn: nn.GatedDeltaNet | None) -> None:
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.norm_epsilon)

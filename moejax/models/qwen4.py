@@ -19,13 +19,12 @@ from moejax.models.qwen3_5 import QWEN35_MOE
 from moejax.nn.batch import Batch
 from moejax.nn.config import ModelConfig
 from moejax.nn.config_parts import HyperConnections, Indexer, NGrams
+from moejax.nn.streams import Streams
 from moejax.settings import Settings, require_fixed
-
-Streams = Float32[Array, "batch tokens streams_times_hidden"]
 
 
 class Qwen4Layer(nn.Block):
-    """It has either `linear_attn` or `self_attn`."""
+    """A layer has either `linear_attn` or `self_attn`."""
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         is_recurrent, is_sparse = index in config.recurrent_layers, index in config.sparse_layers
@@ -66,7 +65,7 @@ class Qwen4Model(Decoder):
         return jnp.tile(x, self.config._residual_width // self.config.hidden_size), batch
 
     def norm(self, streams: Streams) -> Float32[Array, "*tokens hidden"]:
-        """What the head is given."""
+        """Mixes the streams into the input of the head."""
         return self.hyper_connection_mixer(streams)[0]
 
     def unembed(self, x: Streams) -> Float32[Array, "*tokens vocabulary"]:
@@ -114,7 +113,7 @@ class _InJson(Keys):
         }
 
     def _ngrams(self, settings: Settings, fields: Fields, has: Has) -> NGrams | None:
-        """The hash is by the checkpoint's own constants. Some keys only say how those were drawn."""
+        """The hash uses constants stored in the checkpoint. Keys that only say how those were drawn are ignored."""
         drawn_by = (
             "seed",
             "ngram_vocab_size_base",
@@ -124,10 +123,8 @@ class _InJson(Keys):
         )
         for key in (*drawn_by, "split_ngram_parts", "number_of_conv_states"):
             settings.take(key)
-        width, taps = (
-            settings.get("ple_embed_dim", int, fields["hidden_size"]),
-            settings.get("ple_conv_kernel_size", int, 4),
-        )
+        width = settings.get("ple_embed_dim", int, fields["hidden_size"])
+        taps = settings.get("ple_conv_kernel_size", int, 4)
         number = _only_layer(settings, "ple_layer_ids")  # which counts from 1
         if number is None or not has(None, "embedding"):  # a config is also judged before its weights are fetched
             return None

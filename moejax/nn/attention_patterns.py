@@ -28,12 +28,12 @@ class Attended(NamedTuple):
         return by_head.reshape(*by_head.shape[:2], self.keys.shape[2], -1, by_head.shape[-1])
 
     def limited(self, options: AttentionOptions, batch: Batch) -> "Attended":
-        """To a window, or to the chosen blocks."""
+        """Hides the keys that lie outside the window or the chosen blocks."""
         allowed = options.allows(batch.positions, self.positions)
         return self._replace(positions=jnp.where(allowed, self.positions, UNSEEN))
 
     def patterns(self, queries: Heads, scale: float, sinks: Array | None = None) -> Patterns:
-        """Each sums to 1, less the share of its head's sink. Those of padding are zeros."""
+        """The attention weights. Each row sums to 1, less the share of its head's sink. Padding gets zeros."""
         grouped = self._in_groups(queries.astype(jnp.float32) * scale)
         scores = jnp.einsum("btgqd,bsgd->btgqs", grouped, self.keys, precision="highest")
         scores = scores.reshape(*queries.shape[:3], -1)
@@ -45,7 +45,7 @@ class Attended(NamedTuple):
         return self.only_visible(patterns)
 
     def only_visible(self, patterns: Patterns) -> Patterns:
-        """So that no edit lets a token see a later one, or another sequence."""
+        """Zeroes the hidden keys' weights, so that no edit lets a token see a later one or another sequence."""
         return jnp.where(self.positions[:, :, None] == UNSEEN, 0, patterns)
 
     def mixed(self, patterns: Patterns) -> Heads:
@@ -72,7 +72,7 @@ def in_rows(keys: Heads, values: Heads, batch: Batch, dtype: DTypeLike) -> Atten
 
 
 def in_cache(cache: KeysAndValues, batch: Batch, has_latents: bool) -> Attended:
-    """With a cache, which has these tokens already, they are all the places that a sequence could fill."""
+    """With a cache, which already holds these tokens, the keys are all the positions that a sequence can fill."""
 
     def held(part: Array) -> Array:
         pages = part[:, None] if batch.pages is None else part[batch.pages]

@@ -54,12 +54,12 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, ids: Any, lengths: Any = None, **fields: Any) -> "Batch":
-        """Sequences from their beginnings. Unless `lengths` are given, they fill their rows."""
+        """Makes a batch of sequences that start at position 0. Unless `lengths` are given, they fill their rows."""
         starts: Any = np.zeros(len(ids), np.int32)
         return cls(ids, starts, starts + ids.shape[1] if lengths is None else lengths, **fields)
 
     def with_packing(self, one_sequence_in_a_row: bool = False) -> "Batch":
-        """In place of its `segments`."""
+        """Replaces the batch's `segments` with a `Packing`."""
         if self.segments is None:
             return self
         mask = self.segments != 0
@@ -78,7 +78,7 @@ class Batch(NamedTuple):
 
     @property
     def ordered_shape(self) -> tuple[int, ...]:
-        """Of what `padding_last` gives."""
+        """The shape that `padding_last` returns."""
         return self.ids.shape if self.packing is None or self.packing.order is None else self.packing.order.shape
 
     @property
@@ -98,7 +98,7 @@ class Batch(NamedTuple):
 
     @property
     def positions(self) -> Int32[Array, "batch tokens"]:
-        """From the start of each token's sequence."""
+        """Each token's position, counted from the start of its sequence."""
         positions, firsts = self.starts[:, None] + self._columns, self.cache_index.firsts
         return self.as_given(positions if firsts is None else positions - firsts)
 

@@ -49,7 +49,7 @@ class Block(nnx.Module):
 
     @cached_property
     def runtime(self) -> Runtime:
-        """Set together with the values."""
+        """`load`, `init` or `swap` sets this together with the weights' values."""
         raise MoejaxError(f"this {type(self).__name__} has no weights yet; put a new block into a model with `lm.swap`")
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -75,7 +75,7 @@ class Block(nnx.Module):
 
     @classmethod
     def from_module(cls, module: nnx.Module) -> Self:
-        """One of this class with all the attributes of another: how a subclass takes the place of a stock block."""
+        """Makes a block of this class with another's attributes, so that a subclass can replace a stock block."""
         block = object.__new__(cls)
         vars(block).update(vars(module))
         return block
@@ -134,12 +134,12 @@ def hold(role: str, weight: AnyWeight) -> Any:
 
 
 def role_of(node: Any) -> str:
-    """Empty for a custom parameter."""
+    """The weight's role, or an empty string for a custom parameter."""
     if isinstance(node, Adapted):
         return role_of(node.base)
     return node.get_metadata().get("role", "") if isinstance(node, nnx.Variable) else ""
 
 
 def by_role(*holders: Holder) -> dict[str, AnyWeight]:
-    """As a `Partition` takes weights."""
+    """The weights by their roles, which is how a `Partition` takes them."""
     return {role_of(holder): holder.get_value() for holder in holders}

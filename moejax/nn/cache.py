@@ -32,7 +32,7 @@ class Stateful(Block):
     _by_head: ClassVar[bool] = True  # a mesh may split its state
 
     def _state_shapes(self, splits: Splits, sequences: int, capacity: int, dtype: DTypeLike) -> Any:
-        """On all devices together."""
+        """The shapes of the state, on all devices together."""
         raise NotImplementedError
 
     def _empty_state(self, sequences: int, capacity: int) -> Any:
@@ -56,7 +56,7 @@ class Auxiliary(Stateful):
 
 
 def mixer_of(layer: nnx.Module) -> Mixer | None:
-    """However it has been wrapped."""
+    """Finds the layer's mixer, however it has been wrapped."""
     return next((module for _, module in named_modules(layer) if isinstance(module, Mixer)), None)
 
 
@@ -89,7 +89,7 @@ def cache_dtype(backend: str, packed: bool, activations: DTypeLike) -> DTypeLike
 
 
 def cache_bytes(layers: Iterable[nnx.Module], splits: Splits, sequences: int, capacity: int, dtype: DTypeLike) -> int:
-    """On one device, which holds so many sequences."""
+    """The size of the cache on one device that holds this many sequences."""
     total = 0
     for layer in layers:
         for block in filter(None, [mixer_of(layer), *auxiliaries_of(layer).values()]):

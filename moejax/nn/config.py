@@ -162,7 +162,7 @@ class ModelConfig:
         return self.hidden_size * (self.streams.count if self.streams else 1)
 
     def _window_in(self, layer: int) -> int:
-        """0 if it has none."""
+        """The size of the layer's sliding window, or 0 if it has none."""
         return self.window.size if self.window and layer in self.window.layers else 0
 
     def _experts_in(self, layer: int) -> int:

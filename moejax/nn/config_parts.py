@@ -91,13 +91,13 @@ class DeltaNet:
 
     @property
     def _channels(self) -> int:
-        """Of the convolution: all queries, all keys, and all values."""
+        """The convolution's channels: all queries, all keys and all values."""
         return 2 * self._key_width + self._value_width
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlidingWindow:
-    """In these layers a token sees only so many tokens, itself included."""
+    """In these layers a token sees only the last `size` tokens, itself included."""
 
     size: int
     layers: tuple[int, ...]
@@ -123,7 +123,7 @@ class ClampedSwiGLU:
 
 @dataclass(frozen=True, kw_only=True)
 class Latents:
-    """Of latent attention. The config's `head_size` is a query's, and RoPE turns the last `rotary_size` of that."""
+    """Latent attention's sizes. The config's `head_size` is a query's, and RoPE turns its last `rotary_size`."""
 
     size: int
     value_size: int  # of a head
@@ -138,7 +138,7 @@ class Latents:
 
 @dataclass(frozen=True, kw_only=True)
 class HyperConnections:
-    """The residual is so many streams, which each block reads through gates of this rank."""
+    """The residual has `count` streams, which each block reads through gates of rank `rank`."""
 
     count: int
     rank: int
@@ -151,7 +151,7 @@ class HyperConnections:
 
 @dataclass(frozen=True, kw_only=True)
 class Indexer:
-    """Of sparse attention. A token sees the `budget` tokens of its best blocks, and the block that is not finished."""
+    """Sparse attention's settings. A token sees `budget` tokens in its best blocks, and the unfinished block."""
 
     head_count: int
     head_size: int

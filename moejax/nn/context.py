@@ -104,7 +104,7 @@ Observers = Observer | Recorders
 
 
 class Context:
-    """For one layer and one batch. Pass it on to every block that takes one."""
+    """The inputs of one layer for one batch. Pass it on to every block that takes one."""
 
     batch: Batch
     layer: Int32[Array, ""]  # traced, so that layers share their programs
@@ -142,7 +142,7 @@ class Context:
         return value
 
     def _note_input(self, x: Array, *linears: nnx.Module) -> None:
-        """For calibration, of matrices whose input is at no point."""
+        """Records for calibration the input of these matrices, where no named point has it."""
         self._activations[INPUT_OF + " ".join(role for linear in linears for role in weights_of(linear))] = x
 
     def _is_hooked(self, point: str) -> bool:
@@ -169,7 +169,7 @@ class Context:
         return output
 
     def _recall(self, block: Auxiliary, function: Callable[[Any], tuple[Any, Any]]) -> Any:
-        """As `_mix`. Without a cache, `function` is given None."""
+        """Like `_mix`, for an auxiliary state. Without a cache, `function` is given None."""
         if not self._auxiliary:
             return function(None)[0]
         self._advance_once(block.name)

@@ -27,7 +27,7 @@ class History(Auxiliary):
         self.name, self.distances, self.width, self.dtype = name, tuple(distances), width, dtype
 
     def __call__(self, x: Shaped[Array, "batch tokens width"], ctx: Context, before_start: int = 0) -> list[Array]:
-        """An array like `x` for each distance. `before_start` stands for what no token had."""
+        """Returns an array like `x` for each distance. Positions before the first token hold `before_start`."""
         batch, look_back = ctx.batch, self.runtime.partition.look_back
         earlier = ctx._recall(
             self, partial(look_back, batch.padding_last(x), self.distances, before_start, batch.cache_index)

@@ -62,7 +62,7 @@ class BlockIndexer(Auxiliary):
         return AttentionOptions(blocks=batch.as_given(blocks), block_size=self.block_size)
 
     def _block_key(self, entries: Float32[Array, "batch tokens block entry"]) -> Float32[Array, "batch tokens head"]:
-        """The mean of its tokens' keys, normed, and turned as its first token is."""
+        """A block's key is the normed mean of its tokens' keys, rotated for the position of its first token."""
         keys, cos, sin = jnp.split(entries, [self.head_size, self.head_size + self.rotary_size // 2], axis=-1)
         total = reduce(jnp.add, jnp.unstack(keys, axis=2))  # one by one, for the same bits in any batch
         mean = total / self.block_size

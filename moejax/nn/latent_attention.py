@@ -68,7 +68,7 @@ class LatentAttention(Attending):
         return self.o_proj(ctx.tap("mixer_hidden", lax.collapse(heads, -2)))
 
     def _rotated(self, x: Array, ctx: Context) -> Array:
-        """Here RoPE pairs neighbours. Queries and keys are both left with each pair's first ones first."""
+        """This RoPE pairs neighbouring elements. The result has all pairs' first members, then their second ones."""
         assert ctx.batch.rotation
         return self.runtime.formulas.rotate(jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1), *ctx.batch.rotation)
 
@@ -103,7 +103,7 @@ class LatentAttention(Attending):
         return heads
 
     def _times(self, x: Array, matrix: Array) -> Array:
-        """`x @ matrix.T`, for all heads alike."""
+        """Computes `x @ matrix.T` with the same matrix for every head."""
         product = partial(matmul, self.runtime.kernels)
         return self.runtime.partition.per_token(product, [x], [[matrix]])[0]
 

@@ -60,7 +60,7 @@ class RMSNorm(Block):
 
 
 def multiply(runtime: Runtime, x: Float[Array, "*tokens in"], *weights: Holder) -> list[Array]:
-    """By several weights in one kernel, which prepares `x` only once."""
+    """Multiplies `x` by several weights in one kernel, which prepares `x` only once."""
     products = runtime.partition.project(x.astype(runtime.dtype), by_role(*weights))
     for role in products.keys() & {"embedding", "head"}:  # a mesh may pad the vocabulary
         products[role] = products[role][..., : runtime.config.vocabulary_size]

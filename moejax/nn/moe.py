@@ -154,7 +154,7 @@ class SparseMoE(Block):
 
     @partial(jax.named_call, name="router")
     def select_experts(self, logits: RouterLogits, ctx: Context) -> ExpertChoice:
-        """The `ctx.top_k` best for each token, and their weights. The hooks make any that it may not take -1."""
+        """Picks each token's `ctx.top_k` best experts and weighs them. Hooks set those it may not take to -1."""
         if not ctx.top_k:
             raise MoejaxError("this layer is dense in the model's config; `replace` can give it experts")
         per_token = self.runtime.partition.per_token

@@ -24,13 +24,13 @@ _DIGITS, _BASE = 16, 16
 
 
 def _product_digits(ids: UInt32[Array, "*tokens length"], multipliers: Sequence[int]) -> UInt32[Array, "digits ..."]:
-    """Of each id times its multiplier, from the lowest."""
+    """The hexadecimal digits of each id times its multiplier, lowest first."""
     digits = np.array([[each // _BASE**place % _BASE for each in multipliers] for place in range(_DIGITS)], np.uint32)
     return lax.scan(lambda carry, digit: jnp.divmod(carry + ids * digit, _BASE), jnp.zeros_like(ids), digits)[1]
 
 
 def table_rows(ngrams: NGrams, ids: Int32[Array, "*tokens length"]) -> Int32[Array, "*tokens heads"]:
-    """`ids` are each token's own, and then those before it."""
+    """Hashes n-grams to rows of the table. The last axis of `ids` has a token's own id, then the earlier ones."""
     products = jnp.unstack(_product_digits(ids.astype(jnp.uint32), ngrams.multipliers), axis=-1)
     by_length = [reduce(jnp.bitwise_xor, products[:length]) for length in range(2, len(products) + 1)]
     hashes = jnp.stack(by_length, axis=-1).repeat(ngrams._heads_per_length, axis=-1)
@@ -44,7 +44,7 @@ def table_rows(ngrams: NGrams, ids: Int32[Array, "*tokens length"]) -> Int32[Arr
 
 
 class NGramTable(Block):
-    """One that comes from a checkpoint stays in its file, and only the rows that are asked for are read."""
+    """The n-gram embeddings. A checkpoint's table stays in its file, and only the requested rows are read."""
 
     def __init__(self, rows: int, row_size: int) -> None:
         self.weight = declare_weight(rows, row_size)

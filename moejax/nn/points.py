@@ -21,13 +21,13 @@ Places = tuple[tuple[str, int], ...]  # (point, layer), in the order of `POINTS`
 
 
 def noted_inputs(activations: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
-    """By the roles of the matrices that take each."""
+    """The inputs that `Context._note_input` recorded, by the roles of the matrices that take them."""
     noted = (key for key in activations if key.startswith(INPUT_OF))
     return {tuple(key.removeprefix(INPUT_OF).split()): activations[key] for key in noted}
 
 
 def layers_with(config: ModelConfig, point: str) -> tuple[int, ...]:
-    """One past the last layer, `residual` is what enters the final norm."""
+    """The layers that have this point. One past the last layer, `residual` is the input of the final norm."""
     if point in (*ROUTING, *IN_EXPERTS):
         return config.sparse_layers
     if point == "shared_out":
@@ -50,7 +50,7 @@ def width_of(config: ModelConfig, point: str, length: int) -> int:
 
 
 def checked_layers(config: ModelConfig, point: Any, layers: Any = None) -> tuple[int, ...]:
-    """A layer or several, or for None each that has the point."""
+    """Checks one layer or several, and sorts them. None stands for every layer that has the point."""
     require_known("the point", point, POINTS)
     having = layers_with(config, point)
     if layers is None:
@@ -67,7 +67,7 @@ def checked_layers(config: ModelConfig, point: Any, layers: Any = None) -> tuple
 
 
 def named_places(config: ModelConfig, record: Any) -> Places:
-    """From a point, a list of them, or a dict from points to their layers."""
+    """Reads `record`, which is a point, a list of points, or a dict from points to their layers."""
     if isinstance(record, Mapping):
         asked = list(record.items())
     elif isinstance(record, Iterable) and not isinstance(record, str):

@@ -17,7 +17,7 @@ Streams = Float32[Array, "*tokens streams_times_hidden"]  # one stream after ano
 
 
 class HyperConnection(Block):
-    """It stands where other models have a norm. The last one of a model only reads, and is made without `writes`."""
+    """Stands where other models have a norm. A model's last one only reads, and is made with `writes=False`."""
 
     def __init__(self, config: ModelConfig, writes: bool = True) -> None:
         if (streams := config.streams) is None:
@@ -30,7 +30,7 @@ class HyperConnection(Block):
 
     @partial(jax.named_call, name="hyper_connection")
     def __call__(self, streams: Streams, ctx: Context | None = None) -> tuple[Array, Array | None]:
-        """A block's input, and how much of its output each stream is to gain."""
+        """Returns a block's input, and the gain with which each stream takes that block's output."""
         normed = self.hc_norm(streams)
         linears = [each for each in (self.input_mix_weight_down, self.block_inject_weight) if each is not None]
         narrow, *injection = (product / self.count for product in apply_together(normed, *linears))
@@ -44,6 +44,6 @@ class HyperConnection(Block):
         return mean, 2 * jax.nn.sigmoid(injection[0]) if injection else None
 
     def inject(self, streams: Streams, gains: Float32[Array, "*tokens streams"] | None, output: Array) -> Streams:
-        """The streams once they have gained the block's output."""
+        """Adds the block's output to each stream, times that stream's gain."""
         assert gains is not None
         return streams + self.runtime.formulas.rounded(lax.collapse(gains[..., None] * output[..., None, :], -2))

@@ -41,7 +41,7 @@ class Weight(NamedTuple):
 
 
 def weights_in(module: nnx.Module, true_shape: TrueShape = lambda path, role: None) -> dict[str, Weight]:
-    """By path. JAX may put anything in place of the arrays, and that is left out."""
+    """The module's weights by path. Leaves that a JAX transformation has replaced with non-arrays are left out."""
     found = {}
     for path, node in named_variables(module).items():
         held, role = value_of(node), role_of(node)
@@ -70,7 +70,7 @@ def short_size(size: int) -> str:
 
 
 def in_runs(numbers: Iterable[int]) -> str:
-    """Such as "0-2, 4-6"."""
+    """Writes numbers as ranges, such as "0-2, 4-6"."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     labels = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return ", ".join(labels if len(labels) <= _MOST_RUNS else [*labels[:2], "...", labels[-1]])
@@ -84,7 +84,7 @@ class _Node(NamedTuple):
 
     @property
     def form(self) -> Any:
-        """Those of one form are folded, whatever their weights' types and sizes."""
+        """Nodes with the same form are folded together, whatever their weights' types and sizes."""
         return self.kind, tuple((child.name, child.form) for child in self.children)
 
     def weights(self) -> list[Weight]:
@@ -123,7 +123,7 @@ def _type_of(weights: Sequence[Weight]) -> str:
 
 
 def _rows(alike: Sequence[_Node], name: str, depth: int) -> Iterator[list[str]]:
-    """For nodes of one form. Counts are of them all."""
+    """The table's rows for nodes of the same form. Counts are totals over the nodes."""
     first, weights = alike[0], [weight for node in alike for weight in node.weights()]
     if first.kind == nnx.List.__name__:
         by_form: dict[Any, list[_Node]] = {}

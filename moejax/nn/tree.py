@@ -48,7 +48,7 @@ def named_modules(module: nnx.Module, path: str = "") -> Iterator[tuple[str, nnx
 
 
 def has_custom_code(module: nnx.Module) -> bool:
-    """Whether any part of it is the user's: a class, or a patched method."""
+    """Whether any part of the module is the user's own class or has a patched method."""
     return not all(is_stock(each) or type(each) is nnx.List for _, each in named_modules(module))
 
 
@@ -70,7 +70,7 @@ def map_modules(function: Callable[[str, Any], Any], module: Any, path: str = ""
 
 
 def bound(module: Module, runtime: Runtime) -> Module:
-    """With this runtime in every block."""
+    """Returns a copy with this runtime in every block."""
     copy = jax.tree.map(lambda array: array, module)
     for _, block in named_modules(copy):
         if isinstance(block, Block):
@@ -93,7 +93,7 @@ def value_of(node: Any) -> Any:
 
 
 def weights_of(module: nnx.Module) -> dict[str, AnyWeight]:
-    """By role, in one layer or outside the layers."""
+    """The weights by role, of one layer or of the model without its layers."""
     weights = {}
     for node in jax.tree.leaves(module, is_leaf=_is_holder):
         if (role := role_of(node)) and node.get_value() is not None:
@@ -109,7 +109,7 @@ def custom_variables(module: nnx.Module) -> dict[str, Any]:
 
 
 def with_values(module: Module, weights: Mapping[str, AnyWeight], custom: Mapping[str, Any]) -> Module:
-    """With these weights, by role, and these custom parameters, by path. It shares no variable with the original."""
+    """Returns a copy with these weights (by role) and custom parameters (by path). It shares no variables."""
 
     def updated(path: str, node: Any) -> Any:
         role = role_of(node)
@@ -132,7 +132,7 @@ def with_roles(module: Module) -> Module:
 
 
 def settings_of(module: nnx.Module) -> dict[str, Any]:
-    """All that it is, but for its class, its submodules and the values of its arrays."""
+    """The module's attributes, with placeholders for its submodules and arrays."""
 
     def described(value: Any) -> Any:
         if isinstance(value, Holder | jax.Array | np.ndarray):
@@ -146,5 +146,5 @@ def settings_of(module: nnx.Module) -> dict[str, Any]:
 
 
 def structure_of(module: nnx.Module) -> dict[str, tuple[type, dict[str, Any]]]:
-    """By path. Two trees with the same structure and the same values compute the same."""
+    """Each module's class and settings, by path. Trees with equal structures and values compute the same."""
     return {path: (type(each), settings_of(each)) for path, each in named_modules(module)}

@@ -26,7 +26,7 @@ Json = dict[str, Any]
 
 
 class ReplyFailed(Exception):
-    """Not through any fault in the request."""
+    """A reply failed through no fault in the request."""
 
 
 class Choice:
@@ -134,7 +134,7 @@ MakeChoice = Callable[[int, Reply], Choice]
 
 
 def json_response(body: Json, status: int = 200, headers: Any = None) -> Response:
-    """In ASCII, since a model may write an escape for half a surrogate pair."""
+    """The JSON is written in ASCII, since a model may write an escape for half a surrogate pair."""
     return Response(json.dumps(body), status, headers, "application/json")
 
 

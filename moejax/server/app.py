@@ -48,14 +48,12 @@ from moejax.server.service import QueueFull, Service
 from moejax.text import Message, Tokenizer
 from moejax.text.markers import media_parts
 
-# The routes.
-
 _DECODED_AT_ONCE = 2  # chats with media, since a small file may take a gigabyte to decode
 _TOKENS_OF_A_COMPLETION = 16  # OpenAI's default
 
 
 def _repeated(requests: Sequence[Request], body: Body) -> list[Request]:
-    """Each `n` times, with seeds that count up."""
+    """Repeats each request `n` times, with seeds that count up."""
     if len(requests) * body.n > MOST_CHOICES:
         raise MoejaxError(f"prompts times n must be at most {MOST_CHOICES}")
     seeds = [None if body.seed is None else (body.seed + index) % 2**64 for index in range(body.n)]
@@ -169,7 +167,7 @@ _SECONDS_TO_FINISH = 5  # for replies under way, once the server is told to stop
 
 
 def listen(host: str, port: int, api_key: str | None, no_api_key: bool = False) -> socket.socket | None:
-    """Before the model is loaded, so that a port in use is found at once. In a job, only process 0 listens."""
+    """Call this before loading the model, so that a port in use is found at once. In a job, only process 0 listens."""
     require_integer("the port", port, 0, 65535)
     if api_key is not None and not api_key.strip():
         raise MoejaxError("the API key is empty")
@@ -206,7 +204,7 @@ def serve(
     sizing: Mapping[str, Any],
     draft: Draft = "auto",
 ) -> None:
-    """Until SIGINT or SIGTERM. In a job, every process calls this.
+    """Serves until SIGINT or SIGTERM. In a job, every process calls this.
 
     The `models` after the first are that one with adapters. `sizing` has keywords of `prepare`.
     """

@@ -58,7 +58,7 @@ class ResponseFormat(_Strict):
     beside: Annotated[dict[str, Any] | None, Field(alias="schema")] = None  # where llama.cpp's clients put it
 
     def wanted(self) -> dict[str, Any] | None:
-        """The schema."""
+        """The schema that the reply must follow, if any."""
         own = self.json_schema.given if self.json_schema else None
         schemas = [each for each in (own, self.beside) if each is not None]
         if len(schemas) not in {"text": [0], "json_object": [0, 1], "json_schema": [1]}[self.type]:
@@ -97,7 +97,7 @@ class Body(_Strict):
         return None if schema is None and self.regex is None else Constraint(schema, self.regex)
 
     def settings(self) -> dict[str, Any]:
-        """As `generate` takes them, but for the seed."""
+        """The settings as `generate` takes them, without the seed."""
         names = {"stop", "experts_per_token", "max_tokens", "min_tokens", "ignore_eos", "ignore_unsupported"}
         names |= vars(Sampling()).keys() - {"seed"}
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
@@ -127,7 +127,7 @@ class _Function(BaseModel):
 
 
 def _as_sent(shape: type[BaseModel]) -> AfterValidator:
-    """Checked, but left whole and in the client's order, which a chat template writes into the prompt."""
+    """Validates a dict but keeps it whole and in the client's order, since a chat template writes it out."""
     return AfterValidator(lambda given: shape.model_validate(given) and given)
 
 
@@ -249,7 +249,7 @@ def _with_calls_as_text(message: Message) -> Message:
 
 
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """In the form that Qwen3 has, which replies are parsed by."""
+    """Writes the tools and their calls into the messages in Qwen3's form, which is how replies are parsed."""
     # A plain message has only the kind of an image or a sound, so content in parts is kept as it was sent.
     plain = [
         {**each, "content": given["content"]} if isinstance(each["content"], list) else each
@@ -281,7 +281,7 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def admitted_origins(api_key: str | None) -> str:
-    """As a pattern. Any page that the user visits can post to loopback, but it does not know the key."""
+    """A pattern for the allowed origins. Any page that the user visits can post to loopback, but lacks the key."""
     return ".*" if api_key else _LOCAL_PAGES
 
 
@@ -320,7 +320,7 @@ async def read_body(request: Request, shape: type[Parsed], largest: int = LARGES
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """A status, and a body."""
+    """Returns the status and the body of the response to an error."""
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
         code = "invalid_api_key" if status == 401 else None

@@ -70,7 +70,7 @@ class Service:
             self._changed.notify()
 
     def run(self) -> None:
-        """Until it is stopped. Every process of a job calls this."""
+        """Steps the engine until the service is stopped. Every process of a job calls this."""
         try:
             while self._take_news():
                 self._step()
@@ -113,7 +113,7 @@ class Service:
         return [number for number, _ in requests], left, stopping
 
     def _shared_media(self, own: Media | None, model: int) -> Media | None:
-        """Process 0's. Each process encodes them for itself."""
+        """Broadcasts process 0's media. Each process encodes them for itself."""
         arrays: Any = own.inputs._arrays if own else {}
         np.savez(buffer := BytesIO(), **arrays)
         data = from_first_process(buffer.getvalue())

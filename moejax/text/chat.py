@@ -56,7 +56,7 @@ def ends_with_reply(messages: Sequence[Message]) -> bool:
 
 
 def function_of(entry: Mapping[str, Any]) -> Any:
-    """Of a tool or a call. OpenAI nests it under "function", and templates take it bare too."""
+    """The function of a tool or a call. OpenAI nests it under "function", and templates also take it bare."""
     return entry.get("function") or entry
 
 

@@ -75,7 +75,7 @@ def _without_invented_keys(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _json_rule(schema: Any) -> str:
-    """From a dict, from that as text, or from a class that pydantic can describe."""
+    """Makes a rule from a schema, given as a dict, as JSON text, or as a class that pydantic can describe."""
     try:
         if isinstance(schema, str):
             schema = json.loads(schema.removeprefix("\ufeff"))
@@ -127,7 +127,7 @@ def _on_channels(channels: Channels, controls: Mapping[str, str], answers: Seque
 
 
 def grammar_for(constraint: Constraint, tokenizer: Tokenizer, prompt: Sequence[int], is_chat: bool) -> str:
-    """One that llguidance cannot hold a reply to is refused now."""
+    """Builds and compiles the grammar, so that one which llguidance does not support is refused at once."""
     from llguidance import regex_to_lark
 
     answers, rules = [], [f"thought[lazy]: /(?s:.*){regex_to_lark(END_THINK)}/"]
@@ -179,7 +179,7 @@ class _Tokens:
 
 
 class _Compiler:
-    """For one tokenizer. It keeps the latest grammars, since a batch or an evaluation repeats a few."""
+    """Compiles grammars for one tokenizer. It caches the latest, since a batch or an evaluation repeats a few."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -208,7 +208,7 @@ def _compiled(tokenizer: Tokenizer, grammar: str) -> Any:
 
 
 def _reason(matcher: Any) -> str:
-    """Without the quotation of our grammar, which the user never wrote."""
+    """The matcher's error, without its quotation of the generated grammar, which the user never wrote."""
     return " ".join(_PLACE_IN_GRAMMAR.sub("", matcher.get_error()).replace("^^", "").split())[:400]
 
 
@@ -228,5 +228,5 @@ class Guide:
         return allowed
 
     def take(self, token: int) -> None:
-        """Any trouble shows when `allowed` is next called."""
+        """Advances past a token. Any error is raised by the next call of `allowed`."""
         self._matcher.consume_token(token)

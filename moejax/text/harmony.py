@@ -1,7 +1,7 @@
 """gpt-oss's replies, which are messages on channels, put into the tags that other models write.
 
-So all that reads a reply knows one form: the analysis channel is reasoning, a message to a function is a tool call,
-and any other message is content.
+Code that reads a reply then needs to know only one form: the analysis channel is reasoning, a message to a function
+is a tool call, and any other message is content.
 """
 
 import json
@@ -15,22 +15,19 @@ _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 
 
 def last_message(tokenizer: Tokenizer, prompt: Sequence[int]) -> Sequence[int]:
-    """The tokens of the one that a reply goes on with. Empty if the prompt is not in this format."""
-    start = tokenizer._harmony.get(START)
-    return (
-        next((prompt[at:] for at in reversed(range(len(prompt))) if prompt[at] == start), [])
-        if start is not None
-        else []
-    )
+    """The tokens of the prompt's last message, which the reply continues. Empty if the prompt has another format."""
+    if (start := tokenizer._harmony.get(START)) is None:
+        return []
+    return next((prompt[at:] for at in reversed(range(len(prompt))) if prompt[at] == start), [])
 
 
 class Channels:
-    """Takes a reply's tokens one by one. Only control tokens part messages, so no text can be mistaken for one."""
+    """Translates a reply token by token. Only control tokens separate its messages."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer, self._names = tokenizer, {id_: name for name, id_ in tokenizer._harmony.items()}
         self._header: bytes | None = b""  # None in a message's text
-        self._closing = ""  # of that message
+        self._closing = ""  # what to write when that message ends
         self.in_reasoning = self._has_content = False
         for token in last_message(tokenizer, prompt):
             self.add(token)
@@ -56,7 +53,7 @@ class Channels:
         return closing
 
     def finish(self) -> bytes:
-        """When the model ends a message."""
+        """Returns the text that closes the current message, once the model has ended it."""
         closing, self._closing = self._closing, ""
         return closing.encode()
 

@@ -20,7 +20,7 @@ HARMONY_STOPS = "<|return|>", "<|call|>"  # in place of the last END of a reply
 
 
 def certain_length(text: str, markers: Sequence[str]) -> int:
-    """Of the text before an end that may yet turn out to begin a marker."""
+    """The length of the text without any suffix that could be the start of a marker."""
     earliest = max(0, len(text) - max(map(len, markers), default=0))
     return next((at for at in range(earliest, len(text)) if any(m.startswith(text[at:]) for m in markers)), len(text))
 

@@ -40,7 +40,7 @@ class Call(NamedTuple):
 
 
 def _allowed_types(schema: Any, root: Any) -> set[str]:
-    """Of all of a schema's alternatives. None at all means that any will do."""
+    """The types that any of a schema's alternatives allows. An empty set allows every type."""
     types, waiting, followed = set[str](), [schema], set[str]()
     while waiting:
         each = waiting.pop()
@@ -116,7 +116,7 @@ def _parse_call(text: str, tools: Mapping[str, Any]) -> Call | None:
 
 
 def parse_calls(text: str, tools: Mapping[str, Any]) -> tuple[str, list[Call]]:
-    """Of the text between the markers: any prose that it begins with, and its calls, which are none if it is malformed.
+    """Splits the text between the markers into any leading prose and its calls. Malformed text has no calls.
 
     It is one call, unless the model left out the markers between several, or the first marker was only mentioned.
     `tools` are the functions' descriptions, by name.
@@ -151,7 +151,7 @@ _HEADING = re.compile(r"\n[A-Z][a-z]*:")
 
 
 def has_turns(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
-    """Whether it is a rendered chat. Some tokenizers begin raw text with an end token too."""
+    """Whether the prompt is a rendered chat. Its first token is ignored, since raw text may begin with an end token."""
     return not tokenizer._turn_ends.isdisjoint(prompt[1:])
 
 
@@ -161,7 +161,7 @@ def last_turn(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
 
 
 def opens_reasoning(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
-    """Qwen3.5's template writes the opening tag itself, so that a reply has only the closing one."""
+    """Whether the prompt ends inside reasoning, as when Qwen3.5's template writes the opening tag itself."""
     if last_message(tokenizer, prompt):
         return Channels(tokenizer, prompt).in_reasoning
     rest = last_turn(tokenizer, prompt).rpartition(END_THINK)[2]

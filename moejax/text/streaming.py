@@ -40,11 +40,8 @@ class TextStream:
             return self._held
         certain = len(self._held) if last else certain_length(self._held, self._stop_strings)
         certain = min(certain, self._answer_at) if self._undecided and not last else certain
-        given, self._held, self._answer_at = (
-            self._held[:certain],
-            self._held[certain:],
-            max(0, self._answer_at - certain),
-        )
+        given, self._held = self._held[:certain], self._held[certain:]
+        self._answer_at = max(0, self._answer_at - certain)
         return given
 
     @property

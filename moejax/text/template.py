@@ -25,8 +25,10 @@ from moejax.text.markers import MARKERS, THINK, is_media, media_parts
 
 
 class Probe:
-    """Of plain messages and tools. Templates drop the reasoning of earlier turns by design, so only a `last_reply`
-    must keep its own."""
+    """The outline of plain messages and tools.
+
+    Templates drop the reasoning of earlier turns by design, so only a `last_reply` must keep its own.
+    """
 
     def __init__(self, messages: Sequence[Message], tools: Sequence[Tool], last_reply: bool) -> None:
         self._meanings: dict[str, str] = {}
@@ -135,7 +137,7 @@ def _as_json(variables: Mapping[str, Any]) -> str:
 
 
 class _Names(NamedTuple):
-    """Those that a template's source mentions."""
+    """The names that a template's source mentions."""
 
     variables: frozenset[str]
     roles: frozenset[str]
@@ -148,7 +150,7 @@ def _names_in(source: str) -> _Names:
 
 
 def _refuse_misspelt(variables: Mapping[str, Any], read: frozenset[str]) -> None:
-    """Clients send one model's variables to all, so those that a template has no use for are otherwise let be."""
+    """Refuses only likely misspellings of the template's variables, since clients send the same ones to any model."""
     for name in variables.keys() - read - {"tools", "documents", "add_generation_prompt", "enable_thinking"}:
         for meant in get_close_matches(name.lower()[:100], read, n=1, cutoff=0.85):
             raise MoejaxError(f"the chat template has no variable {name!r:.80}; did you mean {meant!r}?")

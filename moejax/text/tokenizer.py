@@ -47,7 +47,7 @@ class Tokenizer:
         return next((id_ for id_, added in self._added.items() if added.content == token), None)
 
     def _serialise(self) -> tuple[str, dict[str, Any]]:
-        """The text of a tokenizer.json, and as plain data what that leaves out."""
+        """Returns the text of a tokenizer.json, and plain data for what that file leaves out."""
         template = {"chat_template": self._template.source, "special_tokens": dict(self._template.special_tokens)}
         return self._bpe.to_str(), template | {"unused_ids": sorted(self._unused)}
 
@@ -63,7 +63,7 @@ class Tokenizer:
             return self._bpe.encode(text, add_special_tokens=add_bos).ids
 
     def token_bytes(self, token_id: int, *, skip_special: bool = False) -> bytes:
-        """Ids that only pad the vocabulary have none."""
+        """The token's bytes. Ids that only pad the vocabulary have none."""
         if added := self._added.get(token_id):
             return b"" if added.special and skip_special else added.content.encode()
         if token_id < 0:
@@ -82,12 +82,12 @@ class Tokenizer:
         return b"".join(pieces).decode(errors="replace")
 
     def _texts(self, ids: Iterable[int]) -> list[str]:
-        """Of each token. A character that takes several belongs to the last of them, so joined they are the text."""
+        """Each token's text. A character that spans several tokens belongs to the last, so the pieces join up."""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         return [decoder.decode(self.token_bytes(id_)) for id_ in ids]
 
     def _text_alone(self, token_id: int) -> str:
-        """Tokens that are parts of characters stay apart, as escapes."""
+        """One token's text, with escapes for any bytes that are only part of a character."""
         return self.token_bytes(token_id).decode(errors="backslashreplace")
 
     def apply_chat_template(
@@ -116,7 +116,7 @@ class Tokenizer:
 
 
 def template_variables(template: Mapping[str, Any] | None, **named: Any) -> dict[str, Any]:
-    """Joins those that have an argument of their own, and were given, to the rest."""
+    """Merges the `named` variables that are not None into those of `template`, and checks the result."""
     variables = {} if template is None else template
     if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
         raise MoejaxError(f"the template's variables must be a dict by name, not {template!r:.60}")

@@ -22,5 +22,5 @@ class CompileBudget:
 
 @lru_cache(maxsize=256)
 def budget_for(config: ModelConfig, slots: int, capacity: int) -> CompileBudget:
-    """It lasts from call to call, as the programs do."""
+    """The budget is shared between calls, as the compiled programs are."""
     return CompileBudget()

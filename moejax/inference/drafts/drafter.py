@@ -26,7 +26,7 @@ class Fed(NamedTuple):
 
 
 class Drafter:
-    """For one engine. One that is `optional` drafts only where that should pay, and any other whenever it can."""
+    """Drafts for one engine. An `optional` drafter does so only where that should pay, and others whenever they can."""
 
     def __init__(self, runner: Runner, slot_count: int, optional: bool = False) -> None:
         self._costs, self._optional = StepCosts(runner.model), optional
@@ -44,7 +44,7 @@ class Drafter:
         raise NotImplementedError
 
     def _cost(self, lengths: Sequence[int]) -> float:
-        """Of making drafts of these lengths, in the unit of `StepCosts`."""
+        """The cost of making drafts of these lengths, in the unit of `StepCosts`."""
         return 0
 
     def follow(self, fed: Fed) -> None:

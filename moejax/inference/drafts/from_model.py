@@ -124,7 +124,7 @@ class ModelDrafter(Drafter):
         return [drafts[slot.index] for slot in slots]
 
     def _feed(self, pieces: Sequence[Piece]) -> dict[int, Guess]:
-        """By slot, its guess of what follows."""
+        """Feeds the pieces, and returns the guess of the next token for each slot."""
         longest = max((len(piece.ids) for piece in pieces), default=0)
         tokens = 1 if longest <= 1 else self._cache.draft_tokens if longest <= ROW_TOKENS else ROW_TOKENS
         rows = [
@@ -156,7 +156,7 @@ class ModelDrafter(Drafter):
         return Row(piece.slot, piece.start, piece.ids)
 
     def _output(self, step: Step) -> Any:
-        """What a guess needs, if it is to be fed."""
+        """The hidden states that a guess needs in order to be fed, if any."""
         return None
 
 

@@ -25,13 +25,13 @@ _PRIOR_MISSES = 1.5  # how much evidence a drafter's own guess of its risks coun
 
 
 def height_for(lengths: Sequence[int], cache: KVCache) -> int | None:
-    """Of the step that checks such drafts: 0 if there are none, and None if they are too long for any."""
+    """The height of the step that checks these drafts: 0 if there are none, and None if they fit in no step."""
     rows = sum(length // cache.draft_tokens + 1 for length in lengths) if any(lengths) else 0
     return next((height for height in (0, *cache.heights[cache.draft_tokens]) if height >= rows), None)
 
 
 class StepCosts:
-    """In bytes read from memory, or their worth in time."""
+    """Estimates what steps cost, in bytes read from memory. Arithmetic counts as the bytes that take as long."""
 
     def __init__(self, model: Decoder) -> None:
         config, platform = model.config, model.runtime.partition.device.platform
@@ -62,7 +62,7 @@ class StepCosts:
         return sum(math.hypot(*part) for part in parts)
 
     def with_drafts(self, lengths: Sequence[int], context: float, cache: KVCache) -> float:
-        """Infinite if no step has room for them."""
+        """The cost of a step that checks these drafts, which is infinite if no step has room for them."""
         count, height = len(lengths), height_for(lengths, cache)
         if height == 0:
             return self.of(count, count, cache.height(count, 1), context)
@@ -81,7 +81,7 @@ class TrackRecord:
         self._risks = np.zeros(0)
 
     def chances(self, risks: Float64[np.ndarray, " tokens"]) -> list[float]:
-        """That each token is accepted. Called once a step, so that a drafter that has given up tries again later."""
+        """The chance that each token is accepted. Each call fades the record, so a drafter that gave up tries again."""
         self._risks = risks
         self._misses *= _MEMORY
         self._expected_misses *= _MEMORY
@@ -94,14 +94,14 @@ class TrackRecord:
 
 
 def expected_tokens(chances: Sequence[Sequence[float]], lengths: Sequence[int]) -> float:
-    """From one step, for all its sequences."""
+    """The expected number of tokens from one step, over all its sequences."""
     return len(lengths) + sum(sum(own[:length]) for own, length in zip(chances, lengths, strict=True))
 
 
 def best_lengths(
     chances: Sequence[Sequence[float]], cost: Callable[[Sequence[int]], float], at_least: int
 ) -> list[int]:
-    """Those that should give the most tokens for their cost. Tokens are added, likeliest first, to all drafts."""
+    """The draft lengths that should give the most tokens for their cost. The likeliest tokens are added first."""
     lengths = [min(at_least, len(own)) for own in chances]
     further = [
         (chance, index)
