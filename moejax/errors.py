@@ -8,15 +8,15 @@ from numbers import Integral, Real
 
 
 class MoejaxError(Exception):
-    """A mistake in what was asked for, as opposed to a bug."""
+    """A mistake in what you asked for, as opposed to a bug in moejax."""
 
 
 class CheckpointError(MoejaxError):
-    """A checkpoint cannot be found, fetched or understood."""
+    """A `MoejaxError` about a file that cannot be found, read or written."""
 
 
 class BackendError(MoejaxError):
-    """A backend that was asked for by name cannot do the work."""
+    """A `MoejaxError` about a backend that you named, and that cannot do the work."""
 
 
 class ContextError(MoejaxError):

@@ -26,27 +26,26 @@ PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 SMALL = LOPSIDED | {"num_hidden_layers": 1, "moe_intermediate_size": 256, "max_position_embeddings": 8192}
 RESULTS = {
     "README": lambda names: names["lm"].generate("a", max_tokens=1).token_ids,
-    "usage": lambda names: len(names["change"]) == len(names["ids"]) and names["change"].any(),
-    "serving": lambda names: (
-        len(names["replies"]) == 4 and names["found"]["prime"] and names["reply"].usage.completion_tokens
+    "tutorial": lambda names: names["final"].config.expert_count == 7 and names["reply"].usage.completion_tokens,
+    "loading": lambda names: "Q4_K" in moejax.load("model.gguf").types.values(),
+    "generating": lambda names: len(names["replies"]) == 4 and names["found"]["prime"] and names["drafted"].token_ids,
+    "serving": lambda names: names["reply"].usage.completion_tokens,
+    "inspecting": lambda names: "Layer 0" in Path("routing.html").read_text() and names["figure"].axes,
+    "reproducibility": lambda names: len(names["scored"]) > 0,
+    "quantizing": lambda names: (
+        Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6
+        and "Q6_K" in {t.tensor_type.name for t in gguf.GGUFReader("sized.gguf").tensors}
     ),
-    "notebooks": lambda names: "Layer 0" in Path("routing.html").read_text() and names["figure"].axes,
-    "invariance": lambda names: len(names["scored"]) > 0,
-    "speculation": lambda names: names["reply"].token_ids,
-    "quantizing": lambda names: Path("out.gguf").stat().st_size < Path("granite").stat().st_size / 6,
-    "calibration": lambda names: "Q6_K" in {t.tensor_type.name for t in gguf.GGUFReader("out.gguf").tensors},
     "media": lambda names: names["preference"].any() and names["reply"].usage.prompt_tokens > 60,
     "data": lambda names: (
         moejax.expert_stats(moejax.load("granite"), Path("sample.jsonl")).tokens > 30
         and names["tuned"].history.rows[-1]["tokens"] > 0
     ),
     "clusters": lambda names: list(Path("runs").glob("*/1-save/adapter.gguf")),
-    "memory": lambda names: moejax.load("pruned.gguf").config.expert_count == 3,
-    "sharding": lambda names: names["lm"].mesh.size == 4,
+    "scaling": lambda names: moejax.load("pruned.gguf").config.expert_count == 3 and names["lm"].mesh.size == 4,
     "runs": lambda names: (
         len(next(Path("runs").glob("*/results.csv")).read_text().splitlines()) > 2 and len(names["results"].rows) == 3
     ),
-    "research": lambda names: moejax.load("pruned.gguf", adapter="lora.gguf").config.expert_count == 7,
     "training": lambda names: (
         names["tuned"].history.best["step"] > 0
         and names["preferring"].history.losses[0] == pytest.approx(0.693147)
@@ -57,8 +56,11 @@ RESULTS = {
         and names["again"].tensors("gain")["layers.0.mlp.gain"] != 1
         and names["parallel"].history.losses[-1] < names["parallel"].history.losses[0]
     ),
-    "ideas": lambda names: (
-        moejax.load("granite", adapter="adapter").trace(names["ids"]).logprobs.sum() > names["trace"].logprobs.sum() + 1
+    "changing": lambda names: (
+        moejax.load("granite", adapter="adapter").trace(names["ids"]).logprobs.sum()
+        > names["lm"].trace(names["ids"]).logprobs.sum() + 1
+        and names["change"].shape[0] == len(names["ids"])
+        and moejax.load("pruned.gguf").config.expert_count == 7
         and names["doubled"].config.expert_count == 20
         and len(names["logits"]) == len(names["ids"])
     ),
@@ -97,7 +99,7 @@ def run_command(words, stack):
 @pytest.mark.parametrize(
     "page",  # planning compiles the search of every type
     [
-        pytest.param(page, marks=pytest.mark.exhaustive if page == "calibration" else pytest.mark.slow)
+        pytest.param(page, marks=pytest.mark.exhaustive if page in ("quantizing", "tutorial") else pytest.mark.slow)
         for page in PAGES
         if samples(page)
     ],

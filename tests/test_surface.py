@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 import moejax
+from docs.generate import pages, signature
 from moejax import cli
 from moejax.api.prompts import make_request
 from moejax.api.training import StepReport
@@ -32,16 +33,6 @@ ROOT = Path(__file__).parents[1]
 MADE_BY_USERS = (moejax.ModelConfig, moejax.RouterConfig, moejax.DeltaNet, moejax.Yarn, moejax.Inputs, moejax.Stream)
 ONLY_RETURNED = (Generation, Output, At, History, StepReport, Tokens, View, TensorReport, Entry)
 OPERATORS = ("__getitem__", "__add__", "__next__")
-
-
-def signature(function):
-    """Without annotations, which may grow wider."""
-    parameters = inspect.signature(function).parameters.values()
-    return str(
-        inspect.Signature(
-            [each.replace(annotation=each.empty) for each in parameters if each.name != "self" and each.name[0] != "_"]
-        )
-    )
 
 
 def members(name, thing):
@@ -134,9 +125,14 @@ def test_the_surface_is_as_listed(lm):
     assert found == Path(__file__).with_name("surface.txt").read_text().splitlines()
 
 
+def test_the_reference_is_what_the_docstrings_say():
+    for path, text in pages().items():
+        assert path.read_text() == text, "run python -m docs.generate"
+
+
 def test_every_public_name_is_in_the_manual():
     manual = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`|### [\w.]+\n", manual, re.DOTALL))
     listed = Path(__file__).with_name("surface.txt").read_text()
     listed = re.sub(r"=('[^']*'|[^\s,)]+)|^(setting of|variables:|points:|aliases:|GET|POST)", "", listed, flags=re.M)
     name = r"(?:--|/)?[A-Za-z][\w/-]*"

@@ -103,7 +103,19 @@ _LABELS = {
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Comparison:
-    """Errors are standard errors over tokens. All but the model's own perplexity need a reference, and are paired."""
+    """How a model scores on a text. Each `_error` is a standard error that treats tokens as independent.
+
+    Attributes:
+        perplexity, perplexity_error: The model's own. All the other measures need a reference.
+        reference_perplexity, reference_perplexity_error: The reference's.
+        perplexity_ratio, perplexity_ratio_error: The first over the second, token for token.
+        kl, kl_error: The KL divergence from the reference, in nats.
+        top1, top1_error: The share of tokens for which both models predict the same.
+        routing_changes, routing_changes_error, routing_changes_by_layer: The share of tokens that take another set of
+            experts. It is None if the two models' experts cannot be matched, or if they take different numbers of them.
+        chunks, scored_tokens: How much was scored.
+        by_chunk: Each chunk's mean losses and KL divergence.
+    """
 
     chunks: int
     scored_tokens: int
@@ -113,14 +125,14 @@ class Comparison:
     reference_perplexity_error: float | None = None
     perplexity_ratio: float | None = None
     perplexity_ratio_error: float | None = None
-    kl: float | None = None  # from the reference, in nats
+    kl: float | None = None
     kl_error: float | None = None
-    top1: float | None = None  # the share of tokens for which both predict the same
+    top1: float | None = None
     top1_error: float | None = None
-    routing_changes: float | None = None  # the share of tokens and layers with another set of experts
+    routing_changes: float | None = None
     routing_changes_error: float | None = None
     routing_changes_by_layer: dict[int, float] = field(default_factory=dict)
-    by_chunk: dict[str, list[float]] = field(default_factory=dict)  # mean losses, and KL
+    by_chunk: dict[str, list[float]] = field(default_factory=dict)
 
     def _measures(self) -> list[tuple[str, float, float]]:
         values = asdict(self)
@@ -132,12 +144,12 @@ class Comparison:
         return "\n".join([*lines, f"{'scored':<12}{self.scored_tokens:,} tokens in {counted(self.chunks, 'chunk')}"])
 
     def to_pandas(self) -> Any:
-        """A row for each measure."""
+        """Returns a row for each measure."""
         rows = [{"measure": name, "value": value, "error": error} for name, value, error in self._measures()]
         return data_frame(rows).set_index("measure")
 
     def plot(self, ax: Any = None) -> Any:
-        """A matplotlib figure: the perplexity of each chunk, and any changes in routing."""
+        """Draws each chunk's perplexity, and any changes in routing."""
         changes = self.routing_changes_by_layer
         figure, (by_chunk, *by_layer) = panels_for(ax, 2 if any(changes.values()) else 1)
         for name, label in [("loss", "model"), ("reference_loss", "reference")]:

@@ -24,7 +24,10 @@ _FAVOURITES = 5
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ExpertContexts:
-    """`contexts[3]` and `contexts[3, 7]` have only those experts."""
+    """What each expert of a `layer` favours, among so many `tokens`. `contexts[3, 7]` keeps only those experts.
+
+    An expert favours a token by how many standard errors that token's mean weight lies above its usual one.
+    """
 
     layer: int
     tokens: int  # that were read
@@ -58,7 +61,7 @@ class ExpertContexts:
         return tables.contexts(self._profiles, self._heading).html
 
     def to_pandas(self) -> Any:
-        """A row for each context."""
+        """Returns a row for each context."""
         return data_frame(
             [
                 {"expert": expert, "weight": context.weights[context.place]}

@@ -19,11 +19,15 @@ _PRINTED_LAYERS = 8
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LogitLens:
-    """The likeliest tokens to follow each of `tokens`, as read from what enters each of `layers`."""
+    """The likeliest tokens to follow each of the `tokens`, as read from the input of each of the `layers`.
+
+    Attributes:
+        ids, predictions, probabilities: Their ids, texts and probabilities, each as [layers, tokens, top].
+    """
 
     tokens: list[str]
     layers: tuple[int, ...]
-    predictions: list[list[list[str]]]  # the texts of `ids`
+    predictions: list[list[list[str]]]
     ids: Int[np.ndarray, "layers tokens top"]
     probabilities: Float32[np.ndarray, "layers tokens top"]
 
@@ -41,14 +45,14 @@ class LogitLens:
         return tables.lens(self.tokens[last], self.layers, predictions, self.probabilities[:, last], note).html
 
     def to_pandas(self) -> Any:
-        """A row for each layer, token and prediction."""
+        """Returns a row for each layer, token and prediction."""
         row, token, rank = np.indices(self.ids.shape).reshape(3, -1)
         place = {"layer": np.array(self.layers)[row], "token": token, "text": np.array(self.tokens, object)[token]}
         found = {"rank": rank, "id": self.ids.ravel(), "prediction": np.array(self.predictions, object).ravel()}
         return plots.data_frame(place | found | {"probability": self.probabilities.ravel()})
 
     def plot(self, ax: Any = None) -> Any:
-        """A matplotlib figure."""
+        """Draws the likeliest token, by layer and position."""
         likeliest = [[texts[0] for texts in of_layer] for of_layer in self.predictions]
         return plots.predictions(ax, likeliest, self.probabilities[..., 0], self.layers, self.tokens)
 

@@ -42,30 +42,48 @@ def lowest_in_each_layer(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ExpertStats:
-    """The first axis counts the sparse `layers`. An expert that saw no token has zeros, and one pruned away NaN."""
+    """What each expert did on some data.
+
+    Arrays are [layers, experts]. An expert that saw no token has zeros, and one that was pruned away has NaN.
+
+    Attributes:
+        layers: The sparse layers, in the order of the first axis.
+        tokens: How many tokens were read.
+        load: How many of them were routed to the expert.
+        mean_weight: Its mean routing weight over those.
+        reap: REAP's saliency: over those, the mean of its weight times the norm of its output.
+        largest_output: The largest magnitude in its output, before weighting.
+        coactivation: For each pair of experts, how many tokens were routed to both.
+        entropy: For each layer, the mean entropy of the router's distribution, in nats.
+        by_modality: The same statistics for each of "text", "image", "video" and "audio" that occurs.
+    """
 
     layers: tuple[int, ...]
     tokens: int
-    load: Int[np.ndarray, "layers experts"]  # the tokens routed to it
-    mean_weight: Float64[np.ndarray, "layers experts"]  # over those tokens
-    reap: Float64[np.ndarray, "layers experts"]  # over those, the mean of its weight times its output's norm
-    largest_output: Float64[np.ndarray, "layers experts"]  # in magnitude, before it is weighted
-    coactivation: Int[np.ndarray, "layers experts experts"]  # the tokens routed to both
-    entropy: Float64[np.ndarray, " layers"]  # of the router's distribution for a token, in nats: the mean
-    by_modality: "dict[str, ExpertStats]" = field(default_factory=dict)  # of each that occurs, such as "image"
+    load: Int[np.ndarray, "layers experts"]
+    mean_weight: Float64[np.ndarray, "layers experts"]
+    reap: Float64[np.ndarray, "layers experts"]
+    largest_output: Float64[np.ndarray, "layers experts"]
+    coactivation: Int[np.ndarray, "layers experts experts"]
+    entropy: Float64[np.ndarray, " layers"]
+    by_modality: "dict[str, ExpertStats]" = field(default_factory=dict)
 
     @property
     def frequency(self) -> Float64[np.ndarray, "layers experts"]:
-        """The share of tokens routed to it."""
+        """The share of tokens that were routed to the expert."""
         return np.where(np.isnan(self.reap), np.nan, self.load / self.tokens)
 
     def lowest(self, by: str, fraction: float) -> list[tuple[int, int]]:
-        """For `prune` or `route`: (layer, expert) for this fraction of each layer's experts."""
+        """Returns (layer, expert) pairs for this fraction of each layer's experts, for `prune` or `route`.
+
+        `by` is "reap", "frequency", "mean_weight" or "largest_output".
+        """
         by = "frequency" if by == "load" else by
         require_one_of("the measure", by, _MEASURES)
         return lowest_in_each_layer(getattr(self, by), self.layers, fraction)
 
     def summary(self) -> dict[str, Any]:
+        """Returns a short table as text."""
         index, expert = np.unravel_index(np.nanargmax(self.largest_output), self.load.shape)
         return {
             "tokens": self.tokens,
@@ -88,14 +106,14 @@ class ExpertStats:
         ).format(shape=self.load.shape, **self.summary())
 
     def to_pandas(self) -> Any:
-        """A row for each expert."""
+        """Returns a row for each expert."""
         where = index, expert = np.nonzero(~np.isnan(self.reap))
         measures = {name: getattr(self, name)[where] for name in ("load", *_MEASURES)}
         places = {"layer": np.array(self.layers)[index], "expert": expert}
         return data_frame(places | measures | {"layer_entropy": self.entropy[index]})
 
     def plot(self, ax: Any = None, *, layers: Iterable[int] | int | None = None) -> Any:
-        """A matplotlib figure: the load, the saliency, the largest outputs and the routers' entropy."""
+        """Draws the load, the saliency, the largest outputs and the entropy."""
         shown = self.layers if layers is None else sorted(set(layers)) if isinstance(layers, Iterable) else [layers]
         if not shown or not set(shown) <= set(self.layers):
             raise MoejaxError(f"layers must be some of the sparse ones, {in_runs(self.layers)}, not {layers!r:.60}")

@@ -51,12 +51,12 @@ def _with_progress(chunks: Iterable[Any], count: int | None) -> Iterable[Any]:
 def expert_stats(
     lm: LanguageModel, text: Data, *, context: int | None = None, chunks: int | None = None
 ) -> ExpertStats:
-    """What each expert does over some data.
+    """Measures what each expert does on some data, and returns `ExpertStats`.
 
     Args:
-        text: a str of text, a Path to a file, a record, a chat, `Inputs`, token ids, or a list of these.
-        context: tokens in a chunk. Unless given, it is 512 for texts, and each chat is one chunk.
-        chunks: use only the first so many. The rest of the data is not read.
+        text: A text, the `Path` of a file, a record, a chat, `Inputs`, token ids, or a list of those.
+        context: The tokens in a chunk. By default a text is cut every 512, and each chat is one chunk.
+        chunks: Reads only the first so many chunks.
     """
     _require_experts("expert_stats", lm)
     reader = lm._reader()
@@ -66,11 +66,10 @@ def expert_stats(
 def expert_contexts(
     lm: LanguageModel, text: Data, layer: int, *, count: int = 5, context: int | None = None, chunks: int | None = None
 ) -> ExpertContexts:
-    """For each expert of a layer, the tokens that it favours, and the places where it gets the most weight.
+    """Finds the tokens that each expert of a layer favours, and returns `ExpertContexts`.
 
-    Args:
-        count: how many places are kept for each expert. Each is of another token.
-        text, context, chunks: as for `expert_stats`.
+    It keeps the `count` places where each expert gets the most weight, each of a different token. The data is read as
+    for `expert_stats`.
     """
     _require_experts("expert_contexts", lm)
     require_integer("count", count, 1, MOST_CONTEXTS)
@@ -80,12 +79,9 @@ def expert_contexts(
 
 
 def logit_lens(lm: LanguageModel, text: Prompt, layers: Iterable[int] | int | None = None, top: int = 5) -> LogitLens:
-    """What the model would say after each token, if it stopped at a layer.
+    """Returns a `LogitLens`: the `top` tokens that the model would predict if it stopped at each of the `layers`.
 
-    Args:
-        text: one text, chat or list of ids.
-        layers: those whose `residual` is read; the number of layers stands for the model's output. Unless given, all.
-        top: how many of the likeliest tokens are kept.
+    `text` is one text, chat or list of ids. The number of layers stands for the model's own output.
     """
     require_model("logit_lens", lm)
     require_integer("top", top, 1, min(MOST_PREDICTIONS, lm.config.vocabulary_size))
@@ -141,15 +137,15 @@ def compare(
     replay: bool = False,
     cache: str | os.PathLike[str] | None = None,
 ) -> Comparison:
-    """Perplexity by llama.cpp's method, and against a reference, KL, top-1 agreement and changes in routing.
+    """Scores a model on a text, beside a reference model, and returns a `Comparison`.
 
     Args:
         reference: None gives only the perplexity, unless `cache` holds a reference's predictions.
-        text: data as `finetune` takes it. Records are joined, with an end token between them.
-        context: tokens in a chunk; 512, or all the data if that is shorter.
-        chunks: use only the first so many. The rest of the data is not read.
-        replay: `lm` uses the experts that the reference chose, with its own weights for them.
-        cache: a folder that keeps the reference's predictions, so that it runs only once for each chunk.
+        text: Any data. Records are joined, with an end token between them.
+        context: The tokens in a chunk. The default is 512, or all of a shorter text.
+        chunks: Reads only the first so many chunks.
+        replay: Makes `lm` use the experts that the reference chose.
+        cache: A folder that keeps the reference's predictions, so that it need run only once.
     """
     require_model("compare", lm, *([] if reference is None else [reference]))
     rows = chunks_of(lm, records_to_measure(text), context, chunks)

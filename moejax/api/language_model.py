@@ -88,7 +88,16 @@ class _Same:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LanguageModel:
-    """Made by `moejax.load` or `moejax.init`. It is a pytree: pass it to `jax.jit`, and never close over it."""
+    """A model with its tokenizer, as `moejax.load` and `moejax.init` make it.
+
+    No method changes it. Those that give a new model share every array that they can. It is a pytree: pass it to
+    `jax.jit`, and never close over it.
+
+    Attributes:
+        model: The Flax NNX module. Its float weights are `Param`s, and its adapters are `LoRAParam`s.
+        context: The limit on prompt plus reply, if you gave one.
+        history: The `History` of the training that made this model, if any did.
+    """
 
     model: Decoder
     context: int | None = None
@@ -128,32 +137,34 @@ class LanguageModel:
 
     @property
     def config(self) -> ModelConfig:
+        """The `ModelConfig`."""
         return self.model.config
 
     @property
     def mesh(self) -> Mesh | None:
-        """None if the model is on one device."""
+        """The `jax.sharding.Mesh`, or None on one device."""
         return ModelLoader.of(self.model).mesh
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The `Tokenizer`."""
         if self._load_tokenizer is None:
             raise MoejaxError("this checkpoint has no tokenizer, so it takes and gives only token ids")
         return self._load_tokenizer()
 
     @property
     def types(self) -> dict[str, str]:
-        """Of every tensor: by GGUF's names, and for custom parameters by their paths."""
+        """Each tensor's type, such as "Q4_K", by its name."""
         return tensor_types(self.model)
 
     @property
     def kernels(self) -> dict[str, str]:
-        """What has run each operation so far."""
+        """The backend that has run each operation so far."""
         return self.model.runtime.kernels.used
 
     @property
     def expert_paths(self) -> list[str]:
-        """For each layer's feed-forward part: "fused", or "unfused" and why."""
+        """For each layer, whether its feed-forward part runs fused, and if not, why."""
         return [layer.expert_path for layer in self.model.hooked_layers()]
 
     def _runner(self) -> Runner:
@@ -196,15 +207,19 @@ class LanguageModel:
         zero: Pairs | None = None,
         replay: Trace | Int[ArrayLike, "layers *batch tokens k"] | None = None,
     ) -> "LanguageModel":
-        """A view on the same weights that routes differently. Calls compose.
+        """Returns a model that routes differently.
+
+        Calls compose: biases add up, masks and zeros unite, and the other settings replace what was there.
 
         Args:
-            experts_per_token: for all layers, for some as {layer: count}, or for each sparse layer in turn.
-            top_p: of a token's experts, keep the fewest that carry this share of their weight.
-            bias: added to the router's logits.
-            mask: (layer, expert) pairs that are never chosen.
-            zero: pairs that are chosen as before, but add nothing.
-            replay: the token at each position takes the recorded experts, with weights from the live router.
+            experts_per_token: One number for all layers, {layer: number} for some, or a list for the sparse layers.
+            top_p: Keeps the fewest of a token's experts that carry this share of their weight.
+            bias: {(layer, expert): amount}, or an array, to add to the router's logits.
+            mask: (layer, expert) pairs that are never chosen, exactly as if they were pruned.
+            zero: Pairs that are chosen as before, but add nothing.
+            replay: A trace or its `expert_ids`. Each token takes the experts recorded at its place, with weights from
+                the live router, and later tokens are routed live. To replay several, stack them on a batch axis and pad
+                the end with -1.
         """
         steering = {"top_p": top_p, "bias": bias, "mask": mask, "zero": zero}
         routing = self.model.routing.changed(self.config, experts_per_token, replay, **steering)
@@ -218,15 +233,16 @@ class LanguageModel:
         state: Any = None,
         seed: int = 0,
     ) -> "LanguageModel":
-        """A view in which layers go on with `fn(x, at)` in place of the activation `x` at a point.
-
-        Edits run in the order in which they were added, after `route`.
+        """Returns a model whose layers go on with `fn(x, at)` in place of the activation `x` at a point.
 
         Args:
-            fn: pure. The arrays of a `jax.tree_util.Partial` or an NNX module are data: new values compile nothing.
-            layers: numbered among all layers. None is each that has the point.
-            state: first values. `fn(x, at, state)` then takes a token at a time, and returns `(x, state)`.
-            seed: of the random keys that `fn` finds in `at.key`.
+            point: A name such as "residual" or "router_logits".
+            fn: A pure function that keeps the shape. `at` is an `At`. The arrays in a `jax.tree_util.Partial` or an NNX
+                module can change without compiling again.
+            layers: The layers to edit. The default is all that have the point.
+            state: The first values of a state. `fn(x, at, state)` then takes one token at a time, and returns `(x,
+                state)`.
+            seed: The seed of `at.key`.
         """
         require_integer("seed", seed, 0, 2**64 - 1)
         own_seed = int(np.random.SeedSequence([seed, len(self.model.edits)]).generate_state(1)[0])  # for each edit
@@ -234,21 +250,21 @@ class LanguageModel:
         return replace(self, model=self.model.with_edits((*self.model.edits, edit)))
 
     def swap(self, pattern: str, make: Callable[[Any], nnx.Module]) -> "LanguageModel":
-        """A model in which each module whose dotted path matches a regular expression is `make(old)`.
+        """Returns a model in which each module whose path matches `pattern` is replaced by `make(old)`.
 
-        Paths are transformers', such as layers.3.self_attn.q_proj, layers.3.mlp and layers.3.mlp.gate. A stock module
-        keeps its tensors' names wherever in its layer it is held. New parameters go by their paths.
+        The pattern is a regular expression for paths such as `layers.3.mlp.gate`. Inner modules go first, and `old` is
+        a copy.
         """
         return replace(self, model=swapped(self.model, pattern, make))
 
     def unedited(self) -> "LanguageModel":
-        """The same weights, without the edits and routing that no file can hold."""
+        """Returns the same weights without the edits and routing that no file can hold."""
         count = self.model.routing.experts_per_token
         routing = Routing(count if isinstance(count, int) else None)
         return replace(self, model=self.model.with_edits(()).with_routing(routing))
 
     def tensors(self, match: str = "") -> dict[str, Float32[Array, "..."]]:
-        """Decoded copies of those in whose names a regular expression is found. An adapter's are apart."""
+        """Returns float32 copies of the tensors whose names contain the regular expression `match`."""
         return decoded_tensors(self.model, match)
 
     def replace(
@@ -257,21 +273,21 @@ class LanguageModel:
         quantize: str | None = None,
         experts_per_token: int | None = None,
     ) -> "LanguageModel":
-        """A model with these tensors, less those given as None, that shares the rest. Its config follows the shapes.
+        """Returns a model with these tensors, whose config follows their shapes.
 
         Args:
-            quantize: a type, such as "Q4_K", for the new matrices. Unless given they stay floats.
-            experts_per_token: the new config's, which a model needs when it first gains experts.
+            tensors: New values by name. None removes a tensor. Layers may differ in their number of experts, but not in
+                their widths.
+            quantize: A type for the new matrices, such as "Q4_K". By default they stay floats, as norms and routers
+                always do.
+            experts_per_token: The new config's, which a model needs when it first gains experts.
         """
         model = replaced(self.model, tensors, quantize, experts_per_token)
         same_experts = model.config.experts_by_layer == self.config.experts_by_layer
         return replace(self, model=model, _prunings=self._prunings if same_experts else ())
 
     def prune(self, experts: Pairs | float, *, seed: int = 0) -> "LanguageModel":
-        """A model without these (layer, expert) pairs, or without this fraction of each layer's, drawn at random.
-
-        The other experts keep their order and their packed bytes, and are numbered from 0 again.
-        """
+        """Returns a model without these (layer, expert) pairs, or without this random fraction of each layer's."""
         config = self._config_in_use()
         if not config.sparse_layers:
             raise MoejaxError("there is nothing to prune: this model has no experts")
@@ -285,11 +301,15 @@ class LanguageModel:
         return replace(self, model=model, _prunings=descent(config, self._prunings, kept))
 
     def lora(self, rank: int = 8, alpha: float = 8, match: str = "attn_|_exps", seed: int = 0) -> "LanguageModel":
-        """A model in which each matching matrix has NAME.lora_a and a zero NAME.lora_b, unless it had them already."""
+        """Returns a model with a LoRA adapter on each matrix whose name contains `match`.
+
+        A matrix gains `NAME.lora_a` and a zero `NAME.lora_b`, unless it has them already. They add `alpha / rank * b @
+        a`.
+        """
         return replace(self, model=with_adapter(self.model, matched_adapter(self.model, match, rank, alpha, seed)))
 
     def merge_adapter(self, quantize: str | None = None) -> "LanguageModel":
-        """A model with the adapter added into its weights, which become float32 or are packed with a preset."""
+        """Returns a model with the adapter added into its weights, as float32 or packed with the preset `quantize`."""
         now = self._described(self.config)
         if not now.adapter:
             raise MoejaxError("this model has no adapter to merge")
@@ -306,7 +326,7 @@ class LanguageModel:
         return is_stock and not self._has_balanced_biases and not cast(EncoderFiles, self._encoders.source).adapted
 
     def save_adapter(self, path: str | os.PathLike[str], format: str | None = None) -> None:
-        """As llama.cpp's GGUF LoRA, or with `format="peft"` as a new folder. In a job, every process calls this."""
+        """Writes the adapter as llama.cpp's GGUF file, or with `format="peft"` as a new folder."""
         if self._has_balanced_biases:
             raise MoejaxError("an adapter's file cannot hold the routers' biases, which training has moved; use `save`")
         saving.save_adapter(self.model, self._checkpoint(), local_path(path), format)
@@ -323,15 +343,17 @@ class LanguageModel:
         max_pixels: int | None = None,
         fps: float | None = None,
     ) -> Inputs:
-        """A chat's token ids, with its images, videos and sounds decoded, for `logits`, `trace` or `generate`.
+        """Turns a chat into `Inputs` for `logits`, `trace` or `generate`, decoding its images, videos and sounds.
 
         Args:
-            enable_thinking: unless given, the chat template decides.
-            template: any further variables for the chat template.
-            add_generation_prompt: unless given, it is added if the last message is not the assistant's.
-            continue_final_message: leaves the last message open, for the model to go on with.
-            max_pixels: the most in an image, or in a frame. Unless given, 2,048 tokens' worth, or 768 for a frame.
-            fps: how many frames are taken from each second of a video. Unless given, the checkpoint's, which is 2.
+            tools: The functions that the model may call, in OpenAI's form.
+            enable_thinking: Whether the model reasons first. By default the chat template decides.
+            template: Any other variables for the chat template.
+            add_generation_prompt: Whether to open a new message. By default it does, unless the last is the
+                assistant's.
+            continue_final_message: Leaves the last message open, for the model to go on with.
+            max_pixels: The most pixels in an image or a frame.
+            fps: How many frames to take from each second of a video.
         """
         inputs = self._reader().inputs(
             messages,
@@ -346,25 +368,27 @@ class LanguageModel:
         return with_float_pixels(self._encoders, inputs)
 
     def batch(self, records: Data, sequence_length: int | None = None) -> Tokens:
-        """The `ids`, `segments` and `scored` tokens that `finetune` would make of these, for a loop of your own.
+        """Returns the `Tokens` that `finetune` would make of these records, for a loop of your own.
 
-        Each sequence has a row, in order. With a `sequence_length`, texts are cut to it, and short records share rows.
+        Each sequence gets a row. With a `sequence_length`, texts are cut to it, and short records share rows.
         """
         return tokens_for_a_loop(records, Reading(self._tokenizing(), self._longest - 1), sequence_length)
 
     def logits(self, ids: Ids, segments: Segments = None) -> Float32[Array, "*batch tokens vocabulary"]:
-        """A str is raw text, and dicts are messages. A list of texts or of chats is padded on the right.
+        """Returns the logits after each token.
 
-        In `segments`, 0 is padding, and a new number a new sequence.
+        Args:
+            ids: Token ids, a text, a chat or `Inputs`. A list of texts or chats is padded on the right.
+            segments: A number for each token. 0 marks padding, and each new number starts a new sequence.
         """
         reader = self._reader()
         return full_pass.logits(reader.runner, *tracing.rows_given(reader, ids, segments))
 
     def trace(self, ids: Ids, record: Points = (), segments: Segments = None) -> Trace:
-        """Each token's log-probability and routing, and its activations at the points named in `record`.
+        """Returns a `Trace` of each token's log-probability, routing and activations.
 
-        Args:
-            record: points, which are kept in every layer, or a dict such as {"residual": [12]}.
+        `ids` and `segments` are as for `logits`. `record` is a list of points to keep in every layer, or a dict such as
+        `{"residual": [12]}`.
         """
         reader, places = self._reader(), with_routing(self.config, named_places(self.config, record))
         return full_pass.trace(reader.runner, *tracing.rows_given(reader, ids, segments), places, self._load_tokenizer)
@@ -378,21 +402,20 @@ class LanguageModel:
         chunks: int | None = None,
         batch_size: int = 4,
     ) -> Iterator[Trace]:
-        """A trace for each batch of a corpus, which is read as it is needed. Layers past those in `record` do not run.
+        """Yields a `Trace` for each batch of a corpus, which is read as it is needed.
 
-        Args:
-            context: tokens in a chunk. Unless given, it is 512 for texts, and each chat is one chunk.
-            chunks: use only the first so many.
+        Layers after the last one in `record` do not run, and the traces then have no `logprobs`. `context` and `chunks`
+        are as for `expert_stats`.
         """
         rows = tracing.sequences_of(reader := self._reader(), data, context, chunks)
         return tracing.traces(reader, rows, record, batch_size, self._load_tokenizer)
 
     def unembed(self, residual: Float[ArrayLike, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
-        """Logits, through the final norm, the head and the family's scale."""
+        """Returns the logits for a residual stream, through the final norm and the head."""
         return full_pass.unembed(self._runner(), residual)
 
     def cache(self, batch: int, length: int) -> Cache:
-        """An empty one for `lm.model`, with room for `batch` sequences of `length` tokens."""
+        """Returns an empty cache for `lm.model`, with room for `batch` sequences of `length` tokens."""
         return self.model.new_cache(length, batch)
 
     def _config_in_use(self) -> ModelConfig:
@@ -433,16 +456,16 @@ class LanguageModel:
         draft: bool = True,
         speech: bool = True,
     ) -> None:
-        """To a .gguf file or a new folder. In a job, every process calls this.
+        """Writes the model to a GGUF file or a new folder.
 
         Args:
-            format: "gguf", which a path ending in .gguf implies; "orbax", the default for any other; or "safetensors".
-                The first two keep the weights' types, and only Orbax keeps an adapter apart from them.
-            dtype: of safetensors, which are decoded; bfloat16 unless given.
-            allow_requantize: lets GGUF round an adapter into packed weights, and make Q8_0 of types that it lacks.
-            encoders: false leaves out the vision and audio encoders.
-            speech: false leaves out a speech decoder, which no file of ours can hold.
-            draft: false leaves out the draft head.
+            format: "gguf", which a name ending in .gguf implies; "orbax", the default for other names; or
+                "safetensors".
+            dtype: The type of safetensors. The default is bfloat16.
+            allow_requantize: Lets GGUF round an adapter into packed weights, and store types that it lacks as Q8_0.
+            encoders: False leaves out the vision and audio encoders.
+            draft: False leaves out the draft head.
+            speech: False leaves out Qwen3-Omni's speech decoder, which moejax cannot write.
         """
         if speech and self._has_speech:
             raise CheckpointError(
@@ -460,22 +483,37 @@ class LanguageModel:
         )
 
     def generate(self, prompt: Prompt, *, draft: Draft = "auto", **settings: Any) -> Completion:
-        """A str is raw text, ints are token ids, and dicts are chat messages; or it is what `prepare` made.
+        """Returns a `Completion` of a text, a chat, token ids or `Inputs`.
 
-        Settings: max_tokens, min_tokens, ignore_eos, ignore_unsupported, stop, experts_per_token, record, schema,
-        regex, logit_bias, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty and
-        seed; and for messages, those of `prepare`. What is not given is the checkpoint's. A last message from the
-        assistant is continued.
+        A chat also takes the keywords of `prepare`. The checkpoint's own settings come before the defaults given here.
+        Biases and schemas apply first, then penalties, temperature, top-k, top-p and min-p.
 
         Args:
-            draft: where speculative decoding gets its guesses: "lookup" in the text, the checkpoint's "head", another
-                model, or None. "auto" looks them up, where that pays and cannot change the reply.
+            draft: The source of guesses for speculative decoding: "auto", "lookup", "head", another model, or None.
+            max_tokens: The most tokens in the reply. The default is the rest of the context, or 1,024 for raw text.
+            min_tokens: Until the reply has this many tokens, it does not end.
+            temperature: 0.7 by default. 0 is greedy.
+            top_k: 20 by default. 0 turns it off.
+            top_p: 0.8 by default. 1 turns it off.
+            min_p: 0 by default, which is off.
+            repetition_penalty: For tokens in the prompt or the reply. 1 by default, which is off.
+            presence_penalty: Taken once from the logit of each token in the reply.
+            frequency_penalty: Taken from that logit for each time that the token has come.
+            seed: Random by default.
+            stop: Up to 256 strings of up to 1,024 characters, any of which ends the reply.
+            ignore_eos: Goes on past end tokens.
+            ignore_unsupported: Generates without those of the checkpoint's settings that moejax cannot apply.
+            schema: A JSON schema or pydantic class that the answer must satisfy.
+            regex: A pattern that the whole answer must match.
+            logit_bias: {token id: amount} to add to the logits. -inf bans a token.
+            experts_per_token: The number for this reply.
+            record: Points to keep in the reply's `trace`. Any but `attention` will do.
         """
         session = self._session(draft=draft)
         return session.stream(self._request(session, prompt, **settings)).finish()
 
     def stream(self, prompt: Prompt, *, draft: Draft = "auto", **settings: Any) -> Generation:
-        """Like `generate`, but an iterator over pieces of text; its `finish()` gives the whole result."""
+        """Like `generate`, but returns a `Generation`, which yields the text piece by piece."""
         _, session = self.tokenizer, self._session(draft=draft)  # without a tokenizer there is nothing to yield
         return session.stream(self._request(session, prompt, **settings))
 
@@ -495,11 +533,12 @@ class LanguageModel:
         draft: Draft = "auto",
         **settings: Any,
     ) -> list[Completion] | list[list[Completion]]:
-        """The prompts are all checked first, and then answered `batch_size` at a time.
+        """Like `generate`, but for a list of prompts.
 
         Args:
-            n: gives each prompt a list of so many samples, which share its prefill.
-            each: for every prompt, settings of its own that override the shared ones, such as {"seed": 3}.
+            n: Gives each prompt a list of this many samples, which share its prefill.
+            each: For every prompt, settings that override the shared ones, such as {"seed": 3}.
+            batch_size: How many replies are made at a time, up to 1,024.
         """
         count = 1 if n is None else n
         require_integer("n", count, 1, _MOST_SAMPLES)

@@ -28,7 +28,6 @@ from moejax.compress.replacing import shape_following
 from moejax.decoder import Decoder
 from moejax.decoder.building import Make, Weights, build, custom_modules, initial_values, listed, swapped
 from moejax.errors import CheckpointError, MoejaxError, require_integer, require_kind
-from moejax.inference.residence import parse_memory
 from moejax.kernels.dispatch import FUSED_MAX_WIDTH
 from moejax.media.encoders import Encoders
 from moejax.models.family import Outline, family_of, weight_shapes
@@ -38,6 +37,7 @@ from moejax.nn.tree import value_of
 from moejax.parallel.mesh import AUTO
 from moejax.paths import local_path
 from moejax.program_cache import keeping_programs
+from moejax.sizes import parse_size
 from moejax.text import Tokenizer
 
 
@@ -106,26 +106,28 @@ def load(
     fused: bool = True,
     fused_max_width: int = FUSED_MAX_WIDTH,
 ) -> LanguageModel:
-    """Loads a GGUF file, a Hugging Face or saved folder, a hub id, "repo:Q4_K_M", or an alias such as "30b".
+    """Loads a model, and returns a `LanguageModel`.
 
     Args:
-        revision: a branch, tag or commit of a repository on the hub, as "repo@revision" also gives.
-        quantize: a preset that needs no imatrix, such as "Q8_0" or "Q4_K_M", packs a float checkpoint as it loads.
-        dtype: of activations; float32 on a CPU and bfloat16 on an accelerator unless given.
-        backend: "auto", "reference", "cpu", "gpu" or "tpu". One asked for by name never falls back.
-        memory: the most that weights may take on each device, such as "8GB". Unless given, what fits. Experts that
-            find no room there are offloaded to the host's memory, or stay on disk.
-        mesh: the sizes of its axes, such as {"data": 1, "expert": 4}, or "auto" for all devices. Unless given, one.
-        placement: each expert's device on the `expert` axis, as from `balance_experts`; for all sparse layers or each.
-        adapter: a LoRA, as llama.cpp's GGUF file or as PEFT's folder.
-        allow_mismatch: use an adapter that was made for another model, or other modules than a folder was saved with.
-        swap: what `LanguageModel.swap` takes, as {pattern: make}. A folder with modules of your own needs them again.
-        mmproj: llama.cpp's file of encoders, in place of those that are in the checkpoint or beside it.
-        experts_per_token: as `route` sets it, but checked before the weights are read.
-        context: the limit on prompt plus reply. Unless given, it is the model's.
-        fused: run each feed-forward layer as one operation, where it is no wider than `fused_max_width`.
+        source: A GGUF file, a folder, a repository on the hub such as "owner/name:Q4_K_M", or an alias such as "30b".
+        revision: A branch, tag or commit of that repository.
+        quantize: A preset such as "Q8_0" or "Q4_K_M", which packs a float checkpoint as it loads.
+        dtype: The type of activations. The default is float32 on a CPU, and bfloat16 on an accelerator.
+        backend: "auto", "reference", "cpu", "gpu" or "tpu". A backend that you name never falls back.
+        memory: The most that weights may take on each device, such as "8GB". Experts beyond it are offloaded.
+        mesh: The sizes of the axes, such as {"data": 2, "expert": 4}, or "auto" for all devices. The default is one
+            device.
+        placement: Each expert's device, as `balance_experts` gives it.
+        adapter: A LoRA adapter, as llama.cpp's GGUF file or PEFT's folder.
+        allow_mismatch: Accepts an adapter that was made for another model, or other modules than a folder was saved
+            with.
+        swap: Modules of your own, as {pattern: make}. See `LanguageModel.swap`.
+        mmproj: llama.cpp's file of encoders, in place of the checkpoint's own.
+        context: The limit on prompt plus reply. The default is the model's.
+        experts_per_token: How many experts each token takes, in place of the model's number.
+        fused: Runs each feed-forward layer as one operation, if it is no wider than `fused_max_width`.
     """
-    room = None if memory is None else parse_memory(memory)
+    room = None if memory is None else parse_size("memory", memory)
     choose = partial(ModelLoader.choose, backend, mesh, dtype, fused=fused, fused_max_width=fused_max_width)
     loader = choose()
     approve = approve_any if quantize else loader.require_room_for_download
@@ -194,10 +196,10 @@ def init(
     backend: str = "auto",
     mesh: MeshSizes = None,
 ) -> LanguageModel:
-    """A model with random float32 weights, the same on any mesh.
+    """Returns a `LanguageModel` with random float32 weights, which are the same on any mesh.
 
-    Args:
-        tokenizer: another model's; a checkpoint to take it from; or "bytes", with 259 tokens.
+    `tokenizer` is another model's, a checkpoint to take one from, or "bytes", which has 259 tokens. The other keywords
+    are those of `load`.
     """
     require_kind("the config", config, ModelConfig)
     chosen = None if tokenizer is None else _tokenizer(tokenizer)

@@ -27,7 +27,7 @@ from moejax.compress.on_load import read_weight
 from moejax.decoder import Decoder
 from moejax.decoder.building import Weights, default_dtype, runtime_for
 from moejax.errors import MoejaxError, require_one_of
-from moejax.inference.residence import Residence, in_words
+from moejax.inference.residence import Residence
 from moejax.kernels import BACKENDS, Kernels
 from moejax.kernels.check.self_check import SelfCheck
 from moejax.kernels.dispatch import Target, devices_for, first_local
@@ -40,6 +40,7 @@ from moejax.parallel.job import from_any_process, from_every_process, wait_for_a
 from moejax.parallel.mesh import AUTO, EXPERT, expert_maps, make_mesh, slice_size
 from moejax.progress import progress
 from moejax.roles import EXPERT_MAP, FEED_FORWARD, TABLE, WeightName
+from moejax.sizes import in_words
 
 MeshSizes = Mapping[str, int] | str | None
 _WORTH_OVERLAPPING = 1 << 29  # bytes of weights. Fewer are read before anything could be compiled

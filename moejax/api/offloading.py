@@ -15,7 +15,7 @@ from moejax.checkpoints.tensors.stored import StoredTensor
 from moejax.decoder import Decoder
 from moejax.decoder.building import Weights
 from moejax.errors import CheckpointError, MoejaxError
-from moejax.inference.residence import Residence, in_words, least_bytes, residence_of, room_in
+from moejax.inference.residence import Residence, least_bytes, residence_of, room_in
 from moejax.kernels import Kernels, native
 from moejax.kernels.memory import free_bytes, free_host_bytes, make_room_on_host
 from moejax.kernels.offloading.products import experts_on_host
@@ -27,6 +27,7 @@ from moejax.parallel.job import from_every_process
 from moejax.progress import progress
 from moejax.quant.packed import OffloadedWeight, offloaded_in
 from moejax.roles import EXPERT_MAP, FEED_FORWARD, WeightName
+from moejax.sizes import in_words
 
 _TIMED_LAYERS = 4
 

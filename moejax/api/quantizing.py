@@ -19,7 +19,7 @@ from moejax.api.prompts import is_chat
 from moejax.checkpoints import Checkpoint, open_checkpoint
 from moejax.checkpoints.imatrix_file import Imatrix
 from moejax.checkpoints.sketch import sketch_of_checkpoint, sketch_of_model
-from moejax.compress.budget import Budget, candidates, parse_size, read_plan, write_plan
+from moejax.compress.budget import Budget, candidates, read_plan, write_plan
 from moejax.compress.calibrated import resumable, weights_digest, write_compensated
 from moejax.compress.calibration import CalibrationPass
 from moejax.compress.imatrix import measure_importance
@@ -40,9 +40,8 @@ from moejax.errors import MoejaxError, require_integer
 from moejax.models.family import require_stock
 from moejax.paths import local_path
 from moejax.program_cache import keeping_programs
+from moejax.sizes import parse_size
 from moejax.text import Tokenizer
-
-# Quantizing with a text: what is read of it, and the order of the work.
 
 CALIBRATION_TOKENS = 1 << 15
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 1 << 22
@@ -120,17 +119,8 @@ def quantize_calibrated(
         )
 
 
-# Making a GGUF file, and the importance that guides it.
-
-
 def imatrix(lm: LanguageModel, text: Data, *, context: int | None = None, chunks: int | None = None) -> Imatrix:
-    """Measures how much each weight matters on a text, in separate chunks as llama-imatrix does.
-
-    Args:
-        text: data as `finetune` takes it. Records are joined, with an end token between them.
-        context: tokens in a chunk; 512, or the whole text if that is shorter.
-        chunks: use only the first so many.
-    """
+    """Measures how much each weight matters, and returns an `Imatrix`. The text is read as for `compare`."""
     require_model("imatrix", lm)
     dataset = Path(text).name if isinstance(text, os.PathLike) else "text"
     return measure_importance(lm._runner(), chunks_of(lm, records_to_measure(text), context, chunks), dataset)
@@ -171,24 +161,23 @@ def quantize(
     threads: int | None = None,
     dry_run: bool = False,
 ) -> QuantizeReport:
-    """Writes a GGUF file, from whatever `load` opens or from a loaded model as it is now.
-
-    Give one of `preset`, `size` and `types`.
+    """Writes a GGUF file, and returns a `QuantizeReport`. Give one of `preset`, `size` and `types`.
 
     Args:
-        preset: one of llama-quantize's, such as "Q4_K_M" or "IQ3_XXS", or "BF16", "F16" or "F32".
-        size: the most bytes that the file may have, or such as "12GB". Types are then chosen by measurement.
-        types: an earlier report's `types`, or a JSON file of them.
-        calibration: a text as `imatrix` takes it, or a list of texts. Rounding errors are compensated for what each
-            matrix sees of them, and the same call resumes one that was stopped.
-        calibration_tokens: the most that are used, in equal shares from the texts.
-        imatrix: from `moejax.imatrix`, or a file in either of llama.cpp's forms.
-        tensor_types: overrides, from a regular expression for GGUF's names to a type. The first that matches wins.
-        allow_requantize: convert weights that are quantized already, which adds a second error to the first.
-        allow_mismatch: use an imatrix that was measured on another model.
-        split: the most bytes of tensors in one part, or such as "40GB". Unless given, there is one file.
-        threads: two for each core unless given. The file does not depend on it.
-        dry_run: only report the types and sizes.
+        source: Anything that `load` opens, or a `LanguageModel`.
+        preset: One of llama-quantize's, such as "Q4_K_M".
+        size: The most that the file may take, such as "12GB" or "11GiB". It needs `calibration`.
+        types: A plan: an earlier report's `types`, or a JSON file of them.
+        calibration: A text, or a list of texts, on which rounding errors are measured and corrected.
+        calibration_tokens: The most tokens to use, up to 4 million. Each text gives an equal share, from its first
+            million.
+        imatrix: An `Imatrix` or its file, in place of calibration.
+        tensor_types: Overrides, from a regular expression for tensor names to a type. The first match wins.
+        allow_requantize: Converts weights that are quantized already, which adds a second error to the first.
+        allow_mismatch: Accepts an imatrix that was measured on another model.
+        split: The largest part of a split file, such as "40GB".
+        threads: Two for each core by default. The file does not depend on it.
+        dry_run: Only reports the types and sizes.
     """
     path = local_path(output)
     require_one_request(preset, size, types, calibrated := calibration is not None)

@@ -26,8 +26,6 @@ from moejax.parallel.job import wait_for_all
 from moejax.progress import progress
 from moejax.quant.packed import FLOAT_TYPES, offloaded_in
 
-# Writing a model or its adapter, in the format that was asked for.
-
 _GGUF_LACKS_IT = "save to a folder, which loses nothing, or pass allow_requantize=True"
 _SUFFIXES = {".gguf": "gguf", ".safetensors": "safetensors"}
 
@@ -95,9 +93,6 @@ def save(
         wait_for_all()
     else:
         save_model(path, model, now)
-
-
-# Reading and writing an adapter, in either form, together with the record of its base.
 
 
 def with_adapter_from(

@@ -44,7 +44,11 @@ Settings = TypeVar("Settings", bound=Training)
 
 
 class StepReport(dict[str, float]):
-    """What a callback is given: the step's row of the history, with a hold on the training."""
+    """What a training's callback is given: a dict of the step's measures.
+
+    Attributes:
+        history: The `History` so far.
+    """
 
     history: History  # so far
 
@@ -57,7 +61,7 @@ class StepReport(dict[str, float]):
 
     @property
     def model(self) -> LanguageModel:
-        """As this step has left it. It is a copy, which later steps leave alone."""
+        """A copy of the model as this step left it. Ask for it within the callback."""
         if self._model is None:
             if self._make_model is None:
                 raise MoejaxError("a step's model must be asked for within the callback; later steps have changed it")
@@ -65,7 +69,7 @@ class StepReport(dict[str, float]):
         return self._model
 
     def stop(self) -> None:
-        """Makes this step the last. It is validated and saved as a last step is."""
+        """Makes this step the last. It is validated and saved as usual."""
         self._stops = True
 
     def __reduce__(self) -> Any:
@@ -205,22 +209,47 @@ def finetune(
     callback: Callback | None = None,
     **settings: Any,
 ) -> LanguageModel:
-    """A new model, trained under `lm`'s routing and edits, which stay frozen. Its `history` has the losses.
+    """Trains a model on some data, and returns the new model with its `history`.
 
     Args:
-        data: texts, chats, prompts with completions or token ids: one, a list, a `datasets` object or a Path to a file.
-            A `Stream`, or the Path of a folder or a pattern, is read as the training goes.
-        validation: held-out data, whose loss is measured before the first step and on a schedule.
-        loss: `loss(logits, targets)` gives each token's, in place of the cross-entropy. A teacher's logits come third.
-        teacher: the loss is then KL(teacher || student) at the same tokens.
-        optimizer: in place of AdamW and the settings for its rate, schedule, decay and clipping.
-        checkpoint_dir: where to keep checkpoints, on a disk or in a bucket. The same call resumes from the latest.
-            Without one, a long training keeps them in runs/checkpoints until it ends. With False it keeps none.
-        allow_mismatch: resume even though the model, the data or the settings are not those of the checkpoint.
-        callback: given each step's row of the history, which also has the `model`, the `history` and `stop()`.
-        settings: steps, epochs, lora_rank, lora_alpha, targets, learning_rate, warmup_steps, schedule, weight_decay,
-            clip_norm, batch_size, accumulation, sequence_length, packing, balance_loss, z_loss, balance_rate, shuffle,
-            seed, checkpoint_every, keep_every, validate_every, keep_best, tracker and profile.
+        data: Texts, chats or records, as a list, a `datasets` object or a `Path`. A `Stream`, folder or pattern is
+            streamed.
+        validation: Held-out data, which is measured before the first step, along the way, and at the end.
+        loss: `loss(logits, targets)` gives each token's loss, in place of the cross-entropy. A teacher's logits come
+            third.
+        teacher: A model to imitate. The loss is then KL(teacher || student).
+        optimizer: An optax optimizer, in place of AdamW and its settings. It is slower to compile for a deep model.
+        checkpoint_dir: A folder or bucket for checkpoints, from which the same call resumes. False keeps none.
+        allow_mismatch: Resumes even if the model, data or settings differ from the checkpoint's.
+        callback: A function that is given a `StepReport` after each step.
+        steps: 200 by default, unless you give `epochs`. Short data is repeated.
+        epochs: Passes over the data. With `steps` too, training ends at whichever comes first.
+        lora_rank: 8 by default. 0 trains the weights themselves. A weight that has an adapter goes on with it.
+        lora_alpha: Twice the rank by default.
+        targets: What to train: by default `attention`, `experts` and `dense`, and at rank 0 everything. `router` trains
+            at full rank. `norms` and `vocabulary` need rank 0.
+        learning_rate: 2e-4 by default, which suits LoRA. It is 5e-5 for DPO, and 3e-5 for GRPO.
+        schedule: `linear`, the default, falls to 0, and `cosine` to a tenth. `constant` does not fall or warm up.
+        warmup_steps: A twentieth of the steps by default.
+        weight_decay: 0 by default.
+        clip_norm: The largest norm of the gradient. 1 by default.
+        batch_size: The rows in a batch. The default is the size of the mesh's `data` axis.
+        accumulation: The batches in a step. 1 by default.
+        sequence_length: The tokens in a row. 512 by default. A longer chat gets a longer row.
+        packing: True packs short records into rows, and is the default unless the model has edits or custom modules.
+            False gives each record a row. "joined" joins texts end to end, as in pre-training.
+        balance_loss: The weight of transformers' auxiliary loss for routers. 0 by default.
+        z_loss: The weight of the routers' z-loss. 0 by default.
+        balance_rate: How far each step moves an expert's selection bias against its load. DeepSeek-V3 uses 1e-3.
+        shuffle: True by default.
+        seed: 0 by default.
+        checkpoint_every: The steps between checkpoints. 50 by default.
+        keep_every: Also keeps the checkpoints at multiples of this step.
+        validate_every: A tenth of the steps by default.
+        keep_best: Returns the model with the lowest validation loss, in place of the last.
+        tracker: "tensorboard" or "wandb", perhaps followed by ":FOLDER" or ":PROJECT". wandb is tested only offline.
+        profile: (first, last) steps to trace for XProf or Perfetto, into `profile/` among the checkpoints, or
+            `runs/profile`.
     """
     require_model("finetune", *(models := [lm] if teacher is None else [lm, teacher]))
     call = _checked(Training, models, settings, optimizer, checkpoint_dir, allow_mismatch, callback)
@@ -250,11 +279,13 @@ def dpo(
     callback: Callback | None = None,
     **settings: Any,
 ) -> LanguageModel:
-    """A new model that prefers the chosen replies. `lm` itself is the reference. The rest is as in `finetune`.
+    """Trains a model to prefer the chosen replies, with `lm` itself as the reference.
+
+    It takes the settings of `finetune`. Its history also has `accuracy`, `chosen_reward` and `rejected_reward`.
 
     Args:
-        pairs: records of prompt, chosen and rejected, as texts or as messages.
-        beta: the higher, the closer the model stays to the reference.
+        pairs: Records of `prompt`, `chosen` and `rejected`, as texts or as messages.
+        beta: The higher it is, the closer the model stays to the reference.
     """
     require_model("dpo", lm)
     call = _checked(DpoTraining, [lm], settings | {"beta": beta}, optimizer, checkpoint_dir, allow_mismatch, callback)
@@ -303,15 +334,26 @@ def grpo(
     callback: Callback | None = None,
     **settings: Any,
 ) -> LanguageModel:
-    """A new model that earns more reward. It samples and trains from one copy of the weights.
+    """Trains a model to earn more reward.
+
+    It takes the settings of `finetune`. Its history also has `reward`, `reply_tokens`, `kl`, `ratio_gap` (how far the
+    sampler's probabilities are from the trainer's), and the shares `cut_off`, `tied_groups` and `clipped`.
 
     Args:
-        prompts: texts, chats or ids, or records that have one under "prompt". A step takes batch_size * accumulation.
-        reward: `reward(record, completion)` gives a number, from the record as it was given and a `Completion`.
-        group_size: replies to each prompt, which are judged against one another.
-        max_tokens: in a reply.
-        validation: held-out prompts, whose mean reward is measured.
-        settings: those of `finetune`, and beta, epsilon, epsilon_high, ratio, updates, replay and slots.
+        prompts: Texts, chats or token ids, or records that have one under `prompt`.
+        reward: `reward(record, completion)` returns a number, from your record and a `Completion`.
+        group_size: The replies to each prompt, which are judged against one another.
+        max_tokens: The most tokens in a reply.
+        validation: Held-out prompts. Their `loss` is the negated mean reward.
+        accumulation: 4 by default. A step takes `batch_size * accumulation` prompts.
+        updates: The updates from each step's samples. 1 by default.
+        epsilon: How far below 1 a probability ratio is clipped. 0.2 by default.
+        epsilon_high: How far above 1 it is clipped. The default is `epsilon`.
+        ratio: "token", the default, weighs every token the same, as DAPO does. "sequence" is GSPO, whose paper clips at
+            3e-4 and 4e-4.
+        beta: The weight of the KL divergence from `lm`. 0 by default.
+        replay: Makes the trainer use the experts that the sampler chose.
+        slots: How many replies are sampled at a time. 32 by default.
     """
     require_model("grpo", lm)
     _require_function("the reward", reward)

@@ -26,7 +26,7 @@ _MAX_LEGACY_ENTRIES, _MAX_NAME = 1 << 16, 1 << 12
 
 
 class Entry(NamedTuple):
-    """The sum of one weight's squared inputs, and the number of tokens in that sum."""
+    """The `sums` of one weight's squared inputs, and the `counts` of tokens in them."""
 
     sums: Float64[np.ndarray, "matrices columns"]
     counts: Float64[np.ndarray, " matrices"]
@@ -40,7 +40,12 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Imatrix:
-    """How much each input of each weight matters, by GGUF's names for the weights. `+` merges two."""
+    """How much each input of each weight matters. `a + b` merges two.
+
+    Attributes:
+        entries: An `Entry` for each tensor, by name.
+        chunks, chunk_size, datasets: What it was measured on.
+    """
 
     entries: Mapping[str, Entry]
     chunks: int
@@ -88,6 +93,7 @@ class Imatrix:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Imatrix":
+        """Reads a file in either of llama.cpp's forms, GGUF or the older `.dat`."""
         with open_file(path := local_path(path)) as file:
             refuse_placeholder(path, start := file.read(64))
         found = _read_gguf(path) if start.startswith(b"GGUF") else _read_legacy(path)

@@ -179,7 +179,7 @@ def serve(
         port: 0 takes any that is free.
         api_key: Clients must send it as a bearer token.
         no_api_key: Serve without one, even on an address that other machines can reach.
-        slots: Replies made at the same time. Their caches grow as needed, or are made at once for a given --context.
+        slots: Replies made at the same time. Their cache grows as they need it.
         max_queue: Replies that may wait for a slot. Past it, requests are refused.
     """
     require_extra("serve", "fastapi", "uvicorn")

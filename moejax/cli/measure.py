@@ -61,7 +61,7 @@ def perplexity(
     Args:
         text: A UTF-8 text, or a .jsonl file of records.
         chunks: Score only the first so many.
-        reference: A second model, run as it is stored, to measure KL divergence and top-1 agreement from.
+        reference: A second model, run as it is stored, from which KL divergence and top-1 agreement are measured.
     """
     from moejax import compare
     from moejax.data.records import require_readable

@@ -2,15 +2,11 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cached_property
-from numbers import Real
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -25,34 +21,6 @@ from moejax.quant.encode import ENCODED_TYPES, type_named
 from moejax.quant.mixes import NEED_IMPORTANCE
 from moejax.roles import OUTSIDE_LAYERS, TABLE, WeightName, is_packable, unpacked_type
 from moejax.settings import Settings, read_json
-
-# Numbers of bytes as people write them.
-
-_LARGEST_SIZE = 1 << 60
-_PLAIN = re.compile(r"\d{4,19}")  # a shorter number has more likely lost its unit
-_WITH_UNIT = re.compile(r"(?P<number>\d{1,19}(?:\.\d{1,19})?|\.\d{1,19})\s*(?:(?P<prefix>[KMGT])(?P<binary>I?)B?|B)")
-_POWERS = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}
-
-
-def _bytes_in(text: str) -> Decimal:
-    """Returns 0 if the text is not a size."""
-    if _PLAIN.fullmatch(text):
-        return Decimal(text)
-    if match := _WITH_UNIT.fullmatch(text):
-        return Decimal(match["number"]) * (1024 if match["binary"] else 1000) ** _POWERS[match["prefix"]]
-    return Decimal(0)
-
-
-def parse_size(what: str, size: object) -> int:
-    """Parses a size such as "12GB" or "7.5GiB". A plain number counts bytes."""
-    is_number = isinstance(size, Real) and not isinstance(size, bool)
-    found: Any = size if is_number else _bytes_in(str(size).strip().upper())
-    if not 1 <= found <= _LARGEST_SIZE:
-        raise MoejaxError(f"{what} is a size such as 500MB, 12GB or 7.5GiB, not {size!r:.60}")
-    return int(found)
-
-
-# The search for the best types.
 
 Types = Mapping[WeightName, str]
 _OUTDONE = ("Q4_0", "Q4_1", "MXFP4")  # by IQ4_NL, by Q5_0 for its half bit more, and by IQ4_XS

@@ -38,25 +38,37 @@ from moejax.roles import WeightName
 
 @dataclass(frozen=True)
 class TensorReport:
+    """One tensor's `name`, `type`, number of `weights` and `bytes`.
+
+    Attributes:
+        error: The root mean square error, relative to the weights and weighted by importance. It is 0 in a dry run.
+    """
+
     name: str
     type: str
     weights: int
     bytes: int
-    error: float  # the root mean square, relative to the weights' and weighted by importance. 0 in a dry run
+    error: float
 
 
 @dataclass(frozen=True, repr=False)
 class QuantizeReport:
-    """Printing it gives a table by kind of tensor."""
+    """What `quantize` made. Printing it gives a table by kind of tensor.
+
+    Attributes:
+        files, bytes: The files, and their total size.
+        written: False after a dry run.
+        tensors: A `TensorReport` for each tensor.
+    """
 
     files: list[Path]
     tensors: list[TensorReport]
-    bytes: int  # of the files, headers and all
+    bytes: int
     written: bool
 
     @property
     def types(self) -> dict[str, str]:
-        """By GGUF's names: the plan that `quantize` takes as `types`."""
+        """Each tensor's type, by name. This is the plan that `quantize` takes as `types`."""
         return {tensor.name: tensor.type for tensor in self.tensors}
 
     def __repr__(self) -> str:

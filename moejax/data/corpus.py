@@ -35,11 +35,11 @@ _FEW_FILES, _FEW_BYTES = 256, 1 << 26  # which take no time to read whole
 
 @dataclass(frozen=True)
 class Stream:
-    """Files that `finetune` reads as it goes. They may be larger than memory, and lie in buckets.
+    """Files that `finetune` reads as it goes, so that they may be larger than memory.
 
     Args:
-        files: a file, a folder, a pattern such as "web/*.jsonl", or a list of those. A dict of them to weights mixes
-            several, each of which then fills that share of the rows.
+        files: A file, a folder, a pattern such as "web/*.jsonl", or a list of those. A dict from those to weights mixes
+            them, so that each fills its share of the rows.
     """
 
     files: Name | Iterable[Name] | Mapping[Any, float]

@@ -62,10 +62,10 @@ class View:
 
 
 class Decoder(Block):
-    """A subclass takes a `ModelConfig`, makes the three modules below and any others, and defines `unembed`.
+    """The base class of every family's model, and so of `lm.model`.
 
-    Together they are `unembed(layers[-1](... layers[0](embed_tokens(ids), ctx) ..., ctx))`, which `run` does with a
-    program for each kind of layer.
+    A subclass takes a `ModelConfig`, makes `embed_tokens`, `rotary_emb` and an `nnx.List` of `layers`, and defines
+    `unembed`. This class runs the layers in turn.
     """
 
     embed_tokens: Any
@@ -76,7 +76,7 @@ class Decoder(Block):
     _swap_id: int = 0  # see `LayerOptions`
 
     def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
-        """From the last layer's output to logits."""
+        """Turns the last layer's output into logits."""
         raise NotImplementedError
 
     def tied_head(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:
@@ -110,11 +110,14 @@ class Decoder(Block):
         segments: Int[Array, "*batch tokens"] | None = None,
         deepstack: Float[Array, "layers *batch tokens hidden"] | None = None,
     ) -> Output:
-        """`embeddings`, if given, stand in for the rows that `ids` would look up. The cache is never changed.
+        """Runs the model, and returns an `Output` of `logits` and a new `cache`. The given cache never changes.
 
-        `positions` are RoPE's. With M-RoPE they may lead with an axis for time, height and width.
-        In `segments`, 0 is padding, and a new number begins a new sequence; with a cache they are 0 or 1.
-        `deepstack` is added to the outputs of the first layers, as Qwen3-VL does with an image's features.
+        Args:
+            embeddings: Rows to use in place of those that `ids` would look up.
+            positions: RoPE's positions. For an image they lead with an axis for time, height and width. It takes fewer
+                positions than tokens, so keep passing them when you go on from a cache.
+            segments: 0 marks padding, and each new number starts a new sequence. With a cache they must be 0 or 1.
+            deepstack: [layers, batch, tokens, hidden], to add to the outputs of the first layers, as Qwen3-VL does.
         """
         batch, shape = checked_batch(self.config, ids, segments, embeddings, positions, deepstack)
         output, batch = self.run(batch, cache)
@@ -162,7 +165,7 @@ class Decoder(Block):
 
     @numpy_rules()
     def embed(self, ids: Int[Array, "*tokens"]) -> Float32[Array, "*tokens hidden"]:
-        """An id outside the vocabulary raises, or under `jit` gives NaN."""
+        """Returns the embeddings of some ids."""
         require_in_vocabulary(self.config, ids, "the input")
         return self.embed_tokens(ids)
 

@@ -54,7 +54,7 @@ def _own_file(name: str) -> Markup:
 
 @dataclass(frozen=True, repr=False)
 class View:
-    """A notebook shows it, and `save` makes it a page."""
+    """An interactive picture of up to 8 million numbers, which a notebook shows. Its `html` is a string."""
 
     html: str
 
@@ -65,6 +65,7 @@ class View:
         return self.html
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as a web page."""
         head = (
             '<!doctype html><meta charset="utf-8"><meta name="color-scheme" content="light dark"><title>moejax</title>'
         )

@@ -22,6 +22,7 @@ from moejax.digests import digest
 from moejax.errors import ContextError, MoejaxError
 from moejax.inference.generation import DEFAULT_SLOTS
 from moejax.inference.reply import Reply, Request
+from moejax.text.harmony import Channels, last_message
 from moejax.text.markers import END_THINK
 from moejax.text.message import has_turns, opens_reasoning, opens_with_reasoning
 from moejax.text.tokenizer import template_variables
@@ -43,7 +44,15 @@ _TOKENS_OF_AN_ANSWER = 256  # lm-eval's default
 
 @register_model("moejax")
 class MoejaxLM(TemplateLM):
-    """`pretrained` is a loaded model, or what `moejax.load` takes, with its keywords."""
+    """A model for lm-evaluation-harness.
+
+    Args:
+        pretrained: A `LanguageModel`, or a source for `moejax.load`, whose keywords are `**loading`.
+        enable_thinking, template: As for `LanguageModel.prepare`.
+        think_end_token: The text after which an answer begins, for a model that does not write `</think>`.
+        max_batch_size: The size of an "auto" batch.
+        device: Ignored.
+    """
 
     def __init__(
         self,
@@ -124,6 +133,11 @@ class MoejaxLM(TemplateLM):
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         tokenizer = self.lm.tokenizer
         for _texts, context, continuation in requests:
+            if last_message(tokenizer, context) and Channels(tokenizer, context).in_header:
+                raise MoejaxError(
+                    "the prompt ends in a message's header, so the answers would be scored as the name of a channel; "
+                    "run the task without a chat template"
+                )
             if opens_reasoning(tokenizer, context) and END_THINK not in tokenizer.decode(continuation):
                 raise MoejaxError(
                     "the prompt opens the model's reasoning, so the answers would be scored as its first thoughts; "

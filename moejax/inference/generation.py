@@ -22,7 +22,7 @@ DEFAULT_SLOTS = 16
 
 
 class Generation(Iterator[str]):
-    """Yields a reply's text as it is made."""
+    """An iterator over a reply's text, as `stream` returns it."""
 
     def __init__(self, reply: Reply, steps: Iterator[None], complete: Callable[[Reply], Completion]) -> None:
         self._reply, self._steps, self._complete, self._given = reply, steps, complete, 0
@@ -34,7 +34,7 @@ class Generation(Iterator[str]):
         return self._reply.pieces[self._given - 1]
 
     def finish(self) -> Completion:
-        """Generates whatever is left, and returns the whole."""
+        """Generates whatever is left, and returns the `Completion`."""
         for _ in self:
             pass
         if not self._reply.done:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from moejax.errors import MoejaxError, require_integer, require_one_of
 from moejax.inference.hardware import DISK_GIGABYTES_PER_SECOND, HARDWARE, HOST_GIGABYTES_PER_SECOND, Hardware
-from moejax.inference.residence import Residence, least_bytes, parse_memory, residence_of, room_in
+from moejax.inference.residence import Residence, least_bytes, residence_of, room_in
 from moejax.inference.runner import largest_chunk
 from moejax.kernels.memory import host_bytes
 from moejax.models.family import Outline
@@ -17,6 +17,7 @@ from moejax.nn.config import ModelConfig
 from moejax.parallel import Splits
 from moejax.parallel.mesh import AUTO, MAX_DEVICES, axis_sizes
 from moejax.parallel.rules import sequences_per_device
+from moejax.sizes import parse_size
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def make_plan(
     host_memory: str | None = None,
 ) -> Plan:
     """By default the context is 8,192, or the model's if that is less, and the host has this machine's memory."""
-    host = host_bytes() if host_memory is None else parse_memory(host_memory, "the host's memory")
+    host = host_bytes() if host_memory is None else parse_size("the host's memory", host_memory)
     config, (hardware, data, expert) = outline.config, devices_and_mesh(outline, devices, mesh, host)
     context = min(8192, config.max_positions) if context is None else context
     require_integer("for this model, the context", context, 1, config.max_positions)
@@ -121,7 +122,7 @@ def make_plan(
     total, available = sum(weights.values()) + cache + temporaries, hardware.available_bytes()
     room = sum(weights.values()) if total <= available else room_in(available - cache)
     if memory is not None:
-        limit = parse_memory(memory)
+        limit = parse_size("memory", memory)
         room = limit if limit + cache + temporaries <= available else min(limit, room)
     host_room = room_in(host) // hardware.in_a_slice(data * expert)
     residence, offloading = residence_of(outline, hardware.backend, splits, room, host_room), None

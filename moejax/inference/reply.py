@@ -89,18 +89,32 @@ def score(logits: Float[np.ndarray, " vocabulary"], log_total: np.float32, token
 
 @dataclass(frozen=True)
 class Completion:
-    text: str | None  # None if the checkpoint has no tokenizer
-    token_ids: list[int]  # without the end token
+    """A reply, as `generate` returns it.
+
+    Attributes:
+        text: The reply without control tokens or the stop string. It is None if there is no tokenizer.
+        message: For a chat, a dict of the reply's `content`, `reasoning_content` and `tool_calls`.
+        prompt_ids, token_ids: The ids of the prompt, and of the reply without its end token.
+        logprobs: The model's own log-probability of each token, before any sampling setting.
+        end_token, end_logprob: The token that ended the reply, if the model stopped by itself.
+        finish_reason: "stop", or "length" if `max_tokens`, the context or memory ran out.
+        trace: What `record` asked for, over the prompt and all new tokens but the last.
+        prefill_tokens_per_second, decode_tokens_per_second: The speeds. The second is 0 if there was only one token.
+        draft_tokens, accepted_draft_tokens: How many tokens were guessed, and how many of those were right.
+    """
+
+    text: str | None
+    token_ids: list[int]
     finish_reason: Literal["stop", "length"]
     prompt_ids: list[int] = field(repr=False)
-    logprobs: Float32[np.ndarray, " tokens"] = field(repr=False, compare=False)  # at temperature 1, and uncut
+    logprobs: Float32[np.ndarray, " tokens"] = field(repr=False, compare=False)
     prefill_tokens_per_second: float
-    decode_tokens_per_second: float  # 0 if the first token was the last
-    trace: Trace | None = field(default=None, repr=False, compare=False)  # if points were given to `record`
-    message: dict[str, Any] | None = field(default=None, repr=False)  # of a chat: reasoning, content and calls apart
-    draft_tokens: int = field(default=0, repr=False)  # that were proposed
+    decode_tokens_per_second: float
+    trace: Trace | None = field(default=None, repr=False, compare=False)
+    message: dict[str, Any] | None = field(default=None, repr=False)
+    draft_tokens: int = field(default=0, repr=False)
     accepted_draft_tokens: int = field(default=0, repr=False)
-    end_token: int | None = field(default=None, repr=False)  # None unless the model stopped by itself
+    end_token: int | None = field(default=None, repr=False)
     end_logprob: float | None = field(default=None, repr=False, compare=False)
 
 
@@ -109,10 +123,9 @@ class Reply:
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None, end_ids: Set[int]) -> None:
         self.request, self._tokenizer, self._end_ids = request, tokenizer, end_ids
-        parser = MessageParser(request.tools, self.thinking) if request.chat and request.stop else None
-        self._stream = TextStream(request.stop, parser)
         has_channels = request.chat and tokenizer and last_message(tokenizer, request.prompt)
         self._channels = Channels(tokenizer, request.prompt) if tokenizer and has_channels else None
+        self._stream = TextStream(request.stop, self.new_parser() if request.chat and request.stop else None)
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.end_token: int | None = None
@@ -133,6 +146,9 @@ class Reply:
     def thinking(self) -> bool:
         """Whether the prompt has opened the reasoning."""
         return bool(self._tokenizer and opens_reasoning(self._tokenizer, self.request.prompt))
+
+    def new_parser(self) -> MessageParser:
+        return MessageParser(self.request.tools, self.thinking, may_think_again=bool(self._channels))
 
     @cached_property
     def _guide(self) -> Guide:
@@ -191,7 +207,7 @@ class Reply:
 
     def message(self) -> dict[str, Any]:
         cut_off = self.finish_reason == "length"
-        return assistant_turn("".join(self.pieces), self.thinking, self.request.tools, cut_off)
+        return assistant_turn("".join(self.pieces), self.thinking, self.request.tools, cut_off, bool(self._channels))
 
     def fail(self, error: Exception) -> None:
         self.error, self.done = error, True

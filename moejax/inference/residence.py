@@ -1,31 +1,13 @@
 """Where a model's experts live: on the device, in the host's memory, or on disk."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
-from moejax.errors import MoejaxError
 from moejax.models.family import Outline
 from moejax.parallel import Splits
 
 _LEFT_BYTES, _LEFT_SHARE = 2 * 10**9, 0.1  # both, for all that is not weights
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-
-
-def parse_memory(given: Any, name: str = "memory") -> int:
-    """Bytes, or text such as "8GB" or "7.5 GiB"."""
-    if isinstance(given, Integral) and not isinstance(given, bool) and int(given) > 0:
-        return int(given)
-    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{0,15})?)\s*(?:([kmgt]i?)b?|b)\s*", str(given).lower())
-    if not match or not float(match[1]):
-        raise MoejaxError(f'{name} is a size with its unit, such as "8GB" or "7.5GiB", not {given!r:.60}')
-    return int(float(match[1]) * _UNITS[match[2] or ""])
-
-
-def in_words(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
 @dataclass(frozen=True)

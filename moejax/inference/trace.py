@@ -57,15 +57,20 @@ class Spelling:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """`trace[point, layer]` is what a layer went on with, after any edits, and `trace[point]` stacks those recorded.
+    """What a model computed for each token.
 
-    The arrays are NumPy's, unless the trace is made under `jit` or `grad`.
-    Where no expert is chosen, the id is -1 and the weight 0.
+    `trace[point, layer]` is a recorded activation, after any edits, and `trace[point]` stacks the recorded layers. The
+    arrays are NumPy's, except under `jit` or `grad`.
+
+    Attributes:
+        ids: The token ids.
+        mask: False on padding.
+        modality: 0 for text, 1 for an image, 2 for video and 3 for sound.
     """
 
     ids: Int32[np.ndarray, "*batch tokens"]
-    mask: Bool[np.ndarray, "*batch tokens"]  # false on padding
-    modality: Int32[np.ndarray, "*batch tokens"]  # 0 is text, 1 an image, 2 video and 3 sound
+    mask: Bool[np.ndarray, "*batch tokens"]
+    modality: Int32[np.ndarray, "*batch tokens"]
     _logprobs: Float32[np.ndarray, "*batch tokens"] | None  # None unless all the layers ran
     _recorded: dict[str, dict[int, Any]]  # by point and layer; None where the modules never reached it
     _config: ModelConfig = field(metadata={"static": True})
@@ -119,7 +124,7 @@ class Trace:
 
     @property
     def layers(self) -> tuple[int, ...]:
-        """The sparse layers that ran, in the order of the first axis of the three routing arrays."""
+        """The sparse layers that ran. They are the first axis of the routing arrays."""
         return tuple(sorted(self._recorded.get("expert_ids", ())))
 
     @property
@@ -132,7 +137,7 @@ class Trace:
 
     @cached_property
     def tokens(self) -> list[Any]:
-        """Each token's text, in the shape of `ids`. Padding has none, nor has a token that only begins a character."""
+        """Each token's text. Padding has none, and nor has a token that only begins a character."""
         if (load_tokenizer := self._spelling.load_tokenizer) is None or is_traced((self.ids, self.mask)):
             raise MoejaxError("the tokens' text needs a model with a tokenizer, and a trace from outside jit")
         texts = np.full(self.ids.shape, "", object)
@@ -149,14 +154,17 @@ class Trace:
 
     @cached_property
     def expert_ids(self) -> Int32[np.ndarray, "layers *batch tokens k"]:
+        """The chosen experts, as [layers, tokens, k]. An empty place has -1."""
         return self._routing("expert_ids")
 
     @cached_property
     def expert_weights(self) -> Float32[np.ndarray, "layers *batch tokens k"]:
+        """Their weights. An empty place has 0."""
         return self._routing("expert_weights")
 
     @cached_property
     def router_logits(self) -> Float32[np.ndarray, "layers *batch tokens experts"]:
+        """The routers' logits, as [layers, tokens, experts]."""
         return self._routing("router_logits")
 
     def _losses(self) -> tuple[Array, Array]:
@@ -165,12 +173,12 @@ class Trace:
 
     @property
     def balance_loss(self) -> Float32[Array, ""]:
-        """transformers' auxiliary loss, without padding."""
+        """The auxiliary loss of transformers."""
         return self._losses()[0]
 
     @property
     def z_loss(self) -> Float32[Array, ""]:
-        """The mean square of the logsumexp of the routers' logits, without padding."""
+        """The mean square of the logsumexp of the routers' logits."""
         return self._losses()[1]
 
     @property
@@ -183,7 +191,7 @@ class Trace:
         return np.array([np.bincount(ids[ids != NO_EXPERT], minlength=experts) for ids in self.expert_ids])
 
     def to_pandas(self) -> Any:
-        """A row for each layer, token and chosen expert."""
+        """Returns a row for each layer, token and chosen expert."""
         where = index, *token, rank = np.nonzero(self.expert_ids != NO_EXPERT)
         axes = dict(zip(["sequence", "token"][-len(token) :], token, strict=True))
         place = {"layer": np.array(self.layers)[index]} | axes | {"text": self._labels[*token]}
@@ -229,23 +237,23 @@ class Trace:
         return patterns.reshape(*chosen.shape, *patterns.shape[-2:])[chosen][..., chosen.any(axis=0)]
 
     def show(self, layers: Layers = None, *, sequence: int | None = None, max_tokens: int = 512) -> View:
-        """The text coloured by expert, with the layers and weights to explore. A notebook shows a trace as this."""
+        """Returns a `View` of the text, coloured by each token's heaviest expert."""
         chosen, note = self._chosen(sequence, max_tokens)
         return explorers.routing(self._texts(chosen), *self._heaviest_first(layers, chosen), note)
 
     def show_attention(self, layers: Layers = None, *, sequence: int = 0, max_tokens: int = 128) -> View:
-        """Every head's pattern, and the text shaded by where a token looks."""
+        """Returns a `View` of every head's pattern. It needs `attention` to be recorded."""
         (chosen, note), layers = self._chosen(sequence, max_tokens), self._layers_of("attention", layers)
         return explorers.attention(self._texts(chosen)[0], layers, [self._patterns(at, chosen) for at in layers], note)
 
     def plot(self, ax: Any = None, *, layers: Layers = None, sequence: int = 0) -> Any:
-        """A matplotlib figure of each token's heaviest expert in each layer."""
+        """Draws each token's heaviest expert in each layer. Like every plot, it returns a matplotlib figure."""
         chosen, _ = self._chosen(sequence)
         layers, ids, _ = self._heaviest_first(layers, chosen)
         return plots.first_experts(ax, ids[..., 0], layers, self._texts(chosen)[0])
 
     def plot_attention(self, layer: int, head: int | None = None, *, ax: Any = None, sequence: int = 0) -> Any:
-        """A matplotlib figure of one head's pattern, or of the mean of all."""
+        """Draws one head's pattern, or the mean of all."""
         chosen, _ = self._chosen(sequence)
         patterns = self._patterns(layer, chosen)
         if head is None:
@@ -256,11 +264,9 @@ class Trace:
         return plots.attention_pattern(ax, pattern, self._texts(chosen)[0], title)
 
     def plot_image(self, layer: int | None = None, *, index: int = 0, expert: int | None = None, ax: Any = None) -> Any:
-        """A matplotlib figure of a picture, beside each token's first expert or the weight that it gives to `expert`.
+        """Draws an image beside each token's first expert, or beside the weight that it gives to `expert`.
 
-        Args:
-            layer: numbered among all layers. The first sparse one unless given.
-            index: counts the prompt's images and its videos' pairs of frames, in their order.
+        `index` counts the prompt's images, and its videos' pairs of frames.
         """
         if not self._gallery or not self.layers:
             raise MoejaxError("there is nothing to plot: that needs a prompt with an image or video, and experts")

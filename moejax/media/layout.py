@@ -27,9 +27,14 @@ FIELDS = {  # for each kind of media, the one with its values and the one with i
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Inputs:
-    """Made by `LanguageModel.prepare`, or from the arrays that transformers' processor gives under the same names.
+    """A prompt with its media decoded. `prepare` makes one, or you can from the arrays of transformers' processor.
 
-    A grid counts an item's pairs of frames, and its rows and columns of patches.
+    Attributes:
+        input_ids: [tokens].
+        pixel_values, pixel_values_videos: [patches, 1536].
+        image_grid_thw, video_grid_thw: [items, 3]: pairs of frames, and rows and columns of patches.
+        video_second_per_grid: [videos]. Only Qwen3-Omni needs it.
+        input_features, feature_attention_mask: [sounds, 128, frames] and [sounds, frames].
     """
 
     input_ids: Int[np.ndarray, " tokens"]
@@ -37,7 +42,7 @@ class Inputs:
     image_grid_thw: Int[np.ndarray, "images 3"] | None = None
     pixel_values_videos: Float[np.ndarray, "video_patches values"] | None = None
     video_grid_thw: Int[np.ndarray, "videos 3"] | None = None
-    video_second_per_grid: Float[np.ndarray, " videos"] | None = None  # only Omni needs it
+    video_second_per_grid: Float[np.ndarray, " videos"] | None = None
     input_features: Float[np.ndarray, "sounds bins frames"] | None = None
     feature_attention_mask: Int[np.ndarray, "sounds frames"] | None = None
 

@@ -30,14 +30,15 @@ class Family:
     """An architecture that `moejax.load` and `moejax.init` know, once it is registered.
 
     Args:
-        name: as in `ModelConfig.family`.
-        model: its class, which is called with a `ModelConfig`.
-        model_types: each `model_type` that a config.json may give, and transformers' class for it.
-        config_keys: for numeric fields of `ModelConfig` beyond those that every family has, their keys in config.json.
-            A family has experts if it names `expert_width`.
-        defaults: what transformers assumes for keys that config.json leaves out.
-        renames: in the names of a checkpoint's tensors, what to replace so that they are the model's paths.
-        qk_norm: whether attention norms its queries and keys.
+        name: What `ModelConfig.family` calls it.
+        model: Its subclass of `Decoder`.
+        model_types: Each `model_type` of a config.json that means this family, with transformers' class name for it.
+        config_keys: The keys in config.json of further numeric fields of `ModelConfig`. A family has experts if it
+            names `expert_width`.
+        defaults: What transformers assumes for keys that config.json leaves out. A checkpoint may set
+            `partial_rotary_factor` only if that has a default here.
+        renames: What to replace in the names of a checkpoint's tensors, so that they become the model's paths.
+        qk_norm: Whether attention norms its queries and keys.
     """
 
     name: str

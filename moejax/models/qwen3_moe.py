@@ -23,7 +23,7 @@ from moejax.nn.config import ModelConfig
 
 
 class Qwen3MoeLayer(nn.Block):
-    """Its relatives pass in an attention or a mixture of their own."""
+    """Attention, and then a mixture of experts. A relative may pass its own `self_attn`, or class of `moe`."""
 
     def __init__(
         self, config: ModelConfig, index: int, self_attn: Any = None, moe: Callable[..., Any] = nn.SparseMoE
@@ -53,10 +53,7 @@ class Qwen3MoeLayer(nn.Block):
 
 
 class Qwen3MoeModel(Decoder):
-    """`Decoder` has the forward pass: `embed_tokens` and `rotary_emb`, each of the `layers`, and then `unembed`.
-
-    It also supplies `self.config`, and `tied_head`, which multiplies by the table of embeddings.
-    """
+    """Qwen3-MoE. `Decoder` has its forward pass: the embedding, each of the `layers`, and then `unembed`."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.embed_tokens = nn.Embed(config.vocabulary_size, config.hidden_size)
@@ -66,6 +63,7 @@ class Qwen3MoeModel(Decoder):
         self.lm_head = None if config.tied_embeddings else nn.Linear(config.hidden_size, config.vocabulary_size)
 
     def make_layer(self, config: ModelConfig, index: int) -> nnx.Module:
+        """Returns one layer. Override it to make a family with other layers."""
         return Qwen3MoeLayer(config, index)
 
     def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocabulary"]:

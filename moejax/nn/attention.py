@@ -61,13 +61,13 @@ class Attending(Mixer):
 
 
 class Attention(Attending):
-    """If the config has an `indexer`, it is sparse.
+    """Grouped-query attention, which is sparse if the config has an `indexer`.
 
     Args:
-        gated: `q_proj` gives each head's query and then as many gates for that head's output.
-        bias: of queries, keys and values.
-        window: if not 0, a token sees only so many tokens.
-        sinks: each head has a learnt score that joins its softmax, and brings no value.
+        gated: `q_proj` gives each head's query, and then as many gates for that head's output.
+        bias, output_bias: Whether queries, keys and values have biases, and whether the output has.
+        window: If it is not 0, a token sees only so many tokens.
+        sinks: Each head has a learnt score that joins its softmax, and brings no value.
     """
 
     window = 0

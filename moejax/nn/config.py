@@ -46,6 +46,29 @@ PARTS = {  # the fields that hold one, or None
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """A model's architecture. Construct one for `moejax.init`; the sizes in the first two lines below are required.
+
+    Attributes:
+        vocabulary_size, hidden_size, layer_count, max_positions: The model's sizes.
+        head_count, key_head_count, head_size: Attention's sizes.
+        family: A GGUF architecture, "qwen3moe" by default, or a family that you have registered.
+        expert_count, experts_per_token, expert_width: The experts' sizes. Without them the model is dense.
+        expert_counts: Each sparse layer's number of experts, if they differ. `expert_count` is then the largest.
+        dense_layers, dense_width: In a model with experts, the layers that have none, and the width of their MLP.
+        shared_width: The width of an expert that every token takes.
+        router: A `RouterConfig`.
+        qk_norm, tied_embeddings, norm_epsilon: True, False and 1e-6 by default.
+        rope_theta, rotary_size, yarn: RoPE's base, how much of a head it turns if not all, and any `Yarn`.
+        rope_sections: For M-RoPE, how many frequencies follow time, height and width.
+        attention_scale, embedding_scale, residual_scale, logit_divisor: Granite's multipliers. The first is `head_size
+            ** -0.5` by default, and the others 1.
+        qkv_limit: The limit to which OLMoE clips queries, keys and values.
+        delta: A `DeltaNet`, in Qwen3-Next and later.
+        streams, indexer, ngrams: `HyperConnections`, an `Indexer` and `NGrams`, in Qwen4.
+        window, swiglu: A `SlidingWindow` and a `ClampedSwiGLU`, in gpt-oss.
+        latents: `Latents`, in DeepSeek and GLM.
+    """
+
     family: str = "qwen3moe"
     vocabulary_size: int
     hidden_size: int
@@ -55,26 +78,26 @@ class ModelConfig:
     head_size: int
     max_positions: int
     expert_count: int = 0
-    expert_counts: tuple[int, ...] = ()  # of each sparse layer, if pruning left them uneven; the most is expert_count
+    expert_counts: tuple[int, ...] = ()
     experts_per_token: int = 0
     expert_width: int = 0
     router: RouterConfig = field(default_factory=RouterConfig)
-    dense_layers: tuple[int, ...] = ()  # in a model with experts, the layers that have none
+    dense_layers: tuple[int, ...] = ()
     dense_width: int = 0
-    shared_width: int = 0  # of the expert that every token of a sparse layer also takes
+    shared_width: int = 0
     delta: DeltaNet | None = None
     qk_norm: bool = True
     tied_embeddings: bool = False
     norm_epsilon: float = 1e-6
     rope_theta: float = 1e6
-    rotary_size: int | None = None  # how much of a head RoPE turns, if not all
+    rotary_size: int | None = None
     yarn: Yarn | None = None
-    rope_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, height and width
-    attention_scale: float | None = None  # head_size ** -0.5 if not given
+    rope_sections: tuple[int, ...] = ()
+    attention_scale: float | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
-    qkv_limit: float | None = None  # to which queries, keys and values are clipped
+    qkv_limit: float | None = None
     window: SlidingWindow | None = None
     swiglu: ClampedSwiGLU | None = None
     latents: Latents | None = None
@@ -141,11 +164,13 @@ class ModelConfig:
 
     @cached_property
     def sparse_layers(self) -> tuple[int, ...]:
+        """The layers that have experts."""
         layers = range(self.layer_count if self.expert_count else 0)
         return tuple(layer for layer in layers if layer not in self.dense_layers)
 
     @property
     def recurrent_layers(self) -> tuple[int, ...]:
+        """The layers that have Gated DeltaNet."""
         return self.delta.layers if self.delta else ()
 
     @property
@@ -172,6 +197,7 @@ class ModelConfig:
 
     @property
     def experts_by_layer(self) -> tuple[int, ...]:
+        """Each layer's number of experts."""
         return tuple(map(self._experts_in, range(self.layer_count)))
 
     def _check_experts_per_token(self, count: int, layer: int | None = None) -> None:

@@ -27,13 +27,22 @@ def _sort_layers(part: Any, what: str) -> None:
 
 @dataclass(frozen=True)
 class Yarn:
+    """YaRN, which stretches RoPE by a `factor` beyond the `original_positions`.
+
+    Attributes:
+        beta_fast, beta_slow: The ends of the range of frequencies that are blended.
+        truncate: Whether that range is rounded to whole pairs.
+        attention_factor: The default is 1 + 0.1 ln(factor).
+        mscale_all_dim: Latent attention scales its scores by (1 + 0.1 mscale_all_dim ln(factor)) ** 2.
+    """
+
     factor: float
     original_positions: int
     beta_fast: float = 32.0
     beta_slow: float = 1.0
-    attention_factor: float | None = None  # 1 + 0.1 ln(factor) if not given
-    truncate: bool = True  # the range of frequencies that are blended is rounded to whole pairs
-    mscale_all_dim: float = 0.0  # latent attention scales its scores by (1 + 0.1 mscale_all_dim ln(factor)) ** 2
+    attention_factor: float | None = None
+    truncate: bool = True
+    mscale_all_dim: float = 0.0
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -54,15 +63,21 @@ class Yarn:
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNet:
-    """The layers whose token mixer is Gated DeltaNet and not attention, and its sizes."""
+    """The `layers` whose mixer is Gated DeltaNet.
+
+    Attributes:
+        key_head_count, value_head_count, key_size, value_size: Its sizes.
+        taps: The length of its convolution.
+        gate: "silu" or "sigmoid", on its output.
+    """
 
     layers: tuple[int, ...]
     key_head_count: int
     value_head_count: int
     key_size: int
     value_size: int
-    taps: int = 4  # of the convolution
-    gate: str = "silu"  # or "sigmoid", on its output
+    taps: int = 4
+    gate: str = "silu"
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -97,7 +112,7 @@ class DeltaNet:
 
 @dataclass(frozen=True, kw_only=True)
 class SlidingWindow:
-    """In these layers a token sees only the last `size` tokens, itself included."""
+    """In these `layers` a token sees only the last `size` tokens, itself included."""
 
     size: int
     layers: tuple[int, ...]
@@ -123,11 +138,16 @@ class ClampedSwiGLU:
 
 @dataclass(frozen=True, kw_only=True)
 class Latents:
-    """Latent attention's sizes. The config's `head_size` is a query's, and RoPE turns its last `rotary_size`."""
+    """Latent attention's sizes. The config's `head_size` is a query's, and RoPE turns its last `rotary_size`.
+
+    Attributes:
+        size, value_size: The sizes of the latent, and of a head's value.
+        query_rank: The size of the queries' bottleneck, if they have one.
+    """
 
     size: int
-    value_size: int  # of a head
-    query_rank: int = 0  # of the queries' bottleneck, if they have one
+    value_size: int
+    query_rank: int = 0
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -151,7 +171,10 @@ class HyperConnections:
 
 @dataclass(frozen=True, kw_only=True)
 class Indexer:
-    """Sparse attention's settings. A token sees `budget` tokens in its best blocks, and the unfinished block."""
+    """Sparse attention, whose indexer has `head_count` heads of `head_size`.
+
+    A token sees `budget` tokens in its best blocks of `block_size`, and its own unfinished block.
+    """
 
     head_count: int
     head_size: int
@@ -173,12 +196,13 @@ class Indexer:
 
 @dataclass(frozen=True, kw_only=True)
 class NGrams:
-    """The table in which one layer looks up each token's last 2, 3, ... tokens.
+    """The table in which one `layer` looks up each token's last 2, 3, ... tokens.
 
-    Args:
-        multipliers: one for the token, and one for each before it. An n-gram's hash is the xor of their products.
-        head_rows: each head has so many rows of the table, and takes the hash modulo that. Those of bigrams come first.
-        end_id: the token that no n-gram reaches across.
+    Attributes:
+        multipliers: One for the token, and one for each before it. An n-gram's hash is the xor of their products.
+        head_rows: Each head's number of rows, with those of bigrams first. A head takes the hash modulo that.
+        row_size, taps: The length of a row, and of the convolution.
+        end_id: The token that no n-gram reaches across.
     """
 
     layer: int
@@ -186,7 +210,7 @@ class NGrams:
     head_rows: tuple[int, ...]
     row_size: int
     end_id: int
-    taps: int = 4  # of the convolution
+    taps: int = 4
 
     def __post_init__(self) -> None:
         make_plain(self)

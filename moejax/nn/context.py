@@ -27,18 +27,26 @@ class _NotYetPassed(MoejaxError, AttributeError):
 
 
 class At(SimpleNamespace):
-    """Where an edit is. Once the layer has passed them, it also has `residual`, `mlp_in` and the routing points."""
+    """Tells an edit where it is. It also has the layer's `residual`, `mlp_in` and routing, once those have passed.
+
+    Attributes:
+        layer: The layer's number, as a traced array.
+        ids, mask, modality: As in a `Trace`, each [batch, tokens]. On padding, `x` is a copy of a real token's.
+        positions: Each token's place in its own sequence.
+        key_positions: At `attention`, each key's place, or -1 if the token cannot see it. With a cache there is a key
+            for every place that a sequence could fill, so such an edit is slow for long contexts.
+    """
 
     layer: Int32[Array, ""]
     ids: Int32[Array, "batch tokens"]
-    positions: Int32[Array, "batch tokens"]  # from the start of the sequence, whatever RoPE is given
-    mask: Bool[Array, "batch tokens"]  # false on padding
+    positions: Int32[Array, "batch tokens"]
+    mask: Bool[Array, "batch tokens"]
     modality: Int32[Array, "batch tokens"]
-    key_positions: Int32[Array, "batch tokens keys"]  # at `attention`; -1 for a key that the token cannot see
+    key_positions: Int32[Array, "batch tokens keys"]
 
     @property
     def key(self) -> Array:
-        """A random key. It follows from the edit's seed, the layer and these tokens, so each step has another."""
+        """A random key, which follows from the edit's seed, the layer, the batch's tokens and any training step."""
         # Any odd numbers would do. The shift keeps two tokens' changes from cancelling in the sum.
         mixed = (self.ids.view(jnp.uint32) + 1) * jnp.uint32(0x9E3779B1)
         mixed ^= (self.positions.view(jnp.uint32) + 1) * jnp.uint32(0x85EBCA77)
@@ -104,11 +112,17 @@ Observers = Observer | Recorders
 
 
 class Context:
-    """The inputs of one layer for one batch. Pass it on to every block that takes one."""
+    """What a layer is given beside its input. Pass it on to every block that takes one.
+
+    Attributes:
+        batch: Its `ids`, `positions`, `mask` and `modality` are each [batch, tokens].
+        layer: The layer's number. It is traced, so that layers share their programs.
+        top_k: How many experts to choose. Pass their ids through `tap("expert_ids", ids)`, which sets some to -1.
+    """
 
     batch: Batch
-    layer: Int32[Array, ""]  # traced, so that layers share their programs
-    top_k: int  # how many experts to choose for each token. Tapping their ids leaves some tokens fewer
+    layer: Int32[Array, ""]
+    top_k: int
 
     def __init__(
         self,

@@ -23,8 +23,8 @@ class GatedDeltaNet(Mixer):
     """Each value head keeps a decaying matrix from keys to values, which each token corrects at its own key.
 
     Args:
-        joined: one matrix, `in_proj_ba`, gives each key head's strengths of update (beta) and then its steps (dt).
-        alternating: the value heads take the key heads in turn, and are not grouped by them.
+        joined: One matrix, `in_proj_ba`, gives each key head's strengths of update (beta) and then its steps (dt).
+        alternating: The value heads take the key heads in turn, and are not grouped by them.
     """
 
     _recurrent = True

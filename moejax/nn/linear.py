@@ -9,7 +9,7 @@ from moejax.nn.block import Block, Holder, Runtime, by_role, declare_weight, is_
 
 
 class Linear(Block):
-    """`x @ weight.T`, plus any bias."""
+    """Computes `x @ weight.T`, plus any bias. The weight may be float, packed or adapted."""
 
     bias: nnx.Param | None = None
 
@@ -26,7 +26,7 @@ class Linear(Block):
 
 
 class Embed(Block):
-    """An id outside the vocabulary gives NaN."""
+    """Looks up each id's embedding. An id outside the vocabulary gives NaN."""
 
     def __init__(self, vocabulary_size: int, hidden_size: int) -> None:
         self.weight = declare_weight(vocabulary_size, hidden_size)
@@ -41,7 +41,7 @@ class Embed(Block):
 
 
 class RMSNorm(Block):
-    """With several `groups`, each equal part of its input is normed apart."""
+    """Root-mean-square norm. With several `groups`, each equal part of its input is normed apart."""
 
     groups = 1
 

@@ -23,7 +23,7 @@ RouterLogits = Float32[Array, "batch tokens experts"]
 
 
 class MLP(Block):
-    """SwiGLU."""
+    """A SwiGLU feed-forward block."""
 
     def __init__(self, hidden_size: int, width: int) -> None:
         self.gate_proj = Linear(hidden_size, width)
@@ -130,8 +130,8 @@ class SparseMoE(Block):
     """A router and its experts, for the layer with this index; and a shared expert, if the config has one.
 
     Args:
-        bias: the router and the experts have biases.
-        shared_gate: a sigmoid of the token weighs the shared expert.
+        bias: The router and the experts have biases.
+        shared_gate: A sigmoid of the token weighs the shared expert.
     """
 
     def __init__(self, config: ModelConfig, index: int, *, bias: bool = False, shared_gate: bool = True) -> None:
@@ -154,7 +154,7 @@ class SparseMoE(Block):
 
     @partial(jax.named_call, name="router")
     def select_experts(self, logits: RouterLogits, ctx: Context) -> ExpertChoice:
-        """Picks each token's `ctx.top_k` best experts and weighs them. Hooks set those it may not take to -1."""
+        """Returns an `ExpertChoice` of each token's `ctx.top_k` best experts, whose ids it has tapped."""
         if not ctx.top_k:
             raise MoejaxError("this layer is dense in the model's config; `replace` can give it experts")
         per_token = self.runtime.partition.per_token

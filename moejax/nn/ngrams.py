@@ -72,7 +72,7 @@ class NGramEmbedding(Block):
 
 
 class NGramInjection(Block):
-    """Each stream takes as much of the embedding as it agrees with its key, and a dilated convolution follows."""
+    """Returns what Qwen4's streams gain from each token's n-gram embeddings, after a gate and a convolution."""
 
     def __init__(self, config: ModelConfig) -> None:
         if config.ngrams is None or config.streams is None:

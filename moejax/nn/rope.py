@@ -18,7 +18,7 @@ class Rotation(NamedTuple):
 
 
 class RotaryEmbedding(Block):
-    """From positions to the `(cos, sin)` that all layers share."""
+    """Turns positions into the `(cos, sin)` that all layers share, each [batch, tokens, 1, head_size / 2]."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.size = config._rotary_size

@@ -17,7 +17,11 @@ Streams = Float32[Array, "*tokens streams_times_hidden"]  # one stream after ano
 
 
 class HyperConnection(Block):
-    """Stands where other models have a norm. A model's last one only reads, and is made with `writes=False`."""
+    """Reads a block's input from Qwen4's residual streams, where other models have a norm.
+
+    It also returns the gains with which `inject(streams, gains, output)` adds the block's output back. A model's last
+    one only reads, and is made with `writes=False`.
+    """
 
     def __init__(self, config: ModelConfig, writes: bool = True) -> None:
         if (streams := config.streams) is None:

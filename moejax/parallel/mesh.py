@@ -152,7 +152,7 @@ def _balance(loads: np.ndarray, devices: int) -> np.ndarray:
 
 
 def balance_experts(loads: Real[ArrayLike, "*layers experts"], devices: int) -> Int32[np.ndarray, "*layers experts"]:
-    """A `placement` for `load`: each expert's device on an `expert` axis of this size, for loads as even as it can."""
+    """Returns a `placement` for `load` that spreads a trace's `loads` evenly over this many devices."""
     require_integer("the number of devices", devices, 1, MAX_DEVICES)
     table = _as_table("the array of loads", loads, "iuf").astype(np.float64)
     if not (np.isfinite(table) & (table >= 0)).all():

@@ -170,14 +170,18 @@ def _rounded(values: Array, type_name: str) -> Array:
     block_format, rows = FORMATS[type_name], values.reshape(-1, values.shape[-1])
     traced = isinstance(rows, jax.core.Tracer)
     data: Any = encode_traced(rows, block_format) if traced else encode(np.asarray(rows), block_format).data
-    return dequantize(PackedWeight.from_bytes(data, block_format)).reshape(values.shape)
+    decoded = dequantize(PackedWeight.from_bytes(data, block_format)).reshape(values.shape)
+    return jnp.where(jnp.isfinite(values), decoded, jnp.nan)  # which some formats would hide as a number
 
 
 _rounded.defjvp(lambda type_name, values, changes: (_rounded(values[0], type_name), changes[0]))
 
 
 def rounded(array: Float[ArrayLike, "*rows columns"], type: str) -> Float32[Array, "*rows columns"]:
-    """Encoded as a type such as "Q4_K" along the last axis, and decoded again. Its gradient is the identity."""
+    """Returns the values that packing as a type such as "Q4_K" would give.
+
+    It works under `jit` and `grad`, and its gradient is the identity.
+    """
     type_name = type_named(type)
     try:
         values = jnp.asarray(array, jnp.float32)

@@ -114,7 +114,13 @@ def _differences(runs: Sequence[Sequence[Experiment]]) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True, repr=False)
 class RunResults:
-    """A row for each point of the sweep: its swept values, and then each step's measures as "STEP.NAME"."""
+    """The results of a run.
+
+    Attributes:
+        rows: A dict for each point of the sweep, with its swept values, and each step's measures as "STEP.NAME".
+        swept: The keys that were swept.
+        folder: Where the run is kept.
+    """
 
     folder: Path
     swept: list[str]
@@ -133,7 +139,7 @@ class RunResults:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], *others: str | os.PathLike[str]) -> "RunResults":
-        """Of the steps that are done so far. Several runs make one table, with the settings in which they differ."""
+        """Opens a run, finished or not. Several runs make one table, with the settings in which they differ."""
         homes = [refreshed(any_path(each)) for each in (folder, *others)]
         manifests, runs = list(map(Manifest, homes)), []
         for home, manifest in zip(homes, manifests, strict=True):
@@ -166,7 +172,7 @@ class RunResults:
         return [name for name in self._columns() if name not in self.swept and is_headline(name)]
 
     def over_seeds(self) -> "RunResults":
-        """Rows that differ only in a `seed` become one: how many `seeds`, each mean, and its standard `_error`."""
+        """Returns the rows averaged over any swept `seed`, with standard errors."""
         if not (seeds := list(filter(_is_seed, self.swept))):
             return self
         swept, groups, rows = [key for key in self.swept if key not in seeds], defaultdict(list), []
@@ -215,6 +221,7 @@ class RunResults:
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
 
     def to_pandas(self) -> Any:
+        """Returns the rows as a data frame."""
         return data_frame(self.rows)
 
     def _to_csv(self) -> str:
@@ -227,10 +234,7 @@ class RunResults:
         return bool(self.swept and self._headlines())
 
     def plot(self, ax: Any = None) -> Any:
-        """A matplotlib figure: the main measures against the last swept key, with a line for each value of the rest.
-
-        Seeds are averaged, and then the bars are the standard errors over them.
-        """
+        """Draws the main measures against the last swept key, averaged over any seeds."""
         if not self._plottable:
             raise MoejaxError("there is nothing to plot: this run has no sweep, or no measures")
         own, lines = self.over_seeds(), defaultdict(list)

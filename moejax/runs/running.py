@@ -146,9 +146,9 @@ def _require_writable_formats(config: RunConfig) -> None:
 
 
 def run(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunResults:
-    """Carries out a config, or what is left of it: a YAML file, or the same as a dict.
+    """Carries out whatever is left of a config, and returns `RunResults`.
 
-    An override is such as "model.quantize=Q8_0".
+    `config` is a YAML file, or the same as a dict. Each override is a string such as "model.quantize=Q8_0".
     """
     given = config if isinstance(config, Mapping) else local_path(config)
     plan = read_config(given, [overrides] if isinstance(overrides, str) else overrides)

@@ -6,12 +6,11 @@ from typing import Annotated, Any, Literal, get_type_hints
 from pydantic import Field, TypeAdapter
 
 from moejax.api.quantizing import CALIBRATION_TOKENS
-from moejax.compress.budget import parse_size
 from moejax.compress.recipe import preset_named, require_one_request
 from moejax.errors import MoejaxError, require_known
-from moejax.inference.residence import parse_memory
 from moejax.nn.config import ModelConfig
 from moejax.parallel.mesh import axis_sizes
+from moejax.sizes import parse_size
 from moejax.training.settings import DpoTraining, GrpoTraining, Training
 
 Count = Annotated[int, Field(ge=1)]
@@ -48,7 +47,7 @@ class Model:
         if self.quantize:
             preset_named(self.quantize)
         if self.memory is not None:
-            parse_memory(self.memory)
+            parse_size("memory", self.memory)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from moejax.inference.reply import Reply, Request, Score
 from moejax.server.protocol import Body, ChatBody, describe
 from moejax.server.service import Service
 from moejax.text import TextStream, Tokenizer
-from moejax.text.message import Call, MessageParser
+from moejax.text.message import Call
 
 # A reply in OpenAI's shapes. A whole answer is the sum of what a stream would send, so the two cannot differ.
 
@@ -61,7 +61,7 @@ class Choice:
 class ChatChoice(Choice):
     def __init__(self, index: int, reply: Reply, tokenizer: Tokenizer, most_calls: int) -> None:
         super().__init__(index, reply, tokenizer)
-        self._parser = MessageParser(reply.request.tools, reply.thinking)
+        self._parser = reply.new_parser()
         self._calls, self._most_calls = 0, most_calls
 
     def _shape(self, text: str, scores: Sequence[Score], streaming: bool) -> Json:

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from moejax.text.markers import CALL, CHANNEL, CONSTRAIN, END_CALL, END_THINK, MESSAGE, START, THINK
+from moejax.text.markers import CALL, CHANNEL, CONSTRAIN, END_CALL, END_THINK, MESSAGE, START, THINK, THINK_AGAIN
 from moejax.text.tokenizer import Tokenizer
 
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
@@ -61,7 +61,9 @@ class Channels:
         self._header, recipient = None, _RECIPIENT.search(header)
         was_reasoning, self.in_reasoning = self.in_reasoning, not recipient and f"{CHANNEL}analysis" in header
         if self.in_reasoning:
-            return "\n\n" if was_reasoning else THINK
+            if was_reasoning:
+                return "\n\n"
+            return THINK_AGAIN if self._has_content else THINK
         gap = END_THINK if was_reasoning else "\n\n" * self._has_content
         self._has_content = True
         if not recipient:

@@ -7,6 +7,7 @@ from typing import Any
 
 THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
 
+THINK_AGAIN = "<think again>"  # opens gpt-oss's reasoning after some content, where THINK might only be quoted
 
 # gpt-oss has control tokens for this instead. A message is START, a header, MESSAGE, its text, and END.
 START, CHANNEL, CONSTRAIN, MESSAGE, END = HARMONY = (

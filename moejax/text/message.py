@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from moejax.text.chat import Tool, function_of
 from moejax.text.harmony import Channels, last_message
-from moejax.text.markers import CALL, END_CALL, END_THINK, THINK, certain_length
+from moejax.text.markers import CALL, END_CALL, END_THINK, THINK, THINK_AGAIN, certain_length
 from moejax.text.tokenizer import Tokenizer
 
 # Reading tool calls: JSON as Qwen3 writes it, tags as Qwen3-Coder and Qwen3.5 do, or pairs of tags as GLM does.
@@ -183,8 +183,8 @@ class MessageParser:
     Only half a marker is ever searched again, so that time is linear whatever a model writes.
     """
 
-    def __init__(self, tools: Sequence[Tool], thinking: bool) -> None:
-        """`thinking` says that the prompt has opened the reasoning."""
+    def __init__(self, tools: Sequence[Tool], thinking: bool, may_think_again: bool = False) -> None:
+        """`thinking` says that the prompt has opened the reasoning. gpt-oss `may_think_again` after some content."""
         self._tools = {function["name"]: function for function in map(function_of, tools)}
         bare_tags = [f"<function={name}>\n" for name in self._tools]
         bare_json = [f'{{"name": "{name}"' for name in self._tools]
@@ -195,6 +195,8 @@ class MessageParser:
             "content": [CALL, *bare_tags, *bare_json] if tools else [],
             "tool_calls": [END_CALL],
         }
+        if may_think_again:
+            self._markers["content"].append(THINK_AGAIN)
         self._patterns = {state: re.compile("|".join(map(re.escape, some))) for state, some in self._markers.items()}
         self._state, self._thinking, self._after_marker = "start", thinking, thinking
         self._half_marker, self._line_ends = "", 0  # both held back
@@ -270,6 +272,8 @@ class MessageParser:
             if self._state == "in_doubt":  # the call was only thought of
                 yield "reasoning_content", "\n" * self._line_ends + self._held().rstrip("\n")
             self._enter("content", after_marker=True)
+        elif marker == THINK_AGAIN:
+            self._enter("reasoning_content", after_marker=False)
         elif self._state == "reasoning_content":
             self._state, self._pieces = "in_doubt", [marker]
         elif self._state == "content":
@@ -299,10 +303,12 @@ class MessageParser:
             yield "tool_calls", call
 
 
-def assistant_turn(text: str, thinking: bool, tools: Sequence[Tool] = (), cut_off: bool = True) -> dict[str, Any]:
+def assistant_turn(
+    text: str, thinking: bool, tools: Sequence[Tool] = (), cut_off: bool = True, may_think_again: bool = False
+) -> dict[str, Any]:
     """A whole reply for a chat's history, with the reasoning apart, even if cut off, so that a template can drop it."""
     turn: dict[str, Any] = {"role": "assistant", "content": ""}
-    for field, part in MessageParser(tools, thinking).add(text, last=True, cut_off=cut_off):
+    for field, part in MessageParser(tools, thinking, may_think_again).add(text, last=True, cut_off=cut_off):
         if isinstance(part, Call):
             function = {"name": part.name, "arguments": json.loads(part.arguments)}
             turn.setdefault(field, []).append({"type": "function", "function": function})

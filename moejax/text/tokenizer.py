@@ -14,6 +14,8 @@ from moejax.text.template import ChatTemplate
 
 # Checkpoints often name only one of the tokens that end a reply.
 _ENDS_OF_TEXT, _END_OF_TURN = ("<|endoftext|>", "<|end_of_text|>"), "<|im_end|>"
+# In GLM and DeepSeek, nothing else ends a user's turn.
+_STARTS_OF_REPLY = ("<|assistant|>", "<\uff5cAssistant\uff5c>")
 _ARGUMENTS_OF_THEIR_OWN = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 # Byte-level BPE writes a printable byte as itself, and the others, in order, from U+0100 on.
@@ -24,6 +26,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
+    """Turns text into token ids and back.
+
+    Attributes:
+        bos_id: The beginning token, if the checkpoint names one.
+        eos_id: Its main end token.
+        end_ids: All the tokens that end a reply.
+    """
+
     def __init__(self, bpe: tokenizers.Tokenizer, template: ChatTemplate, unused_ids: Iterable[int] = ()) -> None:
         bpe.no_padding()
         bpe.no_truncation()
@@ -37,10 +47,12 @@ class Tokenizer:
         self._harmony = harmony if len(harmony) == len(HARMONY + HARMONY_STOPS) else {}  # ids, by their names
         self.end_ids = frozenset([*ends, *(id_ for name, id_ in self._harmony.items() if name in HARMONY_STOPS)])
         self._turn_ends = self.end_ids | {id_ for name, id_ in self._harmony.items() if name == END}
+        self._turn_ends |= {id_ for name in _STARTS_OF_REPLY if (id_ := self._added_id(name)) is not None}
         self._end_of_text = ends[:1]  # parts documents
 
     @property
     def size(self) -> int:
+        """The number of tokens."""
         return self._bpe.get_vocab_size()
 
     def _added_id(self, token: str) -> int | None:
@@ -52,7 +64,11 @@ class Tokenizer:
         return self._bpe.to_str(), template | {"unused_ids": sorted(self._unused)}
 
     def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = True) -> list[int]:
-        """A beginning token is added only if the checkpoint asks for one, as Qwen3 and Granite do not."""
+        """Returns a text's ids.
+
+        A beginning token is added only if the checkpoint asks for one. Without `parse_special`, control tokens are
+        plain text.
+        """
         require_kind("the text", text, str, "a str")
         try:
             text.encode()
@@ -63,7 +79,7 @@ class Tokenizer:
             return self._bpe.encode(text, add_special_tokens=add_bos).ids
 
     def token_bytes(self, token_id: int, *, skip_special: bool = False) -> bytes:
-        """The token's bytes. Ids that only pad the vocabulary have none."""
+        """Returns one token's bytes. Ids that only pad the vocabulary have none."""
         if added := self._added.get(token_id):
             return b"" if added.special and skip_special else added.content.encode()
         if token_id < 0:
@@ -74,6 +90,7 @@ class Tokenizer:
         return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in piece)
 
     def decode(self, ids: Iterable[int] | int, *, skip_special: bool = False) -> str:
+        """Returns the text of some ids."""
         given: Any = ids.tolist() if hasattr(ids, "tolist") else ids
         listed = list(given) if isinstance(given, Iterable) else [given]
         if not all(hasattr(id_, "__index__") for id_ in listed):
@@ -99,13 +116,7 @@ class Tokenizer:
         template: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> str:
-        """A chat of which the template would leave something out is refused.
-
-        Args:
-            enable_thinking: the template sees it only if it is given.
-            template: any further variables for it.
-            continue_final_message: leaves the last message open, in place of a generation prompt.
-        """
+        """Returns a chat as text. The keywords are those of `LanguageModel.prepare`."""
         return self._template.render(
             messages,
             tools=tools,

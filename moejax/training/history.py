@@ -22,7 +22,15 @@ _PANELS = {  # the first four that a training has are drawn
 
 @dataclass(frozen=True, repr=False, eq=False)
 class History:
-    """`rows` has one for each step, measured before its update. `validation` is measured after, and at step 0."""
+    """The measures of a training.
+
+    Attributes:
+        rows: A dict for each step, measured before its update. It has `step`, `loss`, `balance_loss`, `z_loss`,
+            `gradient_norm`, `learning_rate`, `tokens`, `padding`, `seconds` and `peak_memory`; `flops` and `mfu`,
+            counted as in PaLM's paper; and for the routers `imbalance` (the busiest expert's load over the mean),
+            `dead_experts` and `router_entropy`.
+        validation: A dict for each time that the held-out data was measured.
+    """
 
     rows: list[Row] = field(default_factory=list)
     validation: list[Row] = field(default_factory=list)
@@ -30,16 +38,17 @@ class History:
 
     @property
     def losses(self) -> list[float]:
+        """Each step's loss."""
         return [row["loss"] for row in self.rows]
 
     @property
     def best(self) -> Row | None:
-        """The first row of `validation` with its lowest loss."""
+        """The row of `validation` with the lowest loss."""
         return min(self.validation, key=lambda row: row["loss"], default=None)
 
     @property
     def loads(self) -> Int32[np.ndarray, "steps sparse_layers experts"]:
-        """How many tokens chose each expert."""
+        """How many tokens chose each expert, as [steps, layers, experts]."""
         return np.stack(self._loads)
 
     def __repr__(self) -> str:
@@ -50,10 +59,11 @@ class History:
         return f"<moejax history: {facts}>"
 
     def to_pandas(self) -> Any:
+        """Returns the rows as a data frame."""
         return data_frame(self.rows)
 
     def plot(self, ax: Any = None) -> Any:
-        """A matplotlib figure."""
+        """Draws the curves."""
         names = [name for name in _PANELS if name in self.rows[-1]][:4]
         figure, panels = panels_for(ax, len(names))
         for panel, name in zip(panels, names, strict=False):

@@ -12,7 +12,10 @@ from moejax.training.packing import best_fit
 
 
 class Tokens(NamedTuple):
-    """`-lm.trace(ids, segments=segments).logprobs[scored].mean()` is their loss."""
+    """Rows of `ids` and `segments`, with a mask of the `scored` tokens.
+
+    Their loss is `-lm.trace(ids, segments=segments).logprobs[scored].mean()`.
+    """
 
     ids: Int32[np.ndarray, "rows tokens"]
     segments: Int32[np.ndarray, "rows tokens"]  # 0 is padding, and a row's sequences count from 1

@@ -93,7 +93,7 @@ class Training:
             require_one_of(what, target, (*LORA_TARGETS, "router") if self.lora_rank else TARGETS)
 
     def _defaults(self) -> dict[str, Any]:
-        """docs/training.md has the held-out losses by which they were chosen."""
+        """docs/performance.md has the held-out losses by which they were chosen."""
         return {"learning_rate": 2e-4, "schedule": "linear", "packing": True}
 
     def with_defaults(self, others: Mapping[str, Any] | None = None) -> Self:

@@ -10,26 +10,11 @@ from hypothesis import strategies as st
 import moejax
 from moejax import MoejaxError
 from moejax.checkpoints import open_checkpoint
-from moejax.compress.budget import Budget, candidates, cheapest, parse_size
+from moejax.compress.budget import Budget, candidates, cheapest
 from moejax.compress.recipe import Recipe, gguf_names
 from moejax.compress.to_gguf import GGUFWriting
 from moejax.quant import FORMATS
 from tests.support.models import QWEN3_30B, write_gguf
-
-
-@pytest.mark.parametrize(
-    ("size", "want"),
-    [("12GB", 12 * 10**9), (" 7.5 gib ", 15 << 29), ("40G", 4 * 10**10), ("8.2GB", 8_200_000_000), (".5MB", 500_000),
-     ("123456", 123456), ("90B", 90), (12e9, 12 * 10**9), (np.int64(77), 77)],
-)  # fmt: skip
-def test_sizes_as_people_write_them(size, want):
-    assert parse_size("size", size) == want
-
-
-@pytest.mark.parametrize("size", ["12", "7.5", "7,5GB", "", "GB", "-1GB", "0MB", "1e99", True, 0, np.nan, np.inf, [5]])
-def test_what_is_no_size(size):
-    with pytest.raises(MoejaxError, match="size is a size such as 500MB"):
-        parse_size("size", size)
 
 
 @given(st.integers(0, 2**32 - 1), st.integers(0, 200))

@@ -18,7 +18,6 @@ import moejax
 from moejax import MoejaxError
 from moejax.api import offloading
 from moejax.checkpoints.identity import fingerprint, model_identity
-from moejax.inference.residence import parse_memory
 from moejax.kernels import memory
 from moejax.kernels.offloading import products
 from moejax.quant.packed import offloaded_in
@@ -281,7 +280,10 @@ def test_a_saved_folder_that_is_replaced_is_not_read(lm, tmp_path):
         ({"memory": "100kB"}, r"needs [\d.]+ MB even with its experts offloaded, and memory is 0.1 MB"),
         ({"memory": "1.5MB", "backend": "reference"}, "reference backend cannot offload"),
         ({"memory": "0.7MB", "quantize": "Q8_0"}, "`quantize` to a file first"),
-        *(({"memory": bad}, "a size with its unit") for bad in ("8", "8 gigs", "-1GB", "0GB", 0.5, 0, True, "1,5GB")),
+        *(
+            ({"memory": bad}, "memory is a size such as")
+            for bad in ("8", "8 gigs", "-1GB", "0GB", 0.5, 0, True, "1,5GB")
+        ),
     ],
 )
 def test_mistakes(small_file, settings, complaint):
@@ -292,8 +294,3 @@ def test_mistakes(small_file, settings, complaint):
 def test_offloaded_floats_are_not_trained_in_full(small, small_file):
     with pytest.raises(MoejaxError, match="is offloaded; give a lora_rank"):
         moejax.finetune(with_share(small, small_file, 0.5), IDS, steps=1, lora_rank=0)
-
-
-@pytest.mark.parametrize(("text", "size"), [("8GB", 8e9), (" 7.5 GiB", 7.5 * 2**30), ("512m", 512e6), (1000, 1000)])
-def test_sizes(text, size):
-    assert parse_memory(text) == size

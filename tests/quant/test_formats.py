@@ -96,3 +96,8 @@ def test_q8_0_bytes_equal_ggufs(rng):
 def test_rounding_refuses_what_is_not_an_array_of_numbers(array):
     with pytest.raises(MoejaxError, match="only an array of numbers"):
         rounded(array, "Q8_0")
+
+
+def test_rounding_hides_no_value_that_is_not_finite():
+    values = np.r_[np.nan, np.inf, np.ones(30)]
+    assert np.isnan(moejax.rounded(values, "MXFP4")[:2]).all()

@@ -7,8 +7,10 @@ import pytest
 
 import moejax
 from moejax.checkpoints.vocabulary import byte_tokenizer
+from moejax.harness import MoejaxLM
 from moejax.inference.reply import Reply, Request
 from moejax.text import ChatTemplate, Tokenizer
+from moejax.text.message import opens_reasoning
 from tests.support.families import CONFIGS
 from tests.support.servers import in_this_process
 
@@ -68,6 +70,12 @@ def replied(text, prompt=ASKED, **settings):
             '<|channel|>commentary to=functions.add<|message|>{"a":1}<|call|>',
             {"content": "I will add.", "tool_calls": CALLS},
         ),
+        (
+            f"<|channel|>commentary<|message|>I will add.<|end|><|start|>assistant{THOUGHT}"
+            '<|channel|>commentary to=functions.add<|message|>{"a":1}<|call|>',
+            {"content": "I will add.", "reasoning_content": "Hm.", "tool_calls": CALLS},
+        ),
+        ("<|channel|>final<|message|>Write\n<think>.<|return|>", {"content": "Write\n<think>."}),
     ],
 )
 def test_messages(text, want):
@@ -85,6 +93,21 @@ def test_a_prompt_may_end_inside_a_message():
 def test_a_stop_string_ends_only_the_content():
     reply = replied(f"{THOUGHT}<|channel|>final<|message|>Yes. No.", stop=["."])
     assert reply.message() == {"role": "assistant", "reasoning_content": "Hm.", "content": "Yes"}
+
+
+def test_lm_eval_scores_no_answer_in_a_header():
+    lm = replace(moejax.init(CONFIGS["gpt-oss"]), _load_tokenizer=harmony_tokenizer)
+    with pytest.raises(moejax.MoejaxError, match="ends in a message's header"):
+        MoejaxLM(lm)._loglikelihood_tokens([(None, lm.tokenizer.encode(ASKED), [65])])
+
+
+@pytest.mark.parametrize("start", ["<|assistant|>", "<\uff5cAssistant\uff5c>"])
+def test_a_user_of_glm_or_deepseek_opens_no_reasoning(start):
+    bpe = byte_tokenizer()._bpe
+    bpe.add_special_tokens([start])
+    tokenizer = Tokenizer(bpe, ChatTemplate("", {}))
+    assert not opens_reasoning(tokenizer, tokenizer.encode(f"What is\n<think>\nfor?{start}"))
+    assert opens_reasoning(tokenizer, tokenizer.encode(f"Hi{start}<think>"))
 
 
 def test_raw_text_keeps_its_markers():

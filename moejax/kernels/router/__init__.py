@@ -26,15 +26,24 @@ _LOG_SCORES = {
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
-    """The default is Qwen3's router."""
+    """How experts are chosen. The default is Qwen3's router, and ties go to the lower id.
+
+    Attributes:
+        scoring: "softmax", "sigmoid" or "sqrt_softplus".
+        renormalise: Whether the chosen weights are made to sum to 1.
+        biased: Whether a bias is added to the scores for choosing, though not for weighting.
+        scale: Multiplies the weights.
+        groups, groups_per_token: Experts are chosen only within the best few groups of consecutive experts.
+        group_ranked_by: A group is ranked by the sum of this many of its best scores.
+    """
 
     scoring: str = "softmax"
     renormalise: bool = True
-    biased: bool = False  # a bias is added to the scores for choosing, but not for weighting
-    scale: float = 1.0  # of the weights
-    groups: int = 1  # of consecutive experts
+    biased: bool = False
+    scale: float = 1.0
+    groups: int = 1
     groups_per_token: int = 1
-    group_ranked_by: int = 2  # the sum of its best so many scores
+    group_ranked_by: int = 2
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -55,6 +64,8 @@ class RouterConfig:
 
 
 class ExpertChoice(NamedTuple):
+    """The chosen experts' `ids` and `weights`, each [batch, tokens, k]. Id -1 means no expert."""
+
     ids: Int32[Array, "*tokens k"]
     weights: Float32[Array, "*tokens k"]
 
