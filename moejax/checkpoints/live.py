@@ -228,7 +228,8 @@ def parsed(config: ModelConfig, label: str, shape: tuple[int, ...], type_name: s
         for factor in ("", "a", "b") if is_matrix(role) else ("",):
             tensor = Named(name, factor, axes, type_name, label_of(config, name, axes))
             known[tensor.label] = tensor
-    require_known("the tensor", label, known)
+    # A name without its ending is nearer in spelling to the bias, but means the weight.
+    require_known("the tensor", label, [f"{label}.weight"] if f"{label}.weight" in known else known)
     if len(shape) != (ndim := len(known[label].shape)) or not math.prod(shape):
         raise MoejaxError(f"{label} has shape {shape}, where {ndim} axes belong, and none empty")
     return known[label]._replace(shape=shape)

@@ -137,7 +137,7 @@ def test_damage_is_named(copy, damage):
 @pytest.mark.parametrize(
     ("edit", "complaint"),
     [
-        (lambda manifest: manifest.update(format_version=3), "format_version is 3"),
+        (lambda manifest: manifest.update(format_version=99), "format_version is 99"),
         (lambda manifest: manifest["config"].update(layer_count=10**9), "layer_count"),
         (lambda manifest: manifest["config"].update(hidden_size="256"), "hidden_size"),
         (lambda manifest: manifest["config"].update(tied_embeddings="no"), "tied_embeddings"),

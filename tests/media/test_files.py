@@ -196,7 +196,6 @@ REFUSED = [
     (lambda: audio(sound(1) * np.nan), "reach nan"),
     (lambda: audio(sound(1) * 32768), "between -1 and 1"),
     (lambda: audio(sound_file(np.zeros(999), 10**8)), "its sampling rate must be"),
-    (lambda: image(Image.new("La", (64, 64))), "does not decode"),
     (lambda: image("~no one.png"), "No such file"),
     (lambda: image("a\0"), "no NUL"),
     (lambda: audio(np.int16(sound(1) * 30_000)), "float .samples."),

@@ -26,7 +26,8 @@ VOCABULARY, HEADS = {"embedding", "head"}, {"query", "output"}
 def test_the_235b_is_split_where_its_shapes_allow(devices, roles, cached_heads):
     """It has 64 heads of 128 and 4 key heads. On 64 devices, one head is half a block of the output's columns."""
     splits = q4_k_m(PRESETS["235b"]).splits("tpu", devices)
-    assert splits.roles - {"gate", "up", "down", "delta_channels", "delta_gate", "delta_output"} == roles
+    absent = {"gate", "up", "down", "delta_channels", "delta_gate", "delta_output", "latent_up", "query_up"}
+    assert splits.roles - absent == roles
     assert splits.cached_heads(4) == cached_heads
 
 
