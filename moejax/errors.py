@@ -1,10 +1,16 @@
 """The exceptions that users see. Each message stands alone: the command line prints nothing else."""
 
 import re
+import zlib
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 from numbers import Integral, Real
+from tokenize import TokenError
+from zipfile import BadZipFile
+
+# What NumPy may raise as it reads a damaged .npy or .npz file.
+DAMAGED_ARRAYS = (ValueError, KeyError, EOFError, SyntaxError, TokenError, BadZipFile, zlib.error)
 
 
 class MoejaxError(Exception):

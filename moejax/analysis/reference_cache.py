@@ -18,7 +18,7 @@ from moejax.analysis.comparison import Predictions, Router, predict, scored_toke
 from moejax.checkpoints.identity import differences, fingerprint, model_identity
 from moejax.checkpoints.output import claim_folder, replacing
 from moejax.decoder.edits import Edit
-from moejax.errors import MoejaxError
+from moejax.errors import DAMAGED_ARRAYS, MoejaxError
 from moejax.inference.runner import Runner
 from moejax.parallel.job import true_on_first_process, wait_for_all
 from moejax.settings import read_json
@@ -35,7 +35,7 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             yield file
-    except (OSError, ValueError, EOFError) as error:
+    except (OSError, *DAMAGED_ARRAYS) as error:
         raise MoejaxError(f"{path} is damaged ({error}); delete it to have it made again") from None
 
 
@@ -139,7 +139,12 @@ class ReferenceCache:
 
     def _read(self, path: Path, rows: int) -> Iterator[np.ndarray]:
         with _reading(path) as file:
-            yield np.load(file)
+            ids = np.load(file)
+            counts = [count for count in self.experts if count]
+            for layer, count in zip(ids, counts, strict=True) if ids.size else ():
+                if layer.dtype.kind != "i" or layer.min() < -1 or layer.max() >= count:
+                    raise ValueError("it names an expert that the reference lacks")
+            yield ids
             while rows > 0:
                 yield (block := np.load(file).reshape(-1, self.vocabulary_size))
                 rows -= len(block)

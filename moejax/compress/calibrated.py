@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
-from zipfile import BadZipFile
 
 import numpy as np
 from jaxtyping import Float, Float32
@@ -20,7 +19,7 @@ from moejax.compress.calibration import CalibrationPass, Shared, embedded, pass_
 from moejax.compress.queue import Job, read_in_runs
 from moejax.compress.to_gguf import GGUFWriting, QuantizeReport
 from moejax.digests import digest
-from moejax.errors import CheckpointError, MoejaxError
+from moejax.errors import DAMAGED_ARRAYS, CheckpointError, MoejaxError
 from moejax.quant.compensate import COMPENSATED_TYPES
 from moejax.roles import WeightName
 from moejax.version import __version__
@@ -72,7 +71,7 @@ class Progress:
         try:
             with np.load(self._state) as saved:
                 return State(int(saved["layers"]), saved["hidden"], saved["sums"])
-        except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+        except (OSError, *DAMAGED_ARRAYS):
             raise CheckpointError(f"{self._state} is damaged; remove {self.folder} to begin again") from None
 
 

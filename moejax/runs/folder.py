@@ -72,7 +72,7 @@ class Manifest:
 
     @cached_property
     def experiments(self) -> list[Experiment]:
-        with suppress(ValueError, MoejaxError):
+        with suppress(ValueError, TypeError, MoejaxError):
             if found := list(map(SCHEMA.validate_python, self.stored.values.get("experiments") or ())):
                 return [version_1.with_old_defaults(each, self.defaults) for each in found]
         raise self.stored.error("experiments", "is damaged")
@@ -244,7 +244,10 @@ def claimed(config: RunConfig, identities: dict[Input, Any], claim: Claim) -> Ab
 def stored_result(step: Path) -> dict[str, Any] | None:
     """A step's result, or None until it is done."""
     path = step / _RESULT
-    return dict(parse_json(path, read_text(path, _LARGEST_RESULT)).values) if path.exists() else None
+    if not path.exists():
+        return None
+    result = parse_json(path, read_text(path, _LARGEST_RESULT))
+    return {**result.values, "measures": result.get("measures", dict, {})}
 
 
 def read_result(step: Path) -> dict[str, Any] | None:

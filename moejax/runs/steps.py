@@ -2,14 +2,12 @@
 
 import json
 import math
-import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 
@@ -26,7 +24,7 @@ from moejax.checkpoints.output import replacing, write_text
 from moejax.compress.budget import write_plan
 from moejax.data.corpus import Stream
 from moejax.decoder import Routing
-from moejax.errors import CheckpointError, MoejaxError
+from moejax.errors import DAMAGED_ARRAYS, CheckpointError, MoejaxError
 from moejax.parallel.job import true_on_first_process, wait_for_all
 from moejax.runs import schema
 from moejax.runs.inputs import data_named
@@ -80,7 +78,7 @@ def _read_stats(path: Path) -> ExpertStats:
     try:
         with open_file(path) as file, np.load(file) as saved:
             arrays = {name: saved[name] for name in _STATS_ARRAYS}
-    except (ValueError, KeyError, EOFError, BadZipFile, zlib.error):
+    except DAMAGED_ARRAYS:
         raise CheckpointError(f"{path} is damaged; remove {path.parent} to have it made again") from None
     return ExpertStats(tuple(arrays.pop("layers").tolist()), int(arrays.pop("tokens")), **arrays)
 

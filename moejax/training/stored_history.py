@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from moejax.checkpoints.output import replacing, write_json
-from moejax.errors import CheckpointError
+from moejax.errors import DAMAGED_ARRAYS, CheckpointError
 from moejax.nn.config import ModelConfig
 from moejax.settings import Settings, open_file, read_json
 from moejax.training.history import History
@@ -45,7 +45,7 @@ def _add_steps(history: History, folder: Path, stored: Settings, config: ModelCo
         try:
             with open_file(folder / _LOADS) as file:
                 loads[:] = np.lib.format.read_array(file)
-        except (ValueError, EOFError):
+        except DAMAGED_ARRAYS:
             raise CheckpointError(f"{folder / _LOADS} is damaged") from None
     history.rows.extend(rows)
     history._loads.extend(loads)
