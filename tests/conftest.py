@@ -19,6 +19,7 @@ from tests.support.hybrids import QWEN35, TINY, write_hybrid_gguf
 from tests.support.models import SMALL, write_gguf
 
 EXHAUSTIVE_SECONDS = 1800
+OWN_CODE_ON_AMPERE = ("test_matmul", "test_attention")  # other kernels are built from the same inner loops
 
 # A bucket's client looks for credentials at the cloud's metadata address. So no test can import one, and one that
 # another process imports is told not to look. `tests.support.buckets` runs them where there is only loopback.
@@ -147,6 +148,7 @@ def pytest_collection_modifyitems(config, items):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if given.get("kernels") in ACCELERATORS:
             rare = item.get_closest_marker("rare") or given.get("name") in FORMATS.keys() - {"Q4_K", "Q6_K", "Q8_0"}
+            rare = rare or (given["kernels"] == "gpu-ampere" and item.path.stem not in OWN_CODE_ON_AMPERE)
             item.add_marker(pytest.mark.exhaustive if rare else pytest.mark.slow)
         if item.get_closest_marker("compile") and str(given.get("device", given.get("devices")))[:3] in TPUS:
             item.add_marker(pytest.mark.libtpu)

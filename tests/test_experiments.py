@@ -20,7 +20,7 @@ from tests.support.models import SMALL, write_gguf
 from tests.support.tables import numbers_in
 
 SCRIPTS = interpret, merge_and_distil, own_family, own_router, policy_gradient, speculate, sticky_router, upcycle
-slow = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +44,13 @@ def test_it_is_short_and_uses_only_public_names(script):
     assert not re.search(r"\._[a-z]|\.model\.", source)
 
 
-@slow
+@exhaustive
 def test_interpret(model, text):
     interpret.main(model, clean="a cat", corrupt="a dog")
     assert Path("interpret.png").read_bytes().startswith(b"\x89PNG")
 
 
-@slow
+@exhaustive
 def test_sticky_router(model, text, capsys):
     sticky_router.main(model, text, chunks=2, context=64)
     rates = [row[2] for row in numbers_in(capsys)]
@@ -58,14 +58,14 @@ def test_sticky_router(model, text, capsys):
     assert rates[-1] > rates[0] + 0.2
 
 
-@slow
+@exhaustive
 def test_merge_and_distil(model, text, capsys):
     merge_and_distil.main(model, text, text, steps=3, chunks=2, context=32)
     whole, merged, pruned = numbers_in(capsys)
     assert len({*whole, *merged[:2], *pruned[:2]}) == 5
 
 
-@slow
+@exhaustive
 def test_upcycle(text, capsys):
     upcycle.main(text, text, steps=10)
     (change,), dense, sparse = numbers_in(capsys)
@@ -74,7 +74,7 @@ def test_upcycle(text, capsys):
     assert sparse[1] < sparse[0]
 
 
-@slow
+@exhaustive
 def test_speculate(model, capsys, monkeypatch):
     monkeypatch.setattr(speculate, "PROMPTS", speculate.PROMPTS[:1])
     speculate.main(model, length=24)
@@ -83,7 +83,7 @@ def test_speculate(model, capsys, monkeypatch):
     assert 0 < accepted < 100
 
 
-@slow
+@exhaustive
 def test_policy_gradient(model, capsys):
     policy_gradient.main(model, steps=2, samples=2, backend="reference")
     rows = numbers_in(capsys)
@@ -91,7 +91,7 @@ def test_policy_gradient(model, capsys):
     assert all(reward > 0 and gap < 1e-4 for _, reward, gap in rows)
 
 
-@slow
+@exhaustive
 def test_own_router(model, text, capsys):
     own_router.main(model, text, Path("tuned"), steps=10, length=32)
     (before, after), (difference,) = numbers_in(capsys)

@@ -10,7 +10,10 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "experiments").glob("*.ipynb"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, id=path.stem, marks=[pytest.mark.exhaustive] * (path.stem != "routing")) for path in NOTEBOOKS],
+)
 def test_it_runs_on_a_small_model_and_draws(path, tmp_path):
     model = write_gguf(tmp_path / "model.gguf", LOPSIDED | {"num_hidden_layers": 1, "moe_intermediate_size": 64})
     notebook = nbformat.read(path, 4)

@@ -18,6 +18,7 @@ from moejax import BackendError
 from moejax.api import model_loader, starting
 from moejax.kernels import Kernels, KeysAndValues, matmul, mosaic_gpu, native
 from moejax.kernels.attention import pallas as attention
+from moejax.kernels.attention.options import AttentionOptions
 from moejax.kernels.check import comparing, self_check
 from moejax.kernels.check.cases import Matrix
 from moejax.kernels.check.product_trials import Products
@@ -274,10 +275,10 @@ def test_packed_attention_has_a_check_of_its_own(monkeypatch):
     fresh, edges = jnp.zeros((1, 16, 2, 128)), np.zeros(1, np.int32)
     cache = KeysAndValues(*[jnp.zeros((1, 2, 16, 128), jnp.bfloat16)] * 2)
     operands = fresh, fresh, fresh, cache, edges, edges, None, 0.1
-    run = attention.run
-    assert SelfCheck().fault(interpreted(), "attention", (*operands, np.zeros((1, 16), np.int32))) is None
-    monkeypatch.setattr(attention, "run", lambda *operands: run(*operands[:-1]))
+    run, plain = attention.run, AttentionOptions()
+    assert SelfCheck().fault(interpreted(), "attention", (*operands, np.zeros((1, 16), np.int32), plain)) is None
+    monkeypatch.setattr(attention, "run", lambda *operands: run(*operands[:-2], None, plain))
     fresh = jnp.zeros((1, 15, 2, 128))  # so that no verdict is remembered
     operands = fresh, fresh, fresh, *operands[3:]
-    assert SelfCheck().fault(interpreted(), "attention", (*operands, None)) is None
-    assert SelfCheck().fault(interpreted(), "attention", (*operands, np.zeros((1, 15), np.int32)))
+    assert SelfCheck().fault(interpreted(), "attention", (*operands, None, plain)) is None
+    assert SelfCheck().fault(interpreted(), "attention", (*operands, np.zeros((1, 15), np.int32), plain))

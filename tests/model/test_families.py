@@ -26,8 +26,7 @@ pytestmark = pytest.mark.slow
 IDS = np.random.default_rng(0).integers(0, 256, 45).tolist()
 TEXT = "".join(np.random.default_rng(1).choice(list("qwerty uiop,123"), 1100))
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "draft": None}
-# Each of these has blocks of its own. The others have many more tests elsewhere, or differ only in their attention.
-_ALWAYS = ("qwen4exp", "gpt-oss", "deepseek2")
+_ALWAYS = ("qwen4exp",)  # which has the most kinds of block. The others are in `.ci/full models`
 
 
 @pytest.fixture(

@@ -193,8 +193,8 @@ def test_often_used_experts_stay_while_others_pass_through(offloaded):
 @slow
 def test_two_devices_offload_to_their_host(small_file, small, monkeypatch, as_on_an_accelerator):
     if as_on_an_accelerator:  # which copies the rows, where a CPU lends its buffers
-        call = products._call_host
-        monkeypatch.setattr(products, "_call_host", lambda target, *rest: call(replace(target, backend="gpu"), *rest))
+        call = products.call_host
+        monkeypatch.setattr(products, "call_host", lambda target, *rest: call(replace(target, backend="gpu"), *rest))
     settings = {"mesh": {"expert": 2}, "placement": [1, 0, 0, 1, 1, 0, 1, 0, 0, 1]}
     whole, offloaded = moejax.load(small_file, **settings), moejax.load(small_file, memory="1MB", **settings)
     assert len(offloaded_in(offloaded)) == 6

@@ -272,7 +272,8 @@ def rows_of(folder):
     return [row["loss"] for row in history], [row["tokens"] for row in history]
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive, id="the same mesh")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [1, pytest.param(2, id="the same mesh")])
 def test_a_job_of_four_is_terminated_then_killed_in_a_save_and_goes_on_with_two(project, devices):
     mesh = "mesh={data: 2, expert: 2}"
     assert statuses(4, "whole", "0:0:term", mesh) == {0}
