@@ -77,7 +77,7 @@ class StandInPartition:
     def choose_blocks(
         self, indexing: Indexing, queries: Array, entries: Array, cache: IndexCache, index: CacheIndex
     ) -> tuple[Array, IndexCache]:
-        return jnp.zeros((*queries.shape[:2], indexing.count), jnp.int32), cache
+        return jnp.zeros((*queries.shape[:2], indexing.chosen), jnp.int32), cache
 
     def look_back(self, x: Array, distances: Sequence[int], *_: Any) -> tuple[list[Array], None]:
         return [x] * len(distances), None

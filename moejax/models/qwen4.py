@@ -177,10 +177,14 @@ class _InGguf(Keys):
     def read(self, settings: Settings, fields: Fields, has: Has) -> Fields:
         ratios = settings.get_list("attention.compress_ratios", int)
         attending = {ratio for layer, ratio in enumerate(ratios) if layer not in fields["delta"].layers}
-        if len(attending) > 1 or 0 in attending:
+        if 0 in attending:
             raise settings.error(
-                "attention.compress_ratios", "must be the same, and not 0, in every layer of attention"
+                "attention.compress_ratios",
+                "is 0 in a layer of attention, so the file has lost its sparse attention. llama.cpp's converter does "
+                "that when transformers has renamed the layers; convert the model with moejax instead",
             )
+        if len(attending) > 1:
+            raise settings.error("attention.compress_ratios", "must be the same in every layer of attention")
         count, rank = (settings.get(f"hyper_connection.{key}", int) for key in ("count", "low_rank"))
         return {
             "delta": replace(fields["delta"], gate="sigmoid"),

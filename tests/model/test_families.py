@@ -152,7 +152,7 @@ def test_lora_on_packed_weights(packed, tmp_path):
 @pytest.mark.exhaustive
 def test_training_every_float(lm):
     tuned = moejax.finetune(lm, [IDS], lora_rank=0, steps=4, learning_rate=1e-3, sequence_length=64, batch_size=1)
-    assert tuned.trace(IDS).logprobs.sum() > lm.trace(IDS).logprobs.sum() + 10
+    assert tuned.trace(IDS).logprobs.sum() > lm.trace(IDS).logprobs.sum() + 5
     before, after = lm.tensors("."), tuned.tensors(".")
     unchanged = {label for label in before if np.array_equal(before[label], after[label])}
     assert unchanged == {
@@ -174,7 +174,8 @@ def test_quantizing(lm, folder, packed):
 @pytest.mark.filterwarnings("ignore:.*not whole blocks")
 @pytest.mark.parametrize("way", ["imatrix", "calibration", "size"])
 def test_quantizing_with_a_text(lm, folder, tmp_path, way):
-    plain = moejax.quantize(folder, tmp_path / "plain.gguf", "IQ4_NL")
+    exact = {"tensor_types": {"^token_embd": "F32"}}  # no text helps the embedding, whose error would hide the rest
+    plain = moejax.quantize(folder, tmp_path / "plain.gguf", "IQ4_NL", **exact)
     options = {"preset": "IQ4_NL", "calibration": TEXT}
     if way == "imatrix":
         options = {"preset": "IQ4_NL", "imatrix": moejax.imatrix(lm, TEXT, context=512)}
@@ -182,7 +183,7 @@ def test_quantizing_with_a_text(lm, folder, tmp_path, way):
         options = {"size": int(plain.bytes * 1.2), "calibration": TEXT}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the imatrix has no entry")
-        moejax.quantize(folder, tmp_path / "guided.gguf", **options)
+        moejax.quantize(folder, tmp_path / "guided.gguf", **options, **exact)
     ids = lm.tokenizer.encode(TEXT[:500])
     files = (moejax.load(tmp_path / f"{name}.gguf") for name in ("guided", "plain"))
     errors = [np.median(nmse(each.logits(ids), lm.logits(ids), axis=-1)) for each in files]

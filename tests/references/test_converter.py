@@ -22,8 +22,10 @@ every_family = pytest.mark.parametrize("name", [name for name in PUBLISHED if na
 @every_family
 def test_a_converted_file_loads(made, name, tmp_path):  # noqa: F811
     folder = shutil.copytree(made[0] / name, tmp_path / name)
-    # The converter knows only the name that this kind of layer is published with.
-    (folder / "config.json").write_text((folder / "config.json").read_text().replace("indexed_at", "full_at"))
+    # The converter knows Qwen4's attention only by its published name, which transformers would change as it reads
+    # the config. With a model_type that transformers lacks, the converter reads the file itself.
+    config = (folder / "config.json").read_text().replace("indexed_at", "full_at")
+    (folder / "config.json").write_text(config.replace('"model_type": "qwen4', '"model_type": "unknown'))
     peers.convert_with_llama_cpp(folder, tmp_path / "model.gguf")
     print(f"{name}: {(error := nmse(moejax.load(tmp_path / 'model.gguf').logits(IDS), made[1][name]['logits'])):.1e}")
     assert error < 1e-6

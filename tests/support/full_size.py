@@ -21,6 +21,7 @@ from moejax.kernels.attention import PAGE_TOKENS
 from moejax.kernels.dispatch import LAYOUTS
 from moejax.kernels.formulas import XLA
 from moejax.kernels.input_gradient import input_gradient
+from moejax.kernels.memory import held_type
 from moejax.kernels.offloading.store import ExpertStore
 from moejax.kernels.tiles import Tiling, tile_in_order
 from moejax.kernels.weight_gradient import weight_gradient
@@ -61,7 +62,7 @@ def outline_of(model, mix, layers=2):
 
 
 def _abstract_weight(backend, type_name, shape):
-    return weight_of(type_name, shape, LAYOUTS[backend], Shaped)
+    return weight_of(held_type(backend, type_name, shape), shape, LAYOUTS[backend], Shaped)
 
 
 def _placed(partition, spec, backend=None):
