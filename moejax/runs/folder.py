@@ -247,7 +247,8 @@ def stored_result(step: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     result = parse_json(path, read_text(path, _LARGEST_RESULT))
-    return {**result.values, "measures": result.get("measures", dict, {})}
+    result.get("measures", dict, {})  # which checks their kind
+    return dict(result.values)
 
 
 def read_result(step: Path) -> dict[str, Any] | None:

@@ -133,7 +133,8 @@ class RunResults:
             row, kinds = dict(swept), Counter(map(kind_of, names))
             for place, name in enumerate(names):
                 label = kind if kinds[kind := kind_of(name)] == 1 else f"{place}-{kind}"
-                row |= {f"{label}.{key}": value for key, value in (results[name] or {}).get("measures", {}).items()}
+                measures = (results[name] or {}).get("measures") or {}
+                row |= {f"{label}.{key}": value for key, value in measures.items()}
             rows.append(row)
         return cls(folder, list(layout.points[0].swept), rows)
 

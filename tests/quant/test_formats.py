@@ -100,4 +100,4 @@ def test_rounding_refuses_what_is_not_an_array_of_numbers(array):
 
 def test_rounding_hides_no_value_that_is_not_finite():
     values = np.r_[np.nan, np.inf, np.ones(30)]
-    assert np.isnan(moejax.rounded(values, "MXFP4")[:2]).all()
+    assert np.isnan(rounded(values, "MXFP4")[:2]).all()
