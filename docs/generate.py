@@ -49,11 +49,11 @@ _SECTIONS = {
     "Errors": "MoejaxError CheckpointError BackendError",
 }
 # Of the classes in `nn` and `models`, only these members are public, besides `__call__` of a block.
-_PUBLIC_MEMBERS = {
+PUBLIC_MEMBERS = {
     "Attention": ["attend"],
     "Block": ["from_module"],
     "Context": ["tap"],
-    "Decoder": ["__call__", "embed", "unembed", "tied_head"],
+    "Decoder": ["unembed", "tied_head"],
     "Qwen3MoeModel": ["make_layer"],
     "SparseMoE": ["select_experts"],
 }
@@ -86,7 +86,8 @@ def _described(thing: Any) -> Iterator[str]:
 
 def _members(name: str, kind: type) -> dict[str, Any]:
     if "." in name:
-        return {member: getattr(kind, member) for member in _PUBLIC_MEMBERS.get(kind.__name__, ())}
+        of_lm_model = ["__call__", "embed"] if kind is moejax.models.Decoder else []
+        return {member: getattr(kind, member) for member in [*of_lm_model, *PUBLIC_MEMBERS.get(kind.__name__, ())]}
     own = {member: inspect.getattr_static(kind, member) for member in vars(kind) if not member.startswith("_")}
     wanted = (member for member, value in own.items() if isinstance(value, property) or inspect.isroutine(value))
     return {member: getattr(kind, member) for member in wanted}

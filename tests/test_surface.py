@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 import moejax
-from docs.generate import pages, signature
+from docs.generate import PUBLIC_MEMBERS, pages, signature
 from moejax import cli
 from moejax.api.prompts import make_request
 from moejax.api.training import StepReport
@@ -46,22 +46,13 @@ def members(name, thing):
 
 
 def modules_names(module):
-    """Of these classes' members, only the ones that are listed here are public."""
-    listed = {
-        "Attention": ["attend"],
-        "Block": ["from_module"],
-        "Context": ["tap"],
-        "Decoder": ["unembed", "tied_head"],
-        "Qwen3MoeModel": ["make_layer"],
-        "SparseMoE": ["select_experts"],
-    }
     for name in module.__all__:
         thing = getattr(module, name)
         made = name not in ("Block", "Context", "Decoder")
         called = thing if name in ("register", "ExpertChoice", "Family") else thing.__init__
         yield f"{module.__name__}.{name}{signature(called) if made else ''}"
         called = ["__call__"] if module is moejax.nn and made and name != "ExpertChoice" else []
-        for member in [*called, *listed.get(name, ())]:
+        for member in [*called, *PUBLIC_MEMBERS.get(name, ())]:
             yield f"{name}.{member}{signature(getattr(thing, member))}"
 
 
