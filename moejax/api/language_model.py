@@ -105,7 +105,7 @@ class LanguageModel:
     _end_ids: Set[int] = frozenset()
     _sampling: Mapping[str, Any] = field(default_factory=dict)
     _draft: DraftHead | None = None
-    _has_speech: bool = False
+    _unwritable: frozenset[str] = frozenset()
     _metadata: Mapping[str, Any] = field(default_factory=dict)
     _files: frozenset[Path] = frozenset()
     _prunings: tuple[list[np.ndarray], ...] = ()  # for each model that this was pruned from, which experts are left
@@ -467,10 +467,11 @@ class LanguageModel:
             draft: False leaves out the draft head.
             speech: False leaves out Qwen3-Omni's speech decoder, which moejax cannot write.
         """
-        if speech and self._has_speech:
-            raise CheckpointError(
-                "the model's speech decoder cannot be written; `save(..., speech=False)` leaves it out"
-            )
+        for keyword, wanted, part in [("speech", speech, "speech decoder"), ("draft", draft, "draft head")]:
+            if wanted and keyword in self._unwritable:
+                raise CheckpointError(
+                    f"the model's {part} cannot be written; `save(..., {keyword}=False)` leaves it out"
+                )
         saving.save(
             self.model,
             self._checkpoint(),

@@ -160,7 +160,7 @@ def load(
         _end_ids=checkpoint.end_ids,
         _sampling=checkpoint.sampling,
         _draft=checkpoint.draft,
-        _has_speech=checkpoint.has_speech,
+        _unwritable=checkpoint.unwritable,
         _metadata=checkpoint.metadata,
         _files=frozenset(checkpoint.files),
         _encoders=Encoders(checkpoint.encoders, load_tokenizer, model.runtime),

@@ -111,7 +111,7 @@ class Checkpoint:
     encoders: EncoderFiles = field(default_factory=EncoderFiles)
     sampling: Mapping[str, Any] = field(default_factory=dict)  # its own defaults, under the names of `generate`
     draft: DraftHead | None = None  # which is read only to draft with, or to save
-    has_speech: bool = False  # a speech decoder, which is neither run nor kept
+    unwritable: frozenset[str] = frozenset()  # parts that are neither run nor kept, by their keywords in `save`
     custom_modules: Mapping[str, str] = field(default_factory=dict)  # by path. Their code is never stored
     custom_parameters: Mapping[str, ReadParameter] = field(default_factory=dict)  # by path
 

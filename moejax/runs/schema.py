@@ -170,6 +170,7 @@ class Save:
     format: Literal["gguf", "orbax", "safetensors", "adapter", "peft"] = "gguf"
     allow_requantize: bool = False
     speech: bool = True  # false leaves out a speech decoder, which cannot be written
+    draft: bool = True  # false leaves out the draft head
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -217,7 +217,9 @@ def _save(bench: Workbench, step: schema.Save, task: Task) -> Measures:
         if step.format == "peft":
             bench.lm.save_adapter(path, step.format)
         else:
-            bench.lm.save(path, step.format, allow_requantize=step.allow_requantize, speech=step.speech)
+            bench.lm.save(
+                path, step.format, allow_requantize=step.allow_requantize, speech=step.speech, draft=step.draft
+            )
     return {"file": f"{task.folder.name}/{path.name}"}
 
 

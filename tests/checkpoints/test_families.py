@@ -140,7 +140,7 @@ def test_a_table_in_fp8_shards_is_read_from_its_file(plain, changed, tmp_path):
     np.testing.assert_array_equal(moejax.load(tmp_path / "model.gguf").tensors(TABLE)[TABLE], want[TABLE])
 
 
-def test_deepseeks_draft_layer_is_skipped_with_a_warning(plain, changed):
+def test_deepseeks_draft_layer_is_skipped_with_a_warning(plain, changed, tmp_path):
     def add(tensors):
         tensors["model.layers.2.eh_proj.weight"] = np.zeros((64, 128), np.float32)
 
@@ -149,6 +149,10 @@ def test_deepseeks_draft_layer_is_skipped_with_a_warning(plain, changed):
     assert lm.config == open_checkpoint(plain("deepseek2")).config
     with pytest.raises(MoejaxError, match="draft head"):
         lm.generate(IDS, draft="head", max_tokens=1)
+    with pytest.raises(MoejaxError, match=r"draft head cannot be written; `save\(..., draft=False\)`"):
+        lm.save(tmp_path / "out.gguf")
+    lm.save(tmp_path / "out.gguf", draft=False)
+    assert moejax.load(tmp_path / "out.gguf").config.layer_count == lm.config.layer_count
 
 
 def rewritten(source, path, edit):

@@ -153,6 +153,10 @@ def check_settings(folder: Path) -> None:
         _generation(folder, configs, _judged_config(configs, family, has=lambda layer, role: False))
 
 
+# Parts that no file of ours can hold, each with the keyword by which `save` leaves it out.
+_UNWRITABLE = {"talker": "speech", "code2wav": "speech", "the draft head": "draft"}
+
+
 def _by_part(folder: Path, decoder: Settings, family: Family) -> dict[str, list[RawTensor]]:
     """The text decoder's tensors, and those of each other part that the checkpoint has."""
     parts: dict[str, list[RawTensor]] = {"text": [], "draft": []}
@@ -217,5 +221,5 @@ def open_hugging_face(folder: Path) -> Checkpoint:
         sampling=sampling,
         draft=draft,
         custom_parameters=custom,
-        has_speech=bool({"talker", "code2wav"} & parts.keys()),
+        unwritable=frozenset(_UNWRITABLE[part] for part in parts if part in _UNWRITABLE),
     )
