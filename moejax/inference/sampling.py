@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32, UInt8
 
 from moejax.errors import require_integer, require_number
-from moejax.inference.top_k import TopK, all_sorted, best_by_ranking, best_by_top_k, log_total_by_groups
+from moejax.inference.top_k import TOP_K, TopK, best_by_ranking, best_first, log_total_by_groups
 from moejax.jax_settings import numpy_rules
 from moejax.kernels.formulas import Formulas
 from moejax.parallel import Partition
@@ -90,34 +90,50 @@ def _draw(best: TopK, row: _RowSettings, unrolled: bool) -> tuple[Int32[Array, "
     return jnp.where(finite, ids[jnp.maximum(reached - 1, 0)], NOT_FINITE), settled | ~finite
 
 
-def _choose(top_k: Callable[..., TopK], token_counts: Array, logits: Array, line: Array) -> tuple[Array, Array]:
-    row, token_counts = _RowSettings(*line[1:]), token_counts[line[0].astype(jnp.int32)]
+def _penalised(logits: Array, token_counts: Array, row: _RowSettings) -> Array:
     penalised = jnp.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
     logits, counts = jnp.where(token_counts > 0, penalised, logits), jnp.floor(token_counts)
-    logits -= row.presence_penalty * (counts > 0) + row.frequency_penalty * counts
+    return logits - (row.presence_penalty * (counts > 0) + row.frequency_penalty * counts)
+
+
+def _choose(top_k: Callable[..., TopK], logits: Array, token_counts: Array, row: _RowSettings) -> tuple[Array, Array]:
     logits = jnp.where(token_counts < 0, -jnp.inf, logits)
     return _draw(top_k(logits, jnp.maximum(row.temperature, 1e-10)), row, unrolled=top_k is best_by_ranking)
 
 
-def _row_by_row(token_counts: Array, logits: Array, table: Array) -> Array:
-    def one_row(*row: Array) -> Array:
-        token, settled = _choose(best_by_top_k, token_counts, *row)
-        return lax.cond(settled, lambda: token, lambda: _choose(all_sorted, token_counts, *row)[0])
+def _row_by_row(formulas: Formulas, token_counts: Array, logits: Array, table: Array) -> Array:
+    """For a CPU or a TPU, where a branch skips whatever a row does not need."""
+
+    def draw(logits: Array, line: Array) -> Array:
+        row, counts = _RowSettings(*line[1:]), token_counts[line[0].astype(jnp.int32)]
+        has_penalties = (row.repetition_penalty != 1) | (row.presence_penalty != 0) | (row.frequency_penalty != 0)
+        logits = lax.cond(has_penalties, _penalised, lambda logits, *_: logits, logits, counts, row)
+
+        def from_the_best(count: int) -> tuple[Array, Array]:
+            return _choose(partial(best_first, formulas, count), logits, counts, row)
+
+        token, settled = from_the_best(TOP_K)
+        return lax.cond(settled, lambda: token, lambda: from_the_best(len(logits))[0])
 
     return lax.map(
-        lambda row: lax.cond(row[1][0] < len(token_counts), one_row, lambda *_: jnp.int32(0), *row), (logits, table)
+        lambda row: lax.cond(row[1][0] < len(token_counts), draw, lambda *_: jnp.int32(0), *row), (logits, table)
     )
 
 
-def _all_rows_at_once(token_counts: Array, logits: Array, table: Array) -> Array:
+def _all_rows_at_once(formulas: Formulas, token_counts: Array, logits: Array, table: Array) -> Array:
     """The branch is taken on the device, inside the CUDA graph."""
 
     def choose(top_k: Callable[..., TopK]) -> tuple[Array, Array]:
-        return jax.vmap(partial(_choose, top_k, token_counts))(logits, table)
+        def draw(logits: Array, line: Array) -> tuple[Array, Array]:
+            row, counts = _RowSettings(*line[1:]), token_counts[line[0].astype(jnp.int32)]
+            return _choose(top_k, _penalised(logits, counts, row), counts, row)
+
+        return jax.vmap(draw)(logits, table)
 
     tokens, settled = choose(best_by_ranking)
     settled |= table[:, 0] >= len(token_counts)
-    return lax.cond(settled.all(), lambda: tokens, lambda: jnp.where(settled, tokens, choose(all_sorted)[0]))
+    sorting = partial(best_first, formulas, logits.shape[1])
+    return lax.cond(settled.all(), lambda: tokens, lambda: jnp.where(settled, tokens, choose(sorting)[0]))
 
 
 @jax.jit(donate_argnums=2, static_argnums=(5, 6))
@@ -129,7 +145,7 @@ def sample(
 
     A line of the table is a row's slot, past the last if it takes no token, and then its settings.
     """
-    tokens = (_all_rows_at_once if on_gpu else _row_by_row)(token_counts, adjusted, table)
+    tokens = (_all_rows_at_once if on_gpu else _row_by_row)(formulas, token_counts, adjusted, table)
     slots = table[:, 0].astype(jnp.int32)
     # In halves, since XLA makes one launch of a scatter, but three of a single update.
     token_counts = token_counts.at[slots.repeat(2), tokens.repeat(2)].add(0.5, mode="drop", wrap_negative_indices=False)

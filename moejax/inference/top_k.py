@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
+from moejax.kernels.formulas import Formulas
+
 TOP_K = 64
 _LOWEST = -1e38
 
@@ -17,20 +19,13 @@ class TopK(NamedTuple):
     total: Float32[Array, ""]  # of all the vocabulary's odds. Not finite if the logits have gone wrong
 
 
-def _best_first(scores: Array, ids: Array, everything: Array) -> TopK:
-    return TopK(ids, odds := jnp.exp(scores), jnp.cumsum(odds) - odds, jnp.exp(everything).sum())
-
-
-def all_sorted(logits: Float32[Array, " vocabulary"], temperature: Float32[Array, ""]) -> TopK:
+def best_first(
+    formulas: Formulas, count: int, logits: Float32[Array, " vocabulary"], temperature: Float32[Array, ""]
+) -> TopK:
     scores = (logits - logits.max()) / temperature
-    # With one key, XLA would call a library on a GPU, which might keep the branch out of the CUDA graph.
-    negated, ids = lax.sort((-scores, jnp.arange(len(scores), dtype=jnp.int32)), num_keys=2)
-    return _best_first(-negated, ids, scores)
-
-
-def best_by_top_k(logits: Float32[Array, " vocabulary"], temperature: Float32[Array, ""]) -> TopK:
-    scores = (logits - logits.max()) / temperature
-    return _best_first(*lax.top_k(scores, min(TOP_K, len(scores))), scores)
+    ids = formulas.highest(scores, min(count, len(scores)))
+    odds = jnp.exp(scores[ids])
+    return TopK(ids, odds, jnp.cumsum(odds) - odds, jnp.exp(scores).sum())
 
 
 def _merged(first: tuple[Array, ...], second: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Float32
+from jaxtyping import Float, Float32, Int32
 
 
 class Formulas:
@@ -59,6 +59,13 @@ class Formulas:
     def log_softmax(self, scores: Float32[Array, "*tokens width"]) -> Float32[Array, "*tokens width"]:
         shifted = scores - lax.stop_gradient(scores.max(axis=-1, keepdims=True))  # or large scores would lose digits
         return shifted - self.logsumexp(shifted)[..., None]
+
+    def highest(self, scores: Float32[Array, " width"], count: int) -> Int32[Array, " count"]:
+        """The indices of the `count` highest scores, from the highest down. Ties go to the lower index."""
+        if count < len(scores):
+            return lax.top_k(scores, count)[1]
+        # With one key, XLA would call a library on a GPU, which might keep the sort out of the CUDA graph.
+        return lax.sort((-scores, jnp.arange(len(scores), dtype=jnp.int32)), num_keys=2)[1]
 
     def rounded(self, x: Array) -> Array:
         """Marks a value that should be the same whether or not something else reads it."""

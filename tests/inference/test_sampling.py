@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ from moejax import MoejaxError
 from moejax.inference.sampling import NOT_FINITE, Sampler, Sampling, _all_rows_at_once, _row_by_row
 from moejax.inference.top_k import log_total_by_groups
 from moejax.kernels import Kernels
+from moejax.kernels.formulas import XLA
+from moejax.kernels.native import FORMULAS
 from moejax.parallel import Partition
 from tests.support.numpy_model import softmax
 
@@ -88,6 +92,14 @@ def test_bad_settings_are_named(name, value):
         Sampling(**{name: value})
 
 
+@pytest.mark.parametrize("formulas", [XLA, FORMULAS], ids=["xla", "native"])
+@pytest.mark.parametrize("count", [1, 64, 4999, 5000])
+def test_the_highest_scores_come_in_order_with_ties_to_the_lower_index(rng, formulas, count):
+    scores = np.float32(rng.standard_normal(5000) * 10.0 ** rng.integers(-30, 30, 5000))
+    scores[::3], scores[1::50] = rng.choice([-np.inf, -1, 0, 1e31], 1667), np.inf
+    np.testing.assert_array_equal(formulas.highest(scores, count), np.argsort(-scores, kind="stable")[:count])
+
+
 @pytest.mark.parametrize("vocabulary", [3, 200, pytest.param(9001, marks=pytest.mark.exhaustive)])
 def test_a_gpu_draws_the_same_tokens_without_sorting(rng, vocabulary):
     """The other way is held to the distribution above."""
@@ -100,7 +112,9 @@ def test_a_gpu_draws_the_same_tokens_without_sorting(rng, vocabulary):
     table = np.float32([*(rng.choice(values, rows) for values in choices), rng.random(rows)]).T
     table[:35, :2] = 0, 1
     seen = np.float32(rng.choice([0] * 7 + [0.5, 1, 2.5], (2, vocabulary)))
-    got, want = (np.asarray(jax.jit(way)(seen, logits, table)) for way in (_all_rows_at_once, _row_by_row))
+    ways = partial(_all_rows_at_once, XLA), partial(_row_by_row, FORMULAS), partial(_row_by_row, XLA)
+    got, want, portable = (np.asarray(jax.jit(way)(seen, logits, table)) for way in ways)
+    np.testing.assert_array_equal(portable, want)
     np.testing.assert_array_equal(want[32:35], NOT_FINITE)
     np.testing.assert_array_equal(got[table[:, 0] < 2], want[table[:, 0] < 2])
     finite = np.r_[:32, 35:rows]

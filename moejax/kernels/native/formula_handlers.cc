@@ -1,5 +1,9 @@
 // The light operations of kernels/formulas.py. No operand is empty.
+#include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstring>
+#include <utility>
 
 #include "handlers.h"
 #include "loops.h"
@@ -67,6 +71,53 @@ ffi::Error logsumexp(FloatBuffer scores, FloatResult result) {
   });
 }
 
+// A score and its index as one integer. These rise as the score falls, and among equal scores with the index.
+uint64_t ranked(float score, size_t index) {
+  score += 0.0f;  // -0 ties with 0
+  uint32_t bits;
+  std::memcpy(&bits, &score, sizeof bits);
+  return uint64_t(bits >> 31 ? bits : bits ^ 0x7fffffff) << 32 | index;
+}
+
+// A radix sort by the scores alone, which is stable. XLA's sort of a vocabulary takes longer than a step of the model.
+const uint64_t* all_ranked(const float* scores, size_t width) {
+  constexpr int kDigitBits = 11, kDigits = 1 << kDigitBits;
+  uint64_t *from = thread_scratch<uint64_t>(2 * width), *to = from + width;
+  for (size_t i = 0; i < width; ++i) from[i] = ranked(scores[i], i);
+  for (int shift = 32; shift < 64; shift += kDigitBits) {
+    std::array<uint32_t, kDigits + 1> starts{};
+    for (size_t i = 0; i < width; ++i) ++starts[(from[i] >> shift) % kDigits + 1];
+    for (int digit = 1; digit < kDigits; ++digit) starts[digit] += starts[digit - 1];
+    for (size_t i = 0; i < width; ++i) to[starts[(from[i] >> shift) % kDigits]++] = from[i];
+    std::swap(from, to);
+  }
+  return from;
+}
+
+// Keeps a heap with the worst of the best so far on top. Nearly every score is passed over after one comparison.
+const uint64_t* best_ranked(const float* scores, size_t width, size_t count) {
+  uint64_t* heap = thread_scratch<uint64_t>(count);
+  for (size_t i = 0; i < count; ++i) heap[i] = ranked(scores[i], i);
+  std::make_heap(heap, heap + count);
+  float worst = scores[uint32_t(heap[0])];
+  for (size_t i = count; i < width; ++i) {
+    if (scores[i] <= worst) continue;
+    std::pop_heap(heap, heap + count);
+    heap[count - 1] = ranked(scores[i], i);
+    std::push_heap(heap, heap + count);
+    worst = scores[uint32_t(heap[0])];
+  }
+  std::sort_heap(heap, heap + count);
+  return heap;
+}
+
+ffi::Error highest(FloatBuffer scores, ffi::Result<IntBuffer> indices) {
+  const size_t width = scores.element_count(), count = indices->element_count();
+  const uint64_t* best = count < width ? best_ranked(scores.typed_data(), width, count) : all_ranked(scores.typed_data(), width);
+  for (size_t i = 0; i < count; ++i) indices->typed_data()[i] = int32_t(uint32_t(best[i]));
+  return ffi::Error::Success();
+}
+
 auto one_array() { return ffi::Ffi::Bind().Arg<FloatBuffer>(); }
 auto two_arrays() { return one_array().Arg<FloatBuffer>(); }
 
@@ -81,6 +132,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_swiglu_gradient, swiglu_gradient,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_weighted_sum, weighted_sum, two_arrays().Ret<FloatBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_softmax, softmax, one_array().Ret<FloatBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_logsumexp, logsumexp, one_array().Ret<FloatBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_highest, highest, one_array().Ret<IntBuffer>());
 #pragma GCC visibility pop
 
 }  // namespace moejax

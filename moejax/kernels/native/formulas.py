@@ -103,6 +103,9 @@ class NativeFormulas(Formulas):
     def logsumexp(self, scores: Array) -> Array:
         return _run(XLA.logsumexp, scores)
 
+    def highest(self, scores: Array, count: int) -> Array:
+        return kernel("moejax_highest", [jax.ShapeDtypeStruct((count,), jnp.int32)])(scores)[0]
+
     def rounded(self, x: Array) -> Array:
         return _unfused(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
 
