@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Int
 
 from moejax.checkpoints.gguf.names import label_of
@@ -33,6 +33,10 @@ def _squared_inputs(activations: dict[str, Array], batch: Batch) -> dict[tuple[s
     def dense(x: Array) -> tuple[Array, Array]:
         return squares(x).sum(axis=(0, 1))[None], batch.mask.sum()[None]
 
+    def by_expert(chosen: Array, x: Array) -> Array:
+        # As a plain product of matrices, so that XLA transposes the small operand and not the large one.
+        return jnp.matmul(lax.collapse(chosen, 0, -1).T, lax.collapse(squares(x), 0, -1), precision="highest")
+
     x = activations["mlp_in"]
     found = {MIXER_INPUTS: dense(activations["mixer_in"]), MIXER_OUTPUTS: dense(activations["mixer_hidden"])}
     found |= {roles: dense(inputs) for roles, inputs in noted_inputs(activations).items()}
@@ -46,11 +50,8 @@ def _squared_inputs(activations: dict[str, Array], batch: Batch) -> dict[tuple[s
     counts = chosen.sum(axis=(0, 1, 2))
     return found | {
         ("router", "shared_router", "shared_gate", "shared_up"): dense(x),
-        ("gate", "up"): (jnp.einsum("bte,btc->ec", chosen.sum(axis=2), squares(x), precision="highest"), counts),
-        ("down",): (
-            jnp.einsum("btke,btkc->ec", chosen, squares(activations["expert_hidden"]), precision="highest"),
-            counts,
-        ),
+        ("gate", "up"): (by_expert(chosen.sum(axis=2), x), counts),
+        ("down",): (by_expert(chosen, activations["expert_hidden"]), counts),
     }
 
 

@@ -148,10 +148,15 @@ class Context:
 
     def tap(self, point: str, value: Array) -> Array:
         """Lets traces read a value, and edits change it. Go on with what this returns."""
+        value = self._formulas.rounded(self._tap_for_kernel(point, value))
+        self._activations[point] = self._tapped[point] = value
+        return value
+
+    def _tap_for_kernel(self, point: str, value: Array) -> Array:
+        """For a value that goes on only to a kernel. XLA fuses nothing into one, so it needs no rounded copy."""
         for hook in self._hooks:
             if hook.point == point:
                 value = hook.function(value, self._at())
-        value = self._formulas.rounded(value)
         self._activations[point] = self._tapped[point] = value
         return value
 

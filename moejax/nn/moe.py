@@ -113,9 +113,10 @@ class Experts(Block):
         # The same in steps, for a trace or an edit of what is in between.
         down = {"down": weights.pop("down")}
         inner = partition.project_by_expert(x.astype(dtype), weights, choice.ids, expert_map)
-        hidden = ctx.tap("expert_hidden", gating.hidden(partition.formulas, inner["gate"], inner["up"], choice.ids))
+        hidden = gating.hidden(partition.formulas, inner["gate"], inner["up"], choice.ids)
+        hidden = ctx._tap_for_kernel("expert_hidden", hidden)
         outputs = gating.outputs(partition.project_by_expert(hidden, down, choice.ids, expert_map)["down"], choice.ids)
-        return partition.formulas.weighted_sum(ctx.tap("expert_outputs", outputs), choice.weights)
+        return partition.formulas.weighted_sum(ctx._tap_for_kernel("expert_outputs", outputs), choice.weights)
 
     def _fusable_weights(self) -> dict[str, Any]:
         return {"gate": self.gate_proj.get_value(), "up": self.up_proj.get_value(), "down": self.down_proj.get_value()}

@@ -1,6 +1,7 @@
 """From gradients to new parameters."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -44,6 +45,7 @@ def learning_rate(settings: Training, step: Any) -> Any:
     return rate * (1 - done) if settings.schedule == "linear" else rate
 
 
+@lru_cache(maxsize=8)  # the same settings give the same object, whose programs are then compiled already
 def _adamw(settings: Training) -> optax.GradientTransformation:
     def rate(update: Any) -> Array:
         return learning_rate(settings, update // settings.updates_per_step)
@@ -104,10 +106,13 @@ class Optimizer:
 
     def first_state(self, parameters: ModelParameters, biases: ModelParameters) -> State:
         """The initial state, with float32 copies of the parameters."""
-        results = {
-            name: run_program(self._partition, self._rule.start, piece, shardings=self._shardings(piece))
-            for name, piece in self._pieces(parameters).items()
-        }
+        results, shardings = {}, {}
+        for name, piece in self._pieces(parameters).items():
+            # Most layers are alike, and tracing each would take longer than a short step.
+            kind = jax.tree.structure(piece), tuple(array.shape for array in jax.tree.leaves(piece))
+            if kind not in shardings:
+                shardings[kind] = self._shardings(piece)
+            results[name] = run_program(self._partition, self._rule.start, piece, shardings=shardings[kind])
         return self._joined(results, biases)
 
     def update(self, state: State, gradients: ModelParameters) -> tuple[State, Float32[Array, ""]]:
