@@ -151,12 +151,11 @@ def _with_choices(body: Body, choices: list[Json]) -> Json:
 class Answer:
     """One HTTP request, from the queue to its last byte."""
 
-    def __init__(
-        self, service: Service, http: Http, requests: list[Request], make_choice: MakeChoice, streams: bool
-    ) -> None:
+    def __init__(self, service: Service, http: Http, requests: list[Request], make_choice: MakeChoice) -> None:
         self._service, self._changed = service, asyncio.Event()
-        wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self._changed.set)
-        self._replies = service.submit(requests, wake, streams)
+        self._replies = service.submit(
+            requests, partial(asyncio.get_running_loop().call_soon_threadsafe, self._changed.set)
+        )
         self._choices = [make_choice(index, reply) for index, reply in enumerate(self._replies.values())]
         # A message comes only when the client has gone, or when the response is complete.
         self._watch = asyncio.ensure_future(http.receive())

@@ -117,7 +117,7 @@ def make_app(
 
     async def respond(http: Http, body: Body, requests: list[Request], make_choice: MakeChoice) -> Response:
         head = _head(body, names[requests[0].model])
-        answer = Answer(service, http, _repeated(requests, body), make_choice, body.stream)
+        answer = Answer(service, http, _repeated(requests, body), make_choice)
         if body.stream:
             return StreamingResponse(answer.events(body, head), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
         return await answer.whole(body, head)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from io import BytesIO
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,18 +28,12 @@ class QueueFull(MoejaxError):
     pass
 
 
-class _Open(NamedTuple):
-    reply: Reply
-    wake: Callable[[], object]
-    streams: bool
-
-
 class Service:
     def __init__(self, engine: Engine, readers: Sequence[Reader], max_queue: int) -> None:
         """Each of the engine's models has a reader."""
         self.engine, self.readers, self._max_queue = engine, readers, max_queue
         self._changed, self._numbers = threading.Condition(), count()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, tuple[Reply, Callable[[], object]]] = {}
         self._arrived: list[int] = []
         self._left: list[int] = []
         self._stopping = False
@@ -53,18 +47,15 @@ class Service:
         if self._stopping or len(self._open) + replies > self.engine.slot_count + self._max_queue:
             raise QueueFull(f"the queue holds at most {self._max_queue:,} replies, and is full; try again later")
 
-    def submit(self, requests: Sequence[Request], wake: Callable[[], object], streams: bool = True) -> dict[int, Reply]:
-        """`wake` is called from the engine's thread when a reply is done and, if it `streams`, when one may have grown.
-
-        Each call takes a core from the model for a moment.
-        """
+    def submit(self, requests: Sequence[Request], wake: Callable[[], object]) -> dict[int, Reply]:
+        """`wake` is called from the engine's thread whenever the replies may have grown."""
         with self._changed:
             self.require_room(len(requests))
-            held = {media for each in self._open.values() if (media := each.reply.request.media)}
+            held = {reply.request.media for reply, _ in self._open.values() if reply.request.media}
             if any(each.media for each in requests) and sum(media.size for media in held) > _MOST_MEDIA_BYTES:
                 raise QueueFull(f"the queue holds over {_MOST_MEDIA_BYTES >> 30} GiB of media; try again later")
             replies = {next(self._numbers): self.engine.reply_to(request) for request in requests}
-            self._open |= {number: _Open(reply, wake, streams) for number, reply in replies.items()}
+            self._open |= {number: (reply, wake) for number, reply in replies.items()}
             self._arrived += replies
             self._changed.notify()
         return replies
@@ -85,8 +76,8 @@ class Service:
                 self._step()
         finally:
             self.stop()
-            for each in self._open.values():
-                each.reply.fail(RuntimeError("the server is stopping"))
+            for reply, _ in self._open.values():
+                reply.fail(RuntimeError("the server is stopping"))
             self._report(list(self._open))
 
     def _take_news(self) -> bool:
@@ -98,14 +89,14 @@ class Service:
         if jax.process_count() > 1:
             arrived, left, stopping = self._shared(arrived, left, stopping)
         for number in arrived:
-            self.engine.add(self._open[number].reply)
+            self.engine.add(self._open[number][0])
         for number in left:
             if number in self._open:
-                self.engine.cancel(self._open[number].reply)
+                self.engine.cancel(self._open[number][0])
         return not stopping
 
     def _shared(self, arrived: list[int], left: list[int], stopping: bool) -> tuple[list[int], list[int], bool]:
-        own = {number: self._open[number].reply.request for number in arrived}
+        own = {number: self._open[number][0].request for number in arrived}
         model_of = {request.media: request.model for request in own.values() if request.media}
         media = list(model_of)
         plain = [
@@ -118,7 +109,7 @@ class Service:
         for number, fields in requests if jax.process_index() else ():
             fields["media"] = None if fields["media"] is None else shared[fields["media"]]
             request = Request(**fields | {"sampling": Sampling(**fields["sampling"])})
-            self._open[number] = _Open(self.engine.reply_to(request), lambda: None, streams=False)
+            self._open[number] = self.engine.reply_to(request), lambda: None
         return [number for number, _ in requests], left, stopping
 
     def _shared_media(self, own: Media | None, model: int) -> Media | None:
@@ -142,8 +133,8 @@ class Service:
     def _report(self, numbers: list[int]) -> None:
         wakes = set()
         for number in numbers:
-            reply, wake, streams = self._open[number]
-            if reply.done or (streams and reply.times):
+            reply, wake = self._open[number]
+            if reply.times or reply.done:
                 wakes.add(wake)
             if reply.done:
                 del self._open[number]
