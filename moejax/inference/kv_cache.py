@@ -34,6 +34,7 @@ from moejax.inference.step import (
     run_steps,
 )
 from moejax.kernels.attention import PAGE_TOKENS
+from moejax.kernels.formulas import Formulas
 from moejax.media.layout import Media
 from moejax.nn.cache import is_paged, mixer_of
 from moejax.nn.context import Recorders
@@ -64,6 +65,7 @@ def rows_of(
 class _Copy:
     """Copies one page of keys and values, or else all of one slot's other state."""
 
+    formulas: Formulas
     of_page: bool
 
     def __call__(self, places: tuple[Array, Array], layers: States) -> States:
@@ -72,7 +74,7 @@ class _Copy:
         def copied(state: Any) -> Any:
             if is_paged(state) != self.of_page:
                 return state
-            return jax.tree.map(lambda array: array.at[target].set(array[source]), state)
+            return jax.tree.map(lambda array: self.formulas.copy_row(array, source, target), state)
 
         return jax.tree.map(copied, layers, is_leaf=is_paged)
 
@@ -170,7 +172,7 @@ class KVCache:
         if self.pages.shortage(slot, start, stop):
             return False
         for source, target in self.pages.claim(slot, start, stop):
-            self._change(_Copy(of_page=True), (np.int32(source), np.int32(target)))
+            self._copy(source, target, of_page=True)
         return True
 
     def grow(self, slot: int, start: int, stop: int) -> bool:
@@ -210,7 +212,7 @@ class KVCache:
         """The target is left with the source's first tokens, and with all its state that cannot go back."""
         self.pages.share(source, target, tokens)
         if source != target and self.irreversible_bytes:
-            self._change(_Copy(of_page=False), (np.int32(source), np.int32(target)))
+            self._copy(source, target, of_page=False)
 
     def release(self, slot: int) -> None:
         self.pages.share(slot, slot, 0)
@@ -279,10 +281,13 @@ class KVCache:
 
     def warm_up(self) -> None:
         """Compiles what moves tokens between slots."""
-        self._change(_Copy(of_page=True), (np.int32(0), np.int32(0)))
+        self._copy(0, 0, of_page=True)
         if self.irreversible_bytes:
-            self._change(_Copy(of_page=False), (np.int32(0), np.int32(0)))
+            self._copy(0, 0, of_page=False)
             self.restore(0, self.snapshot(0))
+
+    def _copy(self, source: int, target: int, of_page: bool) -> None:
+        self._change(_Copy(self.runner.partition.formulas, of_page), (np.int32(source), np.int32(target)))
 
     def _change(self, function: Callable[[Any, States], States], given: Any) -> None:
         """Applies `function` to the cache, in place."""

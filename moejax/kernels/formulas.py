@@ -67,6 +67,10 @@ class Formulas:
         # With one key, XLA would call a library on a GPU, which might keep the sort out of the CUDA graph.
         return lax.sort((-scores, jnp.arange(len(scores), dtype=jnp.int32)), num_keys=2)[1]
 
+    def copy_row(self, array: Array, source: Int32[Array, ""], target: Int32[Array, ""]) -> Array:
+        """Copies along the first axis. That is done in place, if the array is donated."""
+        return array.at[target].set(array[source])
+
     def rounded(self, x: Array) -> Array:
         """Marks a value that should be the same whether or not something else reads it."""
         return x

@@ -118,6 +118,16 @@ ffi::Error highest(FloatBuffer scores, ffi::Result<IntBuffer> indices) {
   return ffi::Error::Success();
 }
 
+// The result is the array's own memory.
+ffi::Error copy_row(ffi::AnyBuffer array, IntBuffer source, IntBuffer target, ffi::Result<ffi::AnyBuffer> result) {
+  const int64_t rows = array.dimensions()[0], from = *source.typed_data(), to = *target.typed_data();
+  if (std::min(from, to) < 0 || std::max(from, to) >= rows) return ffi::Error::InvalidArgument("a row is outside the array");
+  const size_t bytes = array.size_bytes() / rows;
+  char* const data = static_cast<char*>(result->untyped_data());
+  if (bytes) std::memmove(data + to * bytes, data + from * bytes, bytes);
+  return ffi::Error::Success();
+}
+
 auto one_array() { return ffi::Ffi::Bind().Arg<FloatBuffer>(); }
 auto two_arrays() { return one_array().Arg<FloatBuffer>(); }
 
@@ -133,6 +143,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_weighted_sum, weighted_sum, two_arrays().Re
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_softmax, softmax, one_array().Ret<FloatBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_logsumexp, logsumexp, one_array().Ret<FloatBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_highest, highest, one_array().Ret<IntBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moejax_copy_row, copy_row,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<IntBuffer>().Arg<IntBuffer>().Ret<ffi::AnyBuffer>());
 #pragma GCC visibility pop
 
 }  // namespace moejax

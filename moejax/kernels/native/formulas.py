@@ -106,6 +106,10 @@ class NativeFormulas(Formulas):
     def highest(self, scores: Array, count: int) -> Array:
         return kernel("moejax_highest", [jax.ShapeDtypeStruct((count,), jnp.int32)])(scores)[0]
 
+    def copy_row(self, array: Array, source: Array, target: Array) -> Array:
+        """JAX 0.10 would widen all of a bfloat16 array for this, which for a server's cache takes seconds."""
+        return kernel("moejax_copy_row", [array], input_output_aliases={0: 0})(array, source, target)[0]
+
     def rounded(self, x: Array) -> Array:
         return _unfused(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
 

@@ -20,7 +20,7 @@ _MODULE = "moejax.kernels.native._library"
 _HANDLERS = (
     "matmul", "input_gradient", "weight_gradient", "experts", "attention", "attention_gradient", "indexer",
     "delta_rule",
-    "rms_norm", "rotate", "swiglu", "swiglu_gradient", "weighted_sum", "softmax", "logsumexp", "highest",
+    "rms_norm", "rotate", "swiglu", "swiglu_gradient", "weighted_sum", "softmax", "logsumexp", "highest", "copy_row",
 )  # fmt: skip
 
 
