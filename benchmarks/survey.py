@@ -2,7 +2,7 @@
 
     python -m benchmarks.survey FOLDER [NAME ...] [--no-large]
 
-FOLDER gets 5 GB of models, which later runs use again. A name is the start of a row's name, such as "save" or "server".
+FOLDER gets 6 GB of models, which later runs use again. A name is the start of a row's name, such as "save" or "server".
 Cold is the first call in a new process with no compiled programs on disk, and warm is the second. A command or a config
 is a whole process each time. A cell has the size, the seconds cold and warm, and the warm time over the limit.
 `cpu_speed formats` and `quantizer` time each format beside llama.cpp.
@@ -10,6 +10,7 @@ is a whole process each time. A cell has the size, the seconds cold and warm, an
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from typing import Any
 import cyclopts
 
 from benchmarks.survey_features import FEATURES, LIST_OF_WORDS, Bench, Job, seconds_of
-from tests.support import servers
+from tests.support.servers import client_of
 
 app = cyclopts.App()
 _BRIEF_SECONDS = 3  # a quicker call is timed thrice, since one hiccup would double it
@@ -99,8 +100,22 @@ def _config(bench: Bench, tokens: int) -> Job:
     )
 
 
-def _request(client: Any, bench: Bench, tokens: int, **fields: Any) -> Job:
-    ask = partial(client.completions.create, model="any", prompt="Words:", max_tokens=tokens, seed=0, extra_body=fields)
+@contextmanager
+def _serving(bench: Bench) -> Iterator[Any]:
+    command = [sys.executable, "-m", "moejax", "serve", str(bench.model_file), "--draft", "none", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = server.stderr and re.search(r"http://\S+/v1", server.stderr.readline())
+            assert address, "the server did not start"
+            with client_of(address[0]) as client:
+                assert client.completions  # which imports most of the client, and that is not to be timed
+                yield client
+        finally:
+            server.terminate()
+
+
+def _request(client: Any, bench: Bench, tokens: int, prompt: str = "Words:", **fields: Any) -> Job:
+    ask = partial(client.completions.create, model="any", prompt=prompt, max_tokens=tokens, seed=0, extra_body=fields)
     return Job(ask, lambda: bench.decoding(tokens, fields.get("n", 1)))
 
 
@@ -113,6 +128,7 @@ _PROCESSES: dict[str, tuple[Callable[[Bench, int], Job], tuple[int, ...]]] = {
 _REQUESTS = {
     "server: decode": {"ignore_eos": True},
     "server: decode 16": {"ignore_eos": True, "n": 16},
+    "server: decode 16, shared prompt": {"ignore_eos": True, "n": 16, "prompt": "Words: " * 40},
     "server: schema": {
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": LIST_OF_WORDS}}
     },
@@ -142,7 +158,7 @@ def main(folder: Path, *names: str, large: bool = True) -> None:
         for name in chosen(table):
             _print_row(name, [cell(name, size) for size in table[name][1][sizes]])
     if chosen(_REQUESTS):
-        with _cold(bench), servers.by_command(bench.model_file, "--draft", "none") as (client, _):
+        with _cold(bench), _serving(bench) as client:
             for name in chosen(_REQUESTS):
                 request = partial(_request, client, bench, **_REQUESTS[name])
                 _print_row(name, [_cell(size, request(size)) for size in FEATURES["decode"][1][sizes]])

@@ -243,7 +243,7 @@ FEATURES = {
     "schema": (_decoding(schema=LIST_OF_WORDS), _NEW_TOKENS),
     "compare": (_reading(lambda lm, ids: moejax.compare(lm, None, ids, context=min(504, len(ids))), 0.5), _TOKENS),
     "statistics": (_reading(lambda lm, ids: moejax.expert_stats(lm, ids), 0), _TOKENS),
-    "imatrix": (_reading(lambda lm, ids: moejax.imatrix(lm, ids), 0), _TOKENS),
+    "imatrix": (_reading(lambda lm, ids: moejax.imatrix(lm, ids, context=min(504, len(ids))), 0), _TOKENS),
     "trace": (_reading(lambda lm, ids: [each.ids for each in lm.traces(ids, ["residual"])], 1), _TOKENS),
     "finetune": (_finetuning, _TOKENS),
     "dpo": (_dpo, _TOKENS),
