@@ -3,8 +3,9 @@
     python -m benchmarks.survey FOLDER [NAME ...] [--no-large]
 
 FOLDER gets 5 GB of models, which later runs use again. A name is the start of a row's name, such as "save" or "server".
-Cold is the first call in a new process with no compiled programs on disk, and warm is the second. A command or a config
-is a whole process each time. A cell has the size, the seconds cold and warm, and the warm time over the limit.
+Cold is the first call in a new process with no compiled programs on disk, and warm is the second, or if brief the
+best of three. A command or a config is a whole process each time.
+A cell has the size, the seconds cold and warm, and the warm time over the limit.
 `cpu_speed formats` and `quantizer` time each format beside llama.cpp.
 """
 
