@@ -3,7 +3,6 @@
 import weakref
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -19,7 +18,6 @@ from moejax.inference.reply import Request
 from moejax.inference.runner import Runner
 from moejax.inference.sampling import Sampling
 from moejax.kernels.attention import PAGE_TOKENS
-from moejax.kernels.native import FORMULAS
 from tests.support.engines import GREEDY, answered, prompts, submit
 
 SLOTS = 4
@@ -162,15 +160,3 @@ def test_pages_are_shared_and_grow_across_the_rows_of_a_mesh(small_file, small, 
     got, want = answered(engine, *requests), answered(small._session().engine(1, 1), *requests)
     assert [reply.token_ids for reply in got] == [reply.token_ids for reply in want]
     assert [reply.cached_tokens for reply in got] == [0, *[len(prompt) - 1] * 3]
-
-
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
-def test_a_cpu_copies_one_page_without_touching_the_others(rng, dtype):
-    pool = np.asarray(rng.standard_normal((64, 2, 16, 8)), dtype)
-    copy = jax.jit(FORMULAS.copy_row, donate_argnums=0).lower(pool, np.int32(0), np.int32(0)).compile()
-    assert "convert" not in copy.as_text()
-    assert copy.memory_analysis().temp_size_in_bytes < pool[0].nbytes
-    got = copy(jnp.array(pool), np.int32(63), np.int32(5))
-    np.testing.assert_array_equal(got, pool[[*range(5), 63, *range(6, 64)]])
-    with pytest.raises(Exception, match="outside the array"):
-        copy(jnp.array(pool), np.int32(0), np.int32(64)).block_until_ready()

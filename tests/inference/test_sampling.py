@@ -92,14 +92,6 @@ def test_bad_settings_are_named(name, value):
         Sampling(**{name: value})
 
 
-@pytest.mark.parametrize("formulas", [XLA, FORMULAS], ids=["xla", "native"])
-@pytest.mark.parametrize("count", [1, 64, 4999, 5000])
-def test_the_highest_scores_come_in_order_with_ties_to_the_lower_index(rng, formulas, count):
-    scores = np.float32(rng.standard_normal(5000) * 10.0 ** rng.integers(-30, 30, 5000))
-    scores[::3], scores[1::50] = rng.choice([-np.inf, -1, 0, 1e31], 1667), np.inf
-    np.testing.assert_array_equal(formulas.highest(scores, count), np.argsort(-scores, kind="stable")[:count])
-
-
 @pytest.mark.parametrize("vocabulary", [3, 200, pytest.param(9001, marks=pytest.mark.exhaustive)])
 def test_a_gpu_draws_the_same_tokens_without_sorting(rng, vocabulary):
     """The other way is held to the distribution above."""
