@@ -26,6 +26,8 @@ OWN_CODE_ON_AMPERE = ("test_matmul", "test_attention")  # other kernels are buil
 sys.modules.update(gcsfs=None, s3fs=None)
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 
+# Tracing makes objects so quickly that Python's usual rate of collecting takes a tenth of the tests' time.
+gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

@@ -33,7 +33,7 @@ CASES = [
     pytest.param((name, backend, site), id=f"{name}-{backend}{'-mesh' if site else ''}", marks=mark)
     for name in SCHEMES
     for backend, site in [("reference", MESH), ("cpu", MESH), ("cpu", {})]
-    for mark in [slow if (name, backend) == ("gptq", "reference") else exhaustive]
+    for mark in [slow if (name, site) == ("gptq", {}) else exhaustive]
 ]
 
 

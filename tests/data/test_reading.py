@@ -71,7 +71,7 @@ def test_only_what_is_used_is_read(tiny, tmp_path):
     (path := tmp_path / "long.txt").write_bytes(TEXT.encode() * 2000 + b"\xff")
     assert moejax.expert_stats(tiny, path, context=32, chunks=2).tokens == 64
     with pytest.raises(moejax.MoejaxError, match="not UTF-8"):
-        moejax.expert_stats(tiny, path, context=32)
+        moejax.expert_stats(tiny, path, context=512)
 
 
 @pytest.fixture(scope="module")

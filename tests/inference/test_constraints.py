@@ -41,7 +41,7 @@ def test_hot_samples_validate_in_one_batch(small):
     assert len({reply.text for reply in assert_all_validate(small, 4)}) > 35
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_with_qwens_vocabulary(tmp_path, data_folder):
     vocabulary = *qwen_vocabulary(data_folder), (data_folder / "Qwen-Qwen3-0.6B.jinja").read_text()
     config = SMALL | {"vocab_size": SIZE, "num_hidden_layers": 1, "eos_token_id": 151645}

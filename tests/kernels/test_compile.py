@@ -58,6 +58,7 @@ def test_the_other_families_steps(device, model):
     assert all(done.kernels["attention"] == done.kernels["matmul"] == "gpu" for done in results.values())
 
 
+@exhaustive
 def test_offloaded_layers_call_the_host_and_share_their_programs():
     shallow, deep = assert_compiles_well("h100", "30b", ["offloaded_step:Q4_K:1:3", "offloaded_step:Q4_K:1:6"]).values()
     assert shallow.programs == deep.programs == 3  # the first layer, one of the others, and the last with the head
@@ -80,12 +81,14 @@ def test_decoding_is_one_cuda_graph_of_few_launches():
     assert sampled <= 12
 
 
+@exhaustive
 def test_an_adapter_adds_three_launches_to_a_decoding_layer():
     ((((two,),)), (((four,),))) = count_launches("h100", "30b", ["adapted_step:Q4_K_M:1:2", "adapted_step:Q4_K_M:1:4"])
     assert (four - two) / 2 <= 15
 
 
-@pytest.mark.parametrize("model", ["next-80b", pytest.param("3.5-35b", marks=exhaustive)])
+@exhaustive
+@pytest.mark.parametrize("model", ["next-80b", "3.5-35b"])
 def test_a_hybrid_decodes_in_few_launches_and_prefills_without_a_loop(model):
     """Of so few layers only the first is recurrent, so a third adds one with attention."""
     steps = [f"step:Q4_K_M:{tokens}:{layers}" for tokens, layers in [(1, 1), (1, 2), (1, 3), (64, 1)]]
@@ -96,12 +99,14 @@ def test_a_hybrid_decodes_in_few_launches_and_prefills_without_a_loop(model):
     assert all(len(graphs) == 1 for graphs in prefill)  # a loop would lie between two CUDA graphs
 
 
+@exhaustive
 def test_the_memory_of_attentions_gradient_is_linear_in_the_length():
     short, long = compile_for("h100", "30b", cases(["attention_gradient"], ["Q4_K"], [8192, 32768])).values()
     assert short.kernels["attention_gradient"] == "gpu"
     assert long.temporary_bytes <= 4.1 * short.temporary_bytes < 4.1 * 8192 * 32 * 128 * 16
 
 
+@exhaustive
 def test_sampling_many_rows_never_stores_the_pairs_that_it_compares():
     (done,) = compile_for("h100", "30b", ["sampling:Q4_K_M:64"]).values()
     assert done.temporary_bytes < 8 * 64 * 151936 * 4  # the pairs would take 28 times the logits

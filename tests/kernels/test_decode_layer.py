@@ -91,7 +91,13 @@ WRITERS = {
 
 
 @pytest.mark.parametrize(
-    ("family", "adapted"), [("qwen", True), ("granite", False), ("qwen3-next", True), ("qwen3.5", False)]
+    ("family", "adapted"),
+    [
+        ("qwen", True),
+        ("granite", False),
+        pytest.param("qwen3-next", True, marks=pytest.mark.rare),
+        pytest.param("qwen3.5", False, marks=pytest.mark.rare),
+    ],
 )
 def test_the_reference_is_the_layer_as_written(tmp_path, rng, kernels, family, adapted):
     exact = moejax.load(WRITERS[family](tmp_path / "m.gguf"), backend="reference").model

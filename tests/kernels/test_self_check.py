@@ -116,7 +116,7 @@ main(sys.argv[1:])
 """
 
 
-@slow
+@pytest.mark.exhaustive
 def test_all_hosts_do_without_a_kernel_that_fails_on_one(model_file):
     arguments = ["generate", model_file, "--raw", "--prompt", "hello", "--max-tokens", 4, "--temperature", 0, "--json"]
     (output, errors), _ = jobs.run(*[["-c", _ONE_HOST_IS_FAULTY, *arguments]] * 2)

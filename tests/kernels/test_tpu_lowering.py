@@ -19,7 +19,7 @@ from tests.support.weights import DISTINCT, KINDS
 
 pytestmark = pytest.mark.slow
 on_every_chip = pytest.mark.parametrize(
-    "chip", ["v5e", "v6e", *(pytest.param(chip, marks=pytest.mark.exhaustive) for chip in ("v4", "7x"))]
+    "chip", ["v6e", *(pytest.param(chip, marks=pytest.mark.exhaustive) for chip in ("v4", "v5e", "7x"))]
 )
 
 

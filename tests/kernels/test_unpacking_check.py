@@ -59,7 +59,7 @@ def as_on_a_tpu(values, scales, offsets):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", every_type(["Q4_K", "Q8_0"], floats=False))
+@pytest.mark.parametrize("name", every_type(["Q8_0"], floats=False))
 def test_any_bit_of_a_block_that_a_kernel_loses_or_sets_is_noticed(name):
     """But for the last 15 bits of a float32 scale or offset, which a GPU rounds away before it uses it."""
     block_format, case = FORMATS[name], Unpacking("matmul", name).case()

@@ -198,8 +198,8 @@ lm.logits([1, 2]) if sys.argv[2] == "step" else lm.save(sys.argv[3])
 """
 
 
-@slow
-@pytest.mark.parametrize("where", ["step", pytest.param("save", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("where", ["step", "save"])
 def test_a_process_that_is_alive_but_stuck_is_not_waited_for(packed_file, tmp_path, monkeypatch, where):
     monkeypatch.setenv("MOEJAX_TIMEOUT", "15")
     command = ["-c", _ONE_IS_STUCK, packed_file, where, tmp_path / "saved"]

@@ -53,7 +53,9 @@ def test_logits_whole_and_through_the_cache(made, name, backend):
     assert nmse(patterns[-1], want["last_patterns"]) < 1e-6
 
 
-@every_family
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * name.startswith("qwen4")) for name in PUBLISHED]
+)
 def test_gradients(made, name):
     """Of every weight. Those of transformers are read as a checkpoint, and so get its changes of form."""
     lm, ids = moejax.load(made[0] / name), np.array(IDS)
@@ -80,6 +82,7 @@ def test_gradients(made, name):
     assert max(errors.values()) < 1e-6
 
 
+@pytest.mark.exhaustive
 def test_transformers_and_peft_read_what_is_saved(made, tmp_path):
     calls, adapted = {}, {}
     for name in PUBLISHED:

@@ -96,6 +96,7 @@ def test_perplexity_on_wikitext(q4_k_m, perplexity, data_folder):
     assert got["kl"] < 0.072
 
 
+@pytest.mark.exhaustive
 def test_two_processes_give_the_same_tokens_and_each_loads_its_share(q4_k_m, tmp_path):
     command = "generate", q4_k_m, "--prompt", "What is the capital of France?", "--temperature", 0, "--max-tokens", 8
     (alone, (whole,)), (together, peaks) = (jobs.run_measured(tmp_path, count, *command, "--json") for count in (1, 2))

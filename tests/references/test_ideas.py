@@ -14,7 +14,9 @@ pytestmark = pytest.mark.peers
 on_granite = [pytest.mark.granite, pytest.mark.exhaustive]
 
 
-@pytest.mark.parametrize("model", ["small", pytest.param("granite", marks=on_granite)])
+@pytest.mark.parametrize(
+    "model", [pytest.param("small", marks=pytest.mark.exhaustive), pytest.param("granite", marks=on_granite)]
+)
 def test_the_lens_patching_and_attribution_are_those_of_hooks(model, tmp_path):
     folder = granite.download() if model == "granite" else write_hugging_face(tmp_path / "model", SMALL)
     lm, prompts = moejax.load(folder, backend="reference", dtype="float32"), ([5, 6, 7, 8, 9], [5, 60, 7, 8, 90])

@@ -106,6 +106,7 @@ def test_inputs_features_and_logits_equal_transformers(written, models, kind, na
     assert max(errors[1:]) < 1e-11  # the wrong GELU gives 1e-7
 
 
+@pytest.mark.exhaustive
 def test_qwen4_sees_as_in_transformers(tmp_path):
     """Its n-grams hash an image's placeholders, and its indexer turns a block by three positions."""
     source = write_multimodal(tmp_path / "source", "3.5")
@@ -132,7 +133,7 @@ def test_sizes_equal_transformers(written, models):
 
 
 @pytest.mark.parametrize("kind", DECODERS)
-@pytest.mark.parametrize("how", ["mmproj", "mesh"])
+@pytest.mark.parametrize("how", ["mmproj", pytest.param("mesh", marks=pytest.mark.exhaustive)])
 def test_from_an_mmproj_and_on_four_devices(written, models, tmp_path, kind, how):
     folder = written[kind][0]
     if how == "mmproj":

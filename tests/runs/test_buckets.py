@@ -113,6 +113,6 @@ def a_job(bucket):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", [training, a_run, pytest.param(a_job, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("scheme", ["s3", "gs"])
+@pytest.mark.parametrize("scheme", [pytest.param("s3", marks=pytest.mark.exhaustive), "gs"])
 def test_a_bucket_gives_what_a_disk_does(tmp_path, scenario, scheme):
     run_with_buckets(scenario, tmp_path, scheme)

@@ -12,6 +12,7 @@ from tests.support.servers import by_command, health, wait_until
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 def test_200_requests_from_32_clients(packed_file, lm):
     prompts = [f"{index} " * (1 + 9 * index) for index in range(10)]
     want = [lm.generate(prompt, max_tokens=12, temperature=0).text for prompt in prompts]

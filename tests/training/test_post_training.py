@@ -136,7 +136,7 @@ def test_replies_without_an_advantage_are_skipped_with_no_change_to_the_gradient
     assert not advantages_of(np.full((1, 3), 0.1)).any()
 
 
-@pytest.mark.parametrize("method", ["dpo", "grpo"])
+@pytest.mark.parametrize("method", ["dpo", pytest.param("grpo", marks=pytest.mark.exhaustive)])
 def test_resuming_changes_no_bit_and_a_mesh_little(tiny, tmp_path, method):
     options = {"learning_rate": 1e-2, "batch_size": 2, "balance_rate": 1e-3}
     options |= {"updates": 2, "replay": True, "ratio": "sequence", "beta": 0.1} if method == "grpo" else {}
