@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gguf
 import jax
 import numpy as np
@@ -5,7 +7,10 @@ import pytest
 from flax import nnx
 
 import moejax
+from moejax.checkpoints.live import live_adapter, with_adapter
 from moejax.nn.tree import weights_of
+from moejax.training.parameters import new_adapter
+from moejax.training.settings import Training
 from tests.support.adapters import write_lora
 from tests.support.models import LOPSIDED, VARIANTS, tensor_values, write_gguf
 from tests.support.numpy_model import forward
@@ -27,6 +32,17 @@ def test_an_adapter_on_every_matrix_applies_and_is_saved_as_it_came(tmp_path, va
     lm.save_adapter(paths[1])
     given, saved = ({t.name: t.data.tolist() for t in gguf.GGUFReader(path).tensors} for path in paths)
     assert saved == given
+
+
+@pytest.mark.parametrize("rank", [3, 20])  # below and above the number of experts, which is the rank of a router's
+def test_an_adapter_with_routers_is_loaded_with_the_bits_that_were_saved(packed_file, lm, rng, tmp_path, rank):
+    adapter = new_adapter(lm.model, Training(lora_rank=rank, targets=["attention", "router"]))
+    for name, update in adapter.items():
+        trained = "a" if name[1] == "router" else "b"
+        adapter[name] = replace(update, **{trained: rng.standard_normal(getattr(update, trained).shape, np.float32)})
+    replace(lm, model=with_adapter(lm.model, adapter)).save_adapter(tmp_path / "lora.gguf")
+    loaded = live_adapter(moejax.load(packed_file, adapter=tmp_path / "lora.gguf").model)
+    jax.tree.map(np.testing.assert_array_equal, loaded, adapter)  # which also compares the scales
 
 
 @pytest.mark.parametrize("width", [64, 128, 256])

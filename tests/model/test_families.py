@@ -145,7 +145,7 @@ def test_lora_on_packed_weights(packed, tmp_path):
     tuned = moejax.finetune(lm, [IDS], targets=["attention", "experts", "dense", "router"], **settings)
     assert tuned.trace(IDS).logprobs.sum() > lm.trace(IDS).logprobs.sum() + 10
     tuned.save_adapter(tmp_path / "adapter.gguf")
-    assert nmse(moejax.load(packed, adapter=tmp_path / "adapter.gguf").logits(IDS), tuned.logits(IDS)) < 1e-6
+    np.testing.assert_array_equal(moejax.load(packed, adapter=tmp_path / "adapter.gguf").logits(IDS), tuned.logits(IDS))
     assert np.median(nmse(tuned.merge_adapter().logits(IDS), tuned.logits(IDS), axis=-1)) < 3e-3
 
 

@@ -1,6 +1,9 @@
 """LoRA adapters, in llama.cpp's GGUF form."""
 
+import math
+import statistics
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +29,14 @@ _DESCRIPTIONS = ("general.", "moejax.", "split.", "tokenizer.", "training.")  # 
 def _row_order(config: ModelConfig, role: str, rows: int) -> np.ndarray:
     order = interleaved_order(family_in_gguf(config), role, rows, config.head_size)
     return np.arange(rows) if order is None else order
+
+
+def _as_trained(router: LowRank) -> LowRank:
+    """A router is trained with the identity as `b`. A file folds alpha into that, which would round differently."""
+    identity, folded = np.eye(len(router.b), dtype=np.float32), float(router.b[0, 0])
+    if np.array_equal(router.b, folded * identity) and math.isclose(folded * router.scale, 1, rel_tol=1e-6):
+        return replace(router, b=identity, scale=1.0)  # type: ignore[arg-type]
+    return router
 
 
 def read_adapter(path: Path, config: ModelConfig) -> Adapter:
@@ -54,7 +65,8 @@ def read_adapter(path: Path, config: ModelConfig) -> Adapter:
             else:
                 a, b = factor_values(first, (*experts, rank, columns)), factor_values(second, (*experts, rows, rank))
             scale = alpha / rank if alpha else 1.0
-            adapter[layer, role] = LowRank(a, b[..., _row_order(config, role, rows), :], scale)
+            update = LowRank(a, b[..., _row_order(config, role, rows), :], scale)
+            adapter[layer, role] = _as_trained(update) if role == "router" else update
     pool.require_all_taken()
     if not adapter:
         raise CheckpointError(f"{path} adapts no weight")
@@ -68,9 +80,9 @@ def base_in_gguf(path: Path) -> Sketch | None:
 def write_adapter(
     path: Path, config: ModelConfig, adapter: Adapter, sources: Iterable[Path] = (), base: Sketch | None = None
 ) -> None:
-    """A file has one alpha, so any weight with another has the difference folded into its `b`."""
-    usual = min(adapter.values(), key=lambda update: update.rank)
-    alpha, arrays = float(usual.scale * usual.rank), {}
+    """A file has one alpha, the usual one, so any weight with another has the difference folded into its `b`."""
+    updates = [update for (_, role), update in adapter.items() if role != "router"] or adapter.values()
+    alpha, arrays = float(statistics.mode(update.scale * update.rank for update in updates)), {}
     for (layer, role), update in adapter.items():
         b = update.b[..., np.argsort(_row_order(config, role, update.b.shape[-2])), :]
         b = b * np.float32(update.scale * update.rank / alpha)
