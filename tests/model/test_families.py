@@ -74,9 +74,10 @@ def test_generation_in_a_batch_and_with_drafts(lm):
     for reply in replies:
         assert_is_greedy(lm, reply)
     assert np.array_equal(lm.generate(IDS, **GREEDY).logprobs, replies[0].logprobs)
-    drafted = lm.generate(prompts[2], **GREEDY | {"draft": lm.route(1)})
-    assert drafted.draft_tokens > drafted.accepted_draft_tokens
-    assert np.array_equal(drafted.logprobs, replies[2].logprobs)
+    close, contrary = lm.route(1), lm.edit("residual", lambda x, at: -x, layers=[1])
+    drafted = [lm.generate(prompts[2], **GREEDY | {"draft": draft}) for draft in (close, contrary)]
+    assert drafted[1].draft_tokens > drafted[1].accepted_draft_tokens
+    assert all(np.array_equal(reply.logprobs, replies[2].logprobs) for reply in drafted)
 
 
 def test_a_cache_that_grows(lm):
@@ -161,7 +162,8 @@ def test_training_every_float(lm):
 
 
 def distance(lm, other):
-    return np.median(nmse(other.logits(IDS), lm.logits(IDS), axis=-1))
+    """With the same experts: if rounding changes an early token's choice, every later token sees it."""
+    return np.median(nmse(other.route(replay=lm.trace(IDS)).logits(IDS), lm.logits(IDS), axis=-1))
 
 
 def test_quantizing(lm, folder, packed):
@@ -247,11 +249,12 @@ def test_a_module_of_ones_own(lm):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["gpu", "tpu"])
 def test_on_an_accelerators_kernels(packed, name, capfd, monkeypatch):
-    """Emulated, or interpreted, and without the self-check."""
-    want = moejax.load(packed).logits(IDS[:21])
+    """Emulated, or interpreted, and without the self-check. Tokens take every expert, so rounding flips no choice."""
+    every_expert = moejax.load(packed).config.expert_count
+    want = moejax.load(packed, experts_per_token=every_expert).logits(IDS[:21])
     with accelerator(name, capfd) as kernels:
         monkeypatch.setattr(ModelLoader, "choose", lambda *_, **__: ModelLoader(kernels, None, jnp.bfloat16))
-        lm = moejax.load(packed)
+        lm = moejax.load(packed, experts_per_token=every_expert)
         step = jax.jit(lambda model, ids, cache: model(ids, cache=cache))
         first = step(lm.model, np.array([IDS[:20]]), lm.model.new_cache(64))
         got = np.concatenate([first.logits[0], step(lm.model, np.array([IDS[20:21]]), first.cache).logits[0]])

@@ -75,7 +75,15 @@ _DELTA = {"layers": [0], "key_head_count": 2, "value_head_count": 4, "key_size":
 _HYBRID = {"qk_norm": True, "rotary_size": 8, "shared_width": 32}
 CONFIGS = {
     "qwen3moe": _config("qwen3moe", qk_norm=True),
-    "granitemoe": _config("granitemoe", residual_scale=0.5, attention_scale=0.2, tied_embeddings=True, logit_divisor=8),
+    # A larger embedding would drown the layers, since the head is tied to it.
+    "granitemoe": _config(
+        "granitemoe",
+        embedding_scale=0.1,
+        residual_scale=0.5,
+        attention_scale=0.2,
+        tied_embeddings=True,
+        logit_divisor=3,
+    ),
     "qwen3next": _config("qwen3next", **_HYBRID, delta=moejax.DeltaNet(**_DELTA)),
     "qwen35moe": _config("qwen35moe", **_HYBRID, delta=moejax.DeltaNet(**_DELTA), rope_sections=(2, 1, 1)),
     "olmoe": _config("olmoe", qk_norm=True, router=_UNNORMALISED),
