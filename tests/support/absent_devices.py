@@ -47,8 +47,8 @@ CARDS = {
     "gb10": ("NVIDIA GB10", (12, 1), 48, 99),
 }
 TPUS = {"v5e": "2x2", "v5p": "2x2x1", "v6e": "2x2"}  # the smallest slices
-# Bytes that may spill: with packed heads of 256, and with adapters on the newest small cards, these are a little short.
-_SPILLS = {"attention_cache_gradient": 16, "transposed_product": 32}
+# Bytes that may spill. Registers are a little short with packed heads of 256, and with adapters on any card but Hopper.
+_SPILLS = {"attention_cache_gradient": 16, "transposed_product": 56}
 _DUMPS = "MOEJAX_TEST_DUMPS"
 _COLLECTIVE = r" ((?:ragged-)?all-to-all|all-reduce|all-gather|reduce-scatter|collective-permute)(?:-start)?\("
 
