@@ -81,6 +81,12 @@ def extract_bits(machine, result, a, start, length, kind):
     machine.write(result, kind, machine.read(a, kind) << spare - int(start) >> spare)
 
 
+@instruction(r"brev\.b32")
+def reverse_bits(machine, result, a):
+    value = machine.read(a, "b32")
+    machine.write(result, "b32", sum((value >> bit & 1) << 31 - bit for bit in range(32)))
+
+
 @instruction(r"lop3\.b32")
 def any_logic(machine, result, a, b, c, truth_table):
     a, b, c = (machine.read(operand, "b32") for operand in (a, b, c))
