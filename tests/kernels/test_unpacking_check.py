@@ -44,7 +44,7 @@ def test_the_exact_weights_pass(name):
     case = Unpacking("matmul", name).case()
     exact, (least, most) = decode(case.weights.planes[0], name), case.bounds
     assert np.isnan(exact).mean() < 0.01  # FP8 has a code for it, which kernels read as 480
-    assert not ((exact < least - 1e-30) | (exact > most + 1e-30)).any()  # they read a scale of 2^-127 as 0
+    assert not ((exact < least) | (exact > most)).any()
 
 
 def as_on_a_gpu(values, scales, offsets):

@@ -23,6 +23,7 @@ _WEIGHTS = 1 << 18  # enough to take nearly every entry of the largest codebook
 _LARGEST = 2.0**60  # of a scale or an offset
 _DRAWS = 6  # for each block, since only one in 4.5 with two 8-bit exponents is usable
 _FLOAT32_SLACK = 2.0**-22  # relative to the largest terms, for a few roundings in whatever order
+_UNDERFLOW = 2.0**-100  # more than any weight whose scale is subnormal, which one device keeps and another reads as 0
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:
@@ -48,7 +49,7 @@ def honest_range(weight: PackedWeight) -> tuple[np.ndarray, np.ndarray]:
     values, scales, offsets = (term.astype(np.float64) for term in _terms(weight.format, blocks))
     products = [values * scales, values * _rounded(scales)]
     sums = [a + b for a, b in product([*products, *map(_rounded, products)], [offsets, _rounded(offsets)])]
-    slack = _FLOAT32_SLACK * (np.abs(values).max() * np.abs(scales) + np.abs(offsets))
+    slack = _FLOAT32_SLACK * (np.abs(values).max() * np.abs(scales) + np.abs(offsets)) + _UNDERFLOW
     least, most = np.min(sums, axis=0) - slack, np.max(sums, axis=0) + slack
     least, most = np.minimum(least, _rounded(least)), np.maximum(most, _rounded(most))
     return least.reshape(weight.shape), most.reshape(weight.shape)
