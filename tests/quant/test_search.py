@@ -11,7 +11,7 @@ from tests.support.weights import decode, weighted_error
 GGML = {
     "Q8_0": 0.0054, "Q4_0": 0.082, "Q4_1": 0.070, "Q5_0": 0.041, "Q5_1": 0.034, "Q2_K": 0.268, "Q3_K": 0.145,
     "Q4_K": 0.071, "Q5_K": 0.036, "Q6_K": 0.0175, "IQ4_NL": 0.075, "IQ4_XS": 0.076, "IQ3_XXS": 0.182, "IQ3_S": 0.137,
-    "IQ2_XXS": 0.345, "IQ2_XS": 0.301, "IQ2_S": 0.250, "IQ1_S": 0.487, "IQ1_M": 0.454,
+    "IQ2_XXS": 0.345, "IQ2_XS": 0.301, "IQ2_S": 0.250, "IQ1_S": 0.487, "IQ1_M": 0.454, "MXFP4": 0.114,
 }  # fmt: skip
 USUAL = ("Q8_0", "Q4_K", "Q6_K", "IQ2_XXS")
 pytestmark = pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_important_columns_get_less_error(rng, name):
     values, importance = rng.normal(0, 0.02, (64, 512)).astype(np.float32), np.where(rng.random(512) < 0.15, 100.0, 1)
     guided, blind = (encode(values, FORMATS[name], given).data for given in (importance, None))
     gain = weighted_error(guided, name, values, importance) / weighted_error(blind, name, values, importance)
-    assert gain == 1 if name == "Q8_0" else gain < 0.95
+    assert gain == 1 if name in ("Q8_0", "MXFP4") else gain < 0.95  # ggml too rounds those without importance
 
 
 def test_a_rows_bytes_do_not_depend_on_its_place(rng, name):
@@ -51,12 +51,14 @@ def test_degenerate_blocks(rng, name, importance):
     assert np.isfinite([*decoded.ravel(), *sums]).all()
     assert not decoded[0].any()
     assert np.abs(decoded[1:3]).max() < 1e-9
-    # Some codebooks have no entry that is large throughout.
-    assert weighted_error(data[3:5], name, values[3:5]) ** 0.5 < (0.5 if FORMATS[name].codebook else 0.01)
+    # Some codebooks have no entry that is large throughout, and MXFP4's nearest number is 0.375.
+    bound = 0.5 if FORMATS[name].codebook else 0.014 if name == "MXFP4" else 0.01
+    assert weighted_error(data[3:5], name, values[3:5]) ** 0.5 < bound
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e12])
 def test_what_cannot_be_stored_shows_in_the_error(rng, name, value):
     values = rng.normal(0, 0.02, (3, 256)).astype(np.float32)
     values[1, 77] = value
-    assert not np.isfinite(encode(values, FORMATS[name])[1:]).all()
+    is_in_range = (name, value) == ("MXFP4", 1e12)  # its scales have float32's exponents
+    assert np.isfinite(encode(values, FORMATS[name])[1:]).all() == is_in_range
